@@ -1,0 +1,61 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := -m pip install --quiet --disable-pip-version-check
+PROTOC := .venv-protoc/bin
+PYTEST := $(BIN)/python -m pytest -n 2
+
+.PHONY: demo test test-all lint proto proto-check simulate bench bench-quick
+
+demo: .venv/product
+	$(BIN)/tracker run -n 4 -- $(BIN)/python examples/hello.py
+
+test: .venv/dev
+	$(PYTEST) --ignore tests/system
+
+# Needs root, and the programs that .ci/run installs. A skipped test fails here.
+test-all: .venv/frameworks
+	$(PYTEST) tests/system --no-skips
+
+# mypy finds packages by their folder's name, so it sees proto/ through a link.
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p build/typed && ln -sfn ../../proto build/typed/tracker_proto
+	MYPYPATH=build/typed $(BIN)/mypy -p tracker -p worker -p tracker_proto
+
+# Only an old generator's output loads on every protobuf from 4.25 on. It needs Python 3.12 or earlier.
+proto: .venv-protoc/ready
+	rm -rf build/proto && mkdir -p build/proto
+	PATH="$(PROTOC):$$PATH" $(PROTOC)/python -m grpc_tools.protoc -Itracker_proto=proto \
+		--python_out=build/proto --mypy_out=quiet:build/proto $(patsubst proto/%,tracker_proto/%,$(wildcard proto/v1/*.proto))
+	cp build/proto/tracker_proto/v1/* proto/v1/
+
+proto-check: proto
+	git diff --exit-code -- 'proto/v1/*_pb2.py*'
+
+simulate: .venv/dev
+	PYTHONPATH=tests $(BIN)/python -m support.simulation --schedules 100000
+
+bench: .venv/frameworks
+	$(BIN)/python -m benchmarks
+
+bench-quick: .venv/frameworks
+	$(BIN)/python -m benchmarks --quick
+
+.venv/product: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python $(PIP) -e .
+	touch $@
+
+.venv/dev: .venv/product
+	$(BIN)/python $(PIP) -e '.[dev]'
+	touch $@
+
+.venv/frameworks: .venv/dev
+	$(BIN)/python $(PIP) torch==2.13.0 xgboost-cpu jax selenium matplotlib
+	touch $@
+
+.venv-protoc/ready:
+	$(PYTHON) -m venv .venv-protoc
+	$(PROTOC)/python $(PIP) grpcio-tools==1.62.3 mypy-protobuf==3.6.0 'setuptools<80'
+	touch $@

@@ -1,0 +1,3 @@
+"""What the tracker and its workers must agree on: messages, errors, addresses and limits."""
+
+__version__ = "0.1.0"

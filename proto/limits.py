@@ -1,0 +1,86 @@
+"""Every limit, in one place. docs/limits.md says what happens past each."""
+
+from tracker_proto.v1 import tracker_pb2 as pb
+
+KIB = 1024
+MIB = 1024 * KIB
+
+WORLD_SIZE = 1_000_000
+LAUNCHER_SEATS = 4096
+NAME_BYTES = 256
+LABELS = 32
+ADDRESS_FILE_BYTES = 16 * MIB
+CANDIDATES = 64
+
+VALUE_BYTES = 8 * MIB
+GATHERED_BYTES = 16 * MIB
+MESSAGE_BYTES = 24 * MIB
+STORE_KEY_BYTES = 4 * KIB
+STORE_KEYS = 2_000_000
+STORE_BYTES = 512 * MIB
+OPEN_STORE_CALLS = 4096
+UNSENT_BYTES = 256 * MIB
+
+CAUSE_CHARS = 1000
+TRACEBACK_CHARS = 32 * KIB
+LISTED_ABSENT = 1000
+
+LOG_LINE_CHARS = 64 * KIB
+LOG_FIELD_DEPTH = 32
+LOG_QUEUE_CHARS = 16 * MIB
+LOG_BATCH_CHARS = 512 * KIB
+LOG_HISTORY_CHARS = 8 * MIB
+
+UNJOINED_STREAMS = 20_000
+UNJOINED_SECONDS = 20.0
+
+
+def check_name(what: str, name: str) -> None:
+    if not name.isprintable():
+        raise ValueError(f"{what} {name[:40]!r} holds a control character; remove it")
+    if len(name.encode()) > NAME_BYTES:
+        raise ValueError(f"{what} {name[:40]!r}… is longer than {NAME_BYTES} bytes; shorten it")
+
+
+def check_join(join: pb.Join) -> None:
+    for what in ("incarnation", "ticket", "task_id", "machine", "host"):
+        check_name(what, getattr(join, what))
+    if len(join.labels) > LABELS:
+        raise ValueError(f"a worker may have {LABELS} labels, not {len(join.labels)}")
+    for key, value in join.labels.items():
+        check_name("label", key)
+        check_name(f"label {key}", value)
+    most = LAUNCHER_SEATS if join.role == pb.Join.LAUNCHER else 1
+    if not 1 <= join.seats <= most:
+        raise ValueError(f"this member may claim from 1 to {most} seats, not {join.seats}")
+    if max(join.port, join.free_port, join.abort_port) > 65535:
+        raise ValueError("a port must be at most 65535")
+    if not join.incarnation:
+        raise ValueError("a join needs an incarnation")
+
+
+def check_value(value: bytes) -> None:
+    if len(value) > VALUE_BYTES:
+        raise ValueError(
+            f"a value of {len(value):,} bytes is over the limit of {VALUE_BYTES // MIB} MiB; "
+            "send bulk data through your framework or a file"
+        )
+
+
+def check_enter(enter: pb.Enter) -> None:
+    check_name("barrier name", enter.name)
+    check_value(enter.value)
+    if enter.kind not in (pb.Enter.BARRIER, pb.Enter.ALLGATHER, pb.Enter.BROADCAST):
+        raise ValueError(f"unknown kind of collective: {enter.kind}")
+
+
+def check_store_call(call: pb.StoreCall) -> None:
+    check_value(call.value)
+    check_value(call.expected)
+    sizes = [len(key.encode()) for key in call.keys]
+    if max(sizes, default=0) > STORE_KEY_BYTES:
+        raise ValueError(f"a store key of {max(sizes):,} bytes is over the limit of {STORE_KEY_BYTES:,}; shorten it")
+    if sum(sizes) + 4 * len(sizes) > VALUE_BYTES:
+        raise ValueError(f"the keys of one call are over the limit of {VALUE_BYTES // MIB} MiB; split the call")
+    if len(sizes) != 1 and call.op not in (pb.StoreCall.WAIT, pb.StoreCall.CHECK, pb.StoreCall.COUNT):
+        raise ValueError(f"this store call takes one key, not {len(sizes)}")

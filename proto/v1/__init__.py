@@ -1,0 +1,1 @@
+"""Code generated from the schemas beside it. Run `make proto` after changing them."""
