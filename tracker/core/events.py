@@ -1,0 +1,95 @@
+"""The core's vocabulary. Events go in; deliveries and notices come out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tracker_proto.v1 import tracker_pb2 as pb
+
+
+@dataclass(slots=True)
+class Joined:
+    """A stream opened: a first join, a resend or a reconnect."""
+
+    join: pb.Join
+    origin: str
+
+
+@dataclass(slots=True)
+class Received:
+    member: str
+    message: pb.Up
+
+
+@dataclass(slots=True)
+class Dropped:
+    member: str
+
+
+@dataclass(slots=True)
+class Stop:
+    how: str
+
+
+@dataclass(slots=True)
+class Tick:
+    """Only time has passed."""
+
+
+Event = Joined | Received | Dropped | Stop | Tick
+
+
+@dataclass(slots=True)
+class Send:
+    members: Sequence[str]
+    message: pb.Down
+
+
+@dataclass(slots=True)
+class Refused:
+    who: str
+    reason: str
+    detail: str
+
+
+@dataclass(slots=True)
+class Forming:
+    progress: pb.Progress
+
+
+@dataclass(slots=True)
+class Formed:
+    world_size: int
+    generation: int
+    seconds: float
+
+
+@dataclass(slots=True)
+class Stalled:
+    round: pb.OpenRound
+
+
+@dataclass(slots=True)
+class RoundOver:
+    what: str
+    seconds: float
+    last_rank: int
+    last_host: str
+
+
+@dataclass(slots=True)
+class Blamed:
+    failure: pb.Failure
+
+
+@dataclass(slots=True)
+class Ended:
+    ending: pb.Down
+
+
+@dataclass(slots=True)
+class Drained:
+    """The job has ended, and nobody is left to tell or to hear from."""
+
+
+Notice = Refused | Forming | Formed | Stalled | RoundOver | Blamed | Ended | Drained
+Effect = Send | Notice

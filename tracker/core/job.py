@@ -1,0 +1,232 @@
+"""A job's life: forming, running, then finished or failed; or forming again, while restarts are left.
+
+    forming ──► running ──► finished
+       ▲ │         │
+       │ └─────────┼──────► failed      timed out, stopped, or no restarts left
+       └───────────┘                    a failure, with restarts left
+"""
+
+from collections.abc import Callable, Sequence
+
+from tracker.core import admission
+from tracker.core.context import Context
+from tracker.core.events import (
+    Blamed,
+    Drained,
+    Dropped,
+    Effect,
+    Ended,
+    Event,
+    Formed,
+    Joined,
+    Received,
+    Send,
+    Stop,
+)
+from tracker.core.generation import Generation
+from tracker.core.lobby import Lobby
+from tracker.core.members import FAILED, Member
+from tracker.core.rules import Rules
+from tracker_proto.v1 import journal_pb2 as journal
+from tracker_proto.v1 import tracker_pb2 as pb
+
+KEY = "job"
+DRAIN_SECONDS = 3.0
+_LONGEST_GRACE = 600.0
+_GOODBYE = pb.Down(goodbye=pb.Empty())
+
+
+class OutOfOrder(ValueError):
+    """A member sent something that it may not send now. Nothing has changed."""
+
+
+class Job:
+    def __init__(
+        self,
+        rules: Rules,
+        now: float,
+        *,
+        journalled: bool = False,
+        last_lines: Callable[[int, int], list[str]] = lambda generation, rank: [],
+    ) -> None:
+        """Call `begin()` or `recovery.restore()` next. `last_lines` looks up what a failed rank logged."""
+        self.rules = rules
+        self.context = Context(now, journalled)
+        self.lobby = Lobby(
+            self.context,
+            rules,
+            on_formed=self._formed,
+            on_timeout=lambda progress: self._end(pb.Down(join_timeout=progress)),
+            in_doubt=lambda: self.group is not None and self.group.in_doubt,
+        )
+        self.generation = 0
+        self.group: Generation | None = None
+        self.failure: pb.Failure | None = None
+        self.ending: pb.Down | None = None
+        self.earlier_ranks: dict[str, int] = {}
+        self._last_lines = last_lines
+        self._retired: dict[str, Member] = {}  # Of earlier generations, and still sending their last lines.
+        self._awaited: set[str] | None = None  # After the end: who has yet to say goodbye.
+
+    @property
+    def phase(self) -> str:
+        if self.ending:
+            return "finished" if self.ending.HasField("finished") else "failed"
+        return "running" if self.group else "forming"
+
+    def seated(self, member_id: str) -> Member | None:
+        return self.group.members.get(member_id) if self.group else None
+
+    def sender(self, member_id: str) -> Member | None:
+        """Whoever may send log lines."""
+        return self.seated(member_id) or self._retired.get(member_id)
+
+    def begin(self, vacancies: int = 0) -> None:
+        self.lobby.open(self.earlier_ranks, vacancies)
+
+    def handle(self, event: Event, now: float) -> list[Effect]:
+        self.context.advance(now)
+        match event:
+            case Received(member_id, message):
+                self._receive(member_id, message)
+            case Joined(join, origin):
+                self._join(Member(join.incarnation, join, origin))
+            case Dropped(member_id):
+                self._drop(member_id)
+            case Stop(how) if not self.ending:
+                self._end(pb.Down(stopped=how))
+        return self.context.take_effects()
+
+    def seat(self, owners: list[Member]) -> Generation:
+        self.group = Generation(self.context, self.rules, self.generation, owners, self._conclude)
+        self.lobby.may_restart = self.generation < self.rules.max_restarts
+        return self.group
+
+    def drain(self, members: Sequence[Member]) -> None:
+        """Gives `members` a bounded time to hear the outcome and send their last lines."""
+        grace = max((min(member.join.grace, _LONGEST_GRACE) for member in members if member.join.grace > 0), default=0)
+        self._awaited = {member.id for member in members}
+        self.context.after(DRAIN_SECONDS + grace if members else 0, self._drained)
+
+    def _join(self, joiner: Member) -> None:
+        if self.lobby.find(joiner.id):
+            return
+        if self.group and (member := self.seated(joiner.id)):
+            self.group.resume(member)
+            if self.ending:
+                self._tell([member], self.ending)
+        elif joiner.join.HasField("generation"):
+            if self.failure and joiner.join.generation < self.generation:
+                self.context.send([joiner], pb.Down(failure=self.failure))
+            if joiner.id not in self._retired:
+                self.context.send([joiner], _GOODBYE)
+        elif self.ending or (joiner.is_child and not self.group):
+            self.lobby.refuse(joiner, admission.finished())
+        elif not (joiner.is_child and self.group):
+            self._retired.pop(joiner.id, None)  # It never heard its assignment, so it starts over.
+            self.lobby.enter(joiner)
+        elif refusal := self.group.attach(joiner):
+            self.lobby.refuse(joiner, refusal)
+
+    def _receive(self, member_id: str, message: pb.Up) -> None:
+        kind = message.WhichOneof("kind")
+        member = self.seated(member_id)
+        if kind == "leave":
+            self._leave(member_id)
+        elif member is None or self.group is None:
+            if self.lobby.find(member_id) and kind != "exit":
+                raise OutOfOrder(f"{kind} came before the assignment")
+        elif kind == "exit":
+            if message.exit.seat >= member.join.seats:
+                raise OutOfOrder(f"seat {message.exit.seat} is not this member's")
+            self.group.exit(member, message.exit)
+        elif kind not in ("enter", "call") or member.is_launcher or member.left:
+            raise OutOfOrder(f"{kind or 'an empty message'} is not expected from this member now")
+        elif self.ending:
+            return
+        elif kind == "call":
+            self.group.store.call(member, message.call)
+        elif message.enter.root >= len(self.group.owner_of):
+            raise OutOfOrder(f"root {message.enter.root} is not a rank")
+        else:
+            self.group.rounds.enter(member, message.enter)
+
+    def _leave(self, member_id: str) -> None:
+        if waiting := self.lobby.find(member_id):
+            self.lobby.withdraw(waiting)
+        elif self.group and (member := self.seated(member_id)):
+            self.group.leave(member)
+        self._retired.pop(member_id, None)
+        self.context.emit(Send([member_id], _GOODBYE))
+        if self._awaited is not None:
+            self._awaited.discard(member_id)
+            if not self._awaited:
+                self._drained()
+
+    def _drop(self, member_id: str) -> None:
+        if waiting := self.lobby.find(member_id):
+            self.lobby.withdraw(waiting)
+        elif self.group and (member := self.seated(member_id)):
+            self.group.dropped(member)
+        self._retired.pop(member_id, None)
+
+    def _formed(self, owners: list[Member]) -> None:
+        group = self.seat(owners)
+        group.start()
+        seconds = self.context.now - self.lobby.opened_at
+        self.context.emit(Formed(len(group.owner_of), self.generation, seconds))
+
+    def _conclude(self, failure: pb.Failure | None) -> None:
+        assert self.group is not None
+        if failure is None:
+            self._end(pb.Down(finished=pb.Empty()))
+            return
+        self.failure = failure
+        failure.last_lines.extend(self._last_lines(self.generation, failure.rank))
+        failure.restarting = self.lobby.may_restart
+        self.context.emit(Blamed(failure))
+        if failure.restarting:
+            self._restart(self.group, failure)
+        else:
+            self._end(pb.Down(failure=failure))
+
+    def _restart(self, group: Generation, failure: pb.Failure) -> None:
+        present = [member for member in group.members.values() if not member.left]
+        self._tell(present, pb.Down(failure=failure))
+        self._retired.update((member.id, member) for member in present if member.dropped_at is None)
+        returning = [owner for owner in group.owners if owner.id in self._retired]
+        survivors = sum(owner.join.seats for owner in returning if owner.is_launcher or owner.outcomes != [FAILED])
+        group.end()
+        group.discard()
+        self.earlier_ranks = {owner.join.task_id: owner.rank for owner in group.owners if owner.join.task_id}
+        self.group = None
+        self.generation += 1
+        self.context.save(KEY, self._encode)
+        self.begin(vacancies=self.rules.world_size - survivors)
+
+    def _end(self, ending: pb.Down) -> None:
+        self.ending = ending
+        self.context.save(KEY, self._encode)
+        self.context.emit(Ended(ending))
+        unranked = self.lobby.close()
+        self.context.send(unranked, ending)
+        present = [member for member in self.group.members.values() if not member.left] if self.group else []
+        if self.group:
+            self.group.end()
+        self._tell(present, ending)
+        self.drain([member for member in present if member.dropped_at is None and member.has_stream])
+
+    def _tell(self, members: list[Member], outcome: pb.Down) -> None:
+        finished = outcome.HasField("finished")
+        self.context.send((member for member in members if member.is_launcher or not finished), outcome)
+
+    def _drained(self) -> None:
+        if self._awaited is not None:
+            self._awaited = None
+            self.context.emit(Drained())
+
+    def _encode(self) -> bytes:
+        saved = journal.Job(
+            generation=self.generation, ending=self.ending, failure=self.failure, ranks=self.earlier_ranks
+        )
+        return saved.SerializeToString()

@@ -1,0 +1,95 @@
+"""A member is one caller with one stream. It holds one seat, or a launcher's several."""
+
+from dataclasses import dataclass, field
+
+from tracker_proto.v1 import journal_pb2 as journal
+from tracker_proto.v1 import tracker_pb2 as pb
+
+# A seat's outcome so far. CLOSED: the child has left the group, but its process has not exited.
+OPEN, CLOSED, FINISHED, FAILED = "", "closed", "finished", "failed"
+
+
+@dataclass(eq=False, slots=True)
+class Member:
+    id: str
+    join: pb.Join
+    origin: str
+    rank: int = -1
+    left: bool = False
+    dropped_at: float | None = None
+    outcomes: list[str] = field(default_factory=list)
+    answers: dict[int, pb.StoreReply] = field(default_factory=dict)
+
+    @property
+    def ranks(self) -> range:
+        return range(self.rank, self.rank + self.join.seats)
+
+    @property
+    def is_launcher(self) -> bool:
+        return self.join.role == pb.Join.LAUNCHER
+
+    @property
+    def is_child(self) -> bool:
+        return self.join.role == pb.Join.CHILD
+
+    @property
+    def has_stream(self) -> bool:
+        """XGBoost's workers keep no connection, so nothing is known of their liveness."""
+        return self.join.role != pb.Join.XGBOOST
+
+    @property
+    def key(self) -> str:
+        return f"member/{self.id}"
+
+    def __str__(self) -> str:
+        task = f"task {self.join.task_id}" if self.join.task_id else "launcher" if self.is_launcher else "worker"
+        details = [f"pid {self.join.pid}"] if self.join.pid else []
+        return f"{task} on {self.join.machine} ({', '.join([*details, f'from {self.origin}'])})"
+
+    def encode(self) -> bytes:
+        return journal.Member(
+            join=self.join,
+            origin=self.origin,
+            rank=self.rank,
+            left=self.left,
+            dropped_at=self.dropped_at,
+            outcomes=self.outcomes,
+            answers=self.answers.values(),
+        ).SerializeToString()
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Member":
+        saved = journal.Member.FromString(data)
+        dropped_at = saved.dropped_at if saved.HasField("dropped_at") else None
+        answers = {answer.id: answer for answer in saved.answers}
+        outcomes = list(saved.outcomes)
+        return cls(saved.join.incarnation, saved.join, saved.origin, saved.rank, saved.left, dropped_at, outcomes, answers)
+
+
+class Roll:
+    """The members that hold seats, in order of arrival, and what they have claimed."""
+
+    def __init__(self) -> None:
+        self.members: dict[str, Member] = {}
+        self.by_task: dict[str, Member] = {}
+        self.by_requested_rank: dict[int, Member] = {}
+        self.seats = 0
+
+    def add(self, member: Member) -> None:
+        self.members[member.id] = member
+        self.seats += member.join.seats
+        if member.join.task_id:
+            self.by_task[member.join.task_id] = member
+        for rank in requested_ranks(member.join):
+            self.by_requested_rank[rank] = member
+
+    def remove(self, member: Member) -> None:
+        del self.members[member.id]
+        self.seats -= member.join.seats
+        self.by_task.pop(member.join.task_id, None)
+        for rank in requested_ranks(member.join):
+            del self.by_requested_rank[rank]
+
+
+def requested_ranks(join: pb.Join) -> range:
+    return range(join.rank, join.rank + join.seats) if join.HasField("rank") else range(0)

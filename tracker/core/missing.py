@@ -1,0 +1,56 @@
+"""Who has not joined yet, where that can be known."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from tracker.core.members import Roll
+from tracker.core.rules import Rules
+from tracker_proto import limits
+from tracker_proto.addresses import as_ip
+from tracker_proto.text import natural_key
+from tracker_proto.v1 import tracker_pb2 as pb
+
+
+def progress(roll: Roll, rules: Rules, earlier: Mapping[str, int], waited: float) -> pb.Progress:
+    kind, missing = _absent(roll, rules, earlier)
+    return pb.Progress(
+        joined=roll.seats,
+        world_size=rules.world_size,
+        missing_kind=kind if missing else "",
+        missing=missing[: limits.LISTED_ABSENT],
+        missing_count=len(missing),
+        waited=waited,
+    )
+
+
+def _absent(roll: Roll, rules: Rules, earlier: Mapping[str, int]) -> tuple[str, list[str]]:
+    if hosts := _absent_hosts(roll, rules):
+        return "host", hosts
+    if earlier and roll.by_task.keys() <= earlier.keys():
+        return "task", sorted(earlier.keys() - roll.by_task.keys(), key=natural_key)
+    sizes = {member.join.seats for member in roll.members.values()}
+    if len(sizes) == 1 and len(roll.by_task) == len(roll.members):
+        numbers = {int(task) if task.isascii() and task.isdigit() else -1 for task in roll.by_task}
+        expected = range(rules.world_size // sizes.pop())
+        if all(number in expected for number in numbers):
+            return "task", [str(number) for number in expected if number not in numbers]
+    if 0 < roll.seats == len(roll.by_requested_rank):
+        return "rank", [str(rank) for rank in range(rules.world_size) if rank not in roll.by_requested_rank]
+    return "", []
+
+
+def _absent_hosts(roll: Roll, rules: Rules) -> list[str]:
+    """Those with nobody; failing that, those with less than an even share."""
+    if not rules.hosts:
+        return []
+    seats: Counter[str] = Counter()
+    for member in roll.members.values():
+        for name in {_short(name) for name in (member.join.machine, member.join.host, member.origin)}:
+            seats[name] += member.join.seats
+    hosts = list(dict.fromkeys(rules.hosts))
+    share = rules.world_size // len(hosts)
+    return [host for host in hosts if not seats[_short(host)]] or [h for h in hosts if seats[_short(h)] < share]
+
+
+def _short(host: str) -> str:
+    return host if as_ip(host) else host.lower().partition(".")[0]
