@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from tracker_proto import limits
 from tracker_proto.addresses import Address, parse_addresses
-from tracker_proto.errors import AddressFileEmpty, AddressFileUnreadable, DiscoveryError
+from tracker_proto.errors import AddressFileEmpty, AddressFileUnreadable
 
 _KEYS = ("instance", "job", "token", "state")
 _TRAILING_COMMENT = re.compile(r"\s#.*")
@@ -62,7 +62,7 @@ def read(path: str) -> AddressFile:
     try:
         content = parse(text)
     except ValueError as error:
-        raise DiscoveryError(f"Address file {path} is malformed: {error}") from None
+        raise AddressFileUnreadable(f"Failed to read address file {path}: {error}") from None
     if not content.addresses:
         raise AddressFileEmpty(f"Address file is empty: {path}")
     return content

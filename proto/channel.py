@@ -55,6 +55,7 @@ def client_options(heartbeat_timeout: float) -> Options:
         ("grpc.enable_http_proxy", 0),  # Otherwise http_proxy diverts even loopback.
         ("grpc.use_local_subchannel_pool", 1),  # Each worker gets its own connection, and no inherited backoff.
         ("grpc.enable_retries", 0),
+        ("grpc.min_reconnect_backoff_ms", 5000),  # In truth, the time allowed for a handshake.
     ]
 
 

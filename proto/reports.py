@@ -2,7 +2,7 @@
 
 import signal
 
-from tracker_proto.errors import JoinTimeout, PeerFailed, Rejected, TrackerError, TrackerLost
+from tracker_proto.errors import JoinTimeout, PeerFailed, PeerLeft, Rejected, TrackerError, TrackerLost, WaitTimeout
 from tracker_proto.text import inert, inert_lines, some
 from tracker_proto.v1 import tracker_pb2 as pb
 
@@ -67,3 +67,15 @@ def error_of(outcome: pb.Down) -> TrackerError | None:
         case "refusal":
             return rejected(outcome.refusal.reason, outcome.refusal.detail)
     return None
+
+
+def error_of_problem(problem: pb.Problem) -> Exception:
+    """The error for a collective or store call that could not complete."""
+    detail = inert(problem.detail)
+    if problem.kind == pb.Problem.PEER_LEFT:
+        return PeerLeft(detail, problem.ranks[0])
+    if problem.kind == pb.Problem.TIMEOUT and problem.keys:
+        return WaitTimeout(f"Timed out waiting for the store: nobody has set {some([*map(repr, problem.keys)])}", problem.keys)
+    if problem.kind == pb.Problem.TIMEOUT:
+        return WaitTimeout(detail, problem.ranks)
+    return TrackerError(f"Collectives do not match: {detail}") if problem.kind == pb.Problem.MISMATCH else ValueError(detail)

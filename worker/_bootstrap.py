@@ -1,0 +1,98 @@
+"""Joining a group."""
+
+import threading
+from collections.abc import Mapping
+
+from tracker_proto.errors import Rejected
+from tracker_proto.v1 import tracker_pb2 as pb
+from worker import _joining, _process, _stacks, discovery
+from worker._dial import Target
+from worker._group import Group, OnFailure
+from worker._settings import settings
+
+
+def bootstrap(
+    address: str | None = None,
+    *,
+    address_file: discovery.Path | None = None,
+    token: str | None = None,
+    job: str | None = None,
+    task_id: str | int | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    advertise: str | None = None,
+    peer_port: int | None = None,
+    labels: Mapping[str, str] | None = None,
+    timeout: float | None = None,
+    connect_timeout: float | None = None,
+    on_failure: OnFailure = "raise",
+    instance: str | None = None,
+) -> Group:
+    """Finds the tracker, takes a seat, and blocks until the group has formed.
+
+        with bootstrap() as group:
+            log_tracker(f"I am rank {group.rank} of {group.world_size}")
+
+    `rank` is a request, and `world_size` an expectation that the tracker checks. `advertise` and `peer_port` are what
+    peers should dial. `on_failure` is "raise", "exit", or a callable that takes the PeerFailed. `instance` comes from
+    `Tracker.worker_args()`. Whatever is not given comes from `worker.settings`.
+
+    A second call in one thread returns that thread's live group.
+    """
+    if on_failure not in ("raise", "exit") and not callable(on_failure):
+        raise ValueError(f'on_failure must be "raise", "exit" or a callable, not {on_failure!r}')
+    if group := _process.thread_group():
+        if group._link.error is None:
+            return group
+        group.close()
+    join = _request(rank, world_size, peer_port)
+    target = Target(address, address_file, token, job, instance or "")
+    # What the environment says of this process's identity can describe only one of its workers.
+    claim = _process.first_worker
+    is_first = _process.current() is None and claim.acquire(blocking=False)
+    try:
+        _identify(join, task_id, is_first, finds_launcher=address is None and address_file is None)
+        link = _joining.prepare(
+            join, target, advertise=advertise, labels=labels, timeout=timeout, connect_timeout=connect_timeout
+        )
+        thread = threading.current_thread()
+        link.stacks = lambda: _stacks.describe(thread, list(_process.groups.values()))
+        group = Group(link, _joining.take_seat(link), on_failure)
+        _process.adopt(group)
+    finally:
+        if is_first:
+            claim.release()
+    if join.role == pb.Join.CHILD:
+        _check_seat(group, rank, world_size)
+    return group
+
+
+def _request(rank: int | None, world_size: int | None, peer_port: int | None) -> pb.Join:
+    if rank is not None and not 0 <= rank < 2**31:
+        raise Rejected(f"Rejected (bad_rank): ranks count from 0 to the world size less one, not {rank}", "bad_rank")
+    if world_size is not None and not 1 <= world_size < 2**31:
+        raise ValueError(f"world_size must be at least 1, not {world_size}")
+    if peer_port is not None and not 0 <= peer_port <= 65535:
+        raise ValueError(f"peer_port must be from 0 to 65535, not {peer_port}")
+    return pb.Join(seats=1, rank=rank, world_size=world_size, port=peer_port)
+
+
+def _identify(join: pb.Join, task_id: str | int | None, is_first: bool, finds_launcher: bool) -> None:
+    if is_first and finds_launcher and (ticket := settings.seat):
+        join.role, join.ticket = pb.Join.CHILD, ticket
+        return
+    launched = discovery.identity() if is_first else None
+    inherited = (settings.task_id or (launched and launched.task_id)) if is_first else None
+    join.task_id = str((inherited or "") if task_id is None else task_id)
+    join.world_size = join.world_size or (launched and launched.size) or 0
+
+
+def _check_seat(group: Group, rank: int | None, world_size: int | None) -> None:
+    """A launcher's child has its seat already, so it can only be told that its wishes do not fit."""
+    for reason, what, wanted, given in (
+        ("bad_rank", "rank", rank, group.rank),
+        ("size_mismatch", "world size", world_size, group.world_size),
+    ):
+        if wanted not in (None, given):
+            group.close()
+            raise Rejected(f"Rejected ({reason}): `tracker run` gave this process {what} {given}, not {wanted}", reason)

@@ -1,0 +1,312 @@
+"""A member's standing stream. It outlives any one connection, and resends whatever is unanswered."""
+
+import itertools
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+
+import tenacity
+
+from tracker_proto.addresses import is_loopback
+from tracker_proto.channel import grpc
+from tracker_proto.errors import TrackerError, TrackerLost, TrackerUnreachable
+from tracker_proto.reports import describe_progress, error_of
+from tracker_proto.v1 import tracker_pb2 as pb
+from worker._connection import Connection, Setback
+from worker._dial import Dialer
+from worker._report import if_slow, say, trace
+from worker._settings import finite, limit, settings
+
+_PAUSE = tenacity.wait_random_exponential(multiplier=0.01, max=0.1)
+_GRACE = 1.0
+
+
+@dataclass(frozen=True)
+class Patience:
+    """In seconds, with `math.inf` for no limit."""
+
+    form: float
+    connect: float
+
+
+@dataclass(slots=True)
+class _Question:
+    message: pb.Up
+    answers: "queue.SimpleQueue[pb.Down | None]" = field(default_factory=queue.SimpleQueue)
+    asked_at: float = field(default_factory=time.monotonic)
+
+    def again(self) -> bytes:
+        """With the timeout that is left."""
+        message = pb.Up.FromString(self.message.SerializeToString())
+        for request in (message.enter, message.call):
+            if request.timeout:
+                request.timeout = max(request.timeout - (time.monotonic() - self.asked_at), 0.01)
+        return message.SerializeToString()
+
+
+class Link:
+    def __init__(self, join: pb.Join, dialer: Dialer, patience: Patience) -> None:
+        self.join = join
+        self.dialer = dialer
+        self.connection: Connection | None = None
+        self.welcome: pb.Welcome | None = None
+        self.assignment: pb.Assignment | None = None
+        self.outcome: pb.Down | None = None
+        self.error: Exception | None = None
+        """What calls raise. It is cleared if a tracker that was only silent comes back."""
+        self.closed = threading.Event()
+        self.on_news: Callable[[], None] = lambda: None
+        """Called on the link's thread when `outcome` or `error` is set."""
+        self.stacks: Callable[[], str] = lambda: ""
+        self.say = say
+        self._patience = patience
+        self._advertised = bool(join.host)
+        self._lock = threading.RLock()
+        self._outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._questions: dict[Hashable, _Question] = {}
+        self._statements: list[bytes] = []
+        self._settled = threading.Event()
+        self._started = time.monotonic()
+        self._away_since: float | None = self._started
+        self._setback: Setback | None = None
+        self._setback_since = self._started
+
+    @property
+    def lost(self) -> bool:
+        return self.error is not None and self.outcome is None
+
+    def open(self) -> pb.Assignment:
+        """Blocks until the group has formed."""
+        threading.Thread(target=self._run, name="tracker-link", daemon=True).start()
+        try:
+            self._wait_for_seat()
+        except BaseException:
+            self.close()
+            raise
+        assert self.assignment is not None
+        if_slow("joining the group", time.monotonic() - self._started)
+        return self.assignment
+
+    def ask(self, key: Hashable, message: pb.Up, what: str) -> pb.Down:
+        question = _Question(message)
+        with self._lock:
+            self.check()
+            self._questions[key] = question
+            self._outgoing.put(message.SerializeToString())
+        try:
+            for minutes in (2**n for n in itertools.count()):
+                try:
+                    answer = question.answers.get(timeout=question.asked_at + 60 * minutes - time.monotonic())
+                    break
+                except queue.Empty:
+                    self.say(f"still waiting in {what} after {minutes} min; see `tracker status` and `tracker stacks`")
+        finally:
+            self._questions.pop(key, None)
+        if answer is None:
+            self.check()
+            raise TrackerLost(f"The link to the tracker ended during {what}")
+        return answer
+
+    def tell(self, message: pb.Up) -> None:
+        with self._lock:
+            self._statements.append(data := message.SerializeToString())
+            self._outgoing.put(data)
+
+    def check(self) -> None:
+        if error := self.error:
+            raise error.with_traceback(None)
+
+    def leave(self, timeout: float = math.inf) -> None:
+        """Returns once the tracker has said goodbye, or cannot."""
+        self.tell(pb.Up(leave=pb.Empty()))
+        deadline = time.monotonic() + min(timeout, limit(settings.heartbeat_timeout) + self._time_to_return())
+        while not (self.closed.wait(0.1) or self.lost or time.monotonic() > deadline):
+            pass
+
+    def close(self) -> None:
+        self.closed.set()
+        self._outgoing.put(None)
+        self._release_waiters()
+        if self.connection:
+            self.connection.close()
+
+    # The caller's thread keeps the connect deadline, because an attempt can block in a resolver or a handshake.
+
+    def _wait_for_seat(self) -> None:
+        next_report = 2.0
+        while not self._settled.wait(0.1):
+            if (since := self._away_since) is None:
+                continue
+            away = time.monotonic() - since
+            if time.monotonic() >= self._connect_deadline(since):
+                raise self._unreachable(away)
+            if away >= next_report:
+                self.say(f"waiting for the tracker ({away:.0f} s): {self._setback.error if self._setback else '…'}")
+                next_report = min(3 * next_report, next_report + 60)
+        if self.assignment is None:
+            self.check()
+            raise TrackerLost("The tracker closed the stream before the group formed")
+
+    def _connect_deadline(self, since: float) -> float:
+        connect = max(self._patience.connect, self._time_to_return()) if self.welcome else self._patience.connect
+        return min(since + connect, max(self._started + self._patience.form, since + _GRACE * bool(self.welcome)))
+
+    def _unreachable(self, waited: float) -> TrackerError:
+        found = self.dialer.found
+        silence = TrackerUnreachable(f"Failed to connect to {', '.join(found.addresses) if found else '?'}: No answer")
+        error = self._setback.error if self._setback else silence
+        if not isinstance(error, TrackerUnreachable) or not found:
+            return error
+        setting = "TRACKER_TIMEOUT" if self._patience.form <= self._patience.connect else "TRACKER_CONNECT_TIMEOUT"
+        advice = f"Gave up after {waited:.3g} s; to wait longer, raise {setting}."
+        if self._setback and self._setback.patience < math.inf:
+            advice = "Waiting longer would not help."
+        return TrackerUnreachable(f"{error}. The address came from {found.source}. {advice}")
+
+    # The rest runs on the link's own thread.
+
+    def _run(self) -> None:
+        try:
+            while not (self.closed.is_set() or self.outcome):
+                self._listen(self._connect())
+        except Setback as setback:
+            if self.assignment:
+                self._lose(str(setback.error))
+            else:
+                self.error = self._unreachable(0)
+        except Exception as error:
+            self.error = self.error or (None if self.closed.is_set() else error)
+        finally:
+            self.close()
+            self._settled.set()
+
+    def _connect(self) -> Iterator[bytes]:
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(Setback), wait=_PAUSE, stop=self._give_up, reraise=True
+        )
+        if not self.assignment:
+            return retrying(self._attempt)
+        seconds = self._time_to_return()
+        alarm = threading.Timer(min(seconds, 1e8), self._lose, [f"it did not come back within {seconds:g} s"])
+        alarm.name, alarm.daemon = "tracker-alarm", True
+        alarm.start()
+        try:
+            return retrying(self._attempt)
+        finally:
+            alarm.cancel()
+
+    def _give_up(self, state: tenacity.RetryCallState) -> bool:
+        setback = state.outcome.exception() if state.outcome else None
+        assert isinstance(setback, Setback)
+        if not self._setback or str(self._setback.error) != str(setback.error):
+            self._setback_since = time.monotonic()
+        self._setback = setback
+        if self.closed.is_set():
+            return True
+        if not self.assignment:
+            return time.monotonic() - self._setback_since >= setback.patience
+        if self.error and setback.silent:
+            self.closed.wait(_GRACE)  # It may be only paused, and would take our absence for death.
+            return False
+        replaced = setback.step == "stale" and not (self.welcome and self.welcome.durable)
+        return bool(self.error) or replaced
+
+    def _attempt(self) -> Iterator[bytes]:
+        connection = self.dialer.dial()
+        outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        outgoing.put(self._next_join(connection))
+        with self._lock:
+            self._outgoing.put(None)
+            self._outgoing, earlier, self.connection = outgoing, self.connection, connection
+            for data in [question.again() for question in list(self._questions.values())] + self._statements:
+                outgoing.put(data)
+        if earlier:
+            earlier.close()
+        if self.closed.is_set():
+            raise TrackerLost("The link was closed")
+        replies = connection.session(iter(outgoing.get, None))
+        try:
+            welcome = pb.Down.FromString(next(replies, b"")).welcome
+        except grpc.RpcError as error:
+            raise self.dialer.explain(connection, error) from None
+        if not self.welcome:
+            if_slow("reaching the tracker", time.monotonic() - self._started)
+        with self._lock:
+            if self.error:
+                self.say("the tracker is back")
+            self.welcome, self.error, self._setback, self._away_since = welcome, None, None, None
+        return replies
+
+    def _next_join(self, connection: Connection) -> bytes:
+        join = self.join
+        join.attempt += 1
+        if not self.assignment:
+            left = finite(self._started + self._patience.form - time.monotonic())
+            join.timeout = 0 if left is None else max(left, 0.01)
+            if not self._advertised:
+                join.host = "" if is_loopback(connection.own_host) else connection.own_host
+        return pb.Up(join=join).SerializeToString()
+
+    def _listen(self, replies: Iterator[bytes]) -> None:
+        try:
+            for data in replies:
+                self._hear(pb.Down.FromString(data))
+                if self.closed.is_set():
+                    return
+        except grpc.RpcError as error:
+            trace("rpc", "drop", str(error))
+            if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
+                raise TrackerLost(f"The tracker ended this worker's stream: {error.details()}") from None
+        self._away_since = time.monotonic()
+
+    def _hear(self, down: pb.Down) -> None:
+        kind = down.WhichOneof("kind")
+        if kind == "round" or kind == "reply":
+            key = (kind, down.round.round if kind == "round" else down.reply.id)
+            if question := self._questions.get(key):
+                question.answers.put(down)
+        elif kind == "assignment":
+            self._seat(down.assignment)
+        elif kind == "progress":
+            self.say(f"waiting for the group ({down.progress.waited:.0f} s): {describe_progress(down.progress)}")
+        elif kind == "stack_request":
+            stack = pb.Stack(request=down.stack_request, text=self.stacks())
+            self._outgoing.put(pb.Up(stack=stack).SerializeToString())
+        elif kind == "goodbye":
+            self.closed.set()
+        elif kind == "finished" or error_of(down):
+            self.outcome, self.error = down, error_of(down)
+            self._announce()
+        trace("rpc", kind or "unknown", "received")
+
+    def _seat(self, assignment: pb.Assignment) -> None:
+        if self.assignment is None and self.welcome:
+            self.assignment = assignment
+            self.join.generation = assignment.generation
+            self.dialer.pin(self.welcome.instance)
+            self._settled.set()
+
+    def _time_to_return(self) -> float:
+        if self.welcome and self.welcome.durable:
+            return limit(settings.reconnect_timeout)
+        return limit(self.welcome.resume_timeout) if self.welcome else 0
+
+    def _lose(self, why: str) -> None:
+        with self._lock:
+            if self.error or self.closed.is_set() or self._away_since is None:
+                return
+            self.error = TrackerLost(f"Lost the tracker at {self.connection and self.connection.address}: {why}")
+        self._announce()
+
+    def _announce(self) -> None:
+        self._settled.set()
+        self.on_news()
+        self._release_waiters()
+
+    def _release_waiters(self) -> None:
+        with self._lock:
+            for question in list(self._questions.values()):
+                question.answers.put(None)

@@ -1,0 +1,71 @@
+"""Logging through the tracker."""
+
+import logging
+import threading
+import time
+from typing import Any
+
+from tracker_proto import limits
+from tracker_proto.text import LEVELS
+from worker import _process
+from worker._outbox import write_locally
+from worker._settings import limit
+from worker._values import as_text, encode_fields, warn_once
+
+_LEVEL_NUMBERS = {name: number for number, name in enumerate(LEVELS)} | {"warn": 2, "fatal": 4}
+_INFO = _LEVEL_NUMBERS["info"]
+
+
+def log_tracker(message: object, *, level: str | int = "info", **fields: Any) -> None:
+    """Sends a line to the tracker, and returns at once unless the queue is full.
+
+    It never raises for its content or for a lost tracker: a line that cannot be delivered goes to this process's stderr.
+    """
+    text = message if type(message) is str and len(message) <= limits.LOG_LINE_CHARS else as_text(message)
+    number = _INFO if level == "info" else _level_number(level)
+    encoded = encode_fields(fields) if fields else ""
+    if group := _process.current():
+        group._outbox.put(text, number, encoded)
+    else:
+        write_locally([(text, time.time(), number, 0, encoded)], None)
+
+
+def flush_logs(timeout: float | None = None) -> bool:
+    """Waits until the tracker has written this process's lines. False if time ran out, or some went to stderr."""
+    deadline = time.monotonic() + limit(timeout)
+    return all([group._outbox.flush(deadline - time.monotonic()) for group in list(_process.groups)])
+
+
+def _level_number(level: object) -> int:
+    if isinstance(level, int):
+        return max(0, min(level // 10 - 1, len(LEVELS) - 1))
+    name = as_text(level).strip().lower()
+    if name not in _LEVEL_NUMBERS:
+        warn_once(f"level {name}", f"unknown log level {name[:40]!r} is sent as info; use one of {', '.join(LEVELS)}")
+    return _LEVEL_NUMBERS.get(name, _INFO)
+
+
+class TrackerHandler(logging.Handler):
+    """Sends `logging` records to the tracker, with their level, logger name and exception text."""
+
+    _busy = threading.local()
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        # Without Handler's lock: a logger that waits for room would otherwise block the thread that makes room.
+        wanted = bool(self.filter(record))
+        if wanted:
+            self.emit(record)
+        return wanted
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # What gRPC logs while sending would loop, and so would a stderr that is redirected to `logging`.
+        if getattr(self._busy, "now", False) or record.name.partition(".")[0] == "grpc":
+            return
+        self._busy.now = True
+        try:
+            if threading.current_thread().name != "tracker-logs":
+                log_tracker(self.format(record), level=record.levelno, logger=record.name)
+        except Exception:
+            self.handleError(record)
+        finally:
+            self._busy.now = False

@@ -1,0 +1,101 @@
+"""This process's workers, and what becomes of them when it raises, exits or forks."""
+
+import atexit
+import os
+import sys
+import threading
+from types import FrameType, TracebackType
+
+from worker._group import Group
+
+groups: dict[Group, threading.Thread] = {}
+"""In order of joining. It may still hold some that have left."""
+first_worker = threading.Lock()
+"""Held while the worker that uses the launcher's task id is joining."""
+_mine = threading.local()
+_lock = threading.Lock()
+_inherited: list[Group] = []  # Kept, because collecting a parent's gRPC objects in a forked child can hang.
+_hooked_pid = 0
+
+
+def thread_group() -> Group | None:
+    group: Group | None = getattr(_mine, "group", None)
+    return group if group and not group._unusable else None
+
+
+def current() -> Group | None:
+    """The calling thread's group, else the process's latest."""
+    return thread_group() or next((group for group in reversed(list(groups)) if not group._unusable), None)
+
+
+def adopt(group: Group) -> None:
+    with _lock:
+        for earlier in [earlier for earlier in groups if earlier._unusable]:
+            del groups[earlier]
+        groups[group], _mine.group = threading.current_thread(), group
+        _install_hooks()
+
+
+def _leave_all(error: BaseException | None) -> None:
+    for group in list(groups):
+        group._leave(error)
+
+
+def _install_hooks() -> None:
+    global _hooked_pid
+    if not _hooked_pid:
+        _hook_exceptions()
+        os.register_at_fork(after_in_child=_after_fork)
+    if _hooked_pid != os.getpid():
+        _hooked_pid = os.getpid()
+        _hook_exit()
+
+
+def _hook_exceptions() -> None:
+    main_hook, thread_hook = sys.excepthook, threading.excepthook
+
+    def on_main(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        main_hook(kind, error, trace)
+        if not hasattr(sys, "ps1"):  # At a prompt, an exception ends nothing.
+            _leave_all(error)
+
+    def on_thread(info: "threading.ExceptHookArgs") -> None:
+        thread_hook(info)
+        if group := thread_group():
+            group._leave(info.exc_value)
+
+    sys.excepthook, threading.excepthook = on_main, on_thread
+
+
+def _hook_exit() -> None:
+    start = _multiprocessing_frame()
+
+    def at_exit() -> None:
+        # A multiprocessing child calls no excepthook. Before Python 3.12.4 its exception is still in flight here;
+        # from then on only its exit code is left. Otherwise, a hook that replaced ours leaves `last_value` behind.
+        if start:
+            _leave_all(sys.exc_info()[1] or SystemExit(start.f_locals.get("exitcode")))
+        elif hasattr(sys, "ps1") or "IPython" in sys.modules or "pytest" in sys.modules:
+            _leave_all(None)  # These set `last_value` for exceptions that they survive.
+        else:
+            _leave_all(getattr(sys, "last_value", None))
+
+    atexit.register(at_exit)
+    if start:  # Such a child may skip atexit.
+        sys.modules["multiprocessing.util"].Finalize(None, at_exit, exitpriority=0)
+
+
+def _multiprocessing_frame() -> FrameType | None:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) != ("multiprocessing.process", "_bootstrap"):
+        frame = frame.f_back
+    return frame
+
+
+def _after_fork() -> None:
+    global _lock, first_worker
+    _lock, first_worker = threading.Lock(), threading.Lock()
+    for group in groups:
+        group._disown()
+    _inherited.extend(groups)
+    groups.clear()

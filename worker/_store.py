@@ -1,0 +1,83 @@
+"""The group's key-value store, as a worker sees it."""
+
+import itertools
+import threading
+from collections.abc import Callable, Iterable
+
+from tracker_proto import limits
+from tracker_proto.reports import error_of_problem
+from tracker_proto.v1 import tracker_pb2 as pb
+from worker._link import Link
+from worker._settings import finite, limit
+
+_Call = pb.StoreCall
+
+
+class Store:
+    """Keys are str and values are bytes; a str value is stored as UTF-8. Each generation starts with an empty one."""
+
+    def __init__(self, link: Link, check: Callable[[], None]) -> None:
+        self._link = link
+        self._check = check
+        self._lock = threading.RLock()
+        self._ids = itertools.count(1)
+        self._open_changes: dict[int, None] = {}
+
+    def set(self, key: str, value: bytes | str) -> None:
+        self._ask(_Call(op=_Call.SET, keys=[_key(key)], value=_value(value)))
+
+    def get(self, key: str, timeout: float | None = None) -> bytes:
+        """Waits until the key is set. Raises WaitTimeout."""
+        return self._ask(_Call(op=_Call.GET, keys=[_key(key)], timeout=finite(limit(timeout)))).value
+
+    def add(self, key: str, amount: int = 1) -> int:
+        """Returns the new total, which is stored as decimal digits. An absent key counts as 0."""
+        return self._ask(_Call(op=_Call.ADD, keys=[_key(key)], amount=amount)).number
+
+    def compare_set(self, key: str, expected: bytes | str, desired: bytes | str) -> bytes:
+        """Sets the key if it holds `expected`, and returns what it holds now. An absent key counts as empty."""
+        return self._ask(_Call(op=_Call.COMPARE_SET, keys=[_key(key)], expected=_value(expected), value=_value(desired))).value
+
+    def wait(self, keys: str | Iterable[str], timeout: float | None = None) -> None:
+        """Waits until every key is set. Raises WaitTimeout."""
+        keys = [keys] if isinstance(keys, str) else keys
+        self._ask(_Call(op=_Call.WAIT, keys=map(_key, keys), timeout=finite(limit(timeout))))
+
+    def delete(self, key: str) -> bool:
+        """True if the key was there."""
+        return bool(self._ask(_Call(op=_Call.DELETE, keys=[_key(key)])).number)
+
+    def _has(self, keys: Iterable[str]) -> bool:
+        return bool(self._ask(_Call(op=_Call.CHECK, keys=map(_key, keys))).number)
+
+    def _count(self) -> int:
+        return self._ask(_Call(op=_Call.COUNT)).number
+
+    def _ask(self, call: pb.StoreCall) -> pb.StoreReply:
+        self._check()
+        limits.check_store_call(call)
+        with self._lock:
+            call.id = id_ = next(self._ids)
+            if call.op not in (_Call.GET, _Call.WAIT):  # A long wait must not make the tracker keep later answers.
+                self._open_changes[id_] = None
+            call.oldest_open = next(iter(self._open_changes), id_)
+        try:
+            reply = self._link.ask(("reply", id_), pb.Up(call=call), f"a store call for {call.keys[:3]}").reply
+        finally:
+            with self._lock:
+                self._open_changes.pop(id_, None)
+        if reply.HasField("problem"):
+            raise error_of_problem(reply.problem)
+        return reply
+
+
+def _key(key: str) -> str:
+    if not isinstance(key, str):
+        raise TypeError(f"A store key must be a str, not {type(key).__name__}")
+    return key
+
+
+def _value(value: bytes | str) -> bytes:
+    if not isinstance(value, str | bytes | bytearray | memoryview):
+        raise TypeError(f"A store value must be bytes or a str, not {type(value).__name__}")
+    return value.encode() if isinstance(value, str) else bytes(value)
