@@ -3,7 +3,7 @@
 import signal
 
 from tracker_proto.errors import JoinTimeout, PeerFailed, PeerLeft, Rejected, TrackerError, TrackerLost, WaitTimeout
-from tracker_proto.text import inert, inert_lines, some
+from tracker_proto.text import inert, inert_lines, name_ranks, some
 from tracker_proto.v1 import tracker_pb2 as pb
 
 
@@ -20,6 +20,11 @@ def describe_progress(progress: pb.Progress) -> str:
         return text
     plural = "s" if progress.missing_count > 1 else ""
     return f"{text}; missing {progress.missing_kind}{plural} {some(progress.missing, progress.missing_count)}"
+
+
+def describe_round(waiting: pb.OpenRound) -> str:
+    absent = name_ranks(waiting.missing, waiting.missing_count)
+    return f"{inert(waiting.what)} has waited {waiting.waited:.0f} s for {absent}; {waiting.arrived:,} are there"
 
 
 def missing_of(progress: pb.Progress) -> list[str | int]:

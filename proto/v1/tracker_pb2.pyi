@@ -847,7 +847,7 @@ class LogBatch(google.protobuf.message.Message):
 
     @property
     def seats(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Counted from the member's first seat."""
+        """Counted from the member's first seat. Empty if all are 0."""
 
     @property
     def fields(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.str]:
@@ -910,9 +910,25 @@ class TailPage(google.protobuf.message.Message):
 global___TailPage = TailPage
 
 @typing.final
-class JobStatus(google.protobuf.message.Message):
+class StatusRequest(google.protobuf.message.Message):
     """---- Looking in ----"""
 
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FOLLOW_FIELD_NUMBER: builtins.int
+    follow: builtins.bool
+    """Sends the status again about twice a second, until the job has ended."""
+    def __init__(
+        self,
+        *,
+        follow: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["follow", b"follow"]) -> None: ...
+
+global___StatusRequest = StatusRequest
+
+@typing.final
+class JobStatus(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     @typing.final
@@ -949,9 +965,11 @@ class JobStatus(google.protobuf.message.Message):
     WORKERS_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
     WAITING_FIELD_NUMBER: builtins.int
+    COMPLETE_FIELD_NUMBER: builtins.int
     job: builtins.str
     phase: builtins.str
     generation: builtins.int
+    complete: builtins.bool
     @property
     def progress(self) -> global___Progress: ...
     @property
@@ -970,9 +988,10 @@ class JobStatus(google.protobuf.message.Message):
         workers: collections.abc.Iterable[global___JobStatus.Worker] | None = ...,
         failure: global___Failure | None = ...,
         waiting: global___OpenRound | None = ...,
+        complete: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["failure", b"failure", "progress", b"progress", "waiting", b"waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["failure", b"failure", "generation", b"generation", "job", b"job", "phase", b"phase", "progress", b"progress", "waiting", b"waiting", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["complete", b"complete", "failure", b"failure", "generation", b"generation", "job", b"job", "phase", b"phase", "progress", b"progress", "waiting", b"waiting", "workers", b"workers"]) -> None: ...
 
 global___JobStatus = JobStatus
 

@@ -47,7 +47,7 @@ class Job:
         now: float,
         *,
         journalled: bool = False,
-        last_lines: Callable[[int, int], list[str]] = lambda generation, rank: [],
+        last_lines: Callable[[int], list[str]] = lambda rank: [],
     ) -> None:
         """Call `begin()` or `recovery.restore()` next. `last_lines` looks up what a failed rank logged."""
         self.rules = rules
@@ -182,7 +182,7 @@ class Job:
             self._end(pb.Down(finished=pb.Empty()))
             return
         self.failure = failure
-        failure.last_lines.extend(self._last_lines(self.generation, failure.rank))
+        failure.last_lines.extend(self._last_lines(failure.rank))
         failure.restarting = self.lobby.may_restart
         self.context.emit(Blamed(failure))
         if failure.restarting:

@@ -144,6 +144,8 @@ class Lobby:
     def _seat(self, member: Member) -> None:
         self.roll.add(member)
         self._first_timeout = None
+        if self._rules.timeout_per_join:
+            self._arm("deadline", self._rules.timeout, self._time_out)
         if self.roll.seats == self._rules.world_size:
             self._form()
         elif self._rules.min_workers < self._rules.world_size:

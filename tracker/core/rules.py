@@ -12,6 +12,8 @@ class Rules:
     sort_by: tuple[str, ...] = ("task", "host")
     hosts: tuple[str, ...] = ()
     timeout: float = 600.0
+    timeout_per_join: bool = False
+    """The timeout starts again at each join, as XGBoost's own does."""
     last_call: float = 10.0
     heartbeat_timeout: float = 30.0
     resume_timeout: float = 3.0
