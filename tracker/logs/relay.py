@@ -1,0 +1,141 @@
+"""Takes batches in, and writes each once. It has its own thread, so a blocked sink stalls only the loggers."""
+
+import contextlib
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from tracker.core.context import Changes
+from tracker.core.recovery import under
+from tracker.logs.history import History
+from tracker.logs.pipeline import Flow
+from tracker.logs.record import Record, Sender, from_batch
+from tracker.logs.sinks import LogFile
+from tracker.state.journal import Journal, JournalLost
+from tracker_proto.v1 import journal_pb2
+from tracker_proto.v1 import tracker_pb2 as pb
+
+_CURSOR_PREFIX = "cursor/"
+_REDO_KEY = "log"
+_RECORDS_AT_ONCE = 4096
+_Parcel = tuple[Sender, pb.LogBatch, "Future[None]"]
+
+
+@dataclass(slots=True)
+class _Cursor:
+    batch: int = 0
+    lines: dict[int, int] = field(default_factory=dict)
+
+
+class Relay:
+    def __init__(
+        self,
+        flow: Flow,
+        show: Callable[[Sequence[Record]], None],
+        file: LogFile | None,
+        journal: Journal | None,
+        records: Mapping[str, bytes],
+    ) -> None:
+        self.history = History()
+        self.flow = flow
+        self.lines = 0
+        self.busy_since = math.inf
+        self.finished: Future[None] = Future()
+        self._show = show
+        self._file = file
+        self._journal = journal
+        self._parcels: queue.SimpleQueue[_Parcel | None] = queue.SimpleQueue()
+        self._closed = False
+        saved = {id_: journal_pb2.LogCursor.FromString(data) for id_, data in under(_CURSOR_PREFIX, records).items()}
+        self._cursors = {id_: _Cursor(cursor.batch, dict(cursor.lines)) for id_, cursor in saved.items()}
+        self._redo = journal_pb2.LogWrite.FromString(records.get(_REDO_KEY, b""))
+        self.finished.set_running_or_notify_cancel()
+        threading.Thread(target=self._run, name="tracker-relay", daemon=True).start()
+
+    def submit(self, sender: Sender, batch: pb.LogBatch) -> "Future[None]":
+        """The future is done once the lines are written. Callers bound how many they have open."""
+        written: Future[None] = Future()
+        written.set_running_or_notify_cancel()
+        if self._closed:
+            written.set_exception(JournalLost("the tracker is closing"))
+        else:
+            self._parcels.put((sender, batch, written))
+        return written
+
+    def close(self) -> None:
+        """Writes what it has, and then sets `finished`."""
+        self._closed = True
+        self._parcels.put(None)
+
+    def _run(self) -> None:
+        try:
+            if self._file and self._redo.data:
+                self._file.redo(self._redo)
+            while self._relay_some():
+                self.busy_since = math.inf
+            with contextlib.suppress(JournalLost):
+                self._write(self.flow.push([], math.inf), {})
+                if self._journal and self._redo.data:  # The file is whole, and may now be moved or deleted.
+                    self._journal.commit({_REDO_KEY: None})
+        except BaseException as error:
+            self.finished.set_exception(error)
+        else:
+            self.finished.set_result(None)
+
+    def _relay_some(self) -> bool:
+        """False once closed."""
+        records: list[Record] = []
+        taken: list[tuple[str, Future[None]]] = []
+        is_open = True
+        with contextlib.suppress(queue.Empty):
+            while is_open and len(records) < _RECORDS_AT_ONCE:
+                if parcel := self._parcels.get(timeout=0 if taken else 0.1):
+                    sender, batch, written = parcel
+                    try:
+                        records += self._unpack(sender, batch)
+                        taken.append((sender.id, written))
+                    except ValueError as error:
+                        written.set_exception(error)
+                is_open = parcel is not None
+        self.busy_since = time.monotonic()
+        self.lines += len(records)
+        try:
+            cursors = {_CURSOR_PREFIX + id_: self._encode_cursor(id_) for id_, _ in taken} if self._journal else {}
+            self._write(self.flow.push(records, time.monotonic()), {**cursors})
+            for _, written in taken:
+                written.set_result(None)
+        except JournalLost as error:
+            for _, written in taken:
+                written.set_exception(error)
+        return is_open
+
+    def _unpack(self, sender: Sender, batch: pb.LogBatch) -> list[Record]:
+        cursor = self._cursors.setdefault(sender.id, _Cursor())
+        if 0 < batch.number <= cursor.batch:
+            return []
+        records = from_batch(batch, sender, cursor.lines)
+        cursor.batch = max(batch.number, cursor.batch)
+        return records
+
+    def _encode_cursor(self, sender_id: str) -> bytes:
+        cursor = self._cursors[sender_id]
+        return journal_pb2.LogCursor(batch=cursor.batch, lines=cursor.lines).SerializeToString()
+
+    def _write(self, records: list[Record], changes: Changes) -> None:
+        """In this order, a crash can repeat lines on stdout, but can neither lose one nor repeat it in the file."""
+        if self._journal:
+            self._journal.check()
+        if records:
+            self.history.add(records)
+            self._show(records)
+        plan = self._file.plan(records) if self._file and records else None
+        if self._journal and plan:
+            self._redo, changes[_REDO_KEY] = plan, plan.SerializeToString()
+        if self._journal and changes:
+            self._journal.commit(changes)
+        if self._file and plan:
+            self._file.write(plan)

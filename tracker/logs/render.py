@@ -1,0 +1,73 @@
+"""Records as lines of text or JSON."""
+
+import json
+import os
+import time
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from json.encoder import encode_basestring, encode_basestring_ascii
+from typing import TextIO
+
+from tracker.logs.record import Record
+from tracker_proto.text import inert, inert_lines
+
+Renderer = Callable[[Sequence[Record]], str]
+_COLOURS = (36, 32, 33, 35, 34, 96, 92, 93, 95, 94)
+_MILLISECONDS = [f"{number:03}" for number in range(1000)]
+
+
+def renderer(log_format: str, stream: TextIO) -> Renderer:
+    colour = bool(stream) and stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    return as_json if log_format == "json" else partial(as_text, colour=colour)
+
+
+def as_text(records: Sequence[Record], colour: bool = False) -> str:
+    """Every line carries its own tag, so no message can forge another rank's."""
+    lines: list[str] = []
+    second, rank, host, clock, tag = -1, -1, "", "", ""
+    for record in records:
+        milliseconds = int(record.time * 1000)
+        if milliseconds // 1000 != second:
+            second = milliseconds // 1000
+            clock = time.strftime("%H:%M:%S", time.localtime(second))
+        if record.rank != rank or record.host != host:
+            rank, host = record.rank, record.host
+            tag = _tag(rank, host, colour)
+        if record.level == "info" and not record.fields and record.message.isprintable():
+            lines.append(f"{clock}.{_MILLISECONDS[milliseconds % 1000]} {tag} {record.message}\n")
+        else:
+            lines += [f"{clock}.{_MILLISECONDS[milliseconds % 1000]} {tag} {line}\n" for line in body(record)]
+    return "".join(lines)
+
+
+def body(record: Record) -> list[str]:
+    """The message's lines, with the level and the fields after the first."""
+    first, *rest = inert_lines(record.message)
+    extras = [] if record.level == "info" else [f"level={record.level}"]
+    extras += [inert(f"{key}={_shown(value)}") for key, value in record.fields.items()]
+    return [" ".join([first, *extras]), *rest]
+
+
+def as_json(records: Sequence[Record]) -> str:
+    return "".join([f"{json_line(record)}\n" for record in records])
+
+
+def json_line(record: Record) -> str:
+    # Built by hand, which is four times as fast as json.dumps. Readable text stays readable, for grep.
+    message = (encode_basestring if record.message.isprintable() else encode_basestring_ascii)(record.message)
+    fields = json.dumps(record.fields, default=repr, skipkeys=True) if record.fields else "{}"
+    return (
+        f'{{"time": {record.time:.6f}, "rank": {record.rank}, "host": {encode_basestring_ascii(record.host)}, '
+        f'"level": "{record.level}", "seq": {record.seq}, "message": {message}, "fields": {fields}}}'
+    )
+
+
+@lru_cache(maxsize=4096)
+def _tag(rank: int, host: str, colour: bool) -> str:
+    tag = f"[rank {rank} {inert(host)}]"
+    return f"\x1b[{_COLOURS[rank % len(_COLOURS)]}m{tag}\x1b[0m" if colour else tag
+
+
+def _shown(value: object) -> str:
+    is_word = isinstance(value, str) and value.split() == [value]
+    return str(value) if is_word else json.dumps(value, ensure_ascii=False, default=repr, skipkeys=True)
