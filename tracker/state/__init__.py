@@ -1,0 +1,1 @@
+"""The journal, which lets a job outlive its tracker."""

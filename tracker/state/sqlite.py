@@ -1,0 +1,121 @@
+"""The journal as one SQLite file on a local disk."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import sqlite3
+import stat
+import struct
+import tempfile
+import threading
+import zlib
+
+from tracker.core.context import Changes
+from tracker.state.journal import FORMAT, JournalLost
+
+_APPLICATION_ID = int.from_bytes(b"CTrk", "big")
+_HEADER = struct.Struct(">16s44xI4xI")  # SQLite's magic, user_version and application_id.
+_SCHEMA = f"""
+    PRAGMA application_id = {_APPLICATION_ID};
+    PRAGMA user_version = {FORMAT};
+    CREATE TABLE records (key BLOB PRIMARY KEY, value BLOB NOT NULL, crc INTEGER NOT NULL);
+"""
+
+
+class SqliteJournal:
+    shared = False
+
+    def __init__(self, path: str) -> None:
+        self._path = os.path.abspath(os.path.expanduser(path))
+        self.how_to_reset = f"delete {self._path}"
+        self._lock = threading.Lock()
+        self._resources = contextlib.ExitStack()
+        self._database: sqlite3.Connection | None = None
+        self._lost = "it is not open"
+
+    def lead(self) -> dict[str, bytes]:
+        try:
+            self._claim()
+            records = self._read_copy()
+            os.chmod(self._path, 0o600)
+            self._database = sqlite3.connect(self._path, check_same_thread=False)
+            self._resources.callback(self._database.close)
+            self._database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;")
+        except (OSError, sqlite3.Error, ValueError) as error:
+            self.close()
+            why = f"cannot be opened ({error.strerror}); choose another path" if isinstance(error, OSError) else error
+            if isinstance(error, sqlite3.Error):
+                why = f"is damaged ({error}); to start afresh, delete it"
+            raise ValueError(f"The journal {self._path} {why}") from None
+        self._lost = ""
+        return records
+
+    def check(self) -> None:
+        if self._lost:
+            raise JournalLost(f"Cannot write the journal {self._path}: {self._lost}")
+
+    def commit(self, changes: Changes) -> None:
+        encoded = [(key.encode(), value) for key, value in changes.items()]
+        with self._lock:
+            self.check()
+            assert self._database is not None
+            try:
+                with self._database as database:
+                    database.executemany("DELETE FROM records WHERE key = ?", [(k,) for k, v in encoded if v is None])
+                    rows = [(key, value, _crc(key, value)) for key, value in encoded if value is not None]
+                    database.executemany("REPLACE INTO records VALUES (?, ?, ?)", rows)
+            except sqlite3.Error as error:
+                self._lost = f"{error}. Mend that, and start the tracker again to resume the job"
+                self.check()
+
+    def close(self) -> None:
+        with self._lock:
+            self._lost = self._lost or "it is closed"
+            self._resources.close()
+
+    def _claim(self) -> None:
+        """Locks the file and checks that it is ours, before SQLite has a chance to change it."""
+        fd = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
+        self._resources.callback(os.close, fd)
+        if not stat.S_ISREG(os.fstat(fd).st_mode):
+            raise ValueError("is not a regular file; choose another path")
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError("is in use by another tracker; stop that one, or choose another path") from None
+        if os.fstat(fd).st_size == 0:
+            for suffix in ("-wal", "-shm"):  # Left by a journal that was deleted to start afresh.
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(self._path + suffix)
+            os.write(fd, _empty_database())  # In one write, so that no crash leaves a file that seems foreign.
+            os.fsync(fd)
+        magic, version, application = _HEADER.unpack(os.pread(fd, _HEADER.size, 0).ljust(_HEADER.size))
+        if (magic, application) != (b"SQLite format 3\0", _APPLICATION_ID):
+            raise ValueError("is not a tracker's journal, or is damaged; choose another path")
+        if version > FORMAT:
+            raise ValueError(f"has format {version}, which is newer than this tracker's {FORMAT}; upgrade the tracker")
+
+    def _read_copy(self) -> dict[str, bytes]:
+        """Even reading makes SQLite recover and checkpoint, and a refused journal must stay as it is."""
+        with tempfile.TemporaryDirectory() as folder:
+            copy = shutil.copyfile(self._path, os.path.join(folder, "journal"))
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copyfile(f"{self._path}-wal", f"{copy}-wal")
+            with contextlib.closing(sqlite3.connect(copy)) as database:
+                (verdict,) = database.execute("PRAGMA integrity_check(1)").fetchone()
+                rows = database.execute("SELECT CAST(key AS BLOB), CAST(value AS BLOB), crc FROM records").fetchall()
+        if verdict != "ok" or any(crc != _crc(key, value) for key, value, crc in rows):
+            raise sqlite3.DatabaseError("a checksum or its structure is wrong")
+        return {key.decode(): value for key, value, _ in rows}
+
+
+def _crc(key: bytes, value: bytes) -> int:
+    return zlib.crc32(value, zlib.crc32(key))
+
+
+def _empty_database() -> bytes:
+    with tempfile.NamedTemporaryFile() as file:
+        with contextlib.closing(sqlite3.connect(file.name)) as database:
+            database.executescript(f"PRAGMA page_size = 1024; PRAGMA synchronous = OFF; {_SCHEMA}")
+        return file.read()
