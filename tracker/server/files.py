@@ -1,0 +1,57 @@
+"""The two files by which workers find a tracker and get in."""
+
+import contextlib
+import dataclasses
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator
+
+from tracker_proto import address_file
+from tracker_proto.address_file import AddressFile
+from tracker_proto.errors import DiscoveryError
+from tracker_proto.tokens import USER_TOKEN_FILE, read_user_token
+
+
+def user_token(create: bool) -> str:
+    """Empty if there is none and none can be made."""
+    path = os.path.expanduser(USER_TOKEN_FILE)
+    if create and not os.path.exists(path):
+        with contextlib.suppress(OSError):
+            os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+            with _sibling(path, f"{secrets.token_hex(24)}\n", 0o600) as draft:
+                os.link(draft, path)  # Unlike a rename, this lets the first of two trackers win.
+    return read_user_token()
+
+
+def publish(path: str, content: AddressFile, mode: int | None) -> None:
+    path = os.path.realpath(path)
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ValueError(f"--address-file {path} is not a regular file; choose another path")
+    try:
+        with _sibling(path, str(content), (0o600 if content.token else 0o644) if mode is None else mode) as draft:
+            os.replace(draft, path)
+    except OSError as error:
+        raise ValueError(f"Cannot write --address-file {path}: {error.strerror}; choose another path") from None
+
+
+def mark_ended(path: str, content: AddressFile, state: str, mode: int | None) -> None:
+    """Unless another instance has written the file since, or someone has removed it."""
+    with contextlib.suppress(DiscoveryError):
+        if address_file.read(path).instance == content.instance:
+            publish(path, dataclasses.replace(content, state=state), mode)
+
+
+@contextlib.contextmanager
+def _sibling(path: str, text: str, mode: int) -> Iterator[str]:
+    fd, draft = tempfile.mkstemp(prefix=".tracker-", dir=os.path.dirname(path))
+    try:
+        with open(fd, "w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fchmod(fd, mode)
+            os.fsync(fd)
+        yield draft
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(draft)

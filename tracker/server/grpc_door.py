@@ -1,0 +1,107 @@
+"""The gRPC server: its methods, the standard health service, and reflection."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from google.protobuf.wrappers_pb2 import StringValue
+
+from tracker.options import Config
+from tracker.server.gate import Call, Gate, end
+from tracker.server.members_api import MembersApi, read
+from tracker.server.operators_api import OperatorsApi
+from tracker.server.term import Term
+from tracker_proto import channel as wire
+from tracker_proto import limits
+from tracker_proto.channel import grpc
+
+Method = Callable[[Term, Call], Awaitable[None]]
+
+# grpcio-health-checking would narrow the protobuf versions that we accept, for a reply of two bytes.
+_HEALTH = "grpc.health.v1.Health"
+_SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = b"\x08\x01", b"\x08\x02", b"\x08\x03"
+
+
+def build(config: Config, gate: Gate, members: MembersApi, operators: OperatorsApi) -> grpc.aio.Server:
+    methods: dict[str, Method] = {
+        "Session": members.session,
+        "Log": members.log,
+        "Roster": members.roster,
+        "OpenXgboost": members.open_xgboost,
+        "Probe": operators.probe,
+        "Status": operators.status,
+        "Tail": operators.tail,
+        "Stacks": operators.stacks,
+        "Stop": operators.stop,
+    }
+    health = _Health(gate)
+    services = {
+        wire.SERVICE: {name: _guarded(gate, method) for name, method in methods.items()},
+        _HEALTH: {"Check": health.check, "Watch": health.watch},
+    }
+    for version in ("v1", "v1alpha"):  # They are the same on the wire.
+        services[f"grpc.reflection.{version}.ServerReflection"] = {"ServerReflectionInfo": _guarded(gate, _reflect)}
+    # On the wire every call is a pair of streams. Serving all as such lets each read its request when it chooses.
+    handlers = [
+        grpc.method_handlers_generic_handler(
+            service, {name: grpc.stream_stream_rpc_method_handler(handler) for name, handler in named.items()}
+        )
+        for service, named in services.items()
+    ]
+    return grpc.aio.server(handlers=handlers, options=wire.server_options(config.rules.heartbeat_timeout))
+
+
+def _guarded(gate: Gate, method: Method) -> Callable[[Any, Call], Awaitable[None]]:
+    async def handler(requests: object, call: Call) -> None:
+        with contextlib.suppress(grpc.aio.InternalError):  # The caller has gone.
+            try:
+                await method(await gate.admit(call), call)
+            except (DecodeError, ValueError) as error:
+                await end(call, grpc.StatusCode.INVALID_ARGUMENT, str(error))
+
+    return handler
+
+
+class _Health:
+    """The server as a whole is healthy while it answers. The tracker's service is so only on the leader."""
+
+    def __init__(self, gate: Gate) -> None:
+        self._gate = gate
+
+    async def check(self, requests: object, call: Call) -> None:
+        state = self._state(await self._service(call))
+        if state == _SERVICE_UNKNOWN:
+            await end(call, grpc.StatusCode.NOT_FOUND, "unknown service")
+        await call.write(state)
+
+    async def watch(self, requests: object, call: Call) -> None:
+        service, told = await self._service(call), b""
+        while True:
+            if (state := self._state(service)) != told:
+                await call.write(told := state)
+            await asyncio.sleep(0.5)
+
+    async def _service(self, call: Call) -> str:
+        try:  # A HealthCheckRequest is one string in field 1, as a StringValue is.
+            return StringValue.FromString(await asyncio.wait_for(read(call), limits.UNJOINED_SECONDS)).value
+        except (DecodeError, ValueError, asyncio.TimeoutError):
+            await end(call, grpc.StatusCode.INVALID_ARGUMENT, "expected a HealthCheckRequest")
+
+    def _state(self, service: str) -> bytes:
+        return {"": _SERVING, wire.SERVICE: _SERVING if self._gate.term else _NOT_SERVING}.get(service, _SERVICE_UNKNOWN)
+
+
+async def _reflect(term: Term, call: Call) -> None:
+    try:
+        from grpc_reflection.v1alpha import reflection, reflection_pb2
+    except ImportError:
+        await end(call, grpc.StatusCode.UNIMPLEMENTED, "install cluster-tracker with the extra [reflection]")
+
+    async def requests() -> AsyncIterator[object]:
+        while isinstance(data := await call.read(), bytes):
+            yield reflection_pb2.ServerReflectionRequest.FromString(data)
+
+    async for reply in reflection.aio.ReflectionServicer([wire.SERVICE]).ServerReflectionInfo(requests(), call):
+        await call.write(reply.SerializeToString())

@@ -1,0 +1,99 @@
+"""The gRPC calls of those who hold or want a seat."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from tracker.core.members import Member
+from tracker.logs.record import Sender
+from tracker.server.gate import Call, end
+from tracker.server.session import Session
+from tracker.server.stacks import Stacks
+from tracker.server.term import Term
+from tracker.server.turns import Turns
+from tracker.state.journal import JournalLost
+from tracker_proto import limits
+from tracker_proto.channel import grpc
+from tracker_proto.v1 import tracker_pb2 as pb
+
+_WRITES_IN_FLIGHT = 64
+_BATCHES_IN_MEMORY = 16
+
+
+class MembersApi:
+    def __init__(self, stacks: Stacks, open_xgboost: Callable[[Member], Awaitable[pb.XgboostPass]]) -> None:
+        self._stacks = stacks
+        self._open_xgboost = open_xgboost
+        self._writes = Turns(_WRITES_IN_FLIGHT)
+        self._reads = Turns(_BATCHES_IN_MEMORY)
+        self._unwritten_batches = 0
+        self._room = asyncio.Event()
+        self._unjoined = 0
+
+    async def session(self, term: Term, call: Call) -> None:
+        join = await self._first_message(call)
+        limits.check_join(join)
+        if join.role not in (pb.Join.WORKER, pb.Join.LAUNCHER, pb.Join.CHILD):
+            raise ValueError(f"role {join.role} cannot join over gRPC")
+        join.host = join.host or term.host
+        if term.serving:
+            await Session(term, call, join).serve(self._writes, self._stacks.hear)
+
+    async def log(self, term: Term, call: Call) -> None:
+        # The request is read only when there is room for it. Until then, HTTP/2 holds the sender back.
+        async with self._reads.take():
+            while self._unwritten_batches >= _BATCHES_IN_MEMORY:
+                self._room.clear()
+                await self._room.wait()
+            batch = pb.LogBatch.FromString(await read(call))
+        member = term.job.sender(batch.incarnation)
+        if member is None:
+            await end(call, grpc.StatusCode.NOT_FOUND, "the sender holds no seat")
+        written = asyncio.wrap_future(term.relay.submit(Sender(member.id, member.ranks, member.join.machine), batch))
+        self._unwritten_batches += 1
+        written.add_done_callback(self._batch_written)
+        try:
+            await asyncio.shield(written)
+        except JournalLost as error:
+            await end(call, grpc.StatusCode.UNAVAILABLE, str(error))
+        await call.write(b"")
+
+    async def roster(self, term: Term, call: Call) -> None:
+        await _seated(term, call)
+        for page in term.job.group.roster.pages if term.job.group else ():
+            async with self._writes.take():
+                await call.write(page)
+
+    async def open_xgboost(self, term: Term, call: Call) -> None:
+        await call.write((await self._open_xgboost(await _seated(term, call))).SerializeToString())
+
+    def _batch_written(self, written: "asyncio.Future[None]") -> None:
+        written.exception()  # Its caller may have gone, and asyncio reports errors that nobody has looked at.
+        self._unwritten_batches -= 1
+        self._room.set()
+
+    async def _first_message(self, call: Call) -> pb.Join:
+        if self._unjoined >= limits.UNJOINED_STREAMS:
+            detail = f"{limits.UNJOINED_STREAMS:,} streams are open that have not joined"
+            await end(call, grpc.StatusCode.RESOURCE_EXHAUSTED, detail)
+        self._unjoined += 1
+        try:
+            first = pb.Up.FromString(await asyncio.wait_for(read(call), limits.UNJOINED_SECONDS))
+        except asyncio.TimeoutError:
+            await end(call, grpc.StatusCode.DEADLINE_EXCEEDED, f"no join came in {limits.UNJOINED_SECONDS:g} s")
+        finally:
+            self._unjoined -= 1
+        if not first.HasField("join"):
+            raise ValueError("a session must open with a join")
+        return first.join
+
+
+async def read(call: Call) -> bytes:
+    data = await call.read()
+    if not isinstance(data, bytes):
+        raise ValueError("the call ended before its request")
+    return data
+
+
+async def _seated(term: Term, call: Call) -> Member:
+    member = term.job.seated(pb.Caller.FromString(await read(call)).incarnation)
+    return member or await end(call, grpc.StatusCode.NOT_FOUND, "the caller holds no seat")

@@ -1,0 +1,86 @@
+"""The gRPC calls of those who look in on a job, or stop it."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable, Iterator
+
+from tracker.logs.record import Record
+from tracker.logs.render import json_line
+from tracker.server.gate import Call, origin_of
+from tracker.server.members_api import read
+from tracker.server.stacks import Stacks
+from tracker.server.term import Term
+from tracker_proto import limits
+from tracker_proto.v1 import tracker_pb2 as pb
+
+_WORKERS_PER_PAGE = 2000
+_TAIL_PAGE_CHARS = 256 * limits.KIB
+_POLL_SECONDS = 0.05
+_STATUS_SECONDS = 0.5
+_LONGEST_STACKS_WAIT = 600.0
+
+
+class OperatorsApi:
+    def __init__(self, stacks: Stacks, stop: Callable[[str], None]) -> None:
+        self._stacks = stacks
+        self._stop = stop
+
+    async def probe(self, term: Term, call: Call) -> None:
+        await call.write(term.welcome.SerializeToString())
+
+    async def stop(self, term: Term, call: Call) -> None:
+        self._stop(f"by `tracker stop` from {origin_of(call)}")
+        await call.write(b"")
+
+    async def stacks(self, term: Term, call: Call) -> None:
+        request = pb.StacksRequest.FromString(await read(call))
+        timeout = request.timeout if 0 < request.timeout < _LONGEST_STACKS_WAIT else _LONGEST_STACKS_WAIT
+        for group in await self._stacks.collect(term, request.ranks, timeout):
+            await call.write(group.SerializeToString())
+
+    async def status(self, term: Term, call: Call) -> None:
+        follow = pb.StatusRequest.FromString(await read(call)).follow
+        while True:
+            over, started = term.over, time.monotonic()
+            for page in _status_pages(term.status()):
+                await call.write(page.SerializeToString())
+            if over or not follow:
+                return
+            # A watcher of a huge job gets at most a tenth of the tracker's time.
+            due = time.monotonic() + max(_STATUS_SECONDS, 9 * (time.monotonic() - started))
+            while time.monotonic() < due and not term.over:
+                await asyncio.sleep(_POLL_SECONDS)
+
+    async def tail(self, term: Term, call: Call) -> None:
+        request = pb.TailRequest.FromString(await read(call))
+        ranks, position = set(request.ranks), 0
+        while True:
+            over = term.over
+            records, end = term.relay.history.since(position)
+            if skipped := end - position - len(records):
+                await call.write(pb.TailPage(skipped=skipped).SerializeToString())
+            for page in _tail_pages(record for record in records if not ranks or record.rank in ranks):
+                await call.write(page.SerializeToString())
+            if over or not request.follow:
+                return
+            position = end
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+def _status_pages(whole: pb.JobStatus) -> Iterator[pb.JobStatus]:
+    for start in range(0, len(whole.workers), _WORKERS_PER_PAGE):
+        yield pb.JobStatus(workers=whole.workers[start : start + _WORKERS_PER_PAGE])
+    whole.ClearField("workers")
+    whole.complete = True
+    yield whole
+
+
+def _tail_pages(records: Iterable[Record]) -> Iterator[pb.TailPage]:
+    page, chars = pb.TailPage(), 0
+    for record in records:
+        page.records.append(line := json_line(record))
+        if (chars := chars + len(line)) >= _TAIL_PAGE_CHARS:
+            yield page
+            page, chars = pb.TailPage(), 0
+    if page.records:
+        yield page

@@ -1,0 +1,201 @@
+"""Serves XGBoost workers. An unmodified one takes a seat here; one that already holds a seat shows a ticket."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from tracker.core.events import Blamed, Dropped, Ended, Formed, Joined, Notice, Received, Refused
+from tracker.core.members import Member
+from tracker.logs.record import Sender
+from tracker.options import Config
+from tracker.server import listen
+from tracker.server.gate import Gate
+from tracker.server.term import Term
+from tracker.server.waiting import first_of
+from tracker.server.xgboost import wire
+from tracker.server.xgboost.ring import TICKET_PREFIX, Ring
+from tracker.state.journal import JournalLost
+from tracker_proto import limits
+from tracker_proto.addresses import as_ip, is_loopback
+from tracker_proto.text import cut, encodable, inert
+from tracker_proto.v1 import tracker_pb2 as pb
+
+_SETTLE_SECONDS = 1.0
+_REFUSAL = wire.frame(world_size=0)  # The protocol carries no reason, and this gives the clearest error.
+
+
+class _Applicant:
+    """A worker on its start connection. It hears one thing: its assignment, or None."""
+
+    def __init__(self) -> None:
+        self.answer: asyncio.Future[pb.Assignment | None] = asyncio.get_running_loop().create_future()
+
+    def deliver(self, message: pb.Down, data: bytes) -> None:
+        if not self.answer.done() and not message.HasField("progress"):
+            self.answer.set_result(message.assignment if message.HasField("assignment") else None)
+
+    def hang_up(self) -> None:
+        self.deliver(pb.Down(), b"")
+
+
+class XgboostDoor:
+    def __init__(self, config: Config, gate: Gate, say: Callable[[str], None]) -> None:
+        self.port = 0
+        self._config = config
+        self._gate = gate
+        self._say = say
+        self._server: asyncio.Server | None = None
+        self._ring: Ring | None = None
+        self._machines: set[str] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._starting: set[asyncio.Task[Any]] = set()
+
+    async def open(self, port: int) -> None:
+        listener = listen.bind_plain(self._config.options.host, port, "--xgboost-port")
+        self.port = listener.getsockname()[1]
+        self._server = await asyncio.start_server(self._accept, sock=listener, backlog=4096)
+        self._say(f"XGBoost workers may connect to port {self.port}")
+
+    async def admit(self, member: Member) -> pb.XgboostPass:
+        if not self.port:
+            await self.open(0)
+        if not (ring := self._current_ring()):
+            raise ValueError("the caller's generation is over")
+        self._machines.add(member.origin)
+        return pb.XgboostPass(port=self.port, task_id=ring.ticket(member.rank))
+
+    def notice(self, notice: Notice) -> None:
+        if isinstance(notice, Formed) and self.port:
+            self._current_ring()
+        elif isinstance(notice, Blamed | Ended) and (ring := self._ring) and not ring.broken:
+            ring.broken = True
+            for task in self._starting:
+                task.cancel()
+            for owner in ring.group.owners:
+                if not owner.has_stream and not owner.left:
+                    self._spawn(_abort(owner))
+
+    async def settle(self) -> None:
+        """Nothing is acknowledged in this protocol, so a print may still be on its way after the last shutdown."""
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=_SETTLE_SECONDS)
+
+    async def close(self) -> None:
+        if self._server:
+            self._server.close()
+        for task in self._tasks:
+            task.cancel()
+
+    def _current_ring(self) -> Ring | None:
+        term = self._gate.term
+        if not (term and term.job.group):
+            return None
+        if not self._ring or self._ring.group is not term.job.group:
+            self._ring = Ring(term.job.group, term.host)
+        return self._ring
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        term, peer = self._gate.term, writer.get_extra_info("peername")
+        ip = as_ip(peer[0]) if peer else None
+        if not term or not ip or len(self._tasks) >= limits.UNJOINED_STREAMS + term.config.rules.world_size:
+            writer.close()
+        elif ip.is_loopback or any(ip in net for net in self._config.xgboost_networks) or self._is_seated(term, str(ip)):
+            self._spawn(self._converse(term, str(ip), reader, writer))
+        else:
+            term.notify(Refused(f"an XGBoost worker from {ip}", "unauthenticated", "add its network to --xgboost-allow"))
+            writer.close()
+
+    def _is_seated(self, term: Term, source: str) -> bool:
+        return source in self._machines or any(member.origin == source for member in term.job.lobby.roll.members.values())
+
+    async def _converse(self, term: Term, source: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
+            hello = await asyncio.wait_for(_greet(reader, writer), limits.UNJOINED_SECONDS)
+            # Before a shutdown, a worker waits for its collectives between the two frames.
+            command = await asyncio.wait_for(wire.read_frame(reader), 3600 if hello.get("world_size", int) > 0 else 20)
+            if command.get("cmd", int) == wire.START:
+                # A waiting worker sends nothing more, so any end to a read means that it has gone.
+                await first_of(self._start(term, source, hello.get("task_id", str), command, writer), reader.read(1))
+            else:
+                await self._report(term, source, hello.get("rank", int), command)
+            await writer.drain()
+        except ValueError as error:
+            term.notify(Refused(f"a caller from {source} on XGBoost's port", "version", str(error)))
+        except (OSError, EOFError, asyncio.TimeoutError, JournalLost):
+            pass
+        finally:
+            writer.close()
+
+    async def _start(self, term: Term, source: str, task_id: str, command: wire.Frame, writer: asyncio.StreamWriter) -> None:
+        port, ring = command.port("port"), self._current_ring()
+        if task_id.startswith(TICKET_PREFIX):
+            rank = ring.tickets.pop(task_id, None) if ring else None
+            if ring and rank is not None:
+                ring.place(rank, source, port)
+        else:
+            rank = await self._apply(term, source, task_id, port, command.port("error_port"))
+        if rank is None or not (ring := self._current_ring()):
+            writer.write(_REFUSAL)
+            return
+        task = asyncio.current_task()
+        assert task is not None
+        self._starting.add(task)
+        task.add_done_callback(self._starting.discard)
+        following, address = await ring.next_after(rank)
+        size = len(ring.group.owner_of)
+        writer.write(wire.frame(world_size=size) + wire.frame(host=address.host, port=address.port, rank=following))
+
+    async def _apply(self, term: Term, source: str, task_id: str, port: int, abort_port: int) -> int | None:
+        member_id, task_id = os.urandom(16).hex(), inert(encodable(task_id)).encode()[:200].decode(errors="ignore")
+        if self._config.options._like_rabit and task_id in term.job.lobby.roll.by_task:
+            task_id += f"#{member_id[:8]}"  # XGBoost's own tracker does not mind a repeated id.
+        join = pb.Join(incarnation=member_id, role=pb.Join.XGBOOST, seats=1, task_id=task_id, machine=source)
+        join.host, join.port, join.abort_port = term.host if is_loopback(source) else source, port, abort_port
+        term.engine.recipients[member_id] = applicant = _Applicant()
+        try:
+            term.engine.handle(Joined(join, source))
+            assignment = await applicant.answer
+        except asyncio.CancelledError:
+            term.engine.handle(Dropped(member_id))
+            raise
+        finally:
+            del term.engine.recipients[member_id]
+        return assignment.rank if assignment else None
+
+    async def _report(self, term: Term, source: str, rank: int, command: wire.Frame) -> None:
+        ring, kind = self._current_ring(), command.get("cmd", int)
+        if not ring or ring.sources.get(rank) != source:
+            return
+        member = ring.group.speaker(rank)
+        if kind == wire.PRINT:
+            text = cut(encodable(command.get("msg", str)).rstrip("\n"), limits.LOG_LINE_CHARS)
+            batch = pb.LogBatch(messages=[text], times=[time.time()], levels=b"\x01")
+            sender = Sender(f"xgboost/{member.id}", range(rank, rank + 1), member.join.machine)
+            await asyncio.wrap_future(term.relay.submit(sender, batch))
+        elif kind == wire.ERROR and not member.is_launcher:
+            cause = term.relay.flow.hide(f"XGBoost signalled an error: {encodable(command.get('msg', str))}")
+            term.engine.handle(Received(member.id, pb.Up(exit=pb.Exit(cause=cut(cause, limits.CAUSE_CHARS)))))
+        elif kind == wire.SHUTDOWN and not member.has_stream:  # For a seated worker, only its own exit counts.
+            term.engine.handle(Received(member.id, pb.Up(leave=pb.Empty())))
+
+
+async def _greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> wire.Frame:
+    if await reader.readexactly(len(wire.MAGIC)) != wire.MAGIC:
+        raise ValueError("it does not speak XGBoost's protocol; gRPC has another port")
+    writer.write(wire.MAGIC)
+    return await wire.read_frame(reader)
+
+
+async def _abort(member: Member) -> None:
+    with contextlib.suppress(OSError, asyncio.TimeoutError):
+        _, writer = await asyncio.wait_for(asyncio.open_connection(member.origin, member.join.abort_port), 5)
+        writer.write(wire.ABORT)
+        writer.close()
+        await writer.wait_closed()

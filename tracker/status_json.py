@@ -1,0 +1,41 @@
+"""A job's status as JSON, for `tracker status --json` and `/api/status` alike."""
+
+from typing import Any
+
+from tracker_proto.reports import missing_of
+from tracker_proto.v1 import tracker_pb2 as pb
+
+
+def as_json(status: pb.JobStatus) -> dict[str, Any]:
+    failure, waiting = status.failure, status.waiting
+    return {
+        "job": status.job or None,
+        "phase": status.phase,
+        "generation": status.generation,
+        "world_size": status.progress.world_size,
+        "joined": status.progress.joined,
+        "missing": missing_of(status.progress),
+        "workers": [
+            {
+                "rank": worker.rank if worker.HasField("rank") else None,
+                "task_id": worker.task_id or None,
+                "host": worker.host,
+                "pid": worker.pid or None,
+                "state": worker.state,
+            }
+            for worker in status.workers
+        ],
+        "failure": {
+            "rank": failure.rank,
+            "host": failure.host,
+            "cause": failure.cause,
+            "traceback": failure.traceback,
+            "last_lines": list(failure.last_lines),
+            "consequences": list(failure.consequences),
+        }
+        if status.HasField("failure")
+        else None,
+        "waiting": {"what": waiting.what, "arrived": waiting.arrived, "missing": list(waiting.missing)}
+        if status.HasField("waiting")
+        else None,
+    }
