@@ -1,0 +1,67 @@
+"""The `tracker` command. Each command is a module here, loaded only when it is used."""
+
+import contextlib
+import importlib
+import io
+import os
+import sys
+
+import click
+
+from tracker.signals import Signalled, on_ending_signals, raise_signalled
+from tracker_proto import __version__
+from tracker_proto.errors import DiscoveryError, TrackerError
+from tracker_proto.text import inert
+
+_COMMANDS = ("serve", "run", "status", "logs", "stacks", "stop", "doctor", "env")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return getattr(importlib.import_module(f"{__name__}.{cmd_name}"), cmd_name) if cmd_name in _COMMANDS else None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="cluster-tracker", message="%(prog)s %(version)s")
+def _tracker() -> None:
+    """Starts a distributed job and says who broke it.
+
+    \b
+    Examples:
+      tracker run -n 4 -- python train.py        four processes on this machine
+      srun tracker run -n 8 -- python train.py   eight on each node, as one world
+      tracker serve -n 4 --address-file job      for workers that you start yourself
+      tracker status --address-file job --watch  who is there, and who is missing
+    """
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    on_ending_signals(raise_signalled)
+    try:
+        status = _run(sys.argv[1:] or ["--help"])
+    except Signalled as signalled:
+        status = 128 + signalled.number
+    # Everything is flushed and closed by now. A normal exit would wait for any thread that a full pipe blocks.
+    os._exit(status)
+
+
+def _run(arguments: list[str]) -> int:
+    try:
+        return int(_tracker.main(arguments, "tracker", standalone_mode=False) or 0)
+    except click.UsageError as error:
+        return _fail(f"{error.format_message()} See `{error.ctx.command_path if error.ctx else 'tracker'} --help`.", 2)
+    except (ValueError, DiscoveryError) as error:
+        return _fail(str(error), 2)
+    except TrackerError as error:
+        return _fail(str(error), 1)
+
+
+def _fail(message: str, status: int) -> int:
+    with contextlib.suppress(OSError):
+        click.echo(f"tracker: {inert(message)}", err=True)
+    return status

@@ -1,0 +1,1 @@
+"""`tracker run`: claims seats, starts a process for each, and reports how each ends."""

@@ -1,0 +1,51 @@
+import gc
+import signal
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tracker.cli import flags
+from tracker.signals import ending_signals
+
+if TYPE_CHECKING:
+    from tracker.options import Config
+
+
+@click.command()
+@click.option("-n", "--world-size", type=int, required=True, metavar="N", help="How many workers make the group.")
+@click.option("--address-file", metavar="FILE", help="Write the address here, for TRACKER_ADDRESS_FILE.")
+@flags.serving
+def serve(**options: Any) -> int:
+    """Form a group, relay its logs, and name its first failure.
+
+    \b
+    Examples:
+      tracker serve -n 4 --address-file job
+      TRACKER_ADDRESS_FILE=job python train.py    four times, on any machines that see the file
+    """
+    import asyncio
+
+    from tracker.options import Config, Options
+
+    return asyncio.run(_serve(Config(Options(**flags.given(options)))))
+
+
+async def _serve(config: "Config") -> int:
+    import asyncio
+
+    from tracker.server.service import Service
+
+    service = Service(config, makes_user_token=True)
+    received: list[int] = []
+
+    def interrupt(number: signal.Signals) -> None:
+        received.append(number)
+        service.interrupt(f"by {number.name}")
+
+    for number in ending_signals():
+        asyncio.get_running_loop().add_signal_handler(number, interrupt, number)
+    # Streams live as long as the job, so frequent collections would only walk them again and again.
+    gc.freeze()
+    gc.set_threshold(50_000)
+    ending = await service.run()
+    return 128 + received[0] if received else 0 if ending and ending.HasField("finished") else 1

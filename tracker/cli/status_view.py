@@ -1,0 +1,61 @@
+"""A job's status for people: plain lines, or a live view on a terminal."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from tracker_proto.reports import describe_failure, describe_progress, describe_round
+from tracker_proto.text import count, inert, name_ranks, some
+from tracker_proto.v1 import tracker_pb2 as pb
+
+_LISTED_SINGLY = 32
+_STYLES = {"failed": "bold red", "reconnecting": "yellow", "forming": "yellow", "waiting": "cyan", "running": "green"}
+
+
+def as_text(status: pb.JobStatus) -> str:
+    return "\n".join(text for text, _ in _lines(status))
+
+
+def show_live(statuses: Iterable[pb.JobStatus]) -> None:
+    from rich.live import Live
+    from rich.text import Text
+
+    with Live(auto_refresh=False) as live:
+        for status in statuses:
+            lines = (Text(text, _STYLES.get(state, "")) for text, state in _lines(status))
+            live.update(Text("\n").join(lines), refresh=True)
+
+
+def _lines(status: pb.JobStatus) -> list[tuple[str, str]]:
+    """Each with the state that colours it."""
+    job = f"Job {inert(status.job)}" if status.job else "Job"
+    generation = f" in generation {status.generation}" if status.generation else ""
+    lines = [(f"{job} {inert(status.phase)}{generation}: {describe_progress(status.progress)}", status.phase)]
+    if status.HasField("waiting"):
+        lines.append((describe_round(status.waiting), "waiting"))
+    lines += _table(status.workers) if len(status.workers) <= _LISTED_SINGLY else _by_state(status.workers)
+    if status.HasField("failure"):
+        lines.append((describe_failure(status.failure), "failed"))
+    return lines
+
+
+def _table(workers: Iterable[pb.JobStatus.Worker]) -> list[tuple[str, str]]:
+    rows = [("RANK", "TASK", "HOST", "PID", "STATE")]
+    for one in workers:
+        rank = str(one.rank) if one.HasField("rank") else "-"
+        rows.append((rank, inert(one.task_id) or "-", inert(one.host), str(one.pid or "-"), inert(one.state)))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [(f"  {'  '.join(map(str.ljust, row, widths))}".rstrip(), row[-1]) for row in rows] if rows[1:] else []
+
+
+def _by_state(workers: Iterable[pb.JobStatus.Worker]) -> list[tuple[str, str]]:
+    groups: defaultdict[str, list[pb.JobStatus.Worker]] = defaultdict(list)
+    for worker in workers:
+        groups[worker.state].append(worker)
+    lines = []
+    for state, alike in sorted(groups.items(), key=lambda group: len(group[1])):
+        ranks = [one.rank for one in alike if one.HasField("rank")]
+        hosts = some([inert(host) for host in dict.fromkeys(one.host for one in alike)], shown=4)
+        lines.append(
+            (f"  {inert(state)}: {name_ranks(ranks) if ranks else count(len(alike), 'worker')} on {hosts}", state)
+        )
+    return lines

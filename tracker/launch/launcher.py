@@ -1,0 +1,152 @@
+"""Joins each generation of the job, and runs this machine's share of it."""
+
+import math
+import os
+import shlex
+import shutil
+import signal
+from collections.abc import Callable, Sequence
+
+from tracker.launch.crew import Crew
+from tracker.launch.plan import Plan
+from tracker.signals import Signalled, on_ending_signals, raise_signalled
+from tracker_proto.errors import PeerFailed, TrackerError
+from tracker_proto.v1 import tracker_pb2 as pb
+from worker import _joining
+from worker._dial import Target
+from worker._link import Link
+from worker._outbox import Outbox
+from worker._report import say, write
+from worker._settings import DECLARED
+
+_HURRIED_SECONDS = 0.3
+_QUIET_WAIT_SECONDS = 10.0
+
+
+def launch(command: Sequence[str], seats: int, grace: float, plan: Plan) -> int:
+    """Returns the exit status. Raises Signalled."""
+    _check_program(command[0])
+    if "heartbeat_timeout" in plan.flags:
+        DECLARED["heartbeat_timeout"].var.set(plan.flags["heartbeat_timeout"])
+    if plan.joins:
+        return _Launcher(command, seats, grace, plan, plan.joins, stop_hosted=None).run()
+    from tracker.launch.hosting import HostedTracker  # A launcher that only joins need not load the server.
+
+    hosted = HostedTracker(plan.flags)
+    try:
+        status = _Launcher(command, seats, grace, plan, hosted.start(), hosted.begin_stop).run()
+        hosted.wait_until_closed()
+        return status
+    except Signalled as signalled:
+        hosted._stop(f"by {signal.Signals(signalled.number).name}", hurry=True)
+        raise
+    finally:
+        hosted.stop()
+
+
+def _check_program(program: str) -> None:
+    if shutil.which(program):
+        return
+    if os.path.isfile(program):
+        raise ValueError(
+            f"{program} is not a program on PATH; put its interpreter first: python {shlex.quote(program)}"
+        )
+    raise ValueError(f"There is no program {program!r}; check its spelling and PATH")
+
+
+class _Launcher:
+    def __init__(
+        self,
+        command: Sequence[str],
+        seats: int,
+        grace: float,
+        plan: Plan,
+        target: Target,
+        stop_hosted: Callable[[str], None] | None,
+    ) -> None:
+        self._command = command
+        self._seats = seats
+        self._grace = grace
+        self._plan = plan
+        self._target = target
+        self._stop_hosted = stop_hosted
+
+    def run(self) -> int:
+        while True:
+            link = self._link()
+            try:
+                seat = _joining.take_seat(link)
+            except TrackerError:
+                if self._stop_hosted and link.outcome and not link.outcome.HasField("refusal"):
+                    self._stop_hosted("because its launcher has given up")
+                    return 1  # The hosted tracker has said why.
+                raise
+            crew = self._supervise(link, Outbox(link, seat.rank))
+            if crew.signals:
+                raise Signalled(crew.signals[0])
+            if not (isinstance(link.error, PeerFailed) and link.error.restarting):
+                return _exit_status(link.outcome, seat.rank, crew.statuses)
+
+    def _link(self) -> Link:
+        flags = self._plan.flags
+        join = pb.Join(role=pb.Join.LAUNCHER, seats=self._seats, task_id=self._plan.task_id, grace=self._grace)
+        join.world_size = flags.get("world_size", 0)
+        # A hosted tracker's --advertise may carry a port, and is what peers dial for this machine in any case.
+        advertise = "" if self._stop_hosted and "advertise" in flags else flags.get("advertise")
+        link = _joining.prepare(join, self._target, advertise=advertise, timeout=flags.get("timeout"))
+        if self._stop_hosted:
+            link.say = lambda text: None
+        return link
+
+    def _supervise(self, link: Link, outbox: Outbox) -> Crew:
+        crew = Crew(link, outbox)
+        link.on_news = crew.wake
+        signal.signal(signal.SIGCHLD, crew.wake)
+        on_ending_signals(crew.note_signal)
+        try:
+            if not link.outcome:
+                crew.start(self._command)
+            self._await_outcome(link, crew)
+            if crew.signals:
+                self._report_signal(link, crew)
+            elif link.outcome and link.error and not self._stop_hosted:
+                write(f"{link.error}\n" if isinstance(link.error, PeerFailed) else f"tracker: {link.error}\n")
+            crew.end(crew.signals[0] if crew.signals else signal.SIGTERM, self._grace)
+        finally:
+            on_ending_signals(raise_signalled)
+        seconds = _HURRIED_SECONDS if crew.signals else math.inf
+        outbox.close(seconds)
+        link.leave(seconds)
+        link.close()
+        return crew
+
+    def _await_outcome(self, link: Link, crew: Crew) -> None:
+        def decided() -> bool:
+            return bool(crew.signals or link.outcome)
+
+        crew.wait(lambda: decided() or link.lost or not crew.running_seats)
+        if link.lost and crew.running_seats:
+            say(f"{link.error}. This machine's processes go on.")
+            crew.wait(lambda: decided() or not crew.running_seats)
+        if not crew.wait(lambda: decided() or link.lost, _QUIET_WAIT_SECONDS):
+            say("this machine's processes have ended; waiting for the rest of the job")
+            crew.wait(lambda: decided() or link.lost)
+
+    def _report_signal(self, link: Link, crew: Crew) -> None:
+        name = signal.Signals(crew.signals[0]).name
+        if self._stop_hosted:
+            self._stop_hosted(f"by {name}")
+            crew.wait(lambda: link.outcome, _HURRIED_SECONDS)  # Before any child can report the signal as its fault.
+            return
+        for seat in crew.running_seats:
+            link.tell(pb.Up(exit=pb.Exit(seat=seat, cause=f"its launcher got {name}", status=-crew.signals[0])))
+
+
+def _exit_status(outcome: pb.Down | None, first_rank: int, statuses: dict[int, int]) -> int:
+    if outcome is None:  # The tracker is lost, so only the children can tell.
+        status = next(filter(None, statuses.values()), 0)
+    elif outcome.HasField("failure"):
+        status = statuses.get(outcome.failure.rank - first_rank) or 1
+    else:
+        status = 0 if outcome.HasField("finished") else 1
+    return 128 - status if status < 0 else status
