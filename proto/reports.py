@@ -80,7 +80,13 @@ def error_of_problem(problem: pb.Problem) -> Exception:
     if problem.kind == pb.Problem.PEER_LEFT:
         return PeerLeft(detail, problem.ranks[0])
     if problem.kind == pb.Problem.TIMEOUT and problem.keys:
-        return WaitTimeout(f"Timed out waiting for the store: nobody has set {some([*map(repr, problem.keys)])}", problem.keys)
+        return WaitTimeout(
+            f"Timed out waiting for the store: nobody has set {some([*map(repr, problem.keys)])}", problem.keys
+        )
     if problem.kind == pb.Problem.TIMEOUT:
         return WaitTimeout(detail, problem.ranks)
-    return TrackerError(f"Collectives do not match: {detail}") if problem.kind == pb.Problem.MISMATCH else ValueError(detail)
+    return (
+        TrackerError(f"Collectives do not match: {detail}")
+        if problem.kind == pb.Problem.MISMATCH
+        else ValueError(detail)
+    )

@@ -102,7 +102,7 @@ class Tracker:
         return self._wait().port
 
     def run(self) -> "Future[None]":
-        """Starts serving. The future ends with the job, and raises PeerFailed, JoinTimeout, or TrackerLost if stopped."""
+        """Starts serving. The future ends with the job. It raises PeerFailed, JoinTimeout or TrackerLost."""
         with self._lock:
             if not self._started.is_set():
                 self._started.set()
@@ -117,7 +117,12 @@ class Tracker:
     def worker_args(self) -> dict[str, Any]:
         """Keywords for `bootstrap()`. They hold the token. Waits until ready."""
         content = self._wait().content
-        return {"address": str(content.addresses[0]), "token": content.token, "job": content.job, "instance": content.instance}
+        return {
+            "address": str(content.addresses[0]),
+            "token": content.token,
+            "job": content.job,
+            "instance": content.instance,
+        }
 
     def stop(self) -> None:
         """Ends the job, if it has not ended, and returns once the port is closed. Safe to repeat."""
@@ -131,9 +136,12 @@ class Tracker:
                 self._started.set()
                 self._close(TrackerLost("The tracker was stopped before it started"))
         if not self._closed.is_set():
-            _shared_loop().call_soon_threadsafe(self._service.interrupt if hurry else self._service.stop, how)
+            self._ask_service(self._service.interrupt if hurry else self._service.stop, how)
             if not threading.current_thread().name.startswith("tracker-"):  # As in on_log, which we would wait for.
                 self._closed.wait(_STOP_SECONDS)
+
+    def _ask_service(self, action: Callable[[str], None], how: str) -> None:
+        _shared_loop().call_soon_threadsafe(action, how)
 
     def _wait(self, timeout: float | None = None) -> Listening:
         if not self._started.wait(min(limit(timeout), _UNSTARTED_SECONDS)):

@@ -61,6 +61,8 @@ class Options:
     state: Path | None = None
 
     _like_rabit: bool = False
+    _known_as: str | None = None
+    """The name by which the other launchers find this machine."""
 
 
 class Config:

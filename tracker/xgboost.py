@@ -20,7 +20,9 @@ class RabitTracker:
     `timeout` bounds each wait for the next worker, and 0 means no limit.
     """
 
-    def __init__(self, n_workers: int, host_ip: str | None, port: int = 0, *, sortby: str = "host", timeout: int = 0) -> None:
+    def __init__(
+        self, n_workers: int, host_ip: str | None, port: int = 0, *, sortby: str = "host", timeout: int = 0
+    ) -> None:
         if sortby not in ("host", "task"):
             raise RabitError(f"sortby must be 'host' or 'task', not {sortby!r}")
         self._tracker = Tracker(

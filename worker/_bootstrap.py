@@ -8,6 +8,7 @@ from tracker_proto.v1 import tracker_pb2 as pb
 from worker import _joining, _process, _stacks, discovery
 from worker._dial import Target
 from worker._group import Group, OnFailure
+from worker._link import Link
 from worker._settings import settings
 
 
@@ -55,15 +56,20 @@ def bootstrap(
         link = _joining.prepare(
             join, target, advertise=advertise, labels=labels, timeout=timeout, connect_timeout=connect_timeout
         )
-        thread = threading.current_thread()
-        link.stacks = lambda: _stacks.describe(thread, list(_process.groups.values()))
-        group = Group(link, _joining.take_seat(link), on_failure)
-        _process.adopt(group)
+        group = enter_group(link, on_failure)
     finally:
         if is_first:
             claim.release()
     if join.role == pb.Join.CHILD:
         _check_seat(group, rank, world_size)
+    return group
+
+
+def enter_group(link: Link, on_failure: OnFailure) -> Group:
+    thread = threading.current_thread()
+    link.stacks = lambda: _stacks.describe(thread, list(_process.groups.values()))
+    group = Group(link, _joining.take_seat(link), on_failure)
+    _process.adopt(group)
     return group
 
 
@@ -74,7 +80,7 @@ def _request(rank: int | None, world_size: int | None, peer_port: int | None) ->
         raise ValueError(f"world_size must be at least 1, not {world_size}")
     if peer_port is not None and not 0 <= peer_port <= 65535:
         raise ValueError(f"peer_port must be from 0 to 65535, not {peer_port}")
-    return pb.Join(seats=1, rank=rank, world_size=world_size, port=peer_port)
+    return pb.Join(seats=1, rank=rank, world_size=world_size or 0, port=peer_port or 0)
 
 
 def _identify(join: pb.Join, task_id: str | int | None, is_first: bool, finds_launcher: bool) -> None:

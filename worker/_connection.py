@@ -77,7 +77,9 @@ class Connection:
         options = wire.client_options(heartbeat_timeout)
         target = f"dns:///{endpoint}".replace("%", "%25")
         if credentials := _tls.credentials():
-            self._channel = grpc.secure_channel(target, credentials, [*options, ("grpc.default_authority", str(address))])
+            self._channel = grpc.secure_channel(
+                target, credentials, [*options, ("grpc.default_authority", str(address))]
+            )
         else:
             self._channel = grpc.insecure_channel(target, options)
 
@@ -85,7 +87,9 @@ class Connection:
         invoke: Any = self._channel.unary_unary(f"/{wire.SERVICE}/{method}")
         return reply.FromString(invoke(request.SerializeToString(), timeout=timeout, metadata=self._metadata))
 
-    def pages(self, method: str, request: Message, page: type[_Reply], timeout: float | None = None) -> Iterator[_Reply]:
+    def pages(
+        self, method: str, request: Message, page: type[_Reply], timeout: float | None = None
+    ) -> Iterator[_Reply]:
         invoke: Any = self._channel.unary_stream(f"/{wire.SERVICE}/{method}")
         return map(page.FromString, invoke(request.SerializeToString(), timeout=timeout, metadata=self._metadata))
 

@@ -39,6 +39,8 @@ class Target:
     patient: bool = False
     """The user chose the connect timeout, so it also applies to the file of an ended job."""
     accept_ended: bool = False
+    source: str = ""
+    """Where `address` came from, if not from the user's own argument."""
 
 
 class Dialer:
@@ -84,6 +86,8 @@ class Dialer:
             raise Setback("file", error) from None
         if found is None:
             raise discovery.nothing_found()
+        if target.address and target.source:
+            self.found = replace(found, source=target.source)
         file = found._file
         job = (settings.job if target.job is None else target.job) or ""
         if file and not same_job(file.job, job):

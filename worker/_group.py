@@ -4,26 +4,28 @@ import math
 import os
 import threading
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from types import TracebackType
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from tracker_proto import limits
 from tracker_proto.channel import grpc
-from tracker_proto.errors import PeerFailed, TrackerError
+from tracker_proto.errors import PeerFailed, TrackerError, TrackerLost
 from tracker_proto.reports import describe_status, error_of_problem
 from tracker_proto.seats import seat_task_id
 from tracker_proto.text import cut, cut_middle, encodable
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker import _values
+from worker._connection import Connection
 from worker._link import Link
 from worker._outbox import Outbox
 from worker._report import say
-from worker._settings import finite, limit
+from worker._settings import on_wire
 from worker._store import Store
 
 OnFailure = Literal["raise", "exit"] | Callable[[PeerFailed], object]
+_T = TypeVar("_T")
 _HURRIED_SECONDS = 0.4
 _FORKED = "A forked child cannot use its parent's group"
 
@@ -59,6 +61,7 @@ class Group:
         self._closing = threading.RLock()
         self._unusable = ""
         self._on_failure = on_failure
+        self._confession: pb.Exit | None = None
         self._told: Exception | None = None
         link.on_news = self._react
         self._react()
@@ -88,7 +91,7 @@ class Group:
 
     def barrier(self, name: str | None = None, timeout: float | None = None) -> None:
         """Waits for every rank. A WaitTimeout names the absent, and leaves the barrier open to another try."""
-        self._enter(pb.Enter(kind=pb.Enter.BARRIER, name=name), timeout)
+        self._enter(pb.Enter(kind=pb.Enter.BARRIER, name=name or ""), timeout)
 
     def allgather(self, value: Any, timeout: float | None = None) -> list[Any]:
         """Every rank's value, in rank order. Values are bytes or JSON types."""
@@ -106,12 +109,12 @@ class Group:
         """Flushes logs and leaves cleanly."""
         self._leave(None)
 
-    def _enter(self, enter: pb.Enter, timeout: float | None) -> Iterable[bytes]:
+    def _enter(self, enter: pb.Enter, timeout: float | None) -> Sequence[bytes]:
         self.check()
         limits.check_enter(enter)
         what = f"{pb.Enter.Kind.Name(enter.kind).lower()} {enter.name}".strip()
         with self._collective:
-            enter.round, enter.timeout = self._round, finite(limit(timeout)) or 0
+            enter.round, enter.timeout = self._round, on_wire(timeout)
             result = self._link.ask(("round", enter.round), pb.Up(enter=enter), what).round
             self._round += result.over
         if result.HasField("problem"):
@@ -119,16 +122,30 @@ class Group:
         return result.values
 
     def _fetch_roster(self) -> list[pb.RosterPage]:
+        return self._call(lambda connection, caller: list(connection.pages("Roster", caller, pb.RosterPage)))
+
+    def _call(self, call: Callable[[Connection, pb.Caller], _T]) -> _T:
+        """For the calls that do not travel on the stream."""
         link = self._link
         while True:
             self.check()
             assert link.connection is not None
             try:
-                return list(link.connection.pages("Roster", pb.Caller(incarnation=link.join.incarnation), pb.RosterPage))
-            except (grpc.RpcError, ValueError):  # The link is reconnecting, or is about to learn why it cannot.
-                if link.closed.wait(0.05):
-                    self.check()
-                    raise TrackerError("The roster is no longer available: the link has ended") from None
+                return call(link.connection, pb.Caller(incarnation=link.join.incarnation))
+            except grpc.RpcError as error:  # The link is reconnecting, or is about to learn why it cannot.
+                if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
+                    raise TrackerError(error.details()) from None
+            except ValueError:  # The link has just replaced this channel.
+                pass
+            if link.closed.wait(0.05):
+                self.check()
+                raise TrackerLost("The link to the tracker has ended")
+
+    def _confess(self, fault: BaseException | pb.Exit | None) -> None:
+        """Reports this worker's failure, once."""
+        if self._confession is None and (report := fault if isinstance(fault, pb.Exit) else _exit_report(fault)):
+            self._confession = report
+            self._link.tell(pb.Up(exit=report))
 
     def _leave(self, error: BaseException | None, hurried: bool = False) -> None:
         if self._unusable == _FORKED:
@@ -137,8 +154,7 @@ class Group:
             if self._unusable:
                 return
             self._unusable = "This worker has left its group"
-            if report := _exit_report(error):
-                self._link.tell(pb.Up(exit=report))  # First, since its time of arrival decides the blame.
+            self._confess(error)  # First, since its time of arrival decides the blame.
             seconds = _HURRIED_SECONDS if hurried or isinstance(error, KeyboardInterrupt) else math.inf
             try:
                 self._outbox.close(seconds)

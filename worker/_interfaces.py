@@ -11,7 +11,9 @@ import psutil
 from tracker_proto.addresses import as_ip
 
 # Bridges have the same address on every machine, or one that only local containers can reach.
-_LOCAL_ONLY = re.compile(r"docker\d|br-[0-9a-f]{12}|virbr|cni\d|podman|lx[cd]br|flannel|kube-|nodelocaldns|vmnet|vboxnet")
+_LOCAL_ONLY = re.compile(
+    r"docker\d|br-[0-9a-f]{12}|virbr|cni\d|podman|lx[cd]br|flannel|kube-|nodelocaldns|vmnet|vboxnet"
+)
 
 
 @dataclass(frozen=True)

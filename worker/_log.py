@@ -19,7 +19,7 @@ _INFO = _LEVEL_NUMBERS["info"]
 def log_tracker(message: object, *, level: str | int = "info", **fields: Any) -> None:
     """Sends a line to the tracker, and returns at once unless the queue is full.
 
-    It never raises for its content or for a lost tracker: a line that cannot be delivered goes to this process's stderr.
+    It never raises for its content or for a lost tracker: a line that cannot be delivered goes to stderr.
     """
     text = message if type(message) is str and len(message) <= limits.LOG_LINE_CHARS else as_text(message)
     number = _INFO if level == "info" else _level_number(level)
@@ -33,7 +33,8 @@ def log_tracker(message: object, *, level: str | int = "info", **fields: Any) ->
 def flush_logs(timeout: float | None = None) -> bool:
     """Waits until the tracker has written this process's lines. False if time ran out, or some went to stderr."""
     deadline = time.monotonic() + limit(timeout)
-    return all([group._outbox.flush(deadline - time.monotonic()) for group in list(_process.groups)])
+    flushed = [group._outbox.flush(deadline - time.monotonic()) for group in list(_process.groups)]
+    return all(flushed)
 
 
 def _level_number(level: object) -> int:

@@ -45,6 +45,10 @@ class Outbox:
         self._idle = True
         self._sender: threading.Thread | None = None
 
+    @property
+    def is_full(self) -> bool:
+        return len(self._sealed) >= _MOST_BATCHES - 1 and not self._spilled
+
     def put(self, message: str, level: int, fields: str, seat: int = 0) -> None:
         line = (message, time.time(), level, seat, fields)
         with self._lock:

@@ -87,7 +87,10 @@ def _hook_exit() -> None:
 
 def _multiprocessing_frame() -> FrameType | None:
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    while frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) != ("multiprocessing.process", "_bootstrap"):
+    while frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) != (
+        "multiprocessing.process",
+        "_bootstrap",
+    ):
         frame = frame.f_back
     return frame
 

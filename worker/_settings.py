@@ -160,7 +160,7 @@ class Settings:
                 DECLARED[name].forced = forced
 
 
-settings = Settings()
+settings: Settings = Settings()
 DECLARED: dict[str, Setting[Any]] = {name: one for name, one in vars(Settings).items() if isinstance(one, Setting)}
 
 
@@ -181,6 +181,11 @@ def limit(seconds: float | None) -> float:
     if seconds is not None and math.isnan(seconds):
         raise ValueError("a timeout must be a number of seconds, not nan")
     return seconds if seconds is not None and 0 < seconds < 1e8 else math.inf
+
+
+def on_wire(seconds: float | None) -> float:
+    """A timeout as our messages hold it, where 0 means none."""
+    return finite(limit(seconds)) or 0
 
 
 def finite(seconds: float) -> float | None:

@@ -27,6 +27,10 @@ def describe(own: threading.Thread, other_workers: Collection[threading.Thread])
 
 def _format(frame: FrameType | None) -> str:
     """Without the frames of `threading`, or those below a call into this library."""
-    entries = [entry for entry in traceback.extract_stack(frame) if entry.filename != threading.__file__] if frame else []
-    ours = [index for index, entry in enumerate(entries) if entry.filename.startswith(os.path.dirname(__file__) + os.sep)]
+    entries = (
+        [entry for entry in traceback.extract_stack(frame) if entry.filename != threading.__file__] if frame else []
+    )
+    ours = [
+        index for index, entry in enumerate(entries) if entry.filename.startswith(os.path.dirname(__file__) + os.sep)
+    ]
     return "".join(traceback.format_list(entries[: ours[0]] if ours and ours[0] else entries))

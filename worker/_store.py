@@ -8,7 +8,7 @@ from tracker_proto import limits
 from tracker_proto.reports import error_of_problem
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._link import Link
-from worker._settings import finite, limit
+from worker._settings import on_wire
 
 _Call = pb.StoreCall
 
@@ -28,7 +28,7 @@ class Store:
 
     def get(self, key: str, timeout: float | None = None) -> bytes:
         """Waits until the key is set. Raises WaitTimeout."""
-        return self._ask(_Call(op=_Call.GET, keys=[_key(key)], timeout=finite(limit(timeout)))).value
+        return self._ask(_Call(op=_Call.GET, keys=[_key(key)], timeout=on_wire(timeout))).value
 
     def add(self, key: str, amount: int = 1) -> int:
         """Returns the new total, which is stored as decimal digits. An absent key counts as 0."""
@@ -36,12 +36,14 @@ class Store:
 
     def compare_set(self, key: str, expected: bytes | str, desired: bytes | str) -> bytes:
         """Sets the key if it holds `expected`, and returns what it holds now. An absent key counts as empty."""
-        return self._ask(_Call(op=_Call.COMPARE_SET, keys=[_key(key)], expected=_value(expected), value=_value(desired))).value
+        return self._ask(
+            _Call(op=_Call.COMPARE_SET, keys=[_key(key)], expected=_value(expected), value=_value(desired))
+        ).value
 
     def wait(self, keys: str | Iterable[str], timeout: float | None = None) -> None:
         """Waits until every key is set. Raises WaitTimeout."""
         keys = [keys] if isinstance(keys, str) else keys
-        self._ask(_Call(op=_Call.WAIT, keys=map(_key, keys), timeout=finite(limit(timeout))))
+        self._ask(_Call(op=_Call.WAIT, keys=map(_key, keys), timeout=on_wire(timeout)))
 
     def delete(self, key: str) -> bool:
         """True if the key was there."""

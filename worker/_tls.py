@@ -23,7 +23,11 @@ def read_pem(path: str, origin: str) -> bytes:
 
 def credentials() -> grpc.ChannelCredentials | None:
     """None unless a TLS setting is set."""
-    paths = {"TRACKER_TLS_CA": settings.tls_ca, "TRACKER_TLS_KEY": settings.tls_key, "TRACKER_TLS_CERT": settings.tls_cert}
+    paths = {
+        "TRACKER_TLS_CA": settings.tls_ca,
+        "TRACKER_TLS_KEY": settings.tls_key,
+        "TRACKER_TLS_CERT": settings.tls_cert,
+    }
     if bool(settings.tls_cert) != bool(settings.tls_key):
         raise ValueError("TRACKER_TLS_CERT and TRACKER_TLS_KEY go together; set both")
     pems = [read_pem(path, name) if path else None for name, path in paths.items()]

@@ -1,9 +1,9 @@
 """A job's life: forming, running, then finished or failed; or forming again, while restarts are left.
 
-    forming ──► running ──► finished
-       ▲ │         │
-       │ └─────────┼──────► failed      timed out, stopped, or no restarts left
-       └───────────┘                    a failure, with restarts left
+forming ──► running ──► finished
+   ▲ │         │
+   │ └─────────┼──────► failed      timed out, stopped, or no restarts left
+   └───────────┘                    a failure, with restarts left
 """
 
 from collections.abc import Callable, Sequence

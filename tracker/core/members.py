@@ -63,7 +63,9 @@ class Member:
         dropped_at = saved.dropped_at if saved.HasField("dropped_at") else None
         answers = {answer.id: answer for answer in saved.answers}
         outcomes = list(saved.outcomes)
-        return cls(saved.join.incarnation, saved.join, saved.origin, saved.rank, saved.left, dropped_at, outcomes, answers)
+        return cls(
+            saved.join.incarnation, saved.join, saved.origin, saved.rank, saved.left, dropped_at, outcomes, answers
+        )
 
 
 class Roll:

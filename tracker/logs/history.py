@@ -39,7 +39,9 @@ class History:
     def since(self, position: int) -> tuple[list[Record], int]:
         """The records still held from `position` on, and the position after them."""
         with self._lock:
-            recent = list(itertools.takewhile(lambda batch: batch[0] + len(batch[1]) > position, reversed(self._batches)))
+            recent = list(
+                itertools.takewhile(lambda batch: batch[0] + len(batch[1]) > position, reversed(self._batches))
+            )
             end = self.end
         return [record for start, records, _ in reversed(recent) for record in records[max(position - start, 0) :]], end
 

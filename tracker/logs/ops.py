@@ -128,7 +128,9 @@ class Truncate(Op):
         _require(type(self.length) is int and self.length >= 0, "truncate", "a number of characters", self.length)
 
     def __call__(self, record: Record) -> Record | None:
-        return record if len(record.message) <= self.length else replace(record, message=cut(record.message, self.length))
+        return (
+            record if len(record.message) <= self.length else replace(record, message=cut(record.message, self.length))
+        )
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,15 @@ from tracker_proto.v1 import tracker_pb2 as pb
 
 _LATEST_TIME = 1e11
 _LONGEST_SENT = limits.LOG_LINE_CHARS + 100  # With the sender's own mark of a cut.
-_TYPES = {"time": (int, float), "rank": int, "host": str, "level": str, "seq": int, "message": str, "fields": dict}
+_TYPES: dict[str, Any] = {
+    "time": (int, float),
+    "rank": int,
+    "host": str,
+    "level": str,
+    "seq": int,
+    "message": str,
+    "fields": dict,
+}
 
 
 @dataclass(slots=True)

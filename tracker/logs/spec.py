@@ -90,7 +90,9 @@ def _build(name: str, positional: list[Any], keywords: dict[str, Any], available
     names = [field.name for field in dataclasses.fields(op) if field.init]
     for field, value in zip(names, positional, strict=False):
         if field in keywords:
-            raise ValueError(f"{name}: {field} is given both by position, as {value!r}, and by keyword, as {keywords[field]!r}")
+            raise ValueError(
+                f"{name}: {field} is given both by position, as {value!r}, and by keyword, as {keywords[field]!r}"
+            )
     try:
         inspect.signature(op).bind(*positional, **keywords)
         step: Step = op(*positional, **keywords)

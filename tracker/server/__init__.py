@@ -1,1 +1,1 @@
-"""The front doors, which turn traffic into the core's events, and the service that holds them. Nothing here is public."""
+"""The front doors, which turn traffic into the core's events, and the service that holds them."""

@@ -32,7 +32,11 @@ class Gate:
     def accepts(self, token: str) -> bool:
         own = [self._user_token, self.term.identity.token if self.term else ""]
         given = token.strip().encode(errors="replace")
-        matches = [hmac.compare_digest(given, one.encode()) for one in ([self._config.token] if self._config.token else own) if one]
+        matches = [
+            hmac.compare_digest(given, one.encode())
+            for one in ([self._config.token] if self._config.token else own)
+            if one
+        ]
         return self._config.options.no_auth or any(matches)
 
     async def admit(self, call: Call) -> Term:
@@ -54,7 +58,9 @@ class Gate:
             return "unauthenticated", f"the token is {'wrong' if token else 'missing'}. {_WAYS_IN}"
         job = shown.get(wire.JOB_KEY, b"").decode(errors="replace")
         if not wire.same_job(term.identity.job, job):
-            detail = f"the tracker serves job {term.identity.job!r}, not {job[:100]!r}. Check TRACKER_JOB and the address"
+            detail = (
+                f"the tracker serves job {term.identity.job!r}, not {job[:100]!r}. Check TRACKER_JOB and the address"
+            )
             return "wrong_job", detail
         if (protocol := shown.get(wire.PROTOCOL_KEY, "1")) != wire.PROTOCOL:
             detail = f"the caller speaks protocol {protocol[:20]}, and the tracker {wire.PROTOCOL}. Upgrade the older"

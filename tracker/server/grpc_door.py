@@ -37,7 +37,7 @@ def build(config: Config, gate: Gate, members: MembersApi, operators: OperatorsA
         "Stop": operators.stop,
     }
     health = _Health(gate)
-    services = {
+    services: dict[str, dict[str, Any]] = {
         wire.SERVICE: {name: _guarded(gate, method) for name, method in methods.items()},
         _HEALTH: {"Check": health.check, "Watch": health.watch},
     }
@@ -90,7 +90,9 @@ class _Health:
             await end(call, grpc.StatusCode.INVALID_ARGUMENT, "expected a HealthCheckRequest")
 
     def _state(self, service: str) -> bytes:
-        return {"": _SERVING, wire.SERVICE: _SERVING if self._gate.term else _NOT_SERVING}.get(service, _SERVICE_UNKNOWN)
+        return {"": _SERVING, wire.SERVICE: _SERVING if self._gate.term else _NOT_SERVING}.get(
+            service, _SERVICE_UNKNOWN
+        )
 
 
 async def _reflect(term: Term, call: Call) -> None:

@@ -73,6 +73,8 @@ def advertised(config: Config, port: int) -> Advertised:
         return Advertised((parse_address(wanted, port),), "given by --advertise")
     if not wanted and host not in _WILDCARDS:
         return Advertised((Address(host, port),), "given by --host")
+    if not wanted and (known_as := config.options._known_as):
+        return Advertised((Address(known_as, port),), "the first of the job's hosts")
     from worker import _interfaces  # Loads psutil.
 
     choices = _interfaces.pick(wanted) if wanted else _interfaces.usable()
@@ -92,7 +94,7 @@ def raise_descriptor_limit(connections: int) -> str | None:
     if not 0 <= soft < needed:
         return None
     return (
-        f"warning: this process may open {soft:,} files, but {connections:,} workers that each connect need {needed:,}. "
+        f"warning: this process may open {soft:,} files, but {connections:,} workers need {needed:,}. "
         f"Raise the hard limit (`ulimit -n {needed}` as root, or LimitNOFILE), or start them with `tracker run`."
     )
 

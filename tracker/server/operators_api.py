@@ -1,6 +1,7 @@
 """The gRPC calls of those who look in on a job, or stop it."""
 
 import asyncio
+import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
 
@@ -16,6 +17,7 @@ from tracker_proto.v1 import tracker_pb2 as pb
 _WORKERS_PER_PAGE = 2000
 _TAIL_PAGE_CHARS = 256 * limits.KIB
 _POLL_SECONDS = 0.05
+_POLLS_PER_TICK = 20  # An empty page lets the reader's `dedupe` release what it holds.
 _STATUS_SECONDS = 0.5
 _LONGEST_STACKS_WAIT = 600.0
 
@@ -54,7 +56,7 @@ class OperatorsApi:
     async def tail(self, term: Term, call: Call) -> None:
         request = pb.TailRequest.FromString(await read(call))
         ranks, position = set(request.ranks), 0
-        while True:
+        for polls in itertools.count(1):
             over = term.over
             records, end = term.relay.history.since(position)
             if skipped := end - position - len(records):
@@ -63,6 +65,8 @@ class OperatorsApi:
                 await call.write(page.SerializeToString())
             if over or not request.follow:
                 return
+            if polls % _POLLS_PER_TICK == 0:
+                await call.write(b"")
             position = end
             await asyncio.sleep(_POLL_SECONDS)
 

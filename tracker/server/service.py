@@ -53,7 +53,7 @@ class Service:
         self._config = config
         self._options = options = config.options
         self._makes_user_token = makes_user_token
-        self._journal = open_journal(options.state and os.fspath(options.state))
+        self._journal = open_journal(os.fspath(options.state or ""))
         self._address_file = options.address_file and os.path.abspath(os.path.expanduser(options.address_file))
         self._observers: list[Callable[[Notice], None]] = []
         self._log_file: sinks.LogFile | None = None
@@ -113,7 +113,9 @@ class Service:
         self._gate = Gate(config, files.user_token(create=self._makes_user_token) if needs_own else "")
         self._xgboost = XgboostDoor(config, self._gate, self._narrator.say)
         stacks = Stacks()
-        server = grpc_door.build(config, self._gate, MembersApi(stacks, self._xgboost.admit), OperatorsApi(stacks, self.stop))
+        server = grpc_door.build(
+            config, self._gate, MembersApi(stacks, self._xgboost.admit), OperatorsApi(stacks, self.stop)
+        )
         # Workers look for a restarted tracker where they last saw it. A standby has an address of its own.
         saved = identity_of(records if records and self._journal and not self._journal.shared else {}, config)
         same_port = saved.port and (saved.port in config.ports or 0 in config.ports)
@@ -208,7 +210,11 @@ class Service:
                 self._narrator.quote(describe_failure(term.job.failure))
             say(f"the job in this journal has already {state}; to start afresh, {self._journal.how_to_reset}")
         else:
-            action = f"resuming the {term.job.phase} job" if resumed else f"waiting for a group of {config.rules.world_size:,}"
+            action = (
+                f"resuming the {term.job.phase} job"
+                if resumed
+                else f"waiting for a group of {config.rules.world_size:,}"
+            )
             say(f"listening on {', '.join(map(str, addresses))} ({self._advertised.why}); {action}")
             name, value = ("ADDRESS_FILE", self._address_file) if self._address_file else ("ADDRESS", str(addresses[0]))
             self._narrator.quote(f"export TRACKER_{name}={shlex.quote(value)}")

@@ -13,7 +13,7 @@ from tracker.state.journal import Journal
 from tracker_proto import __version__
 from tracker_proto.v1 import journal_pb2
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._settings import finite
+from worker._settings import on_wire
 
 IDENTITY_KEY = "identity"
 
@@ -58,7 +58,7 @@ class Term:
             job=identity.job,
             version=__version__,
             durable=bool(journal),
-            resume_timeout=finite(config.rules.resume_timeout),
+            resume_timeout=on_wire(config.rules.resume_timeout),
         )
 
     def notify(self, notice: Notice) -> None:

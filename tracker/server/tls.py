@@ -21,7 +21,8 @@ def context(options: Options) -> ssl.SSLContext | None:
             secured.load_verify_locations(cadata=read_pem(options.tls_ca, "--tls-ca").decode())
     except ssl.SSLError as error:
         raise ValueError(
-            f"The TLS files are unusable ({error.reason or 'unreadable'}); --tls-key must be the unencrypted key of --tls-cert"
+            f"The TLS files are unusable ({error.reason or 'unreadable'}); "
+            "--tls-key must be the unencrypted key of --tls-cert"
         ) from None
     return secured
 

@@ -109,7 +109,9 @@ class EtcdJournal:
         )
         self.check()
         try:
-            reply = patient(self._etcd.post, "/kv/txn", {"compare": [self._created_at(self._fence)], "success": [operation]})
+            reply = patient(
+                self._etcd.post, "/kv/txn", {"compare": [self._created_at(self._fence)], "success": [operation]}
+            )
             if not reply.get("succeeded"):
                 raise JournalLost("another tracker has taken the lead")
         except JournalLost:
@@ -157,11 +159,15 @@ class EtcdJournal:
             for number, entries in itertools.groupby(self._entries(), lambda entry: int(entry[0].split("/")[-2])):
                 keys, parts = zip(*entries, strict=True)
                 self._number = number
-                if len(parts) == int(keys[0].rpartition("-")[2]):  # Otherwise its writer died, and acknowledged nothing.
+                if len(parts) == int(
+                    keys[0].rpartition("-")[2]
+                ):  # Otherwise its writer died, and acknowledged nothing.
                     self._apply(Commit.FromString(zlib.decompress(b"".join(parts))))
                     self._since_whole += sum(map(len, parts)) + _ENTRY_OVERHEAD
         except (ValueError, zlib.error, DecodeError) as error:
-            raise ValueError(f"The journal in etcd is damaged ({error}); to start afresh, {self.how_to_reset}") from None
+            raise ValueError(
+                f"The journal in etcd is damaged ({error}); to start afresh, {self.how_to_reset}"
+            ) from None
 
     def _entries(self) -> Iterator[tuple[str, bytes]]:
         request = {**key_range(f"{self._prefix}log/"), "limit": 64}

@@ -21,7 +21,7 @@ class Journal(Protocol):
     def lead(self) -> dict[str, bytes] | None:
         """Tries once to become the only writer. Returns the records, or None if another tracker leads.
 
-        Raises ValueError for a journal that is unfit, and leaves it untouched. Raises JournalLost if it is out of reach.
+        Raises ValueError for a journal that is unfit, and leaves it untouched. Raises JournalLost if out of reach.
         """
 
     def check(self) -> None:
@@ -34,7 +34,7 @@ class Journal(Protocol):
         """Gives up the lead."""
 
 
-def open_journal(state: str | None) -> Journal | None:
+def open_journal(state: str) -> Journal | None:
     if not state:
         return None
     if "://" not in state:

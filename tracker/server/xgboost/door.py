@@ -106,16 +106,24 @@ class XgboostDoor:
         ip = as_ip(peer[0]) if peer else None
         if not term or not ip or len(self._tasks) >= limits.UNJOINED_STREAMS + term.config.rules.world_size:
             writer.close()
-        elif ip.is_loopback or any(ip in net for net in self._config.xgboost_networks) or self._is_seated(term, str(ip)):
+        elif (
+            ip.is_loopback or any(ip in net for net in self._config.xgboost_networks) or self._is_seated(term, str(ip))
+        ):
             self._spawn(self._converse(term, str(ip), reader, writer))
         else:
-            term.notify(Refused(f"an XGBoost worker from {ip}", "unauthenticated", "add its network to --xgboost-allow"))
+            term.notify(
+                Refused(f"an XGBoost worker from {ip}", "unauthenticated", "add its network to --xgboost-allow")
+            )
             writer.close()
 
     def _is_seated(self, term: Term, source: str) -> bool:
-        return source in self._machines or any(member.origin == source for member in term.job.lobby.roll.members.values())
+        return source in self._machines or any(
+            member.origin == source for member in term.job.lobby.roll.members.values()
+        )
 
-    async def _converse(self, term: Term, source: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _converse(
+        self, term: Term, source: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
         try:
             hello = await asyncio.wait_for(_greet(reader, writer), limits.UNJOINED_SECONDS)
             # Before a shutdown, a worker waits for its collectives between the two frames.
@@ -133,7 +141,9 @@ class XgboostDoor:
         finally:
             writer.close()
 
-    async def _start(self, term: Term, source: str, task_id: str, command: wire.Frame, writer: asyncio.StreamWriter) -> None:
+    async def _start(
+        self, term: Term, source: str, task_id: str, command: wire.Frame, writer: asyncio.StreamWriter
+    ) -> None:
         port, ring = command.port("port"), self._current_ring()
         if task_id.startswith(TICKET_PREFIX):
             rank = ring.tickets.pop(task_id, None) if ring else None

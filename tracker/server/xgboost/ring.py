@@ -33,7 +33,9 @@ class Ring:
         self.sources[rank] = source
         if self._stop(rank).done():  # The ring is being formed a second time.
             del self._stops[rank]
-        self._stop(rank).set_result(Address(self._for_loopback if self._for_loopback and is_loopback(source) else source, port))
+        self._stop(rank).set_result(
+            Address(self._for_loopback if self._for_loopback and is_loopback(source) else source, port)
+        )
 
     async def next_after(self, rank: int) -> tuple[int, Address]:
         following = (rank + 1) % len(self.group.owner_of)

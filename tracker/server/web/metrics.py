@@ -1,0 +1,71 @@
+"""Prometheus metrics. None has a label for each rank, so their number does not grow with the job."""
+
+from collections import Counter as Tally
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tracker.core import status
+from tracker.core.events import Blamed, Formed, Notice, Refused, RoundOver
+from tracker.server.gate import Gate
+
+_REASONS = ("full", "finished", "duplicate", "bad_rank", "size_mismatch", "wrong_job", "unauthenticated", "version")
+_PHASES = ("forming", "running", "finished", "failed")
+_WAIT_BUCKETS = (0.001, 0.01, 0.1, 1, 10, 60, 600, 3600)
+
+
+class Metrics(Collector):
+    def __init__(self, gate: Gate) -> None:
+        self._gate = gate
+        self._registry = registry = CollectorRegistry()
+        self._formation = Gauge(
+            "tracker_formation_seconds", "How long the latest group took to form", registry=registry
+        )
+        self._failures = Counter("tracker_failures", "Generations that failed", registry=registry)
+        self._refusals = Counter("tracker_refusals", "Callers turned away", ["reason"], registry=registry)
+        self._waits = Histogram(
+            "tracker_barrier_wait_seconds",
+            "From the first rank's arrival at a barrier or collective to the last one's",
+            buckets=_WAIT_BUCKETS,
+            registry=registry,
+        )
+        for reason in _REASONS:
+            self._refusals.labels(reason)
+        registry.register(self)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def notice(self, notice: Notice) -> None:
+        match notice:
+            case Formed():
+                self._formation.set(notice.seconds)
+            case Blamed():
+                self._failures.inc()
+            case Refused():
+                self._refusals.labels(notice.reason).inc()
+            case RoundOver():
+                self._waits.observe(notice.seconds)
+
+    def collect(self) -> Iterator[Metric]:
+        term = self._gate.term
+        yield GaugeMetricFamily("tracker_leader", "1 unless this tracker stands by", term is not None)
+        if term is None:
+            return
+        job, states = term.job, Tally(worker.state for worker in status.workers(term.job))
+        yield _labelled("tracker_workers", "Workers", "state", {state: states[state] for state in status.STATES})
+        yield _labelled("tracker_phase", "1 for the job's phase", "phase", {one: one == job.phase for one in _PHASES})
+        yield GaugeMetricFamily("tracker_world_size", "The size of a full group", job.rules.world_size)
+        yield GaugeMetricFamily("tracker_generation", "Restarts so far", job.generation)
+        yield CounterMetricFamily("tracker_log_lines", "Log lines received, before the pipeline", term.relay.lines)
+        waited = status.summary(job).waiting.waited
+        yield GaugeMetricFamily("tracker_barrier_open_seconds", "How long the open barrier has waited", waited)
+
+
+def _labelled(name: str, meaning: str, label: str, values: dict[str, int]) -> Metric:
+    family = GaugeMetricFamily(name, meaning, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family
