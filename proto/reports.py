@@ -24,7 +24,7 @@ def describe_progress(progress: pb.Progress) -> str:
 
 def describe_round(waiting: pb.OpenRound) -> str:
     absent = name_ranks(waiting.missing, waiting.missing_count)
-    return f"{inert(waiting.what)} has waited {waiting.waited:.0f} s for {absent}; {waiting.arrived:,} are there"
+    return f"{inert(waiting.what)} has waited {waiting.waited:.0f} s for {absent}, with {waiting.arrived:,} there"
 
 
 def missing_of(progress: pb.Progress) -> list[str | int]:

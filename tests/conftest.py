@@ -1,0 +1,57 @@
+import os
+
+import hypothesis
+import pytest
+
+from support.lab import Lab
+from worker import _process
+
+hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
+hypothesis.settings.load_profile("seeded")
+
+_SURROUNDINGS = ("TRACKER", "SLURM", "TPU_", "OMPI_", "PMI", "LWS_", "MEGASCALE", "KUBERNETES", "JOB_", "TORCHELASTIC")
+_REAL_HOME = os.path.expanduser("~")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
+    parser.addoption("--rewrite", action="store_true", help="rewrite transcripts and generated docs from the code")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        report.outcome, report.longrepr = "failed", f"skipped: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def clean_surroundings(monkeypatch, tmp_path):
+    """No scheduler's variables, and a home of the test's own."""
+    for name in list(os.environ):
+        if name.startswith(_SURROUNDINGS) or name in (
+            "RANK",
+            "WORLD_SIZE",
+            "LOCAL_RANK",
+            "NO_COLOR",
+            "OMP_NUM_THREADS",
+        ):
+            monkeypatch.delenv(name)
+    (tmp_path / "home").mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    yield
+    for group in list(_process.groups):
+        group._leave(None, hurried=True)
+
+
+@pytest.fixture
+def real_home():
+    """For pip, whose configuration lives there."""
+    return _REAL_HOME
+
+
+@pytest.fixture
+def lab(tmp_path):
+    with Lab(tmp_path) as opened:
+        yield opened

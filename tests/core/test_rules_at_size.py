@@ -1,0 +1,120 @@
+"""The core with many members, and at its limits."""
+
+import random
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tracker.core import events, ranks, status
+from tracker.core.job import Job
+from tracker.core.members import Member
+from tracker.core.rules import Rules
+from tracker_proto import limits
+from tracker_proto.reports import describe_failure
+from tracker_proto.v1 import tracker_pb2 as pb
+
+
+def formed(tasks):
+    job = Job(Rules(len(tasks), len(tasks)), 0)
+    job.begin()
+    for task in tasks:
+        job.handle(events.Joined(pb.Join(incarnation=task, task_id=task, seats=1, machine=f"h{task}"), "net"), 0)
+    return job
+
+
+def numbered(size):
+    return formed([str(task) for task in range(size)])
+
+
+def send(job, member, now=0, **kind):
+    return [
+        effect.message
+        for effect in job.handle(events.Received(member, pb.Up(**kind)), now)
+        if hasattr(effect, "message")
+    ]
+
+
+def test_the_same_ids_get_the_same_ranks_in_any_order():
+    tasks = ["n1", "n2", "n10", "n11"]
+    for seed in range(20):
+        job = formed(random.Random(seed).sample(tasks, 4))
+        assert [owner.id for owner in job.group.owners] == tasks
+
+
+@given(st.lists(st.tuples(st.integers(1, 4), st.none() | st.integers(0, 12)), min_size=1, max_size=6))
+def test_seats_tile_the_world_and_requests_are_honoured(wishes):
+    members = [Member(str(n), pb.Join(seats=seats, rank=rank), "") for n, (seats, rank) in enumerate(wishes)]
+    size = sum(seats for seats, _ in wishes)
+    placed = ranks.assign(members, size, {})
+    assert placed or any(rank is not None for _, rank in wishes)
+    if placed:
+        assert sorted(first + n for one, first in placed.items() for n in range(one.join.seats)) == list(range(size))
+        assert all(placed[one] == one.join.rank for one in members if one.join.HasField("rank"))
+
+
+def test_a_thousand_consequences_fold_into_a_short_list():
+    job = numbered(1000)
+    job.handle(events.Dropped("617"), 1)
+    for task in set(range(1000)) - {617}:
+        send(job, str(task), 1.05, exit={"cause": f"peer of {task} has gone"})
+    job.handle(events.Tick(), 5)
+    report = describe_failure(job.failure)
+    assert report.startswith("First failure: rank 617 on h617")
+    assert len(report.splitlines()) == 8
+
+
+def test_work_is_linear_in_the_number_of_workers():
+    def calls(size):
+        count = 0
+
+        def tally(*event):
+            nonlocal count
+            count += 1
+
+        sys.setprofile(tally)
+        try:
+            job = numbered(size)
+            for task in range(size):
+                send(job, str(task), enter={})
+            list(status.workers(job))
+            send(job, "0", exit={"cause": "boom"})
+            for task in range(size):
+                send(job, str(task), 1, leave={})
+        finally:
+            sys.setprofile(None)
+        assert job.phase == "failed"
+        return count
+
+    assert calls(4000) / 4000 < 1.1 * calls(100) / 100
+
+
+@pytest.mark.parametrize(("limit", "value"), [("STORE_KEYS", 2), ("STORE_BYTES", 25)])
+def test_a_full_store_refuses_and_has_room_again_after_a_delete(monkeypatch, limit, value):
+    monkeypatch.setattr(limits, limit, value)
+    job = numbered(1)
+
+    def ask(number, op, key):
+        return send(job, "0", call={"id": number, "op": op, "keys": [key], "value": b"x" * 10})[0].reply.problem.detail
+
+    assert [ask(1, "SET", "a"), ask(2, "SET", "b")] == ["", ""]
+    assert "the store is full" in ask(3, "SET", "c")
+    assert [ask(4, "DELETE", "a"), ask(5, "SET", "c")] == ["", ""]
+
+
+def test_open_store_calls_are_limited():
+    job = numbered(1)
+    replies = [send(job, "0", call={"id": n, "keys": ["absent"]}) for n in range(limits.OPEN_STORE_CALLS + 1)]
+    assert not any(replies[:-1])
+    assert "4096 store calls open" in replies[-1][0].reply.problem.detail
+
+
+def test_finished_rounds_and_answered_calls_are_freed():
+    job = numbered(1)
+    for number in range(5000):
+        send(job, "0", enter={"round": number, "kind": "ALLGATHER", "value": b"x", "timeout": 600})
+        send(job, "0", call={"id": number, "oldest_open": number, "op": "ADD", "keys": ["n"], "amount": 1})
+    assert job.group.store.values == {"n": b"5000"}
+    assert (len(job.group.owners[0].answers), len(job.group.rounds.arrivals)) == (1, 0)
+    assert len(job.context._timers) < 1100

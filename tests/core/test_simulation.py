@@ -1,0 +1,76 @@
+import pytest
+
+from support.simulation import World, simulate
+from tracker.core import blame, generation, lobby, members, ranks, rounds
+
+
+@pytest.mark.parametrize("first", range(0, 4000, 1000))
+def test_every_schedule_keeps_the_invariants(first):
+    endings = {simulate(seed) for seed in range(first, first + 1000)}
+    assert endings == {"finished", "failure", "join_timeout"}
+
+
+def test_a_seed_replays_the_same_story(capsys):
+    stories = []
+    for _ in range(2):
+        World(8, verbose=True).run()
+        stories.append(capsys.readouterr().out)
+    assert "tracker does" in stories[0]
+    assert stories[0] == stories[1]
+
+
+def after(patch, owner, name, change):
+    original = getattr(owner, name)
+
+    def changed(*arguments):
+        result = original(*arguments)
+        change(result, *arguments)
+        return result
+
+    patch.setattr(owner, name, changed)
+
+
+def two_members_share_a_rank(patch):
+    after(patch, ranks, "assign", lambda placed, *_: placed and placed.update({list(placed)[-1]: 0}))
+
+
+def the_journal_forgets_answers(patch):
+    after(patch, members.Member, "decode", lambda member, data: member.answers.clear())
+
+
+def the_journal_forgets_rounds(patch):
+    after(patch, rounds.Rounds, "_arrive", lambda _, self, *rest: self._context.erase(rounds.KEY))
+
+
+def blame_goes_to_the_latest(patch):
+    patch.setattr(blame, "first_of", lambda suspects: max(suspects, key=lambda suspect: suspect.at))
+
+
+def a_drop_is_waited_for_for_ever(patch):
+    patch.setattr(generation.Generation, "expect_back", lambda *arguments: None)
+
+
+def a_refusal_unseats_the_holder(patch):
+    def unseat(_, self, member, refusal):
+        if self.forming and (holder := self.roll.by_task.get(member.join.task_id)):
+            self.withdraw(holder)
+
+    after(patch, lobby.Lobby, "refuse", unseat)
+
+
+@pytest.mark.parametrize(
+    ("plant", "symptom"),
+    [
+        (two_members_share_a_rank, "given twice"),
+        (the_journal_forgets_answers, "counted twice"),
+        (the_journal_forgets_rounds, "out of step|did not end"),
+        (blame_goes_to_the_latest, "innocent"),
+        (a_drop_is_waited_for_for_ever, "did not end"),
+        (a_refusal_unseats_the_holder, "refusal changed"),
+    ],
+)
+def test_a_planted_bug_is_caught(monkeypatch, plant, symptom):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=symptom):
+        for seed in range(4000):
+            simulate(seed)

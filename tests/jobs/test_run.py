@@ -1,0 +1,153 @@
+import json
+import signal
+import sys
+
+import pytest
+
+from support.lab import HELLO, HOST, ROOT, eventually, free_port, is_alive
+
+WITH_GRANDCHILD = """
+import subprocess
+grandchild = subprocess.Popen(["sleep", "600"])
+print("pids", os.getpid(), grandchild.pid)
+"""
+
+
+def pids(process, count):
+    def found():
+        return [int(pid) for _, text in process.messages if text.startswith("pids") for pid in text.split()[1:]]
+
+    eventually(lambda: len(found()) == 2 * count)
+    return found()
+
+
+def test_the_readmes_example(lab):
+    job = lab.tracker("run", "-n", 4, "--", sys.executable, ROOT / "examples/hello.py").ends()
+    assert sorted(job.messages) == [(rank, f"ack:{rank}") for rank in range(4)]
+
+
+def test_a_process_that_never_bootstraps_has_torchruns_variables(lab):
+    job = lab.run(
+        2, "import json; print(json.dumps(dict(os.environ)))", env={"TORCHELASTIC_USE_AGENT_STORE": True}
+    ).ends()
+    first, second = (json.loads(text) for _, text in sorted(job.messages))
+    names = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK GROUP_WORLD_SIZE MASTER_ADDR TORCHELASTIC_USE_AGENT_STORE"
+    assert [second[name] for name in names.split()] == ["1", "2", "1", "2", "0", "1", "127.0.0.1", "False"]
+    assert first["MASTER_PORT"] == second["MASTER_PORT"] != "0"
+    assert first["TRACKER_TOKEN"] not in job.err
+
+
+def test_all_output_is_relayed_in_order(lab):
+    job = lab.run(2, "for n in range(30_000): print(n, file=sys.stderr if n % 2 else sys.stdout)\nprint('end', end='')")
+    assert [text for rank, text in job.ends().messages if rank == 1] == [*map(str, range(30_000)), "end"]
+
+
+def test_launchers_and_bare_workers_share_a_tracker(lab):
+    tracker = lab.serve(5)
+    code = "with bootstrap() as g: assert os.environ['RANK'] == str(g.rank); g.barrier(); log_tracker(g.peers[g.rank].task_id)"
+    launchers = [lab.run(2, code, "--address-file", lab.address_file, env={"TRACKER_TASK_ID": id_}) for id_ in "ac"]
+    lab.worker("with bootstrap() as g: g.barrier(); log_tracker('b')", task="b")
+    assert sorted(tracker.ends().messages) == list(enumerate(["a/0", "a/1", "b", "c/0", "c/1"]))
+    assert [one.wait() for one in launchers] == [0, 0]
+
+
+def test_serve_hosts_and_writes_the_address_file(lab):
+    where = "--address-file", lab.address_file
+    joiner = lab.run(1, HELLO, *where)
+    host = lab.run(2, HELLO, "--serve", "--world-size", 3, "--host", "127.0.0.1", *where)
+    assert (len(host.ends().messages), joiner.wait()) == (3, 0)
+
+
+def test_four_launchers_of_a_slurm_step_make_one_world_of_32(lab):
+    step = {"SLURM_JOB_ID": 5, "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 4, "SLURM_STEP_NODELIST": "127.0.0.[1-4]"}
+    command = "run", "-n", 8, "--port", free_port(), "--", "sh", "-c", "echo $WORLD_SIZE $TRACKER_JOB $SLURM_PROCID"
+    launchers = [lab.tracker(*command, env={**step, "SLURM_PROCID": task}) for task in (3, 2, 1, 0)]
+    assert [one.wait() for one in launchers] == [0] * 4
+    assert sorted(launchers[-1].messages) == [(rank, f"32 5-step0 {rank // 8}") for rank in range(32)]
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "cause"),
+    [
+        ("os._exit(7)", 7, "exit status 7"),
+        ("os.kill(os.getpid(), 9)", 137, "killed by SIGKILL"),
+        ("bootstrap(); os.kill(os.getpid(), 11)", 139, "killed by SIGSEGV"),
+        ("bootstrap(); 1 / 0", 1, "ZeroDivisionError"),
+        ("bootstrap().close(); sys.exit(4)", 4, "exit status 4"),
+    ],
+)
+def test_the_culprits_status_is_returned_and_nothing_is_left(lab, fault, status, cause):
+    job = lab.run(2, f"{WITH_GRANDCHILD}until('go')\nif os.environ['RANK'] == '1': {fault}\ntime.sleep(600)")
+    started = pids(job, 2)
+    lab.touch()
+    assert job.ends(status).err.count(f"First failure: rank 1 on {HOST}: {cause}") == 1
+    assert "Its last lines:\n    pids" in job.err
+    eventually(lambda: not any(map(is_alive, started)))
+
+
+def test_sigterm_comes_first_and_sigkill_after_the_grace(lab):
+    code = """
+        if os.environ["RANK"] == "1": until("ready"); sys.exit(3)
+        signal.signal(signal.SIGTERM, lambda *_: print("saving"))
+        open("ready", "w"); time.sleep(600)
+        """
+    assert lab.run(2, code, "--grace", 1).ends(3).messages == [(0, "saving")]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_children_never_outlive_the_launcher(lab, number):
+    job = lab.run(2, f"{WITH_GRANDCHILD}time.sleep(600)")
+    started = pids(job, 2)
+    job.signal(number)
+    assert job.wait() == (-9 if number == signal.SIGKILL else 128 + number)
+    assert "Traceback" not in job.err
+    eventually(lambda: not any(map(is_alive, started)))
+
+
+def test_what_a_finished_child_left_behind_is_ended(lab):
+    job = lab.run(1, WITH_GRANDCHILD).ends()
+    eventually(lambda: not any(map(is_alive, pids(job, 1))))
+
+
+def test_an_interrupted_launcher_is_named_and_the_others_end(lab):
+    tracker = lab.serve(2)
+    launchers = [lab.run(1, "print('up'); time.sleep(600)", "--address-file", lab.address_file) for _ in range(2)]
+    eventually(lambda: len(tracker.messages) == 2)
+    launchers[0].signal(signal.SIGTERM)
+    assert [process.wait() for process in (*launchers, tracker)] == [143, 1, 1]
+    assert "its launcher got SIGTERM" in launchers[1].err
+
+
+def test_launchers_respawn_until_no_restart_is_left(lab):
+    code = "n = int(os.environ['TORCHELASTIC_RESTART_COUNT'])\nwith bootstrap() as g: print(n); g.barrier(); sys.exit(5 * (n < 2 and g.rank))"
+    assert [text for rank, text in lab.run(2, code, "--max-restarts", 2).ends().messages if rank == 1] == [
+        "0",
+        "1",
+        "2",
+    ]
+    assert lab.run(2, code, "--max-restarts", 1).ends(5).err.count("First failure") == 2
+
+
+def test_children_go_on_without_the_tracker(lab):
+    tracker = lab.serve(1)
+    launcher = lab.run(1, "print('up'); until('go'); print('trained')", "--address-file", lab.address_file)
+    tracker.expect("up$")
+    tracker.kill()
+    launcher.expect("Lost the tracker")
+    lab.touch()
+    assert "[rank 0] trained" in launcher.ends().err
+
+
+def test_stop_ends_the_children(lab):
+    job = lab.run(
+        1, "print('up'); time.sleep(600)", "--serve", "--host", "127.0.0.1", "--address-file", lab.address_file
+    )
+    job.expect("up$")
+    lab.ask("stop").ends()
+    assert "stopped by `tracker stop`" in job.ends(1).err
+
+
+def test_a_file_that_cannot_be_executed_is_the_named_cause(lab):
+    (lab.folder / "job").write_text("#!/no/such/interpreter\n")
+    (lab.folder / "job").chmod(0o755)
+    assert "cannot start ./job" in lab.tracker("run", "-n", 2, "./job").ends(126).err

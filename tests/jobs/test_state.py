@@ -1,0 +1,123 @@
+"""--state FILE. What both journals promise is in tests/system/test_journals.py."""
+
+import contextlib
+import random
+import shutil
+import signal
+import sqlite3
+import stat
+import time
+
+import pytest
+
+from support import journalled_job
+from support.lab import HELLO, ROOT, eventually
+
+STATE = ("--state", "journal", "--log-file", "log")
+
+
+def test_a_tracker_killed_again_and_again_resumes_the_same_job(lab):
+    tracker = lab.serve(3, *STATE)
+    first, pause = lab.published, random.Random(0)
+    workers = lab.workers(2, journalled_job.CODE)
+    lab.await_joined(2)
+    for kill in range(8):
+        tracker.kill()
+        tracker = lab.serve(3, *STATE)
+        if kill == 0:
+            workers.append(lab.worker(journalled_job.CODE, task=2))
+            workers[2].expect("^in")
+        time.sleep(pause.uniform(0, 0.6))
+    lab.touch()
+    eventually(lambda: "last" in (lab.status()["waiting"] or {}).get("what", ""))
+    tracker.signal(signal.SIGTERM)
+    assert "to be resumed" in tracker.ends(143).err
+    tracker = lab.serve(3, *STATE)
+    assert lab.published == first
+    lab.touch("release")
+    assert journalled_job.check(workers, lab.folder / "log") > 5
+    tracker.ends()
+    assert stat.S_IMODE((lab.folder / "journal").stat().st_mode) == 0o600
+
+
+def test_a_launcher_and_its_children_notice_only_a_pause(lab):
+    tracker = lab.serve(2, *STATE)
+    code = "with bootstrap() as group: print('before'); until('go'); group.barrier(); print('after')"
+    launcher = lab.run(2, code, "--address-file", lab.address_file)
+    eventually(lambda: len(tracker.messages) == 2)
+    tracker.kill()
+    lab.touch()
+    lab.serve(2, *STATE).ends()
+    assert launcher.ends().err == ""
+    assert (
+        sorted(text for _, text in lab.tracker("logs", "--file", "log").ends().messages)
+        == ["after"] * 2 + ["before"] * 2
+    )
+
+
+@pytest.mark.parametrize(("code", "status"), [(HELLO, 0), ("bootstrap(); 1 / 0", 1)])
+def test_an_ended_job_keeps_its_outcome_and_says_how_to_start_afresh(lab, code, status):
+    tracker = lab.serve(1, *STATE)
+    lab.worker(code)
+    tracker.ends(status)
+    assert f"to start afresh, delete {lab.folder / 'journal'}" in lab.serve(1, *STATE).ends(status).err
+
+
+def test_workers_give_up_after_the_reconnect_timeout(lab):
+    tracker = lab.serve(1, *STATE)
+    (waiting,) = lab.idle_group(1, env={"TRACKER_RECONNECT_TIMEOUT": 1})
+    tracker.kill()
+    assert "did not come back within 1 s" in waiting.ends(1).err
+
+
+def sql(statement):
+    def change(path):
+        with contextlib.closing(sqlite3.connect(path)) as database, database:
+            database.execute(statement)
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("spoil", "size", "words"),
+    [
+        (lambda path: path.write_text("my notes"), 1, "not a tracker's journal"),
+        (sql("PRAGMA application_id = 7"), 1, "not a tracker's journal"),
+        (sql("PRAGMA user_version = 2"), 1, "newer"),
+        (sql("UPDATE records SET value = x'00'"), 1, "damaged"),
+        (lambda path: path.write_bytes(path.read_bytes()[:1500]), 1, "damaged"),
+        (lambda path: None, 2, "belongs to another job"),
+    ],
+)
+def test_an_unfit_journal_is_refused_and_left_untouched(lab, spoil, size, words):
+    lab.run(1, "", *STATE).ends()
+    path = lab.folder / "journal"
+    spoil(path)
+    before = path.read_bytes()
+    assert words in lab.tracker("serve", "-n", size, "--port", 0, *STATE).ends(2).err
+    assert path.read_bytes() == before
+
+
+def test_a_journal_in_use_is_refused(lab):
+    tracker = lab.serve(1, *STATE)
+    assert "in use by another tracker" in lab.tracker("serve", "-n", 1, *STATE).ends(2).err
+    lab.worker().ends()
+    tracker.ends()
+
+
+def test_what_format_1_stored_still_opens(lab):
+    """A running job of two ranks, stopped by SIGTERM."""
+    from tracker.core import recovery
+    from tracker.core.job import Job
+    from tracker.core.rules import Rules
+    from tracker.state.journal import open_journal
+    from tracker_proto import address_file
+
+    stored = shutil.copytree(ROOT / "tests/fixtures/format-1", lab.folder / "stored")
+    job = Job(Rules(2, 2), 0)
+    with contextlib.closing(open_journal(str(stored / "journal"))) as journal:
+        recovery.restore(job, journal.lead())
+    assert (job.phase, job.group.store.values, job.group.rounds.next) == ("running", {"count": b"2"}, 1)
+    assert [owner.join.task_id for owner in job.group.owners] == ["0", "1"]
+    assert sorted(lab.tracker("logs", "--file", stored / "log").ends().messages) == [(0, "ack:0"), (1, "ack:1")]
+    assert address_file.read(str(stored / "address")).job == "stored"

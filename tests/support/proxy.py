@@ -1,0 +1,60 @@
+"""A TCP proxy on loopback that can cut every connection through it."""
+
+import contextlib
+import socket
+import threading
+
+
+class Proxy:
+    def __init__(self, port, cut_after_bytes=None):
+        """`cut_after_bytes` cuts each connection in the middle of whatever it is sending at that point."""
+        self.cuts = 0
+        self._port = port
+        self._budget = cut_after_bytes
+        self._sockets = []
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        _close(self._listener)
+        self.cut()
+
+    def cut(self):
+        sockets, self._sockets = self._sockets, []
+        self.cuts += len(sockets) // 2
+        _close(*sockets)
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                near = self._listener.accept()[0]
+                try:
+                    far = socket.create_connection(("127.0.0.1", self._port))
+                except OSError:
+                    near.close()
+                    continue
+                self._sockets += [near, far]
+                for pair in ((near, far), (far, near)):
+                    pair[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    threading.Thread(target=self._pump, args=pair, daemon=True).start()
+
+    def _pump(self, source, sink):
+        passed = 0
+        with contextlib.suppress(OSError):
+            while data := source.recv(65536):
+                sink.sendall(data)
+                if self._budget and (passed := passed + len(data)) > self._budget:
+                    self.cuts += 1
+                    break
+        _close(source, sink)
+
+
+def _close(*sockets):
+    for one in sockets:
+        with contextlib.suppress(OSError):
+            one.shutdown(socket.SHUT_RDWR)
+        one.close()

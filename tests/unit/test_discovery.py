@@ -1,0 +1,169 @@
+import socket
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+import worker
+from support.lab import ROOT
+from tracker.launch.plan import make_plan
+from worker import _interfaces, discover
+
+STEP = {"SLURM_JOB_ID": 9, "SLURM_STEP_ID": 1, "SLURM_STEP_NUM_TASKS": 4, "SLURM_STEP_NODELIST": "n[2-5]"}
+
+
+@pytest.fixture
+def environment(monkeypatch):
+    def put(**variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, str(value))
+
+    return put
+
+
+def test_sources_win_in_their_order(environment, tmp_path):
+    assert discover() is None
+    (tmp_path / "tpu").write_text(" tpu-file:8471,other:8471\n")
+    (tmp_path / "ours").write_text("file:7")
+    for name, value, address in [
+        ("LWS_LEADER_ADDRESS", "leader.set", "leader.set:29600"),
+        ("SLURM_JOB_NODELIST", "n[08-10]", "n08:29600"),
+        ("TPU_WORKER_HOSTNAMES", "tpu-name,other", "tpu-name:29600"),
+        ("TPU_PROCESS_ADDRESSES", "[fd00::1]:8476,other:8476", "[fd00::1]:29600"),
+        ("TPU_PROCESS_ADDRESSES_PATH", tmp_path / "tpu", "tpu-file:29600"),
+        ("TRACKER_HOSTS", "h[1-2]", "h1:29600"),
+        ("TRACKER_ADDRESS", "address:5", "address:5"),
+        ("TRACKER_ADDRESS_FILE", tmp_path / "ours", "file:7"),
+    ]:
+        environment(**{name: value})
+        assert (discover().source, discover().addresses) == (name, [address])
+    assert discover("argument").addresses == ["argument:29600"]
+
+
+def test_a_worker_list_is_kept_as_given(environment):
+    environment(TRACKER_ADDRESS=" ", TPU_PROCESS_ADDRESSES="a:8476, b:8476", TPU_WORKER_ID=1)
+    found = discover()
+    assert (found.workers, found.task_id, found.world_size) == (["a:8476", "b:8476"], "1", 2)
+
+
+@pytest.mark.parametrize("name", ["TRACKER_ADDRESS_FILE", "TPU_PROCESS_ADDRESSES_PATH"])
+def test_a_broken_file_never_falls_through(environment, tmp_path, name):
+    path = tmp_path / "file"
+    environment(**{name: path}, TPU_WORKER_HOSTNAMES="fine")
+    with pytest.raises(worker.AddressFileUnreadable, match=f"Failed to read address file {path}: "):
+        discover()
+    path.write_text(" \r\n")
+    with pytest.raises(worker.AddressFileEmpty, match=f"Address file is empty: {path}"):
+        discover()
+
+
+@pytest.mark.parametrize("name", ["TRACKER_ADDRESS", "TRACKER_HOSTS", "TPU_WORKER_HOSTNAMES", "SLURM_JOB_NODELIST"])
+def test_a_malformed_variable_never_falls_through(environment, name):
+    environment(**{name: "n[1-"}, LWS_LEADER_ADDRESS="fine")
+    with pytest.raises(worker.DiscoveryError, match=f"{name} is malformed"):
+        discover()
+
+
+def test_with_nothing_set_bootstrap_lists_the_sources(environment):
+    environment(TRACKER_ADDRESS="", PATH="")
+    with pytest.raises(worker.DiscoveryError, match=r"TRACKER_ADDRESS_FILE.*TRACKER_HOSTS.*TPU_.*SLURM_.*LWS_"):
+        worker.bootstrap(world_size=2)
+
+
+@pytest.mark.parametrize(
+    ("variables", "task_id", "size"),
+    [
+        ({"RANK": 1, "WORLD_SIZE": 2, "LOCAL_RANK": 1, "OMPI_COMM_WORLD_RANK": 3, "OMPI_COMM_WORLD_SIZE": 9}, "1", 2),
+        ({"RANK": 1, "WORLD_SIZE": 2}, None, None),
+        ({"OMPI_COMM_WORLD_RANK": 3, "OMPI_COMM_WORLD_SIZE": 9, **STEP, "SLURM_PROCID": 0}, "3", 9),
+        ({"OMPI_COMM_WORLD_RANK": 3}, None, None),
+        ({"PMI_RANK": 2, "PMI_SIZE": 3}, "2", 3),
+        ({**STEP, "SLURM_PROCID": 2}, "2", 4),
+        ({**STEP, "SLURM_PROCID": 0, "SLURM_STEP_ID": 4294967290}, None, None),
+        ({"LWS_WORKER_INDEX": 1, "LWS_GROUP_SIZE": 2}, "1", 2),
+        ({"JOB_COMPLETION_INDEX": 3, "HOSTNAME": "train-3"}, "3", None),
+        ({"JOB_COMPLETION_INDEX": 3, "HOSTNAME": "set-workers-1-3"}, "1-3", None),
+        (
+            {"TPU_WORKER_HOSTNAMES": "a,b", "TPU_WORKER_ID": 1, "MEGASCALE_NUM_SLICES": 3, "MEGASCALE_SLICE_ID": 2},
+            "5",
+            6,
+        ),
+        ({"PMI_RANK": 2, "PMI_SIZE": 3, "TRACKER_TASK_ID": "mine"}, "mine", 3),
+        ({"PMI_RANK": 2, "PMI_SIZE": 3, "TRACKER_DETECT": "off"}, None, None),
+    ],
+)
+def test_identity_comes_only_from_a_complete_set(environment, variables, task_id, size):
+    environment(TRACKER_ADDRESS="somewhere", TRACKER_PORT="tcp://injected:1", **variables)
+    assert (discover().task_id, discover().world_size) == (task_id, size)
+
+
+def test_detect_off_ignores_schedulers(environment):
+    environment(TRACKER_DETECT="off", TPU_WORKER_HOSTNAMES="a", SLURM_JOB_NODELIST="b")
+    assert discover() is None
+
+
+@pytest.mark.parametrize(("recorded", "task_id", "size"), [("srun", "1", 2), ("sbatch", None, None)])
+def test_variables_recorded_from_a_real_slurm(environment, recorded, task_id, size):
+    lines = (ROOT / "tests/fixtures" / f"slurm-22.05-{recorded}.env").read_text().splitlines()
+    environment(**dict(line.split("=", 1) for line in lines))
+    found = discover()
+    assert (found.addresses, found.task_id, found.world_size) == (["localhost:29600"], task_id, size)
+
+
+def test_under_srun_the_first_launcher_hosts_one_world_for_all(environment):
+    environment(**STEP, SLURM_PROCID=0)
+    first = make_plan(8, False, None, {})
+    environment(SLURM_PROCID=3)
+    last = make_plan(8, False, None, {})
+    assert (first.joins, first.flags["world_size"], first.flags["job"]) == (None, 32, "9-step1")
+    assert (last.joins.address, last.joins.job, last.flags["world_size"], last.task_id) == (
+        "n2:29600",
+        "9-step1",
+        32,
+        "3",
+    )
+
+
+@pytest.fixture
+def interfaces(monkeypatch):
+    def fake(routed=(), **listed):
+        def entry(ip):
+            return SimpleNamespace(family=socket.AF_INET6 if ":" in ip else socket.AF_INET, address=ip)
+
+        monkeypatch.setattr(
+            psutil, "net_if_addrs", lambda: {name: [*map(entry, ips.split())] for name, ips in listed.items()}
+        )
+        monkeypatch.setattr(
+            psutil, "net_if_stats", lambda: {name: SimpleNamespace(isup=name != "down0") for name in listed}
+        )
+        monkeypatch.setattr(_interfaces, "_default_route_interfaces", lambda: set(routed))
+
+    return fake
+
+
+def test_usable_addresses_come_best_first(interfaces):
+    interfaces(
+        ["eth0"],
+        lo="127.0.1.1",
+        docker0="172.17.0.1",
+        down0="10.9.9.9",
+        ib0="10.1.0.7",
+        eth0="fe80::1%eth0 fd00::7 10.0.0.7",
+    )
+    assert [choice.host for choice in _interfaces.usable()] == ["10.0.0.7", "fd00::7", "10.1.0.7"]
+    assert _interfaces.usable()[0].why == "eth0 has the default route; skipped the local bridge docker0"
+    assert _interfaces.pick("ib0")[0].host == _interfaces.pick("10.1.0.0/16")[0].host == "10.1.0.7"
+    with pytest.raises(ValueError, match=r"no address in '10.2.0.0/16'.*10.1.0.7 \(ib0\)"):
+        _interfaces.pick("10.2.0.0/16")
+
+
+def test_the_address_file_holds_the_routable_address_and_the_tracker_says_why(interfaces, monkeypatch, lab, capfd):
+    from tracker import Tracker
+
+    interfaces(lo="127.0.0.1 127.0.1.1", eth0="fd00::7")
+    monkeypatch.setattr(socket, "gethostbyname", lambda name: "127.0.1.1")
+    with Tracker(2, address_file=lab.address_file) as tracker:
+        tracker.run()
+        assert tracker.host == "fd00::7"
+        assert lab.published.addresses == (("fd00::7", tracker.port),)
+    assert "eth0 is the first interface that is up" in capfd.readouterr().err

@@ -1,0 +1,70 @@
+"""From a child's bytes to lines, and from records to the terminal."""
+
+import json
+import re
+import unicodedata
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tracker.launch.lines import LineSplitter
+from tracker.logs import Record, render, saved
+from tracker.logs.history import History
+from tracker.logs.record import from_json
+from tracker_proto import limits
+
+
+def split(*chunks, seconds_apart=0.0):
+    splitter = LineSplitter()
+    return [
+        line for n, chunk in enumerate(chunks) for line in splitter.feed(chunk, n * seconds_apart)
+    ] + splitter.finish()
+
+
+@given(st.lists(st.text("aé雪 ", max_size=5)), st.sampled_from(["\n", "\r\n"]), st.integers(1, 7))
+def test_lines_do_not_depend_on_how_bytes_arrive(lines, end, size):
+    data = "".join(line + end for line in lines).encode()
+    assert split(*(data[start : start + size] for start in range(0, len(data), size))) == lines
+
+
+def test_a_progress_bar_gives_one_frame_a_second_and_its_last():
+    frames = [b"\r%d%%" % percent for percent in range(101)]
+    assert split(*frames, b"\ndone", seconds_apart=1 / 32) == ["0%", "32%", "64%", "96%", "100%", "done"]
+
+
+def test_invalid_bytes_are_shown_and_an_endless_line_is_cut():
+    assert split(b"\xff\n\xc3") == ["\\xff", "\\xc3"]
+    assert split(*[b"x" * limits.LOG_LINE_CHARS] * 3) == ["x" * limits.LOG_LINE_CHARS + "… [131,072 characters cut]"]
+
+
+@given(st.text() | st.text("\n\r\x1b[2Jm\x08\x85\u2028\u202e rank0]"))
+def test_no_message_can_act_on_the_terminal_or_forge_a_line(message):
+    record = Record(0.0, 7, "host", "info", 1, message, {"note": message})
+    text = render.as_text([record])
+    assert all(re.match(r"\d\d:\d\d:\d\d\.000 \[rank 7 host\] ", line) for line in text.splitlines())
+    assert {char for char in text if unicodedata.category(char) == "Cc" or char == "\u202e"} <= {"\n", "\t"}
+    assert from_json(render.json_line(record)) == record
+    assert len(render.as_json([record]).splitlines()) == 1
+
+
+def test_the_history_is_bounded_and_keeps_the_latest():
+    history = History()
+    for batch in range(300):
+        history.add([Record(0.0, 0, "host", "info", batch * 100 + n, "x" * 1000) for n in range(100)])
+    records, end = history.since(0)
+    assert (end, records[-1].seq) == (30_000, 29_999)
+    assert 1000 * len(records) <= limits.LOG_HISTORY_CHARS
+
+
+def test_a_saved_log_opens_as_people_save_it_and_a_torn_line_costs_only_itself(tmp_path):
+    line = json.dumps(
+        {"time": 1, "rank": 0, "host": "h", "level": "info", "seq": 1, "message": "é", "fields": {}, "new": 1}
+    )
+    path, said = tmp_path / "log", []
+    path.write_bytes(f"\ufeff{line}\r\n\r\n{line[:20]}\r\n  {line}".encode())
+    assert [record.message for page in saved.read(str(path), False, said.append) for record in page] == ["é", "é"]
+    assert said == [f"skipped line 3 of {path}, which is not a log record"]
+    path.write_text(line, "utf-16")
+    with pytest.raises(ValueError, match="expected JSON lines in UTF-8"):
+        list(saved.read(str(path), False, said.append))
