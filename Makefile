@@ -52,7 +52,7 @@ bench-quick: .venv/frameworks
 	touch $@
 
 .venv/frameworks: .venv/dev
-	$(BIN)/python $(PIP) torch==2.13.0 xgboost-cpu jax selenium matplotlib
+	$(BIN)/python $(PIP) torch==2.13.0 xgboost-cpu jax selenium matplotlib kubernetes-validate
 	touch $@
 
 .venv-protoc/ready:

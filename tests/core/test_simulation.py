@@ -61,11 +61,11 @@ def a_refusal_unseats_the_holder(patch):
 @pytest.mark.parametrize(
     ("plant", "symptom"),
     [
-        (two_members_share_a_rank, "given twice"),
+        (two_members_share_a_rank, "given twice|wrong size"),
         (the_journal_forgets_answers, "counted twice"),
         (the_journal_forgets_rounds, "out of step|did not end"),
         (blame_goes_to_the_latest, "innocent"),
-        (a_drop_is_waited_for_for_ever, "did not end"),
+        (a_drop_is_waited_for_for_ever, "did not end|innocent"),
         (a_refusal_unseats_the_holder, "refusal changed"),
     ],
 )

@@ -118,8 +118,12 @@ def test_the_descriptor_limit_is_raised_or_the_way_is_told(lab):
 def test_import_worker_loads_no_other_third_party_package(lab):
     code = "print(*{n.partition('.')[0] for n, m in sys.modules.items() if '-packages' in (getattr(m, '__file__', '') or '')})"
     loaded = {name for name in lab.python(code).ends().out.split() if not name.startswith("_")}
-    # typing_extensions is grpcio's own dependency.
-    assert loaded - {"worker", "tracker_proto", "typing_extensions"} == {"grpc", "google", "tenacity"}
+    # grpcio itself loads its companions, where they are installed.
+    assert loaded - {"worker", "tracker_proto", "typing_extensions", "grpc_health", "grpc_reflection"} == {
+        "grpc",
+        "google",
+        "tenacity",
+    }
 
 
 @pytest.mark.parametrize("framework", ["torch", "xgboost", "jax"])

@@ -37,9 +37,10 @@ class Proxy:
                 except OSError:
                     near.close()
                     continue
+                for one in (near, far):
+                    one.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self._sockets += [near, far]
                 for pair in ((near, far), (far, near)):
-                    pair[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._pump, args=pair, daemon=True).start()
 
     def _pump(self, source, sink):

@@ -87,9 +87,10 @@ class Member:
 
     def kill(self):
         world = self.world
-        self.at_fault, was_heard = True, self.seat and self.stream.open and world.streams.get(self.id) is self.stream
+        heard = self.seat and self.stream.open and world.streams.get(self.id) is self.stream and not world.held
+        self.at_fault, was_working = True, self.is_working()
         self.end(-9)
-        if was_heard and not self.leaving and world.job and not world.held:  # Its peers' sockets break too.
+        if heard and was_working:  # Its peers' sockets break too.
             for peer in world.members:
                 if peer.seat and peer.seat.generation == self.seat.generation and world.random.random() < 0.5:
                     world.after(world.random.uniform(0, 0.1), peer.fail, "a peer has gone", False)
@@ -100,6 +101,9 @@ class Member:
 class Worker(Member):
     def successor(self):
         return Worker(self.world, self.join.task_id)
+
+    def is_working(self):
+        return self.alive and not self.leaving
 
     def begin(self):
         self.steps = self.program(self.seat)
@@ -153,6 +157,9 @@ class Launcher(Member):
 
     def successor(self):
         return Launcher(self.world, self.join.task_id, self.join.seats)
+
+    def is_working(self):
+        return any(child.is_working() for child in self.children)
 
     def begin(self):
         for rank in range(self.seat.rank, self.seat.rank + self.join.seats):

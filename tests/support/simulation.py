@@ -131,8 +131,8 @@ class World:
         if not self.job or (earlier and earlier.attempt > stream.attempt):
             self.cut(stream)
             return
-        self.streams[stream.member.id] = stream
         self.handle(events.Tick())
+        self.streams[stream.member.id] = stream
         before = self.seats()
         effects = self.handle(events.Joined(join, "net"))
         sends = [effect for effect in effects if isinstance(effect, events.Send)]

@@ -182,12 +182,12 @@ class Generation:
 
     def _fail(self, rank: int, failure: pb.Failure, vanished: bool = False) -> None:
         failure.rank, failure.host = rank, self.owner_of[rank].join.machine
-        self.suspect(journal.Suspect(failure=failure, at=self._first_sign(rank), vanished=vanished))
+        self.suspect(journal.Suspect(failure=failure, at=self._first_sign(rank, vanished), vanished=vanished))
         self._set_outcome(rank, FAILED)
 
-    def _first_sign(self, rank: int) -> float:
+    def _first_sign(self, rank: int, vanished: bool) -> float:
         """A failure dates from the drop that came before it, or from the leaving that broke a collective."""
-        drops = [member.dropped_at for member in (self.speaker(rank), self.owner_of[rank])]
+        drops = [self.speaker(rank).dropped_at, self.owner_of[rank].dropped_at if vanished else None]
         signs = [self._context.now, *(at - blame.DROP_HEAD_START for at in drops if at is not None)]
         return min(*signs, self._recently_missed_at() if rank == self.rounds.missed else math.inf)
 

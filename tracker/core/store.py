@@ -64,7 +64,7 @@ class Store:
         if call.op in (_Call.GET, _Call.WAIT):
             return self._read_or_park(member, call)
         if call.op == _Call.CHECK:
-            return pb.StoreReply(id=call.id, number=all(key in self.values for key in call.keys))
+            return pb.StoreReply(id=call.id, number=int(all(key in self.values for key in call.keys)))
         if call.op == _Call.COUNT:
             return pb.StoreReply(id=call.id, number=len(self.values))
         reply = member.answers[call.id] = self._change(call, call.keys[0])
@@ -88,7 +88,7 @@ class Store:
             case _Call.DELETE:
                 self._bytes -= _size(key, self.values.pop(key, None))
                 self._context.erase(PREFIX + key)
-                return pb.StoreReply(id=call.id, number=current is not None)
+                return pb.StoreReply(id=call.id, number=int(current is not None))
         raise _Invalid(f"unknown store operation {call.op}")
 
     def _put(self, key: str, value: bytes) -> None:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from tracker.core.events import Event, Notice, Send, Tick
+from tracker.core.events import Event, Joined, Notice, Send, Tick
 from tracker.core.job import Job
 from tracker.server.waiting import in_thread
 from tracker.state.journal import Journal, JournalLost
@@ -50,7 +50,16 @@ class Engine:
         self._has_work = asyncio.Event()
 
     def handle(self, event: Event) -> None:
-        for effect in self.job.handle(event, self._clock.now()):
+        self._handle(event, self._clock.now())
+
+    def connect(self, recipient: Recipient, joined: Joined) -> None:
+        now = self._clock.now()
+        self._handle(Tick(), now)  # What was due before this stream opened must not reach it ahead of its assignment.
+        self.recipients[joined.join.incarnation] = recipient
+        self._handle(joined, now)
+
+    def _handle(self, event: Event, now: float) -> None:
+        for effect in self.job.handle(event, now):
             if isinstance(effect, Send):
                 # Addressed now: a stream that opens during the commit must start from its own assignment.
                 self._held.append(([*filter(None, map(self.recipients.get, effect.members))], effect.message))

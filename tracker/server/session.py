@@ -1,6 +1,7 @@
 """One member's stream: what it says goes to the core, and what the core says is queued for it."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 
 from google.protobuf.message import DecodeError
@@ -37,11 +38,11 @@ class Session:
             if earlier._join.attempt > self._join.attempt:
                 return
             earlier.hang_up()
-        engine.recipients[member_id] = self
-        self._unsent.append(pb.Down(welcome=self._term.welcome).SerializeToString())
+        welcome = pb.Down(welcome=self._term.welcome)
+        self.deliver(welcome, welcome.SerializeToString())
         reader = asyncio.create_task(self._read(on_stack))
         try:
-            engine.handle(Joined(self._join, origin_of(self._call)))
+            engine.connect(self, Joined(self._join, origin_of(self._call)))
             await self._write(turns)
         except (grpc.aio.InternalError, asyncio.InvalidStateError):  # The connection went while we wrote.
             return
@@ -100,6 +101,9 @@ class Session:
             self.hang_up(str(error))
         except grpc.aio.BaseError:
             pass
+        except Exception as error:  # Otherwise the member would resend the message for ever.
+            self.hang_up(f"a bug in the tracker: {error!r}")
+            logging.getLogger("tracker").exception("cannot handle a message")
         finally:
             self.hang_up()
 

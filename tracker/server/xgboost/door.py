@@ -168,9 +168,9 @@ class XgboostDoor:
             task_id += f"#{member_id[:8]}"  # XGBoost's own tracker does not mind a repeated id.
         join = pb.Join(incarnation=member_id, role=pb.Join.XGBOOST, seats=1, task_id=task_id, machine=source)
         join.host, join.port, join.abort_port = term.host if is_loopback(source) else source, port, abort_port
-        term.engine.recipients[member_id] = applicant = _Applicant()
+        applicant = _Applicant()
         try:
-            term.engine.handle(Joined(join, source))
+            term.engine.connect(applicant, Joined(join, source))
             assignment = await applicant.answer
         except asyncio.CancelledError:
             term.engine.handle(Dropped(member_id))

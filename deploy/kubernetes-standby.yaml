@@ -1,0 +1,56 @@
+# As kubernetes.yaml, with two trackers on different nodes. It needs an etcd, and a new prefix for each run.
+apiVersion: v1
+kind: Secret
+metadata: {name: train-token}
+stringData: {TRACKER_TOKEN: replace-this-with-a-random-secret}
+---
+apiVersion: v1
+kind: Service
+metadata: {name: trackers}
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector: {app: train-tracker}
+  ports: [{name: grpc, port: 29600}, {name: http, port: 8080}]
+---
+apiVersion: batch/v1
+kind: Job
+metadata: {name: train-tracker}
+spec:
+  completionMode: Indexed
+  completions: 2
+  parallelism: 2
+  template:
+    metadata: {labels: {app: train-tracker}}
+    spec:
+      subdomain: trackers
+      restartPolicy: Never
+      affinity:
+        podAntiAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - {labelSelector: {matchLabels: {app: train-tracker}}, topologyKey: kubernetes.io/hostname}
+      containers:
+        - name: tracker
+          image: cluster-tracker
+          args: [serve, --world-size, "8", --max-restarts, "3", --http-port, "8080", --state, "etcd://etcd:2379/train-1"]
+          envFrom: [{secretRef: {name: train-token}}]
+          readinessProbe: {grpc: {port: 29600}}
+          livenessProbe: {httpGet: {path: /healthz, port: 8080}, timeoutSeconds: 10, failureThreshold: 6}
+---
+apiVersion: batch/v1
+kind: Job
+metadata: {name: train}
+spec:
+  completionMode: Indexed
+  completions: 4
+  parallelism: 4
+  backoffLimit: 3
+  template:
+    spec:
+      restartPolicy: Never
+      containers:
+        - name: worker
+          image: your-training-image
+          command: [tracker, run, -n, "2", --, python, train.py]
+          env: [{name: TRACKER_ADDRESS, value: "train-tracker-0.trackers,train-tracker-1.trackers"}]
+          envFrom: [{secretRef: {name: train-token}}]

@@ -1,0 +1,49 @@
+# Four pods of two processes each. Set the token and both images, then: kubectl apply -f deploy/kubernetes.yaml
+apiVersion: v1
+kind: Secret
+metadata: {name: train-token}
+stringData: {TRACKER_TOKEN: replace-this-with-a-random-secret}
+---
+apiVersion: v1
+kind: Service
+metadata: {name: train-tracker}
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector: {app: train-tracker}
+  ports: [{name: grpc, port: 29600}, {name: http, port: 8080}]
+---
+apiVersion: batch/v1
+kind: Job
+metadata: {name: train-tracker}
+spec:
+  backoffLimit: 0
+  template:
+    metadata: {labels: {app: train-tracker}}
+    spec:
+      restartPolicy: Never
+      containers:
+        - name: tracker
+          image: cluster-tracker
+          args: [serve, --world-size, "8", --max-restarts, "3", --http-port, "8080"]
+          envFrom: [{secretRef: {name: train-token}}]
+          readinessProbe: {grpc: {port: 29600}}
+          livenessProbe: {httpGet: {path: /healthz, port: 8080}, timeoutSeconds: 10, failureThreshold: 6}
+---
+apiVersion: batch/v1
+kind: Job
+metadata: {name: train}
+spec:
+  completionMode: Indexed
+  completions: 4
+  parallelism: 4
+  backoffLimit: 3
+  template:
+    spec:
+      restartPolicy: Never
+      containers:
+        - name: worker
+          image: your-training-image
+          command: [tracker, run, -n, "2", --, python, train.py]
+          env: [{name: TRACKER_ADDRESS, value: train-tracker}]
+          envFrom: [{secretRef: {name: train-token}}]

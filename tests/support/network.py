@@ -1,0 +1,72 @@
+"""Hosts of the test's own: network namespaces on a bridge that has no way out."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+
+
+def need(*programs, root=False):
+    if missing := [program for program in programs if not shutil.which(program)]:
+        pytest.skip(f"needs {', '.join(missing)}")
+    if root and os.geteuid():
+        pytest.skip("needs root")
+
+
+def _ip(words):
+    subprocess.run(["ip", *words.split()], check=True)
+
+
+class Network:
+    def __init__(self):
+        need("ip", "unshare", root=True)
+        self._stem = f"tracker-test-{os.getpid()}"
+        self._namespaces = []
+
+    def __enter__(self):
+        self._switch = self._namespace("switch")
+        _ip(f"-n {self._switch} link add lan up type bridge")
+        return self
+
+    def __exit__(self, *exception):
+        for namespace in self._namespaces:
+            _ip(f"netns delete {namespace}")
+
+    def host(self, name, address, bridge=False, hosts_file=None):
+        """Returns the words that run a command there."""
+        namespace = self._namespace(name)
+        if bridge:
+            _ip(f"-n {namespace} link add docker0 up type veth peer name container")
+            _ip(f"-n {namespace} link set container up")
+            _ip(f"-n {namespace} address add 172.17.0.1/16 dev docker0")
+        _ip(f"-n {self._switch} link add name {name} type veth peer name eth0 netns {namespace}")
+        _ip(f"-n {self._switch} link set dev {name} master lan up")
+        _ip(f"-n {namespace} address add {address}/{'64 nodad' if ':' in address else '24'} dev eth0")
+        _ip(f"-n {namespace} link set eth0 up")
+        names = f"mount --bind {hosts_file} /etc/hosts && " if hosts_file else ""
+        return [
+            "ip",
+            "netns",
+            "exec",
+            namespace,
+            "unshare",
+            "--uts",
+            "sh",
+            "-c",
+            f'{names}hostname {name} && exec "$@"',
+            "-",
+        ]
+
+    def cut(self, name):
+        """Its packets vanish, and nothing tells it so."""
+        _ip(f"-n {self._switch} link set dev {name} nomaster")
+
+    def heal(self, name):
+        _ip(f"-n {self._switch} link set dev {name} master lan")
+
+    def _namespace(self, name):
+        _ip(f"netns add {self._stem}-{name}")
+        self._namespaces.append(f"{self._stem}-{name}")
+        _ip(f"-n {self._namespaces[-1]} link set lo up")
+        return self._namespaces[-1]

@@ -1,0 +1,137 @@
+import re
+import socket
+import sys
+
+import pytest
+
+from support.lab import ROOT, eventually
+from tracker.xgboost import RabitTracker
+
+xgboost = pytest.importorskip("xgboost")
+EXAMPLE = ROOT / "examples/train_xgboost.py"
+TRAIN = "from train_xgboost import train; train()"
+
+
+def unmodified(lab, arguments, task, body=TRAIN, **options):
+    code = f"import xgboost\nwith xgboost.collective.CommunicatorContext(**{arguments}, dmlc_task_id='{task}'):\n    {body}"
+    return lab.start(sys.executable, "-uc", code, env={"PYTHONPATH": EXAMPLE.parent}, **options)
+
+
+def door(tracker, host="127.0.0.1"):
+    return {"dmlc_tracker_uri": host, "dmlc_tracker_port": int(tracker.expect(r"may connect to port (\d+)")[1])}
+
+
+def models(*processes):
+    return [digest for one in processes for digest in re.findall(r"model (\w+)", one.ends().out)]
+
+
+def test_every_route_gives_the_model_of_xgboosts_own_tracker(lab):
+    found = []
+    for kind in (xgboost.tracker.RabitTracker, RabitTracker):
+        rabit = kind(3, "127.0.0.1", sortby="task")
+        rabit.start()
+        found += models(*[unmodified(lab, rabit.worker_args(), task) for task in range(3)])
+        rabit.wait_for(60)
+        rabit.free()
+    tracker = lab.serve(3, "--xgboost-port", 0)
+    found += models(*[unmodified(lab, door(tracker), task) for task in range(3)])
+    assert [rank for rank, text in tracker.ends().messages if "train-rmse" in text] == [0] * 5
+    found += models(lab.tracker("run", "-n", 3, sys.executable, EXAMPLE))
+    lab.serve(3)
+    found += models(
+        *(lab.start(sys.executable, EXAMPLE, env={"TRACKER_ADDRESS_FILE": lab.address_file}) for _ in range(3))
+    )
+    assert found == found[:1] * 15
+
+
+def test_unmodified_workers_get_order_status_a_freed_seat_and_a_harmless_refusal(lab):
+    tracker = lab.serve(2, "--xgboost-port", 0)
+    wait = "import os, time\n    while not os.path.exists('go'): time.sleep(0.05)\n    "
+
+    def start(task):
+        return unmodified(lab, door(tracker), task, rf"{wait}xgboost.collective.communicator_print(r'{task} C:\users')")
+
+    doomed = start(2)
+    lab.await_joined(1)
+    doomed.kill()
+    lab.await_joined(0)
+    workers = [start(10), start(2)]
+    lab.await_joined(2)
+    with socket.create_connection(tuple(door(tracker).values())) as stray:
+        stray.sendall(b"GET / HTTP/1.1\r\n")
+        assert "XGBoostError" in start(3).ends(1).err
+    assert [worker["state"] for worker in lab.status()["workers"]] == ["unknown"] * 2
+    lab.touch()
+    assert sorted(tracker.ends().messages) == [(0, r"2 C:\users"), (1, r"10 C:\users")]
+    assert [one.wait() for one in workers] == [0, 0]
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+def test_an_abort_works(lab, restarted):
+    flags = "--xgboost-port", 0, "--state", "journal"
+    tracker = lab.serve(2, *flags)
+    workers = [unmodified(lab, door(tracker), task, "print('in'); import time; time.sleep(600)") for task in range(2)]
+    for one in workers:
+        one.expect("^in")
+    if restarted:
+        tracker.kill()
+        lab.serve(2, *flags)
+    lab.ask("stop").ends()
+    assert [one.wait() for one in workers] == [255, 255]
+
+
+def test_a_signalled_error_is_the_first_failure(lab):
+    rabit = RabitTracker(1, "127.0.0.1")
+    rabit.start()
+    unmodified(lab, rabit.worker_args(), 0, "xgboost.collective.signal_error(); import time; time.sleep(600)").ends(255)
+    with pytest.raises(ValueError, match="First failure: rank 0 .* XGBoost signalled an error"):
+        rabit.wait_for(60)
+
+
+def test_the_stand_ins_errors_are_value_errors():
+    with pytest.raises(ValueError, match="sortby"):
+        RabitTracker(1, "127.0.0.1", sortby="rack")
+    rabit = RabitTracker(1, "127.0.0.1", timeout=2)
+    rabit.start()
+    for call, words in (
+        (rabit.start, "already"),
+        (lambda: rabit.wait_for(1), "Timeout"),
+        (rabit.wait_for, "did not form"),
+    ):
+        with pytest.raises(ValueError, match=words):
+            call()
+    rabit.free()
+    rabit.free()
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("1 / 0", "ZeroDivisionError"), ("os.kill(os.getpid(), 9)", "silence")])
+def test_the_communicator_gives_real_blame(lab, fault, cause):
+    tracker = lab.serve(3)
+    code = f"""
+        import numpy, worker.xgboost
+        from xgboost import collective
+        with worker.xgboost.communicator() as group:
+            assert collective.get_rank() == group.rank
+            collective.allreduce(numpy.ones(1), collective.Op.SUM)
+            if group.rank == 1: {fault}
+            collective.allreduce(numpy.ones(1), collective.Op.SUM)
+        """
+    workers = lab.workers(3, code)
+    tracker.ends(1).expect(rf"First failure: rank 1 on \S+ {cause}")
+    assert all(one.wait() for one in workers)
+
+
+def test_the_port_admits_only_allowed_networks_and_seated_machines(lab, network):
+    one, two = network.host("one", "10.77.0.1"), network.host("two", "10.77.0.2")
+    tracker = lab.serve(2, "--xgboost-port", 0, host=None, prefix=one)
+    stranger = unmodified(lab, door(tracker, "10.77.0.1"), 0, prefix=two)
+    eventually(lambda: "--xgboost-allow" in tracker.err)
+    stranger.kill()
+    by_file = {"TRACKER_ADDRESS_FILE": lab.address_file}
+    assert len(set(models(*[lab.start(sys.executable, EXAMPLE, env=by_file, prefix=host) for host in (one, two)]))) == 1
+    tracker = lab.serve(2, "--xgboost-port", 0, "--xgboost-allow", "10.77.0.0/24", host=None, prefix=one)
+    near, far = (
+        unmodified(lab, door(tracker), 0, prefix=one),
+        unmodified(lab, door(tracker, "10.77.0.1"), 1, prefix=two),
+    )
+    assert len(set(models(near, far))) == 1
