@@ -5,8 +5,9 @@ import os
 
 from tracker_proto import limits
 
-# gRPC's core writes to stderr on forks and failed handshakes. We report such things ourselves.
-os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+# gRPC's core writes to stderr on forks and failed handshakes, which we report ourselves. "NONE" would go too far:
+# JAX reads this variable too, and would then crash without a word.
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 import grpc as grpc
 

@@ -35,6 +35,7 @@ def clean_surroundings(monkeypatch, tmp_path):
             "WORLD_SIZE",
             "LOCAL_RANK",
             "NO_COLOR",
+            "PYTHONUNBUFFERED",
             "OMP_NUM_THREADS",
         ):
             monkeypatch.delenv(name)

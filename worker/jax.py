@@ -6,6 +6,7 @@ group = worker.jax.initialize()
 import atexit
 import os
 import sys
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,8 @@ with needs("jax"):
     import jax
 
 __all__ = ["initialize"]
+
+_SETTLE_SECONDS = 1.0
 
 
 def initialize(
@@ -50,4 +53,5 @@ def _shut_down(group: Group, pid: int) -> None:
         jax.distributed.shutdown()
         return
     sys.stdout.flush()
+    time.sleep(_SETTLE_SECONDS)  # The peers abort when their coordinator goes, and must not be blamed for that.
     os._exit(group._confession.status or 1)

@@ -7,11 +7,25 @@ from pathlib import Path
 
 import pytest
 
-from support.lab import HOST, ROOT, eventually, free_port
+from support.lab import ROOT, eventually, free_port
 from support.network import need
 
 MPIRUN = ("mpirun", "--allow-run-as-root", "--oversubscribe", "-n", 3)
 EXAMPLE = (sys.executable, ROOT / "examples/hello.py")
+SLURM_CONF = """
+ClusterName=test
+SlurmctldHost=n1
+SlurmUser=root
+AuthInfo=socket={folder}/socket
+StateSaveLocation={folder}/state
+SlurmctldPidFile={folder}/ctld.pid
+SlurmdSpoolDir={folder}/%n
+SlurmdPidFile={folder}/%n.pid
+ProctrackType=proctrack/linuxproc
+MpiDefault=none
+NodeName=n[1-4]
+PartitionName=all Nodes=ALL Default=YES
+"""
 
 
 def test_mpi_ranks_become_our_ranks(lab):
@@ -25,16 +39,25 @@ def test_mpi_ranks_become_our_ranks(lab):
 def test_mpirun_starts_launchers_that_make_one_world(lab):
     need("mpirun")
     job = lab.start(
-        *MPIRUN, "tracker", "run", "-n", 2, "--port", free_port(), *EXAMPLE, env={"TRACKER_HOSTS": "localhost"}
+        *MPIRUN,
+        "tracker",
+        "run",
+        "-n",
+        2,
+        "--port",
+        free_port(),
+        *EXAMPLE,
+        env={"TRACKER_HOSTS": "localhost", "NO_COLOR": 1},
     )
     assert sorted(job.ends().messages) == [(rank, f"ack:{rank}") for rank in range(6)]
 
 
 @pytest.fixture
-def slurm(lab):
-    """Four nodes on this machine. Only the first one's name needs to resolve."""
+def slurm(lab, network):
+    """Four nodes, each a host of its own. Gives the options that start a command on the first."""
     need("munged", "slurmctld", "slurmd", root=True)
-    nodes = ["localhost", "n2", "n3", "n4"]
+    (lab.folder / "hosts").write_text("127.0.0.1 localhost\n" + "".join(f"10.77.0.{n} n{n}\n" for n in range(1, 5)))
+    nodes = [network.host(f"n{n}", f"10.77.0.{n}", hosts_file=lab.folder / "hosts") for n in range(1, 5)]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)  # Short, since it holds sockets.
         folder.chmod(0o755)
@@ -45,32 +68,24 @@ def slurm(lab):
         )
         daemons = [lab.start("munged", "--foreground", "--force", *files)]
         eventually((folder / "socket").exists)
-        lines = [
-            f"ClusterName=test\nSlurmctldHost={HOST.partition('.')[0]}(127.0.0.1)\nSlurmctldPort={free_port()}\nSlurmUser=root",
-            f"AuthInfo=socket={folder}/socket\nStateSaveLocation={folder}/state\nSlurmctldPidFile={folder}/ctld.pid",
-            f"SlurmdSpoolDir={folder}/%n\nSlurmdPidFile={folder}/%n.pid\nProctrackType=proctrack/linuxproc\nMpiDefault=none",
-            *(f"NodeName={node} NodeHostname={node} NodeAddr=127.0.0.1 Port={free_port()}" for node in nodes),
-            "PartitionName=all Nodes=ALL Default=YES",
-        ]
-        (folder / "slurm.conf").write_text("\n".join(lines) + "\n")
-        variables = {"SLURM_CONF": folder / "slurm.conf"}
-        daemons += [lab.start("slurmctld", "-D", env=variables)]
-        daemons += [lab.start("slurmd", "-D", "-N", node, env=variables) for node in nodes]
-        eventually(
-            lambda: lab.start("sinfo", "-ho", "%D %t", env=variables).ends().out == "4 idle\n", "four idle nodes"
-        )
-        yield variables
+        (folder / "slurm.conf").write_text(SLURM_CONF.format(folder=folder))
+        (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # Never used, but slurmd must load one.
+        on_first = {"env": {"SLURM_CONF": folder / "slurm.conf"}, "prefix": nodes[0]}
+        daemons += [lab.start("slurmctld", "-D", **on_first)]
+        daemons += [lab.start("slurmd", "-D", env=on_first["env"], prefix=node) for node in nodes]
+        eventually(lambda: lab.start("sinfo", "-ho", "%D %t", **on_first).ends().out == "4 idle\n", "four idle nodes")
+        yield on_first
         for daemon in reversed(daemons):
             daemon.kill()
 
 
 def test_the_slurm_recipe_makes_one_world_of_32(lab, slurm):
-    lab.start("sbatch", "--wait", ROOT / "deploy/slurm.sbatch", *EXAMPLE, env=slurm).ends(seconds=100)
+    lab.start("sbatch", "--wait", ROOT / "deploy/slurm.sbatch", *EXAMPLE, **slurm).ends(seconds=100)
     saved = lab.tracker("logs", "--file", "job-1.jsonl").ends()
     assert sorted(saved.messages) == [(rank, f"ack:{rank}") for rank in range(32)]
 
 
 def test_srun_needs_no_other_set_up_and_a_failure_is_named(lab, slurm):
     script = lab.script("with bootstrap() as group: assert group.rank != 5 and group.world_size == 8; group.barrier()")
-    job = lab.start("srun", "--nodes=4", "tracker", "run", "-n", 2, "--", sys.executable, script, env=slurm)
-    assert "First failure: rank 5 on" in job.ends(1).err
+    job = lab.start("srun", "--nodes=4", "tracker", "run", "-n", 2, "--", sys.executable, script, **slurm)
+    assert "First failure: rank 5 on n3" in job.ends(1).err

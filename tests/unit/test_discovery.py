@@ -102,12 +102,14 @@ def test_detect_off_ignores_schedulers(environment):
     assert discover() is None
 
 
-@pytest.mark.parametrize(("recorded", "task_id", "size"), [("srun", "1", 2), ("sbatch", None, None)])
-def test_variables_recorded_from_a_real_slurm(environment, recorded, task_id, size):
+@pytest.mark.parametrize(
+    ("recorded", "host", "task_id", "size"), [("srun", "n2", "1", 2), ("sbatch", "n1", None, None)]
+)
+def test_variables_recorded_from_a_real_slurm(environment, recorded, host, task_id, size):
     lines = (ROOT / "tests/fixtures" / f"slurm-22.05-{recorded}.env").read_text().splitlines()
     environment(**dict(line.split("=", 1) for line in lines))
     found = discover()
-    assert (found.addresses, found.task_id, found.world_size) == (["localhost:29600"], task_id, size)
+    assert (found.addresses, found.task_id, found.world_size) == ([f"{host}:29600"], task_id, size)
 
 
 def test_under_srun_the_first_launcher_hosts_one_world_for_all(environment):

@@ -27,7 +27,8 @@ def serve(**options: Any) -> int:
 
     from tracker.options import Config, Options
 
-    return asyncio.run(_serve(Config(Options(**flags.given(options)))))
+    # Not asyncio.run, which would wait for the connections of frozen workers to close.
+    return asyncio.new_event_loop().run_until_complete(_serve(Config(Options(**flags.given(options)))))
 
 
 async def _serve(config: "Config") -> int:

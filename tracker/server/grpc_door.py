@@ -22,6 +22,7 @@ Method = Callable[[Term, Call], Awaitable[None]]
 # grpcio-health-checking would narrow the protobuf versions that we accept, for a reply of two bytes.
 _HEALTH = "grpc.health.v1.Health"
 _SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = b"\x08\x01", b"\x08\x02", b"\x08\x03"
+_LAST_REPLIES_SECONDS = 0.25
 
 
 def build(config: Config, gate: Gate, members: MembersApi, operators: OperatorsApi) -> grpc.aio.Server:
@@ -51,6 +52,11 @@ def build(config: Config, gate: Gate, members: MembersApi, operators: OperatorsA
         for service, named in services.items()
     ]
     return grpc.aio.server(handlers=handlers, options=wire.server_options(config.rules.heartbeat_timeout))
+
+
+async def close(server: grpc.aio.Server) -> None:
+    """The port closes at once. gRPC would go on to wait for a frozen caller to acknowledge that."""
+    await asyncio.wait([asyncio.ensure_future(server.stop(_LAST_REPLIES_SECONDS))], timeout=2 * _LAST_REPLIES_SECONDS)
 
 
 def _guarded(gate: Gate, method: Method) -> Callable[[Any, Call], Awaitable[None]]:

@@ -121,7 +121,7 @@ class Service:
         same_port = saved.port and (saved.port in config.ports or 0 in config.ports)
         self._port = listen.bind_grpc(server, options, [saved.port] if same_port else config.ports)
         await server.start()
-        opened.push_async_callback(server.stop, _HURRIED_SECONDS)
+        opened.push_async_callback(grpc_door.close, server)
         self._advertised = listen.advertised(config, self._port)
         opened.push_async_callback(self._xgboost.close)
         if options.xgboost_port is not None:
@@ -168,6 +168,7 @@ class Service:
         published = None
         try:
             self._gate.term = term
+            self._xgboost.track_group()
             published = await self._publish(term, resumed=IDENTITY_KEY in records)
             if self._stop_reason:
                 self.stop(self._stop_reason)

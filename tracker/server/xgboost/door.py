@@ -67,9 +67,14 @@ class XgboostDoor:
         self._machines.add(member.origin)
         return pb.XgboostPass(port=self.port, task_id=ring.ticket(member.rank))
 
-    def notice(self, notice: Notice) -> None:
-        if isinstance(notice, Formed) and self.port:
+    def track_group(self) -> None:
+        """A failure must find the ring made, to abort its workers."""
+        if self.port:
             self._current_ring()
+
+    def notice(self, notice: Notice) -> None:
+        if isinstance(notice, Formed):
+            self.track_group()
         elif isinstance(notice, Blamed | Ended) and (ring := self._ring) and not ring.broken:
             ring.broken = True
             for task in self._starting:

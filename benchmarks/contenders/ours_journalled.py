@@ -1,0 +1,5 @@
+from benchmarks.contenders.ours import FLAGS, Member, serve
+
+__all__ = ["Member", "serve"]
+
+FLAGS.append("--state=journal")
