@@ -23,7 +23,7 @@ REFUSAL_KEY = "tracker-refusal"
 Options = list[tuple[str, int | str]]
 
 _NEVER_MS = 2**31 - 1
-_PINGS_PER_TIMEOUT = 6
+_PINGS_PER_TIMEOUT = 4
 
 
 def same_job(trackers: str, callers: str) -> bool:
@@ -47,6 +47,7 @@ def _shared_options(heartbeat_timeout: float) -> Options:
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
         ("grpc.enable_channelz", 0),
+        ("grpc.http2.bdp_probe", 0),  # Its pings slow small messages, and its large windows would buffer unread logs.
     ]
 
 

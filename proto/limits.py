@@ -31,13 +31,16 @@ LOG_LINE_CHARS = 64 * KIB
 LOG_FIELDS_CHARS = 256 * KIB
 LOG_FIELD_DEPTH = 32
 LOG_QUEUE_CHARS = 16 * MIB
-LOG_BATCH_CHARS = 512 * KIB
+LOG_BATCH_CHARS = 1 * MIB
 LOG_BATCH_LINES = 16 * KIB
 LOG_HELD_LINES = 100_000
 LOG_HISTORY_CHARS = 8 * MIB
 
 UNJOINED_STREAMS = 20_000
 UNJOINED_SECONDS = 20.0
+
+_KINDS = frozenset(pb.Enter.Kind.values())
+_WITH_ANY_KEYS = (pb.StoreCall.WAIT, pb.StoreCall.CHECK, pb.StoreCall.COUNT)
 
 
 def check_name(what: str, name: str) -> None:
@@ -75,11 +78,15 @@ def check_value(value: bytes) -> None:
 def check_enter(enter: pb.Enter) -> None:
     check_name("barrier name", enter.name)
     check_value(enter.value)
-    if enter.kind not in (pb.Enter.BARRIER, pb.Enter.ALLGATHER, pb.Enter.BROADCAST):
+    if enter.kind not in _KINDS:
         raise ValueError(f"unknown kind of collective: {enter.kind}")
 
 
 def check_store_call(call: pb.StoreCall) -> None:
+    if len(call.keys) != 1 and call.op not in _WITH_ANY_KEYS:
+        raise ValueError(f"this store call takes one key, not {len(call.keys)}")
+    if call.ByteSize() <= STORE_KEY_BYTES:
+        return
     check_value(call.value)
     check_value(call.expected)
     sizes = [len(key.encode()) for key in call.keys]
@@ -87,5 +94,3 @@ def check_store_call(call: pb.StoreCall) -> None:
         raise ValueError(f"a store key of {max(sizes):,} bytes is over the limit of {STORE_KEY_BYTES:,}; shorten it")
     if sum(sizes) + 4 * len(sizes) > VALUE_BYTES:
         raise ValueError(f"the keys of one call are over the limit of {VALUE_BYTES // MIB} MiB; split the call")
-    if len(sizes) != 1 and call.op not in (pb.StoreCall.WAIT, pb.StoreCall.CHECK, pb.StoreCall.COUNT):
-        raise ValueError(f"this store call takes one key, not {len(sizes)}")

@@ -1,5 +1,7 @@
 """One gRPC channel to one tracker, and what its errors mean."""
 
+import contextlib
+import importlib
 import math
 import os
 import socket
@@ -17,9 +19,14 @@ from tracker_proto.reports import rejected
 from tracker_proto.text import inert
 from tracker_proto.tokens import read_user_token
 from worker import _tls
+from worker._stream import Metadata, Stream, open_stream
 
 _Reply = TypeVar("_Reply", bound=Message)
 _TCP_SECONDS = 1.5
+
+# gRPC would import this on the first call, so in each forked worker, where it takes a third of the join.
+with contextlib.suppress(ImportError):
+    importlib.import_module("grpc._channel")
 
 
 class Setback(Exception):
@@ -46,7 +53,7 @@ class Pass:
     job: str
     instance: str
 
-    def metadata(self) -> tuple[tuple[str, str | bytes], ...]:
+    def metadata(self) -> Metadata:
         token = self.token or read_user_token()
         pairs: dict[str, str | bytes] = {
             wire.INSTANCE_KEY: self.instance,
@@ -73,9 +80,10 @@ class Connection:
         self.address = address
         self.endpoint = endpoint
         self.own_host = self._knock()
+        self._stream: Stream | None = None
         self._metadata = pass_.metadata()
         options = wire.client_options(heartbeat_timeout)
-        target = f"dns:///{endpoint}".replace("%", "%25")
+        target = f"{'ipv6' if ':' in endpoint.host else 'ipv4'}:{endpoint}".replace("%", "%25")  # No resolver starts.
         if credentials := _tls.credentials():
             self._channel = grpc.secure_channel(
                 target, credentials, [*options, ("grpc.default_authority", str(address))]
@@ -93,12 +101,13 @@ class Connection:
         invoke: Any = self._channel.unary_stream(f"/{wire.SERVICE}/{method}")
         return map(page.FromString, invoke(request.SerializeToString(), timeout=timeout, metadata=self._metadata))
 
-    def session(self, messages: Iterator[bytes]) -> Iterator[bytes]:
-        invoke: Any = self._channel.stream_stream(f"/{wire.SERVICE}/Session")
-        replies: Iterator[bytes] = invoke(messages, metadata=self._metadata)
-        return replies
+    def session(self, first: bytes) -> Stream:
+        self._stream = open_stream(self._channel, f"/{wire.SERVICE}/Session", self._metadata, first)
+        return self._stream
 
     def close(self) -> None:
+        if self._stream:
+            self._stream.close()
         self._channel.close()
 
     def explain(self, error: Any, check_tls: bool) -> Setback:

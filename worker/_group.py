@@ -91,11 +91,15 @@ class Group:
 
     def barrier(self, name: str | None = None, timeout: float | None = None) -> None:
         """Waits for every rank. A WaitTimeout names the absent, and leaves the barrier open to another try."""
-        self._enter(pb.Enter(kind=pb.Enter.BARRIER, name=name or ""), timeout)
+        message = pb.Up()
+        if name:
+            limits.check_name("barrier name", name)
+            message.enter.name = name
+        self._enter(message, timeout)
 
     def allgather(self, value: Any, timeout: float | None = None) -> list[Any]:
         """Every rank's value, in rank order. Values are bytes or JSON types."""
-        values = self._enter(pb.Enter(kind=pb.Enter.ALLGATHER, value=_values.pack(value)), timeout)
+        values = self._enter(pb.Up(enter=pb.Enter(kind=pb.Enter.ALLGATHER, value=_values.pack(value))), timeout)
         return [_values.unpack(data) for data in values]
 
     def broadcast(self, value: Any = None, root: int = 0, timeout: float | None = None) -> Any:
@@ -103,19 +107,20 @@ class Group:
         if not 0 <= root < self.world_size:
             raise ValueError(f"root must be a rank from 0 to {self.world_size - 1}, not {root}")
         data = _values.pack(value) if root == self.rank else b""
-        return _values.unpack(self._enter(pb.Enter(kind=pb.Enter.BROADCAST, root=root, value=data), timeout)[0])
+        (data,) = self._enter(pb.Up(enter=pb.Enter(kind=pb.Enter.BROADCAST, root=root, value=data)), timeout)
+        return _values.unpack(data)
 
     def close(self) -> None:
         """Flushes logs and leaves cleanly."""
         self._leave(None)
 
-    def _enter(self, enter: pb.Enter, timeout: float | None) -> Sequence[bytes]:
+    def _enter(self, message: pb.Up, timeout: float | None) -> Sequence[bytes]:
         self.check()
-        limits.check_enter(enter)
-        what = f"{pb.Enter.Kind.Name(enter.kind).lower()} {enter.name}".strip()
+        if timeout is not None:
+            message.enter.timeout = on_wire(timeout)
         with self._collective:
-            enter.round, enter.timeout = self._round, on_wire(timeout)
-            result = self._link.ask(("round", enter.round), pb.Up(enter=enter), what).round
+            message.enter.round = self._round
+            result = self._link.ask(("round", self._round), message).round
             self._round += result.over
         if result.HasField("problem"):
             raise error_of_problem(result.problem)

@@ -10,7 +10,7 @@ from tracker_proto.addresses import as_ip, parse_address
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._dial import Dialer, Target
 from worker._link import Link, Patience
-from worker._settings import is_set, limit, settings, waits_for_scheduler
+from worker._settings import default_connect_timeout, is_set, limit, settings
 
 
 def prepare(
@@ -33,7 +33,7 @@ def prepare(
     target.patient = connect_timeout is not None or is_set("connect_timeout")
     timeout = settings.timeout if timeout is None else timeout
     if connect_timeout is None:
-        connect_timeout = timeout if not target.patient and waits_for_scheduler() else settings.connect_timeout
+        connect_timeout = settings.connect_timeout if target.patient else default_connect_timeout(timeout)
     return Link(join, Dialer(target), Patience(limit(timeout), limit(connect_timeout)))
 
 

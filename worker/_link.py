@@ -1,12 +1,10 @@
 """A member's standing stream. It outlives any one connection, and resends whatever is unanswered."""
 
-import itertools
 import math
-import queue
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import tenacity
 
@@ -17,11 +15,13 @@ from tracker_proto.reports import describe_progress, error_of
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._connection import Connection, Setback
 from worker._dial import Dialer
+from worker._question import Question
 from worker._report import if_slow, say, trace
 from worker._settings import finite, limit, settings
 
 _PAUSE = tenacity.wait_random_exponential(multiplier=0.01, max=0.1)
 _GRACE = 1.0
+_FIRST_REPORT = 2.0
 
 
 @dataclass(frozen=True)
@@ -30,21 +30,6 @@ class Patience:
 
     form: float
     connect: float
-
-
-@dataclass(slots=True)
-class _Question:
-    message: pb.Up
-    answers: "queue.SimpleQueue[pb.Down | None]" = field(default_factory=queue.SimpleQueue)
-    asked_at: float = field(default_factory=time.monotonic)
-
-    def again(self) -> bytes:
-        """With the timeout that is left."""
-        message = pb.Up.FromString(self.message.SerializeToString())
-        for request in (message.enter, message.call):
-            if request.timeout:
-                request.timeout = max(request.timeout - (time.monotonic() - self.asked_at), 0.01)
-        return message.SerializeToString()
 
 
 class Link:
@@ -65,8 +50,9 @@ class Link:
         self._patience = patience
         self._advertised = bool(join.host)
         self._lock = threading.RLock()
-        self._outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._questions: dict[Hashable, _Question] = {}
+        self._send: Callable[[bytes], None] = lambda data: None
+        self._traces_rpc = "rpc" in settings.debug
+        self._questions: dict[Hashable, Question] = {}
         self._statements: list[bytes] = []
         self._settled = threading.Event()
         self._started = time.monotonic()
@@ -90,30 +76,25 @@ class Link:
         if_slow("joining the group", time.monotonic() - self._started)
         return self.assignment
 
-    def ask(self, key: Hashable, message: pb.Up, what: str) -> pb.Down:
-        question = _Question(message)
-        with self._lock:
-            self.check()
-            self._questions[key] = question
-            self._outgoing.put(message.SerializeToString())
+    def ask(self, key: Hashable, message: pb.Up) -> pb.Down:
+        question = Question(message)
         try:
-            for minutes in (2**n for n in itertools.count()):
-                try:
-                    answer = question.answers.get(timeout=question.asked_at + 60 * minutes - time.monotonic())
-                    break
-                except queue.Empty:
-                    self.say(f"still waiting in {what} after {minutes} min; see `tracker status` and `tracker stacks`")
+            with self._lock:
+                self.check()
+                self._questions[key] = question
+                self._send(question.data)
+            answer = question.wait(self.say)
         finally:
             self._questions.pop(key, None)
         if answer is None:
             self.check()
-            raise TrackerLost(f"The link to the tracker ended during {what}")
+            raise TrackerLost(f"The link to the tracker ended during {question}")
         return answer
 
     def tell(self, message: pb.Up) -> None:
         with self._lock:
             self._statements.append(data := message.SerializeToString())
-            self._outgoing.put(data)
+            self._send(data)
 
     def check(self) -> None:
         if error := self.error:
@@ -128,7 +109,6 @@ class Link:
 
     def close(self) -> None:
         self.closed.set()
-        self._outgoing.put(None)
         self._release_waiters()
         if self.connection:
             self.connection.close()
@@ -136,13 +116,15 @@ class Link:
     # The caller's thread keeps the connect deadline, because an attempt can block in a resolver or a handshake.
 
     def _wait_for_seat(self) -> None:
-        next_report = 2.0
-        while not self._settled.wait(0.1):
+        next_report, nap = _FIRST_REPORT, min(_FIRST_REPORT, self._connect_deadline(self._started) - time.monotonic())
+        while not self._settled.wait(nap):
+            nap = _GRACE
             if (since := self._away_since) is None:
                 continue
-            away = time.monotonic() - since
-            if time.monotonic() >= self._connect_deadline(since):
+            away, left = time.monotonic() - since, self._connect_deadline(since) - time.monotonic()
+            if left <= 0:
                 raise self._unreachable(away)
+            nap = min(nap, left)
             if away >= next_report:
                 self.say(f"waiting for the tracker ({away:.0f} s): {self._setback.error if self._setback else '…'}")
                 next_report = min(3 * next_report, next_report + 60)
@@ -184,23 +166,35 @@ class Link:
             self._settled.set()
 
     def _connect(self) -> Iterator[bytes]:
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(Setback), wait=_PAUSE, stop=self._give_up, reraise=True
-        )
-        if not self.assignment:
-            return retrying(self._attempt)
+        if self.assignment:
+            return self._reconnect()
+        try:
+            return self._attempt()
+        except Setback as setback:  # Most joins succeed at once, and are spared the setting up of retries.
+            if self._is_final(setback):
+                raise
+            return self._keep_trying()
+
+    def _reconnect(self) -> Iterator[bytes]:
         seconds = self._time_to_return()
         alarm = threading.Timer(min(seconds, 1e8), self._lose, [f"it did not come back within {seconds:g} s"])
         alarm.name, alarm.daemon = "tracker-alarm", True
         alarm.start()
         try:
-            return retrying(self._attempt)
+            return self._keep_trying()
         finally:
             alarm.cancel()
+
+    def _keep_trying(self) -> Iterator[bytes]:
+        on_setback = tenacity.retry_if_exception_type(Setback)
+        return tenacity.Retrying(retry=on_setback, wait=_PAUSE, stop=self._give_up, reraise=True)(self._attempt)
 
     def _give_up(self, state: tenacity.RetryCallState) -> bool:
         setback = state.outcome.exception() if state.outcome else None
         assert isinstance(setback, Setback)
+        return self._is_final(setback)
+
+    def _is_final(self, setback: Setback) -> bool:
         if not self._setback or str(self._setback.error) != str(setback.error):
             self._setback_since = time.monotonic()
         self._setback = setback
@@ -216,20 +210,17 @@ class Link:
 
     def _attempt(self) -> Iterator[bytes]:
         connection = self.dialer.dial()
-        outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        outgoing.put(self._next_join(connection))
+        stream = connection.session(self._next_join(connection))
         with self._lock:
-            self._outgoing.put(None)
-            self._outgoing, earlier, self.connection = outgoing, self.connection, connection
+            self._send, earlier, self.connection = stream.send, self.connection, connection
             for data in [question.again() for question in list(self._questions.values())] + self._statements:
-                outgoing.put(data)
+                stream.send(data)
         if earlier:
             earlier.close()
         if self.closed.is_set():
             raise TrackerLost("The link was closed")
-        replies = connection.session(iter(outgoing.get, None))
         try:
-            welcome = pb.Down.FromString(next(replies, b"")).welcome
+            welcome = pb.Down.FromString(next(stream.replies, b"")).welcome
         except grpc.RpcError as error:
             raise self.dialer.explain(connection, error) from None
         if not self.welcome:
@@ -238,7 +229,7 @@ class Link:
             if self.error:
                 self.say("the tracker is back")
             self.welcome, self.error, self._setback, self._away_since = welcome, None, None, None
-        return replies
+        return stream.replies
 
     def _next_join(self, connection: Connection) -> bytes:
         join = self.join
@@ -267,20 +258,21 @@ class Link:
         if kind == "round" or kind == "reply":
             key = (kind, down.round.round if kind == "round" else down.reply.id)
             if question := self._questions.get(key):
-                question.answers.put(down)
+                question.answer(down)
         elif kind == "assignment":
             self._seat(down.assignment)
         elif kind == "progress":
             self.say(f"waiting for the group ({down.progress.waited:.0f} s): {describe_progress(down.progress)}")
         elif kind == "stack_request":
             stack = pb.Stack(request=down.stack_request, text=self.stacks())
-            self._outgoing.put(pb.Up(stack=stack).SerializeToString())
+            self._send(pb.Up(stack=stack).SerializeToString())
         elif kind == "goodbye":
             self.closed.set()
         elif kind == "finished" or error_of(down):
             self.outcome, self.error = down, error_of(down)
             self._announce()
-        trace("rpc", kind or "unknown", "received")
+        if self._traces_rpc:
+            trace("rpc", kind or "unknown", "received")
 
     def _seat(self, assignment: pb.Assignment) -> None:
         if self.assignment is None and self.welcome:
@@ -309,4 +301,4 @@ class Link:
     def _release_waiters(self) -> None:
         with self._lock:
             for question in list(self._questions.values()):
-                question.answers.put(None)
+                question.answer(None)

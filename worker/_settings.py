@@ -82,11 +82,11 @@ class Setting(Generic[_T]):
         self.forced = None
 
 
-def waits_for_scheduler() -> bool:
+def default_connect_timeout(timeout: float) -> float:
     """Schedulers start the tracker's machine at a time of their own choosing."""
     from worker import discovery  # Which reads these settings.
 
-    return settings.detect and bool(_read("KUBERNETES_SERVICE_HOST") or discovery.is_launched())
+    return timeout if settings.detect and (_read("KUBERNETES_SERVICE_HOST") or discovery.is_launched()) else 15.0
 
 
 def _slurm_job() -> str | None:
@@ -113,7 +113,7 @@ class Settings:
     connect_timeout = Setting[float](
         _SecondsVar("TRACKER_CONNECT_TIMEOUT", 15.0),
         "Seconds to reach the tracker",
-        derive=lambda: settings.timeout if waits_for_scheduler() else 15.0,
+        derive=lambda: default_connect_timeout(settings.timeout),
         default_text="15; under a launcher or in Kubernetes, TRACKER_TIMEOUT",
     )
     heartbeat_timeout = Setting[float](
@@ -185,7 +185,7 @@ def limit(seconds: float | None) -> float:
 
 def on_wire(seconds: float | None) -> float:
     """A timeout as our messages hold it, where 0 means none."""
-    return finite(limit(seconds)) or 0
+    return 0 if seconds is None else finite(limit(seconds)) or 0
 
 
 def finite(seconds: float) -> float | None:

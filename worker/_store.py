@@ -11,6 +11,7 @@ from worker._link import Link
 from worker._settings import on_wire
 
 _Call = pb.StoreCall
+_WAITING = (_Call.GET, _Call.WAIT)
 
 
 class Store:
@@ -60,11 +61,11 @@ class Store:
         limits.check_store_call(call)
         with self._lock:
             call.id = id_ = next(self._ids)
-            if call.op not in (_Call.GET, _Call.WAIT):  # A long wait must not make the tracker keep later answers.
+            if call.op not in _WAITING:  # A long wait must not make the tracker keep later answers.
                 self._open_changes[id_] = None
             call.oldest_open = next(iter(self._open_changes), id_)
         try:
-            reply = self._link.ask(("reply", id_), pb.Up(call=call), f"a store call for {call.keys[:3]}").reply
+            reply = self._link.ask(("reply", id_), pb.Up(call=call)).reply
         finally:
             with self._lock:
                 self._open_changes.pop(id_, None)

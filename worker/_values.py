@@ -16,11 +16,14 @@ _warned: set[str] = set()
 
 def pack(value: Any) -> bytes:
     if isinstance(value, bytes | bytearray | memoryview):
-        return _BYTES + bytes(value)
-    try:
-        return _JSON + json.dumps(value, separators=(",", ":"), default=_scalar).encode()
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"A collective takes bytes or JSON types: {error}") from None
+        data = _BYTES + bytes(value)
+    else:
+        try:
+            data = _JSON + json.dumps(value, separators=(",", ":"), default=_scalar).encode()
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"A collective takes bytes or JSON types: {error}") from None
+    limits.check_value(data)
+    return data
 
 
 def unpack(data: bytes) -> Any:

@@ -19,7 +19,7 @@ class Member:
     log = staticmethod(log_tracker)
 
     def __init__(self, index: int, size: int, port: int) -> None:
-        self._group = bootstrap(f"127.0.0.1:{port}", connect_timeout=120)
+        self._group = bootstrap(f"127.0.0.1:{port}")
         self.rank, self.roster = self._group.rank, self._group.peers
         self.barrier = self._group.barrier
 
