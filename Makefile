@@ -37,10 +37,11 @@ simulate: .venv/dev
 	PYTHONPATH=tests $(BIN)/python -m support.simulation --schedules 100000
 
 bench: .venv/frameworks
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks --plot docs/formation.png
 
 bench-quick: .venv/frameworks
-	$(BIN)/python -m benchmarks --quick
+	mkdir -p build
+	$(BIN)/python -m benchmarks --quick --plot build/formation.png
 
 .venv/product: pyproject.toml
 	$(PYTHON) -m venv .venv

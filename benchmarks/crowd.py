@@ -3,6 +3,7 @@
 python -m benchmarks.crowd CONTENDER SIZE WORK [AMOUNT]
 """
 
+import gc
 import importlib
 import json
 import os
@@ -46,6 +47,7 @@ class Crowd:
         self.output, self._output_to = os.pipe()
 
     def start(self, work: Callable[[Any], object]) -> None:
+        gc.freeze()  # Otherwise a child's first collection would copy its parent's whole heap.
         self._fork(self._serve)
         for index in range(self.size):
             self._fork(lambda index=index: self._take_part(index, work))

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Awaitable, Iterable
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -101,7 +102,7 @@ async def run(
         figures, "roster", [first.pages("Roster", pb.Caller(incarnation=first.join.incarnation), pb.RosterPage)]
     )
     assert sum(block.seats for page in roster for block in page.blocks) == size
-    figures["memory"] = tracker.memory_info().rss
+    figures["memory"] = 1024 * int(Path(f"/proc/{tracker.pid}/status").read_text().partition("VmHWM:")[2].split()[0])
 
     speakers = members if seats == 1 else []
     if children:  # Each over its launcher's connection, for want of descriptors.
