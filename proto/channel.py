@@ -23,7 +23,9 @@ REFUSAL_KEY = "tracker-refusal"
 Options = list[tuple[str, int | str]]
 
 _NEVER_MS = 2**31 - 1
-_PINGS_PER_TIMEOUT = 4
+# The share of the heartbeat timeout that passes before a ping. Any traffic puts a ping off, so with the shorter pause
+# on the caller's side, only callers ping.
+_CALLERS_PAUSE, _TRACKERS_PAUSE = 0.3, 0.4
 
 
 def same_job(trackers: str, callers: str) -> bool:
@@ -35,10 +37,10 @@ def _milliseconds(seconds: float) -> int:
     return _NEVER_MS if math.isinf(seconds) else max(10, min(_NEVER_MS, round(seconds * 1000)))
 
 
-def _shared_options(heartbeat_timeout: float) -> Options:
+def _shared_options(heartbeat_timeout: float, share: float) -> Options:
     # The pause before a ping and the wait for its answer add up to the heartbeat timeout.
-    pause = _milliseconds(heartbeat_timeout / _PINGS_PER_TIMEOUT)
-    wait = _milliseconds(heartbeat_timeout * (1 - 1 / _PINGS_PER_TIMEOUT))
+    pause = _milliseconds(heartbeat_timeout * share)
+    wait = _milliseconds(heartbeat_timeout * (1 - share))
     return [
         ("grpc.keepalive_time_ms", pause),
         ("grpc.keepalive_timeout_ms", wait),
@@ -53,7 +55,7 @@ def _shared_options(heartbeat_timeout: float) -> Options:
 
 def client_options(heartbeat_timeout: float) -> Options:
     return [
-        *_shared_options(heartbeat_timeout),
+        *_shared_options(heartbeat_timeout, _CALLERS_PAUSE),
         ("grpc.enable_http_proxy", 0),  # Otherwise http_proxy diverts even loopback.
         ("grpc.use_local_subchannel_pool", 1),  # Each worker gets its own connection, and no inherited backoff.
         ("grpc.enable_retries", 0),
@@ -63,7 +65,7 @@ def client_options(heartbeat_timeout: float) -> Options:
 
 def server_options(heartbeat_timeout: float) -> Options:
     return [
-        *_shared_options(heartbeat_timeout),
+        *_shared_options(heartbeat_timeout, _TRACKERS_PAUSE),
         ("grpc.so_reuseport", 0),  # Otherwise two trackers share a port in silence.
         ("grpc.http2.min_ping_interval_without_data_ms", 1),
         ("grpc.http2.max_ping_strikes", 0),

@@ -4,6 +4,7 @@ import pytest
 import worker
 from support.lab import PATIENCE, form, in_threads, together
 from tracker_proto import limits
+from worker import _stream
 
 
 @pytest.fixture
@@ -78,3 +79,14 @@ def test_large_values_pass_and_oversized_ones_are_refused(groups):
     gathering = in_threads(3, lambda rank: groups[rank].allgather(large))
     assert all("total over 16 MiB" in str(one.exception(PATIENCE)) for one in gathering)
     assert together(groups, lambda group: group.barrier()) == [None] * 3
+
+
+def test_grpcios_public_api_stands_in_where_its_lower_layer_does_not_fit(embed, monkeypatch):
+    assert isinstance(form(embed(1), 1)[0]._link.connection._stream, _stream._Direct)
+    monkeypatch.setattr(_stream._Direct, "__init__", lambda self: None)
+    tracker = embed(2)
+    groups = form(tracker, 2)
+    assert isinstance(groups[0]._link.connection._stream, _stream._Public)
+    assert together(groups, lambda group: group.allgather(group.rank)) == [[0, 1]] * 2
+    together(groups, worker.Group.close)
+    tracker.done.result(PATIENCE)

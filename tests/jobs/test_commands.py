@@ -52,9 +52,15 @@ def test_status_follows_a_job_to_its_end(lab):
     first = lab.worker(IDLE, task=0)
     lab.await_joined(1)
     assert lab.status() == {
-        **{"job": "j", "phase": "forming", "generation": 0, "world_size": 2, "joined": 1, "missing": ["1"]},
+        "job": "j",
+        "phase": "forming",
+        "generation": 0,
+        "world_size": 2,
+        "joined": 1,
+        "missing": ["1"],
         "workers": [{"rank": None, "task_id": "0", "host": HOST, "pid": first.pid, "state": "joined"}],
-        **{"failure": None, "waiting": None},
+        "failure": None,
+        "waiting": None,
     }
     assert lab.ask("status").ends().out.startswith("Job j forming: 1 of 2 joined; missing task 1\n")
     screen, terminal = pty.openpty()
@@ -116,7 +122,10 @@ def test_the_descriptor_limit_is_raised_or_the_way_is_told(lab):
 
 
 def test_import_worker_loads_no_other_third_party_package(lab):
-    code = "print(*{n.partition('.')[0] for n, m in sys.modules.items() if '-packages' in (getattr(m, '__file__', '') or '')})"
+    code = """
+        files = {name: getattr(module, "__file__", None) or "" for name, module in sys.modules.items()}
+        print(*{name.partition(".")[0] for name, file in files.items() if "-packages" in file})
+        """
     loaded = {name for name in lab.python(code).ends().out.split() if not name.startswith("_")}
     # grpcio itself loads its companions, where they are installed.
     assert loaded - {"worker", "tracker_proto", "typing_extensions", "grpc_health", "grpc_reflection"} == {

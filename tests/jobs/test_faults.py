@@ -180,7 +180,10 @@ def test_ctrl_c_ends_any_wait(lab, size):
     if size:
         lab.serve(size)
         lab.worker(IDLE)
-    code = "signal.signal(2, signal.default_int_handler)\ngroup = bootstrap(); print('waiting', flush=True); group.barrier()"
+    code = """
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        group = bootstrap(); print("waiting", flush=True); group.barrier()
+        """
     waiter = lab.worker(code)
     waiter.expect("waiting")
     waiter.signal(signal.SIGINT)

@@ -35,9 +35,14 @@ def test_status_and_metrics_tell_the_jobs_story(lab):
     families = text_string_to_metric_families(fetch(f"{url}metrics", lab.published.token)[1])
     values = {" ".join([one.name, *one.labels.values()]): one.value for family in families for one in family.samples}
     expected = {
-        **{"tracker_workers failed": 1, "tracker_workers finished": 1, "tracker_workers running": 0},
-        **{"tracker_failures_total": 1, "tracker_refusals_total finished": 1, "tracker_generation": 0},
-        **{"tracker_log_lines_total": 2, "tracker_barrier_wait_seconds_count": 1},
+        "tracker_workers failed": 1,
+        "tracker_workers finished": 1,
+        "tracker_workers running": 0,
+        "tracker_failures_total": 1,
+        "tracker_refusals_total finished": 1,
+        "tracker_generation": 0,
+        "tracker_log_lines_total": 2,
+        "tracker_barrier_wait_seconds_count": 1,
     }
     assert {name: values[name] for name in expected} == expected
     assert values["tracker_formation_seconds"] > 0

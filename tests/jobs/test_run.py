@@ -31,8 +31,9 @@ def test_a_process_that_never_bootstraps_has_torchruns_variables(lab):
         2, "import json; print(json.dumps(dict(os.environ)))", env={"TORCHELASTIC_USE_AGENT_STORE": True}
     ).ends()
     first, second = (json.loads(text) for _, text in sorted(job.messages))
-    names = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK GROUP_WORLD_SIZE MASTER_ADDR TORCHELASTIC_USE_AGENT_STORE"
-    assert [second[name] for name in names.split()] == ["1", "2", "1", "2", "0", "1", "127.0.0.1", "False"]
+    names = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK GROUP_WORLD_SIZE MASTER_ADDR"
+    assert [second[name] for name in names.split()] == ["1", "2", "1", "2", "0", "1", "127.0.0.1"]
+    assert second["TORCHELASTIC_USE_AGENT_STORE"] == "False"
     assert first["MASTER_PORT"] == second["MASTER_PORT"] != "0"
     assert first["TRACKER_TOKEN"] not in job.err
 
@@ -44,7 +45,7 @@ def test_all_output_is_relayed_in_order(lab):
 
 def test_launchers_and_bare_workers_share_a_tracker(lab):
     tracker = lab.serve(5)
-    code = "with bootstrap() as g: assert os.environ['RANK'] == str(g.rank); g.barrier(); log_tracker(g.peers[g.rank].task_id)"
+    code = "with bootstrap() as g: g.barrier(); log_tracker(g.peers[int(os.environ['RANK'])].task_id)"
     launchers = [lab.run(2, code, "--address-file", lab.address_file, env={"TRACKER_TASK_ID": id_}) for id_ in "ac"]
     lab.worker("with bootstrap() as g: g.barrier(); log_tracker('b')", task="b")
     assert sorted(tracker.ends().messages) == list(enumerate(["a/0", "a/1", "b", "c/0", "c/1"]))
@@ -119,7 +120,12 @@ def test_an_interrupted_launcher_is_named_and_the_others_end(lab):
 
 
 def test_launchers_respawn_until_no_restart_is_left(lab):
-    code = "n = int(os.environ['TORCHELASTIC_RESTART_COUNT'])\nwith bootstrap() as g: print(n); g.barrier(); sys.exit(5 * (n < 2 and g.rank))"
+    code = """
+        with bootstrap() as group:
+            print(os.environ["TORCHELASTIC_RESTART_COUNT"])
+            group.barrier()
+            if group.rank == 1 and group.generation < 2: sys.exit(5)
+        """
     assert [text for rank, text in lab.run(2, code, "--max-restarts", 2).ends().messages if rank == 1] == [
         "0",
         "1",

@@ -15,9 +15,13 @@ class Etcd:
         for n, (port, peer) in enumerate(zip(self.ports, peers, strict=True)):
             url = f"{'https' if tls else 'http'}://127.0.0.1:{port}"
             flags = {
-                **{"name": f"m{n}", "data-dir": f"etcd{n}", "initial-cluster": cluster},
-                **{"listen-client-urls": url, "advertise-client-urls": url},
-                **{"listen-peer-urls": peer, "initial-advertise-peer-urls": peer},
+                "name": f"m{n}",
+                "data-dir": f"etcd{n}",
+                "initial-cluster": cluster,
+                "listen-client-urls": url,
+                "advertise-client-urls": url,
+                "listen-peer-urls": peer,
+                "initial-advertise-peer-urls": peer,
                 **(tls or {}),
             }
             self.members.append(lab.start("etcd", *(f"--{flag}={value}" for flag, value in flags.items()), **options))

@@ -14,7 +14,7 @@ with bootstrap() as group:
     if group.rank == 0: until("release")
     group.barrier("last")
     assert group.store.get("steps") == b"%d" % (steps * group.world_size)
-    assert [group.store.get(f"rank of {task}") for task in range(group.world_size)] == [b"%d" % n for n in range(group.world_size)]
+    assert all(group.store.get(f"rank of {task}") == b"%d" % task for task in range(group.world_size))
     print("steps", steps)
 """
 

@@ -46,7 +46,9 @@ class World:
 
     def run(self):
         rng, seats = self.random, self.rules.world_size
-        for task in itertools.takewhile(lambda _: seats > 0, itertools.count()):
+        tasks = itertools.count()
+        while seats:
+            task = next(tasks)
             count = rng.randint(1, min(seats, 3)) if rng.random() < 0.3 else 0
             task_id, seats = rng.choice([str(task), str(task), ""]), seats - (count or 1)
             self.after(rng.random(), (Launcher(self, task_id, count) if count else Worker(self, task_id)).connect)

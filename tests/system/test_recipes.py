@@ -87,7 +87,8 @@ def test_kubernetes(lab, cluster, recipe):
     ready, live = container["readinessProbe"]["grpc"], container["livenessProbe"]["httpGet"]
     probe = f"""
         import grpc, http.client
-        assert grpc.insecure_channel("127.0.0.1:{ready["port"]}").unary_unary("/grpc.health.v1.Health/Check")(b"") == b"\\x08\\x01"
+        channel = grpc.insecure_channel("127.0.0.1:{ready["port"]}")
+        assert channel.unary_unary("/grpc.health.v1.Health/Check")(b"") == b"\\x08\\x01"
         (web := http.client.HTTPConnection("127.0.0.1", {live["port"]})).request("GET", "{live["path"]}")
         assert web.getresponse().status == 200
         """

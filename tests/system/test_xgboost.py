@@ -13,7 +13,8 @@ TRAIN = "from train_xgboost import train; train()"
 
 
 def unmodified(lab, arguments, task, body=TRAIN, **options):
-    code = f"import xgboost\nwith xgboost.collective.CommunicatorContext(**{arguments}, dmlc_task_id='{task}'):\n    {body}"
+    context = f"xgboost.collective.CommunicatorContext(**{arguments}, dmlc_task_id='{task}')"
+    code = f"import xgboost\nwith {context}:\n    {body}"
     return lab.start(sys.executable, "-uc", code, env={"PYTHONPATH": EXAMPLE.parent}, **options)
 
 
@@ -84,7 +85,7 @@ def test_a_signalled_error_is_the_first_failure(lab):
     rabit = RabitTracker(1, "127.0.0.1")
     rabit.start()
     unmodified(lab, rabit.worker_args(), 0, "xgboost.collective.signal_error(); import time; time.sleep(600)").ends(255)
-    with pytest.raises(ValueError, match="First failure: rank 0 .* XGBoost signalled an error"):
+    with pytest.raises(ValueError, match=r"First failure: rank 0 .* XGBoost signalled an error"):
         rabit.wait_for(60)
 
 

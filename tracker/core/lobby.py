@@ -16,6 +16,7 @@ from tracker_proto.v1 import tracker_pb2 as pb
 _FIRST_REPORT = 2.0
 _LONGEST_REPORT_GAP = 60.0
 _DOUBT_RECHECK = 0.5
+_CROWD, _LULL = 500, 0.25
 
 
 class Lobby:
@@ -37,7 +38,7 @@ class Lobby:
         self.spares = Roll()
         self.forming = False
         self.may_restart = False
-        self.opened_at = context.now
+        self.opened_at = self._last_seated_at = context.now
         self._earlier: Mapping[str, int] = {}
         self._claimants: dict[str, Member] = {}  # By task id, or by incarnation for those without.
         self._waiting: dict[str, tuple[Member, Timer]] = {}
@@ -143,6 +144,7 @@ class Lobby:
 
     def _seat(self, member: Member) -> None:
         self.roll.add(member)
+        self._last_seated_at = self._context.now
         self._first_timeout = None
         if self._rules.timeout_per_join:
             self._arm("deadline", self._rules.timeout, self._time_out)
@@ -214,9 +216,11 @@ class Lobby:
     def _report(self, gap: float) -> None:
         progress = self.progress()
         self._context.emit(Forming(progress))
-        brief = pb.Down(progress=progress)
-        del brief.progress.missing[8:]
-        self._context.send(self.roll.members.values(), brief)
+        # While a crowd is still pouring in, telling each of them would only slow it down.
+        if len(self.roll.members) < _CROWD or self._context.now - self._last_seated_at >= _LULL:
+            brief = pb.Down(progress=progress)
+            del brief.progress.missing[8:]
+            self._context.send(self.roll.members.values(), brief)
         gap = min(2 * gap, _LONGEST_REPORT_GAP)
         self._arm("report", gap, partial(self._report, gap))
 
