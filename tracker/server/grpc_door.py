@@ -16,6 +16,7 @@ from tracker.server.term import Term
 from tracker_proto import channel as wire
 from tracker_proto import limits
 from tracker_proto.channel import grpc
+from worker.env import StrVar
 
 Method = Callable[[Term, Call], Awaitable[None]]
 
@@ -23,6 +24,7 @@ Method = Callable[[Term, Call], Awaitable[None]]
 _HEALTH = "grpc.health.v1.Health"
 _SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = b"\x08\x01", b"\x08\x02", b"\x08\x03"
 _LAST_REPLIES_SECONDS = 0.25
+_VERBOSITY = StrVar("GRPC_VERBOSITY", "")
 
 
 def build(config: Config, gate: Gate, members: MembersApi, operators: OperatorsApi) -> grpc.aio.Server:
@@ -51,7 +53,9 @@ def build(config: Config, gate: Gate, members: MembersApi, operators: OperatorsA
         )
         for service, named in services.items()
     ]
-    return grpc.aio.server(handlers=handlers, options=wire.server_options(config.rules.heartbeat_timeout))
+    # gRPC reads this once, as it starts. It would print an error for each port that is taken.
+    with _VERBOSITY.guard("NONE") if _VERBOSITY.get() == "ERROR" else contextlib.nullcontext():
+        return grpc.aio.server(handlers=handlers, options=wire.server_options(config.rules.heartbeat_timeout))
 
 
 async def close(server: grpc.aio.Server) -> None:
