@@ -29,7 +29,7 @@ class Options:
     spares: int = 0
     max_restarts: int = 0
     sort_by: str | Sequence[str] = "task,host"
-    hosts: str | None = None
+    hosts: str | Sequence[str] | None = None
     job: str | None = None
 
     timeout: float | None = None
@@ -73,7 +73,7 @@ class Config:
         self.rules = _rules(options)
         self.ports = _ports(options)
         self.linger = _linger(options.linger)
-        self.job = ((settings.job if options.job is None else options.job) or "").strip()
+        self.job = str((settings.job if options.job is None else options.job) or "").strip()
         limits.check_name("--job", self.job)
         if re.search(r"\s#", self.job):
             raise ValueError(f"--job {self.job!r} would start a comment in the address file; remove the #")
@@ -87,6 +87,9 @@ class Config:
             raise ValueError(f"--log-format must be text or json, not {options.log_format!r}")
         if bool(options.tls_cert) != bool(options.tls_key) or (options.tls_ca and not options.tls_cert):
             raise ValueError("TLS needs both --tls-cert and --tls-key; --tls-ca adds a check of callers' certificates")
+        paths = [os.path.realpath(path) for path in (options.address_file, options.log_file, options.state) if path]
+        if len(set(paths)) < len(paths):
+            raise ValueError("--address-file, --log-file and --state must be different files")
         for flag, port in (("--http-port", options.http_port), ("--xgboost-port", options.xgboost_port)):
             _within(flag, port or 0, 0, 65535)
 
@@ -98,7 +101,8 @@ def _rules(options: Options) -> Rules:
     if not options.last_call >= 0:
         raise ValueError(f"--last-call must be 0 or more seconds, not {options.last_call}")
     try:
-        hosts = hostlist.expand(options.hosts) if options.hosts else []
+        listed = options.hosts if isinstance(options.hosts, str) else ",".join(options.hosts or ())
+        hosts = hostlist.expand(listed) if listed else []
     except ValueError as error:
         raise ValueError(f"--hosts is malformed: {error}") from None
     return Rules(

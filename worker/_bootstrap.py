@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Mapping
+from numbers import Integral
 
 from tracker_proto.errors import Rejected
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -42,6 +43,9 @@ def bootstrap(
     """
     if on_failure not in ("raise", "exit") and not callable(on_failure):
         raise ValueError(f'on_failure must be "raise", "exit" or a callable, not {on_failure!r}')
+    _check_types(str, address=address, token=token, job=job, advertise=advertise)
+    _check_types(Integral, rank=rank, world_size=world_size, peer_port=peer_port)
+    _check_types(Mapping, labels=labels)
     if group := _process.thread_group():
         if group._link.error is None:
             return group
@@ -71,6 +75,12 @@ def enter_group(link: Link, on_failure: OnFailure) -> Group:
     group = Group(link, _joining.take_seat(link), on_failure)
     _process.adopt(group)
     return group
+
+
+def _check_types(kind: type, **arguments: object) -> None:
+    for name, value in arguments.items():
+        if value is not None and not isinstance(value, kind):
+            raise TypeError(f"bootstrap()'s {name} must be {kind.__name__}, not {type(value).__name__}")
 
 
 def _request(rank: int | None, world_size: int | None, peer_port: int | None) -> pb.Join:

@@ -60,6 +60,7 @@ class Group:
         self._collective = threading.Lock()
         self._closing = threading.RLock()
         self._unusable = ""
+        self._blocks: list[None] = []
         self._on_failure = on_failure
         self._confession: pb.Exit | None = None
         self._told: Exception | None = None
@@ -70,10 +71,13 @@ class Group:
         return f"<Group rank {self.rank} of {self.world_size}, generation {self.generation}>"
 
     def __enter__(self) -> "Group":
+        self._blocks.append(None)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        self._leave(error)
+        self._blocks.pop()
+        if not self._blocks:  # A helper's own `with bootstrap():` must not end its caller's.
+            self._leave(error)
 
     @property
     def peers(self) -> list[Peer]:
@@ -92,9 +96,9 @@ class Group:
     def barrier(self, name: str | None = None, timeout: float | None = None) -> None:
         """Waits for every rank. A WaitTimeout names the absent, and leaves the barrier open to another try."""
         message = pb.Up()
-        if name:
-            limits.check_name("barrier name", name)
-            message.enter.name = name
+        if name is not None:
+            limits.check_name("barrier name", str(name))
+            message.enter.name = str(name)
         self._enter(message, timeout)
 
     def allgather(self, value: Any, timeout: float | None = None) -> list[Any]:

@@ -59,12 +59,12 @@ class TrackerHandler(logging.Handler):
         return wanted
 
     def emit(self, record: logging.LogRecord) -> None:
-        # What gRPC logs while sending would loop, and so would a stderr that is redirected to `logging`.
+        # What gRPC logs while sending would loop. So would an `on_log`, or a stderr, that leads to `logging`.
         if getattr(self._busy, "now", False) or record.name.partition(".")[0] == "grpc":
             return
         self._busy.now = True
         try:
-            if threading.current_thread().name != "tracker-logs":
+            if threading.current_thread().name not in ("tracker-logs", "tracker-relay"):
                 log_tracker(self.format(record), level=record.levelno, logger=record.name)
         except Exception:
             self.handleError(record)

@@ -164,6 +164,12 @@ settings: Settings = Settings()
 DECLARED: dict[str, Setting[Any]] = {name: one for name, one in vars(Settings).items() if isinstance(one, Setting)}
 
 
+def check_all() -> None:
+    """Raises ValueError for the first variable that is malformed."""
+    for name in DECLARED:
+        getattr(settings, name)
+
+
 def is_set(name: str) -> bool:
     return DECLARED[name].origin != "default"
 

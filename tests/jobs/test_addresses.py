@@ -152,3 +152,10 @@ def test_slow_steps_and_traces_are_reported(embed, monkeypatch, capfd):
     eventually(lambda: said.append(capfd.readouterr().err) or "came last" in "".join(said))
     assert all(words in "".join(said) for words in ("slow: joining the group", "slow: barrier 'b'", "rpc[assignment]"))
     assert "rpc[round]" not in "".join(said)
+
+
+def test_another_file_is_not_overwritten_as_an_address_file(lab):
+    script = lab.script(HELLO)
+    before = script.read_text()
+    assert "would be lost" in lab.tracker("serve", "-n", 1, "--address-file", script).ends(2).err
+    assert script.read_text() == before

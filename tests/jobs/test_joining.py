@@ -229,3 +229,16 @@ def test_a_dead_proxy_diverts_nothing(lab):
     tracker = lab.serve(1)
     lab.worker(env={**dead, "no_proxy": None}).ends()
     tracker.ends()
+
+
+def test_only_the_outermost_block_leaves(embed):
+    with bootstrap(**embed(1).worker_args()) as group:
+        with bootstrap():
+            group.barrier(1)
+        assert group.allgather("still here") == ["still here"]
+
+
+@pytest.mark.parametrize("wrong", [{"rank": "0"}, {"address": ("host", 1)}, {"labels": "a=b"}, {"job": 5}])
+def test_an_argument_of_the_wrong_type_is_named(wrong):
+    with pytest.raises(TypeError, match=f"'s {next(iter(wrong))} must be"):
+        bootstrap(**wrong)

@@ -216,3 +216,19 @@ def test_a_frozen_reader_does_not_slow_the_job(lab):
     reader.signal(19)
     lab.touch()
     assert len(tracker.ends().messages) == 40_001
+
+
+def test_a_torn_line_in_the_log_file_does_not_spoil_the_next(lab):
+    (lab.folder / "log").write_text('{"time": 1')
+    lab.run(1, "print('next')", "--log-file", "log").ends()
+    assert lab.tracker("logs", "--file", "log").ends().messages == [(0, "next")]
+
+
+def test_the_handler_does_not_loop_through_on_log(embed):
+    logger, seen = logging.Logger("app"), []
+    logger.addHandler(worker.TrackerHandler())
+    tracker = embed(1, on_log=lambda record: (seen.append(record.message), logger.warning(record.message)))
+    with bootstrap(**tracker.worker_args()):
+        logger.warning("once")
+        flush_logs()
+    assert seen == ["once"]

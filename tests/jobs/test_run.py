@@ -157,3 +157,28 @@ def test_a_file_that_cannot_be_executed_is_the_named_cause(lab):
     (lab.folder / "job").write_text("#!/no/such/interpreter\n")
     (lab.folder / "job").chmod(0o755)
     assert "cannot start ./job" in lab.tracker("run", "-n", 2, "./job").ends(126).err
+
+
+def test_a_request_for_a_checkpoint_is_passed_on(lab):
+    job = lab.run(1, "signal.signal(signal.SIGUSR1, lambda *_: open('go', 'w')); print('up'); until('go')")
+    job.expect("up$")
+    job.signal(signal.SIGUSR1)
+    job.ends()
+
+
+def test_ctrl_c_interrupts_a_waiting_child_once(lab):
+    code = """
+        with bootstrap() as group:
+            try: print("up"); group.store.get("never")
+            except KeyboardInterrupt: time.sleep(0.7); print("saved")
+        """
+    job = lab.run(1, code)
+    job.expect("up$")
+    job.signal(signal.SIGINT)
+    assert (0, "saved") in job.ends(130).messages
+    assert "First failure" not in job.err
+
+
+def test_no_filter_hides_why_a_rank_failed(lab):
+    job = lab.run(1, "raise KeyError('hf_secret')", "--log-pipeline", r"level('error') | redact('hf_\w+')").ends(1)
+    assert (job.out, "    KeyError: '[redacted]'" in job.err) == ("", True)

@@ -15,7 +15,7 @@ from tracker_proto.v1 import tracker_pb2 as pb
 from worker import discovery
 from worker._connection import Connection, Setback
 from worker._dial import Dialer, Target
-from worker._settings import DECLARED, settings
+from worker._settings import check_all
 
 _CHECKS = ("source", "file", "name", "connection", "token", "job", "version")
 _CHECK_OF_STEP = {"TLS": "connection", "stale": "connection", "standby": "connection"}
@@ -43,8 +43,7 @@ def doctor(address: str | None, address_file: str | None) -> int:
         _show("warn", "setup", warning)
     dialer = Dialer(Target(address, address_file))
     try:
-        for name in DECLARED:
-            getattr(settings, name)
+        check_all()
         discovery.identity()
         with closing(dialer.dial(probe=True)) as connection:
             try:

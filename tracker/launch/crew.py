@@ -70,8 +70,14 @@ class Crew:
             with contextlib.suppress(queue.Empty):
                 self._wakes.get(timeout=_POLL_SECONDS)
 
-    def end(self, number: int, grace: float) -> None:
-        """Sends `number` to whatever is left, and SIGKILL after `grace` or at one more signal to the launcher."""
+    def pass_on(self, number: int, frame: object = None) -> None:
+        """Only to the processes themselves: their helpers expect no SIGUSR1."""
+        for pid in list(self._running):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    def end(self, grace: float) -> None:
+        """SIGTERM, unless they have had a signal. SIGKILL after `grace`, or at one more signal to the launcher."""
         heard = len(self.signals)
 
         def settled() -> bool:
@@ -79,19 +85,20 @@ class Crew:
 
         if not self._running:
             self.wait(settled, _LAST_OUTPUT_SECONDS)
-        self._signal(number)
+        if not self._signalled:
+            self.signal(signal.SIGTERM)
         if not self.wait(settled, min(grace, _LAST_OUTPUT_SECONDS)) and grace > _LAST_OUTPUT_SECONDS:
             if self._running:
                 say(f"giving {count(len(self._running), 'worker')} {grace:g} s to end; Ctrl-C kills at once")
             self.wait(settled, grace - _LAST_OUTPUT_SECONDS)
-        self._signal(signal.SIGKILL)
+        self.signal(signal.SIGKILL)
         # One that left its process group can hold the pipe for ever. A full log queue, though, is worth waiting for.
         while not self.wait(settled, _LAST_OUTPUT_SECONDS) and self._outbox.is_full:
             pass
         self._watchdog.keep_only([])
         self._watchdog.close()
 
-    def _signal(self, number: int) -> None:
+    def signal(self, number: int) -> None:
         self._signalled = True
         for group in [*self._running, *self._leftover_groups]:
             _signal_group(group, number)

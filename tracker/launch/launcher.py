@@ -17,7 +17,7 @@ from worker._dial import Target
 from worker._link import Link
 from worker._outbox import Outbox
 from worker._report import say, write
-from worker._settings import DECLARED
+from worker._settings import DECLARED, check_all
 
 _HURRIED_SECONDS = 0.3
 _QUIET_WAIT_SECONDS = 10.0
@@ -26,6 +26,7 @@ _QUIET_WAIT_SECONDS = 10.0
 def launch(command: Sequence[str], seats: int, grace: float, plan: Plan) -> int:
     """Returns the exit status. Raises Signalled."""
     _check_program(command[0])
+    check_all()
     if "heartbeat_timeout" in plan.flags:
         DECLARED["heartbeat_timeout"].var.set(plan.flags["heartbeat_timeout"])
     if plan.joins:
@@ -47,9 +48,11 @@ def launch(command: Sequence[str], seats: int, grace: float, plan: Plan) -> int:
 def _check_program(program: str) -> None:
     if shutil.which(program):
         return
+    if len(program.split()) > 1 and shutil.which(program.split()[0]):
+        raise ValueError(f"There is no program {program!r}; give the command without quotes around it")
     if os.path.isfile(program):
         raise ValueError(
-            f"{program} is not a program on PATH; put its interpreter first: python {shlex.quote(program)}"
+            f"{program} is not executable, or not on PATH; put its interpreter first: python {shlex.quote(program)}"
         )
     raise ValueError(f"There is no program {program!r}; check its spelling and PATH")
 
@@ -102,6 +105,8 @@ class _Launcher:
         crew = Crew(link, outbox)
         link.on_news = crew.wake
         signal.signal(signal.SIGCHLD, crew.wake)
+        for number in (signal.SIGUSR1, signal.SIGUSR2):  # Schedulers ask for a checkpoint with these.
+            signal.signal(number, crew.pass_on)
         on_ending_signals(crew.note_signal)
         try:
             if not link.outcome:
@@ -111,7 +116,7 @@ class _Launcher:
                 self._report_signal(link, crew)
             elif link.outcome and link.error and not self._stop_hosted:
                 write(f"{link.error}\n" if isinstance(link.error, PeerFailed) else f"tracker: {link.error}\n")
-            crew.end(crew.signals[0] if crew.signals else signal.SIGTERM, self._grace)
+            crew.end(self._grace)
         finally:
             on_ending_signals(raise_signalled)
         seconds = _HURRIED_SECONDS if crew.signals else math.inf
@@ -133,13 +138,12 @@ class _Launcher:
             crew.wait(lambda: decided() or link.lost)
 
     def _report_signal(self, link: Link, crew: Crew) -> None:
-        name = signal.Signals(crew.signals[0]).name
-        if self._stop_hosted:
-            self._stop_hosted(f"by {name}")
-            crew.wait(lambda: link.outcome, _HURRIED_SECONDS)  # Before any child can report the signal as its fault.
-            return
-        for seat in crew.running_seats:
-            link.tell(pb.Up(exit=pb.Exit(seat=seat, cause=f"its launcher got {name}", status=-crew.signals[0])))
+        number = signal.Signals(crew.signals[0])
+        for seat in crew.running_seats:  # Before any child can report the signal as its own fault.
+            link.tell(pb.Up(exit=pb.Exit(seat=seat, cause=f"its launcher got {number.name}", status=-number)))
+        crew.signal(number)
+        if self._stop_hosted:  # After the signal, or a child would be interrupted twice.
+            self._stop_hosted(f"by {number.name}")
 
 
 def _exit_status(outcome: pb.Down | None, first_rank: int, statuses: dict[int, int]) -> int:

@@ -48,7 +48,7 @@ def make_plan(seats: int, serve: bool, address: str | None, flags: dict[str, Any
     if flags["world_size"] < seats:
         raise ValueError(f"--world-size {flags['world_size']} is less than the {seats} processes of -n; raise it")
     if serve:
-        return Plan({"port": None, **flags}, task_id)
+        return Plan({"port": None, "address_file": settings.address_file, **flags}, task_id)
     if found and (launchers > 1 or flags["world_size"] > seats):
         return _among_launchers(found, launched, task_id, flags)
     if flags["world_size"] > seats and "host" not in flags:

@@ -4,6 +4,7 @@ import collections
 import itertools
 import operator
 import threading
+from collections.abc import Callable
 
 from tracker.logs.record import Record
 from tracker_proto import limits
@@ -32,8 +33,11 @@ class History:
             self._chars += chars
             while self._chars > limits.LOG_HISTORY_CHARS and len(self._batches) > 1:
                 self._chars -= self._batches.popleft()[2]
+
+    def note_last_lines(self, records: list[Record], hide: Callable[[str], str]) -> None:
+        """From before the pipeline, since a filter must not hide why a rank failed."""
         for rank, run in itertools.groupby(records, operator.attrgetter("rank")):
-            lines = [cut(record.message, _LAST_LINE_CHARS) for record in list(run)[-_LAST_LINES:]]
+            lines = [cut(hide(record.message), _LAST_LINE_CHARS) for record in list(run)[-_LAST_LINES:]]
             self._last_lines[rank] = (self._last_lines.get(rank, []) + lines)[-_LAST_LINES:]
 
     def since(self, position: int) -> tuple[list[Record], int]:

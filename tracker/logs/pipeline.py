@@ -71,7 +71,9 @@ class Flow:
             try:
                 result = step(record)
                 if checked and result is not None and not is_sound(result):
-                    raise TypeError(f"it returned {type(result).__name__}, not a sound Record or None")
+                    raise TypeError(
+                        f"it returned {result!r:.200}; return None, or a Record whose attributes keep their types"
+                    )
             except Exception as error:
                 # An op's failure loses no line, unless passing the line on could show a secret.
                 result = None if isinstance(op, Redact) or not is_sound(record) else record
@@ -83,8 +85,8 @@ class Flow:
     def _report_once(self, op: Step, error: Exception, dropped: bool) -> None:
         if id(op) not in self._reported:
             self._reported.add(id(op))
-            fate = "are dropped" if dropped else "pass on unchanged"
-            self._report(self.hide(f"log op {type(op).__name__} raised {error!r}; records that it fails on {fate}"))
+            fate = "are dropped" if dropped else "skip it"
+            self._report(self.hide(f"log op {type(op).__name__} raised {error!r}; such records {fate}"))
 
 
 def _is_users(op: Step) -> bool:

@@ -75,6 +75,8 @@ class Relay:
         try:
             if self._file and self._redo.data:
                 self._file.redo(self._redo)
+            if self._file:
+                self._file.end_torn_line()
             while self._relay_some():
                 self.busy_since = math.inf
             with contextlib.suppress(JournalLost):
@@ -103,6 +105,7 @@ class Relay:
                 is_open = parcel is not None
         self.busy_since = time.monotonic()
         self.lines += len(records)
+        self.history.note_last_lines(records, self.flow.hide)
         try:
             cursors = {_CURSOR_PREFIX + id_: self._encode_cursor(id_) for id_, _ in taken} if self._journal else {}
             self._write(self.flow.push(records, time.monotonic()), {**cursors})

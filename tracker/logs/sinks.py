@@ -37,7 +37,7 @@ class Stdout:
             sys.stdout.write(text if text.isascii() else text.encode(encoding, "backslashreplace").decode(encoding))
             sys.stdout.flush()
         except (OSError, ValueError, AttributeError) as error:
-            self._report(f"cannot write logs to stdout ({getattr(error, 'strerror', error)}); the job goes on")
+            self._report(f"cannot write logs to stdout ({getattr(error, 'strerror', 'it is closed')}); the job goes on")
 
 
 class Callback:
@@ -65,6 +65,13 @@ class LogFile:
         except OSError as error:
             raise ValueError(f"Cannot open --log-file {path}: {error.strerror}; choose another path") from None
         self._durable = durable and stat.S_ISREG(os.fstat(self._fd).st_mode)
+
+    def end_torn_line(self) -> None:
+        """A writer that was killed may have left half a line, which would spoil the next."""
+        if size := os.fstat(self._fd).st_size:
+            with contextlib.suppress(OSError), open(self._path, "rb") as file:
+                if os.pread(file.fileno(), 1, size - 1) != b"\n":
+                    self.write(journal.LogWrite(offset=size, data=b"\n"))
 
     def plan(self, records: Sequence[Record]) -> journal.LogWrite:
         return journal.LogWrite(offset=os.fstat(self._fd).st_size, data=render.as_json(records).encode())

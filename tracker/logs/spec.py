@@ -42,6 +42,8 @@ def load(spec: str, modules: Iterable[str]) -> Pipeline:
     ops: dict[str, type] = {}
     for module in modules:
         folder, name = os.path.split(module.removesuffix(".py"))
+        if module.endswith(".py") and not os.path.isfile(module):
+            raise ValueError(f"--log-ops {module}: there is no such file")
         sys.path.append(os.path.abspath(folder))
         try:
             ops |= all_ops(name)

@@ -7,7 +7,7 @@ import secrets
 import tempfile
 from collections.abc import Iterator
 
-from tracker_proto import address_file
+from tracker_proto import address_file, limits
 from tracker_proto.address_file import AddressFile
 from tracker_proto.errors import DiscoveryError
 from tracker_proto.tokens import USER_TOKEN_FILE, read_user_token
@@ -28,6 +28,8 @@ def publish(path: str, content: AddressFile, mode: int | None) -> None:
     path = os.path.realpath(path)
     if os.path.exists(path) and not os.path.isfile(path):
         raise ValueError(f"--address-file {path} is not a regular file; choose another path")
+    if _holds_other_work(path):
+        raise ValueError(f"--address-file {path} holds something else, which would be lost; choose another path")
     try:
         with _sibling(path, str(content), (0o600 if content.token else 0o644) if mode is None else mode) as draft:
             os.replace(draft, path)
@@ -40,6 +42,19 @@ def mark_ended(path: str, content: AddressFile, state: str, mode: int | None) ->
     with contextlib.suppress(DiscoveryError):
         if address_file.read(path).instance == content.instance:
             publish(path, dataclasses.replace(content, state=state), mode)
+
+
+def _holds_other_work(path: str) -> bool:
+    """One line that makes no sense may be an address that was half written."""
+    try:
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            text = file.read(limits.MIB)
+    except OSError:
+        return False
+    with contextlib.suppress(ValueError):
+        address_file.parse(text)
+        return False
+    return len(text.strip().splitlines()) > 1 and "instance=" not in text
 
 
 @contextlib.contextmanager

@@ -70,9 +70,10 @@ def literal_hosts(host: str | None) -> list[str]:
 def advertised(config: Config, port: int) -> Advertised:
     wanted, host = (config.advertise or "").strip(), (config.options.host or "").strip().strip("[]")
     if wanted and "/" not in wanted and wanted not in (name for _, name in socket.if_nameindex()):
-        return Advertised((parse_address(wanted, port),), "given by --advertise")
+        address = parse_address(wanted, port)
+        return Advertised((address,), "given by --advertise" + ("" if address.port == port else f", for port {port}"))
     if not wanted and host not in _WILDCARDS:
-        return Advertised((Address(host, port),), "given by --host")
+        return Advertised((Address(host, port),), "the only address that it binds")
     if not wanted and (known_as := config.options._known_as):
         return Advertised((Address(known_as, port),), "the first of the job's hosts")
     from worker import _interfaces  # Loads psutil.

@@ -28,7 +28,7 @@ from tracker.state.journal import JournalLost, open_journal
 from tracker_proto.address_file import AddressFile
 from tracker_proto.reports import describe_failure
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._settings import finite
+from worker._settings import finite, settings
 
 _CAMPAIGN_SECONDS = 0.25
 _STALLED_SINK_SECONDS = 2.0
@@ -204,6 +204,8 @@ class Service:
         own_token = "" if config.token or self._options.no_auth else term.identity.token
         state = term.job.phase if term.job.ending else "listening"
         content = AddressFile(addresses, term.identity.instance, config.job, own_token, state)
+        if settings.address_file and not self._address_file and self._makes_user_token:
+            say("warning: TRACKER_ADDRESS_FILE is set, but only --address-file writes that file")
         if self._address_file:
             await in_thread(files.publish, self._address_file, content, self._options.address_file_mode)
         if term.job.ending and self._journal:
