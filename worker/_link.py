@@ -83,6 +83,8 @@ class Link:
                 self.check()
                 self._questions[key] = question
                 self._send(question.data)
+                if self.closed.is_set():
+                    question.answer(None)
             answer = question.wait(self.say)
         finally:
             self._questions.pop(key, None)
@@ -134,7 +136,10 @@ class Link:
 
     def _connect_deadline(self, since: float) -> float:
         connect = max(self._patience.connect, self._time_to_return()) if self.welcome else self._patience.connect
-        return min(since + connect, max(self._started + self._patience.form, since + _GRACE * bool(self.welcome)))
+        due = self._started + self._patience.form
+        if since > due + _GRACE:  # Only a spare is left waiting for so long.
+            return since + connect
+        return min(since + connect, max(due, since + _GRACE * bool(self.welcome)))
 
     def _unreachable(self, waited: float) -> TrackerError:
         found = self.dialer.found
@@ -223,6 +228,8 @@ class Link:
             welcome = pb.Down.FromString(next(stream.replies, b"")).welcome
         except grpc.RpcError as error:
             raise self.dialer.explain(connection, error) from None
+        if not welcome.instance:
+            raise Setback.at("connection", connection.address, "the tracker is closing")
         if not self.welcome:
             if_slow("reaching the tracker", time.monotonic() - self._started)
         with self._lock:

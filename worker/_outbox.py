@@ -39,7 +39,7 @@ class Outbox:
         self._room = limits.LOG_BATCH_CHARS
         self._sealed: collections.deque[list[Line]] = collections.deque()
         self._done = 0
-        self._spilled = False
+        self._spilled = self._closed = False
         self._progress_at = time.monotonic()
         self._wake: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._idle = True
@@ -52,7 +52,7 @@ class Outbox:
     def put(self, message: str, level: int, fields: str, seat: int = 0) -> None:
         line = (message, time.time(), level, seat, fields)
         with self._lock:
-            if self._room <= 0 and not self._make_room():
+            if (self._room <= 0 and not self._make_room()) or self._closed:
                 write_locally([line], self._first_rank)
                 return
             self._open.append(line)
@@ -75,6 +75,7 @@ class Outbox:
             self.flush(timeout, stall=self._patience())
         finally:
             with self._lock:
+                self._closed = True
                 self._seal()
                 while self._sealed:
                     self._finish(self._sealed[0], delivered=False)

@@ -493,6 +493,7 @@ class Refusal(google.protobuf.message.Message):
 
     REASON_FIELD_NUMBER: builtins.int
     DETAIL_FIELD_NUMBER: builtins.int
+    UNNEEDED_FIELD_NUMBER: builtins.int
     reason: builtins.str
     """full           every seat, and every place for a spare, is taken
     finished       the job, or the caller's generation of it, is over
@@ -501,13 +502,16 @@ class Refusal(google.protobuf.message.Message):
     size_mismatch  the member expects another world size
     """
     detail: builtins.str
+    unneeded: builtins.bool
+    """It was a spare, and the job finished well without it."""
     def __init__(
         self,
         *,
         reason: builtins.str = ...,
         detail: builtins.str = ...,
+        unneeded: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["detail", b"detail", "reason", b"reason"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["detail", b"detail", "reason", b"reason", "unneeded", b"unneeded"]) -> None: ...
 
 global___Refusal = Refusal
 

@@ -2,7 +2,7 @@ import numpy
 import pytest
 
 import worker
-from support.lab import PATIENCE, form, in_threads, together
+from support.lab import PATIENCE, eventually, form, in_threads, together
 from tracker_proto import limits
 from worker import _stream
 
@@ -90,3 +90,12 @@ def test_grpcios_public_api_stands_in_where_its_lower_layer_does_not_fit(embed, 
     assert together(groups, lambda group: group.allgather(group.rank)) == [[0, 1]] * 2
     together(groups, worker.Group.close)
     tracker.done.result(PATIENCE)
+
+
+def test_closing_ends_every_threads_wait_and_later_lines_go_to_stderr(groups, capsys):
+    waiting = in_threads(3, lambda _: groups[0].barrier())
+    eventually(lambda: groups[0]._link._questions)
+    groups[0].close()
+    assert all(isinstance(wait.exception(PATIENCE), worker.TrackerError) for wait in waiting)
+    groups[0]._outbox.put("raced with close", 1, "")
+    assert "[rank 0] raced with close" in capsys.readouterr().err

@@ -1,6 +1,8 @@
 import json
 import signal
+import subprocess
 import sys
+import time
 
 import pytest
 
@@ -182,3 +184,25 @@ def test_ctrl_c_interrupts_a_waiting_child_once(lab):
 def test_no_filter_hides_why_a_rank_failed(lab):
     job = lab.run(1, "raise KeyError('hf_secret')", "--log-pipeline", r"level('error') | redact('hf_\w+')").ends(1)
     assert (job.out, "    KeyError: '[redacted]'" in job.err) == ("", True)
+
+
+def test_a_slow_reader_neither_fails_the_job_nor_loses_a_line(lab):
+    code = "bootstrap()\nfor n in range(30_000): print(n)\nos._exit(0)"
+    job = lab.run(1, code, "--grace", 0, "--resume-timeout", 1, stdout=subprocess.PIPE)
+    job.expect("the job has finished")
+    time.sleep(5)
+    assert len(job.popen.stdout.readlines()) == 30_000
+    job.ends()
+
+
+def test_the_status_of_a_culprit_that_is_slow_to_exit_is_kept(lab):
+    lab.run(1, "import atexit; atexit.register(time.sleep, 30)\nwith bootstrap(): sys.exit(7)").ends(7)
+
+
+def test_a_spare_launcher_that_was_not_needed_succeeds(lab):
+    lab.serve(1, "--spares", 1)
+    lab.idle_group(1)
+    spare = lab.run(1, HELLO, "--address-file", lab.address_file)
+    eventually(lambda: len(lab.status()["workers"]) == 2)
+    lab.touch()
+    spare.ends()

@@ -121,3 +121,15 @@ def test_what_format_1_stored_still_opens(lab):
     assert [owner.join.task_id for owner in job.group.owners] == ["0", "1"]
     assert sorted(lab.tracker("logs", "--file", stored / "log").ends().messages) == [(0, "ack:0"), (1, "ack:1")]
     assert address_file.read(str(stored / "address")).job == "stored"
+
+
+def test_a_spare_outlasts_its_own_timeout_and_a_restart(lab):
+    tracker = lab.serve(1, "--spares", 1, *STATE)
+    lab.idle_group(1)
+    spare = lab.worker(env={"TRACKER_TIMEOUT": 1})
+    eventually(lambda: len(lab.status()["workers"]) == 2)
+    time.sleep(2.5)
+    tracker.kill()
+    spare.expect("waiting for the tracker")
+    lab.serve(1, "--spares", 1, *STATE)
+    eventually(lambda: len(lab.status()["workers"]) == 2)

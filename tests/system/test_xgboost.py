@@ -136,3 +136,18 @@ def test_the_port_admits_only_allowed_networks_and_seated_machines(lab, network)
         unmodified(lab, door(tracker, "10.77.0.1"), 1, prefix=two),
     )
     assert len(set(models(near, far))) == 1
+
+
+def test_the_communicator_outlives_a_tracker_with_a_journal(lab):
+    tracker = lab.serve(1, "--state", "journal")
+    code = """
+        import worker.xgboost, xgboost
+        with worker.xgboost.communicator() as group:
+            group.barrier(); print("in", flush=True); until("go")
+            xgboost.collective.communicator_print("after")
+        """
+    lab.worker(code).expect("^in")
+    tracker.kill()
+    tracker = lab.serve(1, "--state", "journal")
+    lab.touch()
+    assert tracker.ends().messages == [(0, "after")]

@@ -7,6 +7,7 @@ forming ──► running ──► finished
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from tracker.core import admission
 from tracker.core.context import Context
@@ -81,8 +82,8 @@ class Job:
         """Whoever may send log lines."""
         return self.seated(member_id) or self._retired.get(member_id)
 
-    def begin(self, vacancies: int = 0) -> None:
-        self.lobby.open(self.earlier_ranks, vacancies)
+    def begin(self, survivors: int = 0, grace: float = 0) -> None:
+        self.lobby.open(self.earlier_ranks, survivors, grace)
 
     def handle(self, event: Event, now: float) -> list[Effect]:
         self.context.advance(now)
@@ -95,6 +96,8 @@ class Job:
                 self._drop(member_id)
             case Stop(how) if not self.ending:
                 self._end(pb.Down(stopped=how))
+            case Stop() if self.phase == "finished":
+                self._drained()
         return self.context.take_effects()
 
     def seat(self, owners: list[Member]) -> Generation:
@@ -104,9 +107,8 @@ class Job:
 
     def drain(self, members: Sequence[Member]) -> None:
         """Gives `members` a bounded time to hear the outcome and send their last lines."""
-        grace = max((min(member.join.grace, _LONGEST_GRACE) for member in members if member.join.grace > 0), default=0)
         self._awaited = {member.id for member in members}
-        self.context.after(DRAIN_SECONDS + grace if members else 0, self._drained)
+        self.context.after(DRAIN_SECONDS + _grace_of(members) if members else 0, self._drained)
 
     def _join(self, joiner: Member) -> None:
         if self.lobby.find(joiner.id):
@@ -158,6 +160,9 @@ class Job:
             self.group.leave(member)
         self._retired.pop(member_id, None)
         self.context.emit(Send([member_id], _GOODBYE))
+        self._stop_awaiting(member_id)
+
+    def _stop_awaiting(self, member_id: str) -> None:
         if self._awaited is not None:
             self._awaited.discard(member_id)
             if not self._awaited:
@@ -168,7 +173,13 @@ class Job:
             self.lobby.withdraw(waiting)
         elif self.group and (member := self.seated(member_id)):
             self.group.dropped(member)
+            if self.ending:
+                self.context.after(DRAIN_SECONDS, partial(self._stop_awaiting_if_gone, member))
         self._retired.pop(member_id, None)
+
+    def _stop_awaiting_if_gone(self, member: Member) -> None:
+        if member.dropped_at is not None:
+            self._stop_awaiting(member.id)
 
     def _formed(self, owners: list[Member]) -> None:
         group = self.seat(owners)
@@ -202,19 +213,25 @@ class Job:
         self.group = None
         self.generation += 1
         self.context.save(KEY, self._encode)
-        self.begin(vacancies=self.rules.world_size - survivors)
+        self.begin(survivors, _grace_of(returning))
 
     def _end(self, ending: pb.Down) -> None:
         self.ending = ending
         self.context.save(KEY, self._encode)
         self.context.emit(Ended(ending))
-        unranked = self.lobby.close()
+        unranked = self.lobby.close(succeeded=self.phase == "finished")
         self.context.send(unranked, ending)
         present = [member for member in self.group.members.values() if not member.left] if self.group else []
         if self.group:
             self.group.end()
         self._tell(present, ending)
-        self.drain([member for member in present if member.dropped_at is None and member.has_stream])
+        connected = [member for member in present if member.dropped_at is None and member.has_stream]
+        if self.phase != "finished":
+            self.drain(connected)
+        elif launchers := {member.id for member in connected if member.is_launcher}:
+            self._awaited = launchers  # For as long as they stay connected: a finished job loses no line.
+        else:
+            self.drain([])
 
     def _tell(self, members: list[Member], outcome: pb.Down) -> None:
         finished = outcome.HasField("finished")
@@ -230,3 +247,8 @@ class Job:
             generation=self.generation, ending=self.ending, failure=self.failure, ranks=self.earlier_ranks
         )
         return saved.SerializeToString()
+
+
+def _grace_of(members: Sequence[Member]) -> float:
+    """How long the launchers among them may take to end their children."""
+    return max((min(member.join.grace, _LONGEST_GRACE) for member in members if member.join.grace > 0), default=0)

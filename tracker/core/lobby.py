@@ -44,10 +44,12 @@ class Lobby:
         self._waiting: dict[str, tuple[Member, Timer]] = {}
         self._timers: dict[str, Timer] = {}
         self._seats_kept_for_survivors = False
+        self._survivors, self._survivors_due = 0, 0.0
         self._first_timeout: pb.Progress | None = None
 
-    def open(self, earlier: Mapping[str, int], vacancies: int = 0) -> None:
-        """Starts to form a group. Spares fill `vacancies` at once; survivors get until the last call to return."""
+    def open(self, earlier: Mapping[str, int], survivors: int, grace: float) -> None:
+        """Starts to form a group. Spares fill vacancies at once. Survivors get `grace` and a last call to return."""
+        self._survivors, self._survivors_due = survivors, self._context.now + grace
         self.roll = Roll()
         self.forming = True
         self.opened_at = self._context.now
@@ -56,16 +58,18 @@ class Lobby:
         self._seats_kept_for_survivors = bool(self.spares.members)
         self._arm("deadline", self._rules.timeout, self._time_out)
         self._arm("report", _FIRST_REPORT, partial(self._report, _FIRST_REPORT))
-        self._arm("spares", self._rules.last_call, self._release_kept_seats)
+        self._arm("spares", grace + self._rules.last_call, self._release_kept_seats)
         for claimant in list(self._claimants.values()):
             self._reconsider(claimant)
-        self._seat_spares(vacancies - self.roll.seats)
+        self._seat_spares(self._rules.world_size - survivors - self.roll.seats)
 
-    def close(self) -> list[Member]:
+    def close(self, succeeded: bool) -> list[Member]:
         """Ends all waiting. Returns those who held a seat in a forming group, and refuses the rest."""
         seated = list(self.roll.members.values()) if self.forming else []
         for member in [*self.spares.members.values(), *self._claimants.values()]:
-            self.refuse(member, admission.finished())
+            refusal = admission.finished()
+            refusal.unneeded = succeeded and member.id in self.spares.members
+            self.refuse(member, refusal)
         for member in seated:
             self._waiting.pop(member.id)[1].cancel()
         self._stop_forming()
@@ -151,7 +155,8 @@ class Lobby:
         if self.roll.seats == self._rules.world_size:
             self._form()
         elif self._rules.min_workers < self._rules.world_size:
-            self._arm("last call", self._rules.last_call, self._form)
+            grace = max(self._survivors_due - self._context.now, 0) if self.roll.seats < self._survivors else 0
+            self._arm("last call", grace + self._rules.last_call, self._form)
 
     def _seat_spares(self, seats: int) -> None:
         for spare in list(self.spares.members.values()):

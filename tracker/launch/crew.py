@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 from tracker.launch.child import Child
 from tracker.launch.watchdog import Watchdog
+from tracker_proto.reports import describe_status
 from tracker_proto.text import count, encodable
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._link import Link
@@ -53,9 +54,7 @@ class Crew:
             try:
                 child = Child(command, seat, self._link, self._outbox, self.wake)
             except OSError as error:
-                self.statuses[seat] = _CANNOT_START
-                cause = encodable(f"cannot start {command[0]}: {error.strerror}")
-                self._link.tell(pb.Up(exit=pb.Exit(seat=seat, cause=cause, status=_CANNOT_START)))
+                self._report(seat, _CANNOT_START, encodable(f"cannot start {command[0]}: {error.strerror}"))
                 return
             self._watchdog.add(child.pid)
             self._children.append(child)
@@ -104,16 +103,20 @@ class Crew:
             _signal_group(group, number)
             _signal_group(group, signal.SIGCONT)  # A stopped process acts on nothing but SIGKILL.
 
+    def _report(self, seat: int, status: int, cause: str) -> None:
+        self.statuses[seat] = status
+        self._link.tell(pb.Up(exit=pb.Exit(seat=seat, cause=cause, status=status)))
+
     def _reap(self) -> None:
         """Any child at all: as a container's first process, the launcher inherits orphans."""
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if child := self._running.pop(ended[0], None):
                     status = os.waitstatus_to_exitcode(ended[1])
-                    child.exited(status, of_itself=not self._signalled)
+                    child.exited(status)
                     self._leftover_groups.add(child.pid)
                     if not self._signalled:
-                        self.statuses[child.seat] = status
+                        self._report(child.seat, status, describe_status(status) if status else "")
         if gone := {group for group in self._leftover_groups if not _signal_group(group, 0)}:
             self._leftover_groups -= gone
             self._watchdog.keep_only([*self._running, *self._leftover_groups])

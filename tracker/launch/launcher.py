@@ -80,15 +80,19 @@ class _Launcher:
             try:
                 seat = _joining.take_seat(link)
             except TrackerError:
-                if self._stop_hosted and link.outcome and not link.outcome.HasField("refusal"):
+                if link.outcome and link.outcome.refusal.unneeded:
+                    say("the job has finished, and did not need this spare")
+                    return 0
+                if not (self._stop_hosted and link.outcome):
+                    raise
+                if not link.outcome.HasField("refusal"):  # Otherwise the job goes on without this launcher's seats.
                     self._stop_hosted("because its launcher has given up")
-                    return 1  # The hosted tracker has said why.
-                raise
+                return 1  # The hosted tracker has said why.
             crew = self._supervise(link, Outbox(link, seat.rank))
             if crew.signals:
                 raise Signalled(crew.signals[0])
             if not (isinstance(link.error, PeerFailed) and link.error.restarting):
-                return _exit_status(link.outcome, seat.rank, crew.statuses)
+                return _exit_status(link.outcome, range(seat.rank, seat.rank + self._seats), crew.statuses)
 
     def _link(self) -> Link:
         flags = self._plan.flags
@@ -146,11 +150,11 @@ class _Launcher:
             self._stop_hosted(f"by {number.name}")
 
 
-def _exit_status(outcome: pb.Down | None, first_rank: int, statuses: dict[int, int]) -> int:
+def _exit_status(outcome: pb.Down | None, ranks: range, statuses: dict[int, int]) -> int:
     if outcome is None:  # The tracker is lost, so only the children can tell.
         status = next(filter(None, statuses.values()), 0)
-    elif outcome.HasField("failure"):
-        status = statuses.get(outcome.failure.rank - first_rank) or 1
+    elif outcome.HasField("failure") and outcome.failure.rank in ranks:
+        status = statuses.get(outcome.failure.rank - ranks.start) or outcome.failure.status or 1
     else:
         status = 0 if outcome.HasField("finished") else 1
     return 128 - status if status < 0 else status

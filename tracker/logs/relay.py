@@ -49,7 +49,7 @@ class Relay:
         self._file = file
         self._journal = journal
         self._parcels: queue.SimpleQueue[_Parcel | None] = queue.SimpleQueue()
-        self._closed = False
+        self._closed = self._abandoned = False
         saved = {id_: journal_pb2.LogCursor.FromString(data) for id_, data in under(_CURSOR_PREFIX, records).items()}
         self._cursors = {id_: _Cursor(cursor.batch, dict(cursor.lines)) for id_, cursor in saved.items()}
         self._redo = journal_pb2.LogWrite.FromString(records.get(_REDO_KEY, b""))
@@ -70,6 +70,11 @@ class Relay:
         """Writes what it has, and then sets `finished`."""
         self._closed = True
         self._parcels.put(None)
+
+    def abandon(self) -> None:
+        """Its term is over. If it wakes from a blocked sink, the journal may be a later term's."""
+        self._abandoned = True
+        self.close()
 
     def _run(self) -> None:
         try:
@@ -95,7 +100,8 @@ class Relay:
         is_open = True
         with contextlib.suppress(queue.Empty):
             while is_open and len(records) < _RECORDS_AT_ONCE:
-                if parcel := self._parcels.get(timeout=0 if taken else 0.1):
+                # Not timeout=0, with which Python 3.10 can wait for ever.
+                if parcel := self._parcels.get(block=not taken, timeout=0.1):
                     sender, batch, written = parcel
                     try:
                         records += self._unpack(sender, batch)
@@ -107,8 +113,10 @@ class Relay:
         self.lines += len(records)
         self.history.note_last_lines(records, self.flow.hide)
         try:
-            cursors = {_CURSOR_PREFIX + id_: self._encode_cursor(id_) for id_, _ in taken} if self._journal else {}
-            self._write(self.flow.push(records, time.monotonic()), {**cursors})
+            cursors: Changes = {}
+            if self._journal:
+                cursors = {_CURSOR_PREFIX + id_: self._encode_cursor(id_) for id_, _ in taken}
+            self._write(self.flow.push(records, time.monotonic()), cursors)
             for _, written in taken:
                 written.set_result(None)
         except JournalLost as error:
@@ -135,6 +143,8 @@ class Relay:
         if records:
             self.history.add(records)
             self._show(records)
+        if self._journal and self._abandoned:
+            raise JournalLost("this tracker has stepped down")
         plan = self._file.plan(records) if self._file and records else None
         if self._journal and plan:
             self._redo, changes[_REDO_KEY] = plan, plan.SerializeToString()

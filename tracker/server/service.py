@@ -124,7 +124,7 @@ class Service:
         opened.push_async_callback(grpc_door.close, server)
         self._advertised = listen.advertised(config, self._port)
         opened.push_async_callback(self._xgboost.close)
-        if options.xgboost_port is not None:
+        if options.xgboost_port is not None or saved.xgboost_port:
             await self._xgboost.open(options.xgboost_port or saved.xgboost_port)
         self._observers += [self._narrator.notice, self._xgboost.notice]
         if options.http_port is not None:
@@ -183,7 +183,7 @@ class Service:
         finally:
             self._gate.term = None
             term.close()
-            term.relay.close()
+            term.relay.abandon()
             for duty in duties:
                 duty.cancel()
             if published and self._address_file and term.job.ending and (drained.is_set() or not self._journal):

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable, Mapping
 
 from tracker.core import recovery, status
-from tracker.core.events import Notice
+from tracker.core.events import Notice, Tick
 from tracker.core.job import Job
 from tracker.logs.relay import Relay
 from tracker.options import Config
@@ -70,6 +70,11 @@ class Term:
         whole.job = self.identity.job
         whole.workers.extend(status.workers(self.job))
         return whole
+
+    def remember_xgboost_port(self, port: int) -> None:
+        self.identity.xgboost_port = port
+        self.job.context.save(IDENTITY_KEY, self.identity.SerializeToString)
+        self.engine.handle(Tick())
 
     def close(self) -> None:
         self.serving, self.over = False, True

@@ -62,6 +62,8 @@ class XgboostDoor:
     async def admit(self, member: Member) -> pb.XgboostPass:
         if not self.port:
             await self.open(0)
+            if self._gate.term:
+                self._gate.term.remember_xgboost_port(self.port)
         if not (ring := self._current_ring()):
             raise ValueError("the caller's generation is over")
         self._machines.add(member.origin)
@@ -186,9 +188,11 @@ class XgboostDoor:
 
     async def _report(self, term: Term, source: str, rank: int, command: wire.Frame) -> None:
         ring, kind = self._current_ring(), command.get("cmd", int)
-        if not ring or ring.sources.get(rank) != source:
+        if not ring or not 0 <= rank < len(ring.group.owner_of):
             return
         member = ring.group.speaker(rank)
+        if ring.sources.get(rank, member.origin) != source:
+            return
         if kind == wire.PRINT:
             text = cut(encodable(command.get("msg", str)).rstrip("\n"), limits.LOG_LINE_CHARS)
             batch = pb.LogBatch(messages=[text], times=[time.time()], levels=b"\x01")
