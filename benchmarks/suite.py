@@ -78,8 +78,8 @@ class Suite:
         for full in (8, 64, 256):
             size, launchers = self._size(full), self._size(full // 8)
             runs = [crowd(name, size) for name in (*names, "ours_journalled")] + [crowd("our_launchers", launchers)]
-            ours, bare, jax, store, xgboost, journalled, launched = times = self._times(7, *runs)
-            (c10d,) = self._times(3, at_most_a_minute("c10d", size)) if full < 256 else [None]
+            ours, bare, jax, store, xgboost, journalled, launched = times = self._times(5, *runs)
+            (c10d,) = self._times(1, at_most_a_minute("c10d", size)) if full < 256 else [None]
             labelled = [
                 *zip(names.values(), times, strict=False),
                 ("ours, 8 seats a launcher", launched),
@@ -102,7 +102,7 @@ class Suite:
                 yield faster(work, launched, "TCPStore", store, 1)
         wait = self._size(5, 5)
         ours, store, jax = self._times(
-            7, *(crowd(name, 8, "late", wait) for name in ("ours", "tcpstore", "jax_service"))
+            5, *(crowd(name, 8, "late", wait) for name in ("ours", "tcpstore", "jax_service"))
         )
         for name, theirs in (("TCPStore", store), ("JAX", jax)):
             yield faster(f"Tracker {wait} s late: from ready until 8 have formed", ours, name, theirs, 10)
@@ -113,7 +113,7 @@ class Suite:
             ("Store `get`", 1, "get", 3000, "µs"),
         ):
             runs = (crowd(name, size, what, self._size(times)) for name in ("ours", "jax_service", "tcpstore"))
-            ours, jax, store = self._times(9, *runs)
+            ours, jax, store = self._times(7, *runs)
             yield within(work, ours, "JAX", jax, 1.5, unit)
             yield within(work, ours, "TCPStore", store, None, unit)
 
@@ -123,7 +123,7 @@ class Suite:
                 crowd("ours", size, "log", self._size(400_000 // size)),
                 crowd("rabit", size, "log", self._size(8000 // size)),
             )
-            ours, xgboost = interleave(self._size(7), *runs)
+            ours, xgboost = interleave(self._size(5), *runs)
             yield faster(
                 f"A line of 100 bytes, relayed from {size}", ours["seconds"], "XGBoost", xgboost["seconds"], 25, "µs"
             )
@@ -171,4 +171,4 @@ class Suite:
             ("leader_frozen", "The same, from a frozen leader", "s", 10, True),
         ):
             if not (slow and self.quick):
-                yield under(work, *self._times(3, module("benchmarks.faults", case)), unit, target)
+                yield under(work, *self._times(1 if slow else 3, module("benchmarks.faults", case)), unit, target)

@@ -5,9 +5,8 @@ import os
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from types import TracebackType
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from tracker_proto import limits
 from tracker_proto.channel import grpc
@@ -30,8 +29,7 @@ _HURRIED_SECONDS = 0.4
 _FORKED = "A forked child cannot use its parent's group"
 
 
-@dataclass(frozen=True)
-class Peer:
+class Peer(NamedTuple):
     rank: int
     host: str
     port: int | None
@@ -196,9 +194,10 @@ class Group:
 def _peers_of(blocks: Iterable[pb.RosterPage.Block]) -> list[Peer]:
     peers: list[Peer] = []
     for block in blocks:
-        for index in range(block.seats):
-            task_id = seat_task_id(block.task_id, block.seats, index) or None
-            peers.append(Peer(len(peers), block.host, block.port or None, task_id, dict(block.labels)))
+        seats, labels = block.seats, block.labels
+        for index in range(seats):
+            task_id = seat_task_id(block.task_id, seats, index) or None
+            peers.append(Peer(len(peers), block.host, block.port or None, task_id, dict(labels) if labels else {}))
     return peers
 
 
