@@ -1,5 +1,6 @@
 """Formation time against size."""
 
+import itertools
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -9,7 +10,7 @@ from benchmarks.measure import GIVE_UP_SECONDS
 
 def draw(curves: dict[str, dict[int, float]], path: Path) -> None:
     figure, axes = plt.subplots(figsize=(8, 4.6), layout="constrained")
-    for (name, curve), marker in zip(curves.items(), "osD^vPX*", strict=False):
+    for (name, curve), marker in zip(curves.items(), itertools.cycle("osD^vPX*h"), strict=False):
         ours = name.startswith("ours")
         axes.loglog(list(curve), list(curve.values()), marker=marker, label=name, linestyle="-" if ours else "--")
         for size in (size for size, seconds in curve.items() if seconds == GIVE_UP_SECONDS):
