@@ -1,6 +1,5 @@
 """A worker's place in a formed group."""
 
-import math
 import os
 import threading
 import traceback
@@ -15,7 +14,7 @@ from tracker_proto.reports import describe_status, error_of_problem
 from tracker_proto.seats import seat_task_id
 from tracker_proto.text import cut, cut_middle, encodable
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker import _values
+from worker import _joining, _values
 from worker._connection import Connection
 from worker._link import Link
 from worker._outbox import Outbox
@@ -25,7 +24,6 @@ from worker._store import Store
 
 OnFailure = Literal["raise", "exit"] | Callable[[PeerFailed], object]
 _T = TypeVar("_T")
-_HURRIED_SECONDS = 0.4
 _FORKED = "A forked child cannot use its parent's group"
 
 
@@ -162,12 +160,7 @@ class Group:
                 return
             self._unusable = "This worker has left its group"
             self._confess(error)  # First, since its time of arrival decides the blame.
-            seconds = _HURRIED_SECONDS if hurried or isinstance(error, KeyboardInterrupt) else math.inf
-            try:
-                self._outbox.close(seconds)
-                self._link.leave(seconds)
-            finally:
-                self._link.close()
+            _joining.depart(self._link, self._outbox, hurried or isinstance(error, KeyboardInterrupt))
 
     def _disown(self) -> None:
         self._unusable = _FORKED

@@ -1,6 +1,7 @@
-"""How any member introduces itself, be it a worker or a launcher."""
+"""How any member, be it a worker or a launcher, introduces itself and takes its leave."""
 
 import contextlib
+import math
 import os
 import socket
 from collections.abc import Mapping
@@ -9,8 +10,12 @@ from tracker_proto import limits
 from tracker_proto.addresses import as_ip, parse_address
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._dial import Dialer, Target
-from worker._link import Link, Patience
+from worker._link import Link
+from worker._outbox import Outbox
+from worker._patience import Patience
 from worker._settings import default_connect_timeout, is_set, limit, settings
+
+_HURRIED_SECONDS = 0.35  # For each of two steps, so that Ctrl-C takes effect within a second.
 
 
 def prepare(
@@ -34,7 +39,8 @@ def prepare(
     timeout = settings.timeout if timeout is None else timeout
     if connect_timeout is None:
         connect_timeout = settings.connect_timeout if target.patient else default_connect_timeout(timeout)
-    return Link(join, Dialer(target), Patience(limit(timeout), limit(connect_timeout)))
+    dialer = Dialer(target)
+    return Link(join, dialer, Patience(dialer, limit(timeout), limit(connect_timeout)))
 
 
 def take_seat(link: Link) -> pb.Assignment:
@@ -42,6 +48,16 @@ def take_seat(link: Link) -> pb.Assignment:
     with _free_port() as held:
         link.join.free_port = held.getsockname()[1]
         return link.open()
+
+
+def depart(link: Link, outbox: Outbox, hurried: bool) -> None:
+    """Sends the last lines, and leaves."""
+    seconds = _HURRIED_SECONDS if hurried else math.inf
+    try:
+        outbox.close(seconds)
+        link.leave(seconds)
+    finally:
+        link.close()
 
 
 def _free_port() -> socket.socket:

@@ -4,32 +4,23 @@ import math
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
 
 import tenacity
 
 from tracker_proto.addresses import is_loopback
 from tracker_proto.channel import grpc
-from tracker_proto.errors import TrackerError, TrackerLost, TrackerUnreachable
+from tracker_proto.errors import TrackerLost
 from tracker_proto.reports import describe_progress, error_of
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._connection import Connection, Setback
 from worker._dial import Dialer
+from worker._patience import Patience
 from worker._question import Question
 from worker._report import if_slow, say, trace
 from worker._settings import finite, limit, settings
 
 _PAUSE = tenacity.wait_random_exponential(multiplier=0.01, max=0.1)
-_GRACE = 1.0
-_FIRST_REPORT = 2.0
-
-
-@dataclass(frozen=True)
-class Patience:
-    """In seconds, with `math.inf` for no limit."""
-
-    form: float
-    connect: float
+_PAUSE_AFTER_LOSS = 1.0
 
 
 class Link:
@@ -55,10 +46,6 @@ class Link:
         self._questions: dict[Hashable, Question] = {}
         self._statements: list[bytes] = []
         self._settled = threading.Event()
-        self._started = time.monotonic()
-        self._away_since: float | None = self._started
-        self._setback: Setback | None = None
-        self._setback_since = self._started
 
     @property
     def lost(self) -> bool:
@@ -68,12 +55,14 @@ class Link:
         """Blocks until the group has formed."""
         threading.Thread(target=self._run, name="tracker-link", daemon=True).start()
         try:
-            self._wait_for_seat()
+            self._patience.wait(self._settled, self.say)
+            if self.assignment is None:
+                self.check()
+                raise TrackerLost("The tracker closed the stream before the group formed")
         except BaseException:
             self.close()
             raise
-        assert self.assignment is not None
-        if_slow("joining the group", time.monotonic() - self._started)
+        if_slow("joining the group", time.monotonic() - self._patience.started)
         return self.assignment
 
     def ask(self, key: Hashable, message: pb.Up) -> pb.Down:
@@ -105,7 +94,7 @@ class Link:
     def leave(self, timeout: float = math.inf) -> None:
         """Returns once the tracker has said goodbye, or cannot."""
         self.tell(pb.Up(leave=pb.Empty()))
-        deadline = time.monotonic() + min(timeout, limit(settings.heartbeat_timeout) + self._time_to_return())
+        deadline = time.monotonic() + min(timeout, limit(settings.heartbeat_timeout) + self._patience.time_to_return())
         while not (self.closed.wait(0.1) or self.lost or time.monotonic() > deadline):
             pass
 
@@ -114,44 +103,6 @@ class Link:
         self._release_waiters()
         if self.connection:
             self.connection.close()
-
-    # The caller's thread keeps the connect deadline, because an attempt can block in a resolver or a handshake.
-
-    def _wait_for_seat(self) -> None:
-        next_report, nap = _FIRST_REPORT, min(_FIRST_REPORT, self._connect_deadline(self._started) - time.monotonic())
-        while not self._settled.wait(nap):
-            nap = _GRACE
-            if (since := self._away_since) is None:
-                continue
-            away, left = time.monotonic() - since, self._connect_deadline(since) - time.monotonic()
-            if left <= 0:
-                raise self._unreachable(away)
-            nap = min(nap, left)
-            if away >= next_report:
-                self.say(f"waiting for the tracker ({away:.0f} s): {self._setback.error if self._setback else '…'}")
-                next_report = min(3 * next_report, next_report + 60)
-        if self.assignment is None:
-            self.check()
-            raise TrackerLost("The tracker closed the stream before the group formed")
-
-    def _connect_deadline(self, since: float) -> float:
-        connect = max(self._patience.connect, self._time_to_return()) if self.welcome else self._patience.connect
-        due = self._started + self._patience.form
-        if since > due + _GRACE:  # Only a spare is left waiting for so long.
-            return since + connect
-        return min(since + connect, max(due, since + _GRACE * bool(self.welcome)))
-
-    def _unreachable(self, waited: float) -> TrackerError:
-        found = self.dialer.found
-        silence = TrackerUnreachable(f"Failed to connect to {', '.join(found.addresses) if found else '?'}: No answer")
-        error = self._setback.error if self._setback else silence
-        if not isinstance(error, TrackerUnreachable) or not found:
-            return error
-        setting = "TRACKER_TIMEOUT" if self._patience.form <= self._patience.connect else "TRACKER_CONNECT_TIMEOUT"
-        advice = f"Gave up after {waited:.3g} s; to wait longer, raise {setting}."
-        if self._setback and self._setback.patience < math.inf:
-            advice = "Waiting longer would not help."
-        return TrackerUnreachable(f"{error}. The address came from {found.source}. {advice}")
 
     # The rest runs on the link's own thread.
 
@@ -163,7 +114,7 @@ class Link:
             if self.assignment:
                 self._lose(str(setback.error))
             else:
-                self.error = self._unreachable(0)
+                self.error = self._patience.unreachable(0)
         except Exception as error:
             self.error = self.error or (None if self.closed.is_set() else error)
         finally:
@@ -181,7 +132,7 @@ class Link:
             return self._keep_trying()
 
     def _reconnect(self) -> Iterator[bytes]:
-        seconds = self._time_to_return()
+        seconds = self._patience.time_to_return()
         alarm = threading.Timer(min(seconds, 1e8), self._lose, [f"it did not come back within {seconds:g} s"])
         alarm.name, alarm.daemon = "tracker-alarm", True
         alarm.start()
@@ -200,15 +151,13 @@ class Link:
         return self._is_final(setback)
 
     def _is_final(self, setback: Setback) -> bool:
-        if not self._setback or str(self._setback.error) != str(setback.error):
-            self._setback_since = time.monotonic()
-        self._setback = setback
+        worth_retrying = self._patience.endure(setback)
         if self.closed.is_set():
             return True
         if not self.assignment:
-            return time.monotonic() - self._setback_since >= setback.patience
+            return not worth_retrying
         if self.error and setback.silent:
-            self.closed.wait(_GRACE)  # It may be only paused, and would take our absence for death.
+            self.closed.wait(_PAUSE_AFTER_LOSS)  # It may be only paused, and would take our absence for death.
             return False
         replaced = setback.step == "stale" and not (self.welcome and self.welcome.durable)
         return bool(self.error) or replaced
@@ -231,18 +180,19 @@ class Link:
         if not welcome.instance:
             raise Setback.at("connection", connection.address, "the tracker is closing")
         if not self.welcome:
-            if_slow("reaching the tracker", time.monotonic() - self._started)
+            if_slow("reaching the tracker", time.monotonic() - self._patience.started)
         with self._lock:
             if self.error:
                 self.say("the tracker is back")
-            self.welcome, self.error, self._setback, self._away_since = welcome, None, None, None
+            self.welcome, self.error = welcome, None
+            self._patience.reached(welcome)
         return stream.replies
 
     def _next_join(self, connection: Connection) -> bytes:
         join = self.join
         join.attempt += 1
         if not self.assignment:
-            left = finite(self._started + self._patience.form - time.monotonic())
+            left = finite(self._patience.form_deadline - time.monotonic())
             join.timeout = 0 if left is None else max(left, 0.01)
             if not self._advertised:
                 join.host = "" if is_loopback(connection.own_host) else connection.own_host
@@ -258,7 +208,7 @@ class Link:
             trace("rpc", "drop", str(error))
             if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
                 raise TrackerLost(f"The tracker ended this worker's stream: {error.details()}") from None
-        self._away_since = time.monotonic()
+        self._patience.dropped()
 
     def _hear(self, down: pb.Down) -> None:
         kind = down.WhichOneof("kind")
@@ -288,14 +238,9 @@ class Link:
             self.dialer.pin(self.welcome.instance)
             self._settled.set()
 
-    def _time_to_return(self) -> float:
-        if self.welcome and self.welcome.durable:
-            return limit(settings.reconnect_timeout)
-        return limit(self.welcome.resume_timeout) if self.welcome else 0
-
     def _lose(self, why: str) -> None:
         with self._lock:
-            if self.error or self.closed.is_set() or self._away_since is None:
+            if self.error or self.closed.is_set() or self._patience.away_since is None:
                 return
             self.error = TrackerLost(f"Lost the tracker at {self.connection and self.connection.address}: {why}")
         self._announce()

@@ -1,6 +1,5 @@
 """Joins each generation of the job, and runs this machine's share of it."""
 
-import math
 import os
 import shlex
 import shutil
@@ -19,7 +18,6 @@ from worker._outbox import Outbox
 from worker._report import say, write
 from worker._settings import DECLARED, check_all
 
-_HURRIED_SECONDS = 0.3
 _QUIET_WAIT_SECONDS = 10.0
 
 
@@ -123,10 +121,7 @@ class _Launcher:
             crew.end(self._grace)
         finally:
             on_ending_signals(raise_signalled)
-        seconds = _HURRIED_SECONDS if crew.signals else math.inf
-        outbox.close(seconds)
-        link.leave(seconds)
-        link.close()
+        _joining.depart(link, outbox, hurried=bool(crew.signals))
         return crew
 
     def _await_outcome(self, link: Link, crew: Crew) -> None:
