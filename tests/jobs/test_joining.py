@@ -8,6 +8,7 @@ import worker
 from support.lab import HOST, IDLE, PATIENCE, eventually, form, free_port, in_threads, together
 from support.raw import Raw
 from tracker import Tracker
+from tracker.server.members_api import MembersApi
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker import bootstrap, log_tracker
 
@@ -119,6 +120,15 @@ def test_workers_may_start_first(lab):
     workers = lab.workers(2)
     workers[0].expect("waiting for the tracker.*No such file")
     assert len(lab.serve(2).ends().messages) == 2
+
+
+def test_a_stream_that_ends_before_its_welcome_is_no_contact(embed, monkeypatch):
+    async def hang_up(self, term, call):
+        await call.read()
+
+    monkeypatch.setattr(MembersApi, "session", hang_up)
+    with pytest.raises(worker.TrackerUnreachable, match="the tracker is closing"):
+        bootstrap(**embed(1).worker_args())
 
 
 def test_the_pause_between_attempts_does_not_grow():
