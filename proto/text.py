@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 LEVELS = ("debug", "info", "warning", "error", "critical")
+LEVEL_NUMBERS = {name: number for number, name in enumerate(LEVELS)} | {"warn": 2, "fatal": 4}
 
 _DIGIT_RUNS = re.compile(r"([0-9]+)")
 _COLOUR_CODES = re.compile(r"\x1b\[[0-9;]*[mK]")

@@ -35,6 +35,7 @@ def as_json(status: pb.JobStatus) -> dict[str, Any]:
         }
         if status.HasField("failure")
         else None,
+        "stopped": status.stopped or None,
         "waiting": {"what": waiting.what, "arrived": waiting.arrived, "missing": list(waiting.missing)}
         if status.HasField("waiting")
         else None,

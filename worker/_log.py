@@ -6,14 +6,13 @@ import time
 from typing import Any
 
 from tracker_proto import limits
-from tracker_proto.text import LEVELS
+from tracker_proto.text import LEVEL_NUMBERS, LEVELS
 from worker import _process
 from worker._outbox import write_locally
 from worker._settings import limit
 from worker._values import as_text, encode_fields, warn_once
 
-_LEVEL_NUMBERS = {name: number for number, name in enumerate(LEVELS)} | {"warn": 2, "fatal": 4}
-_INFO = _LEVEL_NUMBERS["info"]
+_INFO = LEVEL_NUMBERS["info"]
 
 
 def log_tracker(message: object, *, level: str | int = "info", **fields: Any) -> None:
@@ -41,9 +40,9 @@ def _level_number(level: object) -> int:
     if isinstance(level, int):
         return max(0, min(level // 10 - 1, len(LEVELS) - 1))
     name = as_text(level).strip().lower()
-    if name not in _LEVEL_NUMBERS:
+    if name not in LEVEL_NUMBERS:
         warn_once(f"level {name}", f"unknown log level {name[:40]!r} is sent as info; use one of {', '.join(LEVELS)}")
-    return _LEVEL_NUMBERS.get(name, _INFO)
+    return LEVEL_NUMBERS.get(name, _INFO)
 
 
 class TrackerHandler(logging.Handler):

@@ -970,10 +970,13 @@ class JobStatus(google.protobuf.message.Message):
     FAILURE_FIELD_NUMBER: builtins.int
     WAITING_FIELD_NUMBER: builtins.int
     COMPLETE_FIELD_NUMBER: builtins.int
+    STOPPED_FIELD_NUMBER: builtins.int
     job: builtins.str
     phase: builtins.str
     generation: builtins.int
     complete: builtins.bool
+    stopped: builtins.str
+    """How the job was stopped, if it was. For example: by SIGTERM."""
     @property
     def progress(self) -> global___Progress: ...
     @property
@@ -993,9 +996,10 @@ class JobStatus(google.protobuf.message.Message):
         failure: global___Failure | None = ...,
         waiting: global___OpenRound | None = ...,
         complete: builtins.bool = ...,
+        stopped: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["failure", b"failure", "progress", b"progress", "waiting", b"waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["complete", b"complete", "failure", b"failure", "generation", b"generation", "job", b"job", "phase", b"phase", "progress", b"progress", "waiting", b"waiting", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["complete", b"complete", "failure", b"failure", "generation", b"generation", "job", b"job", "phase", b"phase", "progress", b"progress", "stopped", b"stopped", "waiting", b"waiting", "workers", b"workers"]) -> None: ...
 
 global___JobStatus = JobStatus
 

@@ -136,6 +136,14 @@ def test_a_stale_file_is_no_refusal(lab, embed, capfd):
     assert "refused" not in capfd.readouterr().err
 
 
+def test_replacing_the_file_of_a_tracker_that_has_not_ended_is_said_aloud(lab):
+    first, port = lab.serve(1), lab.port
+    second = lab.serve(1)
+    lab.worker().ends()
+    assert f"replacing the address file of the tracker at 127.0.0.1:{port}" in second.ends().err
+    assert "warning" not in first.err + lab.serve(1).err
+
+
 def test_the_files_mode_can_be_chosen(lab):
     lab.serve(1, "--address-file-mode", "0640")
     assert stat.S_IMODE(lab.address_file.stat().st_mode) == 0o640

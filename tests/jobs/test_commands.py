@@ -60,6 +60,7 @@ def test_status_follows_a_job_to_its_end(lab):
         "missing": ["1"],
         "workers": [{"rank": None, "task_id": "0", "host": HOST, "pid": first.pid, "state": "joined"}],
         "failure": None,
+        "stopped": None,
         "waiting": None,
     }
     assert lab.ask("status").ends().out.startswith("Job j forming: 1 of 2 joined; missing task 1\n")
@@ -76,6 +77,16 @@ def test_status_follows_a_job_to_its_end(lab):
     assert [json.loads(line)["phase"] for line in watcher.ends().out.splitlines()][-1] == "finished"
     assert b"Job j finished" in drawn + (live.ends() and os.read(screen, 100_000))
     assert "says that the job has finished" in lab.ask("status").ends(1).err
+
+
+def test_status_says_how_a_job_was_stopped(lab):
+    lab.serve(2)
+    plain, in_json = lab.ask("status", "--watch"), lab.ask("status", "--watch", "--json")
+    for watcher in (plain, in_json):
+        watcher.expect("forming")
+    lab.ask("stop").ends()
+    assert plain.ends().out.endswith("It was stopped by `tracker stop` from 127.0.0.1\n")
+    assert json.loads(in_json.ends().out.splitlines()[-1])["stopped"] == "by `tracker stop` from 127.0.0.1"
 
 
 def test_env_shows_origins_hides_secrets_and_spots_misspellings(lab):

@@ -89,6 +89,7 @@ def test_any_spec_is_parsed_or_raises_a_value_error(parts):
     ("spec", "kept"),
     [
         ("level('warning')", ["beta"]),
+        ("level('WARN')", ["beta"]),
         ("ranks(0, 2)", ["alpha", "gamma"]),
         ("grep('ph|mm')", ["alpha", "gamma"]),
         ("drop('^a')", ["beta", "gamma"]),

@@ -30,6 +30,8 @@ def _lines(status: pb.JobStatus) -> list[tuple[str, str]]:
     job = f"Job {inert(status.job)}" if status.job else "Job"
     generation = f" in generation {status.generation}" if status.generation else ""
     lines = [(f"{job} {inert(status.phase)}{generation}: {describe_progress(status.progress)}", status.phase)]
+    if status.stopped:
+        lines.append((f"It was stopped {inert(status.stopped)}", "failed"))
     if status.HasField("waiting"):
         lines.append((describe_round(status.waiting), "waiting"))
     lines += _table(status.workers) if len(status.workers) <= _LISTED_SINGLY else _by_state(status.workers)

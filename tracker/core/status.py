@@ -24,6 +24,7 @@ def summary(job: Job) -> pb.JobStatus:
         generation=job.generation,
         progress=progress,
         failure=job.failure,
+        stopped=job.ending.stopped if job.ending else "",
         waiting=job.group.rounds.describe() if job.group else None,
     )
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from tracker.logs.record import Record
 from tracker_proto import limits
-from tracker_proto.text import LEVELS, cut, name_ranks
+from tracker_proto.text import LEVEL_NUMBERS, LEVELS, cut, name_ranks
 
 Step = Callable[[Record], Record | None]
 REDACTED = "[redacted]"
@@ -45,10 +45,10 @@ class Level(Op):
     name: str
 
     def __post_init__(self) -> None:
-        _require(str(self.name).lower() in LEVELS, "level", f"one of {', '.join(LEVELS)}", self.name)
+        _require(str(self.name).lower() in LEVEL_NUMBERS, "level", f"one of {', '.join(LEVELS)}", self.name)
 
     def __call__(self, record: Record) -> Record | None:
-        return record if LEVELS.index(record.level) >= LEVELS.index(self.name.lower()) else None
+        return record if LEVEL_NUMBERS[record.level] >= LEVEL_NUMBERS[self.name.lower()] else None
 
 
 @dataclass(frozen=True, init=False)

@@ -37,6 +37,15 @@ def publish(path: str, content: AddressFile, mode: int | None) -> None:
         raise ValueError(f"Cannot write --address-file {path}: {error.strerror}; choose another path") from None
 
 
+def rival(path: str, instance: str) -> AddressFile | None:
+    """The file's content, if another tracker wrote it and has not marked its end."""
+    with contextlib.suppress(DiscoveryError):
+        earlier = address_file.read(path) if os.path.isfile(path) else None
+        if earlier and earlier.state == "listening" and earlier.instance != instance:
+            return earlier
+    return None
+
+
 def mark_ended(path: str, content: AddressFile, state: str, mode: int | None) -> None:
     """Unless another instance has written the file since, or someone has removed it."""
     with contextlib.suppress(DiscoveryError):

@@ -207,6 +207,11 @@ class Service:
         if settings.address_file and not self._address_file and self._makes_user_token:
             say("warning: TRACKER_ADDRESS_FILE is set, but only --address-file writes that file")
         if self._address_file:
+            if rival := await in_thread(files.rival, self._address_file, content.instance):
+                say(
+                    f"warning: replacing the address file of the tracker at {rival.addresses[0]}, which was killed or "
+                    "still runs. Jobs that run at once each need their own --address-file"
+                )
             await in_thread(files.publish, self._address_file, content, self._options.address_file_mode)
         if term.job.ending and self._journal:
             if term.job.failure:

@@ -79,11 +79,12 @@ def _headline(status: pb.JobStatus, by_host: dict[str, _Seats]) -> str:
         )
     if status.phase == "finished":
         return "Every rank has finished"
+    if status.stopped:
+        return f"The job was stopped {inert(status.stopped)}"
     if status.phase == "failed" and status.HasField("failure") and not failure.restarting:
         return f"Rank {failure.rank} on {inert(failure.host)} failed first"
     if status.phase == "failed":
-        formed = progress.joined == progress.world_size
-        return "The job was stopped" if formed else f"The group never formed: {describe_progress(progress)}"
+        return f"The group never formed: {describe_progress(progress)}"
     if who := those("reconnecting"):
         return f"Waiting for {who} to reconnect"
     if who := those(LATE):
