@@ -34,7 +34,10 @@ def shell(lab, real_home):
 
 def oldest_dependencies():
     block = re.search(r"^dependencies = \[(.*?)\]", (ROOT / "pyproject.toml").read_text(), re.M | re.S)[1]
-    return " ".join(f"{name}=={version}" for name, version in re.findall(r'"([\w-]+)>=([\d.]+)"', block))
+    floors = dict(re.findall(r'"([\w-]+)>=([\d.]+)"', block))
+    if sys.version_info >= (3, 13):
+        floors["grpcio"] = "1.66.2"  # The first with a wheel for it.
+    return " ".join(f"{name}=={version}" for name, version in floors.items())
 
 
 @pytest.mark.parametrize(
