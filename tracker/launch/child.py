@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 from tracker.launch.environment import child_environment
 from tracker.launch.lines import LineSplitter
 from tracker_proto import limits
-from tracker_proto.text import LEVELS
+from tracker_proto.text import LEVEL_NUMBERS
 from worker._link import Link
 from worker._outbox import Outbox
 
-_INFO = LEVELS.index("info")
+_INFO = LEVEL_NUMBERS["info"]
 _POLL_MS = 200
 
 
