@@ -4,7 +4,9 @@ PIP := -m pip install --quiet --disable-pip-version-check
 PROTOC := .venv-protoc/bin
 PYTEST := $(BIN)/python -m pytest -n 2
 
-.PHONY: demo test test-all lint proto proto-check simulate bench bench-quick
+RELEASE := b01de22
+
+.PHONY: demo test test-public-grpc test-all lint proto proto-check simulate bench bench-quick
 
 demo: .venv/product
 	$(BIN)/tracker run -n 4 -- $(BIN)/python examples/hello.py
@@ -12,16 +14,21 @@ demo: .venv/product
 test: .venv/dev
 	$(PYTEST) --ignore tests/system
 
+# The jobs again, with grpcio's private layer turned off.
+test-public-grpc: .venv/dev
+	$(PYTEST) tests/jobs --public-grpc
+
 # Needs root, and the programs that .ci/run installs. A skipped test fails here.
-test-all: .venv/frameworks
+test-all: .venv/frameworks .venv-$(RELEASE)/ready
 	$(PYTEST) tests/system --no-skips
 
-# mypy finds packages by their folder's name, so it sees proto/ through a link.
+# mypy and import-linter find packages by their folder's name, so they see proto/ through a link.
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p build/typed && ln -sfn ../../proto build/typed/tracker_proto
 	MYPYPATH=build/typed $(BIN)/mypy -p tracker -p worker -p tracker_proto
+	PYTHONPATH=build/typed $(BIN)/lint-imports --no-cache
 
 # Only an old generator's output loads on every protobuf from 4.25 on. It needs Python 3.12 or earlier.
 proto: .venv-protoc/ready
@@ -36,10 +43,10 @@ proto-check: proto
 simulate: .venv/dev
 	PYTHONPATH=tests $(BIN)/python -m support.simulation --schedules 100000
 
-bench: .venv/frameworks
+bench: .venv/frameworks .venv-$(RELEASE)/ready
 	$(BIN)/python -m benchmarks --plot docs/formation.png
 
-bench-quick: .venv/frameworks
+bench-quick: .venv/frameworks .venv-$(RELEASE)/ready
 	mkdir -p build
 	$(BIN)/python -m benchmarks --quick --plot build/formation.png
 
@@ -54,6 +61,13 @@ bench-quick: .venv/frameworks
 
 .venv/frameworks: .venv/dev
 	$(BIN)/python $(PIP) torch==2.13.0 xgboost-cpu jax selenium matplotlib kubernetes-validate
+	touch $@
+
+# An earlier release, from this repository's history.
+.venv-$(RELEASE)/ready:
+	$(PYTHON) -m venv $(@D)
+	git archive --prefix=$(@D)/source/ $(RELEASE) | tar -x
+	$(@D)/bin/python $(PIP) './$(@D)/source[etcd,reflection]' grpcio-health-checking
 	touch $@
 
 .venv-protoc/ready:

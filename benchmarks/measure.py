@@ -16,11 +16,31 @@ from pathlib import Path
 
 Run = Callable[[], dict[str, float]]
 GIVE_UP_SECONDS = 60
+RELEASE = "b01de22"
+_ROOT = Path(__file__).parents[1]
+
+
+@dataclass(frozen=True)
+class Install:
+    bin: Path
+    source: Path
+
+
+TODAY = Install(Path(sys.executable).parent, _ROOT)
+RELEASED = Install(_ROOT / f".venv-{RELEASE}/bin", _ROOT / f".venv-{RELEASE}/source")
+
+
+@dataclass(frozen=True)
+class Ours:
+    """A run of ours, which is made for today's code and for the release's."""
+
+    make: Callable[[Install], Run]
 
 
 @dataclass(frozen=True)
 class Figure:
     values: list[float]
+    released: "Figure | None" = None
 
     @property
     def median(self) -> float:
@@ -32,17 +52,26 @@ class Figure:
         return f"{middle} {unit}" + (f" ({low} to {high})" if low != high else "")
 
 
-def interleave(rounds: int, *runs: Run) -> list[dict[str, Figure]]:
+def interleave(rounds: int, *runs: Run | Ours) -> list[dict[str, Figure]]:
     """Taking turns makes the machine's drift fall on all alike."""
-    results: list[defaultdict[str, list[float]]] = [defaultdict(list) for _ in runs]
-    for _ in range(rounds):
-        for run, result in zip(runs, results, strict=True):
-            for name, value in run().items():
-                result[name].append(value)
-    return [{name: Figure(values) for name, values in result.items()} for result in results]
+    twins = [[run.make(TODAY), run.make(RELEASED)] if isinstance(run, Ours) else [run] for run in runs]
+    values: defaultdict[tuple[Run, str], list[float]] = defaultdict(list)
+    for number in range(rounds):
+        for twin in twins:
+            for run in twin[:: -1 if number % 2 else 1]:
+                for name, value in run().items():
+                    values[run, name].append(value)
+    return [
+        {
+            name: Figure(own, Figure(values[twin[1], name]) if twin[1:] else None)
+            for (run, name), own in values.items()
+            if run is twin[0]
+        }
+        for twin in twins
+    ]
 
 
-def output_of(*command: object, seconds: float = 600) -> str:
+def output_of(*command: object, seconds: float = 600, install: Install = TODAY) -> str:
     """In a folder and a process group of its own."""
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -51,7 +80,7 @@ def output_of(*command: object, seconds: float = 600) -> str:
     ):
         environment = {
             **os.environ,
-            "PYTHONPATH": str(Path(__file__).parents[1]),
+            "PYTHONPATH": str(install.source),
             "HOME": folder,
             "JAX_PLATFORMS": "cpu",
         }
@@ -73,13 +102,22 @@ def output_of(*command: object, seconds: float = 600) -> str:
         return out.read()
 
 
-def module(name: str, *arguments: object, seconds: float = 600) -> Run:
+def module(name: str, *arguments: object, seconds: float = 600, install: Install = TODAY) -> Run:
     """A run of one of our modules that prints its figures as JSON."""
-    return lambda: json.loads(output_of(sys.executable, "-m", name, *arguments, seconds=seconds).splitlines()[-1])
+    words = install.bin / "python", "-m", name, *arguments
+    return lambda: json.loads(output_of(*words, seconds=seconds, install=install).splitlines()[-1])
 
 
-def crowd(contender: str, size: int, work: str = "form", *amount: int) -> Run:
-    return module("benchmarks.crowd", contender, size, work, *amount)
+def crowd(contender: str, size: int, work: str = "form", *amount: int) -> Run | Ours:
+    def make(install: Install) -> Run:
+        return module("benchmarks.crowd", contender, size, work, *amount, install=install)
+
+    return Ours(make) if contender.startswith("our") else make(TODAY)
+
+
+def swarm(*arguments: object) -> Ours:
+    """Today's simulated members, for either tracker."""
+    return Ours(lambda install: module("benchmarks.swarm", install.bin / "tracker", *arguments))
 
 
 def at_most_a_minute(contender: str, size: int) -> Run:
@@ -94,21 +132,21 @@ def at_most_a_minute(contender: str, size: int) -> Run:
     return run
 
 
-def command(name: str, *arguments: object) -> Run:
+def command(name: str, *arguments: object, install: Install = TODAY) -> Run:
     def run() -> dict[str, float]:
         started = time.perf_counter()
-        output_of(Path(sys.executable).with_name(name), *arguments)
+        output_of(install.bin / name, *arguments, install=install)
         return {"seconds": time.perf_counter() - started}
 
     return run
 
 
-def importing(statement: str) -> Run:
+def importing(statement: str, install: Install = TODAY) -> Run:
     code = (
         f"import time; t = time.perf_counter(); {statement}; t = time.perf_counter() - t; import json, psutil; "
         "print(json.dumps({'seconds': t, 'memory': psutil.Process().memory_info().rss}))"
     )
-    return lambda: json.loads(output_of(sys.executable, "-c", code))
+    return lambda: json.loads(output_of(install.bin / "python", "-c", code, install=install))
 
 
 def _rounded(value: float) -> str:

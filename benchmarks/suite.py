@@ -2,10 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 
 from benchmarks.measure import (
     GIVE_UP_SECONDS,
+    RELEASE,
     Figure,
+    Ours,
     Run,
     at_most_a_minute,
     command,
@@ -13,27 +16,37 @@ from benchmarks.measure import (
     importing,
     interleave,
     module,
+    swarm,
 )
 
-Row = tuple[str, str, str, str, str]
-HEADER = ("Work", "Ours", "Beside", "Result", "Target")
+Row = tuple[str, str, str, str, str, str]
+_WORSE = 1.2
+HEADER = ("Work", "Ours", f"Against {RELEASE}", "Beside", "Result", "Target")
 
 
 def faster(work: str, ours: Figure, name: str, theirs: Figure, target: float, unit: str = "ms") -> Row:
     ratio, over = theirs.median / ours.median, "over " * (theirs.median == GIVE_UP_SECONDS)
     beside = f"{name} {over}{theirs.show(unit)}"
-    return work, ours.show(unit), beside, f"{over}{ratio:.1f}x as fast", _verdict(f"{target:g}x", ratio >= target)
+    return work, *_ours(ours, unit), beside, f"{over}{ratio:.1f}x as fast", _verdict(f"{target:g}x", ratio >= target)
 
 
 def within(work: str, ours: Figure, name: str, theirs: Figure, target: float | None, unit: str = "ms") -> Row:
     ratio = ours.median / theirs.median
     verdict = _verdict(f"within {target:g}x", ratio <= target) if target else ""
-    return work, ours.show(unit), f"{name} {theirs.show(unit)}", f"{ratio:.2f}x as much", verdict
+    return work, *_ours(ours, unit), f"{name} {theirs.show(unit)}", f"{ratio:.2f}x as much", verdict
 
 
 def under(work: str, ours: Figure, unit: str, target: float | None = None) -> Row:
     verdict = _verdict(f"under {Figure([target]).show(unit)}", ours.median < target) if target else ""
-    return work, ours.show(unit), "", "", verdict
+    return work, *_ours(ours, unit), "", "", verdict
+
+
+def _ours(ours: Figure, unit: str) -> tuple[str, str]:
+    """Today's figure, and it divided by the release's."""
+    if not (ours.released and ours.released.median):
+        return ours.show(unit), ""
+    ratio = ours.median / ours.released.median
+    return ours.show(unit), f"**{ratio:.2f}x**" if ratio > _WORSE else f"{ratio:.2f}x"
 
 
 def _verdict(target: str, met: bool) -> str:
@@ -51,11 +64,11 @@ class Suite:
     def _size(self, full: int, divisor: int = 16) -> int:
         return max(full // divisor, 1) if self.quick else full
 
-    def _times(self, rounds: int, *runs: Run) -> list[Figure]:
+    def _times(self, rounds: int, *runs: Run | Ours) -> list[Figure]:
         return [figures["seconds"] for figures in interleave(self._size(rounds), *runs)]
 
     def start(self) -> Iterator[Row]:
-        runs = importing("from worker import bootstrap"), importing("import torch.distributed")
+        runs = Ours(partial(importing, "from worker import bootstrap")), importing("import torch.distributed")
         ours, torch = interleave(self._size(9), *runs)
         yield faster(
             "`from worker import bootstrap`", ours["seconds"], "`import torch.distributed`", torch["seconds"], 8
@@ -64,7 +77,9 @@ class Suite:
         torchrun = command(
             "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=8", "--no-python", "true"
         )
-        run, theirs = self._times(9, command("tracker", "run", "-n8", "--", "true"), torchrun)
+        run, theirs = self._times(
+            9, Ours(lambda install: command("tracker", "run", "-n8", "--", "true", install=install)), torchrun
+        )
         yield faster("`tracker run -n 8 -- true`", run, "`torchrun --standalone`", theirs, 5)
 
     def formation(self) -> Iterator[Row]:
@@ -137,12 +152,10 @@ class Suite:
     def scale(self) -> Iterator[Row]:
         for members, seats, memory, idle in ((10_000, 1, 600, 15), (12_500, 8, 1536, None)):
             count = self._size(members, 50)
-            runs = (
-                module("benchmarks.swarm", n, seats, self._size(wait)) for n, wait in ((count // 10, 1), (count, 27))
-            )
+            runs = (swarm(n, seats, self._size(wait)) for n, wait in ((count // 10, 1), (count, 27)))
             small, large = interleave(self._size(3), *runs)
             if seats > 1:  # A barrier needs the launchers' children too, which would spoil the other figures.
-                runs = (module("benchmarks.swarm", n, seats, 0, "children") for n in (count // 10, count))
+                runs = (swarm(n, seats, 0, "children") for n in (count // 10, count))
                 small["barrier"], large["barrier"] = (figures["barrier"] for figures in interleave(1, *runs))
             who = f"{count:,} workers" if seats == 1 else f"{count * seats:,} ranks"
             self.curves["ours, simulated " + ("workers" if seats == 1 else "launchers")] = {
@@ -171,4 +184,5 @@ class Suite:
             ("leader_frozen", "The same, from a frozen leader", "s", 10, True),
         ):
             if not (slow and self.quick):
-                yield under(work, *self._times(1 if slow else 3, module("benchmarks.faults", case)), unit, target)
+                run = Ours(lambda install, case=case: module("benchmarks.faults", case, install=install))
+                yield under(work, *self._times(1 if slow else 3, run), unit, target)

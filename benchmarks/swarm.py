@@ -1,43 +1,59 @@
 """A real tracker and thousands of simulated members, each on a real connection, from formation to a failure.
 
-python -m benchmarks.swarm MEMBERS SEATS IDLE_SECONDS [children]
+python -m benchmarks.swarm TRACKER_COMMAND MEMBERS SEATS IDLE_SECONDS [children]
 """
 
 import asyncio
 import gc
 import json
+import math
 import os
 import resource
 import subprocess
 import sys
 import time
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from tracker_proto import channel as wire
-from tracker_proto.channel import grpc
 from tracker_proto.seats import seat_ticket
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._client.actions import Action, Reply, Request, Send
+from worker._client.retry import Retry
+from worker._client.session import Session, Timeouts
+from worker._common.rpc import grpc
 
+_NO_TIMEOUTS = Timeouts(*[math.inf] * 4)
 _METADATA = ((wire.TOKEN_KEY, "Bearer benchmark"),)
 _CONNECTING_AT_ONCE = 256  # One process stands in for every machine, and would overrun its own handshakes.
 
 
 class Member:
+    """Drives the real session. All share one loop, where a worker has threads."""
+
     def __init__(self, channel: Any, join: pb.Join) -> None:
         self.channel, self.join = channel, join
+        self.session = Session(join, _NO_TIMEOUTS, Retry(), time.monotonic())
         self._call = channel.stream_stream(f"/{wire.SERVICE}/Session")(metadata=_METADATA)
 
-    async def send(self, **kind: Any) -> None:
-        await self._call.write(pb.Up(**kind).SerializeToString())
+    async def open(self) -> None:
+        await self._call.write(self.session.opening("127.0.0.1", time.monotonic()))
+        await self.until(lambda session: session.welcome.instance)
 
-    async def hear(self, kind: str) -> Any:
-        while not (down := pb.Down.FromString(await self._call.read())).HasField(kind):
-            assert down.WhichOneof("kind") in ("welcome", "progress", "assignment"), down
-        return getattr(down, kind)
+    async def apply(self, step: Callable[..., list[Action]], *arguments: Any) -> None:
+        for action in step(*arguments, time.monotonic()):
+            if isinstance(action, Send):
+                await self._call.write(action.data)
+            elif isinstance(action, Reply):
+                action.request.answer(action.answer)
+
+    async def until(self, look: Callable[[Session], Any]) -> Any:
+        while not (found := look(self.session)):
+            await self.apply(self.session.received, pb.Down.FromString(await self._call.read()))
+        return found
 
     async def pages(self, method: str, request: Any, page: Any) -> list[Any]:
         call = self.channel.unary_stream(f"/{wire.SERVICE}/{method}")(request.SerializeToString(), metadata=_METADATA)
@@ -52,8 +68,7 @@ async def _join_all(joins: Iterable[tuple[Any, pb.Join]], address: str) -> list[
             members.append(
                 member := Member(channel or grpc.aio.insecure_channel(address, wire.client_options(30)), join)
             )
-            await member.send(join=join)
-            await member.hear("welcome")
+            await member.open()
 
     await asyncio.gather(*(connect() for _ in range(_CONNECTING_AT_ONCE)))
     return members
@@ -67,8 +82,10 @@ async def _timed(figures: dict[str, float], name: str, steps: Iterable[Awaitable
 
 
 async def _barrier(member: Member) -> None:
-    await member.send(enter={})
-    assert not (await member.hear("round")).HasField("problem")
+    answers: list[Any] = []
+    await member.until(lambda session: session.assignment)
+    await member.apply(member.session.ask, Request(pb.Up(enter={}), answers.append))
+    assert (await member.until(lambda session: answers))[0].round.over
 
 
 async def run(
@@ -86,7 +103,7 @@ async def run(
     ]
     started, cpu = time.monotonic(), sum(tracker.cpu_times()[:2])
     members = await _join_all(joins, address)
-    seated = await asyncio.gather(*(member.hear("assignment") for member in members))
+    seated = await asyncio.gather(*(member.until(lambda session: session.assignment) for member in members))
     figures = {"form": time.monotonic() - started, "cpu": sum(tracker.cpu_times()[:2]) - cpu}
     assert all(seat.rank == int(member.join.task_id) * seats for member, seat in zip(members, seated, strict=True))
 
@@ -121,20 +138,22 @@ async def run(
         ]
         members += (speakers := await _join_all(tickets, address))
     await _timed(figures, "barrier", map(_barrier, speakers))
-    await first.send(exit={"cause": "a planted failure"})
-    failures = await _timed(figures, "notice", (member.hear("failure") for member in members))
+    await first.apply(first.session.report, pb.Exit(cause="a planted failure"), time.monotonic())
+    failures = await _timed(figures, "notice", (member.until(lambda session: session.error) for member in members))
     assert {failure.rank for failure in failures} == {seated[0].rank}
-    leaving = asyncio.gather(*(member.send(leave={}) for member in members), return_exceptions=True)
+    leaving = asyncio.gather(*(member.apply(member.session.leave) for member in members), return_exceptions=True)
     await _timed(figures, "shutdown", [leaving, asyncio.to_thread(tracker.wait)])
     return figures
 
 
-def main(count: str, seats: str, idle: str, children: str = "") -> None:
+def main(program: str, count: str, seats: str, idle: str, children: str = "") -> None:
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     gc.disable()
-    command = [sys.executable, "-m", "tracker", "serve", f"-n{int(count) * int(seats)}", "--host=127.0.0.1", "--port=0"]
-    tracker = psutil.Popen(command, env={**os.environ, "TRACKER_TOKEN": "benchmark"}, stderr=subprocess.PIPE, text=True)
+    command = [program, "serve", f"-n{int(count) * int(seats)}", "--host=127.0.0.1", "--port=0"]
+    tracker = psutil.Popen(
+        command, env={**os.environ, "TRACKER_TOKEN": "benchmark", "PYTHONPATH": ""}, stderr=subprocess.PIPE, text=True
+    )
     try:
         address = next(line for line in tracker.stderr if line.startswith("export")).strip().partition("=")[2]
         measuring = run(tracker, address, int(count), int(seats), float(idle), bool(children))

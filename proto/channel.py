@@ -1,15 +1,8 @@
 """gRPC names and options that both ends share. Most of gRPC's defaults are wrong for this job."""
 
 import math
-import os
 
 from tracker_proto import limits
-
-# gRPC's core writes to stderr on forks and failed handshakes, which we report ourselves. "NONE" would go too far:
-# JAX reads this variable too, and would then crash without a word.
-os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
-
-import grpc as grpc
 
 SERVICE = "cluster_tracker.v1.Tracker"
 PROTOCOL = "1"

@@ -57,7 +57,10 @@ class Rejected(TrackerError):
 
 
 class PeerFailed(TrackerError):
-    """The job failed. The attributes describe its first failure, and are the same for every survivor."""
+    """The job failed. The attributes describe its first failure, and are the same for every survivor.
+
+    Where no rank is known to be at fault, `rank` is -1 and `host` is empty.
+    """
 
     def __init__(
         self,
@@ -84,3 +87,7 @@ class PeerLeft(TrackerError):
     def __init__(self, message: str, rank: int = -1) -> None:
         super().__init__(message)
         self.rank = rank
+
+
+class ProtocolError(ValueError):
+    """The other side sent something that it may not send. It ends only that side's call."""

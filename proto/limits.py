@@ -9,6 +9,7 @@ WORLD_SIZE = 1_000_000
 LAUNCHER_SEATS = 4096
 NAME_BYTES = 256
 LABELS = 32
+FEATURES = 64
 ADDRESS_FILE_BYTES = 16 * MIB
 CANDIDATES = 64
 HOST_LIST = 1_000_000
@@ -26,6 +27,8 @@ UNSENT_BYTES = 256 * MIB
 CAUSE_CHARS = 1000
 TRACEBACK_CHARS = 32 * KIB
 LISTED_ABSENT = 1000
+LAST_LINES = 20
+LAST_LINE_CHARS = 500
 
 LOG_LINE_CHARS = 64 * KIB
 LOG_FIELDS_CHARS = 256 * KIB
@@ -35,6 +38,8 @@ LOG_BATCH_CHARS = 1 * MIB
 LOG_BATCH_LINES = 16 * KIB
 LOG_HELD_LINES = 100_000
 LOG_HISTORY_CHARS = 8 * MIB
+PATTERN_SECONDS = 1.0
+UNPRINTED_CHARS = 4 * MIB
 
 UNJOINED_STREAMS = 20_000
 UNJOINED_SECONDS = 20.0
@@ -58,6 +63,10 @@ def check_join(join: pb.Join) -> None:
     for key, value in join.labels.items():
         check_name("label", key)
         check_name(f"label {key}", value)
+    if len(join.features) > FEATURES:
+        raise ValueError(f"a join may list {FEATURES} features, not {len(join.features)}")
+    for feature in join.features:
+        check_name("feature", feature)
     most = LAUNCHER_SEATS if join.role == pb.Join.LAUNCHER else 1
     if not 1 <= join.seats <= most:
         raise ValueError(f"this member may claim from 1 to {most} seats, not {join.seats}")
@@ -67,17 +76,22 @@ def check_join(join: pb.Join) -> None:
         raise ValueError("a join needs an incarnation")
 
 
-def check_value(value: bytes) -> None:
-    if len(value) > VALUE_BYTES:
+def check_value(size: int) -> None:
+    if size > VALUE_BYTES:
         raise ValueError(
-            f"a value of {len(value):,} bytes is over the limit of {VALUE_BYTES // MIB} MiB; "
+            f"a value of {size:,} bytes is over the limit of {VALUE_BYTES // MIB} MiB; "
             "send bulk data through your framework or a file"
         )
 
 
+def payload_size(value: bytes) -> int:
+    """Of a collective's value, whose first byte only gives its type."""
+    return max(len(value) - 1, 0)
+
+
 def check_enter(enter: pb.Enter) -> None:
     check_name("barrier name", enter.name)
-    check_value(enter.value)
+    check_value(payload_size(enter.value))
     if enter.kind not in _KINDS:
         raise ValueError(f"unknown kind of collective: {enter.kind}")
 
@@ -87,8 +101,8 @@ def check_store_call(call: pb.StoreCall) -> None:
         raise ValueError(f"this store call takes one key, not {len(call.keys)}")
     if call.ByteSize() <= STORE_KEY_BYTES:
         return
-    check_value(call.value)
-    check_value(call.expected)
+    check_value(len(call.value))
+    check_value(len(call.expected))
     sizes = [len(key.encode()) for key in call.keys]
     if max(sizes, default=0) > STORE_KEY_BYTES:
         raise ValueError(f"a store key of {max(sizes):,} bytes is over the limit of {STORE_KEY_BYTES:,}; shorten it")

@@ -5,6 +5,7 @@ import pytest
 
 from support.lab import Lab
 from worker import _process
+from worker._common import console
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
 hypothesis.settings.load_profile("seeded")
@@ -15,6 +16,7 @@ _REAL_HOME = os.path.expanduser("~")
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
+    parser.addoption("--public-grpc", action="store_true", help="run every test with TRACKER_PUBLIC_GRPC")
     parser.addoption("--rewrite", action="store_true", help="rewrite transcripts and generated docs from the code")
 
 
@@ -27,7 +29,7 @@ def pytest_runtest_makereport(item):
 
 
 @pytest.fixture(autouse=True)
-def clean_surroundings(monkeypatch, tmp_path):
+def clean_surroundings(monkeypatch, tmp_path, request):
     """No scheduler's variables, and a home of the test's own."""
     for name in list(os.environ):
         if name.startswith(_SURROUNDINGS) or name in (
@@ -36,14 +38,18 @@ def clean_surroundings(monkeypatch, tmp_path):
             "LOCAL_RANK",
             "NO_COLOR",
             "PYTHONUNBUFFERED",
+            "PYTHONDONTWRITEBYTECODE",
             "OMP_NUM_THREADS",
         ):
             monkeypatch.delenv(name)
+    if request.config.getoption("--public-grpc"):
+        monkeypatch.setenv("TRACKER_PUBLIC_GRPC", "on")
     (tmp_path / "home").mkdir()
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     yield
     for group in list(_process.groups):
         group._leave(None, hurried=True)
+    console.drain()
 
 
 @pytest.fixture

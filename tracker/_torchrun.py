@@ -6,7 +6,7 @@ from typing import Any
 
 def handler_factory() -> Callable[[Any], Any]:
     def create(parameters: Any) -> Any:
-        from worker._torchrun import Handler
+        from tracker._torchrun_handler import Handler
 
         return Handler(parameters)
 

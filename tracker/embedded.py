@@ -10,18 +10,21 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+from tracker.config import Config
 from tracker.logs import Pipeline, Record
-from tracker.options import Config, Options, Path
+from tracker.options import Options, Path
 from tracker.server.service import Listening, Service
 from tracker_proto.errors import TrackerLost
-from tracker_proto.reports import error_of
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._settings import finite, limit
+from worker._common import console
+from worker._common.reports import error_of
+from worker._common.threads import Background, Latch, current_background
+from worker._common.timeouts import finite, limit
 
 _UNSTARTED_SECONDS = 30.0
 _STOP_SECONDS = 30.0
 _loops: dict[int, asyncio.AbstractEventLoop] = {}
-_loops_lock = threading.Lock()
+_loops_lock = threading.RLock()
 
 
 class Tracker:
@@ -45,11 +48,11 @@ class Tracker:
         port: int | str | None = 0,
         advertise: str | None = None,
         timeout: float | None = None,
-        sort_by: str | Sequence[str] = "task,host",
+        sort_by: str | Sequence[str] = Options.sort_by,
         token: str | None = None,
         job: str | None = None,
         address_file: Path | None = None,
-        linger: float | str = 0,
+        linger: float | str = Options.linger,
         log_pipeline: str | Pipeline | None = None,
         on_log: Callable[[Record], object] | None = None,
         **flags: Any,
@@ -69,15 +72,18 @@ class Tracker:
             on_log=on_log,
             **flags,
         )
-        self._service = Service(Config(options), makes_user_token=self._makes_user_token)
-        self._service.on_listening = lambda listening: _resolve(self._listening, listening)
-        self._service.on_lingering = self._conclude
+        self._service = Service(
+            Config(options),
+            makes_user_token=self._makes_user_token,
+            on_listening=lambda listening: _resolve(self._listening, listening),
+            on_lingering=self._conclude,
+        )
         self._listening: Future[Listening] = Future()
         self._done: Future[None] = Future()
         self._done.set_running_or_notify_cancel()
-        self._started = threading.Event()
-        self._closed = threading.Event()
-        self._lock = threading.Lock()
+        self._started = Latch()
+        self._closed = Latch()
+        self._lock = threading.RLock()  # A signal handler may call `stop`.
         self._pid = os.getpid()
 
     def __enter__(self) -> "Tracker":
@@ -89,7 +95,7 @@ class Tracker:
     @property
     def ready(self) -> bool:
         """Whether it is listening."""
-        return self._listening.done() and not self._listening.exception() and not self._closed.is_set()
+        return self._listening.done() and not self._listening.exception() and not self._closed.is_set
 
     @property
     def host(self) -> str:
@@ -104,7 +110,7 @@ class Tracker:
     def run(self) -> "Future[None]":
         """Starts serving. The future ends with the job. It raises PeerFailed, JoinTimeout or TrackerLost."""
         with self._lock:
-            if not self._started.is_set():
+            if not self._started.is_set:
                 self._started.set()
                 atexit.register(self.stop)
                 self._serving = asyncio.run_coroutine_threadsafe(self._serve(), _shared_loop())
@@ -132,12 +138,12 @@ class Tracker:
         if os.getpid() != self._pid:
             return
         with self._lock:
-            if not self._started.is_set():
+            if not self._started.is_set:
                 self._started.set()
                 self._close(TrackerLost("The tracker was stopped before it started"))
-        if not self._closed.is_set():
+        if not self._closed.is_set:
             self._ask_service(self._service.interrupt if hurry else self._service.stop, how)
-            if not threading.current_thread().name.startswith("tracker-"):  # As in on_log, which we would wait for.
+            if not current_background():  # As in on_log, which we would wait for.
                 self._closed.wait(_STOP_SECONDS)
 
     def _ask_service(self, action: Callable[[str], None], how: str) -> None:
@@ -170,7 +176,7 @@ class Tracker:
 
 
 def _resolve(future: "Future[Any]", outcome: object) -> None:
-    with contextlib.suppress(concurrent.futures.InvalidStateError):
+    with contextlib.suppress(concurrent.futures.InvalidStateError, SystemExit):  # The user's callbacks run here.
         if isinstance(outcome, Exception):
             future.set_exception(outcome)
         else:
@@ -182,5 +188,15 @@ def _shared_loop() -> asyncio.AbstractEventLoop:
     with _loops_lock:
         if os.getpid() not in _loops:
             _loops[os.getpid()] = loop = asyncio.new_event_loop()
-            threading.Thread(target=loop.run_forever, name="tracker-server", daemon=True).start()
+            _keep_running(loop)
         return _loops[os.getpid()]
+
+
+def _keep_running(loop: asyncio.AbstractEventLoop) -> None:
+    """A SystemExit from one user's callback stops a loop, and this one serves every tracker of the process."""
+
+    def crashed(error: BaseException) -> None:
+        console.report_crash(error)
+        _keep_running(loop)
+
+    Background("server", loop.run_forever, crashed).try_start()

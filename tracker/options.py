@@ -1,149 +1,104 @@
-"""Everything that can be asked of a tracker, checked before anything is opened or bound."""
+"""Everything that can be asked of a tracker. Each field is declared once, for `serve`, `run` and `Tracker` alike."""
 
-import ipaddress
-import math
 import os
-import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any
 
 from tracker.core.rules import Rules
-from tracker.logs import spec
-from tracker.logs.pipeline import Pipeline
-from tracker.logs.record import Record
-from tracker_proto import limits
-from tracker_proto.addresses import DEFAULT_PORT, split_list
-from tracker_proto.tokens import check_token
-from worker._settings import limit, settings
-from worker.discovery import hostlist
+
+if TYPE_CHECKING:
+    from tracker.logs import Pipeline, Record
 
 Path = str | os.PathLike[str]
 
 
+@dataclass(frozen=True)
+class Flag:
+    metavar: str
+    help: str
+    parse: Callable[[str], object] = str
+    multiple: bool = False
+    for_joiners: bool = False
+    """It also means something to a launcher that joins another's tracker."""
+
+
+def _flag(default: Any, metavar: str, help: str, parse: Callable[[str], object] = str, **more: bool) -> Any:
+    """`{}` in the help stands for the default."""
+    shown = f"{default:g}" if isinstance(default, float) else default
+    return field(default=default, metadata={"flag": Flag(metavar, help.format(shown), parse, **more)})
+
+
+def _octal(text: str) -> int:
+    if not text or text.removeprefix("0o").strip("01234567") or int(text, 8) > 0o777:
+        raise ValueError(f"{text!r} is not a mode like 0640.")
+    return int(text, 8)
+
+
+def _log_format(text: str) -> str:
+    if text.lower() not in ("text", "json"):
+        raise ValueError(f"{text!r} is not one of 'text', 'json'.")
+    return text.lower()
+
+
 @dataclass
 class Options:
-    """Named after the flags of `tracker serve`. What is None comes from the settings, or has a default."""
+    """What is None comes from the settings, or depends on other options."""
 
     world_size: int
-    min_workers: int | None = None
-    spares: int = 0
-    max_restarts: int = 0
-    sort_by: str | Sequence[str] = "task,host"
-    hosts: str | Sequence[str] | None = None
-    job: str | None = None
-
-    timeout: float | None = None
-    last_call: float = 10.0
-    heartbeat_timeout: float | None = None
-    resume_timeout: float = 3.0
-    linger: float | str = 0
-
-    host: str | None = None
-    port: int | str | None = None
-    advertise: str | None = None
     address_file: Path | None = None
-    address_file_mode: int | None = None
-    http_port: int | None = None
-    xgboost_port: int | None = None
-    xgboost_allow: Sequence[str] = ()
 
+    min_workers: int | None = _flag(None, "M", "Form with M or more, once nobody has joined for --last-call.", int)
+    last_call: float = _flag(Rules.last_call, "SECONDS", "See --min-workers. [{}]", float)
+    spares: int = _flag(Rules.spares, "S", "Let S extra workers wait for the next generation. [{}]", int)
+    max_restarts: int = _flag(Rules.max_restarts, "N", "Form again after up to N failures. [{}]", int)
+    sort_by: str | Sequence[str] = _flag(
+        ",".join(Rules.sort_by), "KEYS", "What orders ranks: task, host or labels. [{}]"
+    )
+    hosts: str | Sequence[str] | None = _flag(None, "LIST", "The hosts to expect, so that the missing can be named.")
+    job: str | None = _flag(None, "NAME", "Refuse workers of any other job. [TRACKER_JOB]", for_joiners=True)
+
+    timeout: float | None = _flag(
+        None, "SECONDS", "For the group to form; 0 is no limit. [600]", float, for_joiners=True
+    )
+    heartbeat_timeout: float | None = _flag(None, "SECONDS", "Silence that means death. [30]", float, for_joiners=True)
+    resume_timeout: float = _flag(Rules.resume_timeout, "SECONDS", "For a dropped connection to come back. [{}]", float)
+    linger: float | str = _flag(0, "SECONDS|forever", "Stay up after the job has ended. [{}]")
+
+    host: str | None = _flag(None, "HOST", "Listen on this address only. [all interfaces]")
+    port: int | str | None = _flag(None, "PORT|A-B", "0 takes any. [29600, or any with --address-file]")
+    advertise: str | None = _flag(
+        None, "HOST", "The host, interface or subnet that others should dial.", for_joiners=True
+    )
+    address_file_mode: int | None = _flag(None, "MODE", "The address file's permissions. [0600 with a token]", _octal)
+    http_port: int | None = _flag(None, "PORT", "Serve a status page and metrics.", int)
+    xgboost_port: int | None = _flag(None, "PORT", "Serve unmodified XGBoost workers.", int)
+    xgboost_allow: Sequence[str] = _flag((), "CIDR", "A network whose XGBoost workers may connect.", multiple=True)
+
+    no_auth: bool = _flag(False, "", "Admit everyone, without a token.", bool)
+    tls_cert: str | None = _flag(None, "FILE", "The tracker's certificate. Turns TLS on.")
+    tls_key: str | None = _flag(None, "FILE", "Its key.")
+    tls_ca: str | None = _flag(None, "FILE", "Admit only callers with a certificate from this authority.")
+
+    log_format: str = _flag("text", "text|json", "How lines are printed. [{}]", _log_format)
+    log_file: Path | None = _flag(None, "FILE", "Append a copy of the log, as JSON lines.")
+    log_pipeline: "str | Pipeline | None" = _flag(
+        None, "SPEC", "Filter the log, as in \"level('warning') | ranks(0, 1)\"."
+    )
+    log_ops: Sequence[str] = _flag((), "MODULE", "A module with your own pipeline ops.", multiple=True)
+    state: Path | None = _flag(None, "FILE|etcd://…", "Keep a journal, so that the job outlives this tracker.")
+
+    # Only for `Tracker`. A token on a command line would show in `ps`.
     token: str | None = None
-    no_auth: bool = False
-    tls_cert: str | None = None
-    tls_key: str | None = None
-    tls_ca: str | None = None
-
-    log_format: str = "text"
-    log_file: Path | None = None
-    log_pipeline: str | Pipeline | None = None
-    log_ops: Sequence[str] = ()
-    on_log: Callable[[Record], object] | None = None
-    state: Path | None = None
+    on_log: "Callable[[Record], object] | None" = None
 
     _like_rabit: bool = False
     _known_as: str | None = None
     """The name by which the other launchers find this machine."""
 
 
-class Config:
-    """Options, checked and completed. Raises ValueError."""
-
-    def __init__(self, options: Options) -> None:
-        self.options = options
-        self.rules = _rules(options)
-        self.ports = _ports(options)
-        self.linger = _linger(options.linger)
-        self.job = str((settings.job if options.job is None else options.job) or "").strip()
-        limits.check_name("--job", self.job)
-        if re.search(r"\s#", self.job):
-            raise ValueError(f"--job {self.job!r} would start a comment in the address file; remove the #")
-        self.token = check_token(options.token or settings.token or "", "the token")
-        self.advertise = settings.advertise if options.advertise is None else options.advertise
-        self.slow_seconds = settings.slow_ms / 1000 or math.inf
-        pipeline = options.log_pipeline
-        self.pipeline = pipeline if isinstance(pipeline, Pipeline) else spec.load(pipeline or "", options.log_ops)
-        self.xgboost_networks = [_network(text) for entry in options.xgboost_allow for text in split_list(entry)]
-        if options.log_format not in ("text", "json"):
-            raise ValueError(f"--log-format must be text or json, not {options.log_format!r}")
-        if bool(options.tls_cert) != bool(options.tls_key) or (options.tls_ca and not options.tls_cert):
-            raise ValueError("TLS needs both --tls-cert and --tls-key; --tls-ca adds a check of callers' certificates")
-        paths = [os.path.realpath(path) for path in (options.address_file, options.log_file, options.state) if path]
-        if len(set(paths)) < len(paths):
-            raise ValueError("--address-file, --log-file and --state must be different files")
-        for flag, port in (("--http-port", options.http_port), ("--xgboost-port", options.xgboost_port)):
-            _within(flag, port or 0, 0, 65535)
+FLAGS: dict[str, Flag] = {one.name: one.metadata["flag"] for one in fields(Options) if one.metadata}
 
 
-def _rules(options: Options) -> Rules:
-    size = _within("The world size (-n)", options.world_size, 1, limits.WORLD_SIZE)
-    keys = split_list(options.sort_by) if isinstance(options.sort_by, str) else options.sort_by
-    heartbeat = settings.heartbeat_timeout if options.heartbeat_timeout is None else options.heartbeat_timeout
-    if not options.last_call >= 0:
-        raise ValueError(f"--last-call must be 0 or more seconds, not {options.last_call}")
-    try:
-        listed = options.hosts if isinstance(options.hosts, str) else ",".join(options.hosts or ())
-        hosts = hostlist.expand(listed) if listed else []
-    except ValueError as error:
-        raise ValueError(f"--hosts is malformed: {error}") from None
-    return Rules(
-        world_size=size,
-        min_workers=size if options.min_workers is None else _within("--min-workers", options.min_workers, 1, size),
-        spares=_within("--spares", options.spares, 0, limits.WORLD_SIZE),
-        max_restarts=_within("--max-restarts", options.max_restarts, 0, 2**31),
-        sort_by=tuple(key.lower() if key.lower() in ("task", "host") else key for key in keys),
-        hosts=tuple(hosts),
-        timeout=limit(settings.timeout if options.timeout is None else options.timeout),
-        timeout_per_join=options._like_rabit,
-        last_call=options.last_call,
-        heartbeat_timeout=limit(heartbeat),
-        resume_timeout=limit(options.resume_timeout),
-    )
-
-
-def _within(what: str, value: int, least: int, most: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= most:
-        raise ValueError(f"{what} must be a whole number from {least} to {most:,}, not {value!r}")
-    return int(value)
-
-
-def _ports(options: Options) -> range:
-    if options.port is None:
-        return range(1) if options.address_file else range(DEFAULT_PORT, DEFAULT_PORT + 1)
-    span = re.fullmatch(r"\s*([0-9]{1,5})\s*(?:-\s*([0-9]{1,5})\s*)?", str(options.port))
-    if not span or not int(span[1]) <= int(span[2] or span[1]) <= 65535:
-        raise ValueError(f"--port takes a port up to 65535, 0 for any, or a range A-B; not {options.port!r}")
-    return range(int(span[1]), int(span[2] or span[1]) + 1)
-
-
-def _linger(value: float | str) -> float:
-    text = str(value).strip().lower()
-    if not re.fullmatch(r"forever|inf|[0-9]*\.?[0-9]+(e-?[0-9]+)?", text):
-        raise ValueError(f"--linger takes seconds or 'forever', not {value!r}")
-    return math.inf if text == "forever" else float(text)
-
-
-def _network(text: str) -> ipaddress.IPv4Network | ipaddress.IPv6Network:
-    try:
-        return ipaddress.ip_network(text, strict=False)
-    except ValueError:
-        raise ValueError(f"--xgboost-allow takes a network like 10.0.0.0/8, not {text!r}") from None
+def spelled(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

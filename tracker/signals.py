@@ -1,9 +1,12 @@
-"""The signals that end a command."""
+"""The signals that end a command, and those that must not."""
 
 import signal
 from collections.abc import Callable
 from types import FrameType
 from typing import NoReturn
+
+CHECKPOINT_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+"""Schedulers send these to every process of a job, to ask for a checkpoint."""
 
 
 class Signalled(BaseException):
@@ -23,3 +26,8 @@ def on_ending_signals(handler: Callable[[int, FrameType | None], object]) -> Non
 
 def raise_signalled(number: int, frame: FrameType | None) -> NoReturn:
     raise Signalled(number)
+
+
+def ignore_checkpoint_signals() -> None:
+    for number in CHECKPOINT_SIGNALS:
+        signal.signal(number, lambda number, frame: None)  # Children would inherit SIG_IGN.

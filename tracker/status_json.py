@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from tracker_proto.reports import missing_of
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common.reports import missing_of
 
 
 def as_json(status: pb.JobStatus) -> dict[str, Any]:
@@ -26,8 +26,8 @@ def as_json(status: pb.JobStatus) -> dict[str, Any]:
             for worker in status.workers
         ],
         "failure": {
-            "rank": failure.rank,
-            "host": failure.host,
+            "rank": None if failure.no_culprit else failure.rank,
+            "host": None if failure.no_culprit else failure.host,
             "cause": failure.cause,
             "traceback": failure.traceback,
             "last_lines": list(failure.last_lines),

@@ -5,7 +5,7 @@ import weakref
 
 from tracker.embedded import Tracker
 from tracker_proto.errors import TrackerError
-from worker._settings import finite, limit
+from worker._common.timeouts import finite, limit
 
 __all__ = ["RabitError", "RabitTracker"]
 

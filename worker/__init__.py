@@ -22,9 +22,9 @@ from tracker_proto.errors import (
 )
 from worker import env
 from worker._bootstrap import bootstrap
+from worker._common.settings import settings
 from worker._group import Group, Peer
 from worker._log import TrackerHandler, flush_logs, log_tracker
-from worker._settings import settings
 from worker._store import Store
 from worker.discovery import Discovery, discover
 

@@ -1,16 +1,17 @@
 """Joining a group."""
 
-import threading
 from collections.abc import Mapping
 from numbers import Integral
 
-from tracker_proto.errors import Rejected
+from tracker_proto import reasons
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker import _joining, _process, _stacks, discovery
-from worker._dial import Target
+from worker import _process
+from worker._client import discovery
+from worker._client.dial import Dialer, Target
+from worker._client.joining import prepare
+from worker._common.reports import rejected
+from worker._common.settings import settings
 from worker._group import Group, OnFailure
-from worker._link import Link
-from worker._settings import settings
 
 
 def bootstrap(
@@ -46,8 +47,8 @@ def bootstrap(
     _check_types(str, address=address, token=token, job=job, advertise=advertise)
     _check_types(Integral, rank=rank, world_size=world_size, peer_port=peer_port)
     _check_types(Mapping, labels=labels)
-    if group := _process.thread_group():
-        if group._link.error is None:
+    if isinstance(group := _process.thread_group(), Group):
+        if group._link.session.error is None:
             return group
         group.close()
     join = _request(rank, world_size, peer_port)
@@ -57,23 +58,15 @@ def bootstrap(
     is_first = _process.current() is None and claim.acquire(blocking=False)
     try:
         _identify(join, task_id, is_first, finds_launcher=address is None and address_file is None)
-        link = _joining.prepare(
+        session = prepare(
             join, target, advertise=advertise, labels=labels, timeout=timeout, connect_timeout=connect_timeout
         )
-        group = enter_group(link, on_failure)
+        group = Group(session, Dialer(target), on_failure)
     finally:
         if is_first:
             claim.release()
     if join.role == pb.Join.CHILD:
         _check_seat(group, rank, world_size)
-    return group
-
-
-def enter_group(link: Link, on_failure: OnFailure) -> Group:
-    thread = threading.current_thread()
-    link.stacks = lambda: _stacks.describe(thread, list(_process.groups.values()))
-    group = Group(link, _joining.take_seat(link), on_failure)
-    _process.adopt(group)
     return group
 
 
@@ -85,7 +78,7 @@ def _check_types(kind: type, **arguments: object) -> None:
 
 def _request(rank: int | None, world_size: int | None, peer_port: int | None) -> pb.Join:
     if rank is not None and not 0 <= rank < 2**31:
-        raise Rejected(f"Rejected (bad_rank): ranks count from 0 to the world size less one, not {rank}", "bad_rank")
+        raise rejected(reasons.BAD_RANK, f"ranks count from 0 to the world size less one, not {rank}")
     if world_size is not None and not 1 <= world_size < 2**31:
         raise ValueError(f"world_size must be at least 1, not {world_size}")
     if peer_port is not None and not 0 <= peer_port <= 65535:
@@ -106,9 +99,9 @@ def _identify(join: pb.Join, task_id: str | int | None, is_first: bool, finds_la
 def _check_seat(group: Group, rank: int | None, world_size: int | None) -> None:
     """A launcher's child has its seat already, so it can only be told that its wishes do not fit."""
     for reason, what, wanted, given in (
-        ("bad_rank", "rank", rank, group.rank),
-        ("size_mismatch", "world size", world_size, group.world_size),
+        (reasons.BAD_RANK, "rank", rank, group.rank),
+        (reasons.SIZE_MISMATCH, "world size", world_size, group.world_size),
     ):
         if wanted not in (None, given):
             group.close()
-            raise Rejected(f"Rejected ({reason}): `tracker run` gave this process {what} {given}, not {wanted}", reason)
+            raise rejected(reason, f"`tracker run` gave this process {what} {given}, not {wanted}")

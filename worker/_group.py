@@ -2,28 +2,28 @@
 
 import os
 import threading
-import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
+from functools import partial
 from types import TracebackType
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 from tracker_proto import limits
-from tracker_proto.channel import grpc
-from tracker_proto.errors import PeerFailed, TrackerError, TrackerLost
-from tracker_proto.reports import describe_status, error_of_problem
+from tracker_proto.errors import PeerFailed, TrackerError
 from tracker_proto.seats import seat_task_id
-from tracker_proto.text import cut, cut_middle, encodable
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker import _joining, _values
-from worker._connection import Connection
-from worker._link import Link
-from worker._outbox import Outbox
-from worker._report import say
-from worker._settings import on_wire
+from worker import _process, _stacks
+from worker._client import exits
+from worker._client.dial import Dialer
+from worker._client.joining import take_seat
+from worker._client.link import Link
+from worker._client.outbox import as_last_lines
+from worker._client.session import Session
+from worker._collectives import Collectives
+from worker._common import console
+from worker._common.threads import Background
 from worker._store import Store
 
 OnFailure = Literal["raise", "exit"] | Callable[[PeerFailed], object]
-_T = TypeVar("_T")
 _FORKED = "A forked child cannot use its parent's group"
 
 
@@ -38,30 +38,28 @@ class Peer(NamedTuple):
 class Group:
     """Made by `bootstrap()`. Safe to use from several threads."""
 
-    def __init__(self, link: Link, seat: pb.Assignment, on_failure: OnFailure) -> None:
+    def __init__(self, session: Session, dialer: Dialer, on_failure: OnFailure) -> None:
+        self._unusable = ""
+        self._on_failure = on_failure
+        self._announced: Exception | None = None
+        self._failure: pb.Exit | None = None
+        stacks = partial(_stacks.describe, threading.current_thread())
+        self._link = Link(session, dialer, on_change=self._announce_error, stacks=stacks)
+        seat = take_seat(self._link)
         self.rank = seat.rank
         self.world_size = seat.world_size
         self.local_rank = seat.local_rank
         self.local_world_size = seat.local_world_size
         self.node_rank = seat.node_rank
         self.generation = seat.generation
-        self.job = (link.welcome and link.welcome.job) or None
+        self.job = session.welcome.job or None
         self.leader = (seat.leader_host, seat.leader_port)
-        self.store = Store(link, self.check)
-        self._link = link
-        self._outbox = Outbox(link, seat.rank)
+        self.store = Store(self._link, self.check)
+        self._collectives = Collectives(self._link, seat.round)
         self._roster = seat.roster
         self._peers: list[Peer] | None = None
-        self._round = seat.round
-        self._collective = threading.Lock()
-        self._closing = threading.RLock()
-        self._unusable = ""
         self._blocks: list[None] = []
-        self._on_failure = on_failure
-        self._confession: pb.Exit | None = None
-        self._told: Exception | None = None
-        link.on_news = self._react
-        self._react()
+        _process.adopt(self)
 
     def __repr__(self) -> str:
         return f"<Group rank {self.rank} of {self.world_size}, generation {self.generation}>"
@@ -95,93 +93,75 @@ class Group:
         if name is not None:
             limits.check_name("barrier name", str(name))
             message.enter.name = str(name)
-        self._enter(message, timeout)
+        self._open_collectives().enter(message, timeout)
 
     def allgather(self, value: Any, timeout: float | None = None) -> list[Any]:
         """Every rank's value, in rank order. Values are bytes or JSON types."""
-        values = self._enter(pb.Up(enter=pb.Enter(kind=pb.Enter.ALLGATHER, value=_values.pack(value))), timeout)
-        return [_values.unpack(data) for data in values]
+        message = pb.Up(enter=pb.Enter(kind=pb.Enter.ALLGATHER, value=self._collectives.pack(value)))
+        return self._open_collectives().enter(message, timeout)
 
     def broadcast(self, value: Any = None, root: int = 0, timeout: float | None = None) -> Any:
         """The root's value. The other ranks' values are ignored."""
         if not 0 <= root < self.world_size:
             raise ValueError(f"root must be a rank from 0 to {self.world_size - 1}, not {root}")
-        data = _values.pack(value) if root == self.rank else b""
-        (data,) = self._enter(pb.Up(enter=pb.Enter(kind=pb.Enter.BROADCAST, root=root, value=data)), timeout)
-        return _values.unpack(data)
+        data = self._collectives.pack(value) if root == self.rank else b""
+        message = pb.Up(enter=pb.Enter(kind=pb.Enter.BROADCAST, root=root, value=data))
+        return self._open_collectives().enter(message, timeout)[0]
 
     def close(self) -> None:
         """Flushes logs and leaves cleanly."""
         self._leave(None)
 
-    def _enter(self, message: pb.Up, timeout: float | None) -> Sequence[bytes]:
-        self.check()
-        if timeout is not None:
-            message.enter.timeout = on_wire(timeout)
-        with self._collective:
-            message.enter.round = self._round
-            result = self._link.ask(("round", self._round), message).round
-            self._round += result.over
-        if result.HasField("problem"):
-            raise error_of_problem(result.problem)
-        return result.values
+    def _open_collectives(self) -> Collectives:
+        if self._unusable:  # The link's own errors are left to the session, which must see every collective.
+            self.check()
+        return self._collectives
 
     def _fetch_roster(self) -> list[pb.RosterPage]:
-        return self._call(lambda connection, caller: list(connection.pages("Roster", caller, pb.RosterPage)))
+        self.check()
+        return self._link.call(lambda connection, caller: list(connection.pages("Roster", caller, pb.RosterPage)))
 
-    def _call(self, call: Callable[[Connection, pb.Caller], _T]) -> _T:
-        """For the calls that do not travel on the stream."""
-        link = self._link
-        while True:
-            self.check()
-            assert link.connection is not None
-            try:
-                return call(link.connection, pb.Caller(incarnation=link.join.incarnation))
-            except grpc.RpcError as error:  # The link is reconnecting, or is about to learn why it cannot.
-                if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
-                    raise TrackerError(error.details()) from None
-            except ValueError:  # The link has just replaced this channel.
-                pass
-            if link.closed.wait(0.05):
-                self.check()
-                raise TrackerLost("The link to the tracker has ended")
+    def _report(self, error: BaseException | None) -> None:
+        """Tells the tracker of this worker's failure, once."""
+        if self._failure is None and not self._unusable and (failure := exits.failure_of(error)):
+            failure.last_lines.extend(as_last_lines(list(self._link.outbox.recent)))
+            self._failure = failure
+            self._link.report(failure)
 
-    def _confess(self, fault: BaseException | pb.Exit | None) -> None:
-        """Reports this worker's failure, once."""
-        if self._confession is None and (report := fault if isinstance(fault, pb.Exit) else _exit_report(fault)):
-            self._confession = report
-            self._link.tell(pb.Up(exit=report))
-
-    def _leave(self, error: BaseException | None, hurried: bool = False) -> None:
+    def _leave(self, error: BaseException | None, *, hurried: bool = False, wait_for_lines: bool = False) -> None:
         if self._unusable == _FORKED:
             return
-        with self._closing:
-            if self._unusable:
-                return
-            self._unusable = "This worker has left its group"
-            self._confess(error)  # First, since its time of arrival decides the blame.
-            _joining.depart(self._link, self._outbox, hurried or isinstance(error, KeyboardInterrupt))
+        self._report(error)
+        self._unusable = "This worker has left its group"
+        self._link.leave(hurried=hurried or isinstance(error, KeyboardInterrupt), wait_for_lines=wait_for_lines)
+        console.drain()
 
     def _disown(self) -> None:
         self._unusable = _FORKED
-        if self._link.connection:
+        if self._link.connection and not self._link.closed.is_set:
             self._link.connection.disown()
 
-    def _react(self) -> None:
-        error = self._link.error
-        if error is None or error is self._told or self._unusable:
+    def _announce_error(self) -> None:
+        session = self._link.session
+        error = session.error
+        if error is None or error is self._announced or self._unusable or not session.assignment:
             return
-        self._told = error
-        say(f"rank {self.rank}: {str(error).splitlines()[0]}")
+        self._announced = error
+        console.say(f"rank {session.assignment.rank}: {str(error).splitlines()[0]}")
         if isinstance(error, PeerFailed) and self._on_failure != "raise":
             action = self._on_failure if callable(self._on_failure) else self._exit
-            threading.Thread(target=action, args=(error,), name="tracker-on-failure", daemon=True).start()
+            Background("on-failure", partial(action, error), _report_callback_error).try_start()
 
     def _exit(self, error: PeerFailed) -> None:
         try:
             self._leave(None, hurried=True)
         finally:
             os._exit(1)
+
+
+def _report_callback_error(error: BaseException) -> None:
+    if not isinstance(error, SystemExit):  # Which ends only its own thread, as it would any other.
+        console.report_crash(error)
 
 
 def _peers_of(blocks: Iterable[pb.RosterPage.Block]) -> list[Peer]:
@@ -192,19 +172,3 @@ def _peers_of(blocks: Iterable[pb.RosterPage.Block]) -> list[Peer]:
             task_id = seat_task_id(block.task_id, seats, index) or None
             peers.append(Peer(len(peers), block.host, block.port or None, task_id, dict(labels) if labels else {}))
     return peers
-
-
-def _exit_report(error: BaseException | None) -> pb.Exit | None:
-    if isinstance(error, SystemExit):
-        if not error.code:
-            return None
-        status = error.code & 0xFF if isinstance(error.code, int) else 1
-        said = "" if isinstance(error.code, int) else f": {_values.as_text(error.code)}"
-        return pb.Exit(cause=encodable(cut(describe_status(status) + said, limits.CAUSE_CHARS)), status=status)
-    if error is None or isinstance(error, GeneratorExit):
-        return None
-    first_line = _values.as_text(error).strip().partition("\n")[0]
-    return pb.Exit(
-        cause=encodable(cut(f"{type(error).__name__}: {first_line}".removesuffix(": "), limits.CAUSE_CHARS)),
-        traceback=encodable(cut_middle("".join(traceback.format_exception(error)), limits.TRACEBACK_CHARS)),
-    )

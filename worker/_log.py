@@ -6,11 +6,13 @@ import time
 from typing import Any
 
 from tracker_proto import limits
-from tracker_proto.text import LEVEL_NUMBERS, LEVELS
 from worker import _process
-from worker._outbox import write_locally
-from worker._settings import limit
-from worker._values import as_text, encode_fields, warn_once
+from worker._client.outbox import as_local_text
+from worker._common import console
+from worker._common.fields import as_text, encode_fields, warn_once
+from worker._common.text import LEVEL_NUMBERS, LEVELS
+from worker._common.threads import current_background
+from worker._common.timeouts import limit
 
 _INFO = LEVEL_NUMBERS["info"]
 
@@ -24,15 +26,15 @@ def log_tracker(message: object, *, level: str | int = "info", **fields: Any) ->
     number = _INFO if level == "info" else _level_number(level)
     encoded = encode_fields(fields) if fields else ""
     if group := _process.current():
-        group._outbox.put(text, number, encoded)
+        group._link.outbox.put(text, number, encoded)
     else:
-        write_locally([(text, time.time(), number, 0, encoded)], None)
+        console.write_now(as_local_text([(text, time.time(), number, 0, encoded)], None))
 
 
 def flush_logs(timeout: float | None = None) -> bool:
     """Waits until the tracker has written this process's lines. False if time ran out, or some went to stderr."""
     deadline = time.monotonic() + limit(timeout)
-    flushed = [group._outbox.flush(deadline - time.monotonic()) for group in list(_process.groups)]
+    flushed = [group._link.outbox.flush(deadline - time.monotonic()) for group in list(_process.groups)]
     return all(flushed)
 
 
@@ -63,7 +65,7 @@ class TrackerHandler(logging.Handler):
             return
         self._busy.now = True
         try:
-            if threading.current_thread().name not in ("tracker-logs", "tracker-relay"):
+            if not ((thread := current_background()) and thread.carries_logs):
                 log_tracker(self.format(record), level=record.levelno, logger=record.name)
         except Exception:
             self.handleError(record)

@@ -5,40 +5,63 @@ import os
 import sys
 import threading
 from types import FrameType, TracebackType
+from typing import Protocol
 
-from worker._group import Group
+from worker._client.link import Link
+from worker._common import console
 
-groups: dict[Group, threading.Thread] = {}
+
+class Worker(Protocol):
+    """What this module needs of a Group."""
+
+    _link: Link
+    _unusable: str
+
+    def _leave(self, error: BaseException | None, *, hurried: bool = False, wait_for_lines: bool = False) -> None: ...
+
+    def _report(self, error: BaseException | None) -> None: ...
+
+    def _disown(self) -> None: ...
+
+
+groups: dict[Worker, threading.Thread] = {}
 """In order of joining. It may still hold some that have left."""
 first_worker = threading.Lock()
 """Held while the worker that uses the launcher's task id is joining."""
 _mine = threading.local()
-_lock = threading.Lock()
-_inherited: list[Group] = []  # Kept, because collecting a parent's gRPC objects in a forked child can hang.
+_lock = threading.RLock()
+_inherited: list[Worker] = []  # Kept, because collecting a parent's gRPC objects in a forked child can hang.
 _hooked_pid = 0
 
 
-def thread_group() -> Group | None:
-    group: Group | None = getattr(_mine, "group", None)
+def thread_group() -> Worker | None:
+    group: Worker | None = getattr(_mine, "group", None)
     return group if group and not group._unusable else None
 
 
-def current() -> Group | None:
+def current() -> Worker | None:
     """The calling thread's group, else the process's latest."""
     return thread_group() or next((group for group in reversed(list(groups)) if not group._unusable), None)
 
 
-def adopt(group: Group) -> None:
+def adopt(group: Worker) -> None:
     with _lock:
-        for earlier in [earlier for earlier in groups if earlier._unusable]:
+        for earlier in [earlier for earlier in groups if earlier._unusable and earlier._link.closed.is_set]:
             del groups[earlier]
         groups[group], _mine.group = threading.current_thread(), group
         _install_hooks()
 
 
-def _leave_all(error: BaseException | None) -> None:
+def _report_all(error: BaseException | None) -> None:
     for group in list(groups):
-        group._leave(error)
+        group._report(error)
+
+
+def _leave_all(error: BaseException | None) -> None:
+    _report_all(error)
+    for group in list(groups):
+        group._leave(error, wait_for_lines=True)
+    console.drain(wait_for_lines=True)
 
 
 def _install_hooks() -> None:
@@ -55,13 +78,19 @@ def _hook_exceptions() -> None:
     main_hook, thread_hook = sys.excepthook, threading.excepthook
 
     def on_main(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if hasattr(sys, "ps1"):  # At a prompt, an exception ends nothing.
+            main_hook(kind, error, trace)
+            return
+        _report_all(error)  # First, because printing the traceback can block.
+        console.drain()
         main_hook(kind, error, trace)
-        if not hasattr(sys, "ps1"):  # At a prompt, an exception ends nothing.
-            _leave_all(error)
+        _leave_all(error)
 
     def on_thread(info: "threading.ExceptHookArgs") -> None:
-        thread_hook(info)
         if group := thread_group():
+            group._report(info.exc_value)
+        thread_hook(info)
+        if group:
             group._leave(info.exc_value)
 
     sys.excepthook, threading.excepthook = on_main, on_thread
@@ -97,7 +126,7 @@ def _multiprocessing_frame() -> FrameType | None:
 
 def _after_fork() -> None:
     global _lock, first_worker
-    _lock, first_worker = threading.Lock(), threading.Lock()
+    _lock, first_worker = threading.RLock(), threading.Lock()
     for group in groups:
         group._disown()
     _inherited.extend(groups)

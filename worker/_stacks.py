@@ -4,20 +4,22 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Collection
 from types import FrameType
 
 from tracker_proto import limits
-from tracker_proto.text import cut_middle, encodable
+from worker import _process
+from worker._common.text import cut_middle, encodable
+from worker._common.threads import Background
 
 _GRPC = f"{os.sep}grpc{os.sep}"
 
 
-def describe(own: threading.Thread, other_workers: Collection[threading.Thread]) -> str:
+def describe(own: threading.Thread) -> str:
+    other_workers = list(_process.groups.values())
     frames = sys._current_frames()
     others = set()
     for thread in threading.enumerate():
-        if thread is not own and thread not in other_workers and not thread.name.startswith("tracker-"):
+        if thread is not own and thread not in other_workers and not isinstance(thread, Background):
             stack = _format(frames.get(thread.ident or 0))
             if stack and _GRPC not in stack.partition("\n")[0]:
                 others.add(f"Another thread:\n{stack}")

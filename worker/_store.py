@@ -1,17 +1,14 @@
 """The group's key-value store, as a worker sees it."""
 
-import itertools
-import threading
 from collections.abc import Callable, Iterable
 
 from tracker_proto import limits
-from tracker_proto.reports import error_of_problem
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._link import Link
-from worker._settings import on_wire
+from worker._client.link import Link
+from worker._common.reports import error_of_problem
+from worker._common.timeouts import limit
 
 _Call = pb.StoreCall
-_WAITING = (_Call.GET, _Call.WAIT)
 
 
 class Store:
@@ -20,16 +17,13 @@ class Store:
     def __init__(self, link: Link, check: Callable[[], None]) -> None:
         self._link = link
         self._check = check
-        self._lock = threading.RLock()
-        self._ids = itertools.count(1)
-        self._open_changes: dict[int, None] = {}
 
     def set(self, key: str, value: bytes | str) -> None:
         self._ask(_Call(op=_Call.SET, keys=[_key(key)], value=_value(value)))
 
     def get(self, key: str, timeout: float | None = None) -> bytes:
         """Waits until the key is set. Raises WaitTimeout."""
-        return self._ask(_Call(op=_Call.GET, keys=[_key(key)], timeout=on_wire(timeout))).value
+        return self._ask(_Call(op=_Call.GET, keys=[_key(key)]), timeout).value
 
     def add(self, key: str, amount: int = 1) -> int:
         """Returns the new total, which is stored as decimal digits. An absent key counts as 0."""
@@ -44,7 +38,7 @@ class Store:
     def wait(self, keys: str | Iterable[str], timeout: float | None = None) -> None:
         """Waits until every key is set. Raises WaitTimeout."""
         keys = [keys] if isinstance(keys, str) else keys
-        self._ask(_Call(op=_Call.WAIT, keys=map(_key, keys), timeout=on_wire(timeout)))
+        self._ask(_Call(op=_Call.WAIT, keys=map(_key, keys)), timeout)
 
     def delete(self, key: str) -> bool:
         """True if the key was there."""
@@ -56,19 +50,10 @@ class Store:
     def _count(self) -> int:
         return self._ask(_Call(op=_Call.COUNT)).number
 
-    def _ask(self, call: pb.StoreCall) -> pb.StoreReply:
+    def _ask(self, call: pb.StoreCall, timeout: float | None = None) -> pb.StoreReply:
         self._check()
         limits.check_store_call(call)
-        with self._lock:
-            call.id = id_ = next(self._ids)
-            if call.op not in _WAITING:  # A long wait must not make the tracker keep later answers.
-                self._open_changes[id_] = None
-            call.oldest_open = next(iter(self._open_changes), id_)
-        try:
-            reply = self._link.ask(("reply", id_), pb.Up(call=call)).reply
-        finally:
-            with self._lock:
-                self._open_changes.pop(id_, None)
+        reply = self._link.ask(pb.Up(call=call), limit(timeout)).reply
         if reply.HasField("problem"):
             raise error_of_problem(reply.problem)
         return reply

@@ -49,9 +49,9 @@ def _shut_down(group: Group, pid: int) -> None:
     """JAX's shutdown is a barrier. A sound worker stays seated through it, and one that has failed must not wait."""
     if os.getpid() != pid:
         return
-    if group._confession is None:
+    if group._failure is None:
         jax.distributed.shutdown()
         return
     sys.stdout.flush()
     time.sleep(_SETTLE_SECONDS)  # The peers abort when their coordinator goes, and must not be blamed for that.
-    os._exit(group._confession.status or 1)
+    os._exit(group._failure.status or 1)

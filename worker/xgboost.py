@@ -29,7 +29,7 @@ def communicator(address: str | None = None, **options: Any) -> Iterator[Group]:
     earlier = _process.thread_group()
     group = bootstrap(address, **{"on_failure": "exit", **options})
     with nullcontext() if group is earlier else group:
-        seat = group._call(lambda connection, caller: connection.call("OpenXgboost", caller, pb.XgboostPass))
+        seat = group._link.call(lambda connection, caller: connection.call("OpenXgboost", caller, pb.XgboostPass))
         assert group._link.connection is not None
         host = group._link.connection.endpoint.host
         with collective.CommunicatorContext(
@@ -39,5 +39,5 @@ def communicator(address: str | None = None, **options: Any) -> Iterator[Group]:
                 yield group
             except BaseException as error:
                 if group is not earlier:
-                    group._confess(error)  # Before XGBoost's shutdown makes the peers fail too.
+                    group._report(error)  # Before XGBoost's shutdown makes the peers fail too.
                 raise

@@ -2,8 +2,9 @@
 
 from benchmarks.contenders import ours
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker import _joining
-from worker._dial import Target
+from worker._client.dial import Dialer, Target
+from worker._client.joining import prepare, take_seat
+from worker._client.link import Link
 
 SEATS = 8
 
@@ -14,6 +15,7 @@ def serve(size: int, port: int) -> None:
 
 class Member:
     def __init__(self, index: int, size: int, port: int) -> None:
-        self._link = _joining.prepare(pb.Join(role=pb.Join.LAUNCHER, seats=SEATS), Target(f"127.0.0.1:{port}"))
-        seat = _joining.take_seat(self._link)
+        target = Target(f"127.0.0.1:{port}")
+        self._link = Link(prepare(pb.Join(role=pb.Join.LAUNCHER, seats=SEATS), target), Dialer(target))
+        seat = take_seat(self._link)
         self.rank, self.roster = seat.rank / SEATS, pb.RosterPage.FromString(seat.roster).blocks

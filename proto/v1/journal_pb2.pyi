@@ -101,6 +101,22 @@ class Member(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class DeparturesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     JOIN_FIELD_NUMBER: builtins.int
     ORIGIN_FIELD_NUMBER: builtins.int
     RANK_FIELD_NUMBER: builtins.int
@@ -108,10 +124,14 @@ class Member(google.protobuf.message.Message):
     DROPPED_AT_FIELD_NUMBER: builtins.int
     OUTCOMES_FIELD_NUMBER: builtins.int
     ANSWERS_FIELD_NUMBER: builtins.int
+    DEPARTURES_FIELD_NUMBER: builtins.int
+    UNHEARD_FIELD_NUMBER: builtins.int
     origin: builtins.str
     rank: builtins.int
     left: builtins.bool
     dropped_at: builtins.float
+    unheard: builtins.bool
+    """It is absent, and the tracker's own absence may be why."""
     @property
     def join(self) -> tracker_proto.v1.tracker_pb2.Join: ...
     @property
@@ -120,6 +140,10 @@ class Member(google.protobuf.message.Message):
 
     @property
     def answers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tracker_proto.v1.tracker_pb2.StoreReply]: ...
+    @property
+    def departures(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]:
+        """How often each seat's child has left the group."""
+
     def __init__(
         self,
         *,
@@ -130,9 +154,11 @@ class Member(google.protobuf.message.Message):
         dropped_at: builtins.float | None = ...,
         outcomes: collections.abc.Iterable[builtins.str] | None = ...,
         answers: collections.abc.Iterable[tracker_proto.v1.tracker_pb2.StoreReply] | None = ...,
+        departures: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
+        unheard: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_dropped_at", b"_dropped_at", "dropped_at", b"dropped_at", "join", b"join"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_dropped_at", b"_dropped_at", "answers", b"answers", "dropped_at", b"dropped_at", "join", b"join", "left", b"left", "origin", b"origin", "outcomes", b"outcomes", "rank", b"rank"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_dropped_at", b"_dropped_at", "answers", b"answers", "departures", b"departures", "dropped_at", b"dropped_at", "join", b"join", "left", b"left", "origin", b"origin", "outcomes", b"outcomes", "rank", b"rank", "unheard", b"unheard"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_dropped_at", b"_dropped_at"]) -> typing.Literal["dropped_at"] | None: ...
 
 global___Member = Member
@@ -147,6 +173,7 @@ class Suspect(google.protobuf.message.Message):
     AT_FIELD_NUMBER: builtins.int
     VANISHED_FIELD_NUMBER: builtins.int
     at: builtins.float
+    """Seconds since 1970, like `dropped_at`. The first release counted from its own start."""
     vanished: builtins.bool
     @property
     def failure(self) -> tracker_proto.v1.tracker_pb2.Failure: ...
@@ -164,7 +191,7 @@ global___Suspect = Suspect
 
 @typing.final
 class LogCursor(google.protobuf.message.Message):
-    """Key `round` holds the last RoundResult that is over, and `store/KEY` a value as it is.
+    """Key `term/TERM` holds the latest CommitId of that term.
 
     Key `cursor/INCARNATION`.
     """
@@ -213,6 +240,7 @@ class LogWrite(google.protobuf.message.Message):
     OFFSET_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
     offset: builtins.int
+    """The size of the file before it."""
     data: builtins.bytes
     def __init__(
         self,
@@ -250,7 +278,7 @@ class Commit(google.protobuf.message.Message):
     ERASE_FIELD_NUMBER: builtins.int
     WHOLE_FIELD_NUMBER: builtins.int
     whole: builtins.bool
-    """Replaces all earlier commits."""
+    """Replaces all earlier commits. Only the first release writes it."""
     @property
     def put(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.bytes]: ...
     @property

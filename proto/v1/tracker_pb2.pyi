@@ -169,6 +169,8 @@ class Join(google.protobuf.message.Message):
     LABELS_FIELD_NUMBER: builtins.int
     GRACE_FIELD_NUMBER: builtins.int
     ABORT_PORT_FIELD_NUMBER: builtins.int
+    FEATURES_FIELD_NUMBER: builtins.int
+    COMMIT_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     """Random and secret. It tells a resend from a second worker, and proves who speaks for a seat."""
     attempt: builtins.int
@@ -199,6 +201,14 @@ class Join(google.protobuf.message.Message):
     """XGBoost's error port."""
     @property
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
+    @property
+    def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What this member understands. tracker_proto.features lists them."""
+
+    @property
+    def commit(self) -> global___CommitId:
+        """The latest that it has been told of."""
+
     def __init__(
         self,
         *,
@@ -221,15 +231,38 @@ class Join(google.protobuf.message.Message):
         labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         grace: builtins.float = ...,
         abort_port: builtins.int = ...,
+        features: collections.abc.Iterable[builtins.str] | None = ...,
+        commit: global___CommitId | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_generation", b"_generation", "_rank", b"_rank", "generation", b"generation", "rank", b"rank"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_generation", b"_generation", "_rank", b"_rank", "abort_port", b"abort_port", "attempt", b"attempt", "free_port", b"free_port", "generation", b"generation", "grace", b"grace", "host", b"host", "incarnation", b"incarnation", "labels", b"labels", "machine", b"machine", "min_workers", b"min_workers", "pid", b"pid", "port", b"port", "rank", b"rank", "role", b"role", "seats", b"seats", "task_id", b"task_id", "ticket", b"ticket", "timeout", b"timeout", "world_size", b"world_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_generation", b"_generation", "_rank", b"_rank", "commit", b"commit", "generation", b"generation", "rank", b"rank"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_generation", b"_generation", "_rank", b"_rank", "abort_port", b"abort_port", "attempt", b"attempt", "commit", b"commit", "features", b"features", "free_port", b"free_port", "generation", b"generation", "grace", b"grace", "host", b"host", "incarnation", b"incarnation", "labels", b"labels", "machine", b"machine", "min_workers", b"min_workers", "pid", b"pid", "port", b"port", "rank", b"rank", "role", b"role", "seats", b"seats", "task_id", b"task_id", "ticket", b"ticket", "timeout", b"timeout", "world_size", b"world_size"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_generation", b"_generation"]) -> typing.Literal["generation"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
 
 global___Join = Join
+
+@typing.final
+class CommitId(google.protobuf.message.Message):
+    """Names one commit to the journal. A tracker that does not know it has lost changes that it had acknowledged."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TERM_FIELD_NUMBER: builtins.int
+    NUMBER_FIELD_NUMBER: builtins.int
+    term: builtins.int
+    """Random, for each time that a tracker takes charge of the job."""
+    number: builtins.int
+    def __init__(
+        self,
+        *,
+        term: builtins.int = ...,
+        number: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["number", b"number", "term", b"term"]) -> None: ...
+
+global___CommitId = CommitId
 
 @typing.final
 class Enter(google.protobuf.message.Message):
@@ -354,6 +387,9 @@ class Exit(google.protobuf.message.Message):
     CAUSE_FIELD_NUMBER: builtins.int
     TRACEBACK_FIELD_NUMBER: builtins.int
     STATUS_FIELD_NUMBER: builtins.int
+    AGE_FIELD_NUMBER: builtins.int
+    TIME_FIELD_NUMBER: builtins.int
+    LAST_LINES_FIELD_NUMBER: builtins.int
     seat: builtins.int
     """Counted from the member's first seat."""
     cause: builtins.str
@@ -361,6 +397,14 @@ class Exit(google.protobuf.message.Message):
     traceback: builtins.str
     status: builtins.int
     """The exit status where known; -n for death by signal n."""
+    age: builtins.float
+    """How long before this message was sent the failure first showed."""
+    time: builtins.float
+    """That moment by the sender's clock. It only orders reports that waited for a paused tracker."""
+    @property
+    def last_lines(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Line]:
+        """The last that this sender has for the seat, delivered or not."""
+
     def __init__(
         self,
         *,
@@ -368,10 +412,31 @@ class Exit(google.protobuf.message.Message):
         cause: builtins.str = ...,
         traceback: builtins.str = ...,
         status: builtins.int = ...,
+        age: builtins.float = ...,
+        time: builtins.float = ...,
+        last_lines: collections.abc.Iterable[global___Line] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cause", b"cause", "seat", b"seat", "status", b"status", "traceback", b"traceback"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age", b"age", "cause", b"cause", "last_lines", b"last_lines", "seat", b"seat", "status", b"status", "time", b"time", "traceback", b"traceback"]) -> None: ...
 
 global___Exit = Exit
+
+@typing.final
+class Line(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TIME_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    time: builtins.float
+    text: builtins.str
+    def __init__(
+        self,
+        *,
+        time: builtins.float = ...,
+        text: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["text", b"text", "time", b"time"]) -> None: ...
+
+global___Line = Line
 
 @typing.final
 class Stack(google.protobuf.message.Message):
@@ -403,12 +468,14 @@ class Down(google.protobuf.message.Message):
     ROUND_FIELD_NUMBER: builtins.int
     REPLY_FIELD_NUMBER: builtins.int
     STACK_REQUEST_FIELD_NUMBER: builtins.int
+    SPARE_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
     STOPPED_FIELD_NUMBER: builtins.int
     FINISHED_FIELD_NUMBER: builtins.int
     JOIN_TIMEOUT_FIELD_NUMBER: builtins.int
     REFUSAL_FIELD_NUMBER: builtins.int
     GOODBYE_FIELD_NUMBER: builtins.int
+    COMMIT_FIELD_NUMBER: builtins.int
     stack_request: builtins.int
     stopped: builtins.str
     @property
@@ -421,6 +488,10 @@ class Down(google.protobuf.message.Message):
     def round(self) -> global___RoundResult: ...
     @property
     def reply(self) -> global___StoreReply: ...
+    @property
+    def spare(self) -> global___Empty:
+        """The member waits for a later generation, and its timeout no longer applies."""
+
     @property
     def failure(self) -> global___Failure:
         """Outcomes. A seat always gets its assignment first."""
@@ -437,6 +508,10 @@ class Down(google.protobuf.message.Message):
     def refusal(self) -> global___Refusal: ...
     @property
     def goodbye(self) -> global___Empty: ...
+    @property
+    def commit(self) -> global___CommitId:
+        """What the journal held when this was sent."""
+
     def __init__(
         self,
         *,
@@ -446,16 +521,18 @@ class Down(google.protobuf.message.Message):
         round: global___RoundResult | None = ...,
         reply: global___StoreReply | None = ...,
         stack_request: builtins.int = ...,
+        spare: global___Empty | None = ...,
         failure: global___Failure | None = ...,
         stopped: builtins.str = ...,
         finished: global___Empty | None = ...,
         join_timeout: global___Progress | None = ...,
         refusal: global___Refusal | None = ...,
         goodbye: global___Empty | None = ...,
+        commit: global___CommitId | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["assignment", b"assignment", "failure", b"failure", "finished", b"finished", "goodbye", b"goodbye", "join_timeout", b"join_timeout", "kind", b"kind", "progress", b"progress", "refusal", b"refusal", "reply", b"reply", "round", b"round", "stack_request", b"stack_request", "stopped", b"stopped", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "failure", b"failure", "finished", b"finished", "goodbye", b"goodbye", "join_timeout", b"join_timeout", "kind", b"kind", "progress", b"progress", "refusal", b"refusal", "reply", b"reply", "round", b"round", "stack_request", b"stack_request", "stopped", b"stopped", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["welcome", "progress", "assignment", "round", "reply", "stack_request", "failure", "stopped", "finished", "join_timeout", "refusal", "goodbye"] | None: ...
+    def HasField(self, field_name: typing.Literal["assignment", b"assignment", "commit", b"commit", "failure", b"failure", "finished", b"finished", "goodbye", b"goodbye", "join_timeout", b"join_timeout", "kind", b"kind", "progress", b"progress", "refusal", b"refusal", "reply", b"reply", "round", b"round", "spare", b"spare", "stack_request", b"stack_request", "stopped", b"stopped", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "commit", b"commit", "failure", b"failure", "finished", b"finished", "goodbye", b"goodbye", "join_timeout", b"join_timeout", "kind", b"kind", "progress", b"progress", "refusal", b"refusal", "reply", b"reply", "round", b"round", "spare", b"spare", "stack_request", b"stack_request", "stopped", b"stopped", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["welcome", "progress", "assignment", "round", "reply", "stack_request", "spare", "failure", "stopped", "finished", "join_timeout", "refusal", "goodbye"] | None: ...
 
 global___Down = Down
 
@@ -468,12 +545,15 @@ class Welcome(google.protobuf.message.Message):
     VERSION_FIELD_NUMBER: builtins.int
     DURABLE_FIELD_NUMBER: builtins.int
     RESUME_TIMEOUT_FIELD_NUMBER: builtins.int
+    FEATURES_FIELD_NUMBER: builtins.int
     instance: builtins.str
     job: builtins.str
     version: builtins.str
     durable: builtins.bool
     """The tracker keeps a journal, so it may come back."""
     resume_timeout: builtins.float
+    @property
+    def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
@@ -482,8 +562,9 @@ class Welcome(google.protobuf.message.Message):
         version: builtins.str = ...,
         durable: builtins.bool = ...,
         resume_timeout: builtins.float = ...,
+        features: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["durable", b"durable", "instance", b"instance", "job", b"job", "resume_timeout", b"resume_timeout", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["durable", b"durable", "features", b"features", "instance", b"instance", "job", b"job", "resume_timeout", b"resume_timeout", "version", b"version"]) -> None: ...
 
 global___Welcome = Welcome
 
@@ -780,12 +861,15 @@ class Failure(google.protobuf.message.Message):
     RESTARTING_FIELD_NUMBER: builtins.int
     LAST_LINES_FIELD_NUMBER: builtins.int
     CONSEQUENCES_FIELD_NUMBER: builtins.int
+    NO_CULPRIT_FIELD_NUMBER: builtins.int
     rank: builtins.int
     host: builtins.str
     cause: builtins.str
     traceback: builtins.str
     status: builtins.int
     restarting: builtins.bool
+    no_culprit: builtins.bool
+    """No rank is known to be at fault. `cause` says why, and `rank` is only one of those concerned."""
     @property
     def last_lines(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -801,8 +885,9 @@ class Failure(google.protobuf.message.Message):
         restarting: builtins.bool = ...,
         last_lines: collections.abc.Iterable[builtins.str] | None = ...,
         consequences: collections.abc.Iterable[builtins.str] | None = ...,
+        no_culprit: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cause", b"cause", "consequences", b"consequences", "host", b"host", "last_lines", b"last_lines", "rank", b"rank", "restarting", b"restarting", "status", b"status", "traceback", b"traceback"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cause", b"cause", "consequences", b"consequences", "host", b"host", "last_lines", b"last_lines", "no_culprit", b"no_culprit", "rank", b"rank", "restarting", b"restarting", "status", b"status", "traceback", b"traceback"]) -> None: ...
 
 global___Failure = Failure
 

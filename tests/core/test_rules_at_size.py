@@ -7,18 +7,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracker.core import events, ranks, status
-from tracker.core.job import Job
+from tracker.core import events, queries, ranks, recovery
 from tracker.core.members import Member
 from tracker.core.rules import Rules
 from tracker_proto import limits
-from tracker_proto.reports import describe_failure
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common.reports import describe_failure
 
 
 def formed(tasks):
-    job = Job(Rules(len(tasks), len(tasks)), 0)
-    job.begin()
+    job = recovery.restore(Rules(len(tasks), len(tasks)), None, 0)
     for task in tasks:
         job.handle(events.Joined(pb.Join(incarnation=task, task_id=task, seats=1, machine=f"h{task}"), "net"), 0)
     return job
@@ -29,11 +27,7 @@ def numbered(size):
 
 
 def send(job, member, now=0, **kind):
-    return [
-        effect.message
-        for effect in job.handle(events.Received(member, pb.Up(**kind)), now)
-        if hasattr(effect, "message")
-    ]
+    return [send.message for send in job.handle(events.Received(member, pb.Up(**kind)), now).sends]
 
 
 def test_the_same_ids_get_the_same_ranks_in_any_order():
@@ -78,13 +72,13 @@ def test_work_is_linear_in_the_number_of_workers():
             job = numbered(size)
             for task in range(size):
                 send(job, str(task), enter={})
-            list(status.workers(job))
+            list(queries.workers(job))
             send(job, "0", exit={"cause": "boom"})
             for task in range(size):
                 send(job, str(task), 1, leave={})
         finally:
             sys.setprofile(None)
-        assert job.phase == "failed"
+        assert job.phase.value == "failed"
         return count
 
     assert calls(4000) / 4000 < 1.1 * calls(100) / 100

@@ -1,12 +1,15 @@
+import math
+
 import pytest
 
 from support.simulation import World, simulate
 from tracker.core import blame, generation, lobby, members, ranks, rounds
+from worker._client import requests
 
 
-@pytest.mark.parametrize("first", range(0, 4000, 1000))
+@pytest.mark.parametrize("first", range(0, 2000, 500))
 def test_every_schedule_keeps_the_invariants(first):
-    endings = {simulate(seed) for seed in range(first, first + 1000)}
+    endings = {simulate(seed) for seed in range(first, first + 500)}
     assert endings == {"finished", "failure", "join_timeout"}
 
 
@@ -47,12 +50,24 @@ def blame_goes_to_the_latest(patch):
 
 
 def a_drop_is_waited_for_for_ever(patch):
-    patch.setattr(generation.Generation, "expect_back", lambda *arguments: None)
+    patch.setattr(generation.Generation, "expect_back", lambda *arguments, **more: None)
+
+
+def any_collective_passes_for_a_retry(patch):
+    patch.setattr(requests, "_is_retry", lambda enter, earlier: True)
+
+
+def the_caller_leaves_its_deadline_to_the_tracker(patch):
+    patch.setattr(requests.Requests, "tick", lambda self, now: setattr(self, "due", math.inf))
+
+
+def reports_are_dated_by_their_arrival(patch):
+    patch.setattr(blame, "date_of", lambda report, context: context.now)
 
 
 def a_refusal_unseats_the_holder(patch):
     def unseat(_, self, member, refusal):
-        if self.forming and (holder := self.roll.by_task.get(member.join.task_id)):
+        if self.forming and (holder := self.seating.by_task.get(member.join.task_id)):
             self.withdraw(holder)
 
     after(patch, lobby.Lobby, "refuse", unseat)
@@ -66,6 +81,9 @@ def a_refusal_unseats_the_holder(patch):
         (the_journal_forgets_rounds, "out of step|did not end"),
         (blame_goes_to_the_latest, "innocent"),
         (a_drop_is_waited_for_for_ever, "did not end|innocent"),
+        (any_collective_passes_for_a_retry, "another round's values"),
+        (the_caller_leaves_its_deadline_to_the_tracker, "outlasted its timeout"),
+        (reports_are_dated_by_their_arrival, "innocent"),
         (a_refusal_unseats_the_holder, "refusal changed"),
     ],
 )

@@ -12,9 +12,9 @@ from support.lab import HELLO, PATIENCE, eventually, form
 from support.raw import Raw
 from tracker_proto import channel as wire
 from tracker_proto import limits
-from tracker_proto.channel import grpc
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker import bootstrap
+from worker._common.rpc import grpc
 
 
 def error_of(call, *arguments):
@@ -176,6 +176,6 @@ def test_a_resent_join_is_the_same_worker(embed):
     group = bootstrap(**tracker.worker_args())
     assert {group.rank, resender.hear("assignment").rank} == {0, 1}
     resender.send(exit={"cause": "boom"})
-    eventually(lambda: group._link.error)
+    eventually(lambda: group._link.session.error)
     group.close()
     assert isinstance(tracker.done.exception(PATIENCE), worker.PeerFailed)

@@ -10,6 +10,7 @@ import pytest
 import worker
 from support.lab import HELLO, PATIENCE, eventually, form, free_port, in_threads
 from worker import bootstrap
+from worker._common import console
 
 
 def listening(process):
@@ -133,6 +134,7 @@ def test_a_stale_file_is_no_refusal(lab, embed, capfd):
     lab.address_file.write_text(f"127.0.0.1:{embed(1).port}\ninstance=0ld\ntoken=old\nstate=listening\n")
     with pytest.raises(worker.TrackerUnreachable, match="stale"):
         bootstrap(address_file=lab.address_file, connect_timeout=1)
+    console.drain()
     assert "refused" not in capfd.readouterr().err
 
 

@@ -4,7 +4,8 @@ import pytest
 import worker
 from support.lab import PATIENCE, eventually, form, in_threads, together
 from tracker_proto import limits
-from worker import _stream
+from worker._client import stream as _stream
+from worker._common import console
 
 
 @pytest.fixture
@@ -70,10 +71,16 @@ def test_every_wait_ends_at_a_failure(groups):
 
 
 def test_large_values_pass_and_oversized_ones_are_refused(groups):
-    large = bytes(limits.VALUE_BYTES - 1)
+    large = bytes(limits.VALUE_BYTES)
     assert together(groups, lambda group: group.broadcast(large) == large) == [True] * 3
     with pytest.raises(ValueError, match="over the limit of 8 MiB"):
-        groups[0].store.set("key", large + b"12")
+        groups[0].store.set("key", large + b"1")
+    with pytest.raises(ValueError, match="8,388,609 bytes is over"):
+        groups[0].allgather(large + b"1")
+    assert (
+        together(groups, lambda group: group.allgather(large if group.rank else b"") == [b"", large, large])
+        == [True] * 3
+    )
     with pytest.raises(ValueError, match="store key of 5,000 bytes"):
         groups[0].store.set("k" * 5000, b"")
     gathering = in_threads(3, lambda rank: groups[rank].allgather(large))
@@ -82,6 +89,7 @@ def test_large_values_pass_and_oversized_ones_are_refused(groups):
 
 
 def test_grpcios_public_api_stands_in_where_its_lower_layer_does_not_fit(embed, monkeypatch):
+    monkeypatch.delenv("TRACKER_PUBLIC_GRPC", raising=False)
     assert isinstance(form(embed(1), 1)[0]._link.connection._stream, _stream._Direct)
     monkeypatch.setattr(_stream._Direct, "__init__", lambda self: None)
     tracker = embed(2)
@@ -94,8 +102,9 @@ def test_grpcios_public_api_stands_in_where_its_lower_layer_does_not_fit(embed, 
 
 def test_closing_ends_every_threads_wait_and_later_lines_go_to_stderr(groups, capsys):
     waiting = in_threads(3, lambda _: groups[0].barrier())
-    eventually(lambda: groups[0]._link._questions)
+    eventually(lambda: groups[0]._link.session._requests._collective)
     groups[0].close()
     assert all(isinstance(wait.exception(PATIENCE), worker.TrackerError) for wait in waiting)
-    groups[0]._outbox.put("raced with close", 1, "")
+    groups[0]._link.outbox.put("raced with close", 1, "")
+    console.drain()
     assert "[rank 0] raced with close" in capsys.readouterr().err

@@ -142,7 +142,6 @@ def test_import_worker_loads_no_other_third_party_package(lab):
     assert loaded - {"worker", "tracker_proto", "typing_extensions", "grpc_health", "grpc_reflection"} == {
         "grpc",
         "google",
-        "tenacity",
     }
 
 

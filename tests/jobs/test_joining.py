@@ -11,6 +11,9 @@ from tracker import Tracker
 from tracker.server.members_api import MembersApi
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker import bootstrap, log_tracker
+from worker._client.connection import Credentials
+from worker._client.retry import Retry
+from worker._common import console
 
 
 def joined(tracker):
@@ -123,7 +126,7 @@ def test_workers_may_start_first(lab):
 
 
 def test_a_stream_that_ends_before_its_welcome_is_no_contact(embed, monkeypatch):
-    async def hang_up(self, term, call):
+    async def hang_up(self, runtime, call):
         await call.read()
 
     monkeypatch.setattr(MembersApi, "session", hang_up)
@@ -132,13 +135,8 @@ def test_a_stream_that_ends_before_its_welcome_is_no_contact(embed, monkeypatch)
 
 
 def test_the_pause_between_attempts_does_not_grow():
-    from tenacity import RetryCallState
-
-    from worker._link import _PAUSE
-
-    state = RetryCallState(None, None, (), {})
-    state.attempt_number = 5000
-    assert max(_PAUSE(state) for _ in range(100)) <= 0.1
+    retry = Retry()
+    assert max(retry.pause() for _ in range(5000)) <= 0.1
 
 
 @pytest.mark.parametrize(
@@ -161,12 +159,13 @@ def test_a_refusal_is_logged_and_harms_nobody(embed, capfd, wish, reason, words)
     assert words in str(error)
     together([*form(tracker, 1), first.result(PATIENCE)], worker.Group.close)
     tracker.done.result(PATIENCE)
+    console.drain()
     assert capfd.readouterr().err.count(f"({reason})") == 1
 
 
 def test_another_protocol_version_is_refused(embed, monkeypatch):
-    metadata = worker._connection.Pass.metadata
-    monkeypatch.setattr(worker._connection.Pass, "metadata", lambda self: (*metadata(self), ("tracker-protocol", "2")))
+    metadata = Credentials.metadata
+    monkeypatch.setattr(Credentials, "metadata", lambda self: (*metadata(self), ("tracker-protocol", "2")))
     assert refusal(**embed(1).worker_args()).reason == "version"
 
 
@@ -204,7 +203,7 @@ def test_a_registration_outlasts_many_keepalive_intervals(embed, monkeypatch):
     first = in_threads(1, lambda _: bootstrap(**tracker.worker_args()))[0]
     time.sleep(3)
     form(tracker, 1)
-    assert first.result(PATIENCE)._link.join.attempt == 1
+    assert first.result(PATIENCE)._link.session.join.attempt == 1
 
 
 def test_stray_and_silent_connections_take_no_seat(embed):

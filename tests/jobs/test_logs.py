@@ -145,13 +145,13 @@ def test_a_stalled_sink_slows_the_logger_but_not_barriers_or_failure_notices(emb
 
     def flood():
         for _ in range(1000):
-            sent.append(groups[0]._outbox.put("x" * 60_000, 1, ""))
+            sent.append(groups[0]._link.outbox.put("x" * 60_000, 1, ""))
 
     (flooder := threading.Thread(target=flood, daemon=True)).start()
     try:
-        eventually(lambda: groups[0]._outbox.is_full)
+        eventually(lambda: groups[0]._link.outbox.is_full)
         assert together(groups, lambda group: group.allgather(1)) == [[1, 1]] * 2
-        groups[1]._confess(KeyError())
+        groups[1]._report(KeyError())
         with pytest.raises(worker.PeerFailed):
             groups[0].barrier()
         assert len(sent) * 60_000 < 1.3 * limits.LOG_QUEUE_CHARS
@@ -232,3 +232,14 @@ def test_the_handler_does_not_loop_through_on_log(embed):
         logger.warning("once")
         flush_logs()
     assert seen == ["once"]
+
+
+def test_a_part_of_a_field_that_json_cannot_hold_costs_only_itself(records):
+    log_tracker("m", cfg={"lr": 0.1, "dtype": object(), (1, 2): 3, "shape": [1, object(), 3]})
+    assert records()[0].fields == {"cfg": {"lr": 0.1, "shape": [1, None, 3]}}
+
+
+@pytest.mark.parametrize("letter", "x雪")
+def test_a_long_field_is_kept_whole_up_to_the_limit(records, letter):
+    log_tracker("m", kept=letter * 70_000, dropped=letter * limits.LOG_FIELDS_CHARS)
+    assert records()[0].fields == {"kept": letter * 70_000}

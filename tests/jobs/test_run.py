@@ -1,9 +1,11 @@
 import json
+import os
 import signal
 import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 
 from support.lab import HELLO, HOST, ROOT, eventually, free_port, is_alive
@@ -206,3 +208,70 @@ def test_a_spare_launcher_that_was_not_needed_succeeds(lab):
     eventually(lambda: len(lab.status()["workers"]) == 2)
     lab.touch()
     spare.ends()
+
+
+def test_a_failures_last_lines_are_its_last_and_of_its_own_generation(lab):
+    code = """
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0": sys.stdout.write("".join(f"{n}\\n" for n in range(600_000)))
+        sys.exit("the error of generation " + os.environ["TORCHELASTIC_RESTART_COUNT"])
+        """
+    _, first, second = lab.run(1, code, "--max-restarts", 1).ends(1).err.split("Its last lines:\n")
+    assert "    599999\n    the error of generation 0\n" in first
+    assert second.startswith("    the error of generation 1\ntracker: ")
+
+
+def sleepers(marker):
+    return [one.pid for one in psutil.process_iter(["cmdline"]) if one.info["cmdline"] == ["sleep", marker]]
+
+
+def test_a_launcher_that_is_killed_while_it_starts_children_leaves_none(lab):
+    """It dies at the worst moment: a child is running, and the watchdog has not been told its id."""
+    marker = f"600.{os.getpid()}"
+    code = f"""
+        from tracker.agent.watchdog import Watchdog
+        Watchdog.add = lambda *_: os.kill(os.getpid(), 9)
+        sys.argv[1:] = ["run", "sleep", "{marker}"]
+        import tracker.__main__
+        """
+    lab.python(code).ends(-9)
+    eventually(lambda: not sleepers(marker))
+
+
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGKILL])
+def test_a_signal_to_the_watchdog_makes_no_orphan(lab, number):
+    job = lab.run(1, f"{WITH_GRANDCHILD}time.sleep(600)")
+    started = pids(job, 1)
+
+    def watchdogs():
+        return [one for one in psutil.Process(job.pid).children() if one.pid not in started]
+
+    (watchdog,) = watchdogs()
+    watchdog.send_signal(number)
+    if number == signal.SIGKILL:
+        eventually(lambda: [one for one in watchdogs() if one != watchdog and one.status() == "sleeping"])
+    job.kill()
+    eventually(lambda: not any(map(is_alive, started)))
+
+
+def test_a_request_for_a_checkpoint_harms_no_tracker_and_no_launcher_that_waits(lab):
+    tracker = lab.serve(2)
+    early = lab.run(1, HELLO, "--address-file", lab.address_file)
+    lab.await_joined(1)
+    for process in (early, tracker):
+        process.signal(signal.SIGUSR1)
+    lab.worker()
+    assert (early.wait(), tracker.wait()) == (0, 0)
+
+
+def test_blocks_in_a_row_each_join_the_group(lab):
+    code = "for n in range(12):\n    with bootstrap() as group: assert group.allgather(n) == [n] * 3"
+    lab.run(3, code).ends()
+
+
+def test_a_helper_that_floods_a_finished_jobs_output_does_not_keep_it_alive(lab):
+    code = """
+        import subprocess
+        print(subprocess.Popen(["yes", "x" * 999], start_new_session=True).pid, file=open("pid", "w"))
+        """
+    lab.run(1, code, "--grace", 600, stdout=subprocess.DEVNULL).ends()
+    eventually(lambda: not is_alive(int((lab.folder / "pid").read_text())))  # Its pipe has closed.

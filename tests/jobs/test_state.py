@@ -1,6 +1,8 @@
 """--state FILE. What both journals promise is in tests/system/test_journals.py."""
 
 import contextlib
+import fcntl
+import os
 import random
 import shutil
 import signal
@@ -108,16 +110,14 @@ def test_a_journal_in_use_is_refused(lab):
 def test_what_format_1_stored_still_opens(lab):
     """A running job of two ranks, stopped by SIGTERM."""
     from tracker.core import recovery
-    from tracker.core.job import Job
     from tracker.core.rules import Rules
-    from tracker.state.journal import open_journal
-    from tracker_proto import address_file
+    from tracker.state.opening import open_journal
+    from worker._common import address_file
 
     stored = shutil.copytree(ROOT / "tests/fixtures/format-1", lab.folder / "stored")
-    job = Job(Rules(2, 2), 0)
     with contextlib.closing(open_journal(str(stored / "journal"))) as journal:
-        recovery.restore(job, journal.lead())
-    assert (job.phase, job.group.store.values, job.group.rounds.next) == ("running", {"count": b"2"}, 1)
+        job = recovery.restore(Rules(2, 2), journal.lead(), 0)
+    assert (job.phase.value, job.group.store.values, job.group.rounds.next) == ("running", {"count": b"2"}, 1)
     assert [owner.join.task_id for owner in job.group.owners] == ["0", "1"]
     assert sorted(lab.tracker("logs", "--file", stored / "log").ends().messages) == [(0, "ack:0"), (1, "ack:1")]
     assert address_file.read(str(stored / "address")).job == "stored"
@@ -133,3 +133,66 @@ def test_a_spare_outlasts_its_own_timeout_and_a_restart(lab):
     spare.expect("waiting for the tracker")
     lab.serve(1, "--spares", 1, *STATE)
     eventually(lambda: len(lab.status()["workers"]) == 2)
+
+
+def test_two_jobs_that_share_a_log_file_keep_all_their_lines(lab):
+    code = """
+        with bootstrap():
+            open(str(os.getppid()), "w"); until("go")
+            for n in range(300): log_tracker(n); flush_logs()
+        """
+    jobs = [lab.run(1, code, "--state", name, "--log-file", "log") for name in ("one", "two")]
+    for job in jobs:
+        lab.await_file(str(job.pid))
+    lab.touch()
+    assert [job.wait() for job in jobs] == [0, 0]
+    saved = lab.tracker("logs", "--file", "log").ends()
+    assert (sorted(int(text) for _, text in saved.messages), saved.err) == (sorted([*range(300)] * 2), "")
+
+
+COUNTS = """
+with bootstrap() as group:
+    for n in range(50): group.store.add("n")
+    print("added", flush=True); until("go")
+    print(group.store.add("n"))
+"""
+
+
+def test_a_journal_behind_a_symbolic_link_resumes(lab):
+    (lab.folder / "link").symlink_to("journal")
+    tracker = lab.serve(1, "--state", "link")
+    one = lab.worker(COUNTS)
+    one.expect("^added")
+    assert "in use" in lab.tracker("serve", "-n", 1, "--state", "journal").ends(2).err
+    tracker.kill()
+    lab.serve(1, "--state", "link")
+    lab.touch()
+    assert one.ends().out == "added\n51\n"
+
+
+def test_a_journal_that_has_lost_commits_fails_the_job_and_says_why(lab):
+    tracker = lab.serve(1, *STATE)
+    one = lab.worker(COUNTS)
+    one.expect("^added")
+    tracker.kill()
+    os.truncate(lab.folder / "journal-wal", (lab.folder / "journal-wal").stat().st_size // 2)
+    lab.touch()
+    for process in (lab.serve(1, *STATE), one):
+        assert "journal is behind what the workers were told" in process.ends(1).err
+    assert one.out == "added\n"
+
+
+def test_the_database_itself_is_not_locked(lab):
+    lab.serve(1, *STATE)
+    with open(lab.folder / "journal") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    with open(lab.folder / "journal-lock") as file, pytest.raises(BlockingIOError):
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def test_a_journal_that_is_only_busy_is_not_called_damaged(lab):
+    lab.run(1, "", *STATE).ends()
+    with contextlib.closing(sqlite3.connect(lab.folder / "journal", isolation_level=None)) as other:
+        other.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE")
+        said = lab.tracker("serve", "-n", 1, "--port", 0, *STATE).ends(2).err
+    assert ("database is locked" in said, "delete" in said) == (True, False)

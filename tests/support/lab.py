@@ -15,8 +15,8 @@ from pathlib import Path
 
 import psutil
 
-from tracker_proto import address_file
 from worker import bootstrap
+from worker._common import address_file
 
 ROOT = Path(__file__).parents[2]
 TRACKER = str(Path(sys.executable).with_name("tracker"))
@@ -213,5 +213,24 @@ class Lab:
     def await_joined(self, count, **options):
         eventually(lambda: self.status(**options)["joined"] == count, f"{count} to have joined")
 
+    def await_file(self, name):
+        eventually((self.folder / name).exists, f"the file {name}")
+
     def touch(self, name="go"):
         (self.folder / name).touch()
+
+
+@contextlib.contextmanager
+def full_pipe():
+    """The end for writing of a pipe that has no room, and that nothing reads."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    with contextlib.suppress(BlockingIOError):
+        while True:
+            os.write(writer, b"x" * 4096)
+    os.set_blocking(writer, True)
+    try:
+        yield writer
+    finally:
+        os.close(writer)
+        os.close(reader)

@@ -4,8 +4,8 @@ import os
 import queue
 
 from tracker_proto import channel as wire
-from tracker_proto.channel import grpc
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common.rpc import grpc
 
 
 class Raw:

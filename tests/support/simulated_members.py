@@ -1,16 +1,18 @@
-"""Workers and launchers for the simulation. They follow the protocol as worker/_link.py does."""
+"""Workers and launchers for the simulation. Each drives a real session, as worker/_client/link.py does with threads."""
 
+import math
+
+from tracker_proto.errors import PeerFailed, TrackerError, TrackerLost, WaitTimeout
 from tracker_proto.seats import seat_ticket
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._client import actions
+from worker._client.requests import grace_for
+from worker._client.retry import Retry
+from worker._client.session import Session, State, Timeouts
 
 
-class Stream:
-    """Both directions keep their order, and lose what is in flight when it breaks."""
-
-    def __init__(self, member):
-        self.member, self.attempt = member, member.join.attempt
-        self.open = True
-        self.clear_at = {"up": 0.0, "down": 0.0}
+class Interrupted(Exception):
+    """What a signal handler raises."""
 
 
 class Member:
@@ -21,84 +23,105 @@ class Member:
         self.join = pb.Join(
             **{"incarnation": self.id, "task_id": task_id, "machine": self.machine, "seats": 1, **fields}
         )
-        self.alive, self.at_fault, self.leaving = True, False, False
-        self.stream = self.seat = self.question = None
-        self.statements = []
+        self.alive, self.at_fault, self.leaving, self.has_failed = True, False, False, False
+        self.session = self.stream = self.seat = None
+        self.cut_off_until, self._tick_at = 0.0, math.inf
         world.members.append(self)
 
-    def connect(self):
+    def start(self):
+        if self.alive:
+            timeouts = Timeouts(form=30, connect=15, heartbeat=self.world.rules.heartbeat_timeout, reconnect=8)
+            self.session = Session(self.join, timeouts, Retry(draw=self.world.random.random), self.world.now)
+            self.apply(self.session.start)
+
+    def apply(self, step, *arguments):
+        world = self.world
         if not self.alive:
             return
-        if self.stream:  # The tracker notices sooner or later that the earlier one is closed.
-            self.world.after(self.world.random.uniform(0, 4), self.world.stream_ended, self.stream)
-        self.join.attempt += 1
-        self.stream = Stream(self)
-        self.world.carry(self.stream, "up", self.world.stream_opened, pb.Join.FromString(self.join.SerializeToString()))
-        for message in filter(None, [self.question, *self.statements]):
-            self.send(message)
+        for action in step(*arguments, world.now):
+            match action:
+                case actions.Send(data):
+                    world.network.send_up(self.stream, data)
+                case actions.Reply(request, answer):
+                    request.answer(answer)
+                case actions.Dial(pause):
+                    world.after(pause, world.network.dial, self)
+                case actions.Changed():
+                    world.note(self.id, "is", self.session.state.name, self.session.error or "")
+                    world.after(0, self._changed)
+        if self.session.wake_at < self._tick_at:
+            self._tick_at = self.session.wake_at
+            world.after(max(self._tick_at - world.now, 0) + 0.001, self._tick, self._tick_at)
 
-    def lost(self, stream):
-        if stream is self.stream:
-            self.connect()
+    def hear(self, down):
+        if down.HasField("assignment") and self.alive:
+            self.world.check_seat(self, down.assignment)
+        assert self.session.assignment or not down.HasField("failure"), "an outcome came before the assignment"
+        self.apply(self.session.received, down)
 
-    def send(self, message):
-        self.world.carry(self.stream, "up", self.world.received, message)
-
-    def tell(self, **kind):
-        self.statements.append(pb.Up(**kind))
-        self.send(self.statements[-1])
+    def report(self, **fields):
+        self.apply(self.session.report, pb.Exit(time=self.world.now, **fields), self.world.now)
 
     def leave(self):
         if self.alive and not self.leaving:
-            self.leaving, self.question = True, None
-            self.tell(leave={})
-
-    def hear(self, stream, message):
-        if stream is not self.stream or not self.alive:
-            return
-        kind = message.WhichOneof("kind")
-        if kind == "assignment":
-            self.world.check_seat(self, message.assignment)
-            if not self.seat:
-                self.seat, self.join.generation = message.assignment, message.assignment.generation
-                self.begin()
-        elif kind == "failure":
-            self.failed(message.failure)
-        elif kind in ("round", "reply"):
-            self.answered(kind, getattr(message, kind))
-        elif kind in ("finished", "stopped"):
-            self.leave()
-        elif kind in ("refusal", "join_timeout", "goodbye"):
-            self.end(0 if kind == "goodbye" and not self.statements[:-1] else 1)
-
-    def failed(self, failure):
-        assert self.seat, "an outcome came before the assignment"
-        self.world.check_cause(self.seat, failure)
-        if failure.restarting and not self.leaving and not self.parent:
-            self.world.after(self.world.random.random(), self.successor().connect)
-        self.leave()
+            self.leaving = True
+            self.apply(self.session.leave)
 
     def end(self, status):
         self.alive = False
         if self.stream:
-            self.world.cut(self.stream)
+            self.world.network.cut(self.stream)
         if self.parent and self.parent.alive:
             self.world.after(0.05, self.parent.child_exited, self, status)
 
     def kill(self):
-        world = self.world
-        heard = self.seat and self.stream.open and world.streams.get(self.id) is self.stream and not world.held
-        self.at_fault, was_working = True, self.is_working()
+        world, was_working = self.world, self.is_working()
+        # The tracker can order only what it can see: a drop that it notices, and is sure to remember.
+        is_seen = self.seat and world.is_heard(self) and (self.parent is None or world.is_heard(self.parent))
+        world.blame_is_unknowable |= self.has_failed
+        self.at_fault = True
         self.end(-9)
-        if heard and was_working:  # Its peers' sockets break too.
-            for peer in world.members:
-                if peer.seat and peer.seat.generation == self.seat.generation and world.random.random() < 0.5:
-                    world.after(world.random.uniform(0, 0.1), peer.fail, "a peer has gone", False)
+        if is_seen and was_working:
+            self.break_peers(0, 0.1)
         if not self.parent and world.random.random() < 0.7:  # As a scheduler would.
-            world.after(world.random.uniform(0, 6), self.successor().connect)
+            world.after(world.random.uniform(0, 6), self.successor().start)
+
+    def break_peers(self, earliest, latest):
+        """Its peers' sockets break too."""
+        world = self.world
+        for peer in world.members:
+            if peer.seat and peer.seat.generation == self.seat.generation and world.random.random() < 0.5:
+                world.after(world.random.uniform(earliest, latest), peer.fail, "a peer has gone", False)
+
+    def _tick(self, due):
+        if due == self._tick_at:
+            self._tick_at = math.inf
+            self.apply(self.session.tick)
+
+    def _changed(self):
+        session, world = self.session, self.world
+        if self.alive and session.assignment and not self.seat:
+            self.seat = session.assignment
+            self.begin()
+        if self.alive and session.outcome and self.seat and not self.leaving:
+            if isinstance(session.error, PeerFailed):
+                world.check_cause(self.seat, session.outcome.failure)
+                if session.error.restarting and not self.parent:
+                    world.after(world.random.random(), self.successor().start)
+            self.leave()
+        if self.alive and session.state is State.CLOSED:
+            # One that gives up on a tracker that is there all along looks dead, and may be called so.
+            self.at_fault |= not self.leaving
+            self.end(0 if self.leaving and not (self.has_failed or session.outcome) else 1)
 
 
 class Worker(Member):
+    """Runs a program, in which a call may time out or be interrupted, and is then made again."""
+
+    def __init__(self, *arguments, **fields):
+        super().__init__(*arguments, **fields)
+        self._request = None
+
     def successor(self):
         return Worker(self.world, self.join.task_id)
 
@@ -106,48 +129,94 @@ class Worker(Member):
         return self.alive and not self.leaving
 
     def begin(self):
-        self.steps = self.program(self.seat)
-        self.proceed(None)
-
-    def program(self, seat):
-        def call(id_, op, key, **more):
-            return pb.Up(call=pb.StoreCall(id=id_, oldest_open=id_, op=op, keys=[key], **more))
-
-        following = (seat.rank + 1) % seat.world_size
-        self.world.check_total(seat, (yield call(1, "ADD", "count", amount=1)).number)
-        gathered = yield pb.Up(enter=pb.Enter(round=0, kind="ALLGATHER", value=b"%d" % seat.rank))
-        assert list(gathered.values) == [b"%d" % rank for rank in range(seat.world_size)], "a wrong allgather"
-        yield call(2, "SET", f"from {seat.rank}", value=b"%d" % seat.generation)
-        assert (yield call(3, "GET", f"from {following}")).value == b"%d" % seat.generation, "an old store"
-        assert (yield call(4, "GET", "count")).value == b"%d" % seat.world_size, "an add was lost or counted twice"
-        yield pb.Up(enter=pb.Enter(round=1, name="end"))
-
-    def proceed(self, answer):
-        if self.alive and not self.leaving:
-            try:
-                self.question = self.steps.send(answer)
-                self.send(self.question)
-            except StopIteration:
-                self.leave()
-
-    def answered(self, kind, answer):
-        asked = self.question
-        if not asked or asked.WhichOneof("kind") != {"round": "enter", "reply": "call"}[kind]:
-            return
-        if (asked.enter.round != answer.round) if kind == "round" else (asked.call.id != answer.id):
-            return
-        self.question = None
-        if answer.HasField("problem"):
-            assert answer.problem.kind == pb.Problem.PEER_LEFT, f"an unexpected problem: {answer.problem.detail}"
-            self.fail("a peer has left", False)
-        else:
-            self.world.after(self.world.random.uniform(0, 0.6), self.proceed, answer)
+        self._round, self._steps = self.seat.round, self._program(self.seat)
+        self._proceed(None, None)
 
     def fail(self, cause, at_fault=True):
         if self.alive and self.seat and not self.leaving:
             self.at_fault |= at_fault
-            self.tell(exit={"cause": cause})
+            self.has_failed = True
+            if cause == "an injected error" and self.cut_off_until < self.world.now:
+                self.break_peers(0.1, 1)
+            self.report(cause=cause)
             self.leave()
+
+    def interrupt(self):
+        request = self._request
+        if request and request.message.call.op != pb.StoreCall.ADD:  # Nobody could tell whether an add had counted.
+            self.apply(self.session.abandon, request)
+            self._proceed(request, Interrupted())
+
+    def _program(self, seat):
+        ranks, following = range(seat.world_size), (seat.rank + 1) % seat.world_size
+        self.world.check_total(seat, (yield from self._call("ADD", "count", amount=1)).number)
+        for step in (b"a", b"b"):
+            values = yield from self._collective(kind="ALLGATHER", value=b"%s%d" % (step, seat.rank))
+            assert values == [b"%s%d" % (step, rank) for rank in ranks], "another round's values"
+        yield from self._call("SET", f"from {seat.rank}", value=b"%d" % seat.generation)
+        assert (yield from self._call("GET", f"from {following}")).value == b"%d" % seat.generation, "an old store"
+        total = (yield from self._call("GET", "count")).value
+        assert total == b"%d" % seat.world_size, "an add was lost or counted twice"
+        yield from self._collective(name="end")
+
+    def _timeout(self):
+        return self.world.random.choice([math.inf, math.inf, 0.3, 2])
+
+    def _call(self, op, key, **more):
+        while True:
+            answer = yield (
+                pb.Up(call=pb.StoreCall(op=op, keys=[key], **more)),
+                self._timeout() if op == "GET" else math.inf,
+            )
+            if isinstance(answer, TrackerLost) and op == "ADD":
+                self.fail("the tracker is lost")
+            elif isinstance(answer, pb.Down) and self._is_sound(answer.reply):
+                return answer.reply
+
+    def _collective(self, **fields):
+        is_counted = False  # An earlier try has no timeout, so the tracker can never have withdrawn it.
+        while True:
+            if is_counted and self.world.random.random() < 0.5:
+                other = pb.Enter(**{**fields, "value": b"next", "round": self._round})
+                answer = yield pb.Up(enter=other), math.inf
+                assert not isinstance(answer, pb.Down), "another round's values"
+            timeout = math.inf if is_counted else self._timeout()
+            answer = yield pb.Up(enter=pb.Enter(round=self._round, **fields)), timeout
+            assert type(answer) is not TrackerError, "a retry was refused"
+            is_counted = timeout == math.inf and not isinstance(answer, pb.Down)
+            if isinstance(answer, pb.Down) and self._is_sound(answer.round):
+                self._round += 1
+                return list(answer.round.values)
+
+    def _is_sound(self, result):
+        if result.problem.kind == pb.Problem.PEER_LEFT:
+            self.fail("a peer has left", False)
+        else:
+            assert not result.HasField("problem") or result.problem.kind == pb.Problem.TIMEOUT, result.problem.detail
+        return not result.HasField("problem")
+
+    def _proceed(self, request, answer):
+        world = self.world
+        if request is not self._request or not self.is_working() or self.session.outcome:
+            return
+        try:
+            message, timeout = self._steps.send(answer)
+        except StopIteration:
+            self._request = None
+            self.leave()
+            return
+        asked_at = world.now
+
+        def answered(answer):
+            assert world.now - asked_at < timeout + grace_for(timeout) + 0.01, "a call outlasted its timeout"
+            assert timeout < math.inf or not isinstance(answer, WaitTimeout), "a call without a timeout timed out"
+            world.after(
+                world.random.uniform(0, 0.4), self._proceed, request, answer
+            )  # It can be interrupted till then.
+
+        self._request = request = actions.Request(message, answered, timeout)
+        if self.is_working():
+            self.apply(self.session.ask, request)
 
 
 class Launcher(Member):
@@ -164,25 +233,28 @@ class Launcher(Member):
     def begin(self):
         for rank in range(self.seat.rank, self.seat.rank + self.join.seats):
             self.children.append(Worker(self.world, "", self, role=pb.Join.CHILD, ticket=seat_ticket(self.id, rank)))
-            self.world.after(self.world.random.uniform(0, 0.5), self.children[-1].connect)
+            self.world.after(self.world.random.uniform(0, 0.5), self.children[-1].start)
 
     def child_exited(self, child, status):
         if self.alive and not self.leaving:
-            cause = f"status {status}" if status else ""
-            self.tell(exit={"seat": self.children.index(child), "cause": cause, "status": status})
+            self.report(seat=self.children.index(child), cause=f"status {status}" if status else "", status=status)
 
     def fail(self, cause, at_fault=True):
         """A launcher runs none of the user's code."""
 
+    def interrupt(self):
+        """Nor does it make any call."""
+
     def leave(self):
         super().leave()
-        self.end_children()
+        self._end_children()
 
     def end(self, status):
         super().end(status)
-        self.end_children()
+        self._end_children()
 
-    def end_children(self):
+    def _end_children(self):
         for child in self.children:
             if child.alive:
+                self.world.blame_is_unknowable |= child.has_failed and not self.session.outcome
                 child.end(-15)

@@ -1,4 +1,4 @@
-"""Drives the real core through seeded schedules of faults, with a fake clock and network.
+"""Drives the real core, engine and sessions through seeded schedules of faults, with a fake clock and network.
 
 python -m support.simulation --schedules 100000
 python -m support.simulation --seed 1234          replays one, and prints what happens
@@ -12,12 +12,25 @@ import random
 from collections import Counter, defaultdict
 
 from support.simulated_members import Launcher, Worker
-from tracker.core import events, recovery, status
-from tracker.core.job import Job
+from support.simulated_tracker import Network, Tracker
+from tracker.core import events
 from tracker.core.rules import Rules
 
+_START = 1000.0
 _FAULTS_END = 12.0
-_TICK = 0.25
+_FAULTS = (
+    "kill",
+    "raise",
+    "reset",
+    "reset",
+    "resend",
+    "partition",
+    "intruder",
+    "crash",
+    "crash",
+    "pause",
+    *["interrupt"] * 4,
+)
 
 
 class World:
@@ -34,12 +47,12 @@ class World:
             last_call=2,
             heartbeat_timeout=4,
         )
-        self.durable = rng.random() < 0.6
-        self.now, self.agenda, self.order = 0.0, [], itertools.count()
-        self.members, self.journal = [], {}
-        self.drained = self.troubled = False
+        self.journal = {} if rng.random() < 0.6 else None
+        self.now, self.agenda, self.order = _START, [], itertools.count()
+        self.members, self.network = [], Network(self)
+        self.drained = self.troubled = self.tracker_was_away = self.blame_is_unknowable = False
         self.agreed, self.holders, self.totals = {}, {}, defaultdict(set)
-        self.generations_formed = []
+        self.generations_formed, self.refusals, self.last_refusal = [], 0, ""
         self.start_tracker()
 
     # ---- The schedule ----
@@ -51,137 +64,96 @@ class World:
             task = next(tasks)
             count = rng.randint(1, min(seats, 3)) if rng.random() < 0.3 else 0
             task_id, seats = rng.choice([str(task), str(task), ""]), seats - (count or 1)
-            self.after(rng.random(), (Launcher(self, task_id, count) if count else Worker(self, task_id)).connect)
+            self.after(rng.random(), (Launcher(self, task_id, count) if count else Worker(self, task_id)).start)
         for _ in range(rng.choice([0, 1, 2, 4, 8, 16])):
-            self.troubled = True
             self.after(rng.uniform(0, rng.choice([2, 4, 4, _FAULTS_END])), self.inject_fault)
-        self.after(0, self.tick)
-        deadline = _FAULTS_END + (self.rules.max_restarts + 1) * 45
+        deadline = _START + _FAULTS_END + 15 + (self.rules.max_restarts + 1) * 45
         while not self.drained:
             self.now, _, action, arguments = heapq.heappop(self.agenda)
             assert self.now < deadline, "the job did not end once the faults had stopped"
             action(*arguments)
-        assert self.troubled or self.job.phase == "finished", "a job without faults did not finish"
-        return self.job.ending.WhichOneof("kind")
+        ending = self.tracker.engine.job.ending.WhichOneof("kind")
+        assert self.troubled or ending == "finished", "a job without faults did not finish"
+        return ending
 
     def after(self, seconds, action, *arguments):
-        heapq.heappush(self.agenda, (self.now + seconds, next(self.order), action, arguments))
+        self.at(self.now + seconds, action, *arguments)
+
+    def at(self, time, action, *arguments):
+        heapq.heappush(self.agenda, (time, next(self.order), action, arguments))
 
     def note(self, *words):
         if self.verbose:
-            print(f"{self.now:7.3f}", *(" ".join(str(word).split()) for word in words))
+            print(f"{self.now - _START:7.3f}", *(" ".join(str(word).split()) for word in words))
 
     def inject_fault(self):
-        rng = self.random
-        fault = rng.choice(["kill", "raise", "reset", "reset", "resend", "partition", "intruder", "tracker", "tracker"])
-        victim = rng.choice([member for member in self.members if member.alive] or [None])
+        rng, tracker = self.random, self.tracker
+        fault = rng.choice(_FAULTS)
+        victim = rng.choice([member for member in self.members if member.alive and member.session] or [None])
         self.note("FAULT", fault, victim and victim.id)
+        self.troubled |= fault != "interrupt"
         if fault == "intruder":
             wishes = rng.choice([{}, {"rank": rng.randint(0, 6)}, {"world_size": 9}])
-            Worker(self, rng.choice(["", "0", "x"]), **wishes).connect()
-        elif fault == "tracker" and self.durable and self.job:
+            Worker(self, rng.choice(["", "0", "x"]), **wishes).start()
+        elif fault == "crash" and tracker and self.journal is not None:
             self.crash_tracker()
+        elif fault == "pause" and tracker and not tracker.is_paused:
+            self.pause_tracker(rng.choice([1.5, 2.5, 6, 15]))
         elif victim and fault == "kill":
             victim.kill()
         elif victim and fault == "raise":
             victim.fail("an injected error")
-        elif victim and fault == "resend" and victim.stream:
-            victim.connect()
-        elif victim and fault in ("reset", "partition") and victim.stream:
-            seconds = rng.uniform(0, 9) if fault == "partition" else 0
-            victim.at_fault |= fault == "partition"
-            self.cut(victim.stream, noticed_after=min(seconds, self.rules.heartbeat_timeout), back_after=seconds)
+        elif victim and fault == "interrupt":
+            victim.interrupt()
+        elif victim and victim.stream and fault in ("reset", "resend", "partition"):
+            self.disconnect(victim, fault)
 
-    # ---- The network ----
-
-    def carry(self, stream, direction, action, *arguments):
-        arrival = stream.clear_at[direction] = max(stream.clear_at[direction], self.now + self.random.uniform(0, 0.04))
-        heapq.heappush(self.agenda, (arrival, next(self.order), self.arrive, (stream, action, arguments)))
-
-    def arrive(self, stream, action, arguments):
-        if stream.open:
-            action(stream, *arguments)
-
-    def cut(self, stream, noticed_after=0.0, back_after=0.0):
-        stream.open = False
-        self.after(noticed_after, self.stream_ended, stream)
-        self.after(back_after + self.random.uniform(0, 0.2), stream.member.lost, stream)
-
-    # ---- The tracker: what server/ does around the core ----
+    def disconnect(self, victim, fault):
+        rng = self.random
+        if fault == "partition":
+            victim.at_fault, victim.cut_off_until = True, max(victim.cut_off_until, self.now + rng.uniform(0, 9))
+            self.blame_is_unknowable |= victim.has_failed
+            noticed = min(victim.cut_off_until - self.now, self.rules.heartbeat_timeout)
+            self.network.cut(victim.stream, noticed, noticed)
+        else:  # After a resend, the tracker notices only later that the earlier stream is closed.
+            self.network.cut(victim.stream, rng.uniform(0, 4) if fault == "resend" else 0)
 
     def start_tracker(self):
-        self.job = Job(self.rules, 0, journalled=self.durable)
-        self.born, self.streams, self.held = self.now, {}, []
-        recovery.restore(self.job, self.journal)
+        self.tracker = Tracker(self)
 
     def crash_tracker(self):
-        if self.random.random() < 0.5:  # After the commit, but before anyone has heard of it.
-            self.held = []
-            self.commit(self.job)
-        self.job = None
+        # What it had seen but not stored is gone, and those that have died cannot say it again.
+        self.blame_is_unknowable |= self.tracker.is_paused or self.tracker.has_unstored_changes
+        self.tracker, self.tracker_was_away = None, True
         for member in self.members:
             if member.stream:
-                self.cut(member.stream)
+                self.network.cut(member.stream)
         self.after(self.random.uniform(0, 3), self.start_tracker)
 
-    def tick(self):
-        self.handle(events.Tick())
-        self.after(_TICK, self.tick)
+    def pause_tracker(self, seconds):
+        tracker = self.tracker
+        tracker.is_paused = self.tracker_was_away = True
+        self.after(seconds, tracker.wake)
+        for member in self.members:
+            if member.stream and seconds > self.rules.heartbeat_timeout:  # Its pings go unanswered.
+                self.after(self.rules.heartbeat_timeout, self.network.cut, member.stream)
 
-    def stream_opened(self, stream, join):
-        earlier = self.streams.get(stream.member.id)
-        if not self.job or (earlier and earlier.attempt > stream.attempt):
-            self.cut(stream)
-            return
-        self.handle(events.Tick())
-        self.streams[stream.member.id] = stream
-        before = self.seats()
-        effects = self.handle(events.Joined(join, "net"))
-        sends = [effect for effect in effects if isinstance(effect, events.Send)]
-        if sends and all(send.members == [join.incarnation] and send.message.HasField("refusal") for send in sends):
-            assert self.seats() == before, "a refusal changed the group"
+    def is_heard(self, member):
+        tracker = self.tracker
+        return tracker and member.stream.open and tracker.engine.recipients.get(member.id) is member.stream
 
-    def seats(self):
-        return self.job.phase, self.job.generation, list(status.workers(self.job))
-
-    def received(self, stream, message):
-        if self.streams.get(stream.member.id) is stream:
-            self.handle(events.Received(stream.member.id, message))
-
-    def stream_ended(self, stream):
-        if self.streams.get(stream.member.id) is stream:
-            del self.streams[stream.member.id]
-            self.handle(events.Dropped(stream.member.id))
-
-    def handle(self, event):
-        if not self.job:
-            return []
-        if not isinstance(event, events.Tick):
-            self.note("tracker gets", event)
-        effects = self.job.handle(event, self.now - self.born)
-        for effect in effects:
-            self.held.append((effect, [self.streams.get(id_) for id_ in getattr(effect, "members", ())]))
-        if self.held or self.job.context.dirty:
-            self.after(self.random.uniform(0, 0.05) * self.durable, self.commit, self.job)
-        return effects
-
-    def commit(self, job):
-        if job is not self.job:
-            return
-        merged = self.journal | job.context.take_changes()
-        self.journal = {key: value for key, value in merged.items() if value is not None}
-        held, self.held = self.held, []
-        for effect, streams in held:
-            self.note("tracker does", effect)
-            self.drained |= isinstance(effect, events.Drained)
-            if isinstance(effect, events.Formed):
-                self.generations_formed.append(effect.generation)
-            if isinstance(effect, events.Blamed):
-                self.check_blame(effect.failure)
-            for stream in filter(None, streams):
-                self.carry(stream, "down", stream.member.hear, effect.message)
-                if effect.message.WhichOneof("kind") in ("refusal", "join_timeout", "goodbye"):
-                    self.after(0, self.stream_ended, stream)
+    def noticed(self, notice):
+        match notice:
+            case events.Drained():
+                self.drained = True
+            case events.Formed():
+                self.generations_formed.append(notice.generation)
+            case events.Refused():
+                self.refusals, self.last_refusal = self.refusals + 1, notice.reason
+            case events.Blamed():
+                self.check_blame(notice.failure)
+            case events.Ended(ending):
+                assert not ending.HasField("stopped"), f"the job was stopped {ending.stopped}"
 
     # ---- What must hold ----
 
@@ -211,7 +183,8 @@ class World:
     def check_blame(self, failure):
         """Every machine has one member, and its children."""
         there = [member for member in self.members if member.machine == failure.host]
-        assert any(member.at_fault for member in there), f"an innocent rank was blamed for: {failure.cause}"
+        is_right = self.tracker_was_away if failure.no_culprit else any(member.at_fault for member in there)
+        assert is_right or self.blame_is_unknowable, f"an innocent rank was blamed for: {failure.cause}"
 
 
 def simulate(seed):

@@ -1,20 +1,20 @@
 """Plays a script against the core. Each command starts with `>`, and what the core does follows, indented.
 
 > rules world_size=2 max_restarts=1     starts a job
-> a joins task_id=0 rank=1              also: a rejoins, a drops, a leaves
+> a joins task_id=0 rank=1              also: a rejoins, a drops, a leaves, a logs
 > kid attaches launcher=a rank=1
 > a exits cause=boom                    also: a enters, a calls; the words set the message's fields
-> wait 3                                also: stop, status, restart (from the journal)
+> wait 3                                also: pause 3, stop, status, restart (from the journal)
 """
 
 import shlex
 
-from tracker.core import events, recovery, status
-from tracker.core.job import Job, OutOfOrder
+from tracker.core import events, queries, recovery
 from tracker.core.rules import Rules
-from tracker_proto.reports import describe_progress, describe_round, error_of, error_of_problem
+from tracker_proto.errors import ProtocolError
 from tracker_proto.seats import seat_ticket
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common.reports import describe_progress, describe_round, error_of, error_of_problem
 
 _BYTES = ("value", "expected")
 _LISTS = ("keys", "hosts", "sort_by")
@@ -32,6 +32,8 @@ def play(script):
 
 
 def _value(key, text):
+    if key == "last_lines":
+        return [pb.Line(text=line) for line in text.split(",")]
     if key == "labels":
         return dict([text.split(":")])
     if key in _BYTES or key in _LISTS:
@@ -45,23 +47,25 @@ class _Stage:
         match [word for word in words if "=" not in word]:
             case ["rules"]:
                 self.rules = Rules(**{"min_workers": fields["world_size"], **fields})
-                self.now, self.journal, self.joins = 0.0, {}, {}
+                self.now, self.journal, self.joins = 1000.0, {}, {}
                 return self._start()
             case ["restart"]:
                 return self._start()
             case ["wait", seconds]:
                 self.now += float(seconds)
                 return self._handle(events.Tick())
+            case ["pause", seconds]:
+                self.now += float(seconds)
+                return self._handle(events.Paused(float(seconds)))
             case ["stop"]:
                 return self._handle(events.Stop("by the operator"))
             case ["status"]:
-                return [f"{self.job.phase}: {', '.join(worker.state for worker in status.workers(self.job))}"]
+                return [f"{self.job.phase.value}: {', '.join(worker.state for worker in queries.workers(self.job))}"]
             case [who, verb]:
                 return self._handle(self._event(who, verb, fields))
 
     def _start(self):
-        self.job = Job(self.rules, self.now, journalled=True)
-        recovery.restore(self.job, self.journal)
+        self.job = recovery.restore(self.rules, self.journal, self.now)
         return self._handle(events.Tick())
 
     def _event(self, who, verb, fields):
@@ -71,6 +75,8 @@ class _Stage:
             self.joins[who] = pb.Join(**{"incarnation": who, "seats": 1, "machine": f"host-{who}", **fields})
         if verb in ("joins", "attaches", "rejoins"):
             return events.Joined(pb.Join.FromString(self.joins[who].SerializeToString()), "net")
+        if verb == "logs":
+            return events.Logged(who, {fields["rank"]: fields["last_lines"]})
         if verb == "drops":
             return events.Dropped(who)
         kind = {"leaves": "leave", "exits": "exit", "enters": "enter", "calls": "call"}[verb]
@@ -78,12 +84,12 @@ class _Stage:
 
     def _handle(self, event):
         try:
-            effects = self.job.handle(event, self.now)
-        except OutOfOrder as error:
+            step = self.job.handle(event, self.now)
+        except ProtocolError as error:
             return [f"out of order: {error}"]
-        merged = self.journal | self.job.context.take_changes()
+        merged = self.journal | {key: encode and encode() for key, encode in step.changes.items()}
         self.journal = {key: value for key, value in merged.items() if value is not None}
-        return list(filter(None, map(self._describe, effects)))
+        return list(filter(None, map(self._describe, [*step.sends, *step.notices])))
 
     def _describe(self, effect):
         match effect:

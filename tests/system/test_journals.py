@@ -1,8 +1,11 @@
 """One set of promises for both journals, and then what only etcd has to keep."""
 
+import collections
+import http.server
 import os
 import random
 import signal
+import threading
 import time
 
 import pytest
@@ -12,7 +15,8 @@ from support import journalled_job
 from support.etcd import Etcd
 from support.lab import HELLO, eventually, free_port
 from tracker.state.etcd_client import EtcdClient, encode, key_range
-from tracker.state.journal import JournalLost, open_journal
+from tracker.state.journal import JournalLost
+from tracker.state.opening import open_journal
 
 
 @pytest.fixture(params=["sqlite", "etcd"])
@@ -57,9 +61,9 @@ def test_there_is_one_writer_at_a_time(state):
 
 def test_a_deposed_leader_is_fenced_even_while_it_believes_that_it_leads(lab):
     url = Etcd(lab, 1).url
-    old, new, client = open_journal(url), open_journal(url), EtcdClient(url, 5)
+    old, new, client = open_journal(url), open_journal(url), EtcdClient(url)
     old.lead()
-    client.post("/kv/deleterange", {"key": encode(f"{client.prefix}leader")})
+    client.post("/kv/deleterange", {"key": encode(f"{client.prefix}leader")}, 5)
     assert new.lead() == {}
     old.check()
     with pytest.raises(JournalLost, match="taken the lead"):
@@ -71,10 +75,10 @@ def test_a_deposed_leader_is_fenced_even_while_it_believes_that_it_leads(lab):
 @pytest.mark.parametrize(("key", "value", "words"), [("other", "x", "not a tracker's"), ("format", "2", "newer")])
 def test_an_unfit_prefix_is_refused_and_left_untouched(lab, key, value, words):
     url = Etcd(lab, 1).url
-    client = EtcdClient(url, 5)
-    client.post("/kv/put", {"key": encode(client.prefix + key), "value": encode(value)})
+    client = EtcdClient(url)
+    client.post("/kv/put", {"key": encode(client.prefix + key), "value": encode(value)}, 5)
     assert words in lab.tracker("serve", "-n", 1, "--port", 0, "--state", url).ends(2).err
-    assert client.post("/kv/range", key_range(client.prefix))["count"] == "1"
+    assert client.post("/kv/range", key_range(client.prefix), 5)["count"] == "1"
 
 
 def test_etcd_over_mutual_tls(lab):
@@ -170,3 +174,69 @@ def test_a_standby_exits_with_the_jobs_status(job, lab):
         lab.python("bootstrap(); 1 / 0", env=job.variables)
     assert "First failure" in job.standby.ends(1).err
     job.leader.ends(1)
+
+
+def test_a_user_and_password_work_and_are_never_printed(lab):
+    url, password = Etcd(lab, 1).url, "s3cret/@:"
+    client = EtcdClient(url)
+    client.post("/auth/user/add", {"name": "root", "password": password}, 30)
+    client.post("/auth/role/add", {"name": "root"}, 30)
+    client.post("/auth/user/grant", {"user": "root", "role": "root"}, 30)
+    client.post("/auth/enable", {}, 30)
+
+    def logged_in(login, size=1, job="", **options):
+        return lab.run(size, HELLO, "--state", url.replace("//", f"//{login}") + job, **options)
+
+    runs = [
+        logged_in("root:s3cret%2F%40:@").ends(),
+        logged_in("root@", job="-2", env={"TRACKER_ETCD_PASSWORD": password}).ends(),
+        logged_in("").ends(2),
+        logged_in("root:s3cret-wrong@").ends(2),
+        logged_in(f"root:{password}@").ends(2),
+        logged_in("root:s3cret%2F%40:@", size=2).ends(2),
+    ]
+    assert [run.messages for run in runs[:2]] == [[(0, "ack:0")]] * 2
+    assert all("TRACKER_ETCD_PASSWORD" in run.err for run in runs[2:4])
+    assert ("write / as %2F" in runs[4].err, "belongs to another job" in runs[5].err) == (True, True)
+    assert not any("s3cret" in run.err for run in runs)
+    expired = EtcdClient(url.replace("//", "//root:s3cret%2F%40:@"))
+    expired._token = "expired.1"
+    assert expired.post("/kv/range", key_range(client.prefix), 30)["kvs"]
+
+
+def test_a_server_that_answers_404_is_an_error_of_configuration(lab):
+    class NotEtcd(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.send_error(404)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), NotEtcd) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        state = f"etcd://127.0.0.1:{server.server_port}/job"
+        assert "refuses with HTTP 404" in lab.tracker("serve", "-n", 1, "--port", 0, "--state", state).ends(2).err
+        server.shutdown()
+
+
+def test_no_commit_pays_for_the_whole_state(lab, monkeypatch):
+    url, rng, sizes = Etcd(lab, 1).url, random.Random(0), collections.Counter()
+    journal, expected, post = open_journal(url), {}, EtcdClient.post
+
+    def measured(self, path, body, timeout):
+        reply = post(self, path, body, timeout)
+        sizes["this commit"] += len(str(body)) * (threading.current_thread() is threading.main_thread())
+        sizes["largest reply"] = max(sizes["largest reply"], len(str(reply)))
+        return reply
+
+    monkeypatch.setattr(EtcdClient, "post", measured)
+    journal.lead()
+    for number in range(130):
+        sizes["this commit"] = 0
+        journal.commit(changes := {f"key/{number % 40}": rng.randbytes(2**20)})
+        expected |= changes
+        assert sizes["this commit"] < 1.5 * 2**20
+    journal._compactor.join()
+    journal.close()
+    assert reopened(url) == expected
+    assert sizes["largest reply"] < 12 * 2**20
+    client = EtcdClient(url)
+    assert int(client.post("/kv/range", {**key_range(client.prefix), "count_only": True}, 30)["count"]) < 3 * 130

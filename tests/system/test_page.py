@@ -92,9 +92,9 @@ def test_the_page_answers_what_the_job_is_waiting_for(page, serve):
 
     groups = [future.result(60) for future in joining + in_threads(8, lambda n: join(24 + n))]
     for step in range(12):
-        groups[0]._outbox.put(f"step {100 * step}", 1, f'{{"loss": {2.9 / (step + 1):.3f}}}')
-    groups[0]._outbox.flush()
-    groups[21]._outbox.put("shard 21 is slow to read; retrying", 2, "")
+        groups[0]._link.outbox.put(f"step {100 * step}", 1, f'{{"loss": {2.9 / (step + 1):.3f}}}')
+    groups[0]._link.outbox.flush()
+    groups[21]._link.outbox.put("shard 21 is slow to read; retrying", 2, "")
     in_threads(31, lambda n: groups[n + (n >= 21)].barrier("checkpoint"))
     page.shows("#headline", "Waiting for rank 21 on gpu3: barrier 'checkpoint'")
     page.shows("#log", "slow to read")
@@ -106,7 +106,7 @@ def test_the_page_answers_what_the_job_is_waiting_for(page, serve):
     page.driver.find_element("css selector", "#hosts .late").click()
     eventually(lambda: len(page.texts("#log div")) == 1)
     markup = "<img src=x onerror=\"document.title='run'\">"
-    groups[21]._outbox.put(markup, 1, "")
+    groups[21]._link.outbox.put(markup, 1, "")
     with pytest.raises(OSError, match="img"), groups[21]:
         raise OSError(markup)
     page.shows("#headline", "Rank 21 on gpu3 failed first")

@@ -2,10 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracker_proto import address_file
 from tracker_proto.address_file import AddressFile
 from tracker_proto.addresses import Address, parse_address, parse_addresses
-from worker.discovery import hostlist
+from worker._common import address_file, hostlist
 
 names = st.from_regex(r"[a-z][a-z0-9-]{0,8}(\.[a-z]{1,5}){0,2}", fullmatch=True)
 addresses = st.builds(Address, names | st.ip_addresses().map(str), st.integers(1, 65535))

@@ -6,8 +6,9 @@ import pytest
 
 import worker
 from support.lab import ROOT
-from tracker.launch.plan import make_plan
-from worker import _interfaces, discover
+from tracker.agent.plan import make_plan
+from worker import discover
+from worker._common import interfaces as own_interfaces
 
 STEP = {"SLURM_JOB_ID": 9, "SLURM_STEP_ID": 1, "SLURM_STEP_NUM_TASKS": 4, "SLURM_STEP_NODELIST": "n[2-5]"}
 
@@ -138,7 +139,7 @@ def interfaces(monkeypatch):
         monkeypatch.setattr(
             psutil, "net_if_stats", lambda: {name: SimpleNamespace(isup=name != "down0") for name in listed}
         )
-        monkeypatch.setattr(_interfaces, "_default_route_interfaces", lambda: set(routed))
+        monkeypatch.setattr(own_interfaces, "_default_route_interfaces", lambda: set(routed))
 
     return fake
 
@@ -152,11 +153,11 @@ def test_usable_addresses_come_best_first(interfaces):
         ib0="10.1.0.7",
         eth0="fe80::1%eth0 fd00::7 10.0.0.7",
     )
-    assert [choice.host for choice in _interfaces.usable()] == ["10.0.0.7", "fd00::7", "10.1.0.7"]
-    assert _interfaces.usable()[0].why == "eth0 has the default route; skipped the local bridge docker0"
-    assert _interfaces.pick("ib0")[0].host == _interfaces.pick("10.1.0.0/16")[0].host == "10.1.0.7"
+    assert [choice.host for choice in own_interfaces.usable()] == ["10.0.0.7", "fd00::7", "10.1.0.7"]
+    assert own_interfaces.usable()[0].why == "eth0 has the default route; skipped the local bridge docker0"
+    assert own_interfaces.pick("ib0")[0].host == own_interfaces.pick("10.1.0.0/16")[0].host == "10.1.0.7"
     with pytest.raises(ValueError, match=r"no address in '10.2.0.0/16'.*10.1.0.7 \(ib0\)"):
-        _interfaces.pick("10.2.0.0/16")
+        own_interfaces.pick("10.2.0.0/16")
 
 
 def test_the_address_file_holds_the_routable_address_and_the_tracker_says_why(interfaces, monkeypatch, lab, capfd):

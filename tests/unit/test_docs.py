@@ -1,7 +1,7 @@
 import re
 
 from support.lab import ROOT
-from worker._settings import DECLARED
+from worker._common.settings import DECLARED
 
 
 def test_the_table_of_settings_comes_from_their_declarations(request):

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracker.launch.lines import LineSplitter
+from tracker.agent.lines import LineSplitter
 from tracker.logs import Record, render, saved
 from tracker.logs.history import History
 from tracker.logs.record import from_json

@@ -138,3 +138,11 @@ def test_dedupe_folds_the_same_line_of_many_ranks():
         ("other", {}),
         ("same", {}),
     ]
+
+
+def test_a_part_of_an_added_field_that_json_cannot_hold_costs_only_itself():
+    def configure(record):
+        return dataclasses.replace(record, fields={"cfg": {"lr": 0.1, "dtype": object()}})
+
+    (kept,) = Pipeline((configure,)).apply([Record(0.0, 0, "host", "info", 1, "m")])
+    assert kept.fields == {"cfg": {"lr": 0.1}}

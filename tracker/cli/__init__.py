@@ -1,17 +1,18 @@
 """The `tracker` command. Each command is a module here, loaded only when it is used."""
 
-import contextlib
 import importlib
 import io
 import os
 import sys
+from typing import Any
 
 import click
 
 from tracker.signals import Signalled, on_ending_signals, raise_signalled
 from tracker_proto import __version__
 from tracker_proto.errors import DiscoveryError, TrackerError
-from tracker_proto.text import inert
+from worker._common import console
+from worker._common.output import write_bytes
 
 _COMMANDS = ("serve", "run", "status", "logs", "stacks", "stop", "doctor", "env")
 
@@ -38,16 +39,27 @@ def _tracker() -> None:
     """
 
 
+class _Stdout(io.FileIO):
+    def write(self, data: Any) -> int:
+        write_bytes(self.fileno(), data)
+        return len(data)
+
+
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    if isinstance(out := sys.stdout, io.TextIOWrapper):
+        sys.stdout = io.TextIOWrapper(
+            _Stdout(1, "w", closefd=False), out.encoding, "backslashreplace", write_through=True
+        )
     on_ending_signals(raise_signalled)
     try:
-        status = _run(sys.argv[1:] or ["--help"])
+        try:
+            status = _run(sys.argv[1:] or ["--help"])
+        except Signalled as signalled:
+            status = 128 + signalled.number
+        console.drain(wait_for_lines=status == 0)
     except Signalled as signalled:
         status = 128 + signalled.number
-    # Everything is flushed and closed by now. A normal exit would wait for any thread that a full pipe blocks.
-    os._exit(status)
+    os._exit(status)  # A normal exit would wait for any thread that a full pipe blocks.
 
 
 def _run(arguments: list[str]) -> int:
@@ -62,6 +74,5 @@ def _run(arguments: list[str]) -> int:
 
 
 def _fail(message: str, status: int) -> int:
-    with contextlib.suppress(OSError):
-        click.echo(f"tracker: {inert(message)}", err=True)
+    console.say(message)
     return status

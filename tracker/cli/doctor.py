@@ -8,24 +8,26 @@ import click
 from tracker.cli import flags
 from tracker.cli.env import misspellings
 from tracker_proto import __version__
-from tracker_proto.channel import grpc
 from tracker_proto.errors import DiscoveryError
-from tracker_proto.text import inert
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker import discovery
-from worker._connection import Connection, Setback
-from worker._dial import Dialer, Target
-from worker._settings import check_all
+from worker._client import discovery
+from worker._client.connection import Connection
+from worker._client.dial import Dialer, Target
+from worker._client.retry import DialError, Step
+from worker._client.transport import CallError
+from worker._common.settings import check_all
+from worker._common.text import inert
 
 _CHECKS = ("source", "file", "name", "connection", "token", "job", "version")
-_CHECK_OF_STEP = {"TLS": "connection", "stale": "connection", "standby": "connection"}
+_CHECK_OF_STEP = {Step.ENDED_FILE: "file", Step.TLS: "connection", Step.STALE: "connection", Step.STANDBY: "connection"}
 _ADVICE = {
-    "file": "Start `tracker serve --address-file` with this path, on a filesystem that both machines see.",
-    "name": "Correct the name, or have the tracker --advertise an IP address.",
-    "connection": "Check that the tracker runs there, and that its --host and any firewall allow this route.",
-    "stale": "Start the tracker again with this --address-file, or point at the new one's.",
-    "standby": "List every tracker in TRACKER_ADDRESS, and check that they reach etcd.",
+    Step.FILE: "Start `tracker serve --address-file` with this path, on a filesystem that both machines see.",
+    Step.NAME: "Correct the name, or have the tracker --advertise an IP address.",
+    Step.CONNECTION: "Check that the tracker runs there, and that its --host and any firewall allow this route.",
+    Step.STALE: "Start the tracker again with this --address-file, or point at the new one's.",
+    Step.STANDBY: "List every tracker in TRACKER_ADDRESS, and check that they reach etcd.",
 }
+_ADVICE[Step.ENDED_FILE] = _ADVICE[Step.FILE]
 _FEW_DESCRIPTORS = 4096
 
 
@@ -45,16 +47,16 @@ def doctor(address: str | None, address_file: str | None) -> int:
     try:
         check_all()
         discovery.identity()
-        with closing(dialer.dial(probe=True)) as connection:
+        with closing(dialer.dial(dialer.locate(), probe=True)) as connection:
             try:
                 welcome = connection.call("Probe", pb.Empty(), pb.Welcome, timeout=5)
-            except grpc.RpcError as error:
+            except CallError as error:
                 raise dialer.explain(connection, error) from None
-    except Setback as setback:
-        failed, facts = _CHECK_OF_STEP.get(setback.step, setback.step), _local_facts(dialer)
+    except DialError as failure:
+        failed, facts = _CHECK_OF_STEP.get(failure.step, failure.step.name.lower()), _local_facts(dialer)
         for check in _CHECKS[: _CHECKS.index(failed)]:
             _show("ok", check, facts.get(check, ""))
-        _show("FAIL", failed, f"{str(setback.error).rstrip('.')}. {_ADVICE.get(setback.step, '')}")
+        _show("FAIL", failed, f"{str(failure.error).rstrip('.')}. {_ADVICE.get(failure.step, '')}")
         return 1
     except (DiscoveryError, ValueError) as error:
         _show("FAIL", "source", str(error))

@@ -3,8 +3,8 @@ from typing import Any
 
 import click
 
-from tracker_proto.text import inert
-from worker._settings import DECLARED, settings, undeclared_variables
+from worker._common.settings import DECLARED, settings, undeclared_variables
+from worker._common.text import inert
 
 
 @click.command()

@@ -9,9 +9,9 @@ from tracker.cli import flags
 from tracker.logs import render, saved, spec
 from tracker.logs.pipeline import Flow
 from tracker.logs.record import Record, from_json
-from tracker_proto.text import count
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._report import say
+from worker._common.console import say
+from worker._common.text import count
 
 
 @click.command()
@@ -20,8 +20,8 @@ from worker._report import say
 @click.option("-f", "--follow", is_flag=True, help="Keep printing new lines.")
 @flags.ranks
 @click.option("--pipeline", metavar="SPEC", default="", help="Filter, as in \"grep('loss') | sample(0.1)\".")
-@flags.log_ops
-@flags.log_format
+@flags.declared("log_ops")
+@flags.declared("log_format")
 def logs(
     address: str | None,
     address_file: str | None,

@@ -4,15 +4,15 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-import tenacity
+from tracker_proto.errors import TrackerError, TrackerLost, TrackerUnreachable
+from worker._client.connection import Connection
+from worker._client.dial import Dialer, Target
+from worker._client.retry import DialError, Retry
+from worker._client.transport import CallError
+from worker._common.settings import is_set, settings
+from worker._common.timeouts import limit
 
-from tracker_proto.channel import grpc
-from tracker_proto.errors import TrackerLost, TrackerUnreachable
-from worker._connection import Connection, Setback
-from worker._dial import Dialer, Target
-from worker._settings import is_set, limit, settings
-
-_PATIENCE = 2.0  # Enough for a tracker that was started a moment ago.
+_CONNECT_SECONDS = 2.0  # Enough for a tracker that was started a moment ago.
 
 
 @contextmanager
@@ -20,24 +20,27 @@ def connect(address: str | None, address_file: str | None) -> Iterator[Connectio
     with closing(_dial(Dialer(Target(address, address_file, accept_ended=True)))) as connection:
         try:
             yield connection
-        except grpc.RpcError as error:
-            if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
-                raise ValueError(error.details()) from None
-            raise TrackerLost(f"Lost the tracker at {connection.address}: {error.details()}") from None
+        except CallError as error:
+            if error.is_our_fault:
+                raise ValueError(str(error)) from None
+            raise TrackerLost(f"Lost the tracker at {connection.address}: {error}") from None
 
 
 def _dial(dialer: Dialer) -> Connection:
-    started, patience = time.monotonic(), limit(settings.connect_timeout) if is_set("connect_timeout") else _PATIENCE
+    retry = Retry()
+    deadline = time.monotonic() + (limit(settings.connect_timeout) if is_set("connect_timeout") else _CONNECT_SECONDS)
+    while True:
+        try:
+            return dialer.dial(dialer.locate(), probe=True)
+        except DialError as failure:
+            if not retry.failed(failure, now := time.monotonic()) or now >= deadline:
+                raise _with_source(failure.error, dialer) from None
+        time.sleep(retry.pause())
 
-    def worth_retrying(error: BaseException) -> bool:
-        return isinstance(error, Setback) and time.monotonic() - started < min(patience, error.patience)
 
-    try:
-        retrying = tenacity.Retrying(retry=tenacity.retry_if_exception(worth_retrying), wait=tenacity.wait_fixed(0.1))
-        return retrying(dialer.dial, probe=True)
-    except Setback as setback:
-        if not (dialer.found and isinstance(setback.error, TrackerUnreachable)):
-            raise setback.error from None
-        state = dialer.found._file.state if dialer.found._file else ""
-        note = f", which says that the job has {state}" if state in ("finished", "failed") else ""
-        raise TrackerUnreachable(f"{setback.error}. The address came from {dialer.found.source}{note}.") from None
+def _with_source(error: TrackerError, dialer: Dialer) -> TrackerError:
+    if not (dialer.found and isinstance(error, TrackerUnreachable)):
+        return error
+    state = dialer.found._file.state if dialer.found._file else ""
+    note = f", which says that the job has {state}" if state in ("finished", "failed") else ""
+    return TrackerUnreachable(f"{error}. The address came from {dialer.found.source}{note}.")

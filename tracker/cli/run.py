@@ -3,6 +3,7 @@ from typing import Any
 import click
 
 from tracker.cli import flags
+from tracker.signals import ignore_checkpoint_signals
 from tracker_proto import limits
 
 
@@ -35,7 +36,9 @@ def run(command: tuple[str, ...], procs: int, grace: float, serve: bool, address
       tracker run -n 4 --max-restarts 3 -- python train.py
       srun --nodes 4 tracker run -n 8 -- python train.py
     """
-    from tracker.launch.launcher import launch
-    from tracker.launch.plan import make_plan
+    ignore_checkpoint_signals()
+    from tracker.agent.agent import Work
+    from tracker.agent.launcher import launch
+    from tracker.agent.plan import make_plan
 
-    return launch(command, procs, grace, make_plan(procs, serve, address, flags.given(options)))
+    return launch(Work(command, procs, grace), make_plan(procs, serve, address, flags.given(options)))

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tracker.cli import flags
-from tracker.signals import ending_signals
+from tracker.signals import ending_signals, ignore_checkpoint_signals
 
 if TYPE_CHECKING:
-    from tracker.options import Config
+    from tracker.config import Config
 
 
 @click.command()
@@ -23,9 +23,11 @@ def serve(**options: Any) -> int:
       tracker serve -n 4 --address-file job
       TRACKER_ADDRESS_FILE=job python train.py    four times, on any machines that see the file
     """
+    ignore_checkpoint_signals()
     import asyncio
 
-    from tracker.options import Config, Options
+    from tracker.config import Config
+    from tracker.options import Options
 
     # Not asyncio.run, which would wait for the connections of frozen workers to close.
     return asyncio.new_event_loop().run_until_complete(_serve(Config(Options(**flags.given(options)))))

@@ -1,8 +1,12 @@
 import click
 
 from tracker.cli import flags
-from tracker_proto.text import inert, inert_lines, name_ranks
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common.ranks import name_ranks
+from worker._common.text import inert, inert_lines
+from worker._common.timeouts import finite, limit
+
+_TRACKERS_SECONDS = 30.0
 
 
 @click.command()
@@ -20,7 +24,8 @@ def stacks(address: str | None, address_file: str | None, rank: tuple[int, ...],
     from tracker.cli import remote
 
     with remote.connect(address, address_file) as connection:
-        for group in connection.pages("Stacks", pb.StacksRequest(ranks=rank, timeout=timeout), pb.StackGroup):
+        request, deadline = pb.StacksRequest(ranks=rank, timeout=timeout), finite(limit(timeout) + _TRACKERS_SECONDS)
+        for group in connection.pages("Stacks", request, pb.StackGroup, deadline):
             who = click.style(f"{name_ranks(group.ranks, shown=32)}:", bold=True)
             if group.answered:
                 click.echo("\n".join([who, *(f"  {line}" for line in inert_lines(group.text)), ""]))

@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from tracker_proto.reports import describe_failure, describe_progress, describe_round
-from tracker_proto.text import count, inert, name_ranks, some
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common.ranks import name_ranks
+from worker._common.reports import describe_failure, describe_progress, describe_round
+from worker._common.text import count, inert, some
 
 _LISTED_SINGLY = 32
 _STYLES = {"failed": "bold red", "reconnecting": "yellow", "forming": "yellow", "waiting": "cyan", "running": "green"}

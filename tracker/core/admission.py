@@ -1,9 +1,10 @@
 """Why a joiner cannot have a seat. Each function only looks, so a refusal can never harm the group."""
 
-from tracker.core.members import Member, Roll, requested_ranks
+from tracker.core.members import Member, Seating, requested_ranks
 from tracker.core.rules import Rules
-from tracker_proto.text import count
+from tracker_proto import reasons
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common.text import count
 
 
 def misfit(member: Member, rules: Rules) -> pb.Refusal | None:
@@ -13,43 +14,47 @@ def misfit(member: Member, rules: Rules) -> pb.Refusal | None:
     size = str(most) if least == most else f"{least} to {most}"
     if join.min_workers and (join.min_workers, join.world_size) != (least, most):
         return pb.Refusal(
-            reason="size_mismatch",
+            reason=reasons.SIZE_MISMATCH,
             detail=f"the worker expects a world of {join.min_workers} to {join.world_size}, but the tracker's is "
             f"{size}; start the tracker with -n {join.world_size} --min-workers {join.min_workers}",
         )
     if join.world_size and not least <= join.world_size <= most:
         return pb.Refusal(
-            reason="size_mismatch",
+            reason=reasons.SIZE_MISMATCH,
             detail=f"the worker expects a world of {join.world_size}, but the tracker's is {size}; change one of them",
         )
     if join.seats > most:
         return pb.Refusal(
-            reason="size_mismatch", detail=f"the launcher asks for {join.seats} seats, but the world is {size}"
+            reason=reasons.SIZE_MISMATCH, detail=f"the launcher asks for {join.seats} seats, but the world is {size}"
         )
     if requested_ranks(join).stop > most:
-        return pb.Refusal(reason="bad_rank", detail=f"rank {join.rank} is outside 0 to {most - join.seats}")
+        return pb.Refusal(reason=reasons.BAD_RANK, detail=f"rank {join.rank} is outside 0 to {most - join.seats}")
     return None
 
 
 def task_taken(member: Member, holder: Member) -> pb.Refusal:
     return pb.Refusal(
-        reason="duplicate", detail=f"{member} has the same id as {holder}; give each its own TRACKER_TASK_ID"
+        reason=reasons.DUPLICATE, detail=f"{member} has the same id as {holder}; give each its own TRACKER_TASK_ID"
     )
 
 
-def rank_taken(member: Member, roll: Roll) -> pb.Refusal | None:
+def rank_taken(member: Member, seating: Seating) -> pb.Refusal | None:
     for rank in requested_ranks(member.join):
-        if holder := roll.by_requested_rank.get(rank):
-            return pb.Refusal(reason="duplicate", detail=f"{member} asks for rank {rank}, which {holder} has claimed")
+        if holder := seating.by_requested_rank.get(rank):
+            return pb.Refusal(
+                reason=reasons.DUPLICATE, detail=f"{member} asks for rank {rank}, which {holder} has claimed"
+            )
     return None
 
 
-def full(member: Member, roll: Roll, rules: Rules, formed: bool) -> pb.Refusal:
+def full(member: Member, seating: Seating, rules: Rules, formed: bool) -> pb.Refusal:
     if formed:
-        return pb.Refusal(reason="full", detail=f"the group of {roll.seats} is already running")
-    free = count(rules.world_size - roll.seats, "seat")
-    return pb.Refusal(reason="full", detail=f"{free} of {rules.world_size} free, and it asks for {member.join.seats}")
+        return pb.Refusal(reason=reasons.FULL, detail=f"the group of {seating.seats} is already running")
+    free = count(rules.world_size - seating.seats, "seat")
+    return pb.Refusal(
+        reason=reasons.FULL, detail=f"{free} of {rules.world_size} free, and it asks for {member.join.seats}"
+    )
 
 
 def finished(detail: str = "the job has already ended") -> pb.Refusal:
-    return pb.Refusal(reason="finished", detail=detail)
+    return pb.Refusal(reason=reasons.FINISHED, detail=detail)

@@ -1,40 +1,72 @@
-"""Which failure came first. Only the tracker's clock orders them."""
+"""Which failure came first.
+
+One failure makes others within milliseconds, and the reports reach the tracker in any order. So a failure is dated not
+by its report but by its first sign, on the tracker's clock, and the earliest is the cause.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection
 
-from tracker_proto.text import cut, name_ranks
+from tracker.core.context import Context
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common.ranks import name_ranks
+from worker._common.text import cut, some
 
 SETTLE_SECONDS = 0.5
-# A death reaches the tracker and the dead worker's peers in the same instant, so their errors may be read first.
+"""From the first report to the verdict. An earlier failure's report has had this long to overtake it."""
 DROP_HEAD_START = 0.1
+"""A death reaches the tracker and the dead worker's peers in the same instant, so their errors may be read first."""
+_OLDEST_REPORT = 1e6
 _CONSEQUENCES_SHOWN = 5
+
+
+def date_of(report: pb.Exit, context: Context) -> float:
+    """An age needs no shared clock, and is wrong only by the time that the report took to be read."""
+    age = report.age if 0 < report.age < _OLDEST_REPORT else 0
+    at = context.now - age
+    if (pause := context.recent_pause) and report.time > 0:
+        # That time may have been the whole pause. Only within those bounds do we believe the sender's clock.
+        return min(at, max(report.time, pause.start - age))
+    return at
 
 
 def first_of(suspects: Collection[journal.Suspect]) -> journal.Suspect:
     first = min(suspects, key=_order)
     if first.vanished or _signalled(first):
         return first
-    # A launcher learns of a signal later than the victim's peers do.
+    # A launcher learns of a signal later than the victim's peers do, so a death by signal outranks an exception that
+    # is only a little earlier.
     killed = [suspect for suspect in suspects if _signalled(suspect) and suspect.at <= first.at + SETTLE_SECONDS]
     return min(killed, key=_order, default=first)
 
 
 def verdict(suspects: Collection[journal.Suspect]) -> pb.Failure:
     first = first_of(suspects)
-    ranks_by_cause: defaultdict[str, list[int]] = defaultdict(list)
-    for suspect in sorted(suspects, key=_order):
-        if suspect is not first:
-            ranks_by_cause[cut(suspect.failure.cause, 200)].append(suspect.failure.rank)
-    folded = list(ranks_by_cause.items())
     failure = pb.Failure()
     failure.CopyFrom(first.failure)
-    failure.consequences.extend(f"{name_ranks(ranks)}: {cause}" for cause, ranks in folded[:_CONSEQUENCES_SHOWN])
-    if others := [rank for _, ranks in folded[_CONSEQUENCES_SHOWN:] for rank in ranks]:
-        failure.consequences.append(f"{name_ranks(others)}: other errors")
+    others = [suspect for suspect in sorted(suspects, key=_order) if suspect is not first]
+    if failure.no_culprit:
+        unheard = [suspect.failure for suspect in (first, *others) if suspect.failure.no_culprit]
+        hosts = some(list(dict.fromkeys(one.host for one in unheard)), shown=3)
+        failure.cause = (
+            f"the tracker was away, and has not heard from {name_ranks(one.rank for one in unheard)} on {hosts} since "
+            "it came back. It cannot know whether they finished, were killed, or are busy in native code"
+        )
+        others = [suspect for suspect in others if not suspect.failure.no_culprit]
+    failure.consequences.extend(_fold(others))
     return failure
+
+
+def _fold(suspects: list[journal.Suspect]) -> list[str]:
+    ranks_by_cause: defaultdict[str, list[int]] = defaultdict(list)
+    for suspect in suspects:
+        ranks_by_cause[cut(suspect.failure.cause, 200)].append(suspect.failure.rank)
+    folded = list(ranks_by_cause.items())
+    lines = [f"{name_ranks(ranks)}: {cause}" for cause, ranks in folded[:_CONSEQUENCES_SHOWN]]
+    if others := [rank for _, ranks in folded[_CONSEQUENCES_SHOWN:] for rank in ranks]:
+        lines.append(f"{name_ranks(others)}: other errors")
+    return lines
 
 
 def _order(suspect: journal.Suspect) -> tuple[float, int]:

@@ -1,4 +1,4 @@
-"""What every part of the core shares: the time, timers, effects to perform, and records to journal."""
+"""What every part of the core shares: the time, timers, and the step that is being put together."""
 
 import heapq
 import itertools
@@ -6,11 +6,12 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from tracker.core.events import Effect, Send
+from tracker.core.events import Notice, Send, Step
 from tracker.core.members import Member
 from tracker_proto.v1 import tracker_pb2 as pb
 
-Changes = dict[str, bytes | None]
+_NOTABLE_PAUSE = 1.0
+_CATCHING_UP_SECONDS = 1.0
 
 
 @dataclass(slots=True)
@@ -24,26 +25,44 @@ class Timer:
 NEVER = Timer(None)
 
 
+@dataclass(frozen=True)
+class Pause:
+    start: float
+    end: float
+
+
 class Context:
     def __init__(self, now: float, journalled: bool) -> None:
         self.now = now
         self._journalled = journalled
-        self._effects: list[Effect] = []
-        self._changes: dict[str, Callable[[], bytes] | None] = {}
+        self._step = Step([], [], {})
         self._timers: list[tuple[float, int, Timer]] = []
         self._timer_order = itertools.count()
         self._sweep_at = 1024
+        self._paused_seconds = 0.0  # Timers leave these out: nobody is late for a tracker that was not listening.
+        self._pause = Pause(-math.inf, -math.inf)
 
     def send(self, members: Iterable[Member], message: pb.Down) -> None:
-        if recipients := [member.id for member in members]:
-            self._effects.append(Send(recipients, message))
+        self.send_to([member.id for member in members], message)
 
-    def emit(self, effect: Effect) -> None:
-        self._effects.append(effect)
+    def send_to(self, member_ids: list[str], message: pb.Down) -> None:
+        if member_ids:
+            self._step.sends.append(Send(member_ids, message))
 
-    def take_effects(self) -> list[Effect]:
-        effects, self._effects = self._effects, []
-        return effects
+    def emit(self, notice: Notice) -> None:
+        self._step.notices.append(notice)
+
+    def save(self, key: str, encode: Callable[[], bytes]) -> None:
+        if self._journalled:
+            self._step.changes[key] = encode
+
+    def erase(self, key: str) -> None:
+        if self._journalled:
+            self._step.changes[key] = None
+
+    def take_step(self) -> Step:
+        step, self._step = self._step, Step([], [], {})
+        return step
 
     def after(self, seconds: float, action: Callable[[], None]) -> Timer:
         if not math.isfinite(seconds):
@@ -53,34 +72,32 @@ class Context:
             self._timers = sorted(entry for entry in self._timers if entry[2].action)
             self._sweep_at = 2 * len(self._timers) + 1024
         timer = Timer(action)
-        heapq.heappush(self._timers, (self.now + seconds, next(self._timer_order), timer))
+        heapq.heappush(self._timers, (self.now - self._paused_seconds + seconds, next(self._timer_order), timer))
         return timer
 
     def timeout(self, seconds: float, action: Callable[[], None]) -> Timer:
         """For a timeout as callers send it, where 0 means none."""
         return self.after(seconds, action) if seconds > 0 else NEVER
 
-    def advance(self, now: float) -> None:
-        while self._timers and self._timers[0][0] <= now:
+    def run_next_timer(self, now: float) -> bool:
+        """Moves the time on to the next timer and runs it, or else on to `now`. True if one ran."""
+        while self._timers and self._timers[0][0] + self._paused_seconds <= now:
             due, _, timer = heapq.heappop(self._timers)
             if timer.action:
-                self.now = max(self.now, due)
+                self.now = max(self.now, due + self._paused_seconds)
                 timer.action()
+                return True
         self.now = max(self.now, now)
+        return False
 
-    def save(self, key: str, encode: Callable[[], bytes]) -> None:
-        """Encoding waits for the commit, so a record that changes often is encoded once."""
-        if self._journalled:
-            self._changes[key] = encode
-
-    def erase(self, key: str) -> None:
-        if self._journalled:
-            self._changes[key] = None
+    def pause(self, seconds: float) -> None:
+        earlier, start = self.recent_pause, self.now
+        self._paused_seconds += seconds
+        self.now += seconds
+        if earlier or seconds >= _NOTABLE_PAUSE:
+            self._pause = Pause(earlier.start if earlier else start, self.now)
 
     @property
-    def dirty(self) -> bool:
-        return bool(self._changes)
-
-    def take_changes(self) -> Changes:
-        changes, self._changes = self._changes, {}
-        return {key: encode() if encode else None for key, encode in changes.items()}
+    def recent_pause(self) -> Pause | None:
+        """Just after a pause, what the tracker reads may have happened at any time during it."""
+        return self._pause if self.now - self._pause.end < _CATCHING_UP_SECONDS else None

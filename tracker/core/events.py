@@ -1,6 +1,6 @@
-"""The core's vocabulary. Events go in; deliveries and notices come out."""
+"""The core's vocabulary. An event goes in, and a step comes out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -26,6 +26,21 @@ class Dropped:
 
 
 @dataclass(slots=True)
+class Logged:
+    """The latest lines of a member that have been relayed, by rank."""
+
+    member: str
+    lines: Mapping[int, Sequence[pb.Line]]
+
+
+@dataclass(slots=True)
+class Paused:
+    """The tracker did not run for this long, up to now."""
+
+    seconds: float
+
+
+@dataclass(slots=True)
 class Stop:
     how: str
 
@@ -35,7 +50,7 @@ class Tick:
     """Only time has passed."""
 
 
-Event = Joined | Received | Dropped | Stop | Tick
+Event = Joined | Received | Dropped | Logged | Paused | Stop | Tick
 
 
 @dataclass(slots=True)
@@ -92,4 +107,15 @@ class Drained:
 
 
 Notice = Refused | Forming | Formed | Stalled | RoundOver | Blamed | Ended | Drained
-Effect = Send | Notice
+
+Changes = dict[str, Callable[[], bytes] | None]
+"""Records to journal, where None erases. Each is encoded at the commit, so one that changes often is encoded once."""
+
+
+@dataclass(slots=True)
+class Step:
+    """Nothing may be sent or told before the changes are in the journal."""
+
+    sends: list[Send]
+    notices: list[Notice]
+    changes: Changes

@@ -6,7 +6,8 @@ forming ──► running ──► finished
    └───────────┘                    a failure, with restarts left
 """
 
-from collections.abc import Callable, Sequence
+import enum
+from collections.abc import Sequence
 from functools import partial
 
 from tracker.core import admission
@@ -15,19 +16,21 @@ from tracker.core.events import (
     Blamed,
     Drained,
     Dropped,
-    Effect,
     Ended,
     Event,
     Formed,
     Joined,
+    Logged,
+    Paused,
     Received,
-    Send,
+    Step,
     Stop,
 )
 from tracker.core.generation import Generation
 from tracker.core.lobby import Lobby
-from tracker.core.members import FAILED, Member
+from tracker.core.members import Member, Seat
 from tracker.core.rules import Rules
+from tracker_proto.errors import ProtocolError
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
 
@@ -37,43 +40,33 @@ _LONGEST_GRACE = 600.0
 _GOODBYE = pb.Down(goodbye=pb.Empty())
 
 
-class OutOfOrder(ValueError):
-    """A member sent something that it may not send now. Nothing has changed."""
+class Phase(enum.Enum):
+    FORMING = "forming"
+    RUNNING = "running"
+    FINISHED = "finished"
+    FAILED = "failed"
 
 
 class Job:
-    def __init__(
-        self,
-        rules: Rules,
-        now: float,
-        *,
-        journalled: bool = False,
-        last_lines: Callable[[int], list[str]] = lambda rank: [],
-    ) -> None:
-        """Call `begin()` or `recovery.restore()` next. `last_lines` looks up what a failed rank logged."""
+    """Made by `recovery.restore`. Outside the core, use only `handle` and `queries`."""
+
+    def __init__(self, rules: Rules, now: float, *, journalled: bool = False) -> None:
         self.rules = rules
         self.context = Context(now, journalled)
-        self.lobby = Lobby(
-            self.context,
-            rules,
-            on_formed=self._formed,
-            on_timeout=lambda progress: self._end(pb.Down(join_timeout=progress)),
-            in_doubt=lambda: self.group is not None and self.group.in_doubt,
-        )
+        self.lobby = Lobby(self.context, rules)
         self.generation = 0
         self.group: Generation | None = None
         self.failure: pb.Failure | None = None
         self.ending: pb.Down | None = None
         self.earlier_ranks: dict[str, int] = {}
-        self._last_lines = last_lines
         self._retired: dict[str, Member] = {}  # Of earlier generations, and still sending their last lines.
         self._awaited: set[str] | None = None  # After the end: who has yet to say goodbye.
 
     @property
-    def phase(self) -> str:
+    def phase(self) -> Phase:
         if self.ending:
-            return "finished" if self.ending.HasField("finished") else "failed"
-        return "running" if self.group else "forming"
+            return Phase.FINISHED if self.ending.HasField("finished") else Phase.FAILED
+        return Phase.RUNNING if self.group else Phase.FORMING
 
     def seated(self, member_id: str) -> Member | None:
         return self.group.members.get(member_id) if self.group else None
@@ -85,23 +78,30 @@ class Job:
     def begin(self, survivors: int = 0, grace: float = 0) -> None:
         self.lobby.open(self.earlier_ranks, survivors, grace)
 
-    def handle(self, event: Event, now: float) -> list[Effect]:
-        self.context.advance(now)
+    def handle(self, event: Event, now: float) -> Step:
+        """Raises ProtocolError for a message that its sender may not send now, which then has changed nothing."""
+        while self.context.run_next_timer(now - event.seconds if isinstance(event, Paused) else now):
+            self._advance_phase()
         match event:
-            case Received(member_id, message):
-                self._receive(member_id, message)
+            case Received():
+                self._receive(event.member, event.message)
             case Joined(join, origin):
                 self._join(Member(join.incarnation, join, origin))
             case Dropped(member_id):
                 self._drop(member_id)
+            case Logged(member_id, lines) if self.group and (member := self.seated(member_id)):
+                self.group.logged(member, lines)
+            case Paused(seconds):
+                self.context.pause(seconds)
             case Stop(how) if not self.ending:
                 self._end(pb.Down(stopped=how))
-            case Stop() if self.phase == "finished":
+            case Stop() if self.phase is Phase.FINISHED:
                 self._drained()
-        return self.context.take_effects()
+        self._advance_phase()
+        return self.context.take_step()
 
     def seat(self, owners: list[Member]) -> Generation:
-        self.group = Generation(self.context, self.rules, self.generation, owners, self._conclude)
+        self.group = Generation(self.context, self.rules, self.generation, owners)
         self.lobby.may_restart = self.generation < self.rules.max_restarts
         return self.group
 
@@ -120,6 +120,8 @@ class Job:
         elif joiner.join.HasField("generation"):
             if self.failure and joiner.join.generation < self.generation:
                 self.context.send([joiner], pb.Down(failure=self.failure))
+            elif self.ending and self.ending.HasField("stopped"):  # A journal that is behind has lost its seat too.
+                self.context.send([joiner], self.ending)
             if joiner.id not in self._retired:
                 self.context.send([joiner], _GOODBYE)
         elif self.ending or (joiner.is_child and not self.group):
@@ -137,19 +139,19 @@ class Job:
             self._leave(member_id)
         elif member is None or self.group is None:
             if self.lobby.find(member_id) and kind != "exit":
-                raise OutOfOrder(f"{kind} came before the assignment")
+                raise ProtocolError(f"{kind} came before the assignment")
         elif kind == "exit":
             if message.exit.seat >= member.join.seats:
-                raise OutOfOrder(f"seat {message.exit.seat} is not this member's")
+                raise ProtocolError(f"seat {message.exit.seat} is not this member's")
             self.group.exit(member, message.exit)
         elif kind not in ("enter", "call") or member.is_launcher or member.left:
-            raise OutOfOrder(f"{kind or 'an empty message'} is not expected from this member now")
+            raise ProtocolError(f"{kind or 'an empty message'} is not expected from this member now")
         elif self.ending:
             return
         elif kind == "call":
             self.group.store.call(member, message.call)
         elif message.enter.root >= len(self.group.owner_of):
-            raise OutOfOrder(f"root {message.enter.root} is not a rank")
+            raise ProtocolError(f"root {message.enter.root} is not a rank")
         else:
             self.group.rounds.enter(member, message.enter)
 
@@ -159,7 +161,7 @@ class Job:
         elif self.group and (member := self.seated(member_id)):
             self.group.leave(member)
         self._retired.pop(member_id, None)
-        self.context.emit(Send([member_id], _GOODBYE))
+        self.context.send_to([member_id], _GOODBYE)
         self._stop_awaiting(member_id)
 
     def _stop_awaiting(self, member_id: str) -> None:
@@ -175,29 +177,37 @@ class Job:
             self.group.dropped(member)
             if self.ending:
                 self.context.after(DRAIN_SECONDS, partial(self._stop_awaiting_if_gone, member))
-        self._retired.pop(member_id, None)
+        if self._retired.pop(member_id, None):
+            self._stop_awaiting(member_id)
 
     def _stop_awaiting_if_gone(self, member: Member) -> None:
         if member.dropped_at is not None:
             self._stop_awaiting(member.id)
 
-    def _formed(self, owners: list[Member]) -> None:
-        group = self.seat(owners)
-        group.start()
-        seconds = self.context.now - self.lobby.opened_at
-        self.context.emit(Formed(len(group.owner_of), self.generation, seconds))
-
-    def _conclude(self, failure: pb.Failure | None) -> None:
-        assert self.group is not None
-        if failure is None:
-            self._end(pb.Down(finished=pb.Empty()))
+    def _advance_phase(self) -> None:
+        """After every event and timer. The lobby and the generation only record what they have come to."""
+        lobby, group = self.lobby, self.group
+        if self.ending:
             return
+        if group and group.verdict:
+            self._blame(group, group.verdict)
+        elif group and not group.unfinished:
+            self._end(pb.Down(finished=pb.Empty()))
+        if owners := lobby.formed:  # Spares can fill a group in the instant of a restart.
+            lobby.formed = None
+            self.seat(owners).start()
+            size = sum(owner.join.seats for owner in owners)
+            self.context.emit(Formed(size, self.generation, self.context.now - lobby.opened_at))
+        elif lobby.timed_out:
+            self._end(pb.Down(join_timeout=lobby.timed_out))
+        lobby.group_in_doubt = self.group is not None and self.group.in_doubt
+
+    def _blame(self, group: Generation, failure: pb.Failure) -> None:
         self.failure = failure
-        failure.last_lines.extend(self._last_lines(failure.rank))
         failure.restarting = self.lobby.may_restart
         self.context.emit(Blamed(failure))
         if failure.restarting:
-            self._restart(self.group, failure)
+            self._restart(group, failure)
         else:
             self._end(pb.Down(failure=failure))
 
@@ -206,11 +216,11 @@ class Job:
         self._tell(present, pb.Down(failure=failure))
         self._retired.update((member.id, member) for member in present if member.dropped_at is None)
         returning = [owner for owner in group.owners if owner.id in self._retired]
-        survivors = sum(owner.join.seats for owner in returning if owner.is_launcher or owner.outcomes != [FAILED])
+        survivors = sum(owner.join.seats for owner in returning if owner.is_launcher or owner.seats != [Seat.FAILED])
         group.end()
         group.discard()
         self.earlier_ranks = {owner.join.task_id: owner.rank for owner in group.owners if owner.join.task_id}
-        self.group = None
+        self.group, self.lobby.group_in_doubt = None, False
         self.generation += 1
         self.context.save(KEY, self._encode)
         self.begin(survivors, _grace_of(returning))
@@ -219,17 +229,17 @@ class Job:
         self.ending = ending
         self.context.save(KEY, self._encode)
         self.context.emit(Ended(ending))
-        unranked = self.lobby.close(succeeded=self.phase == "finished")
+        unranked = self.lobby.close(succeeded=self.phase is Phase.FINISHED)
         self.context.send(unranked, ending)
         present = [member for member in self.group.members.values() if not member.left] if self.group else []
         if self.group:
             self.group.end()
         self._tell(present, ending)
         connected = [member for member in present if member.dropped_at is None and member.has_stream]
-        if self.phase != "finished":
+        if self.phase is not Phase.FINISHED:
             self.drain(connected)
-        elif launchers := {member.id for member in connected if member.is_launcher}:
-            self._awaited = launchers  # For as long as they stay connected: a finished job loses no line.
+        elif senders := {member.id for member in connected if member.is_launcher} | self._retired.keys():
+            self._awaited = senders  # For as long as they stay connected: a finished job loses no line.
         else:
             self.drain([])
 

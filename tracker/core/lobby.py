@@ -9,8 +9,9 @@ from functools import partial
 from tracker.core import admission, missing, ranks
 from tracker.core.context import NEVER, Context, Timer
 from tracker.core.events import Forming, Refused
-from tracker.core.members import Member, Roll, requested_ranks
+from tracker.core.members import Member, Seating, requested_ranks
 from tracker.core.rules import Rules
+from tracker_proto import features, reasons
 from tracker_proto.v1 import tracker_pb2 as pb
 
 _FIRST_REPORT = 2.0
@@ -20,22 +21,16 @@ _CROWD, _LULL = 500, 0.25
 
 
 class Lobby:
-    def __init__(
-        self,
-        context: Context,
-        rules: Rules,
-        *,
-        on_formed: Callable[[list[Member]], None],
-        on_timeout: Callable[[pb.Progress], None],
-        in_doubt: Callable[[], bool],
-    ) -> None:
+    def __init__(self, context: Context, rules: Rules) -> None:
         self._context = context
         self._rules = rules
-        self._on_formed = on_formed
-        self._on_timeout = on_timeout
-        self._in_doubt = in_doubt
-        self.roll = Roll()
-        self.spares = Roll()
+        self.formed: list[Member] | None = None
+        """A whole group with its ranks, for the job to take."""
+        self.timed_out: pb.Progress | None = None
+        self.group_in_doubt = False
+        """The running group has a failure or a drop that is not yet decided."""
+        self.seating = Seating()
+        self.spares = Seating()
         self.forming = False
         self.may_restart = False
         self.opened_at = self._last_seated_at = context.now
@@ -50,7 +45,7 @@ class Lobby:
     def open(self, earlier: Mapping[str, int], survivors: int, grace: float) -> None:
         """Starts to form a group. Spares fill vacancies at once. Survivors get `grace` and a last call to return."""
         self._survivors, self._survivors_due = survivors, self._context.now + grace
-        self.roll = Roll()
+        self.seating = Seating()
         self.forming = True
         self.opened_at = self._context.now
         self._earlier = earlier
@@ -61,11 +56,11 @@ class Lobby:
         self._arm("spares", grace + self._rules.last_call, self._release_kept_seats)
         for claimant in list(self._claimants.values()):
             self._reconsider(claimant)
-        self._seat_spares(self._rules.world_size - survivors - self.roll.seats)
+        self._seat_spares(self._rules.world_size - survivors - self.seating.seats)
 
     def close(self, succeeded: bool) -> list[Member]:
         """Ends all waiting. Returns those who held a seat in a forming group, and refuses the rest."""
-        seated = list(self.roll.members.values()) if self.forming else []
+        seated = list(self.seating.members.values()) if self.forming else []
         for member in [*self.spares.members.values(), *self._claimants.values()]:
             refusal = admission.finished()
             refusal.unneeded = succeeded and member.id in self.spares.members
@@ -97,34 +92,36 @@ class Lobby:
         self._context.emit(Refused(str(member), refusal.reason, refusal.detail))
 
     def progress(self) -> pb.Progress:
-        return missing.progress(self.roll, self._rules, self._earlier, self._context.now - self.opened_at)
+        return missing.progress(self.seating, self._rules, self._earlier, self._context.now - self.opened_at)
 
     def _consider(self, member: Member, patient: bool) -> None:
         task = member.join.task_id
-        holder = self.roll.by_task.get(task)
+        holder = self.seating.by_task.get(task)
         if holder and patient and self._restarts_help() and self._may_claim(member):
             self._claim(member, self._rules.heartbeat_timeout)
         elif rival := holder or self.spares.by_task.get(task):
             self.refuse(member, admission.task_taken(member, rival))
-        elif self.forming and (refusal := admission.rank_taken(member, self.roll)):
+        elif self.forming and (refusal := admission.rank_taken(member, self.seating)):
             self.refuse(member, refusal)
-        elif self.forming and self.roll.seats + member.join.seats <= self._rules.world_size:
+        elif self.forming and self.seating.seats + member.join.seats <= self._rules.world_size:
             self._seat(member)
         elif self._restart_is_near() and self._may_claim(member):
             self._claim(member, _DOUBT_RECHECK)
         elif self.spares.seats + member.join.seats > self._rules.spares:
-            self.refuse(member, admission.full(member, self.roll, self._rules, formed=not self.forming))
+            self.refuse(member, admission.full(member, self.seating, self._rules, formed=not self.forming))
         elif refusal := admission.rank_taken(member, self.spares):
             self.refuse(member, refusal)
         else:
             self.spares.add(member)
             self._waiting[member.id][1].cancel()  # A spare waits for as long as the job runs.
+            if features.SPARES in member.join.features:
+                self._context.send([member], pb.Down(spare=pb.Empty()))
 
     def _restarts_help(self) -> bool:
         return self._rules.max_restarts > 0 if self.forming else self.may_restart
 
     def _restart_is_near(self) -> bool:
-        return not self.forming and self.may_restart and self._in_doubt()
+        return not self.forming and self.may_restart and self.group_in_doubt
 
     def _may_claim(self, member: Member) -> bool:
         return _claim_key(member) not in self._claimants and len(self._claimants) < self._rules.world_size
@@ -147,15 +144,15 @@ class Lobby:
         self._consider(claimant, patient=False)
 
     def _seat(self, member: Member) -> None:
-        self.roll.add(member)
+        self.seating.add(member)
         self._last_seated_at = self._context.now
         self._first_timeout = None
         if self._rules.timeout_per_join:
             self._arm("deadline", self._rules.timeout, self._time_out)
-        if self.roll.seats == self._rules.world_size:
+        if self.seating.seats == self._rules.world_size:
             self._form()
         elif self._rules.min_workers < self._rules.world_size:
-            grace = max(self._survivors_due - self._context.now, 0) if self.roll.seats < self._survivors else 0
+            grace = max(self._survivors_due - self._context.now, 0) if self.seating.seats < self._survivors else 0
             self._arm("last call", grace + self._rules.last_call, self._form)
 
     def _seat_spares(self, seats: int) -> None:
@@ -167,7 +164,7 @@ class Lobby:
 
     def _release_kept_seats(self) -> None:
         self._seats_kept_for_survivors = False
-        self._seat_spares(self._rules.world_size - self.roll.seats)
+        self._seat_spares(self._rules.world_size - self.seating.seats)
 
     def _forget(self, member: Member) -> bool:
         """True if that freed a seat."""
@@ -178,8 +175,8 @@ class Lobby:
             del self._claimants[_claim_key(member)]
         elif member.id in self.spares.members:
             self.spares.remove(member)
-        elif member.id in self.roll.members:
-            self.roll.remove(member)
+        elif member.id in self.seating.members:
+            self.seating.remove(member)
             return True
         return False
 
@@ -199,33 +196,33 @@ class Lobby:
             self._offer_seat_of(member)
 
     def _form(self) -> None:
-        while self.roll.seats >= self._rules.min_workers:
-            size = self.roll.seats
-            members = ranks.in_order(self.roll.members.values(), self._rules.sort_by)
+        while self.seating.seats >= self._rules.min_workers:
+            size = self.seating.seats
+            members = ranks.in_order(self.seating.members.values(), self._rules.sort_by)
             if first_ranks := ranks.assign(members, size, self._earlier):
                 for member, rank in first_ranks.items():
                     member.rank = rank
                     self._waiting.pop(member.id)[1].cancel()
                 self._stop_forming()
-                self._on_formed(members)
+                self.formed = members
                 return
             highest = max(members, key=lambda member: requested_ranks(member.join).stop)
             detail = f"rank {highest.join.rank} does not fit a group of {size} in which launchers' seats are adjacent"
-            self.refuse(highest, pb.Refusal(reason="bad_rank", detail=detail))
+            self.refuse(highest, pb.Refusal(reason=reasons.BAD_RANK, detail=detail))
 
     def _time_out(self) -> None:
         self._form()
         if self.forming:
-            self._on_timeout(self._first_timeout or self.progress())
+            self.timed_out = self._first_timeout or self.progress()
 
     def _report(self, gap: float) -> None:
         progress = self.progress()
         self._context.emit(Forming(progress))
         # While a crowd is still pouring in, telling each of them would only slow it down.
-        if len(self.roll.members) < _CROWD or self._context.now - self._last_seated_at >= _LULL:
+        if len(self.seating.members) < _CROWD or self._context.now - self._last_seated_at >= _LULL:
             brief = pb.Down(progress=progress)
             del brief.progress.missing[8:]
-            self._context.send(self.roll.members.values(), brief)
+            self._context.send(self.seating.members.values(), brief)
         gap = min(2 * gap, _LONGEST_REPORT_GAP)
         self._arm("report", gap, partial(self._report, gap))
 

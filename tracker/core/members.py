@@ -1,12 +1,30 @@
 """A member is one caller with one stream. It holds one seat, or a launcher's several."""
 
+import enum
 from dataclasses import dataclass, field
 
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
 
-# A seat's outcome so far. CLOSED: the child has left the group, but its process has not exited.
-OPEN, CLOSED, FINISHED, FAILED = "", "closed", "finished", "failed"
+PREFIX = "member/"
+
+
+class Seat(enum.Enum):
+    """A seat's state. The values are what the journal holds."""
+
+    OPEN = ""
+    CLOSED = "closed"
+    """A launcher's child has left the group, but its process has not exited, and may join again."""
+    FINISHED = "finished"
+    FAILED = "failed"
+
+
+SEAT_TRANSITIONS = {
+    Seat.OPEN: {Seat.CLOSED, Seat.FINISHED, Seat.FAILED},
+    Seat.CLOSED: {Seat.OPEN, Seat.FINISHED, Seat.FAILED},
+    Seat.FINISHED: set(),
+    Seat.FAILED: set(),
+}
 
 
 @dataclass(eq=False, slots=True)
@@ -17,7 +35,11 @@ class Member:
     rank: int = -1
     left: bool = False
     dropped_at: float | None = None
-    outcomes: list[str] = field(default_factory=list)
+    is_unheard: bool = False
+    """It is absent, and the tracker's own absence may be why."""
+    seats: list[Seat] = field(default_factory=list)
+    departures: dict[int, int] = field(default_factory=dict)
+    """By seat, how often its child has left the group."""
     answers: dict[int, pb.StoreReply] = field(default_factory=dict)
 
     @property
@@ -39,7 +61,7 @@ class Member:
 
     @property
     def key(self) -> str:
-        return f"member/{self.id}"
+        return PREFIX + self.id
 
     def __str__(self) -> str:
         task = f"task {self.join.task_id}" if self.join.task_id else "launcher" if self.is_launcher else "worker"
@@ -53,22 +75,30 @@ class Member:
             rank=self.rank,
             left=self.left,
             dropped_at=self.dropped_at,
-            outcomes=self.outcomes,
+            unheard=self.is_unheard,
+            outcomes=[seat.value for seat in self.seats],
+            departures=self.departures,
             answers=self.answers.values(),
         ).SerializeToString()
 
     @classmethod
     def decode(cls, data: bytes) -> "Member":
         saved = journal.Member.FromString(data)
-        dropped_at = saved.dropped_at if saved.HasField("dropped_at") else None
-        answers = {answer.id: answer for answer in saved.answers}
-        outcomes = list(saved.outcomes)
         return cls(
-            saved.join.incarnation, saved.join, saved.origin, saved.rank, saved.left, dropped_at, outcomes, answers
+            saved.join.incarnation,
+            saved.join,
+            saved.origin,
+            saved.rank,
+            saved.left,
+            saved.dropped_at if saved.HasField("dropped_at") else None,
+            is_unheard=saved.unheard,
+            seats=[Seat(outcome) for outcome in saved.outcomes],
+            departures=dict(saved.departures),
+            answers={answer.id: answer for answer in saved.answers},
         )
 
 
-class Roll:
+class Seating:
     """The members that hold seats, in order of arrival, and what they have claimed."""
 
     def __init__(self) -> None:

@@ -3,18 +3,18 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from tracker.core.members import Roll
+from tracker.core.members import Seating
 from tracker.core.rules import Rules
 from tracker_proto import limits
 from tracker_proto.addresses import as_ip
-from tracker_proto.text import natural_key
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common.text import natural_key
 
 
-def progress(roll: Roll, rules: Rules, earlier: Mapping[str, int], waited: float) -> pb.Progress:
-    kind, missing = _absent(roll, rules, earlier)
+def progress(seating: Seating, rules: Rules, earlier: Mapping[str, int], waited: float) -> pb.Progress:
+    kind, missing = _absent(seating, rules, earlier)
     return pb.Progress(
-        joined=roll.seats,
+        joined=seating.seats,
         world_size=rules.world_size,
         missing_kind=kind if missing else "",
         missing=missing[: limits.LISTED_ABSENT],
@@ -23,28 +23,28 @@ def progress(roll: Roll, rules: Rules, earlier: Mapping[str, int], waited: float
     )
 
 
-def _absent(roll: Roll, rules: Rules, earlier: Mapping[str, int]) -> tuple[str, list[str]]:
-    if hosts := _absent_hosts(roll, rules):
+def _absent(seating: Seating, rules: Rules, earlier: Mapping[str, int]) -> tuple[str, list[str]]:
+    if hosts := _absent_hosts(seating, rules):
         return "host", hosts
-    if earlier and roll.by_task.keys() <= earlier.keys():
-        return "task", sorted(earlier.keys() - roll.by_task.keys(), key=natural_key)
-    sizes = {member.join.seats for member in roll.members.values()}
-    if len(sizes) == 1 and len(roll.by_task) == len(roll.members):
-        numbers = {int(task) if task.isascii() and task.isdigit() else -1 for task in roll.by_task}
+    if earlier and seating.by_task.keys() <= earlier.keys():
+        return "task", sorted(earlier.keys() - seating.by_task.keys(), key=natural_key)
+    sizes = {member.join.seats for member in seating.members.values()}
+    if len(sizes) == 1 and len(seating.by_task) == len(seating.members):
+        numbers = {int(task) if task.isascii() and task.isdigit() else -1 for task in seating.by_task}
         expected = range(rules.world_size // sizes.pop())
         if all(number in expected for number in numbers):
             return "task", [str(number) for number in expected if number not in numbers]
-    if 0 < roll.seats == len(roll.by_requested_rank):
-        return "rank", [str(rank) for rank in range(rules.world_size) if rank not in roll.by_requested_rank]
+    if 0 < seating.seats == len(seating.by_requested_rank):
+        return "rank", [str(rank) for rank in range(rules.world_size) if rank not in seating.by_requested_rank]
     return "", []
 
 
-def _absent_hosts(roll: Roll, rules: Rules) -> list[str]:
+def _absent_hosts(seating: Seating, rules: Rules) -> list[str]:
     """Those with nobody; failing that, those with less than an even share."""
     if not rules.hosts:
         return []
     seats: Counter[str] = Counter()
-    for member in roll.members.values():
+    for member in seating.members.values():
         for name in {_short(name) for name in (member.join.machine, member.join.host, member.origin)}:
             seats[name] += member.join.seats
     hosts = list(dict.fromkeys(rules.hosts))

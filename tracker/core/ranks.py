@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from tracker.core.members import Member
-from tracker_proto.text import natural_key
+from worker._common.text import natural_key
 
 
 def in_order(members: Iterable[Member], sort_by: Sequence[str]) -> list[Member]:

@@ -1,24 +1,33 @@
-"""Rebuilds a job from its journal's records."""
+"""Rebuilds a job from its journal's records.
+
+Nothing was told to anyone before it was journalled, so the records hold all that was promised. The rest, such as who
+waits in the lobby or in a barrier, is said again by the members when they reconnect.
+"""
 
 from collections.abc import Mapping
 
 from tracker.core import job as job_module
+from tracker.core import members as members_module
 from tracker.core import rounds, store
+from tracker.core.blame import DROP_HEAD_START
+from tracker.core.context import Context
 from tracker.core.generation import SUSPECT_PREFIX, Generation
 from tracker.core.job import Job
-from tracker.core.members import CLOSED, FINISHED, Member
+from tracker.core.members import Member, Seat
+from tracker.core.rules import Rules
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
 
 
-def restore(job: Job, records: Mapping[str, bytes]) -> None:
-    """Starts a new `Job` where the records leave off. With none, that is at the beginning."""
+def restore(rules: Rules, records: Mapping[str, bytes] | None, now: float) -> Job:
+    """The job where the records leave off. With no records that is its beginning, and None means no journal at all."""
+    job, records = Job(rules, now, journalled=records is not None), records or {}
     saved = journal.Job.FromString(records.get(job_module.KEY, b""))
     job.generation = saved.generation
     job.earlier_ranks = dict(saved.ranks)
     job.failure = saved.failure if saved.HasField("failure") else None
     job.ending = saved.ending if saved.HasField("ending") else None
-    members = [Member.decode(data) for data in under("member/", records).values()]
+    members = [Member.decode(data) for data in under(members_module.PREFIX, records).values()]
     if members:
         group = job.seat([member for member in members if not member.is_child])
         _restore_group(job, group, members, records)
@@ -26,6 +35,7 @@ def restore(job: Job, records: Mapping[str, bytes]) -> None:
         job.drain([member for member in members if member.has_stream and not member.left])
     elif not members:
         job.begin()
+    return job
 
 
 def under(prefix: str, records: Mapping[str, bytes]) -> dict[str, bytes]:
@@ -38,26 +48,31 @@ def _restore_group(job: Job, group: Generation, members: list[Member], records: 
         if member.is_child:
             group.members[member.id] = group.children[member.rank] = member
     for owner in group.owners:
-        job.lobby.roll.add(owner)
+        job.lobby.seating.add(owner)
     for key, value in under(store.PREFIX, records).items():
         group.store.load(key, value)
     if rounds.KEY in records:
         group.rounds.last = pb.RoundResult.FromString(records[rounds.KEY])
     for rank in range(len(group.owner_of)):
-        if group.outcome(rank) in (CLOSED, FINISHED):
-            group.rounds.rank_left(rank)
+        if (seat := group.seat(rank)) in (Seat.CLOSED, Seat.FINISHED):
+            group.rounds.rank_left(rank, for_good=seat is Seat.FINISHED)
+    _restore_blame(group, members, records, job.context)
 
-    # The old clock means nothing now, but the order of what it timed does. All of it is moved into the past.
-    now = job.context.now
+
+def _restore_blame(group: Generation, members: list[Member], records: Mapping[str, bytes], context: Context) -> None:
     suspects = [journal.Suspect.FromString(data) for data in under(SUSPECT_PREFIX, records).values()]
-    times = [suspect.at for suspect in suspects] + [m.dropped_at for m in members if m.dropped_at is not None]
-    shift = now - 1 - max(times, default=0)
+    drops = [member.dropped_at for member in members if member.dropped_at is not None]
+    latest = max([*drops, *(suspect.at for suspect in suspects)], default=0)
+    shift = min(context.now - latest, 0)  # The clock of a standby may be behind the old leader's.
     for suspect in suspects:
         suspect.at += shift
         group.suspect(suspect)
     for member in members:
         if member.has_stream and not member.left:
-            member.dropped_at = now if member.dropped_at is None else member.dropped_at + shift
-            job.context.save(member.key, member.encode)
-            # A member of a tracker that froze needs a whole heartbeat timeout to notice.
-            group.expect_back(member, job.rules.heartbeat_timeout + job.rules.resume_timeout)
+            if member.dropped_at is None:
+                # It may have ended at any time since the last tracker did. So it dates from just after all that is
+                # journalled, and from before whatever happened while no tracker listened.
+                member.dropped_at, member.is_unheard = latest + 2 * DROP_HEAD_START, True
+            member.dropped_at += shift
+            context.save(member.key, member.encode)
+            group.expect_back(member, after_our_absence=True)

@@ -4,7 +4,8 @@ Every rank takes part in every round, so only one is open at a time, and only th
 a rank that missed it. Arrivals are not journalled: whoever has no answer enters again.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,8 +13,8 @@ from tracker.core.context import NEVER, Context, Timer
 from tracker.core.events import RoundOver, Stalled
 from tracker.core.members import Member
 from tracker_proto import limits
-from tracker_proto.text import name_ranks
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common.ranks import name_ranks
 
 KEY = "round"
 _STALL_SECONDS = 60.0
@@ -27,15 +28,16 @@ class _Arrival:
 
 
 class Rounds:
-    def __init__(self, context: Context, size: int, host_of: Callable[[int], str]) -> None:
+    def __init__(self, context: Context, owner_of: Sequence[Member]) -> None:
         self._context = context
-        self._size = size
-        self._host_of = host_of
+        self._owner_of = owner_of
+        self._size = len(owner_of)
         self.last: pb.RoundResult | None = None
         self.arrivals: dict[int, _Arrival] = {}
         self.missed: int | None = None
         """The rank whose leaving has turned somebody back."""
-        self._gone: dict[int, None] = {}
+        self._gone: dict[float, dict[int, None]] = {}  # Ranks, by the visit that they left.
+        self._earliest_visit = math.inf  # No arrival's is earlier.
         self._what = ""
         self._opened_at = 0.0
         self._bytes = 0
@@ -56,20 +58,37 @@ class Rounds:
             problem = pb.Problem(kind=pb.Problem.MISMATCH, detail=detail)
             result = pb.RoundResult(round=enter.round, over=enter.round < self.next, problem=problem)
             self._context.send([member], pb.Down(round=result))
-        elif self._gone:
-            self._turn_back([member], self._peer_left(what))
+        elif self._gone and (latest := max(self._gone)) >= self._visit(member.rank):
+            self._turn_back([member], self._peer_left(what, next(iter(self._gone[latest]))))
         else:
             self._arrive(member, enter, what)
 
-    def rank_left(self, rank: int) -> None:
-        self._gone[rank] = None
+    def rank_left(self, rank: int, for_good: bool) -> None:
+        """A launcher's child may have several `with bootstrap():` blocks in a row, which we call visits.
+
+        Its leaving breaks the collectives of the visit that it left, and no later one's: ranks that are in their next
+        visit already are only ahead, and wait for it.
+        """
+        self.rank_returned(rank)
+        visit = math.inf if for_good else self._visit(rank) - 1
+        self._gone.setdefault(visit, {})[rank] = None
         self._withdraw(rank)
-        if members := [arrival.member for arrival in self.arrivals.values()]:
-            self._turn_back(members, self._peer_left(self._what))
-            self.clear()
+        if self.arrivals and self._earliest_visit <= visit:
+            self._earliest_visit = visit + 1
+            members = [arrival.member for other, arrival in self.arrivals.items() if self._visit(other) <= visit]
+            self._turn_back(members, self._peer_left(self._what, rank))
+            for member in members:
+                self._withdraw(member.rank)
 
     def rank_returned(self, rank: int) -> None:
-        self._gone.pop(rank, None)
+        for visit in [visit for visit, ranks in self._gone.items() if rank in ranks]:
+            del self._gone[visit][rank]
+            if not self._gone[visit]:
+                del self._gone[visit]
+
+    def withdraw(self, member: Member) -> None:
+        if (arrival := self.arrivals.get(member.rank)) and arrival.member is member:
+            self._withdraw(member.rank)
 
     def clear(self) -> None:
         for rank in list(self.arrivals):
@@ -89,13 +108,14 @@ class Rounds:
 
     def _arrive(self, member: Member, enter: pb.Enter, what: str) -> None:
         if not self.arrivals:
-            self._what, self._opened_at = what, self._context.now
+            self._what, self._opened_at, self._earliest_visit = what, self._context.now, math.inf
             self._stall = self._context.after(_STALL_SECONDS, partial(self._report_stall, _STALL_SECONDS))
         gives = enter.kind == pb.Enter.ALLGATHER or (enter.kind == pb.Enter.BROADCAST and enter.root == member.rank)
         value = enter.value if gives else b""
         timer = self._context.timeout(enter.timeout, partial(self._time_out, member, enter.timeout))
         self.arrivals[member.rank] = _Arrival(member, value, timer)
-        self._bytes += len(value)
+        self._earliest_visit = min(self._earliest_visit, self._visit(member.rank))
+        self._bytes += limits.payload_size(value)
         self._first_timeout = None
         if what != self._what:
             first = next(iter(self.arrivals))
@@ -123,15 +143,22 @@ class Rounds:
     def _withdraw(self, rank: int) -> None:
         if arrival := self.arrivals.pop(rank, None):
             arrival.timer.cancel()
-            self._bytes -= len(arrival.value)
+            self._bytes -= limits.payload_size(arrival.value)
             if not self.arrivals:
                 self._stall.cancel()
 
     def _turn_back(self, members: list[Member], problem: pb.Problem) -> None:
         self._context.send(members, pb.Down(round=pb.RoundResult(round=self.next, problem=problem)))
 
-    def _peer_left(self, what: str) -> pb.Problem:
-        rank = self.missed = next(iter(self._gone))
+    def _host_of(self, rank: int) -> str:
+        return self._owner_of[rank].join.machine
+
+    def _visit(self, rank: int) -> int:
+        owner = self._owner_of[rank]
+        return owner.departures.get(rank - owner.rank, 0)
+
+    def _peer_left(self, what: str, rank: int) -> pb.Problem:
+        self.missed = rank
         detail = f"{what} cannot complete: rank {rank} on {self._host_of(rank)} has left"
         return pb.Problem(kind=pb.Problem.PEER_LEFT, detail=detail, ranks=[rank])
 

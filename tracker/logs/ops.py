@@ -9,12 +9,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tracker.logs.patterns import Pattern
 from tracker.logs.record import Record
 from tracker_proto import limits
-from tracker_proto.text import LEVEL_NUMBERS, LEVELS, cut, name_ranks
+from worker._common.ranks import name_ranks
+from worker._common.text import LEVEL_NUMBERS, LEVELS, cut
 
 Step = Callable[[Record], Record | None]
 REDACTED = "[redacted]"
+_REDACTED_WHOLE = f"{REDACTED} (all of it, because the pattern took too long)"
 
 
 @dataclass(frozen=True)
@@ -70,13 +73,13 @@ class Ranks(Op):
 @dataclass(frozen=True)
 class _Matching(Op):
     pattern: str
-    _regex: re.Pattern[str] = field(init=False, repr=False, compare=False)
+    _regex: Pattern = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         name = type(self).__name__.lower()
         _require(isinstance(self.pattern, str), name, "a pattern in quotes", self.pattern)
         try:
-            object.__setattr__(self, "_regex", re.compile(self.pattern))
+            object.__setattr__(self, "_regex", Pattern(self.pattern))
         except re.error as error:
             raise ValueError(f"{name} takes a regular expression, and {self.pattern!r} is not one: {error}") from None
 
@@ -86,7 +89,7 @@ class Grep(_Matching):
     """Keeps records whose message matches."""
 
     def __call__(self, record: Record) -> Record | None:
-        return record if self._regex.search(record.message) else None
+        return record if self._regex.is_in(record.message) else None
 
 
 @dataclass(frozen=True)
@@ -94,7 +97,7 @@ class Drop(_Matching):
     """Drops records whose message matches."""
 
     def __call__(self, record: Record) -> Record | None:
-        return None if self._regex.search(record.message) else record
+        return None if self._regex.is_in(record.message) else record
 
 
 @dataclass(frozen=True)
@@ -102,12 +105,16 @@ class Redact(_Matching):
     """Hides matches in the message, and in the fields' names and values."""
 
     def __call__(self, record: Record) -> Record | None:
-        if not record.fields and not self._regex.search(record.message):
+        message = self.hide(record.message)
+        if not record.fields and message == record.message:
             return record
-        return replace(record, message=self.hide(record.message), fields=self._hide_within(record.fields))
+        return replace(record, message=message, fields=self._hide_within(record.fields))
 
     def hide(self, text: str) -> str:
-        return self._regex.sub(lambda match: match[0] and REDACTED, text)
+        try:
+            return self._regex.replace(text, REDACTED)
+        except TimeoutError:  # Any part of it could be the secret.
+            return _REDACTED_WHOLE
 
     def _hide_within(self, value: Any) -> Any:
         if isinstance(value, dict):

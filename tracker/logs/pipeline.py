@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from tracker.logs import ops as built_in
 from tracker.logs.ops import Folder, Op, Redact, Step
 from tracker.logs.record import Record, is_sound
-from worker._report import say
-from worker._values import json_fields
+from worker._common.console import warn
+from worker._common.fields import json_fields
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Pipeline:
 
     def apply(self, records: Iterable[Record]) -> Iterator[Record]:
         """Runs the ops over records that were logged earlier, by the records' own times."""
-        flow = Flow(self, say)
+        flow = Flow(self, warn)
         for record in records:
             yield from flow.push([record], record.time)
         yield from flow.push([], math.inf)
@@ -44,6 +44,7 @@ class Flow:
     def __init__(self, pipeline: Pipeline, report: Callable[[str], None]) -> None:
         self._steps = [(op, op.start() if isinstance(op, Op) else op) for op in pipeline.ops]
         self._redactions = [op for op in pipeline.ops if isinstance(op, Redact)]
+        self.redacts = bool(self._redactions)
         self._sifts = pipeline.only_json_types and any(map(_is_users, pipeline.ops))
         self._report = report
         self._reported: set[int] = set()

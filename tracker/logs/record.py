@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from tracker_proto import limits
-from tracker_proto.text import LEVELS, cut
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common.text import LEVELS, cut
 
 _LATEST_TIME = 1e11
 _LONGEST_SENT = limits.LOG_LINE_CHARS + 100  # With the sender's own mark of a cut.

@@ -1,28 +1,34 @@
 """Takes batches in, and writes each once. It has its own thread, so a blocked sink stalls only the loggers."""
 
 import contextlib
+import itertools
 import math
+import operator
 import queue
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
 
-from tracker.core.context import Changes
 from tracker.core.recovery import under
 from tracker.logs.history import History
 from tracker.logs.pipeline import Flow
 from tracker.logs.record import Record, Sender, from_batch
 from tracker.logs.sinks import LogFile
-from tracker.state.journal import Journal, JournalLost
+from tracker.state.journal import Journal, JournalLost, Writes
+from tracker_proto import limits
+from tracker_proto.errors import ProtocolError, TrackerError
 from tracker_proto.v1 import journal_pb2
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common.text import cut
+from worker._common.threads import Background
 
 _CURSOR_PREFIX = "cursor/"
 _REDO_KEY = "log"
 _RECORDS_AT_ONCE = 4096
-_Parcel = tuple[Sender, pb.LogBatch, "Future[None]"]
+_RANK_OF = operator.attrgetter("rank")
+LastLines = dict[int, list[pb.Line]]
+_Parcel = tuple[Sender, pb.LogBatch, "Future[LastLines]"]
 
 
 @dataclass(slots=True)
@@ -49,21 +55,23 @@ class Relay:
         self._file = file
         self._journal = journal
         self._parcels: queue.SimpleQueue[_Parcel | None] = queue.SimpleQueue()
+        self._unanswered: set[Future[LastLines]] = set()
         self._closed = self._abandoned = False
         saved = {id_: journal_pb2.LogCursor.FromString(data) for id_, data in under(_CURSOR_PREFIX, records).items()}
         self._cursors = {id_: _Cursor(cursor.batch, dict(cursor.lines)) for id_, cursor in saved.items()}
         self._redo = journal_pb2.LogWrite.FromString(records.get(_REDO_KEY, b""))
         self.finished.set_running_or_notify_cancel()
-        threading.Thread(target=self._run, name="tracker-relay", daemon=True).start()
+        Background("relay", self._run, self._crashed, carries_logs=True).start()
 
-    def submit(self, sender: Sender, batch: pb.LogBatch) -> "Future[None]":
+    def submit(self, sender: Sender, batch: pb.LogBatch) -> "Future[LastLines]":
         """The future is done once the lines are written. Callers bound how many they have open."""
-        written: Future[None] = Future()
+        written: Future[LastLines] = Future()
         written.set_running_or_notify_cancel()
+        self._unanswered.add(written)
+        written.add_done_callback(self._unanswered.discard)
+        self._parcels.put((sender, batch, written))
         if self._closed:
-            written.set_exception(JournalLost("the tracker is closing"))
-        else:
-            self._parcels.put((sender, batch, written))
+            _fail(written, JournalLost("the tracker is closing"))
         return written
 
     def close(self) -> None:
@@ -77,52 +85,71 @@ class Relay:
         self.close()
 
     def _run(self) -> None:
-        try:
-            if self._file and self._redo.data:
-                self._file.redo(self._redo)
-            if self._file:
-                self._file.end_torn_line()
-            while self._relay_some():
-                self.busy_since = math.inf
-            with contextlib.suppress(JournalLost):
-                self._write(self.flow.push([], math.inf), {})
-                if self._journal and self._redo.data:  # The file is whole, and may now be moved or deleted.
-                    self._journal.commit({_REDO_KEY: None})
-        except BaseException as error:
-            self.finished.set_exception(error)
-        else:
-            self.finished.set_result(None)
+        if self._file and self._redo.data:
+            self._file.redo(self._redo)
+        if self._file:
+            self._file.end_torn_line()
+        while self._relay_some():
+            self.busy_since = math.inf
+        with contextlib.suppress(JournalLost):
+            self._write(self.flow.push([], math.inf), {})
+            if self._journal and self._redo.data:  # The file is whole, and may now be moved or deleted.
+                self._journal.commit({_REDO_KEY: None})
+        self.finished.set_result(None)
+
+    def _crashed(self, error: BaseException) -> None:
+        self._closed = True
+        for written in list(self._unanswered):
+            _fail(written, JournalLost("the tracker cannot relay logs"))
+        # Never `error` itself: a SystemExit from on_log would stop the loop that awaits this, and every job on it.
+        failure = TrackerError(f"Relaying logs has failed with {error!r}")
+        failure.__cause__ = error
+        self.finished.set_exception(failure)
 
     def _relay_some(self) -> bool:
         """False once closed."""
         records: list[Record] = []
-        taken: list[tuple[str, Future[None]]] = []
+        taken: list[tuple[str, Future[LastLines], LastLines]] = []
         is_open = True
         with contextlib.suppress(queue.Empty):
             while is_open and len(records) < _RECORDS_AT_ONCE:
                 # Not timeout=0, with which Python 3.10 can wait for ever.
                 if parcel := self._parcels.get(block=not taken, timeout=0.1):
                     sender, batch, written = parcel
+                    self.busy_since = min(self.busy_since, time.monotonic())
                     try:
-                        records += self._unpack(sender, batch)
-                        taken.append((sender.id, written))
+                        records += (fresh := self._unpack(sender, batch))
+                        taken.append((sender.id, written, self._last_lines(fresh, len(sender.ranks))))
                     except ValueError as error:
-                        written.set_exception(error)
+                        _fail(written, ProtocolError(str(error)))
                 is_open = parcel is not None
-        self.busy_since = time.monotonic()
+        self.busy_since = min(self.busy_since, time.monotonic())
         self.lines += len(records)
-        self.history.note_last_lines(records, self.flow.hide)
         try:
-            cursors: Changes = {}
+            cursors: Writes = {}
             if self._journal:
-                cursors = {_CURSOR_PREFIX + id_: self._encode_cursor(id_) for id_, _ in taken}
+                cursors = {_CURSOR_PREFIX + id_: self._encode_cursor(id_) for id_, _, _ in taken}
             self._write(self.flow.push(records, time.monotonic()), cursors)
-            for _, written in taken:
-                written.set_result(None)
+            for _, written, last_lines in taken:
+                with contextlib.suppress(InvalidStateError):
+                    written.set_result(last_lines)
         except JournalLost as error:
-            for _, written in taken:
-                written.set_exception(error)
+            for _, written, _ in taken:
+                _fail(written, error)
         return is_open
+
+    def _last_lines(self, records: list[Record], ranks: int) -> LastLines:
+        """From before the pipeline, since a filter must not hide why a rank failed."""
+        by_rank: dict[int, list[Record]] = {}
+        for rank, run in itertools.groupby(records if ranks > 1 else records[-limits.LAST_LINES :], _RANK_OF):
+            by_rank.setdefault(rank, []).extend(run)
+        return {
+            rank: [
+                pb.Line(time=record.time, text=cut(self.flow.hide(record.message), limits.LAST_LINE_CHARS))
+                for record in some[-limits.LAST_LINES :]
+            ]
+            for rank, some in by_rank.items()
+        }
 
     def _unpack(self, sender: Sender, batch: pb.LogBatch) -> list[Record]:
         cursor = self._cursors.setdefault(sender.id, _Cursor())
@@ -136,7 +163,7 @@ class Relay:
         cursor = self._cursors[sender_id]
         return journal_pb2.LogCursor(batch=cursor.batch, lines=cursor.lines).SerializeToString()
 
-    def _write(self, records: list[Record], changes: Changes) -> None:
+    def _write(self, records: list[Record], changes: Writes) -> None:
         """In this order, a crash can repeat lines on stdout, but can neither lose one nor repeat it in the file."""
         if self._journal:
             self._journal.check()
@@ -151,4 +178,11 @@ class Relay:
         if self._journal and changes:
             self._journal.commit(changes)
         if self._file and plan:
-            self._file.write(plan)
+            if self._journal:  # If another tracker has taken over during the commit, it has made this write itself.
+                self._journal.check()
+            self._file.append(plan.data)
+
+
+def _fail(written: "Future[LastLines]", error: Exception) -> None:
+    with contextlib.suppress(InvalidStateError):
+        written.set_exception(error)

@@ -9,7 +9,7 @@ from json.encoder import encode_basestring, encode_basestring_ascii
 from typing import TextIO
 
 from tracker.logs.record import Record
-from tracker_proto.text import inert, inert_lines
+from worker._common.text import inert, inert_lines
 
 Renderer = Callable[[Sequence[Record]], str]
 _COLOURS = (36, 32, 33, 35, 34, 96, 92, 93, 95, 94)

@@ -1,7 +1,11 @@
 """Where records go. A sink that fails says so once, and is tried again with the next records."""
 
+import collections
 import contextlib
+import errno
+import mmap
 import os
+import pathlib
 import stat
 import sys
 from collections.abc import Callable, Sequence
@@ -9,6 +13,7 @@ from collections.abc import Callable, Sequence
 from tracker.logs import render
 from tracker.logs.record import Record
 from tracker_proto.v1 import journal_pb2 as journal
+from worker._common.output import write_bytes, write_text
 
 Report = Callable[[str], None]
 
@@ -33,9 +38,9 @@ class Stdout:
     def __call__(self, records: Sequence[Record]) -> None:
         text = self._render(records)
         try:
-            encoding = sys.stdout.encoding or "utf-8"
-            sys.stdout.write(text if text.isascii() else text.encode(encoding, "backslashreplace").decode(encoding))
-            sys.stdout.flush()
+            with contextlib.suppress(BlockingIOError):
+                sys.stdout.flush()  # What the program that hosts the tracker has printed comes first.
+            write_text(sys.stdout, text)
         except (OSError, ValueError, AttributeError) as error:
             self._report(f"cannot write logs to stdout ({getattr(error, 'strerror', 'it is closed')}); the job goes on")
 
@@ -53,48 +58,72 @@ class Callback:
                 self._report(f"on_log raised {error!r}; the job goes on")
 
 
+class NoReader(ValueError):
+    pass
+
+
 class LogFile:
-    """JSON lines. With a journal, each write is planned, journalled and then made, so that it can be made again."""
+    """JSON lines, only ever appended, so that several jobs may share the file.
+
+    With a journal, each write is planned, journalled and then made, so that the next tracker can complete it.
+    """
 
     def __init__(self, path: str, durable: bool, report: Report) -> None:
         self._path = path
         self._report = once(report)
-        try:
-            # A planned write goes to its offset, so that a deposed tracker can only repeat what is there.
-            self._fd = os.open(path, os.O_CREAT | (os.O_RDWR if durable else os.O_WRONLY | os.O_APPEND), 0o666)
+        try:  # Without O_NONBLOCK, opening a FIFO waits for its reader.
+            self._fd = os.open(path, os.O_CREAT | os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK, 0o666)
         except OSError as error:
+            if error.errno == errno.ENXIO and pathlib.Path(path).is_fifo():
+                raise NoReader(f"--log-file {path} is a FIFO that nothing reads; start its reader") from None
             raise ValueError(f"Cannot open --log-file {path}: {error.strerror}; choose another path") from None
-        self._durable = durable and stat.S_ISREG(os.fstat(self._fd).st_mode)
+        self._is_regular = stat.S_ISREG(os.fstat(self._fd).st_mode)
+        self._durable = durable and self._is_regular
+        self._may_be_torn = False
 
     def end_torn_line(self) -> None:
-        """A writer that was killed may have left half a line, which would spoil the next."""
-        if size := os.fstat(self._fd).st_size:
-            with contextlib.suppress(OSError), open(self._path, "rb") as file:
-                if os.pread(file.fileno(), 1, size - 1) != b"\n":
-                    self.write(journal.LogWrite(offset=size, data=b"\n"))
+        """A writer that was killed, or met a full disk, may have left half a line, which would spoil the next."""
+        self._may_be_torn = False
+        with self._content() as content:
+            if content[-1:] not in (b"", b"\n"):
+                self.append(b"\n")
 
     def plan(self, records: Sequence[Record]) -> journal.LogWrite:
+        if self._may_be_torn:
+            self.end_torn_line()
         return journal.LogWrite(offset=os.fstat(self._fd).st_size, data=render.as_json(records).encode())
 
-    def write(self, plan: journal.LogWrite) -> None:
-        data, done = memoryview(plan.data), 0
+    def append(self, data: bytes) -> None:
         try:
-            while done < len(data):
-                rest = data[done:]
-                done += os.pwrite(self._fd, rest, plan.offset + done) if self._durable else os.write(self._fd, rest)
+            write_bytes(self._fd, data)
             if self._durable:
                 os.fsync(self._fd)
         except OSError as error:
             self._report(f"cannot write to --log-file {self._path} ({error.strerror}); the job goes on")
-            with contextlib.suppress(OSError):  # Half a line would spoil the next.
-                os.ftruncate(self._fd, plan.offset)
+            self._may_be_torn = True
 
     def redo(self, plan: journal.LogWrite) -> None:
         """Completes the last write of an earlier tracker. If this is another file, the lines are added to it."""
-        if self._durable:
-            size = os.fstat(self._fd).st_size
-            same_file = size >= plan.offset and plan.data.startswith(os.pread(self._fd, len(plan.data), plan.offset))
-            self.write(plan if same_file else journal.LogWrite(offset=size, data=plan.data))
+        if not self._durable:
+            return
+        with self._content() as content:
+            written = content[plan.offset : plan.offset + len(plan.data)]
+            if len(content) >= plan.offset and plan.data.startswith(written):
+                self.append(plan.data[len(written) :])
+                return
+            # Another job has written since. Each line holds its time and number, so it can be looked for.
+            lines, position = collections.deque(plan.data.splitlines(keepends=True)), plan.offset
+            while lines and (position := content.find(lines[0], position)) >= 0:
+                lines.popleft()
+        self.end_torn_line()
+        self.append(b"".join(lines))
 
     def close(self) -> None:
         os.close(self._fd)
+
+    def _content(self) -> contextlib.AbstractContextManager[mmap.mmap | bytes]:
+        with contextlib.suppress(OSError, ValueError):  # It is empty, or we may only write it.
+            if self._is_regular:
+                with open(self._path, "rb") as file:
+                    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return contextlib.nullcontext(b"")

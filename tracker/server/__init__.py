@@ -1,1 +1,1 @@
-"""The front doors, which turn traffic into the core's events, and the service that holds them."""
+"""The tracker's process (`service`), one job's `runtime`, and the servers that turn traffic into the core's events."""

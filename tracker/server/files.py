@@ -7,10 +7,11 @@ import secrets
 import tempfile
 from collections.abc import Iterator
 
-from tracker_proto import address_file, limits
-from tracker_proto.address_file import AddressFile
+from tracker_proto import limits
+from tracker_proto.address_file import AddressFile, parse
 from tracker_proto.errors import DiscoveryError
-from tracker_proto.tokens import USER_TOKEN_FILE, read_user_token
+from worker._common import address_file
+from worker._common.tokens import USER_TOKEN_FILE, read_user_token
 
 
 def user_token(create: bool) -> str:
@@ -61,7 +62,7 @@ def _holds_other_work(path: str) -> bool:
     except OSError:
         return False
     with contextlib.suppress(ValueError):
-        address_file.parse(text)
+        parse(text)
         return False
     return len(text.strip().splitlines()) > 1 and "instance=" not in text
 

@@ -8,11 +8,12 @@ import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tracker.options import Config, Options
+from tracker.config import Config
+from tracker.options import Options
 from tracker.server import tls
 from tracker_proto import limits
 from tracker_proto.addresses import Address, as_ip, parse_address
-from tracker_proto.channel import grpc
+from worker._common.rpc import grpc
 
 _WILDCARDS = ("", "::", "0.0.0.0")
 _SPARE_DESCRIPTORS = 100
@@ -46,7 +47,7 @@ def bind_grpc(server: grpc.aio.Server, options: Options, ports: Sequence[int]) -
 
 
 def bind_plain(host: str | None, port: int, flag: str) -> socket.socket:
-    """For the doors that are not gRPC."""
+    """For the servers that are not gRPC."""
     literal = literal_hosts(host)[0]
     try:
         return _listening_socket(literal, port)
@@ -76,9 +77,9 @@ def advertised(config: Config, port: int) -> Advertised:
         return Advertised((Address(host, port),), "the only address that it binds")
     if not wanted and (known_as := config.options._known_as):
         return Advertised((Address(known_as, port),), "the first of the job's hosts")
-    from worker import _interfaces  # Loads psutil.
+    from worker._common import interfaces  # Loads psutil.
 
-    choices = _interfaces.pick(wanted) if wanted else _interfaces.usable()
+    choices = interfaces.pick(wanted) if wanted else interfaces.usable()
     choices = [choice for choice in choices if host != "0.0.0.0" or ":" not in choice.host] or choices
     return Advertised(tuple(Address(choice.host, port) for choice in choices[: limits.CANDIDATES]), choices[0].why)
 

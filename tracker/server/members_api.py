@@ -3,52 +3,56 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from tracker.core.members import Member
+from tracker.core import queries
 from tracker.logs.record import Sender
-from tracker.server.gate import Call, end
-from tracker.server.session import Session
+from tracker.server.calls import Call, callers_fault, end, read
+from tracker.server.member_stream import MemberStream
+from tracker.server.runtime import JobRuntime
 from tracker.server.stacks import Stacks
-from tracker.server.term import Term
-from tracker.server.turns import Turns
+from tracker.server.transfers import TransferLimit
 from tracker.state.journal import JournalLost
 from tracker_proto import limits
-from tracker_proto.channel import grpc
+from tracker_proto.errors import ProtocolError
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common.rpc import grpc
 
 _WRITES_IN_FLIGHT = 64
 _BATCHES_IN_MEMORY = 16
 
 
 class MembersApi:
-    def __init__(self, stacks: Stacks, open_xgboost: Callable[[Member], Awaitable[pb.XgboostPass]]) -> None:
+    def __init__(self, stacks: Stacks, open_xgboost: Callable[[queries.Seated], Awaitable[pb.XgboostPass]]) -> None:
         self._stacks = stacks
         self._open_xgboost = open_xgboost
-        self._writes = Turns(_WRITES_IN_FLIGHT)
-        self._reads = Turns(_BATCHES_IN_MEMORY)
+        self._writes = TransferLimit(_WRITES_IN_FLIGHT)
+        self._reads = TransferLimit(_BATCHES_IN_MEMORY)
         self._unwritten_batches = 0
         self._room = asyncio.Event()
         self._unjoined = 0
 
-    async def session(self, term: Term, call: Call) -> None:
+    async def session(self, runtime: JobRuntime, call: Call) -> None:
         join = await self._first_message(call)
-        limits.check_join(join)
+        with callers_fault():
+            limits.check_join(join)
         if join.role not in (pb.Join.WORKER, pb.Join.LAUNCHER, pb.Join.CHILD):
-            raise ValueError(f"role {join.role} cannot join over gRPC")
-        join.host = join.host or term.host
-        if term.serving:
-            await Session(term, call, join).serve(self._writes, self._stacks.hear)
+            raise ProtocolError(f"role {join.role} cannot join over gRPC")
+        join.host = join.host or runtime.host
+        if runtime.serving:
+            await MemberStream(runtime, call, join).serve(self._writes, self._stacks.hear)
 
-    async def log(self, term: Term, call: Call) -> None:
+    async def log(self, runtime: JobRuntime, call: Call) -> None:
         # The request is read only when there is room for it. Until then, HTTP/2 holds the sender back.
         async with self._reads.take():
             while self._unwritten_batches >= _BATCHES_IN_MEMORY:
                 self._room.clear()
                 await self._room.wait()
             batch = pb.LogBatch.FromString(await read(call))
-        member = term.job.sender(batch.incarnation)
+        member = queries.log_sender(runtime.job, batch.incarnation)
         if member is None:
             await end(call, grpc.StatusCode.NOT_FOUND, "the sender holds no seat")
-        written = asyncio.wrap_future(term.relay.submit(Sender(member.id, member.ranks, member.join.machine), batch))
+        written = asyncio.ensure_future(
+            runtime.relay_lines(member.id, Sender(member.id, member.ranks, member.machine), batch)
+        )
         self._unwritten_batches += 1
         written.add_done_callback(self._batch_written)
         try:
@@ -57,17 +61,18 @@ class MembersApi:
             await end(call, grpc.StatusCode.UNAVAILABLE, str(error))
         await call.write(b"")
 
-    async def roster(self, term: Term, call: Call) -> None:
-        await _seated(term, call)
-        for page in term.job.group.roster.pages if term.job.group else ():
+    async def roster(self, runtime: JobRuntime, call: Call) -> None:
+        await _seated(runtime, call)
+        for page in queries.roster_pages(runtime.job):
             async with self._writes.take():
                 await call.write(page)
 
-    async def open_xgboost(self, term: Term, call: Call) -> None:
-        await call.write((await self._open_xgboost(await _seated(term, call))).SerializeToString())
+    async def open_xgboost(self, runtime: JobRuntime, call: Call) -> None:
+        await call.write((await self._open_xgboost(await _seated(runtime, call))).SerializeToString())
 
     def _batch_written(self, written: "asyncio.Future[None]") -> None:
-        written.exception()  # Its caller may have gone, and asyncio reports errors that nobody has looked at.
+        if not written.cancelled():
+            written.exception()  # Its caller may have gone, and asyncio reports errors that nobody has looked at.
         self._unwritten_batches -= 1
         self._room.set()
 
@@ -83,17 +88,10 @@ class MembersApi:
         finally:
             self._unjoined -= 1
         if not first.HasField("join"):
-            raise ValueError("a session must open with a join")
+            raise ProtocolError("a session must open with a join")
         return first.join
 
 
-async def read(call: Call) -> bytes:
-    data = await call.read()
-    if not isinstance(data, bytes):
-        raise ValueError("the call ended before its request")
-    return data
-
-
-async def _seated(term: Term, call: Call) -> Member:
-    member = term.job.seated(pb.Caller.FromString(await read(call)).incarnation)
+async def _seated(runtime: JobRuntime, call: Call) -> queries.Seated:
+    member = queries.member(runtime.job, pb.Caller.FromString(await read(call)).incarnation)
     return member or await end(call, grpc.StatusCode.NOT_FOUND, "the caller holds no seat")

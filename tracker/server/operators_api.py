@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 from tracker.logs.record import Record
 from tracker.logs.render import json_line
-from tracker.server.gate import Call, origin_of
-from tracker.server.members_api import read
+from tracker.server.calls import Call, origin_of, read
+from tracker.server.runtime import JobRuntime
 from tracker.server.stacks import Stacks
-from tracker.server.term import Term
 from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
 
@@ -27,38 +26,38 @@ class OperatorsApi:
         self._stacks = stacks
         self._stop = stop
 
-    async def probe(self, term: Term, call: Call) -> None:
-        await call.write(term.welcome.SerializeToString())
+    async def probe(self, runtime: JobRuntime, call: Call) -> None:
+        await call.write(runtime.welcome.SerializeToString())
 
-    async def stop(self, term: Term, call: Call) -> None:
+    async def stop(self, runtime: JobRuntime, call: Call) -> None:
         self._stop(f"by `tracker stop` from {origin_of(call)}")
         await call.write(b"")
 
-    async def stacks(self, term: Term, call: Call) -> None:
+    async def stacks(self, runtime: JobRuntime, call: Call) -> None:
         request = pb.StacksRequest.FromString(await read(call))
         timeout = request.timeout if 0 < request.timeout < _LONGEST_STACKS_WAIT else _LONGEST_STACKS_WAIT
-        for group in await self._stacks.collect(term, request.ranks, timeout):
+        for group in await self._stacks.collect(runtime, request.ranks, timeout):
             await call.write(group.SerializeToString())
 
-    async def status(self, term: Term, call: Call) -> None:
+    async def status(self, runtime: JobRuntime, call: Call) -> None:
         follow = pb.StatusRequest.FromString(await read(call)).follow
         while True:
-            over, started = term.over, time.monotonic()
-            for page in _status_pages(term.status()):
+            over, started = runtime.over, time.monotonic()
+            for page in _status_pages(runtime.status()):
                 await call.write(page.SerializeToString())
             if over or not follow:
                 return
             # A watcher of a huge job gets at most a tenth of the tracker's time.
             due = time.monotonic() + max(_STATUS_SECONDS, 9 * (time.monotonic() - started))
-            while time.monotonic() < due and not term.over:
+            while time.monotonic() < due and not runtime.over:
                 await asyncio.sleep(_POLL_SECONDS)
 
-    async def tail(self, term: Term, call: Call) -> None:
+    async def tail(self, runtime: JobRuntime, call: Call) -> None:
         request = pb.TailRequest.FromString(await read(call))
         ranks, position = set(request.ranks), 0
         for polls in itertools.count(1):
-            over = term.over
-            records, end = term.relay.history.since(position)
+            over = runtime.over
+            records, end = runtime.relay.history.since(position)
             if skipped := end - position - len(records):
                 await call.write(pb.TailPage(skipped=skipped).SerializeToString())
             for page in _tail_pages(record for record in records if not ranks or record.rank in ranks):

@@ -7,12 +7,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tracker.core.generation import Generation
-from tracker.core.members import OPEN
-from tracker.server.term import Term
+from tracker.core import queries
+from tracker.server.runtime import JobRuntime
 from tracker_proto import limits
-from tracker_proto.text import cut_middle
+from tracker_proto.errors import ProtocolError
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common.text import cut_middle
 
 
 @dataclass
@@ -27,22 +27,23 @@ class Stacks:
         self._polls: dict[int, _Poll] = {}
         self._numbers = itertools.count(1)
 
-    async def collect(self, term: Term, ranks: Sequence[int], timeout: float) -> list[pb.StackGroup]:
-        if not (group := term.job.group):
-            raise ValueError("no group has formed yet; `tracker status` shows who is missing")
-        if ranks and max(ranks) >= len(group.owner_of):
-            raise ValueError(f"there is no rank {max(ranks)} in a group of {len(group.owner_of)}")
+    async def collect(self, runtime: JobRuntime, ranks: Sequence[int], timeout: float) -> list[pb.StackGroup]:
+        if not (size := queries.group_size(runtime.job)):
+            raise ProtocolError("no group has formed yet; `tracker status` shows who is missing")
+        if ranks and max(ranks) >= size:
+            raise ProtocolError(f"there is no rank {max(ranks)} in a group of {size}")
         number, poll = next(self._numbers), _Poll()
         request = pb.Down(stack_request=number)
         data = request.SerializeToString()
         excuses: defaultdict[str, list[int]] = defaultdict(list)
-        for rank in set(ranks) or range(len(group.owner_of)):
-            speaker = group.speaker(rank).id
-            recipient = term.engine.recipients.get(speaker)
-            if (excuse := _excuse(group, rank)) or not recipient:
+        for rank in set(ranks) or range(size):
+            speaker = queries.speaker(runtime.job, rank)
+            assert speaker is not None
+            recipient = runtime.engine.recipients.get(speaker.id)
+            if (excuse := _excuse(speaker, queries.is_open(runtime.job, rank))) or not recipient:
                 excuses[excuse or "not connected"].append(rank)
             else:
-                poll.unanswered[speaker] = rank
+                poll.unanswered[speaker.id] = rank
                 recipient.deliver(request, data)
         self._polls[number] = poll
         try:
@@ -52,8 +53,12 @@ class Stacks:
             del self._polls[number]
         excuses[f"no answer in {timeout:g} s: frozen, or in native code that holds the GIL"] += poll.unanswered.values()
         stacks = sorted(poll.ranks_by_text.items(), key=lambda item: (len(item[1]), min(item[1])))
+        texts = await runtime.redact(*(text for text, _ in stacks))
         return [
-            *(pb.StackGroup(ranks=sorted(who), text=term.relay.flow.hide(text), answered=True) for text, who in stacks),
+            *(
+                pb.StackGroup(ranks=sorted(who), text=text, answered=True)
+                for text, (_, who) in zip(texts, stacks, strict=True)
+            ),
             *(pb.StackGroup(ranks=sorted(who), text=excuse) for excuse, who in excuses.items() if who),
         ]
 
@@ -66,10 +71,9 @@ class Stacks:
                 poll.complete.set()
 
 
-def _excuse(group: Generation, rank: int) -> str:
-    speaker = group.speaker(rank)
-    if group.outcome(rank) != OPEN:
+def _excuse(speaker: queries.Seated, is_open: bool) -> str:
+    if not is_open:
         return "has left the group"
-    if speaker.is_launcher:
+    if speaker.role == pb.Join.LAUNCHER:
         return "has not called bootstrap()"
-    return "" if speaker.has_stream else "speaks only XGBoost's protocol"
+    return "speaks only XGBoost's protocol" if speaker.role == pb.Join.XGBOOST else ""

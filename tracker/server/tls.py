@@ -4,8 +4,8 @@ import ssl
 import tempfile
 
 from tracker.options import Options
-from tracker_proto.channel import grpc
-from worker._tls import read_pem
+from worker._common.pem import read_pem
+from worker._common.rpc import grpc
 
 
 def context(options: Options) -> ssl.SSLContext | None:

@@ -2,11 +2,10 @@
 
 from typing import Protocol
 
-from tracker.core.context import Changes
-from tracker.extras import extra
 from tracker_proto.errors import TrackerError
 
 FORMAT = 1
+Writes = dict[str, bytes | None]
 
 
 class JournalLost(TrackerError):
@@ -16,6 +15,8 @@ class JournalLost(TrackerError):
 class Journal(Protocol):
     shared: bool
     """Whether other trackers may stand by for it."""
+    name: str
+    """For messages. It holds no password."""
     how_to_reset: str
 
     def lead(self) -> dict[str, bytes] | None:
@@ -27,20 +28,8 @@ class Journal(Protocol):
     def check(self) -> None:
         """Raises JournalLost unless this tracker is still sure that it leads. Never blocks."""
 
-    def commit(self, changes: Changes) -> None:
+    def commit(self, changes: Writes) -> None:
         """Stores all of the changes or none, where None erases a key. Raises JournalLost."""
 
     def close(self) -> None:
         """Gives up the lead."""
-
-
-def open_journal(state: str) -> Journal | None:
-    if not state:
-        return None
-    if "://" not in state:
-        from tracker.state.sqlite import SqliteJournal
-
-        return SqliteJournal(state)
-    with extra("etcd", "--state etcd://…"):
-        from tracker.state.etcd import EtcdJournal
-    return EtcdJournal(state)

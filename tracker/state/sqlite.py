@@ -3,16 +3,16 @@
 import contextlib
 import fcntl
 import os
+import pathlib
 import shutil
 import sqlite3
-import stat
 import struct
 import tempfile
 import threading
 import zlib
 
-from tracker.core.context import Changes
-from tracker.state.journal import FORMAT, JournalLost
+from tracker.state.journal import FORMAT, JournalLost, Writes
+from worker._common.output import write_bytes
 
 _APPLICATION_ID = int.from_bytes(b"CTrk", "big")
 _HEADER = struct.Struct(">16s44xI4xI")  # SQLite's magic, user_version and application_id.
@@ -27,7 +27,8 @@ class SqliteJournal:
     shared = False
 
     def __init__(self, path: str) -> None:
-        self._path = os.path.abspath(os.path.expanduser(path))
+        # SQLite keeps its write-ahead log beside the file that a link leads to.
+        self.name = self._path = os.path.realpath(os.path.expanduser(path))
         self.how_to_reset = f"delete {self._path}"
         self._lock = threading.Lock()
         self._resources = contextlib.ExitStack()
@@ -45,8 +46,10 @@ class SqliteJournal:
         except (OSError, sqlite3.Error, ValueError) as error:
             self.close()
             why = f"cannot be opened ({error.strerror}); choose another path" if isinstance(error, OSError) else error
-            if isinstance(error, sqlite3.Error):
+            if type(error) is sqlite3.DatabaseError:
                 why = f"is damaged ({error}); to start afresh, delete it"
+            elif isinstance(error, sqlite3.Error):  # A lock, a full disk or the like: the journal may be sound.
+                why = f"cannot be used ({error}); mend that, and try again"
             raise ValueError(f"The journal {self._path} {why}") from None
         self._lost = ""
         return records
@@ -55,7 +58,7 @@ class SqliteJournal:
         if self._lost:
             raise JournalLost(f"Cannot write the journal {self._path}: {self._lost}")
 
-    def commit(self, changes: Changes) -> None:
+    def commit(self, changes: Writes) -> None:
         encoded = [(key.encode(), value) for key, value in changes.items()]
         with self._lock:
             self.check()
@@ -74,21 +77,34 @@ class SqliteJournal:
             self._lost = self._lost or "it is closed"
             self._resources.close()
 
+    def _take_lock(self) -> None:
+        """On a file of its own: on macOS and NFS, a lock on the database would get in the way of SQLite's."""
+        path = f"{self._path}-lock"
+        while True:
+            with contextlib.ExitStack() as attempt:
+                fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+                attempt.callback(os.close, fd)
+                _lock(fd, fcntl.LOCK_EX)
+                if os.fstat(fd).st_nlink:  # Otherwise its last holder has just removed it.
+                    attempt.callback(pathlib.Path(path).unlink, missing_ok=True)
+                    self._resources.push(attempt.pop_all())
+                    return
+
     def _claim(self) -> None:
-        """Locks the file and checks that it is ours, before SQLite has a chance to change it."""
-        fd = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
-        self._resources.callback(os.close, fd)
-        if not stat.S_ISREG(os.fstat(fd).st_mode):
+        """Checks that the file is ours and free, before SQLite has a chance to change it."""
+        if os.path.exists(self._path) and not os.path.isfile(self._path):
             raise ValueError("is not a regular file; choose another path")
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ValueError("is in use by another tracker; stop that one, or choose another path") from None
+        self._take_lock()
+        with open(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600), "rb") as file:
+            _lock(file.fileno(), fcntl.LOCK_SH)  # The first release locks the database itself.
+            self._check_header(file.fileno())
+
+    def _check_header(self, fd: int) -> None:
         if os.fstat(fd).st_size == 0:
             for suffix in ("-wal", "-shm"):  # Left by a journal that was deleted to start afresh.
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(self._path + suffix)
-            os.write(fd, _empty_database())  # In one write, so that no crash leaves a file that seems foreign.
+            write_bytes(fd, _empty_database())  # In one write, so that no crash leaves a file that seems foreign.
             os.fsync(fd)
         magic, version, application = _HEADER.unpack(os.pread(fd, _HEADER.size, 0).ljust(_HEADER.size))
         if (magic, application) != (b"SQLite format 3\0", _APPLICATION_ID):
@@ -108,6 +124,13 @@ class SqliteJournal:
         if verdict != "ok" or any(crc != _crc(key, value) for key, value, crc in rows):
             raise sqlite3.DatabaseError("a checksum or its structure is wrong")
         return {key.decode(): value for key, value, _ in rows}
+
+
+def _lock(fd: int, kind: int) -> None:
+    try:
+        fcntl.flock(fd, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise ValueError("is in use by another tracker; stop that one, or choose another path") from None
 
 
 def _crc(key: bytes, value: bytes) -> int:

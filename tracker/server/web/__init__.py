@@ -1,1 +1,1 @@
-"""The HTTP door: a status page, its data, and metrics. It needs the extra `web`."""
+"""The HTTP server: a status page, its data, and metrics. It needs the extra `web`."""

@@ -7,18 +7,18 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tracker.core import status
+from tracker.core import queries
 from tracker.core.events import Blamed, Formed, Notice, Refused, RoundOver
-from tracker.server.gate import Gate
+from tracker.server.auth import Auth
+from tracker_proto import reasons
 
-_REASONS = ("full", "finished", "duplicate", "bad_rank", "size_mismatch", "wrong_job", "unauthenticated", "version")
 _PHASES = ("forming", "running", "finished", "failed")
 _WAIT_BUCKETS = (0.001, 0.01, 0.1, 1, 10, 60, 600, 3600)
 
 
 class Metrics(Collector):
-    def __init__(self, gate: Gate) -> None:
-        self._gate = gate
+    def __init__(self, auth: Auth) -> None:
+        self._auth = auth
         self._registry = registry = CollectorRegistry()
         self._formation = Gauge(
             "tracker_formation_seconds", "How long the latest group took to form", registry=registry
@@ -31,7 +31,7 @@ class Metrics(Collector):
             buckets=_WAIT_BUCKETS,
             registry=registry,
         )
-        for reason in _REASONS:
+        for reason in reasons.REJECTIONS:
             self._refusals.labels(reason)
         registry.register(self)
 
@@ -50,17 +50,19 @@ class Metrics(Collector):
                 self._waits.observe(notice.seconds)
 
     def collect(self) -> Iterator[Metric]:
-        term = self._gate.term
-        yield GaugeMetricFamily("tracker_leader", "1 unless this tracker stands by", term is not None)
-        if term is None:
+        runtime = self._auth.runtime
+        yield GaugeMetricFamily("tracker_leader", "1 unless this tracker stands by", runtime is not None)
+        if runtime is None:
             return
-        job, states = term.job, Tally(worker.state for worker in status.workers(term.job))
-        yield _labelled("tracker_workers", "Workers", "state", {state: states[state] for state in status.STATES})
-        yield _labelled("tracker_phase", "1 for the job's phase", "phase", {one: one == job.phase for one in _PHASES})
-        yield GaugeMetricFamily("tracker_world_size", "The size of a full group", job.rules.world_size)
-        yield GaugeMetricFamily("tracker_generation", "Restarts so far", job.generation)
-        yield CounterMetricFamily("tracker_log_lines", "Log lines received, before the pipeline", term.relay.lines)
-        waited = status.summary(job).waiting.waited
+        summary, states = queries.summary(runtime.job), Tally(worker.state for worker in queries.workers(runtime.job))
+        yield _labelled("tracker_workers", "Workers", "state", {state: states[state] for state in queries.STATES})
+        yield _labelled(
+            "tracker_phase", "1 for the job's phase", "phase", {one: one == summary.phase for one in _PHASES}
+        )
+        yield GaugeMetricFamily("tracker_world_size", "The size of a full group", runtime.config.rules.world_size)
+        yield GaugeMetricFamily("tracker_generation", "Restarts so far", summary.generation)
+        yield CounterMetricFamily("tracker_log_lines", "Log lines received, before the pipeline", runtime.relay.lines)
+        waited = summary.waiting.waited
         yield GaugeMetricFamily("tracker_barrier_open_seconds", "How long the open barrier has waited", waited)
 
 

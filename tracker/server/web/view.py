@@ -6,9 +6,10 @@ from typing import Any
 
 from tracker.logs import render
 from tracker.logs.history import History
-from tracker_proto.reports import describe_failure, describe_progress
-from tracker_proto.text import count, cut, inert, name_ranks, some
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common.ranks import name_ranks
+from worker._common.reports import describe_failure, describe_progress
+from worker._common.text import count, cut, inert, some
 
 LATE = "late"  # Running, while others wait for it in a barrier.
 _TROUBLE = ("failed", "reconnecting", LATE)
@@ -82,6 +83,8 @@ def _headline(status: pb.JobStatus, by_host: dict[str, _Seats]) -> str:
     if status.stopped:
         return f"The job was stopped {inert(status.stopped)}"
     if status.phase == "failed" and status.HasField("failure") and not failure.restarting:
+        if failure.no_culprit:
+            return "The job has failed, with no rank known to be the cause"
         return f"Rank {failure.rank} on {inert(failure.host)} failed first"
     if status.phase == "failed":
         return f"The group never formed: {describe_progress(progress)}"

@@ -1,1 +1,1 @@
-"""XGBoost's own tracker protocol, as a second front door on the same core."""
+"""XGBoost's own tracker protocol, as a second server on the same core."""

@@ -1,0 +1,12 @@
+"""What one side of a stream understands beyond the first release. Nothing new goes to a side that has not named it."""
+
+REPORTS = "reports"
+"""The tracker reads an Exit's `age`, `time` and `last_lines`."""
+COMMITS = "commits"
+"""The member keeps the latest `Down.commit`, and shows it in its next Join."""
+SPARES = "spares"
+"""A spare is told that it is one, so every other member may keep its own deadline for the group to form."""
+FULL_VALUES = "full-values"
+"""The byte that gives a collective's value its type does not count against the limit."""
+
+ALL = (REPORTS, COMMITS, SPARES, FULL_VALUES)

@@ -1,0 +1,56 @@
+"""The variables with which a child starts: torchrun's, and those that lead `bootstrap()` to its seat."""
+
+import os
+
+from tracker_proto.seats import seat_ticket
+from worker._client.link import Link
+from worker._common.settings import DECLARED, settings
+
+
+def child_environment(link: Link, index: int) -> dict[str, str]:
+    seat, welcome = link.session.assignment, link.session.welcome
+    assert seat is not None
+    rank = seat.rank + index
+    defaults = {"PYTHONUNBUFFERED": 1, "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
+    if seat.local_world_size > 1:  # Otherwise every process starts a thread for every core.
+        defaults["OMP_NUM_THREADS"] = max(_cores() // seat.local_world_size, 1)
+    torchruns = {
+        "RANK": rank,
+        "WORLD_SIZE": seat.world_size,
+        "LOCAL_RANK": seat.local_rank + index,
+        "LOCAL_WORLD_SIZE": seat.local_world_size,
+        "GROUP_RANK": seat.node_rank,
+        "GROUP_WORLD_SIZE": seat.node_count,
+        "ROLE_NAME": "default",
+        "ROLE_RANK": rank,
+        "ROLE_WORLD_SIZE": seat.world_size,
+        "MASTER_ADDR": seat.leader_host,
+        "MASTER_PORT": seat.leader_port,
+        "TORCHELASTIC_RUN_ID": welcome.job or welcome.instance,
+        "TORCHELASTIC_RESTART_COUNT": seat.generation,
+        "TORCHELASTIC_MAX_RESTARTS": seat.max_restarts,
+        "TORCHELASTIC_USE_AGENT_STORE": False,
+    }
+    ours = {DECLARED[name].var.name: value for name, value in _settings(link, rank).items()}
+    environment = {name: str(value) for name, value in {**defaults, **os.environ, **torchruns, **ours}.items()}
+    return {name: value for name, value in environment.items() if value or name not in ours}
+
+
+def _settings(link: Link, rank: int) -> dict[str, object]:
+    dialer = link.dialer
+    assert link.connection and dialer.found
+    addresses, file = [str(link.connection.address)], None
+    if link.session.welcome.durable:  # Its successor may be at another of the addresses, or write a new one.
+        addresses += dialer.found.addresses
+        file = dialer.found._file and (dialer.target.address_file or settings.address_file)
+    return {
+        "address": ",".join(dict.fromkeys(addresses)),
+        "address_file": os.path.abspath(os.path.expanduser(file)) if file else "",
+        "token": dialer.credentials.token,
+        "job": link.session.welcome.job,
+        "seat": seat_ticket(link.session.join.incarnation, rank),
+    }
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

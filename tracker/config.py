@@ -1,0 +1,101 @@
+"""Options, checked and completed before anything is opened or bound."""
+
+import ipaddress
+import math
+import os
+import re
+
+from tracker.core.rules import Rules
+from tracker.logs import spec
+from tracker.logs.pipeline import Pipeline
+from tracker.options import Options
+from tracker_proto import limits
+from tracker_proto.addresses import DEFAULT_PORT, split_list
+from worker._common import hostlist
+from worker._common.settings import settings
+from worker._common.timeouts import limit
+from worker._common.tokens import check_token
+
+
+class Config:
+    """Raises ValueError."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.rules = _rules(options)
+        self.ports = _ports(options)
+        self.linger = _linger(options.linger)
+        self.job = str((settings.job if options.job is None else options.job) or "").strip()
+        limits.check_name("--job", self.job)
+        if re.search(r"\s#", self.job):
+            raise ValueError(f"--job {self.job!r} would start a comment in the address file; remove the #")
+        self.token = check_token(options.token or settings.token or "", "the token")
+        self.advertise = settings.advertise if options.advertise is None else options.advertise
+        self.slow_seconds = settings.slow_ms / 1000 or math.inf
+        pipeline = options.log_pipeline
+        self.pipeline = pipeline if isinstance(pipeline, Pipeline) else spec.load(pipeline or "", options.log_ops)
+        self.xgboost_networks = [_network(text) for entry in options.xgboost_allow for text in split_list(entry)]
+        if options.log_format not in ("text", "json"):
+            raise ValueError(f"--log-format must be text or json, not {options.log_format!r}")
+        if bool(options.tls_cert) != bool(options.tls_key) or (options.tls_ca and not options.tls_cert):
+            raise ValueError("TLS needs both --tls-cert and --tls-key; --tls-ca adds a check of callers' certificates")
+        paths = [os.path.realpath(path) for path in (options.address_file, options.log_file, options.state) if path]
+        if len(set(paths)) < len(paths):
+            raise ValueError("--address-file, --log-file and --state must be different files")
+        for flag, port in (("--http-port", options.http_port), ("--xgboost-port", options.xgboost_port)):
+            _within(flag, port or 0, 0, 65535)
+
+
+def _rules(options: Options) -> Rules:
+    size = _within("The world size (-n)", options.world_size, 1, limits.WORLD_SIZE)
+    keys = split_list(options.sort_by) if isinstance(options.sort_by, str) else options.sort_by
+    heartbeat = settings.heartbeat_timeout if options.heartbeat_timeout is None else options.heartbeat_timeout
+    if not options.last_call >= 0:
+        raise ValueError(f"--last-call must be 0 or more seconds, not {options.last_call}")
+    try:
+        listed = options.hosts if isinstance(options.hosts, str) else ",".join(options.hosts or ())
+        hosts = hostlist.expand(listed) if listed else []
+    except ValueError as error:
+        raise ValueError(f"--hosts is malformed: {error}") from None
+    return Rules(
+        world_size=size,
+        min_workers=size if options.min_workers is None else _within("--min-workers", options.min_workers, 1, size),
+        spares=_within("--spares", options.spares, 0, limits.WORLD_SIZE),
+        max_restarts=_within("--max-restarts", options.max_restarts, 0, 2**31),
+        sort_by=tuple(key.lower() if key.lower() in ("task", "host") else key for key in keys),
+        hosts=tuple(hosts),
+        timeout=limit(settings.timeout if options.timeout is None else options.timeout),
+        timeout_per_join=options._like_rabit,
+        last_call=options.last_call,
+        heartbeat_timeout=limit(heartbeat),
+        resume_timeout=limit(options.resume_timeout),
+    )
+
+
+def _within(what: str, value: int, least: int, most: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= most:
+        raise ValueError(f"{what} must be a whole number from {least} to {most:,}, not {value!r}")
+    return int(value)
+
+
+def _ports(options: Options) -> range:
+    if options.port is None:
+        return range(1) if options.address_file else range(DEFAULT_PORT, DEFAULT_PORT + 1)
+    span = re.fullmatch(r"\s*([0-9]{1,5})\s*(?:-\s*([0-9]{1,5})\s*)?", str(options.port))
+    if not span or not int(span[1]) <= int(span[2] or span[1]) <= 65535:
+        raise ValueError(f"--port takes a port up to 65535, 0 for any, or a range A-B; not {options.port!r}")
+    return range(int(span[1]), int(span[2] or span[1]) + 1)
+
+
+def _linger(value: float | str) -> float:
+    text = str(value).strip().lower()
+    if not re.fullmatch(r"forever|inf|[0-9]*\.?[0-9]+(e-?[0-9]+)?", text):
+        raise ValueError(f"--linger takes seconds or 'forever', not {value!r}")
+    return math.inf if text == "forever" else float(text)
+
+
+def _network(text: str) -> ipaddress.IPv4Network | ipaddress.IPv6Network:
+    try:
+        return ipaddress.ip_network(text, strict=False)
+    except ValueError:
+        raise ValueError(f"--xgboost-allow takes a network like 10.0.0.0/8, not {text!r}") from None

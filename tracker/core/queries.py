@@ -1,0 +1,130 @@
+"""All that the server may know of a job. Nothing here changes it, or hands out a part of it."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from tracker.core.generation import Generation
+from tracker.core.job import Job, Phase
+from tracker.core.members import Member, Seat
+from tracker_proto.seats import seat_task_id
+from tracker_proto.v1 import tracker_pb2 as pb
+
+STATES = ("joined", "running", "waiting", "reconnecting", "finished", "failed", "stopped", "unknown", "spare")
+
+
+class Seated(NamedTuple):
+    """A member that has ranks."""
+
+    id: str
+    role: int
+    ranks: range
+    machine: str
+    origin: str
+    port: int
+    abort_port: int
+    left: bool
+
+
+def phase(job: Job) -> Phase:
+    return job.phase
+
+
+def ending(job: Job) -> pb.Down | None:
+    return job.ending
+
+
+def running_generation(job: Job) -> int | None:
+    """None while there is no group."""
+    return job.generation if job.group else None
+
+
+def group_size(job: Job) -> int:
+    return len(job.group.owner_of) if job.group else 0
+
+
+def members(job: Job) -> list[Seated]:
+    return [_seated(member) for member in job.group.members.values()] if job.group else []
+
+
+def member(job: Job, member_id: str) -> Seated | None:
+    return _seated(found) if (found := job.seated(member_id)) else None
+
+
+def log_sender(job: Job, member_id: str) -> Seated | None:
+    """A member of the group, or one of an earlier generation that has yet to leave."""
+    return _seated(found) if (found := job.sender(member_id)) else None
+
+
+def speaker(job: Job, rank: int) -> Seated | None:
+    """The rank's own process if it has joined, or else its launcher."""
+    return _seated(job.group.speaker(rank)) if job.group and 0 <= rank < group_size(job) else None
+
+
+def is_open(job: Job, rank: int) -> bool:
+    return job.group is not None and job.group.seat(rank) is Seat.OPEN
+
+
+def roster_pages(job: Job) -> Sequence[bytes]:
+    return tuple(job.group.roster.pages) if job.group else ()
+
+
+def has_task(job: Job, task_id: str) -> bool:
+    return task_id in job.lobby.seating.by_task
+
+
+def has_member_from(job: Job, origin: str) -> bool:
+    return any(member.origin == origin for member in job.lobby.seating.members.values())
+
+
+def summary(job: Job) -> pb.JobStatus:
+    """Everything but the workers."""
+    if job.group:
+        size = len(job.group.owner_of)
+        progress = pb.Progress(joined=size, world_size=size)
+    else:
+        timed_out = job.ending is not None and job.ending.HasField("join_timeout")
+        progress = job.ending.join_timeout if job.ending and timed_out else job.lobby.progress()
+    return pb.JobStatus(
+        phase=job.phase.value,
+        generation=job.generation,
+        progress=progress,
+        failure=job.failure,
+        stopped=job.ending.stopped if job.ending else "",
+        waiting=job.group.rounds.describe() if job.group else None,
+    )
+
+
+def workers(job: Job) -> Iterator[pb.JobStatus.Worker]:
+    """One for each seat, in rank order, then the spares."""
+    if group := job.group:
+        for rank, owner in enumerate(group.owner_of):
+            yield _row(owner, rank - owner.rank, _state(group, rank), rank, group.speaker(rank).join.pid)
+    unranked = [] if job.group else [(member, "joined") for member in job.lobby.seating.members.values()]
+    for member, state in unranked + [(spare, "spare") for spare in job.lobby.spares.members.values()]:
+        for index in range(member.join.seats):
+            yield _row(member, index, state, None, member.join.pid)
+
+
+def _seated(member: Member) -> Seated:
+    join = member.join
+    return Seated(
+        member.id, join.role, member.ranks, join.machine, member.origin, join.port, join.abort_port, member.left
+    )
+
+
+def _row(owner: Member, index: int, state: str, rank: int | None, pid: int) -> pb.JobStatus.Worker:
+    task_id = seat_task_id(owner.join.task_id, owner.join.seats, index)
+    return pb.JobStatus.Worker(rank=rank, task_id=task_id, host=owner.join.machine, pid=pid, state=state)
+
+
+def _state(group: Generation, rank: int) -> str:
+    seat, owner, speaker = group.seat(rank), group.owner_of[rank], group.speaker(rank)
+    if seat in (Seat.FINISHED, Seat.FAILED):
+        return str(seat.value)
+    if group.over:
+        return "stopped"
+    if not owner.has_stream:
+        return "unknown"
+    if owner.dropped_at is not None or speaker.dropped_at is not None:
+        return "reconnecting"
+    return "waiting" if rank in group.rounds.arrivals or speaker in group.store.waiters else "running"

@@ -1,1 +1,0 @@
-"""`tracker run`: claims seats, starts a process for each, and reports how each ends."""

@@ -1,0 +1,43 @@
+"""What the handlers of all gRPC calls share."""
+
+import contextlib
+import urllib.parse
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from tracker_proto import channel as wire
+from tracker_proto.addresses import as_ip
+from tracker_proto.errors import ProtocolError
+from worker._common.rpc import grpc
+
+Call = Any  # grpc.aio.ServicerContext, over bytes.
+
+_DETAIL_BYTES = 600  # Escaping triples it, and gRPC drops a status at random above 8 KiB.
+
+
+async def read(call: Call) -> bytes:
+    data = await call.read()
+    if not isinstance(data, bytes):
+        raise ProtocolError("the call ended before its request")
+    return data
+
+
+async def end(call: Call, code: grpc.StatusCode, detail: str, refusal: str = "") -> NoReturn:
+    short = detail.encode(errors="replace")[:_DETAIL_BYTES].decode(errors="ignore")
+    await call.abort(code, short, ((wire.REFUSAL_KEY, refusal),) if refusal else ())
+    raise AssertionError("abort() always raises")
+
+
+@contextlib.contextmanager
+def callers_fault() -> Iterator[None]:
+    """Around a check of what a caller sent. Any other ValueError is a bug of ours."""
+    try:
+        yield
+    except ValueError as error:
+        raise ProtocolError(str(error)) from None
+
+
+def origin_of(call: Call) -> str:
+    """From `ipv4:10.0.0.1:5000` or `ipv6:%5B::1%5D:5000`."""
+    host = urllib.parse.unquote(call.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
+    return str(as_ip(host) or host) if ":" in host else host

@@ -1,0 +1,36 @@
+"""Standing by, until this tracker leads."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+
+from tracker.state.journal import Journal, JournalLost
+from tracker.tasks import first_of, in_thread
+from tracker_proto.addresses import Address
+from worker._common.console import say
+
+_CAMPAIGN_SECONDS = 0.25
+
+
+async def campaign(
+    journal: Journal, own: Address, timeout: float, stopping: asyncio.Event
+) -> Mapping[str, bytes] | None:
+    """The journal's records, or None if told to stop. Raises JournalLost once it is out of reach for `timeout`."""
+    was_reached, last_contact = None, time.monotonic()
+    while not stopping.is_set():
+        try:
+            attempt = in_thread(journal.lead)
+            if not await first_of(attempt, stopping.wait()):
+                break
+            if (records := attempt.result()) is not None:
+                return records
+            is_reached, why, last_contact = True, "another tracker leads", time.monotonic()
+        except JournalLost as error:
+            if time.monotonic() - last_contact > timeout:
+                raise
+            is_reached, why = False, str(error)
+        if is_reached != was_reached:
+            was_reached = is_reached
+            say(f"standing by at {own}: {why}")
+        await asyncio.sleep(_CAMPAIGN_SECONDS)
+    return None

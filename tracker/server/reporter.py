@@ -1,0 +1,52 @@
+"""The tracker's own lines on stderr."""
+
+import time
+
+from tracker.core.events import Blamed, Ended, Formed, Forming, Notice, Refused, RoundOver, Stalled
+from worker._common.console import quote, say
+from worker._common.reports import describe_failure, describe_progress, describe_round, error_of
+from worker._common.text import count
+
+_REFUSALS_SHOWN, _REFUSAL_WINDOW = 20, 10.0
+
+
+class Reporter:
+    def __init__(self, slow_seconds: float) -> None:
+        self._slow_seconds = slow_seconds
+        self._window_end = 0.0
+        self._refusals = 0
+
+    def notice(self, notice: Notice) -> None:
+        match notice:
+            case Forming(progress):
+                say(f"waiting for the group ({progress.waited:.0f} s): {describe_progress(progress)}")
+            case Formed(size, generation, seconds):
+                again = f" as generation {generation}" if generation else ""
+                say(f"a group of {size:,} formed{again} after {seconds:.2f} s")
+            case Refused():
+                self._refused(notice)
+            case Stalled(open_round):
+                say(describe_round(open_round))
+            case RoundOver(what, seconds, rank, host) if seconds > self._slow_seconds:
+                say(f"slow: {what} took {seconds * 1000:,.0f} ms; rank {rank} on {host} came last")
+            case Blamed(failure):
+                quote(describe_failure(failure))
+                if failure.restarting:
+                    say("restarting: the group forms again")
+            case Ended(ending):
+                self.sum_up_refusals()
+                verdict = "the job has failed" if ending.HasField("failure") else error_of(ending)
+                say(str(verdict or "the job has finished"))
+
+    def _refused(self, refusal: Refused) -> None:
+        if time.monotonic() >= self._window_end:
+            self.sum_up_refusals()
+            self._window_end = time.monotonic() + _REFUSAL_WINDOW
+        self._refusals += 1
+        if self._refusals <= _REFUSALS_SHOWN:
+            say(f"refused {refusal.who} ({refusal.reason}): {refusal.detail}")
+
+    def sum_up_refusals(self) -> None:
+        if self._refusals > _REFUSALS_SHOWN:
+            say(f"refused {count(self._refusals - _REFUSALS_SHOWN, 'more caller')}")
+        self._refusals = 0

@@ -1,0 +1,177 @@
+"""One job in one tracker's charge, from its first event to its last log line. That time is called a term."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from tracker.config import Config
+from tracker.core import queries
+from tracker.core.events import Drained, Logged, Notice, Stop, Tick
+from tracker.logs import sinks
+from tracker.logs.pipeline import Flow
+from tracker.logs.record import Sender
+from tracker.logs.relay import Relay
+from tracker.server.engine import TICK_SECONDS, Engine
+from tracker.state.journal import Journal, JournalLost
+from tracker.tasks import Tasks, first_of, in_thread
+from tracker_proto import __version__, features
+from tracker_proto.v1 import journal_pb2
+from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common.console import say
+from worker._common.timeouts import on_wire
+
+IDENTITY_KEY = "identity"
+_STALLED_SINK_SECONDS = 2.0
+
+
+def identity_of(records: Mapping[str, bytes], config: Config, journal: Journal | None) -> journal_pb2.Identity:
+    """The journal's, if it is this job's, or else a new one."""
+    if not journal or IDENTITY_KEY not in records:
+        token, size = secrets.token_hex(24), config.rules.world_size
+        return journal_pb2.Identity(instance=secrets.token_hex(6), token=token, job=config.job, world_size=size)
+    saved = journal_pb2.Identity.FromString(records[IDENTITY_KEY])
+    if (saved.job, saved.world_size) != (config.job, config.rules.world_size):
+        raise ValueError(
+            f"The journal {journal.name} belongs to another job (--job {saved.job!r}, -n {saved.world_size}); "
+            "give those flags to resume it, or choose another --state"
+        )
+    return saved
+
+
+class JobRuntime:
+    def __init__(
+        self,
+        config: Config,
+        identity: journal_pb2.Identity,
+        host: str,
+        journal: Journal | None,
+        records: Mapping[str, bytes],
+        log_file: sinks.LogFile | None,
+        observers: Sequence[Callable[[Notice], None]],
+    ) -> None:
+        self.config = config
+        self.identity = identity
+        self.host = host
+        self.serving = True
+        self.over = False
+        """Set once the last log line is written, or the term ends: those who follow the job may now leave."""
+        self.drained = asyncio.Event()
+        self.welcome = pb.Welcome(
+            instance=identity.instance,
+            job=identity.job,
+            version=__version__,
+            durable=bool(journal),
+            resume_timeout=on_wire(config.rules.resume_timeout),
+            features=features.ALL,
+        )
+        self._journal = journal
+        self._observers = observers
+        self._epoch = time.time() - time.monotonic()
+        self._commit_wanted = asyncio.Event()
+        self._crash: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._duties = Tasks(self._crashed)
+        self.engine = Engine(config.rules, records if journal else None, secrets.randbits(64), self)
+        self.job = self.engine.job
+        options = config.options
+        show = sinks.Callback(options.on_log, say) if options.on_log else sinks.Stdout(options.log_format, say)
+        self.relay = Relay(Flow(config.pipeline, say), show, log_file, journal, records)
+        self._relay_ended = asyncio.wrap_future(self.relay.finished)
+        self._relay_ended.add_done_callback(self._stop_if_relay_failed)
+        self._duties.spawn(self._tick_forever())
+        self._duties.spawn(self._commit_forever())
+
+    # ---- For the engine ----
+
+    def now(self) -> float:
+        return self._epoch + time.monotonic()
+
+    def leads(self) -> bool:
+        try:
+            if self._journal:
+                self._journal.check()
+        except JournalLost:
+            return False
+        return True
+
+    def request_commit(self) -> None:
+        self._commit_wanted.set()
+
+    def notify(self, notice: Notice) -> None:
+        if isinstance(notice, Drained):
+            self.drained.set()
+        for observer in self._observers:
+            observer(notice)
+
+    # ---- For the servers ----
+
+    def status(self) -> pb.JobStatus:
+        whole = queries.summary(self.job)
+        whole.job = self.identity.job
+        whole.workers.extend(queries.workers(self.job))
+        return whole
+
+    async def relay_lines(self, member_id: str, sender: Sender, batch: pb.LogBatch) -> None:
+        """Returns once they are written. Raises ProtocolError or JournalLost."""
+        last_lines = await asyncio.wrap_future(self.relay.submit(sender, batch))
+        if self.serving:
+            self.engine.handle(Logged(member_id, last_lines))
+
+    async def redact(self, *texts: str) -> Sequence[str]:
+        """On a thread, because a user's pattern may take long over a worker's text."""
+        flow = self.relay.flow
+        return await in_thread(lambda: [flow.hide(text) for text in texts]) if flow.redacts else texts
+
+    def remember_xgboost_port(self, port: int) -> None:
+        self.identity.xgboost_port = port
+        self.engine.save(IDENTITY_KEY, self.identity.SerializeToString)
+
+    # ---- For the service ----
+
+    def stop(self, how: str) -> None:
+        if self.serving:
+            self.engine.handle(Stop(how))
+
+    async def wait_until_drained(self, hurry: asyncio.Event) -> None:
+        """Raises JournalLost, or whatever else has ended one of its duties."""
+        await first_of(self.drained.wait(), hurry.wait(), self._crash)
+
+    async def finish_logs(self, stopping: asyncio.Event, hurry: asyncio.Event) -> None:
+        """A finished job's lines are worth any wait, as any program's are. Otherwise a blocked sink is given up."""
+        self.relay.close()
+        complain, ending = sinks.once(say), queries.ending(self.job)
+        while not await first_of(self._relay_ended, asyncio.sleep(0.1)) and not hurry.is_set():
+            if time.monotonic() - self.relay.busy_since > _STALLED_SINK_SECONDS:
+                complain("the last log lines are not written yet: stdout or the log file is blocked")
+                if not (ending and ending.HasField("finished")) or stopping.is_set():
+                    break
+        self.over = True
+
+    def close(self) -> None:
+        self.serving, self.over = False, True
+        for recipient in list(self.engine.recipients.values()):
+            recipient.hang_up()
+        self.relay.abandon()
+        self._duties.cancel()
+
+    async def _tick_forever(self) -> None:
+        while True:
+            self.engine.handle(Tick())
+            await asyncio.sleep(TICK_SECONDS)
+
+    async def _commit_forever(self) -> None:
+        while self._journal:
+            await self._commit_wanted.wait()
+            self._commit_wanted.clear()
+            if writes := self.engine.begin_commit():
+                await in_thread(self._journal.commit, writes)
+            self._journal.check()
+            self.engine.end_commit()
+
+    def _crashed(self, error: BaseException) -> None:
+        if not (self._crash.done() or self.drained.is_set()):
+            self._crash.set_exception(error)
+
+    def _stop_if_relay_failed(self, ended: "asyncio.Future[None]") -> None:
+        if error := ended.exception():
+            self.stop(f"because its logs cannot be relayed: {error}")

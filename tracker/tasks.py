@@ -1,0 +1,54 @@
+"""What asyncio lacks: tasks that cannot die unnoticed, and two ways of waiting."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from worker._common.threads import Background
+
+_T = TypeVar("_T")
+
+
+class Tasks:
+    def __init__(self, on_crash: Callable[[BaseException], object]) -> None:
+        self.running: set[asyncio.Task[None]] = set()
+        self._on_crash = on_crash
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        self.running.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._ended)
+        return task
+
+    def cancel(self) -> None:
+        for task in self.running:
+            task.cancel()
+
+    def _ended(self, task: "asyncio.Task[None]") -> None:
+        self.running.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self._on_crash(error)
+
+
+def in_thread(work: Callable[..., _T], *arguments: Any) -> "asyncio.Future[_T]":
+    """Like `asyncio.to_thread`, but it works at interpreter exit, and a hung disk cannot keep the process alive."""
+    result: Future[_T] = Future()
+    result.set_running_or_notify_cancel()
+    thread = Background("io", lambda: result.set_result(work(*arguments)), result.set_exception)
+    if not thread.try_start():
+        thread.run()
+    return asyncio.wrap_future(result)
+
+
+async def first_of(main: Awaitable[Any], *others: Awaitable[Any]) -> bool:
+    """Waits for any of them, and raises what it raised. True if `main` is done. Futures that were passed in live on."""
+    futures = [asyncio.ensure_future(one) for one in (main, *others)]
+    try:
+        done, _ = await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for given, future in zip((main, *others), futures, strict=True):
+            if given is not future:
+                future.cancel()
+    for future in done:
+        future.result()
+    return futures[0] in done

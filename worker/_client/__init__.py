@@ -1,0 +1,1 @@
+"""The client of the protocol, for workers, launchers and commands alike. Private."""

@@ -1,0 +1,158 @@
+"""From what the caller gave, or the environment holds, to a connection. Every attempt starts from discovery."""
+
+import queue
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from tracker_proto import reasons
+from tracker_proto.addresses import Address, parse_address
+from tracker_proto.channel import same_job
+from tracker_proto.errors import AddressFileEmpty, AddressFileUnreadable, DiscoveryError
+from tracker_proto.v1 import tracker_pb2 as pb
+from worker._client import discovery
+from worker._client.connection import Connection, Credentials, resolve
+from worker._client.retry import DialError, Step
+from worker._client.transport import CallError
+from worker._common.reports import rejected
+from worker._common.schedulers.found import Discovery
+from worker._common.settings import settings
+from worker._common.threads import Background
+from worker._common.timeouts import limit
+from worker._common.tokens import check_token
+from worker._common.trace import if_slow, trace
+
+_HEAD_START = 0.05
+_PROBE_SECONDS = 5.0
+_STANDBY_SECONDS = 0.5
+_STANDBY_HEARTBEAT = 6.0
+
+
+@dataclass
+class Target:
+    """The caller's arguments. What is None comes from the settings."""
+
+    address: str | None = None
+    address_file: discovery.Path | None = None
+    token: str | None = None
+    job: str | None = None
+    instance: str = ""
+    accept_ended: bool = False
+    source: str = ""
+    """Where `address` came from, if not from the user's own argument."""
+
+
+class Dialer:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.found: Discovery | None = None
+        self.credentials = Credentials("", "", "")
+        self._pinned = False
+
+    def pin(self, instance: str) -> None:
+        """From now on only this instance will do, whatever the environment comes to say."""
+        self.credentials = replace(self.credentials, instance=instance)
+        self._pinned = True
+
+    def locate(self) -> Discovery:
+        """Raises DialError, or DiscoveryError for what waiting cannot mend."""
+        started = time.monotonic()
+        found = self._known() if self._pinned else self._discover()
+        if_slow("discovery", time.monotonic() - started)
+        return found
+
+    def dial(self, found: Discovery, probe: bool = False) -> Connection:
+        """One attempt at each address. Raises DialError."""
+        addresses = [parse_address(text) for text in found.addresses]
+        try:
+            return _race([partial(self._reach, address, probe or len(addresses) > 1) for address in addresses])
+        except DialError as failure:
+            trace("discovery", "dial", str(failure.error))
+            raise
+
+    def explain(self, connection: Connection, error: CallError) -> DialError:
+        connection.close()
+        failure = connection.explain(error, check_tls=not self._pinned)
+        failure.unfinished_file = bool(self.found and self.found._file and not self.found._file.state)
+        return failure
+
+    def _discover(self) -> Discovery:
+        target = self.target
+        try:
+            self.found = found = discovery.locate(target.address, target.address_file)
+        except (AddressFileUnreadable, AddressFileEmpty) as error:
+            raise DialError(Step.FILE, error) from None
+        if found is None:
+            raise discovery.nothing_found()
+        if target.address and target.source:
+            self.found = found = replace(found, source=target.source)
+        file = found._file
+        job = (settings.job if target.job is None else target.job) or ""
+        if file and not same_job(file.job, job):
+            stale = DiscoveryError(f"The address file is stale: it is job {file.job!r}'s, and this is job {job!r}")
+            raise DialError(Step.FILE, stale)
+        if file and file.state in ("finished", "failed") and not target.accept_ended:
+            ended = rejected(reasons.FINISHED, f"the address file says that the job has {file.state}")
+            raise DialError(Step.ENDED_FILE, ended)
+        token = check_token(target.token or settings.token or (file.token if file else ""), "the token")
+        instance = check_token(target.instance or (file.instance if file else ""), "the instance")
+        self.credentials = Credentials(token, job, instance)
+        return found
+
+    def _known(self) -> Discovery:
+        assert self.found is not None
+        try:  # A standby that took over has written its own address into the file.
+            moved = discovery.locate(self.target.address, self.target.address_file) if self.found._file else None
+        except DiscoveryError:
+            moved = None
+        if moved and moved._file and moved._file.instance == self.credentials.instance:
+            self.found = moved
+        return self.found
+
+    def _reach(self, address: Address, probe: bool) -> Connection:
+        started = time.monotonic()
+        endpoints = resolve(address)
+        if_slow(f"resolving {address.host}", time.monotonic() - started)
+        return _race([partial(self._open, address, endpoint, probe or len(endpoints) > 1) for endpoint in endpoints])
+
+    def _open(self, address: Address, endpoint: Address, probe: bool) -> Connection:
+        heartbeat = limit(settings.heartbeat_timeout)
+        if self.found and len(self.found.addresses) > 1 and not (self.found._file or self.target.instance):
+            heartbeat = min(heartbeat, _STANDBY_HEARTBEAT)  # Leave a frozen leader soon: there may be a standby.
+        connection = Connection(address, endpoint, self.credentials, heartbeat)
+        if probe:
+            try:
+                connection.call("Probe", pb.Empty(), pb.Welcome, _PROBE_SECONDS)
+            except CallError as error:
+                raise self.explain(connection, error) from None
+        return connection
+
+
+def _race(attempts: Sequence[Callable[[], Connection]]) -> Connection:
+    """The first to succeed. Each has a short head start on the next. If all fail, raises what got furthest."""
+    if len(attempts) == 1:
+        return attempts[0]()
+    results: queue.SimpleQueue[Connection | BaseException] = queue.SimpleQueue()
+
+    def run(attempt: Callable[[], Connection]) -> None:
+        results.put(attempt())  # A loser's channel closes when it is collected.
+
+    waiting, failures = list(attempts), list[DialError]()
+    while len(failures) < len(attempts):
+        if waiting and not (thread := Background("dial", partial(run, waiting.pop(0)), results.put)).try_start():
+            thread.run()
+        # A standby may lead at any moment, so a silent old leader is not worth a long wait.
+        timeout = _STANDBY_SECONDS if any(failure.step is Step.STANDBY for failure in failures) else None
+        try:
+            result = results.get(timeout=_HEAD_START if waiting else timeout)
+        except queue.Empty:
+            if waiting:
+                continue
+            break
+        if isinstance(result, Connection):
+            return result
+        if not isinstance(result, DialError):
+            raise result
+        failures.append(result)
+    raise max(failures, key=lambda failure: (failure.step, failure.silent))

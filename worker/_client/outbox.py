@@ -1,0 +1,199 @@
+"""A member's log lines on their way out: numbered batches, one in flight, each resent until it is acknowledged.
+
+Callers take no lock, because a signal handler may log or flush while its own thread is doing so. They only append to a
+deque. Taking from it is left to background threads, which no handler runs on.
+"""
+
+import collections
+import contextlib
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable
+
+from tracker_proto import limits
+from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common import console
+from worker._common.text import LEVELS, cut, encodable, inert_lines
+from worker._common.threads import Background, Latch
+
+Line = tuple[str, float, int, int, str]  # Message, time, level, seat, fields.
+_LINE_OVERHEAD = 64
+_POLL_SECONDS = 0.01
+
+
+def as_local_text(lines: Iterable[Line], first_rank: int | None) -> str:
+    text = []
+    for message, _, level, seat, fields in lines:
+        tag = "" if first_rank is None else f"[rank {first_rank + seat}] "
+        extras = ("" if LEVELS[level] == "info" else f" level={LEVELS[level]}") + (fields and f" {fields}")
+        text += [f"{tag}{part}\n" for part in inert_lines(message + extras)]
+    return "".join(text)
+
+
+def as_last_lines(lines: Iterable[Line]) -> list[pb.Line]:
+    """Far longer than is shown, because a secret that is cut in two would slip past `redact`."""
+    return [pb.Line(time=line[1], text=encodable(cut(line[0], 8 * limits.LAST_LINE_CHARS))) for line in lines]
+
+
+class Outbox:
+    def __init__(
+        self,
+        first_rank: int,
+        stall_timeout: float,
+        send: Callable[[pb.LogBatch, float], bool],
+        in_background: Callable[[Callable[[], None]], None],
+    ) -> None:
+        """`send` takes a timeout, and says whether the tracker has the batch. `in_background` must not block."""
+        self.recent: collections.deque[Line] = collections.deque(maxlen=limits.LAST_LINES)
+        self._first_rank = first_rank
+        self._stall_timeout = stall_timeout
+        self._send = send
+        self._in_background = in_background
+        self._queue: collections.deque[Line | Latch] = collections.deque()
+        self._chars = 0
+        self._taking = threading.Lock()
+        self._in_flight: list[Line] = []
+        self._batches = 0
+        self._progress_at = time.monotonic()
+        self._wakes: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._idle = True
+        self._has_sender = self._spilled = self._closed = False
+
+    @property
+    def is_full(self) -> bool:
+        return self._chars >= limits.LOG_QUEUE_CHARS and not self._closed
+
+    @property
+    def is_stalled(self) -> bool:
+        return not self._idle and time.monotonic() - self._progress_at > self._stall_timeout
+
+    def put(self, message: str, level: int, fields: str, seat: int = 0, *, wait: bool = True) -> None:
+        """Waits for room while the tracker makes progress. Without `wait`, it is the caller that must hold back."""
+        line = (message, time.time(), level, seat, fields)
+        self.recent.append(line)
+        if self._chars >= limits.LOG_QUEUE_CHARS and not self._make_room(wait):
+            self._spilled = True
+            (console.write_now if wait else console.keep)(as_local_text([line], self._first_rank))
+            return
+        self._chars += len(message) + len(fields) + _LINE_OVERHEAD
+        self._queue.append(line)
+        if self._idle or self._closed:
+            self._wake()
+
+    def mark(self) -> Latch:
+        """Set once every line so far is written by the tracker, or has gone to stderr instead."""
+        reached = Latch()
+        if not self._queue and self._idle:
+            reached.set()
+        else:
+            self._queue.append(reached)
+            self._wake()
+        return reached
+
+    def flush(self, timeout: float = math.inf) -> bool:
+        """False if it ran out of time, or if any line has gone to stderr."""
+        return self.mark().wait(timeout) and not self._spilled
+
+    def close(self) -> None:
+        """On a background thread. What the tracker has not acknowledged goes to stderr, and so do later lines."""
+        with self._taking:
+            self._spill(self._in_flight)
+            self._in_flight, self._closed = [], True
+            self._spill_queue()
+        self._wakes.put(False)
+
+    def _make_room(self, wait: bool) -> bool:
+        while wait and self.is_full and not self.is_stalled:
+            time.sleep(_POLL_SECONDS)
+        return not (self.is_full and self.is_stalled)
+
+    def _wake(self) -> None:
+        if self._closed:
+            self._spill_queue()
+            return
+        if self._idle:
+            self._progress_at = time.monotonic()
+        if self._has_sender:
+            self._idle = False
+            self._wakes.put(True)
+        else:
+            self._in_background(self._start_sender)
+            time.sleep(0)  # Otherwise a burst of lines would ask many times before the link's thread gets the GIL.
+
+    def _start_sender(self) -> None:
+        if self._has_sender or self._closed:
+            return
+        self._wakes.put(True)
+        self._has_sender = Background("logs", self._send_forever, self._crashed, carries_logs=True).try_start()
+        if not self._has_sender:
+            self._send_all(self._stall_timeout)
+
+    def _crashed(self, error: BaseException) -> None:
+        console.report_crash(error)
+        self.close()
+
+    def _send_forever(self) -> None:
+        while self._wakes.get():
+            self._send_all(math.inf)
+
+    def _send_all(self, timeout: float) -> None:
+        self._idle = True  # Always before the queue is looked at, so that a line that comes later wakes us.
+        while self._queue and not self._closed:
+            self._idle = False
+            lines, chars = self._take_batch()
+            delivered = not lines or self._send(self._encode(lines), timeout)
+            while not delivered and console.is_full() and not self._closed:
+                time.sleep(_POLL_SECONDS)
+            with self._taking:
+                self._spill([] if delivered else self._in_flight)
+                self._in_flight = []
+            self._chars = self._chars - chars if self._queue else 0  # So that no miscount can last.
+            self._progress_at, self._idle = time.monotonic(), True
+
+    def _take_batch(self) -> tuple[list[Line], int]:
+        lines: list[Line] = []
+        chars, waiting = 0, self._queue
+        with self._taking:
+            while waiting and chars < limits.LOG_BATCH_CHARS and not self._closed:
+                item = waiting.popleft()
+                if isinstance(item, tuple):
+                    lines.append(item)
+                    chars += len(item[0]) + len(item[4]) + _LINE_OVERHEAD
+                elif lines:
+                    waiting.appendleft(item)
+                    break
+                else:
+                    item.set()
+            self._in_flight = lines
+        return lines, chars
+
+    def _encode(self, lines: list[Line]) -> pb.LogBatch:
+        messages, times, levels, seats, fields = zip(*lines, strict=True)
+        self._batches += 1
+        batch = pb.LogBatch(number=self._batches, levels=bytes(levels))
+        batch.times.extend(times)
+        batch.seats.extend(seats if any(seats) else ())
+        try:
+            batch.messages.extend(messages)
+        except ValueError:
+            batch.messages[:] = [encodable(message) for message in messages]
+        if any(fields):
+            batch.fields.update({index: text for index, text in enumerate(fields) if text})
+        return batch
+
+    def _spill_queue(self) -> None:
+        items = []
+        with contextlib.suppress(IndexError):
+            while True:
+                items.append(self._queue.popleft())
+        self._spill([item for item in items if isinstance(item, tuple)])
+        for item in items:
+            if isinstance(item, Latch):
+                item.set()
+
+    def _spill(self, lines: list[Line]) -> None:
+        if lines:
+            self._spilled = True
+            console.keep(as_local_text(lines, self._first_rank))

@@ -1,0 +1,196 @@
+"""A session's unanswered store calls and its one collective, with their deadlines. No I/O."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+from tracker_proto.errors import TrackerError, WaitTimeout
+from tracker_proto.v1 import tracker_pb2 as pb
+from worker._client.actions import Action, Reply, Request, Say, Send
+
+_READS = (pb.StoreCall.GET, pb.StoreCall.WAIT)
+_FIRST_REMINDER = 60.0
+_AT_ONCE = 0.01  # A timeout of 0 would mean none.
+
+
+def grace_for(timeout: float) -> float:
+    """How long past a timeout we wait for the tracker's own verdict, which can name the absent."""
+    return min(1 + timeout / 20, 30)
+
+
+@dataclass(eq=False, slots=True)
+class _Wait:
+    """A caller, and when it needs attention next."""
+
+    request: Request
+    since: float
+    deadline: float
+    reminder: float = _FIRST_REMINDER
+    overdue: bool = False
+
+    @property
+    def due(self) -> float:
+        return min(self.deadline, self.since + self.reminder)
+
+    def encode(self, now: float) -> Send:
+        """With the timeout that is left."""
+        message, timeout = self.request.message, self.request.timeout
+        if timeout < math.inf:
+            body = message.call if message.HasField("call") else message.enter
+            body.timeout = max(timeout - (now - self.since), min(timeout, _AT_ONCE))
+        return Send(message.SerializeToString())
+
+
+@dataclass(slots=True)
+class _Collective:
+    """Kept until the caller shows, by asking for the next round, that it has seen this one end."""
+
+    enter: pb.Enter
+    wait: _Wait | None = None
+    sent_for: _Wait | None = None
+    """Whose Enter the tracker has yet to answer on this stream."""
+    result: pb.Down | None = None
+
+
+class Requests:
+    def __init__(self, actions: list[Action]) -> None:
+        self.due = math.inf
+        """Nothing needs `tick` before this."""
+        self._actions = actions
+        self._connected = False
+        self._ids = itertools.count(1)
+        self._calls: dict[int, _Wait] = {}
+        self._changes: dict[int, None] = {}
+        self._collective: _Collective | None = None
+
+    def ask(self, request: Request, now: float) -> None:
+        wait = _Wait(request, now, now + request.timeout)
+        self.due = min(self.due, wait.due)
+        if request.message.HasField("call"):
+            self._call(wait, request.message.call, now)
+        else:
+            self._enter(wait, request.message.enter, now)
+
+    def abandon(self, request: Request) -> None:
+        """Its caller has been interrupted, or has been given an error."""
+        call, collective = request.message.call, self._collective
+        if collective and collective.wait and collective.wait.request is request:
+            collective.wait = None
+        elif self._calls.pop(call.id, None):
+            self._changes.pop(call.id, None)
+            if call.op in _READS and self._connected:  # Otherwise the tracker would keep it waiting for ever.
+                call.timeout = _AT_ONCE
+                self._actions.append(Send(request.message.SerializeToString()))
+
+    def fail(self, error: Exception) -> None:
+        for wait in self._waits():
+            self._give_up(wait, error)
+
+    def connected(self, now: float) -> None:
+        """The tracker applies a repeated call once, and forgets a member's arrival when it joins again."""
+        self._connected = True
+        self._actions += [wait.encode(now) for wait in self._calls.values()]
+        if self._collective:
+            self._send_collective(self._collective, now)
+
+    def disconnected(self) -> None:
+        self._connected = False
+        if self._collective:
+            self._collective.sent_for = None
+
+    def hear_reply(self, down: pb.Down) -> None:
+        if wait := self._calls.pop(id_ := down.reply.id, None):
+            self._changes.pop(id_, None)
+            self._actions.append(Reply(wait.request, down))
+
+    def hear_round(self, down: pb.Down, now: float) -> None:
+        result, collective = down.round, self._collective
+        if not collective or collective.enter.round != result.round:
+            return
+        wait, answered, collective.sent_for = collective.wait, collective.sent_for, None
+        if result.over:
+            collective.result, collective.wait = down, None
+        elif wait and wait is not answered:  # It turned back an earlier try, and this one has time of its own.
+            self._send_collective(collective, now)
+            return
+        else:  # The tracker has withdrawn the arrival, so it is as if the call had never been made.
+            self._collective = None
+        if wait:
+            self._actions.append(Reply(wait.request, down))
+
+    def tick(self, now: float) -> None:
+        for wait in self._waits():
+            if now >= wait.deadline and wait.overdue:
+                self._give_up(wait, _unanswered(wait.request))
+            elif now >= wait.deadline:  # Counted from now: if this process was suspended, the answer may be in.
+                wait.deadline, wait.overdue = now + grace_for(wait.request.timeout), True
+            elif now >= wait.due:
+                where = f"{_describe(wait.request.message)} after {(now - wait.since) // 60:.0f} min"
+                self._actions.append(Say(f"still waiting in {where}; see `tracker status` and `tracker stacks`"))
+                wait.reminder = 2 * (now - wait.since)
+        self.due = min((wait.due for wait in self._waits()), default=math.inf)
+
+    def _call(self, wait: _Wait, call: pb.StoreCall, now: float) -> None:
+        call.id = id_ = next(self._ids)
+        if call.op not in _READS:  # A long wait must not make the tracker keep later answers.
+            self._changes[id_] = None
+        call.oldest_open = next(iter(self._changes), id_)
+        self._calls[id_] = wait
+        if self._connected:
+            self._actions.append(wait.encode(now))
+
+    def _enter(self, wait: _Wait, enter: pb.Enter, now: float) -> None:
+        collective = self._collective
+        if collective is None or enter.round > collective.enter.round:
+            collective = self._collective = _Collective(enter)
+        elif not _is_retry(enter, collective.enter):
+            # The peers have had the interrupted call's value, or are waiting for it. Going on would pair every later
+            # collective of ours with the one before it of theirs.
+            self._actions.append(Reply(wait.request, _out_of_step(enter, collective.enter)))
+            return
+        if collective.result:
+            self._actions.append(Reply(wait.request, collective.result))
+        else:
+            collective.wait = wait
+            self._send_collective(collective, now)
+
+    def _send_collective(self, collective: _Collective, now: float) -> None:
+        # Never a second Enter while one is unanswered: we could not tell which of them the tracker had turned back.
+        if self._connected and collective.wait and not collective.sent_for:
+            collective.sent_for = collective.wait
+            self._actions.append(collective.wait.encode(now))
+
+    def _give_up(self, wait: _Wait, error: Exception) -> None:
+        self._actions.append(Reply(wait.request, error))
+        self.abandon(wait.request)
+
+    def _waits(self) -> list[_Wait]:
+        collective = self._collective
+        return [*self._calls.values(), *([collective.wait] if collective and collective.wait else [])]
+
+
+def _is_retry(enter: pb.Enter, earlier: pb.Enter) -> bool:
+    return all(getattr(enter, field) == getattr(earlier, field) for field in ("round", "kind", "name", "root", "value"))
+
+
+def _describe(message: pb.Up) -> str:
+    return f"a store call for {message.call.keys[:3]}" if message.HasField("call") else _name(message.enter)
+
+
+def _name(enter: pb.Enter) -> str:
+    return f"{pb.Enter.Kind.Name(enter.kind).lower()} {enter.name}".strip()
+
+
+def _out_of_step(enter: pb.Enter, earlier: pb.Enter) -> TrackerError:
+    return TrackerError(
+        f"Collectives do not match: an earlier {_name(earlier)} was interrupted, and the other ranks count it. "
+        f"Call it again with the same arguments before this {_name(enter)}."
+    )
+
+
+def _unanswered(request: Request) -> WaitTimeout:
+    return WaitTimeout(
+        f"Timed out after {request.timeout:.3g} s in {_describe(request.message)}. "
+        "The tracker has not said what is missing; it may be paused or cut off.",
+        request.message.call.keys,
+    )

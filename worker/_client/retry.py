@@ -1,0 +1,101 @@
+"""The one policy for trying again: which failures are worth it, for how long, and after what pause."""
+
+import enum
+import math
+import random
+from collections.abc import Callable
+
+from tracker_proto.addresses import Address
+from tracker_proto.errors import TrackerError, TrackerUnreachable
+
+CALL_PAUSE = 0.02
+"""Before a call beside the stream is repeated. Whether to go on is the session's to say."""
+PAUSE_AFTER_LOSS = 1.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.1
+_REREAD_SECONDS = 3.0  # For a new tracker to replace an address file, or to finish writing one.
+_TLS_SECONDS = 0.5  # A tracker that is just starting or closing can look like a mismatch.
+_CLOSED_PORT_SECONDS = 1.0
+_DRAW = random.SystemRandom().random  # The user's seed neither steers it nor is disturbed, and forks differ.
+
+
+class Step(enum.IntEnum):
+    """How far an attempt got."""
+
+    FILE = enum.auto()
+    ENDED_FILE = enum.auto()
+    NAME = enum.auto()
+    CONNECTION = enum.auto()
+    TLS = enum.auto()
+    STALE = enum.auto()
+    STANDBY = enum.auto()
+    TOKEN = enum.auto()
+    JOB = enum.auto()
+    VERSION = enum.auto()
+
+
+class DialError(Exception):
+    """An attempt to reach the tracker failed. It holds only facts, and `Retry` says what follows from them."""
+
+    def __init__(self, step: Step, error: TrackerError, silent: bool = False) -> None:
+        self.step = step
+        self.error = error
+        """What the user gets, if this attempt is the last."""
+        self.silent = silent
+        """Nothing answered, so the tracker may be only paused or cut off."""
+        self.unfinished_file = False
+        """The address came from a file that lacks its last line."""
+
+    @classmethod
+    def at(cls, step: Step, address: Address, why: str, silent: bool = False) -> "DialError":
+        return cls(step, TrackerUnreachable(f"Failed to connect to {address}: {why}"), silent)
+
+
+class Retry:
+    """One series of attempts. It has no clock of its own."""
+
+    def __init__(
+        self,
+        *,
+        was_listening: bool = False,
+        chose_timeout: bool = False,
+        draw: Callable[[], float] = _DRAW,
+    ) -> None:
+        """`was_listening`: a running tracker gave out the address. `chose_timeout`: the user set how long to wait."""
+        self.last: DialError | None = None
+        self._was_listening = was_listening
+        self._chose_timeout = chose_timeout
+        self._draw = draw
+        self._ceiling = _FIRST_PAUSE
+        self._since = 0.0
+
+    def failed(self, failure: DialError, now: float) -> bool:
+        """Whether to try again, as far as this kind of failure goes. The caller has a deadline for the whole."""
+        if not self.last or (self.last.step, self.worth(self.last)) != (failure.step, self.worth(failure)):
+            self._since = now
+        self.last = failure
+        return now - self._since < self.worth(failure)
+
+    def succeeded(self) -> None:
+        self.last, self._ceiling = None, _FIRST_PAUSE
+
+    def pause(self) -> float:
+        """Random, so that a whole cluster does not dial in step."""
+        ceiling, self._ceiling = self._ceiling, min(2 * self._ceiling, _LONGEST_PAUSE)
+        return ceiling * self._draw()
+
+    def worth(self, failure: DialError) -> float:
+        """For how many seconds it may be retried."""
+        match failure.step:
+            case Step.ENDED_FILE:
+                return math.inf if self._chose_timeout else _REREAD_SECONDS
+            case Step.TOKEN if failure.unfinished_file:
+                return _REREAD_SECONDS
+            case Step.TOKEN | Step.JOB | Step.VERSION:
+                return 0
+            case Step.TLS:
+                return _TLS_SECONDS
+            case Step.STALE if self._was_listening:
+                return 0
+            case Step.NAME | Step.CONNECTION if self._was_listening and not failure.silent:
+                return _CLOSED_PORT_SECONDS
+        return math.inf

@@ -1,0 +1,321 @@
+"""A member's side of the protocol, with no I/O, no clock and no lock. Each method returns the actions to perform.
+
+A session outlives any one stream. After a drop it joins again and repeats whatever is unanswered, which is always safe:
+so a lost connection, a restarted tracker and a new leader are one case.
+"""
+
+import enum
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tracker_proto import features
+from tracker_proto.addresses import is_loopback
+from tracker_proto.errors import JoinTimeout, TrackerError, TrackerLost, TrackerUnreachable
+from tracker_proto.v1 import tracker_pb2 as pb
+from worker._client.actions import Action, Changed, Dial, Request, Say, Send, TakeStacks
+from worker._client.requests import Requests, grace_for
+from worker._client.retry import PAUSE_AFTER_LOSS, DialError, Retry, Step
+from worker._common.reports import describe_progress, error_of, missing_of
+from worker._common.timeouts import limit
+
+_FIRST_REPORT, _LONGEST_REPORT_GAP = 2.0, 60.0
+_LAST_TRY = 1.0
+
+
+class State(enum.Enum):
+    CONNECTING = "has no seat, and no tracker has welcomed this stream"
+    JOINING = "is welcomed, and waits for the group to form"
+    SEATED = "has its rank, and a stream"
+    RECONNECTING = "has lost its stream; calls wait"
+    LOST = "has waited too long; calls raise, but a silent tracker may yet return"
+    ENDED = "has heard the outcome, and may still send its last lines"
+    CLOSED = "is over"
+
+
+TRANSITIONS = {
+    State.CONNECTING: {State.JOINING, State.CLOSED},
+    State.JOINING: {State.SEATED, State.CONNECTING, State.CLOSED},
+    State.SEATED: {State.RECONNECTING, State.ENDED, State.CLOSED},
+    State.RECONNECTING: {State.SEATED, State.LOST, State.CLOSED},
+    State.LOST: {State.SEATED, State.CLOSED},
+    State.ENDED: {State.CLOSED},
+    State.CLOSED: set(),
+}
+_ASKING = (State.SEATED, State.RECONNECTING)
+_WITH_STREAM = (State.JOINING, State.SEATED, State.ENDED)
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    """In seconds, with `math.inf` for no limit."""
+
+    form: float
+    connect: float
+    heartbeat: float
+    reconnect: float
+
+
+class Session:
+    """Others read its public attributes, and only it writes them."""
+
+    def __init__(self, join: pb.Join, timeouts: Timeouts, retry: Retry, now: float) -> None:
+        self.join = join
+        self.timeouts = timeouts
+        self.state = State.CONNECTING
+        self.welcome = pb.Welcome()
+        self.assignment: pb.Assignment | None = None
+        self.outcome: pb.Down | None = None
+        self.error: Exception | None = None
+        """What calls raise. It is cleared if a tracker that was only silent comes back."""
+        self._actions: list[Action] = []
+        self._requests = Requests(self._actions)
+        self._retry = retry
+        self._chose_host = bool(join.host)
+        self._addresses: Sequence[str] = ()
+        self._source = ""
+        self._form_deadline = now + timeouts.form
+        self._away_since = now
+        self._report_after = _FIRST_REPORT
+        self._progress = pb.Progress()
+        self._is_spare = self._is_overdue = False
+        self._exits: dict[int, tuple[pb.Exit, float]] = {}  # By seat, each with the time of its first sign.
+        self._commit: pb.CommitId | None = None
+        self._leave_by: float | None = None
+        self._deadline = self._connect_deadline()
+        """When the present state has lasted too long."""
+        join.features[:] = features.ALL
+
+    @property
+    def wake_at(self) -> float:
+        """When `tick` is due."""
+        report = self._away_since + self._report_after if self.state is State.CONNECTING else math.inf
+        return min(self._deadline, self._requests.due, self._leave_by or math.inf, report)
+
+    @property
+    def time_to_return(self) -> float:
+        """How long a tracker that has gone is waited for."""
+        if self.welcome.durable:
+            return self.timeouts.reconnect
+        return limit(self.welcome.resume_timeout) if self.welcome.instance else 0
+
+    # ---- From the member ----
+
+    def start(self, now: float) -> list[Action]:
+        return [Dial(0)]
+
+    def ask(self, request: Request, now: float) -> list[Action]:
+        # Noted even where it must fail at once: the peers count a collective whether or not we could send it.
+        self._requests.ask(request, now)
+        if self.state not in _ASKING or self._leave_by is not None:
+            self._fail_requests()
+        return self._take()
+
+    def abandon(self, request: Request, now: float) -> list[Action]:
+        self._requests.abandon(request)
+        return self._take()
+
+    def report(self, exit_: pb.Exit, since: float, now: float) -> list[Action]:
+        """A seat's outcome, which first showed at `since`. It is repeated on every stream."""
+        if self._leave_by is None:
+            self._exits[exit_.seat] = exit_, since
+            self._send_exit(exit_, since, now)
+        return self._take()
+
+    def send(self, message: pb.Up, now: float) -> list[Action]:
+        """For a message that is worth nothing later, and so is not repeated."""
+        self._send(message)
+        return self._take()
+
+    def leave(self, now: float) -> list[Action]:
+        if self.state is State.LOST:
+            self._close()
+        elif self._leave_by is None and self.state is not State.CLOSED:
+            self._leave_by = now + self.timeouts.heartbeat + self.time_to_return
+            self._fail_requests()  # The tracker takes none from a member that has left.
+            self._send(pb.Up(leave=pb.Empty()))
+        return self._take()
+
+    def close(self, error: Exception | None, now: float) -> list[Action]:
+        self._close(error)
+        return self._take()
+
+    # ---- From the transport ----
+
+    def located(self, addresses: Sequence[str], source: str) -> None:
+        """Only for the words of an error."""
+        self._addresses, self._source = addresses, source
+
+    def opening(self, own_host: str, now: float) -> bytes:
+        """The first message of a new stream. `own_host` is our address on the route to the tracker."""
+        join = self.join
+        join.attempt += 1
+        if self._commit:
+            join.commit.CopyFrom(self._commit)
+        if not self.assignment:
+            join.timeout = max(self._form_deadline - now, 0.01) if self._form_deadline < math.inf else 0
+            if not self._chose_host:
+                join.host = "" if is_loopback(own_host) else own_host
+        return pb.Up(join=join).SerializeToString()
+
+    def dial_failed(self, failure: DialError, now: float) -> list[Action]:
+        is_worth_retrying = self._retry.failed(failure, now)
+        if self.state is State.CONNECTING and not is_worth_retrying:
+            self._close(self._unreachable(now))
+        elif self.state is State.LOST and failure.silent:  # It may be only paused, and would take absence for death.
+            self._actions.append(Dial(PAUSE_AFTER_LOSS))
+        elif self.state is State.LOST:
+            self._close()
+        elif self.assignment and failure.step is Step.STALE and not self.welcome.durable:
+            self._close(self._lost(str(failure.error)))  # Another tracker has the port, and ours cannot return.
+        elif self.state is not State.CLOSED:
+            self._actions.append(Dial(self._retry.pause()))
+        return self._take()
+
+    def received(self, down: pb.Down, now: float) -> list[Action]:
+        kind = down.WhichOneof("kind")
+        if kind == "round":
+            self._requests.hear_round(down, now)
+        elif kind == "reply":
+            self._requests.hear_reply(down)
+        elif self.state is not State.CLOSED:
+            self._hear(kind, down, now)
+        # Only a seated member's: before that, its next stream may lead to another job's journal.
+        if self.assignment and down.HasField("commit"):
+            self._commit = down.commit
+        return self._take()
+
+    def dropped(self, now: float) -> list[Action]:
+        """A stream that had been welcomed has ended."""
+        self._requests.disconnected()
+        self._away_since, self._report_after = now, _FIRST_REPORT
+        if self.state is State.JOINING:
+            self._become(State.CONNECTING, self._connect_deadline())
+        elif self.state is State.SEATED:
+            self._become(State.RECONNECTING, now + self.time_to_return)
+        else:
+            self._close()
+            return self._take()
+        return [*self._take(), Dial(0)]
+
+    def tick(self, now: float) -> list[Action]:
+        if now >= self._requests.due:
+            self._requests.tick(now)
+        if now >= (self._leave_by or math.inf):
+            self._close()
+        elif now >= self._deadline:
+            self._time_out(now)
+        elif self.state is State.CONNECTING and (away := now - self._away_since) >= self._report_after:
+            last = self._retry.last
+            self._actions.append(Say(f"waiting for the tracker ({away:.0f} s): {last.error if last else '…'}"))
+            self._report_after = min(3 * away, away + _LONGEST_REPORT_GAP)
+        return self._take()
+
+    # ---- Transitions ----
+
+    def _hear(self, kind: str | None, down: pb.Down, now: float) -> None:
+        if kind == "welcome":
+            self._welcomed(down.welcome, now)
+        elif kind == "assignment" and self.state is State.JOINING:
+            self.assignment, self.join.generation = down.assignment, down.assignment.generation
+            self._become(State.SEATED)
+        elif kind == "progress":
+            self._progress = progress = down.progress
+            self._actions.append(Say(f"waiting for the group ({progress.waited:.0f} s): {describe_progress(progress)}"))
+        elif kind == "spare":
+            self._is_spare, self._deadline = True, math.inf
+        elif kind == "stack_request":
+            self._actions.append(TakeStacks(down.stack_request))
+        elif kind == "goodbye":
+            unasked = self._leave_by is None and not self.outcome
+            self._close(self._lost("it no longer holds a seat for this member") if unasked else None)
+        elif not self.outcome and (kind == "finished" or error_of(down)):
+            self.outcome, self.error = down, error_of(down)
+            self._become(State.ENDED if self.assignment else State.CLOSED)
+            self._fail_requests()
+
+    def _welcomed(self, welcome: pb.Welcome, now: float) -> None:
+        if self.state is State.LOST:
+            self._actions.append(Say("the tracker is back"))
+        self.welcome, self.error = welcome, None
+        self._retry.succeeded()
+        if self.assignment:
+            self._become(State.SEATED)
+        elif features.SPARES in welcome.features and not self._is_spare:
+            self._become(State.JOINING, self._form_deadline)
+        else:  # A spare waits for as long as the job runs, and this tracker would not say that we are one.
+            self._become(State.JOINING)
+        self._requests.connected(now)
+        for exit_, since in self._exits.values():
+            self._send_exit(exit_, since, now)
+        if self._leave_by is not None:
+            self._send(pb.Up(leave=pb.Empty()))
+
+    def _time_out(self, now: float) -> None:
+        if self.state is State.CONNECTING:
+            self._close(self._unreachable(now))
+        elif self.state is State.JOINING and not self._is_overdue:
+            self._is_overdue, self._deadline = True, now + grace_for(self.timeouts.form)
+        elif self.state is State.JOINING:
+            words = "The tracker has not said who is missing; it may be paused or cut off."
+            overdue = f"The group did not form within {self.timeouts.form:.3g} s. {words}"
+            self._close(JoinTimeout(overdue, missing_of(self._progress)))
+        else:
+            self.error = self._lost(f"it did not come back within {self.time_to_return:g} s")
+            self._become(State.LOST if self._leave_by is None else State.CLOSED)
+            self._fail_requests()
+
+    def _close(self, error: Exception | None = None) -> None:
+        if self.state is not State.CLOSED:
+            self.error, self._leave_by = self.error or error, None
+            self._become(State.CLOSED)
+            self._fail_requests()
+
+    def _become(self, state: State, deadline: float = math.inf) -> None:
+        assert state in TRANSITIONS[self.state], f"a session went from {self.state.name} to {state.name}"
+        self.state, self._deadline, self._is_overdue = state, deadline, False
+        if state is State.ENDED or state is State.CLOSED:
+            self._requests.disconnected()
+        self._actions.append(Changed())
+
+    def _fail_requests(self) -> None:
+        self._requests.fail(self.error or TrackerLost("The link to the tracker has ended"))
+
+    def _send_exit(self, exit_: pb.Exit, since: float, now: float) -> None:
+        message = pb.Up(exit=exit_)
+        if features.REPORTS not in self.welcome.features:
+            for field in ("time", "last_lines"):
+                message.exit.ClearField(field)
+        elif exit_.cause:
+            message.exit.age = now - since
+        self._send(message)
+
+    def _send(self, message: pb.Up) -> None:
+        if self.state in _WITH_STREAM:
+            self._actions.append(Send(message.SerializeToString()))
+
+    def _take(self) -> list[Action]:
+        actions = self._actions[:]
+        self._actions.clear()
+        return actions
+
+    def _connect_deadline(self) -> float:
+        since, connect = self._away_since, max(self.timeouts.connect, self.time_to_return)
+        if self._is_spare or since > self._form_deadline + _LAST_TRY:  # Only a spare is left waiting for so long.
+            return since + connect
+        return min(since + connect, max(self._form_deadline, since + _LAST_TRY * bool(self.welcome.instance)))
+
+    def _lost(self, why: str) -> TrackerLost:
+        return TrackerLost(f"Lost the tracker at {', '.join(self._addresses)}: {why}")
+
+    def _unreachable(self, now: float) -> TrackerError:
+        last = self._retry.last
+        silence = TrackerUnreachable(f"Failed to connect to {', '.join(self._addresses) or '?'}: No answer")
+        error = last.error if last else silence
+        if not isinstance(error, TrackerUnreachable) or not self._source:
+            return error
+        setting = "TRACKER_TIMEOUT" if self.timeouts.form <= self.timeouts.connect else "TRACKER_CONNECT_TIMEOUT"
+        advice = f"Gave up after {now - self._away_since:.3g} s; to wait longer, raise {setting}."
+        if last and self._retry.worth(last) < math.inf:
+            advice = "Waiting longer would not help."
+        return TrackerUnreachable(f"{error}. The address came from {self._source}. {advice}")

@@ -1,0 +1,82 @@
+"""A worker's collectives, one at a time. A value travels as a byte for its type, then bytes or JSON, never pickle."""
+
+import json
+import threading
+import time
+from typing import Any
+
+from tracker_proto import features, limits
+from tracker_proto.errors import TrackerError, WaitTimeout
+from tracker_proto.v1 import tracker_pb2 as pb
+from worker._client.link import Link
+from worker._common.fields import scalar
+from worker._common.reports import error_of_problem
+from worker._common.timeouts import limit
+
+_BYTES, _JSON = b"b", b"j"
+_RECHECK_SECONDS = 0.1
+
+
+class Collectives:
+    def __init__(self, link: Link, first_round: int) -> None:
+        self._link = link
+        self._round = first_round
+        """Moves on only once a caller has a round's result. Until then, the session takes a call for a retry."""
+        self._lock = threading.RLock()  # It knows its owner, so it can be released without knowing that it was taken.
+        self._caller = 0
+
+    def pack(self, value: Any) -> bytes:
+        if isinstance(value, bytes | bytearray | memoryview):
+            data = _BYTES + bytes(value)
+        else:
+            try:
+                data = _JSON + json.dumps(value, separators=(",", ":"), default=scalar).encode()
+            except (TypeError, ValueError) as error:
+                raise TypeError(f"A collective takes bytes or JSON types: {error}") from None
+        if len(data) > limits.VALUE_BYTES:
+            is_free = features.FULL_VALUES in self._link.session.welcome.features
+            limits.check_value(limits.payload_size(data) if is_free else len(data))
+        return data
+
+    def enter(self, message: pb.Up, timeout: float | None) -> list[Any]:
+        """An exception from a signal handler may come at any line. Wherever it does, the call can be repeated."""
+        thread, has_moved_on = threading.get_ident(), False
+        if self._caller == thread:
+            raise TrackerError(
+                "This thread is in a collective already, so its signal handler cannot start another. "
+                "Set a flag in the handler, and act on it after the call."
+            )
+        try:
+            try:
+                seconds = self._wait_for_turn(limit(timeout))
+                self._caller = thread
+                message.enter.round = self._round
+                result = self._link.ask(message, seconds).round
+                values = [data[1:] if data.startswith(_BYTES) else json.loads(data[1:]) for data in result.values]
+                error = error_of_problem(result.problem) if result.HasField("problem") else None
+                has_moved_on = result.over
+                self._round += has_moved_on
+            finally:
+                if self._caller == thread:
+                    self._caller = 0
+                try:  # noqa: SIM105  A handler could run inside contextlib's own code.
+                    self._lock.release()
+                except RuntimeError:
+                    pass
+        except BaseException:
+            if has_moved_on:
+                self._round -= 1
+            raise
+        if error:
+            raise error
+        return values
+
+    def _wait_for_turn(self, timeout: float) -> float:
+        """Returns what is left of the timeout."""
+        if self._lock.acquire(blocking=False):
+            return timeout
+        started = time.monotonic()
+        while not self._lock.acquire(timeout=min(timeout, _RECHECK_SECONDS)):
+            if time.monotonic() - started >= timeout:
+                raise WaitTimeout(f"Timed out after {timeout:.3g} s behind another thread's collective")
+        return max(timeout - (time.monotonic() - started), 0.01)

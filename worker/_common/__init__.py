@@ -1,0 +1,1 @@
+"""What the library and the tracker both need. Private."""

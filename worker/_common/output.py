@@ -1,0 +1,37 @@
+"""Writes that arrive whole."""
+
+import contextlib
+import io
+import os
+import select
+from typing import TextIO
+
+
+def write_bytes(fd: int, data: bytes) -> None:
+    """A signal can cut any write short, and another process may have made the descriptor non-blocking."""
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(fd, rest) :]
+        except BlockingIOError:
+            writable = select.poll()
+            writable.register(fd, select.POLLOUT)
+            writable.poll()
+
+
+def write_text(stream: TextIO, text: str) -> None:
+    """Past Python's own buffering, which drops the rest of a short write, and holds a lock while a pipe is full."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    data = text.encode(encoding, "backslashreplace")
+    if (fd := _descriptor(stream)) is None:
+        stream.write(data.decode(encoding))
+        stream.flush()
+    else:
+        write_bytes(fd, data)
+
+
+def _descriptor(stream: TextIO) -> int | None:
+    """None for a stand-in, such as a notebook's, whose text must go through it."""
+    with contextlib.suppress(io.UnsupportedOperation):
+        return stream.fileno() if type(stream) is io.TextIOWrapper else None
+    return None

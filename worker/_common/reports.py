@@ -1,0 +1,97 @@
+"""Outcomes in words, and as errors, so that the tracker and every worker tell the same story."""
+
+import signal
+
+from tracker_proto.errors import JoinTimeout, PeerFailed, PeerLeft, Rejected, TrackerError, TrackerLost, WaitTimeout
+from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common.ranks import name_ranks
+from worker._common.text import inert, inert_lines, some
+
+
+def describe_status(status: int) -> str:
+    if status >= 0:
+        return f"exit status {status}"
+    names = {int(member): member.name for member in signal.Signals}
+    return f"killed by {names.get(-status, f'signal {-status}')}"
+
+
+def describe_progress(progress: pb.Progress) -> str:
+    text = f"{progress.joined:,} of {progress.world_size:,} joined"
+    if not progress.missing:
+        return text
+    plural = "s" if progress.missing_count > 1 else ""
+    return f"{text}; missing {progress.missing_kind}{plural} {some(progress.missing, progress.missing_count)}"
+
+
+def describe_round(waiting: pb.OpenRound) -> str:
+    absent = name_ranks(waiting.missing, waiting.missing_count)
+    return f"{inert(waiting.what)} has waited {waiting.waited:.0f} s for {absent}, with {waiting.arrived:,} there"
+
+
+def missing_of(progress: pb.Progress) -> list[str | int]:
+    return [int(name) if progress.missing_kind == "rank" else name for name in progress.missing]
+
+
+def headline(failure: pb.Failure) -> str:
+    if failure.no_culprit:
+        return f"Failed, with no rank known to be the cause: {inert(failure.cause)}"
+    return f"First failure: rank {failure.rank} on {inert(failure.host)}: {inert(failure.cause)}"
+
+
+def describe_failure(failure: pb.Failure) -> str:
+    """Everything after the headline is indented, so that no worker's text can pass for a line of ours."""
+    lines = [headline(failure)]
+    if failure.traceback:
+        lines += [f"  {line}" for line in inert_lines(failure.traceback)]
+    others = "Also reported" if failure.no_culprit else "Consequences"
+    for title, entries in (("Its last lines", failure.last_lines), (others, failure.consequences)):
+        if entries:
+            lines += [f"  {title}:", *(f"    {line}" for entry in entries for line in inert_lines(entry))]
+    return "\n".join(lines)
+
+
+def rejected(reason: str, detail: str) -> Rejected:
+    return Rejected(f"Rejected ({reason}): {inert(detail)}", reason)
+
+
+def join_timeout(progress: pb.Progress) -> JoinTimeout:
+    return JoinTimeout(
+        f"The group did not form within {progress.waited:.3g} s: {describe_progress(progress)}. "
+        "To wait longer, raise TRACKER_TIMEOUT or --timeout.",
+        missing_of(progress),
+    )
+
+
+def error_of(outcome: pb.Down) -> TrackerError | None:
+    """The error that a message announces, if any."""
+    match outcome.WhichOneof("kind"):
+        case "failure":
+            first = outcome.failure
+            culprit = (-1, "") if first.no_culprit else (first.rank, first.host)
+            facts = (*culprit, first.cause, first.traceback, first.restarting, first.last_lines)
+            return PeerFailed(describe_failure(first), *facts)
+        case "stopped":
+            return TrackerLost(f"The job was stopped {inert(outcome.stopped)}")
+        case "join_timeout":
+            return join_timeout(outcome.join_timeout)
+        case "refusal":
+            return rejected(outcome.refusal.reason, outcome.refusal.detail)
+    return None
+
+
+def error_of_problem(problem: pb.Problem) -> Exception:
+    """The error for a collective or store call that could not complete."""
+    detail = inert(problem.detail)
+    if problem.kind == pb.Problem.PEER_LEFT:
+        return PeerLeft(detail, problem.ranks[0])
+    if problem.kind == pb.Problem.TIMEOUT and problem.keys:
+        return WaitTimeout(
+            f"Timed out waiting for the store: nobody has set {some([*map(repr, problem.keys)])}", problem.keys
+        )
+    if problem.kind == pb.Problem.TIMEOUT:
+        return WaitTimeout(detail, problem.ranks)
+    return (
+        TrackerError(f"Collectives do not match: {detail}")
+        if problem.kind == pb.Problem.MISMATCH
+        else ValueError(detail)
+    )

@@ -1,0 +1,24 @@
+"""What the variables of schedulers and launchers say: where the tracker is, and who this process is."""
+
+from tracker_proto.errors import DiscoveryError
+from worker._common.schedulers import kubernetes, mpi, slurm, torchrun, tpu
+from worker._common.schedulers.found import Identity
+
+SOURCES = {
+    ", ".join(tpu.VARIABLES): tpu.find,
+    "SLURM_STEP_NODELIST, SLURM_JOB_NODELIST": slurm.find,
+    "LWS_LEADER_ADDRESS": kubernetes.find,
+}
+# Innermost first: nested launchers leave the outer one's variables set.
+_LAUNCHERS = (torchrun.identity, mpi.identity, slurm.identity, tpu.identity, kubernetes.identity)
+
+
+def identity() -> Identity | None:
+    return next(filter(None, (launcher() for launcher in _LAUNCHERS)), None)
+
+
+def is_launched() -> bool:
+    try:
+        return identity() is not None
+    except DiscoveryError:  # The variables are there, if malformed. Whoever needs their values will say so.
+        return True
