@@ -219,21 +219,22 @@ def test_a_server_that_answers_404_is_an_error_of_configuration(lab):
 
 def test_no_commit_pays_for_the_whole_state(lab, monkeypatch):
     url, rng, sizes = Etcd(lab, 1).url, random.Random(0), collections.Counter()
-    journal, expected, post = open_journal(url), {}, EtcdClient.post
+    journal, expected, post, sent = open_journal(url), {}, EtcdClient.post, set()
 
     def measured(self, path, body, timeout):
         reply = post(self, path, body, timeout)
-        sizes["this commit"] += len(str(body)) * (threading.current_thread() is threading.main_thread())
+        if threading.current_thread() is threading.main_thread():
+            sent.add(str(body))  # A set, because a request that timed out is repeated.
         sizes["largest reply"] = max(sizes["largest reply"], len(str(reply)))
         return reply
 
     monkeypatch.setattr(EtcdClient, "post", measured)
     journal.lead()
     for number in range(130):
-        sizes["this commit"] = 0
+        sent.clear()
         journal.commit(changes := {f"key/{number % 40}": rng.randbytes(2**20)})
         expected |= changes
-        assert sizes["this commit"] < 1.5 * 2**20
+        assert sum(map(len, sent)) < 1.5 * 2**20
     journal._compactor.join()
     journal.close()
     assert reopened(url) == expected
