@@ -19,7 +19,7 @@ test-public-grpc: .venv/dev
 	$(PYTEST) tests/jobs --public-grpc
 
 # Needs root, and the programs that .ci/run installs. A skipped test fails here.
-test-all: .venv/frameworks .venv-$(RELEASE)/ready
+test-all: .venv-pythons/ready .venv/frameworks .venv-$(RELEASE)/ready
 	$(PYTEST) tests/system --no-skips
 
 # mypy and import-linter find packages by their folder's name, so they see proto/ through a link.
@@ -60,7 +60,8 @@ bench-quick: .venv/frameworks .venv-$(RELEASE)/ready
 	touch $@
 
 .venv/frameworks: .venv/dev
-	$(BIN)/python $(PIP) torch==2.13.0 xgboost-cpu jax selenium matplotlib kubernetes-validate
+	$(BIN)/python $(PIP) torch==2.13.0 xgboost-cpu jax selenium matplotlib kubernetes-validate \
+		transformers accelerate lightning uv
 	touch $@
 
 # An earlier release, from this repository's history.
@@ -68,6 +69,11 @@ bench-quick: .venv/frameworks .venv-$(RELEASE)/ready
 	$(PYTHON) -m venv $(@D)
 	git archive --prefix=$(@D)/source/ $(RELEASE) | tar -x
 	$(@D)/bin/python $(PIP) './$(@D)/source[etcd,reflection]' grpcio-health-checking
+	touch $@
+
+# The oldest Python that the probe serves, the first that warns at a fork, and the newest.
+.venv-pythons/ready:
+	for version in 3.10 3.12 3.15; do micromamba create -qy -p $(CURDIR)/$(@D)/$$version -c conda-forge python=$$version || exit; done
 	touch $@
 
 .venv-protoc/ready:

@@ -8,5 +8,7 @@ SPARES = "spares"
 """A spare is told that it is one, so every other member may keep its own deadline for the group to form."""
 FULL_VALUES = "full-values"
 """The byte that gives a collective's value its type does not count against the limit."""
+WATCH = "watch"
+"""The member answers a Look, and tells the tracker what it has Seen."""
 
-ALL = (REPORTS, COMMITS, SPARES, FULL_VALUES)
+ALL = (REPORTS, COMMITS, SPARES, FULL_VALUES, WATCH)

@@ -4,6 +4,7 @@ import ipaddress
 import math
 import os
 import re
+import socket
 
 from tracker.core.rules import Rules
 from tracker.logs import spec
@@ -69,6 +70,9 @@ def _rules(options: Options) -> Rules:
         last_call=options.last_call,
         heartbeat_timeout=limit(heartbeat),
         resume_timeout=limit(options.resume_timeout),
+        hang_warn=limit(options.hang_warn),
+        hang_timeout=limit(options.hang_timeout),
+        own_machine=socket.gethostname(),
     )
 
 

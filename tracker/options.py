@@ -63,6 +63,10 @@ class Options:
     )
     heartbeat_timeout: float | None = _flag(None, "SECONDS", "Silence that means death. [30]", float, for_joiners=True)
     resume_timeout: float = _flag(Rules.resume_timeout, "SECONDS", "For a dropped connection to come back. [{}]", float)
+    hang_warn: float = _flag(
+        Rules.hang_warn, "SECONDS", "Name the rank that stalls the job this long; 0 is off. [{}]", float
+    )
+    hang_timeout: float | None = _flag(None, "SECONDS", "A stall this long is a failure. [off]", float)
     linger: float | str = _flag(0, "SECONDS|forever", "Stay up after the job has ended. [{}]")
 
     host: str | None = _flag(None, "HOST", "Listen on this address only. [all interfaces]")

@@ -7,7 +7,7 @@ from worker._common.reports import missing_of
 
 
 def as_json(status: pb.JobStatus) -> dict[str, Any]:
-    failure, waiting = status.failure, status.waiting
+    failure, waiting, stall = status.failure, status.waiting, status.stall
     return {
         "job": status.job or None,
         "phase": status.phase,
@@ -34,6 +34,14 @@ def as_json(status: pb.JobStatus) -> dict[str, Any]:
             "consequences": list(failure.consequences),
         }
         if status.HasField("failure")
+        else None,
+        "stall": {
+            "ranks": list(stall.ranks),
+            "seconds": round(stall.seconds, 1),
+            "where": stall.where or None,
+            "why": stall.why,
+        }
+        if status.HasField("stall")
         else None,
         "stopped": status.stopped or None,
         "waiting": {"what": waiting.what, "arrived": waiting.arrived, "missing": list(waiting.missing)}

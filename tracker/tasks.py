@@ -12,10 +12,10 @@ _T = TypeVar("_T")
 
 class Tasks:
     def __init__(self, on_crash: Callable[[BaseException], object]) -> None:
-        self.running: set[asyncio.Task[None]] = set()
+        self.running: set[asyncio.Task[object]] = set()
         self._on_crash = on_crash
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+    def spawn(self, work: Coroutine[Any, Any, object]) -> "asyncio.Task[object]":
         self.running.add(task := asyncio.create_task(work))
         task.add_done_callback(self._ended)
         return task
@@ -24,7 +24,7 @@ class Tasks:
         for task in self.running:
             task.cancel()
 
-    def _ended(self, task: "asyncio.Task[None]") -> None:
+    def _ended(self, task: "asyncio.Task[object]") -> None:
         self.running.discard(task)
         if not task.cancelled() and (error := task.exception()):
             self._on_crash(error)

@@ -1,7 +1,6 @@
 """A worker's place in a formed group."""
 
 import os
-import threading
 from collections.abc import Callable, Iterable
 from functools import partial
 from types import TracebackType
@@ -11,7 +10,7 @@ from tracker_proto import limits
 from tracker_proto.errors import PeerFailed, TrackerError
 from tracker_proto.seats import seat_task_id
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker import _process, _stacks
+from worker import _process
 from worker._client import exits
 from worker._client.dial import Dialer
 from worker._client.joining import take_seat
@@ -22,6 +21,7 @@ from worker._collectives import Collectives
 from worker._common import console
 from worker._common.threads import Background
 from worker._store import Store
+from worker._watcher import Watcher
 
 OnFailure = Literal["raise", "exit"] | Callable[[PeerFailed], object]
 _FORKED = "A forked child cannot use its parent's group"
@@ -43,9 +43,12 @@ class Group:
         self._on_failure = on_failure
         self._announced: Exception | None = None
         self._failure: pb.Exit | None = None
-        stacks = partial(_stacks.describe, threading.current_thread())
-        self._link = Link(session, dialer, on_change=self._announce_error, stacks=stacks)
+        watcher = Watcher()
+        self._link: Link = Link(
+            session, dialer, on_change=self._announce_error, on_look=lambda look: watcher.look(self._link, look)
+        )
         seat = take_seat(self._link)
+        watcher.start(self._link)
         self.rank = seat.rank
         self.world_size = seat.world_size
         self.local_rank = seat.local_rank

@@ -4,11 +4,14 @@ group = worker.jax.initialize()
 """
 
 import atexit
+import builtins
 import os
 import sys
+import threading
 import time
-from collections.abc import Sequence
-from typing import Any
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 from tracker_proto.addresses import Address
 from worker._bootstrap import bootstrap
@@ -41,17 +44,49 @@ def initialize(
         local_device_ids=local_device_ids,
         cluster_detection_method="deactivate",
     )
-    atexit.register(_shut_down, group, os.getpid())
+    atexit.register(_shut_down, group, os.getpid(), _ExitWatch())
     return group
 
 
-def _shut_down(group: Group, pid: int) -> None:
+class _ExitWatch:
+    """An atexit handler cannot see the exit status, so `sys.exit` and `exit` leave word of it."""
+
+    def __init__(self) -> None:
+        self.exit: SystemExit | None = None
+        for module, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
+            if hasattr(module, name):
+                setattr(module, name, self._wrap(getattr(module, name)))
+
+    def _wrap(self, original: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
+        def leave(*arguments: Any, **keywords: Any) -> NoReturn:
+            try:
+                original(*arguments, **keywords)
+            except SystemExit as error:
+                weakref.finalize(vars(error).setdefault("_token", _Token()), self._freed, error.code).atexit = False
+                raise
+
+        return leave
+
+    def _freed(self, code: Any) -> None:
+        """If no code of the script's is running when the exception is freed, nothing has caught it."""
+        finalizer = sys._getframe(1)
+        if finalizer.f_back is None and threading.current_thread() is threading.main_thread():
+            self.exit = SystemExit(code)
+
+
+class _Token:
+    """Lives as long as an exception, which takes no weak reference itself."""
+
+
+def _shut_down(group: Group, pid: int, watch: _ExitWatch) -> None:
     """JAX's shutdown is a barrier. A sound worker stays seated through it, and one that has failed must not wait."""
     if os.getpid() != pid:
         return
+    group._report(watch.exit)
     if group._failure is None:
         jax.distributed.shutdown()
         return
     sys.stdout.flush()
+    group._leave(None)
     time.sleep(_SETTLE_SECONDS)  # The peers abort when their coordinator goes, and must not be blamed for that.
     os._exit(group._failure.status or 1)

@@ -75,6 +75,7 @@ class Up(google.protobuf.message.Message):
     EXIT_FIELD_NUMBER: builtins.int
     LEAVE_FIELD_NUMBER: builtins.int
     STACK_FIELD_NUMBER: builtins.int
+    SEEN_FIELD_NUMBER: builtins.int
     @property
     def join(self) -> global___Join: ...
     @property
@@ -89,6 +90,8 @@ class Up(google.protobuf.message.Message):
 
     @property
     def stack(self) -> global___Stack: ...
+    @property
+    def seen(self) -> global___Seen: ...
     def __init__(
         self,
         *,
@@ -98,10 +101,11 @@ class Up(google.protobuf.message.Message):
         exit: global___Exit | None = ...,
         leave: global___Empty | None = ...,
         stack: global___Stack | None = ...,
+        seen: global___Seen | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["call", b"call", "enter", b"enter", "exit", b"exit", "join", b"join", "kind", b"kind", "leave", b"leave", "stack", b"stack"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["call", b"call", "enter", b"enter", "exit", b"exit", "join", b"join", "kind", b"kind", "leave", b"leave", "stack", b"stack"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["join", "enter", "call", "exit", "leave", "stack"] | None: ...
+    def HasField(self, field_name: typing.Literal["call", b"call", "enter", b"enter", "exit", b"exit", "join", b"join", "kind", b"kind", "leave", b"leave", "seen", b"seen", "stack", b"stack"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call", "enter", b"enter", "exit", b"exit", "join", b"join", "kind", b"kind", "leave", b"leave", "seen", b"seen", "stack", b"stack"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["join", "enter", "call", "exit", "leave", "stack", "seen"] | None: ...
 
 global___Up = Up
 
@@ -457,6 +461,236 @@ class Stack(google.protobuf.message.Message):
 global___Stack = Stack
 
 @typing.final
+class Seen(google.protobuf.message.Message):
+    """What a member sees of its seats: unasked when that changes, or in answer to a Look. It is never journalled or resent.
+    A member says it all again on each new stream.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUEST_FIELD_NUMBER: builtins.int
+    SEATS_FIELD_NUMBER: builtins.int
+    MORE_FIELD_NUMBER: builtins.int
+    request: builtins.int
+    """0 if unasked."""
+    more: builtins.bool
+    """The answer goes on in the next message."""
+    @property
+    def seats(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Activity]: ...
+    def __init__(
+        self,
+        *,
+        request: builtins.int = ...,
+        seats: collections.abc.Iterable[global___Activity] | None = ...,
+        more: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["more", b"more", "request", b"request", "seats", b"seats"]) -> None: ...
+
+global___Seen = Seen
+
+@typing.final
+class Activity(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _State:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _StateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Activity._State.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        MOVING: Activity._State.ValueType  # 0
+        """It has completed a collective lately."""
+        OUTSIDE: Activity._State.ValueType  # 1
+        """It has not, and is in none."""
+        WAITING: Activity._State.ValueType  # 2
+        SILENT: Activity._State.ValueType  # 3
+        """Its process runs but does not answer, as when native code holds the GIL."""
+        STOPPED: Activity._State.ValueType  # 4
+        """By a signal."""
+        DEBUGGED: Activity._State.ValueType  # 5
+
+    class State(_State, metaclass=_StateEnumTypeWrapper): ...
+    MOVING: Activity.State.ValueType  # 0
+    """It has completed a collective lately."""
+    OUTSIDE: Activity.State.ValueType  # 1
+    """It has not, and is in none."""
+    WAITING: Activity.State.ValueType  # 2
+    SILENT: Activity.State.ValueType  # 3
+    """Its process runs but does not answer, as when native code holds the GIL."""
+    STOPPED: Activity.State.ValueType  # 4
+    """By a signal."""
+    DEBUGGED: Activity.State.ValueType  # 5
+
+    @typing.final
+    class CountsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    SEAT_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    AGE_FIELD_NUMBER: builtins.int
+    QUIET_FIELD_NUMBER: builtins.int
+    STANDING_FIELD_NUMBER: builtins.int
+    WAIT_FIELD_NUMBER: builtins.int
+    COUNTS_FIELD_NUMBER: builtins.int
+    IS_SAMPLED_FIELD_NUMBER: builtins.int
+    WAITING_SHARE_FIELD_NUMBER: builtins.int
+    PID_FIELD_NUMBER: builtins.int
+    WHERE_FIELD_NUMBER: builtins.int
+    IS_LEAVING_FIELD_NUMBER: builtins.int
+    RAISED_FIELD_NUMBER: builtins.int
+    STACK_FIELD_NUMBER: builtins.int
+    MORE_STACKS_FIELD_NUMBER: builtins.int
+    seat: builtins.int
+    state: global___Activity.State.ValueType
+    age: builtins.float
+    """How long it has waited, or been stopped. Otherwise, how long it has completed nothing."""
+    quiet: builtins.float
+    """How long it has used neither CPU nor I/O. 0 if it is busy, or that is not known."""
+    standing: builtins.float
+    """How long it has been quiet, printed nothing, and stayed on one line."""
+    is_sampled: builtins.bool
+    """Its stack can be read, so a wait would have been seen."""
+    waiting_share: builtins.float
+    """Of the last minute, if it kept moving through it."""
+    pid: builtins.int
+    where: builtins.str
+    """The user's own file, line and function."""
+    is_leaving: builtins.bool
+    """It has destroyed its process group, or its program has ended."""
+    stack: builtins.str
+    """Only in answer to a Look."""
+    more_stacks: builtins.str
+    """Of its other threads, and of the processes that it waits for."""
+    @property
+    def wait(self) -> global___Wait: ...
+    @property
+    def counts(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """Operations begun, by the name of the group."""
+
+    @property
+    def raised(self) -> global___Raised: ...
+    def __init__(
+        self,
+        *,
+        seat: builtins.int = ...,
+        state: global___Activity.State.ValueType = ...,
+        age: builtins.float = ...,
+        quiet: builtins.float = ...,
+        standing: builtins.float = ...,
+        wait: global___Wait | None = ...,
+        counts: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        is_sampled: builtins.bool = ...,
+        waiting_share: builtins.float | None = ...,
+        pid: builtins.int = ...,
+        where: builtins.str = ...,
+        is_leaving: builtins.bool = ...,
+        raised: global___Raised | None = ...,
+        stack: builtins.str = ...,
+        more_stacks: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_waiting_share", b"_waiting_share", "raised", b"raised", "wait", b"wait", "waiting_share", b"waiting_share"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_waiting_share", b"_waiting_share", "age", b"age", "counts", b"counts", "is_leaving", b"is_leaving", "is_sampled", b"is_sampled", "more_stacks", b"more_stacks", "pid", b"pid", "quiet", b"quiet", "raised", b"raised", "seat", b"seat", "stack", b"stack", "standing", b"standing", "state", b"state", "wait", b"wait", "waiting_share", b"waiting_share", "where", b"where"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_waiting_share", b"_waiting_share"]) -> typing.Literal["waiting_share"] | None: ...
+
+global___Activity = Activity
+
+@typing.final
+class Wait(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Span(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        START_FIELD_NUMBER: builtins.int
+        STOP_FIELD_NUMBER: builtins.int
+        STEP_FIELD_NUMBER: builtins.int
+        start: builtins.int
+        stop: builtins.int
+        step: builtins.int
+        def __init__(
+            self,
+            *,
+            start: builtins.int = ...,
+            stop: builtins.int = ...,
+            step: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["start", b"start", "step", b"step", "stop", b"stop"]) -> None: ...
+
+    OP_FIELD_NUMBER: builtins.int
+    GROUP_FIELD_NUMBER: builtins.int
+    MEMBERS_FIELD_NUMBER: builtins.int
+    NUMBER_FIELD_NUMBER: builtins.int
+    SHAPE_FIELD_NUMBER: builtins.int
+    PEER_FIELD_NUMBER: builtins.int
+    op: builtins.str
+    group: builtins.str
+    """Empty if it is not known who takes part."""
+    number: builtins.int
+    """Its place among the group's operations, from 1, where known."""
+    shape: builtins.str
+    """Of its tensors, for the operations in which all must agree."""
+    peer: builtins.int
+    """For a send or a receive."""
+    @property
+    def members(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Wait.Span]:
+        """Empty means every rank."""
+
+    def __init__(
+        self,
+        *,
+        op: builtins.str = ...,
+        group: builtins.str = ...,
+        members: collections.abc.Iterable[global___Wait.Span] | None = ...,
+        number: builtins.int = ...,
+        shape: builtins.str = ...,
+        peer: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_peer", b"_peer", "peer", b"peer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_peer", b"_peer", "group", b"group", "members", b"members", "number", b"number", "op", b"op", "peer", b"peer", "shape", b"shape"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_peer", b"_peer"]) -> typing.Literal["peer"] | None: ...
+
+global___Wait = Wait
+
+@typing.final
+class Raised(google.protobuf.message.Message):
+    """An exception that a process is handling, or is ending with."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CAUSE_FIELD_NUMBER: builtins.int
+    TRACEBACK_FIELD_NUMBER: builtins.int
+    AGE_FIELD_NUMBER: builtins.int
+    IS_UNCAUGHT_FIELD_NUMBER: builtins.int
+    cause: builtins.str
+    traceback: builtins.str
+    age: builtins.float
+    is_uncaught: builtins.bool
+    def __init__(
+        self,
+        *,
+        cause: builtins.str = ...,
+        traceback: builtins.str = ...,
+        age: builtins.float = ...,
+        is_uncaught: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age", b"age", "cause", b"cause", "is_uncaught", b"is_uncaught", "traceback", b"traceback"]) -> None: ...
+
+global___Raised = Raised
+
+@typing.final
 class Down(google.protobuf.message.Message):
     """---- From the tracker to a member ----"""
 
@@ -468,6 +702,7 @@ class Down(google.protobuf.message.Message):
     ROUND_FIELD_NUMBER: builtins.int
     REPLY_FIELD_NUMBER: builtins.int
     STACK_REQUEST_FIELD_NUMBER: builtins.int
+    LOOK_FIELD_NUMBER: builtins.int
     SPARE_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
     STOPPED_FIELD_NUMBER: builtins.int
@@ -488,6 +723,8 @@ class Down(google.protobuf.message.Message):
     def round(self) -> global___RoundResult: ...
     @property
     def reply(self) -> global___StoreReply: ...
+    @property
+    def look(self) -> global___Look: ...
     @property
     def spare(self) -> global___Empty:
         """The member waits for a later generation, and its timeout no longer applies."""
@@ -521,6 +758,7 @@ class Down(google.protobuf.message.Message):
         round: global___RoundResult | None = ...,
         reply: global___StoreReply | None = ...,
         stack_request: builtins.int = ...,
+        look: global___Look | None = ...,
         spare: global___Empty | None = ...,
         failure: global___Failure | None = ...,
         stopped: builtins.str = ...,
@@ -530,9 +768,9 @@ class Down(google.protobuf.message.Message):
         goodbye: global___Empty | None = ...,
         commit: global___CommitId | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["assignment", b"assignment", "commit", b"commit", "failure", b"failure", "finished", b"finished", "goodbye", b"goodbye", "join_timeout", b"join_timeout", "kind", b"kind", "progress", b"progress", "refusal", b"refusal", "reply", b"reply", "round", b"round", "spare", b"spare", "stack_request", b"stack_request", "stopped", b"stopped", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "commit", b"commit", "failure", b"failure", "finished", b"finished", "goodbye", b"goodbye", "join_timeout", b"join_timeout", "kind", b"kind", "progress", b"progress", "refusal", b"refusal", "reply", b"reply", "round", b"round", "spare", b"spare", "stack_request", b"stack_request", "stopped", b"stopped", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["welcome", "progress", "assignment", "round", "reply", "stack_request", "spare", "failure", "stopped", "finished", "join_timeout", "refusal", "goodbye"] | None: ...
+    def HasField(self, field_name: typing.Literal["assignment", b"assignment", "commit", b"commit", "failure", b"failure", "finished", b"finished", "goodbye", b"goodbye", "join_timeout", b"join_timeout", "kind", b"kind", "look", b"look", "progress", b"progress", "refusal", b"refusal", "reply", b"reply", "round", b"round", "spare", b"spare", "stack_request", b"stack_request", "stopped", b"stopped", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "commit", b"commit", "failure", b"failure", "finished", b"finished", "goodbye", b"goodbye", "join_timeout", b"join_timeout", "kind", b"kind", "look", b"look", "progress", b"progress", "refusal", b"refusal", "reply", b"reply", "round", b"round", "spare", b"spare", "stack_request", b"stack_request", "stopped", b"stopped", "welcome", b"welcome"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["welcome", "progress", "assignment", "round", "reply", "stack_request", "look", "spare", "failure", "stopped", "finished", "join_timeout", "refusal", "goodbye"] | None: ...
 
 global___Down = Down
 
@@ -546,12 +784,15 @@ class Welcome(google.protobuf.message.Message):
     DURABLE_FIELD_NUMBER: builtins.int
     RESUME_TIMEOUT_FIELD_NUMBER: builtins.int
     FEATURES_FIELD_NUMBER: builtins.int
+    REPORT_AFTER_FIELD_NUMBER: builtins.int
     instance: builtins.str
     job: builtins.str
     version: builtins.str
     durable: builtins.bool
     """The tracker keeps a journal, so it may come back."""
     resume_timeout: builtins.float
+    report_after: builtins.float
+    """A seat that has not moved for this long is reported."""
     @property
     def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
@@ -563,10 +804,42 @@ class Welcome(google.protobuf.message.Message):
         durable: builtins.bool = ...,
         resume_timeout: builtins.float = ...,
         features: collections.abc.Iterable[builtins.str] | None = ...,
+        report_after: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["durable", b"durable", "features", b"features", "instance", b"instance", "job", b"job", "resume_timeout", b"resume_timeout", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["durable", b"durable", "features", b"features", "instance", b"instance", "job", b"job", "report_after", b"report_after", "resume_timeout", b"resume_timeout", "version", b"version"]) -> None: ...
 
 global___Welcome = Welcome
+
+@typing.final
+class Look(google.protobuf.message.Message):
+    """Asks for a fresh Seen, with stacks."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUEST_FIELD_NUMBER: builtins.int
+    SEATS_FIELD_NUMBER: builtins.int
+    FOR_BLAME_FIELD_NUMBER: builtins.int
+    BRIEF_FIELD_NUMBER: builtins.int
+    request: builtins.int
+    for_blame: builtins.bool
+    """Describe any exception in flight."""
+    brief: builtins.bool
+    """Leave out the stacks of the seats that wait."""
+    @property
+    def seats(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Empty means all."""
+
+    def __init__(
+        self,
+        *,
+        request: builtins.int = ...,
+        seats: collections.abc.Iterable[builtins.int] | None = ...,
+        for_blame: builtins.bool = ...,
+        brief: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["brief", b"brief", "for_blame", b"for_blame", "request", b"request", "seats", b"seats"]) -> None: ...
+
+global___Look = Look
 
 @typing.final
 class Refusal(google.protobuf.message.Message):
@@ -862,6 +1135,7 @@ class Failure(google.protobuf.message.Message):
     LAST_LINES_FIELD_NUMBER: builtins.int
     CONSEQUENCES_FIELD_NUMBER: builtins.int
     NO_CULPRIT_FIELD_NUMBER: builtins.int
+    OTHERS_FIELD_NUMBER: builtins.int
     rank: builtins.int
     host: builtins.str
     cause: builtins.str
@@ -874,6 +1148,10 @@ class Failure(google.protobuf.message.Message):
     def last_lines(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
     def consequences(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def others(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Where the ranks that were still alive stood."""
+
     def __init__(
         self,
         *,
@@ -886,8 +1164,9 @@ class Failure(google.protobuf.message.Message):
         last_lines: collections.abc.Iterable[builtins.str] | None = ...,
         consequences: collections.abc.Iterable[builtins.str] | None = ...,
         no_culprit: builtins.bool = ...,
+        others: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cause", b"cause", "consequences", b"consequences", "host", b"host", "last_lines", b"last_lines", "no_culprit", b"no_culprit", "rank", b"rank", "restarting", b"restarting", "status", b"status", "traceback", b"traceback"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cause", b"cause", "consequences", b"consequences", "host", b"host", "last_lines", b"last_lines", "no_culprit", b"no_culprit", "others", b"others", "rank", b"rank", "restarting", b"restarting", "status", b"status", "traceback", b"traceback"]) -> None: ...
 
 global___Failure = Failure
 
@@ -1056,6 +1335,8 @@ class JobStatus(google.protobuf.message.Message):
     WAITING_FIELD_NUMBER: builtins.int
     COMPLETE_FIELD_NUMBER: builtins.int
     STOPPED_FIELD_NUMBER: builtins.int
+    STALL_FIELD_NUMBER: builtins.int
+    STRAGGLERS_FIELD_NUMBER: builtins.int
     job: builtins.str
     phase: builtins.str
     generation: builtins.int
@@ -1070,6 +1351,10 @@ class JobStatus(google.protobuf.message.Message):
     def failure(self) -> global___Failure: ...
     @property
     def waiting(self) -> global___OpenRound: ...
+    @property
+    def stall(self) -> global___Stall: ...
+    @property
+    def stragglers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
         self,
         *,
@@ -1082,11 +1367,47 @@ class JobStatus(google.protobuf.message.Message):
         waiting: global___OpenRound | None = ...,
         complete: builtins.bool = ...,
         stopped: builtins.str = ...,
+        stall: global___Stall | None = ...,
+        stragglers: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["failure", b"failure", "progress", b"progress", "waiting", b"waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["complete", b"complete", "failure", b"failure", "generation", b"generation", "job", b"job", "phase", b"phase", "progress", b"progress", "stopped", b"stopped", "waiting", b"waiting", "workers", b"workers"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["failure", b"failure", "progress", b"progress", "stall", b"stall", "waiting", b"waiting"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["complete", b"complete", "failure", b"failure", "generation", b"generation", "job", b"job", "phase", b"phase", "progress", b"progress", "stall", b"stall", "stopped", b"stopped", "stragglers", b"stragglers", "waiting", b"waiting", "workers", b"workers"]) -> None: ...
 
 global___JobStatus = JobStatus
+
+@typing.final
+class Stall(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RANKS_FIELD_NUMBER: builtins.int
+    HOST_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    WHERE_FIELD_NUMBER: builtins.int
+    WHY_FIELD_NUMBER: builtins.int
+    STACK_FIELD_NUMBER: builtins.int
+    host: builtins.str
+    """Of the first, like `where` and `stack`."""
+    seconds: builtins.float
+    where: builtins.str
+    why: builtins.str
+    stack: builtins.str
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Those at fault, the likeliest first. Empty if no rank is."""
+
+    def __init__(
+        self,
+        *,
+        ranks: collections.abc.Iterable[builtins.int] | None = ...,
+        host: builtins.str = ...,
+        seconds: builtins.float = ...,
+        where: builtins.str = ...,
+        why: builtins.str = ...,
+        stack: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "ranks", b"ranks", "seconds", b"seconds", "stack", b"stack", "where", b"where", "why", b"why"]) -> None: ...
+
+global___Stall = Stall
 
 @typing.final
 class OpenRound(google.protobuf.message.Message):
@@ -1146,8 +1467,10 @@ class StackGroup(google.protobuf.message.Message):
     RANKS_FIELD_NUMBER: builtins.int
     TEXT_FIELD_NUMBER: builtins.int
     ANSWERED_FIELD_NUMBER: builtins.int
+    WHERE_FIELD_NUMBER: builtins.int
     text: builtins.str
     answered: builtins.bool
+    where: builtins.str
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
@@ -1156,8 +1479,9 @@ class StackGroup(google.protobuf.message.Message):
         ranks: collections.abc.Iterable[builtins.int] | None = ...,
         text: builtins.str = ...,
         answered: builtins.bool = ...,
+        where: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["answered", b"answered", "ranks", b"ranks", "text", b"text"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["answered", b"answered", "ranks", b"ranks", "text", b"text", "where", b"where"]) -> None: ...
 
 global___StackGroup = StackGroup
 

@@ -34,7 +34,7 @@ def test_the_same_ids_get_the_same_ranks_in_any_order():
     tasks = ["n1", "n2", "n10", "n11"]
     for seed in range(20):
         job = formed(random.Random(seed).sample(tasks, 4))
-        assert [owner.id for owner in job.group.owners] == tasks
+        assert [owner.id for owner in job.group.seats.owners] == tasks
 
 
 @given(st.lists(st.tuples(st.integers(1, 4), st.none() | st.integers(0, 12)), min_size=1, max_size=6))
@@ -110,5 +110,5 @@ def test_finished_rounds_and_answered_calls_are_freed():
         send(job, "0", enter={"round": number, "kind": "ALLGATHER", "value": b"x", "timeout": 600})
         send(job, "0", call={"id": number, "oldest_open": number, "op": "ADD", "keys": ["n"], "amount": 1})
     assert job.group.store.values == {"n": b"5000"}
-    assert (len(job.group.owners[0].answers), len(job.group.rounds.arrivals)) == (1, 0)
+    assert (len(job.group.seats.owners[0].answers), len(job.group.rounds.arrivals)) == (1, 0)
     assert len(job.context._timers) < 1100

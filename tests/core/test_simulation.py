@@ -3,7 +3,7 @@ import math
 import pytest
 
 from support.simulation import World, simulate
-from tracker.core import blame, generation, lobby, members, ranks, rounds
+from tracker.core import blame, lobby, members, ranks, rounds, suspects
 from worker._client import requests
 
 
@@ -46,11 +46,11 @@ def the_journal_forgets_rounds(patch):
 
 
 def blame_goes_to_the_latest(patch):
-    patch.setattr(blame, "first_of", lambda suspects: max(suspects, key=lambda suspect: suspect.at))
+    patch.setattr(blame, "first_of", lambda some: max(some, key=lambda suspect: suspect.at))
 
 
 def a_drop_is_waited_for_for_ever(patch):
-    patch.setattr(generation.Generation, "expect_back", lambda *arguments, **more: None)
+    patch.setattr(suspects.Suspects, "expect_back", lambda *arguments, **more: None)
 
 
 def any_collective_passes_for_a_retry(patch):

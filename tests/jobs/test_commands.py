@@ -60,6 +60,7 @@ def test_status_follows_a_job_to_its_end(lab):
         "missing": ["1"],
         "workers": [{"rank": None, "task_id": "0", "host": HOST, "pid": first.pid, "state": "joined"}],
         "failure": None,
+        "stall": None,
         "stopped": None,
         "waiting": None,
     }

@@ -118,7 +118,7 @@ def test_what_format_1_stored_still_opens(lab):
     with contextlib.closing(open_journal(str(stored / "journal"))) as journal:
         job = recovery.restore(Rules(2, 2), journal.lead(), 0)
     assert (job.phase.value, job.group.store.values, job.group.rounds.next) == ("running", {"count": b"2"}, 1)
-    assert [owner.join.task_id for owner in job.group.owners] == ["0", "1"]
+    assert [owner.join.task_id for owner in job.group.seats.owners] == ["0", "1"]
     assert sorted(lab.tracker("logs", "--file", stored / "log").ends().messages) == [(0, "ack:0"), (1, "ack:1")]
     assert address_file.read(str(stored / "address")).job == "stored"
 

@@ -113,13 +113,13 @@ class Process:
         """(rank, message) for each line of text output."""
         return [(int(rank), text) for rank, text in re.findall(r"^\S+ \[rank (\d+) \S+\] (.*)$", self.out, re.M)]
 
-    def expect(self, pattern):
+    def expect(self, pattern, seconds=PATIENCE):
         def look():
             running, found = self.running, re.search(pattern, self.out + self.err, re.M)
             assert found or running, f"ended without printing {pattern!r}"
             return found
 
-        return eventually(look, repr(pattern))
+        return eventually(look, repr(pattern), seconds)
 
     def wait(self, seconds=PATIENCE):
         return self.popen.wait(seconds)
@@ -203,6 +203,16 @@ class Lab:
 
     def run(self, count, code, *flags, **options):
         return self.tracker("run", "-n", count, *flags, "--", sys.executable, self.script(code), **options)
+
+    def plain(self, code, name="train.py"):
+        """A script that has never heard of us."""
+        (self.folder / name).write_text(textwrap.dedent(code))
+        return self.folder / name
+
+    def run_plain(self, count, code, *flags, **options):
+        """Hosts, with the address file that `ask` reads."""
+        where = "--serve", "--host", "127.0.0.1", "--address-file", self.address_file
+        return self.tracker("run", "-n", count, *where, *flags, "--", sys.executable, self.plain(code), **options)
 
     def ask(self, *arguments, **options):
         return self.tracker(*arguments, "--address-file", self.address_file, **options)

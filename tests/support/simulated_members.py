@@ -23,10 +23,14 @@ class Member:
         self.join = pb.Join(
             **{"incarnation": self.id, "task_id": task_id, "machine": self.machine, "seats": 1, **fields}
         )
-        self.alive, self.at_fault, self.leaving, self.has_failed = True, False, False, False
+        self.alive, self.at_fault, self.leaving, self.failed_at = True, False, False, None
         self.session = self.stream = self.seat = None
         self.cut_off_until, self._tick_at = 0.0, math.inf
         world.members.append(self)
+
+    @property
+    def has_failed(self):
+        return self.failed_at is not None
 
     def start(self):
         if self.alive:
@@ -46,6 +50,8 @@ class Member:
                     request.answer(answer)
                 case actions.Dial(pause):
                     world.after(pause, world.network.dial, self)
+                case actions.Look(look):
+                    world.after(0, self.apply, self.session.tell_seen, pb.Seen(request=look.request))
                 case actions.Changed():
                     world.note(self.id, "is", self.session.state.name, self.session.error or "")
                     world.after(0, self._changed)
@@ -59,8 +65,8 @@ class Member:
         assert self.session.assignment or not down.HasField("failure"), "an outcome came before the assignment"
         self.apply(self.session.received, down)
 
-    def report(self, **fields):
-        self.apply(self.session.report, pb.Exit(time=self.world.now, **fields), self.world.now)
+    def report(self, since, **fields):
+        self.apply(self.session.report, pb.Exit(time=since, **fields), since)
 
     def leave(self):
         if self.alive and not self.leaving:
@@ -135,10 +141,10 @@ class Worker(Member):
     def fail(self, cause, at_fault=True):
         if self.alive and self.seat and not self.leaving:
             self.at_fault |= at_fault
-            self.has_failed = True
+            self.failed_at = self.world.now
             if cause == "an injected error" and self.cut_off_until < self.world.now:
                 self.break_peers(0.1, 1)
-            self.report(cause=cause)
+            self.report(self.failed_at, cause=cause)
             self.leave()
 
     def interrupt(self):
@@ -237,7 +243,10 @@ class Launcher(Member):
 
     def child_exited(self, child, status):
         if self.alive and not self.leaving:
-            self.report(seat=self.children.index(child), cause=f"status {status}" if status else "", status=status)
+            since = child.failed_at or self.world.now  # The probe dates an exception.
+            self.report(
+                since, seat=self.children.index(child), cause=f"status {status}" if status else "", status=status
+            )
 
     def fail(self, cause, at_fault=True):
         """A launcher runs none of the user's code."""

@@ -183,7 +183,11 @@ class World:
     def check_blame(self, failure):
         """Every machine has one member, and its children."""
         there = [member for member in self.members if member.machine == failure.host]
-        is_right = self.tracker_was_away if failure.no_culprit else any(member.at_fault for member in there)
+        is_right = any(member.at_fault for member in there)
+        if "fell silent at once" in failure.cause:
+            is_right = len({member.machine for member in self.members if member.at_fault}) > 1 or self.tracker_was_away
+        elif failure.no_culprit:
+            is_right = self.tracker_was_away
         assert is_right or self.blame_is_unknowable, f"an innocent rank was blamed for: {failure.cause}"
 
 

@@ -4,6 +4,8 @@
 > a joins task_id=0 rank=1              also: a rejoins, a drops, a leaves, a logs
 > kid attaches launcher=a rank=1
 > a exits cause=boom                    also: a enters, a calls; the words set the message's fields
+> launchers seats=2                     launchers a, b, … join, and answer every look until `a freezes`
+> ranks 0-1,3 waiting op=all_reduce     also: moving, outside, silent, stopped, debugged
 > wait 3                                also: pause 3, stop, status, restart (from the journal)
 """
 
@@ -11,14 +13,29 @@ import shlex
 
 from tracker.core import events, queries, recovery
 from tracker.core.rules import Rules
+from tracker_proto import features
 from tracker_proto.errors import ProtocolError
 from tracker_proto.seats import seat_ticket
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._common.reports import describe_progress, describe_round, error_of, error_of_problem
+from worker._common.reports import describe_progress, describe_round, describe_stall, error_of, error_of_problem
 
 _BYTES = ("value", "expected")
-_LISTS = ("keys", "hosts", "sort_by")
-_TEXTS = ("task_id", "machine", "cause", "name", "op", "kind", "role", "launcher")
+_LISTS = ("keys", "hosts", "sort_by", "members")
+_TEXTS = (
+    "task_id",
+    "machine",
+    "cause",
+    "name",
+    "op",
+    "kind",
+    "role",
+    "launcher",
+    "group",
+    "where",
+    "raising",
+    "shape",
+    "own_machine",
+)
 
 
 def play(script):
@@ -41,6 +58,11 @@ def _value(key, text):
     return text if key in _TEXTS else float(text) if "." in text else int(text)
 
 
+def _ranks(text):
+    spans = [[int(end) for end in span.split("-")] for span in text.split(",")]
+    return [rank for span in spans for rank in range(span[0], span[-1] + 1)]
+
+
 class _Stage:
     def perform(self, words):
         fields = {key: _value(key, text) for key, _, text in (word.partition("=") for word in words if "=" in word)}
@@ -48,12 +70,19 @@ class _Stage:
             case ["rules"]:
                 self.rules = Rules(**{"min_workers": fields["world_size"], **fields})
                 self.now, self.journal, self.joins = 1000.0, {}, {}
+                self.seen = {}
                 return self._start()
             case ["restart"]:
                 return self._start()
             case ["wait", seconds]:
-                self.now += float(seconds)
-                return self._handle(events.Tick())
+                return self._wait(float(seconds))
+            case ["launchers"]:
+                return self._form_launchers(**fields)
+            case [("rank" | "ranks"), ranks, state]:
+                return self._see(ranks, state, fields)
+            case [who, "freezes"]:
+                self.seen.pop(who)
+                return []
             case ["pause", seconds]:
                 self.now += float(seconds)
                 return self._handle(events.Paused(float(seconds)))
@@ -68,13 +97,59 @@ class _Stage:
         self.job = recovery.restore(self.rules, self.journal, self.now)
         return self._handle(events.Tick())
 
+    def _wait(self, seconds):
+        """In small steps while there are watchers, which answer a look at once."""
+        said, end = [], self.now + seconds
+        while self.now < end:
+            self.now = min(self.now + 0.05, end) if self.seen else end
+            said += self._handle(events.Tick())
+        return said
+
+    def _form_launchers(self, seats=1):
+        self.seats = seats
+        for who in "abcdefgh"[: self.rules.world_size // seats]:
+            self.seen[who] = {}
+            self._handle(self._event(who, "joins", {"role": "LAUNCHER", "seats": seats, "features": features.ALL}))
+        return self._see(f"0-{self.rules.world_size - 1}", "moving", {})
+
+    def _see(self, ranks, state, fields):
+        """Unless it is `busy=1`, a rank has been quiet all along."""
+        wait = {key: fields.pop(key) for key in ("op", "group", "number", "peer", "shape", "members") if key in fields}
+        wait["members"] = [{"start": rank, "stop": rank + 1} for rank in map(int, wait.get("members", ()))]
+        counts = {wait.get("group", "world"): fields.pop("count", wait.get("number", 9))}
+        raised = {"cause": fields.pop("raising", ""), "is_uncaught": fields.pop("uncaught", 0)}
+        timed = ["age", *([] if fields.pop("busy", 0) else ["quiet", "standing"])]
+        said = []
+        for rank in _ranks(ranks):
+            who, seat = "abcdefgh"[rank // self.seats], rank % self.seats
+            activity = pb.Activity(
+                seat=seat, state=state.upper(), wait=wait, raised=raised, pid=1, is_sampled=True, **fields
+            )
+            activity.counts.update({group: number for group, number in counts.items() if number})
+            self.seen[who][seat] = activity, timed, self.now - 0.001
+            said += self._handle(events.Received(who, pb.Up(seen=pb.Seen(seats=[self._aged(who, seat)]))))
+        return said
+
+    def _aged(self, who, seat):
+        activity, timed, since = self.seen[who][seat]
+        for name in timed:
+            setattr(activity, name, self.now - since)
+        activity.raised.age = self.now - since
+        return activity
+
+    def _answer(self, send):
+        for who in filter(self.seen.get, send.members):
+            seen = pb.Seen(request=send.message.look.request, seats=[self._aged(who, seat) for seat in self.seen[who]])
+            yield from self._handle(events.Received(who, pb.Up(seen=seen)))
+
     def _event(self, who, verb, fields):
         if verb == "attaches":
             fields = {"role": "CHILD", "ticket": seat_ticket(fields["launcher"], fields["rank"])}
         if verb in ("joins", "attaches"):
             self.joins[who] = pb.Join(**{"incarnation": who, "seats": 1, "machine": f"host-{who}", **fields})
         if verb in ("joins", "attaches", "rejoins"):
-            return events.Joined(pb.Join.FromString(self.joins[who].SerializeToString()), "net")
+            origin = "afar" if self.rules.own_machine else "127.0.0.1"
+            return events.Joined(pb.Join.FromString(self.joins[who].SerializeToString()), origin)
         if verb == "logs":
             return events.Logged(who, {fields["rank"]: fields["last_lines"]})
         if verb == "drops":
@@ -89,18 +164,26 @@ class _Stage:
             return [f"out of order: {error}"]
         merged = self.journal | {key: encode and encode() for key, encode in step.changes.items()}
         self.journal = {key: value for key, value in merged.items() if value is not None}
-        return list(filter(None, map(self._describe, [*step.sends, *step.notices])))
+        looks = [send for send in step.sends if send.message.HasField("look")]
+        effects = [send for send in step.sends if send not in looks] + step.notices
+        return [*filter(None, map(self._describe, effects)), *(said for look in looks for said in self._answer(look))]
 
     def _describe(self, effect):
         match effect:
-            case events.Send(members, message) if not message.HasField("progress"):
+            case events.Send(members, message) if message.WhichOneof("kind") not in ("progress", "stack_request"):
                 if message.HasField("assignment"):
                     self.joins[members[0]].generation = message.assignment.generation
                 return f"to {', '.join(members)}: {_words(message)}"
             case events.Forming(progress):
                 return f"forming: {describe_progress(progress)}"
-            case events.Stalled(open_round):
+            case events.RoundOverdue(open_round):
                 return f"stalled: {describe_round(open_round)}"
+            case events.Stalled(stall):
+                return describe_stall(stall)
+            case events.Moving(seconds):
+                return f"moving again after {seconds:.0f} s"
+            case events.Straggling(rank, _, own, others):
+                return f"straggler: rank {rank} waits {own:.0%}, and the others {others:.0%}"
             case events.Ended(ending):
                 return f"ended: {ending.WhichOneof('kind')}"
             case events.Drained():

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from support.lab import HELLO, IDLE
+from support.lab import HELLO, IDLE, eventually
 
 PEERS = "with bootstrap() as group: log_tracker(' '.join(peer.host for peer in group.peers))"
 
@@ -54,3 +54,17 @@ def test_the_default_port_on_a_machine_with_nothing_but_loopback(lab, network):
     job = lab.start("sh", "-c", script, prefix=alone).ends()
     assert "export TRACKER_ADDRESS=127.0.0.1:29600" in job.err
     assert job.messages == [(0, "ack:0")]
+
+
+def test_a_tracker_that_is_cut_off_suspects_its_own_link(lab, network):
+    hosts = [network.host(name, f"10.77.0.{n}") for n, name in enumerate(("one", "two", "three"), 1)]
+    quick, where = {"TRACKER_HEARTBEAT_TIMEOUT": 3}, ("--address-file", lab.address_file)
+    flags = [("--serve", "--world-size", 3), (), ()]
+    launchers = [
+        lab.run(1, "print('up'); time.sleep(600)", *where, *more, prefix=host, env=quick)
+        for host, more in zip(hosts, flags, strict=True)
+    ]
+    eventually(lambda: len(launchers[0].messages) == 3)
+    network.cut("one")
+    assert "fell silent at once, so the fault is probably in the tracker's own machine, one" in launchers[0].ends(1).err
+    assert "First failure" not in launchers[0].err

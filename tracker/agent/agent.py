@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tracker.agent.children import Children
+from tracker.agent.local import LocalSocket
 from tracker.agent.loop import Loop
 from tracker.agent.plan import Plan
 from tracker.agent.watchdog import Watchdog
@@ -20,6 +21,7 @@ from worker._common import console
 from worker._common.console import say
 
 _QUIET_WAIT_SECONDS = 10.0
+_START_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Work:
     command: Sequence[str]
     seats: int
     grace: float
+    probes: bool
 
 
 class Agent:
@@ -39,7 +42,9 @@ class Agent:
         self._target = target
         self._stop_hosted = stop_hosted
         self._loop = Loop()
-        self._watchdog = Watchdog(self._loop)
+        self._local = _open_local_socket(self._loop) if work.probes else None
+        self._watchdog = Watchdog(self._loop, self._local.folder if self._local else "")
+        self._children: Children | None = None
         self._leaving: list[Link] = []  # Oldest first. Those of earlier generations may still be sending lines.
 
     def run(self) -> int:
@@ -58,9 +63,12 @@ class Agent:
         finally:
             for link in self._leaving:
                 await self._leave(link, wait_for_lines=True)
+            if self._local:
+                self._local.close()
 
     async def _run_generation(self) -> int | None:
         """The exit status, or None if the job restarts."""
+        self._children = None
         link, loop = self._link(), self._loop
         try:
             with joining(link):
@@ -71,7 +79,7 @@ class Agent:
         except TrackerError as error:
             return self._unseated(link.session.outcome, error)
         self._leaving.append(link)
-        children = Children(loop, self._watchdog, link)
+        self._children = children = Children(loop, self._watchdog, link, self._local)
         await children.start(self._work.command)
         await self._await_outcome(link, children)
         session = link.session
@@ -94,7 +102,17 @@ class Agent:
         advertise = "" if self._stop_hosted and "advertise" in flags else flags.get("advertise")
         session = prepare(join, self._target, advertise=advertise, timeout=flags.get("timeout"))
         speak = (lambda text: None) if self._stop_hosted else say
-        return Link(session, Dialer(self._target), on_change=self._loop.wake, say=speak)
+        return Link(session, Dialer(self._target), on_change=self._loop.wake, on_look=self._look, say=speak)
+
+    def _look(self, look: pb.Look) -> None:
+        """On the link's thread. It may come before the loop has seen the assignment."""
+        self._loop.events.call_soon_threadsafe(self._look_when_started, look)
+
+    def _look_when_started(self, look: pb.Look) -> None:
+        if self._children:
+            self._children.sampling.look(look)
+        else:
+            self._loop.events.call_later(_START_SECONDS, self._look_when_started, look)
 
     def _unseated(self, outcome: pb.Down | None, error: TrackerError) -> int:
         if outcome and outcome.refusal.unneeded:
@@ -129,6 +147,14 @@ class Agent:
             await loop.until(lambda: left.done() or loop.signals)
         if loop.signals:
             await in_thread(partial(link.leave, hurried=True))
+
+
+def _open_local_socket(loop: Loop) -> LocalSocket | None:
+    try:
+        return LocalSocket(loop)
+    except OSError as error:
+        say(f"warning: no probes, because no local socket can be made ({error}); set TMPDIR to a writable folder")
+        return None
 
 
 def _exit_status(outcome: pb.Down | None, ranks: range, statuses: dict[int, int]) -> int:

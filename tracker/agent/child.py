@@ -2,10 +2,11 @@
 
 import os
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tracker.agent.loop import Loop
 from tracker.agent.output import Output
+from tracker.agent.sampling import Sampling
 from tracker.agent.watchdog import Watchdog
 from worker._client.outbox import Outbox
 
@@ -19,6 +20,8 @@ class Child:
         environment: Mapping[str, str],
         seat: int,
         outbox: Outbox,
+        sampling: Sampling,
+        on_failed: Callable[["Child"], None],
     ) -> None:
         """Raises OSError. The process leads a group of its own, whose id is its pid."""
         reader, writer = os.pipe()
@@ -35,7 +38,8 @@ class Child:
         self.seat = seat
         self.pid = self._process.pid
         watchdog.add(self.pid)
-        self.output = Output(loop, reader, seat, outbox)
+        self.view = sampling.add(seat, self.pid, lambda: on_failed(self))
+        self.output = Output(loop, reader, seat, outbox, lambda: self.view.observer.printed(sampling.now()))
 
     def exited(self, status: int) -> None:
         self._process.returncode = status

@@ -3,27 +3,31 @@
 import asyncio
 import os
 import signal
+import time
 from collections.abc import Sequence
 from functools import partial
 
 from tracker.agent.child import Child
 from tracker.agent.environment import child_environment
+from tracker.agent.local import LocalSocket
 from tracker.agent.loop import Loop
+from tracker.agent.sampling import Sampling
 from tracker.agent.watchdog import Watchdog
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client import exits
 from worker._client.link import Link
 from worker._client.outbox import as_last_lines
 from worker._common.console import say
-from worker._common.reports import describe_status
 from worker._common.text import count
 
 _LAST_OUTPUT_SECONDS = 0.5
-_CANNOT_START = 126
+_POLL_SECONDS = 0.05  # Nothing tells us when a process that is not our child ends.
+_UNCAUGHT, _CANNOT_START = 1, 126
 
 
 class Children:
-    def __init__(self, loop: Loop, watchdog: Watchdog, link: Link) -> None:
+    def __init__(self, loop: Loop, watchdog: Watchdog, link: Link, local: LocalSocket | None) -> None:
+        self.sampling = Sampling(loop, local, link)
         self.running: dict[int, Child] = {}
         """By seat."""
         self.statuses: dict[int, int] = {}
@@ -31,6 +35,7 @@ class Children:
         self._loop = loop
         self._watchdog = watchdog
         self._link = link
+        self._local = local
         self._all: list[Child] = []
         self._leftover_groups: set[int] = set()
         self._signalled = False
@@ -41,7 +46,10 @@ class Children:
             if link.session.outcome or self._loop.signals:
                 return
             try:
-                child = Child(self._loop, self._watchdog, command, child_environment(link, seat), seat, link.outbox)
+                environment = child_environment(link, seat, self._local.path if self._local else None)
+                child = Child(
+                    self._loop, self._watchdog, command, environment, seat, link.outbox, self.sampling, self._failed
+                )
             except OSError as error:
                 self.statuses[seat] = _CANNOT_START
                 self._report(seat, exits.failure(f"cannot start {command[0]}: {error.strerror}", status=_CANNOT_START))
@@ -72,14 +80,18 @@ class Children:
             await loop.until(is_quiet, _LAST_OUTPUT_SECONDS)
         if not self._signalled:
             self._signal(signal.SIGTERM)
-        if not await loop.until(is_over, min(grace, _LAST_OUTPUT_SECONDS)) and grace > _LAST_OUTPUT_SECONDS:
+        if (
+            not await loop.until(is_over, min(grace, _LAST_OUTPUT_SECONDS), _POLL_SECONDS)
+            and grace > _LAST_OUTPUT_SECONDS
+        ):
             if self.running:
                 say(f"giving {count(len(self.running), 'worker')} {grace:g} s to end; Ctrl-C kills at once")
-            await loop.until(is_over, grace - _LAST_OUTPUT_SECONDS)
+            await loop.until(is_over, grace - _LAST_OUTPUT_SECONDS, _POLL_SECONDS)
         self._signal(signal.SIGKILL)
-        await loop.until(is_over, _LAST_OUTPUT_SECONDS)
+        await loop.until(is_over, _LAST_OUTPUT_SECONDS, _POLL_SECONDS)
         for child in self._all:
             child.output.close()
+        self.sampling.close()
         self._leftover_groups.clear()
         self._watchdog.keep_only([])
 
@@ -103,15 +115,25 @@ class Children:
         del self.running[child.seat]
         self._leftover_groups.add(child.pid)
         child.exited(status)
+        self.sampling.remove(child.seat)
         if not self._signalled:
             self.statuses[child.seat] = status
-            report = exits.failure(describe_status(status), status=status) if status else pb.Exit()
-            report.last_lines.extend(as_last_lines(child.output.recent) if status else ())
-            self._report(child.seat, report)
+            self._report_end(child, status)
 
-    def _report(self, seat: int, report: pb.Exit) -> None:
+    def _failed(self, child: Child) -> None:
+        """Tearing a large interpreter down takes seconds, and the status is certain already."""
+        if not self._signalled and child.seat in self.running:
+            child.output.catch_up()
+            self._report_end(child, _UNCAUGHT)
+
+    def _report_end(self, child: Child, status: int) -> None:
+        report, age = child.view.exit_report(status)
+        report.last_lines.extend(as_last_lines(child.output.recent) if status else ())
+        self._report(child.seat, report, age)
+
+    def _report(self, seat: int, report: pb.Exit, age: float = 0) -> None:
         report.seat = seat
-        self._link.report(report)
+        self._link.report(report, time.monotonic() - age)
 
 
 def _signal_group(group: int, number: int) -> bool:

@@ -2,12 +2,16 @@
 
 import os
 
+from tracker.agent import spy
 from tracker_proto.seats import seat_ticket
 from worker._client.link import Link
 from worker._common.settings import DECLARED, settings
 
+_PROBE_FOLDER = os.path.join(os.path.dirname(os.path.realpath(__file__)), "probe")
 
-def child_environment(link: Link, index: int) -> dict[str, str]:
+
+def child_environment(link: Link, index: int, local_socket: str | None) -> dict[str, str]:
+    """Without a `local_socket`, the child gets no probe."""
     seat, welcome = link.session.assignment, link.session.welcome
     assert seat is not None
     rank = seat.rank + index
@@ -31,7 +35,10 @@ def child_environment(link: Link, index: int) -> dict[str, str]:
         "TORCHELASTIC_MAX_RESTARTS": seat.max_restarts,
         "TORCHELASTIC_USE_AGENT_STORE": False,
     }
-    ours = {DECLARED[name].var.name: value for name, value in _settings(link, rank).items()}
+    probing = {"agent": local_socket or "", "ptracer": os.getpid() if local_socket and spy.needs_permission() else ""}
+    ours = {DECLARED[name].var.name: value for name, value in (_settings(link, rank) | probing).items()}
+    if local_socket:
+        ours["PYTHONPATH"] = os.pathsep.join(filter(None, (_PROBE_FOLDER, os.environ.get("PYTHONPATH"))))
     environment = {name: str(value) for name, value in {**defaults, **os.environ, **torchruns, **ours}.items()}
     return {name: value for name, value in environment.items() if value or name not in ours}
 

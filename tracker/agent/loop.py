@@ -18,7 +18,7 @@ from tracker.signals import (
 )
 
 _T = TypeVar("_T")
-_RECHECK_SECONDS = 0.1
+_RECHECK_SECONDS = 0.5
 
 
 class Loop:
@@ -52,15 +52,20 @@ class Loop:
             on_ending_signals(raise_signalled)
             signal.set_wakeup_fd(-1)
 
+    def changed(self) -> None:
+        self._changed.set()
+
     def wake(self) -> None:
         """From any thread: what `until` waits for may have come about."""
         self.events.call_soon_threadsafe(self._changed.set)
 
-    async def until(self, done: Callable[[], object], seconds: float = math.inf) -> bool:
+    async def until(
+        self, done: Callable[[], object], seconds: float = math.inf, every: float = _RECHECK_SECONDS
+    ) -> bool:
         deadline = time.monotonic() + seconds
         while not done() and (left := deadline - time.monotonic()) > 0:
             self._changed.clear()
-            recheck = self.events.call_later(min(left, _RECHECK_SECONDS), self._changed.set)
+            recheck = self.events.call_later(min(left, every), self._changed.set)
             await self._changed.wait()
             recheck.cancel()
         return bool(done())

@@ -8,6 +8,7 @@ import os
 import struct
 import termios
 import time
+from collections.abc import Callable
 
 from tracker.agent.lines import LineSplitter
 from tracker.agent.loop import Loop
@@ -23,7 +24,8 @@ _FRAME_SECONDS = 0.2
 
 
 class Output:
-    def __init__(self, loop: Loop, pipe: int, seat: int, outbox: Outbox) -> None:
+    def __init__(self, loop: Loop, pipe: int, seat: int, outbox: Outbox, on_data: Callable[[], None]) -> None:
+        self._on_data = on_data
         self.is_open = True
         self.recent: collections.deque[Line] = collections.deque(maxlen=limits.LAST_LINES)
         self._loop = loop
@@ -65,6 +67,7 @@ class Output:
             return
         with contextlib.suppress(BlockingIOError):
             if data := os.read(self._pipe, _READ_BYTES):
+                self._on_data()
                 self._feed(data)
             else:
                 self.close()

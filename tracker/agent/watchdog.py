@@ -25,11 +25,14 @@ for link in ${pipe:+$(find /proc/[0-9]*/fd/[12] -lname "pipe:\[$pipe\]")}; do
     groups="$groups -${link%%/*}"
 done
 for group in $groups; do kill -s KILL -- "$group"; done
+[ -z "$1" ] || { rm -f "$1/agent"; rmdir "$1"; }
 """
 
 
 class Watchdog:
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, folder: str) -> None:
+        """It also removes the `folder` of the local socket."""
+        self._folder = folder
         self._loop = loop
         self._groups: set[int] = set()
         self._start()
@@ -50,7 +53,12 @@ class Watchdog:
         reader, self._pipe = os.pipe()
         quiet, path = subprocess.DEVNULL, {"PATH": os.defpath}
         self._shell = subprocess.Popen(
-            ["/bin/sh", "-c", _SCRIPT], stdin=reader, stdout=quiet, stderr=quiet, start_new_session=True, env=path
+            ["/bin/sh", "-c", _SCRIPT, "watchdog", self._folder],
+            stdin=reader,
+            stdout=quiet,
+            stderr=quiet,
+            start_new_session=True,
+            env=path,
         )
         os.close(reader)
         self._loop.watch(self._shell.pid, self._replace)

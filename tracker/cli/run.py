@@ -20,11 +20,14 @@ from tracker_proto import limits
 @click.option(
     "--grace", type=click.FloatRange(0), default=10.0, metavar="SECONDS", help="From SIGTERM to SIGKILL. [10]"
 )
+@click.option("--no-probe", is_flag=True, help="Put no probe into Python processes. Less can then be said of a hang.")
 @click.option("--serve", is_flag=True, help="Host the tracker in any case, and write --address-file.")
 @flags.finding
 @flags.serving
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def run(command: tuple[str, ...], procs: int, grace: float, serve: bool, address: str | None, **options: Any) -> int:
+def run(
+    command: tuple[str, ...], procs: int, grace: float, no_probe: bool, serve: bool, address: str | None, **options: Any
+) -> int:
     """Start K processes as workers, with RANK and the rest set.
 
     It joins the tracker that an address names. Under a scheduler, or with TRACKER_HOSTS, the first launcher hosts
@@ -41,4 +44,6 @@ def run(command: tuple[str, ...], procs: int, grace: float, serve: bool, address
     from tracker.agent.launcher import launch
     from tracker.agent.plan import make_plan
 
-    return launch(Work(command, procs, grace), make_plan(procs, serve, address, flags.given(options)))
+    return launch(
+        Work(command, procs, grace, probes=not no_probe), make_plan(procs, serve, address, flags.given(options))
+    )

@@ -14,7 +14,9 @@ _TRACKERS_SECONDS = 30.0
 @flags.ranks
 @click.option("--timeout", type=float, default=3.0, metavar="SECONDS", help="How long to wait for answers. [3]")
 def stacks(address: str | None, address_file: str | None, rank: tuple[int, ...], timeout: float) -> None:
-    """Show where the workers are, with alike stacks grouped and the odd one first.
+    """Show where the workers are, with alike stacks grouped and the odd ones first.
+
+    The script needs no change. After a failure, it shows where the other ranks were at that moment.
 
     \b
     Examples:

@@ -46,7 +46,7 @@ def _print_changes(statuses: Iterable[pb.JobStatus], render: Callable[[pb.JobSta
     shown = None
     for one in statuses:
         text = render(one)
-        one.progress.waited = one.waiting.waited = 0  # The passing of time alone is no news.
+        one.progress.waited = one.waiting.waited = one.stall.seconds = 0  # The passing of time alone is no news.
         if one != shown:
             click.echo(text)
             shown = one

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.ranks import name_ranks
-from worker._common.reports import describe_failure, describe_progress, describe_round
+from worker._common.reports import describe_failure, describe_progress, describe_round, describe_stall
 from worker._common.text import count, inert, some
 
 _LISTED_SINGLY = 32
@@ -33,6 +33,10 @@ def _lines(status: pb.JobStatus) -> list[tuple[str, str]]:
     lines = [(f"{job} {inert(status.phase)}{generation}: {describe_progress(status.progress)}", status.phase)]
     if status.stopped:
         lines.append((f"It was stopped {inert(status.stopped)}", "failed"))
+    if status.HasField("stall"):
+        lines.append((describe_stall(status.stall), "failed"))
+    if status.stragglers:
+        lines.append((f"Keeping the others waiting: {name_ranks(status.stragglers)}", "reconnecting"))
     if status.HasField("waiting"):
         lines.append((describe_round(status.waiting), "waiting"))
     lines += _table(status.workers) if len(status.workers) <= _LISTED_SINGLY else _by_state(status.workers)

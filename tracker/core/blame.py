@@ -7,6 +7,7 @@ by its report but by its first sign, on the tracker's clock, and the earliest is
 from collections import defaultdict
 from collections.abc import Collection
 
+from tracker.core import consequences
 from tracker.core.context import Context
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -33,20 +34,19 @@ def date_of(report: pb.Exit, context: Context) -> float:
 
 def first_of(suspects: Collection[journal.Suspect]) -> journal.Suspect:
     first = min(suspects, key=_order)
-    if first.vanished or _signalled(first):
+    if first.vanished or is_killed(first):
         return first
     # A launcher learns of a signal later than the victim's peers do, so a death by signal outranks an exception that
     # is only a little earlier.
-    killed = [suspect for suspect in suspects if _signalled(suspect) and suspect.at <= first.at + SETTLE_SECONDS]
+    killed = [suspect for suspect in suspects if is_killed(suspect) and suspect.at <= first.at + SETTLE_SECONDS]
     return min(killed, key=_order, default=first)
 
 
-def verdict(suspects: Collection[journal.Suspect]) -> pb.Failure:
-    first = first_of(suspects)
+def verdict(first: journal.Suspect, suspects: Collection[journal.Suspect]) -> pb.Failure:
     failure = pb.Failure()
     failure.CopyFrom(first.failure)
     others = [suspect for suspect in sorted(suspects, key=_order) if suspect is not first]
-    if failure.no_culprit:
+    if failure.no_culprit and first.vanished:
         unheard = [suspect.failure for suspect in (first, *others) if suspect.failure.no_culprit]
         hosts = some(list(dict.fromkeys(one.host for one in unheard)), shown=3)
         failure.cause = (
@@ -61,7 +61,7 @@ def verdict(suspects: Collection[journal.Suspect]) -> pb.Failure:
 def _fold(suspects: list[journal.Suspect]) -> list[str]:
     ranks_by_cause: defaultdict[str, list[int]] = defaultdict(list)
     for suspect in suspects:
-        ranks_by_cause[cut(suspect.failure.cause, 200)].append(suspect.failure.rank)
+        ranks_by_cause[cut(consequences.gist(suspect.failure.cause), 200)].append(suspect.failure.rank)
     folded = list(ranks_by_cause.items())
     lines = [f"{name_ranks(ranks)}: {cause}" for cause, ranks in folded[:_CONSEQUENCES_SHOWN]]
     if others := [rank for _, ranks in folded[_CONSEQUENCES_SHOWN:] for rank in ranks]:
@@ -73,5 +73,5 @@ def _order(suspect: journal.Suspect) -> tuple[float, int]:
     return suspect.at, suspect.failure.rank
 
 
-def _signalled(suspect: journal.Suspect) -> bool:
-    return suspect.failure.status < 0
+def is_killed(suspect: journal.Suspect) -> bool:
+    return suspect.failure.status < 0 and not consequences.of_failure(suspect.failure)

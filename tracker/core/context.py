@@ -42,6 +42,11 @@ class Context:
         self._paused_seconds = 0.0  # Timers leave these out: nobody is late for a tracker that was not listening.
         self._pause = Pause(-math.inf, -math.inf)
 
+    @property
+    def awake(self) -> float:
+        """The time on a clock that stands still while the tracker is paused."""
+        return self.now - self._paused_seconds
+
     def send(self, members: Iterable[Member], message: pb.Down) -> None:
         self.send_to([member.id for member in members], message)
 
@@ -72,7 +77,7 @@ class Context:
             self._timers = sorted(entry for entry in self._timers if entry[2].action)
             self._sweep_at = 2 * len(self._timers) + 1024
         timer = Timer(action)
-        heapq.heappush(self._timers, (self.now - self._paused_seconds + seconds, next(self._timer_order), timer))
+        heapq.heappush(self._timers, (self.awake + seconds, next(self._timer_order), timer))
         return timer
 
     def timeout(self, seconds: float, action: Callable[[], None]) -> Timer:

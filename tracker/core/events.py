@@ -79,8 +79,30 @@ class Formed:
 
 
 @dataclass(slots=True)
-class Stalled:
+class RoundOverdue:
     round: pb.OpenRound
+
+
+@dataclass(slots=True)
+class Stalled:
+    stall: pb.Stall
+
+
+@dataclass(slots=True)
+class Moving:
+    """A stall that was told is over."""
+
+    stalled_seconds: float
+
+
+@dataclass(slots=True)
+class Straggling:
+    """Shares are of the last minute, spent waiting."""
+
+    rank: int
+    host: str
+    own_share: float
+    others_share: float
 
 
 @dataclass(slots=True)
@@ -106,7 +128,9 @@ class Drained:
     """The job has ended, and nobody is left to tell or to hear from."""
 
 
-Notice = Refused | Forming | Formed | Stalled | RoundOver | Blamed | Ended | Drained
+Notice = (
+    Refused | Forming | Formed | RoundOverdue | RoundOver | Stalled | Moving | Straggling | Blamed | Ended | Drained
+)
 
 Changes = dict[str, Callable[[], bytes] | None]
 """Records to journal, where None erases. Each is encoded at the commit, so one that changes often is encoded once."""

@@ -57,6 +57,8 @@ class Job:
         self.generation = 0
         self.group: Generation | None = None
         self.failure: pb.Failure | None = None
+        self.last_stacks: list[pb.StackGroup] = []
+        """Of those that outlived the latest failure."""
         self.ending: pb.Down | None = None
         self.earlier_ranks: dict[str, int] = {}
         self._retired: dict[str, Member] = {}  # Of earlier generations, and still sending their last lines.
@@ -138,8 +140,10 @@ class Job:
         if kind == "leave":
             self._leave(member_id)
         elif member is None or self.group is None:
-            if self.lobby.find(member_id) and kind != "exit":
+            if self.lobby.find(member_id) and kind not in ("exit", "seen"):
                 raise ProtocolError(f"{kind} came before the assignment")
+        elif kind == "seen":
+            self.group.seen.hear(member, message.seen)
         elif kind == "exit":
             if message.exit.seat >= member.join.seats:
                 raise ProtocolError(f"seat {message.exit.seat} is not this member's")
@@ -150,7 +154,7 @@ class Job:
             return
         elif kind == "call":
             self.group.store.call(member, message.call)
-        elif message.enter.root >= len(self.group.owner_of):
+        elif message.enter.root >= len(self.group.seats):
             raise ProtocolError(f"root {message.enter.root} is not a rank")
         else:
             self.group.rounds.enter(member, message.enter)
@@ -189,8 +193,8 @@ class Job:
         lobby, group = self.lobby, self.group
         if self.ending:
             return
-        if group and group.verdict:
-            self._blame(group, group.verdict)
+        if group and (verdict := group.verdict()):
+            self._blame(group, verdict)
         elif group and not group.unfinished:
             self._end(pb.Down(finished=pb.Empty()))
         if owners := lobby.formed:  # Spares can fill a group in the instant of a restart.
@@ -203,7 +207,7 @@ class Job:
         lobby.group_in_doubt = self.group is not None and self.group.in_doubt
 
     def _blame(self, group: Generation, failure: pb.Failure) -> None:
-        self.failure = failure
+        self.failure, self.last_stacks = failure, group.inquiry.look.stack_groups()
         failure.restarting = self.lobby.may_restart
         self.context.emit(Blamed(failure))
         if failure.restarting:
@@ -215,11 +219,11 @@ class Job:
         present = [member for member in group.members.values() if not member.left]
         self._tell(present, pb.Down(failure=failure))
         self._retired.update((member.id, member) for member in present if member.dropped_at is None)
-        returning = [owner for owner in group.owners if owner.id in self._retired]
+        returning = [owner for owner in group.seats.owners if owner.id in self._retired]
         survivors = sum(owner.join.seats for owner in returning if owner.is_launcher or owner.seats != [Seat.FAILED])
         group.end()
         group.discard()
-        self.earlier_ranks = {owner.join.task_id: owner.rank for owner in group.owners if owner.join.task_id}
+        self.earlier_ranks = {owner.join.task_id: owner.rank for owner in group.seats.owners if owner.join.task_id}
         self.group, self.lobby.group_in_doubt = None, False
         self.generation += 1
         self.context.save(KEY, self._encode)

@@ -3,6 +3,7 @@
 import enum
 from dataclasses import dataclass, field
 
+from tracker_proto import features
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
 
@@ -22,7 +23,7 @@ class Seat(enum.Enum):
 SEAT_TRANSITIONS = {
     Seat.OPEN: {Seat.CLOSED, Seat.FINISHED, Seat.FAILED},
     Seat.CLOSED: {Seat.OPEN, Seat.FINISHED, Seat.FAILED},
-    Seat.FINISHED: set(),
+    Seat.FINISHED: {Seat.FAILED},  # It turns out to have left while the others still needed it.
     Seat.FAILED: set(),
 }
 
@@ -58,6 +59,10 @@ class Member:
     def has_stream(self) -> bool:
         """XGBoost's workers keep no connection, so nothing is known of their liveness."""
         return self.join.role != pb.Join.XGBOOST
+
+    @property
+    def is_watcher(self) -> bool:
+        return features.WATCH in self.join.features
 
     @property
     def key(self) -> str:

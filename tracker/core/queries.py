@@ -4,8 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tracker.core.generation import Generation
+from tracker.core.hangs import UNKNOWN, Doing
 from tracker.core.job import Job, Phase
 from tracker.core.members import Member, Seat
+from tracker.core.observations import group_stacks as group_stacks
 from tracker_proto.seats import seat_task_id
 from tracker_proto.v1 import tracker_pb2 as pb
 
@@ -39,7 +41,7 @@ def running_generation(job: Job) -> int | None:
 
 
 def group_size(job: Job) -> int:
-    return len(job.group.owner_of) if job.group else 0
+    return len(job.group.seats) if job.group else 0
 
 
 def members(job: Job) -> list[Seated]:
@@ -57,11 +59,21 @@ def log_sender(job: Job, member_id: str) -> Seated | None:
 
 def speaker(job: Job, rank: int) -> Seated | None:
     """The rank's own process if it has joined, or else its launcher."""
-    return _seated(job.group.speaker(rank)) if job.group and 0 <= rank < group_size(job) else None
+    return _seated(job.group.seats.speaker(rank)) if job.group and 0 <= rank < group_size(job) else None
 
 
-def is_open(job: Job, rank: int) -> bool:
-    return job.group is not None and job.group.seat(rank) is Seat.OPEN
+def stack_sources(job: Job, rank: int) -> list[tuple[Seated, bool]]:
+    """Who can give a rank's stack, each with whether it takes a Look."""
+    return [(_seated(one), one.is_watcher) for one in job.group.seen.sources(rank)] if job.group else []
+
+
+def has_ended(job: Job, rank: int) -> bool:
+    return job.group is None or job.group.seats[rank] is not Seat.OPEN
+
+
+def last_stacks(job: Job) -> list[pb.StackGroup]:
+    """Taken at the latest failure, before the others were ended."""
+    return list(job.last_stacks)
 
 
 def roster_pages(job: Job) -> Sequence[bytes]:
@@ -79,7 +91,7 @@ def has_member_from(job: Job, origin: str) -> bool:
 def summary(job: Job) -> pb.JobStatus:
     """Everything but the workers."""
     if job.group:
-        size = len(job.group.owner_of)
+        size = len(job.group.seats)
         progress = pb.Progress(joined=size, world_size=size)
     else:
         timed_out = job.ending is not None and job.ending.HasField("join_timeout")
@@ -91,14 +103,16 @@ def summary(job: Job) -> pb.JobStatus:
         failure=job.failure,
         stopped=job.ending.stopped if job.ending else "",
         waiting=job.group.rounds.describe() if job.group else None,
+        stall=job.group.watch.stall if job.group else None,
+        stragglers=job.group.watch.stragglers if job.group else (),
     )
 
 
 def workers(job: Job) -> Iterator[pb.JobStatus.Worker]:
     """One for each seat, in rank order, then the spares."""
     if group := job.group:
-        for rank, owner in enumerate(group.owner_of):
-            yield _row(owner, rank - owner.rank, _state(group, rank), rank, group.speaker(rank).join.pid)
+        for rank, owner in enumerate(group.seats.owner_of):
+            yield _row(owner, rank - owner.rank, _state(group, rank), rank, _pid(group, rank))
     unranked = [] if job.group else [(member, "joined") for member in job.lobby.seating.members.values()]
     for member, state in unranked + [(spare, "spare") for spare in job.lobby.spares.members.values()]:
         for index in range(member.join.seats):
@@ -118,7 +132,7 @@ def _row(owner: Member, index: int, state: str, rank: int | None, pid: int) -> p
 
 
 def _state(group: Generation, rank: int) -> str:
-    seat, owner, speaker = group.seat(rank), group.owner_of[rank], group.speaker(rank)
+    seat, owner, speaker = group.seats[rank], group.seats.owner_of[rank], group.seats.speaker(rank)
     if seat in (Seat.FINISHED, Seat.FAILED):
         return str(seat.value)
     if group.over:
@@ -127,4 +141,12 @@ def _state(group: Generation, rank: int) -> str:
         return "unknown"
     if owner.dropped_at is not None or speaker.dropped_at is not None:
         return "reconnecting"
-    return "waiting" if rank in group.rounds.arrivals or speaker in group.store.waiters else "running"
+    is_seen_waiting = group.seen.told.get(rank, UNKNOWN).doing is Doing.WAITING
+    return (
+        "waiting" if is_seen_waiting or rank in group.rounds.arrivals or speaker in group.store.waiters else "running"
+    )
+
+
+def _pid(group: Generation, rank: int) -> int:
+    speaker = group.seats.speaker(rank)
+    return group.seen.pids.get(rank, speaker.join.pid) if speaker.is_launcher else speaker.join.pid

@@ -9,9 +9,10 @@ from collections.abc import Mapping
 from tracker.core import job as job_module
 from tracker.core import members as members_module
 from tracker.core import rounds, store
+from tracker.core import suspects as suspects_module
 from tracker.core.blame import DROP_HEAD_START
 from tracker.core.context import Context
-from tracker.core.generation import SUSPECT_PREFIX, Generation
+from tracker.core.generation import Generation
 from tracker.core.job import Job
 from tracker.core.members import Member, Seat
 from tracker.core.rules import Rules
@@ -43,30 +44,32 @@ def under(prefix: str, records: Mapping[str, bytes]) -> dict[str, bytes]:
 
 
 def _restore_group(job: Job, group: Generation, members: list[Member], records: Mapping[str, bytes]) -> None:
-    group.over = job.ending is not None
+    if job.ending:
+        group.end()
     for member in members:
         if member.is_child:
-            group.members[member.id] = group.children[member.rank] = member
-    for owner in group.owners:
+            group.members[member.id] = group.seats.children[member.rank] = member
+    for owner in group.seats.owners:
         job.lobby.seating.add(owner)
     for key, value in under(store.PREFIX, records).items():
         group.store.load(key, value)
     if rounds.KEY in records:
         group.rounds.last = pb.RoundResult.FromString(records[rounds.KEY])
-    for rank in range(len(group.owner_of)):
-        if (seat := group.seat(rank)) in (Seat.CLOSED, Seat.FINISHED):
+    for rank in range(len(group.seats)):
+        if (seat := group.seats[rank]) in (Seat.CLOSED, Seat.FINISHED):
+            group.seats.left_at[rank] = 0  # Before anything that happens from now on.
             group.rounds.rank_left(rank, for_good=seat is Seat.FINISHED)
     _restore_blame(group, members, records, job.context)
 
 
 def _restore_blame(group: Generation, members: list[Member], records: Mapping[str, bytes], context: Context) -> None:
-    suspects = [journal.Suspect.FromString(data) for data in under(SUSPECT_PREFIX, records).values()]
+    suspects = [journal.Suspect.FromString(data) for data in under(suspects_module.PREFIX, records).values()]
     drops = [member.dropped_at for member in members if member.dropped_at is not None]
     latest = max([*drops, *(suspect.at for suspect in suspects)], default=0)
     shift = min(context.now - latest, 0)  # The clock of a standby may be behind the old leader's.
     for suspect in suspects:
         suspect.at += shift
-        group.suspect(suspect)
+        group.suspects.keep(suspect)
     for member in members:
         if member.has_stream and not member.left:
             if member.dropped_at is None:
@@ -75,4 +78,5 @@ def _restore_blame(group: Generation, members: list[Member], records: Mapping[st
                 member.dropped_at, member.is_unheard = latest + 2 * DROP_HEAD_START, True
             member.dropped_at += shift
             context.save(member.key, member.encode)
-            group.expect_back(member, after_our_absence=True)
+            if not group.over:
+                group.suspects.expect_back(member, after_our_absence=True)

@@ -10,14 +10,15 @@ from dataclasses import dataclass
 from functools import partial
 
 from tracker.core.context import NEVER, Context, Timer
-from tracker.core.events import RoundOver, Stalled
+from tracker.core.events import RoundOver, RoundOverdue
 from tracker.core.members import Member
 from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.ranks import name_ranks
 
 KEY = "round"
-_STALL_SECONDS = 60.0
+_OVERDUE_SECONDS = 60.0
+_RETRY_SECONDS = 1.0
 
 
 @dataclass(slots=True)
@@ -38,10 +39,11 @@ class Rounds:
         """The rank whose leaving has turned somebody back."""
         self._gone: dict[float, dict[int, None]] = {}  # Ranks, by the visit that they left.
         self._earliest_visit = math.inf  # No arrival's is earlier.
-        self._what = ""
-        self._opened_at = 0.0
+        self.what = ""
+        self.opened_at = 0.0
+        self._withdrawn_at = -math.inf
         self._bytes = 0
-        self._stall = NEVER
+        self._overdue = NEVER
         self._first_timeout: pb.Problem | None = None
 
     @property
@@ -76,7 +78,7 @@ class Rounds:
         if self.arrivals and self._earliest_visit <= visit:
             self._earliest_visit = visit + 1
             members = [arrival.member for other, arrival in self.arrivals.items() if self._visit(other) <= visit]
-            self._turn_back(members, self._peer_left(self._what, rank))
+            self._turn_back(members, self._peer_left(self.what, rank))
             for member in members:
                 self._withdraw(member.rank)
 
@@ -93,23 +95,24 @@ class Rounds:
     def clear(self) -> None:
         for rank in list(self.arrivals):
             self._withdraw(rank)
+        self._withdrawn_at = -math.inf
+        self._overdue.cancel()
 
     def describe(self) -> pb.OpenRound | None:
         if not self.arrivals:
             return None
         absent = [rank for rank in range(self._size) if rank not in self.arrivals]
         return pb.OpenRound(
-            what=self._what,
+            what=self.what,
             arrived=len(self.arrivals),
             missing=absent[: limits.LISTED_ABSENT],
             missing_count=len(absent),
-            waited=self._context.now - self._opened_at,
+            waited=self._context.awake - self.opened_at,
         )
 
     def _arrive(self, member: Member, enter: pb.Enter, what: str) -> None:
         if not self.arrivals:
-            self._what, self._opened_at, self._earliest_visit = what, self._context.now, math.inf
-            self._stall = self._context.after(_STALL_SECONDS, partial(self._report_stall, _STALL_SECONDS))
+            self._open(what)
         gives = enter.kind == pb.Enter.ALLGATHER or (enter.kind == pb.Enter.BROADCAST and enter.root == member.rank)
         value = enter.value if gives else b""
         timer = self._context.timeout(enter.timeout, partial(self._time_out, member, enter.timeout))
@@ -117,17 +120,25 @@ class Rounds:
         self._earliest_visit = min(self._earliest_visit, self._visit(member.rank))
         self._bytes += limits.payload_size(value)
         self._first_timeout = None
-        if what != self._what:
+        if what != self.what:
             first = next(iter(self.arrivals))
-            detail = f"rank {member.rank} called {what} where rank {first} called {self._what}"
+            detail = f"rank {member.rank} called {what} where rank {first} called {self.what}"
             self._finish(problem=pb.Problem(kind=pb.Problem.MISMATCH, detail=detail))
         elif self._bytes > limits.GATHERED_BYTES:
             detail = f"the values of {what} total over {limits.GATHERED_BYTES // limits.MIB} MiB; gather less"
             self._finish(problem=pb.Problem(kind=pb.Problem.INVALID, detail=detail))
         elif len(self.arrivals) == self._size:
-            seconds = self._context.now - self._opened_at
+            seconds = self._context.awake - self.opened_at
             self._context.emit(RoundOver(what, seconds, member.rank, self._host_of(member.rank)))
             self._finish(values=self._values(enter))
+
+    def _open(self, what: str) -> None:
+        """Ranks that time out and try again at once have been waiting all along."""
+        self._earliest_visit = math.inf
+        if what != self.what or self._context.awake - self._withdrawn_at > _RETRY_SECONDS:
+            self.what, self.opened_at = what, self._context.awake
+            self._overdue.cancel()
+            self._overdue = self._context.after(_OVERDUE_SECONDS, partial(self._report_overdue, _OVERDUE_SECONDS))
 
     def _values(self, enter: pb.Enter) -> list[bytes]:
         if enter.kind == pb.Enter.ALLGATHER:
@@ -135,7 +146,7 @@ class Rounds:
         return [self.arrivals[enter.root].value] if enter.kind == pb.Enter.BROADCAST else []
 
     def _finish(self, values: list[bytes] | None = None, problem: pb.Problem | None = None) -> None:
-        self.last = pb.RoundResult(round=self.next, over=True, values=values, problem=problem, what=self._what)
+        self.last = pb.RoundResult(round=self.next, over=True, values=values, problem=problem, what=self.what)
         self._context.save(KEY, self.last.SerializeToString)
         self._context.send((arrival.member for arrival in self.arrivals.values()), pb.Down(round=self.last))
         self.clear()
@@ -144,8 +155,7 @@ class Rounds:
         if arrival := self.arrivals.pop(rank, None):
             arrival.timer.cancel()
             self._bytes -= limits.payload_size(arrival.value)
-            if not self.arrivals:
-                self._stall.cancel()
+            self._withdrawn_at = self._context.awake
 
     def _turn_back(self, members: list[Member], problem: pb.Problem) -> None:
         self._context.send(members, pb.Down(round=pb.RoundResult(round=self.next, problem=problem)))
@@ -177,10 +187,10 @@ class Rounds:
         self._withdraw(member.rank)
         self._turn_back([member], self._first_timeout)
 
-    def _report_stall(self, gap: float) -> None:
+    def _report_overdue(self, gap: float) -> None:
         if state := self.describe():
-            self._context.emit(Stalled(state))
-            self._stall = self._context.after(2 * gap, partial(self._report_stall, 2 * gap))
+            self._context.emit(RoundOverdue(state))
+            self._overdue = self._context.after(2 * gap, partial(self._report_overdue, 2 * gap))
 
 
 def _describe(enter: pb.Enter) -> str:

@@ -1,3 +1,4 @@
+import math
 from dataclasses import dataclass
 
 
@@ -17,3 +18,16 @@ class Rules:
     last_call: float = 10.0
     heartbeat_timeout: float = 30.0
     resume_timeout: float = 3.0
+    hang_warn: float = 60.0
+    hang_timeout: float = math.inf
+    own_machine: str = ""
+    """The name of the tracker's."""
+
+    @property
+    def stall_after(self) -> float:
+        return min(self.hang_warn, self.hang_timeout)
+
+    @property
+    def report_after(self) -> float:
+        """When members report a seat that has not moved: early enough for the tracker to know before it is a stall."""
+        return max(min(self.stall_after / 3, 5), 1)

@@ -20,6 +20,7 @@ class _Waiter:
     call: pb.StoreCall
     absent: set[str]
     timer: Timer
+    since: float
 
 
 class _Invalid(Exception):
@@ -114,7 +115,7 @@ class Store:
         absent = {key for key in call.keys if key not in self.values}
         if not absent:
             return pb.StoreReply(id=call.id, value=self.values[call.keys[0]] if call.op == _Call.GET else b"")
-        waiter = _Waiter(member, call, absent, NEVER)
+        waiter = _Waiter(member, call, absent, NEVER, self._context.awake)
         waiter.timer = self._context.timeout(call.timeout, partial(self._time_out, waiter))
         self.waiters.setdefault(member, {})[call.id] = waiter
         for key in absent:

@@ -18,6 +18,7 @@ from worker._common.rpc import grpc
 from worker._common.text import cut, cut_middle
 
 _FINAL_KINDS = ("join_timeout", "refusal", "goodbye")
+_STACK_FIELDS, _RAISED_FIELDS = ("where", "stack", "more_stacks"), ("cause", "traceback")
 _LARGE_BYTES = 32 * limits.KIB
 
 
@@ -34,13 +35,13 @@ class MemberStream:
         self._closing = False
         self._fault = ""
 
-    async def serve(self, transfers: TransferLimit, on_stack: Callable[[str, pb.Stack], None]) -> None:
+    async def serve(self, transfers: TransferLimit, on_seen: Callable[[str, pb.Seen], None]) -> None:
         runtime = self._runtime
         welcome = pb.Down(welcome=runtime.welcome)
         self.deliver(welcome, welcome.SerializeToString())
         if not runtime.engine.connect(self, origin_of(self._call)):
             return
-        reader = asyncio.create_task(self._read(on_stack))
+        reader = asyncio.create_task(self._read(on_seen))
         try:
             await self._write(transfers)
         except (grpc.aio.InternalError, asyncio.InvalidStateError):  # The connection went while we wrote.
@@ -84,16 +85,19 @@ class MemberStream:
                     await self._call.write(data)
             self._unsent_bytes -= len(data)
 
-    async def _read(self, on_stack: Callable[[str, pb.Stack], None]) -> None:
+    async def _read(self, on_seen: Callable[[str, pb.Seen], None]) -> None:
         member_id = self.join.incarnation
         try:
             while (data := await self._call.read()) is not grpc.aio.EOF and not self._closing:
                 message = pb.Up.FromString(data)
                 kind = message.WhichOneof("kind")
-                if kind == "stack":
-                    on_stack(member_id, message.stack)
-                    continue
-                if kind == "exit":
+                if kind == "stack":  # As the first release answers.
+                    stack = pb.Activity(stack=message.stack.text)
+                    kind, message = "seen", pb.Up(seen=pb.Seen(request=message.stack.request, seats=[stack]))
+                if kind == "seen":
+                    await self._redact_seen(message.seen)
+                    on_seen(member_id, message.seen)
+                elif kind == "exit":
                     await self._redact(message.exit)
                 else:
                     _check(kind, message)
@@ -119,6 +123,18 @@ class MemberStream:
         for line, text in zip(report.last_lines, texts, strict=True):
             line.text = cut(text, limits.LAST_LINE_CHARS)
         report.age += time.monotonic() - started
+
+    async def _redact_seen(self, seen: pb.Seen) -> None:
+        fields = [
+            (part, name)
+            for activity in seen.seats
+            for part, names in ((activity, _STACK_FIELDS), (activity.raised, _RAISED_FIELDS))
+            for name in names
+            if getattr(part, name)
+        ]
+        texts = await self._runtime.redact(*(getattr(part, name) for part, name in fields))
+        for (part, name), text in zip(fields, texts, strict=True):
+            setattr(part, name, cut_middle(text, limits.TRACEBACK_CHARS + 100))
 
 
 def _check(kind: str | None, message: pb.Up) -> None:

@@ -2,10 +2,22 @@
 
 import time
 
-from tracker.core.events import Blamed, Ended, Formed, Forming, Notice, Refused, RoundOver, Stalled
+from tracker.core.events import (
+    Blamed,
+    Ended,
+    Formed,
+    Forming,
+    Moving,
+    Notice,
+    Refused,
+    RoundOver,
+    RoundOverdue,
+    Stalled,
+    Straggling,
+)
 from worker._common.console import quote, say
-from worker._common.reports import describe_failure, describe_progress, describe_round, error_of
-from worker._common.text import count
+from worker._common.reports import describe_failure, describe_progress, describe_round, describe_stall, error_of
+from worker._common.text import count, inert
 
 _REFUSALS_SHOWN, _REFUSAL_WINDOW = 20, 10.0
 
@@ -25,8 +37,17 @@ class Reporter:
                 say(f"a group of {size:,} formed{again} after {seconds:.2f} s")
             case Refused():
                 self._refused(notice)
-            case Stalled(open_round):
+            case RoundOverdue(open_round):
                 say(describe_round(open_round))
+            case Stalled(stall):
+                quote(describe_stall(stall))
+            case Moving(seconds):
+                say(f"the job is moving again, after a stall of {seconds:.0f} s")
+            case Straggling(rank, host, own, others):
+                quote(
+                    f"Straggler: rank {rank} on {inert(host)} keeps the others waiting. In the last minute they waited "
+                    f"{others:.0%} of the time, and it waited {own:.0%}"
+                )
             case RoundOver(what, seconds, rank, host) if seconds > self._slow_seconds:
                 say(f"slow: {what} took {seconds * 1000:,.0f} ms; rank {rank} on {host} came last")
             case Blamed(failure):

@@ -64,6 +64,7 @@ class JobRuntime:
             durable=bool(journal),
             resume_timeout=on_wire(config.rules.resume_timeout),
             features=features.ALL,
+            report_after=config.rules.report_after,
         )
         self._journal = journal
         self._observers = observers

@@ -1,4 +1,4 @@
-"""Asks workers for their stacks, and groups the ranks whose stacks are alike."""
+"""Asks for the ranks' stacks, on behalf of `tracker stacks`."""
 
 import asyncio
 import contextlib
@@ -9,71 +9,92 @@ from dataclasses import dataclass, field
 
 from tracker.core import queries
 from tracker.server.runtime import JobRuntime
-from tracker_proto import limits
 from tracker_proto.errors import ProtocolError
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._common.text import cut_middle
+
+_FIRST_REQUEST = 2**32  # Above the core's own.
+_NO_STACK = {
+    pb.Activity.STOPPED: "stopped by a signal; py-spy (the extra [spy]) could show where",
+    pb.Activity.SILENT: "in native code that holds the GIL; py-spy (the extra [spy]) could show where",
+}
 
 
 @dataclass
 class _Poll:
-    unanswered: dict[str, int] = field(default_factory=dict)
-    ranks_by_text: defaultdict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
+    unanswered: dict[str, queries.Seated] = field(default_factory=dict)
+    answers: dict[int, pb.Activity] = field(default_factory=dict)
     complete: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Stacks:
     def __init__(self) -> None:
         self._polls: dict[int, _Poll] = {}
-        self._numbers = itertools.count(1)
+        self._numbers = itertools.count(_FIRST_REQUEST)
 
     async def collect(self, runtime: JobRuntime, ranks: Sequence[int], timeout: float) -> list[pb.StackGroup]:
-        if not (size := queries.group_size(runtime.job)):
+        job, size = runtime.job, queries.group_size(runtime.job)
+        if (queries.ending(job) or not size) and (last := queries.last_stacks(job)):
+            return [group for group in last if not ranks or set(ranks) & set(group.ranks)]
+        if not size:
             raise ProtocolError("no group has formed yet; `tracker status` shows who is missing")
         if ranks and max(ranks) >= size:
             raise ProtocolError(f"there is no rank {max(ranks)} in a group of {size}")
-        number, poll = next(self._numbers), _Poll()
-        request = pb.Down(stack_request=number)
-        data = request.SerializeToString()
-        excuses: defaultdict[str, list[int]] = defaultdict(list)
-        for rank in set(ranks) or range(size):
-            speaker = queries.speaker(runtime.job, rank)
-            assert speaker is not None
-            recipient = runtime.engine.recipients.get(speaker.id)
-            if (excuse := _excuse(speaker, queries.is_open(runtime.job, rank))) or not recipient:
-                excuses[excuse or "not connected"].append(rank)
-            else:
-                poll.unanswered[speaker.id] = rank
-                recipient.deliver(request, data)
+        number, poll, wanted = next(self._numbers), _Poll(), sorted(set(ranks)) or range(size)
         self._polls[number] = poll
         try:
+            asked = self._ask(runtime, number, wanted)
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(poll.complete.wait(), timeout if poll.unanswered else 0)
         finally:
             del self._polls[number]
-        excuses[f"no answer in {timeout:g} s: frozen, or in native code that holds the GIL"] += poll.unanswered.values()
-        stacks = sorted(poll.ranks_by_text.items(), key=lambda item: (len(item[1]), min(item[1])))
-        texts = await runtime.redact(*(text for text, _ in stacks))
+        excuses: defaultdict[str, list[int]] = defaultdict(list)
+        for rank in wanted:
+            if answer := poll.answers.get(rank):
+                if not answer.stack:
+                    excuses[_NO_STACK.get(answer.state, "runs no Python that can be read")].append(rank)
+            elif rank in asked:
+                excuses[f"no answer in {timeout:g} s: frozen, or in native code that holds the GIL"].append(rank)
+            else:
+                excuses[_why_unasked(runtime, rank)].append(rank)
         return [
-            *(
-                pb.StackGroup(ranks=sorted(who), text=text, answered=True)
-                for text, (_, who) in zip(texts, stacks, strict=True)
-            ),
-            *(pb.StackGroup(ranks=sorted(who), text=excuse) for excuse, who in excuses.items() if who),
+            *queries.group_stacks(poll.answers),
+            *(pb.StackGroup(ranks=who, text=why) for why, who in excuses.items()),
         ]
 
-    def hear(self, member_id: str, stack: pb.Stack) -> None:
-        poll = self._polls.get(stack.request)
-        if poll and member_id in poll.unanswered:
-            text = cut_middle(stack.text, limits.TRACEBACK_CHARS + 100)
-            poll.ranks_by_text[text].append(poll.unanswered.pop(member_id))
+    def hear(self, member_id: str, seen: pb.Seen) -> None:
+        if not ((poll := self._polls.get(seen.request)) and (member := poll.unanswered.get(member_id))):
+            return
+        for activity in seen.seats:
+            rank = member.ranks.start + activity.seat
+            if rank in member.ranks and not poll.answers.get(rank, pb.Activity()).stack:
+                poll.answers[rank] = activity
+        if not seen.more:
+            del poll.unanswered[member_id]
             if not poll.unanswered:
                 poll.complete.set()
 
+    def _ask(self, runtime: JobRuntime, number: int, ranks: Sequence[int]) -> set[int]:
+        seats: defaultdict[tuple[queries.Seated, bool], list[int]] = defaultdict(list)
+        for rank in ranks:
+            for source in queries.stack_sources(runtime.job, rank):
+                seats[source].append(rank - source[0].ranks.start)
+        asked: set[int] = set()
+        for (member, takes_look), some in seats.items():
+            if recipient := runtime.engine.recipients.get(member.id):
+                request = (
+                    pb.Down(look=pb.Look(request=number, seats=some)) if takes_look else pb.Down(stack_request=number)
+                )
+                recipient.deliver(request, request.SerializeToString())
+                self._polls[number].unanswered[member.id] = member
+                asked.update(member.ranks.start + seat for seat in some)
+        return asked
 
-def _excuse(speaker: queries.Seated, is_open: bool) -> str:
-    if not is_open:
+
+def _why_unasked(runtime: JobRuntime, rank: int) -> str:
+    speaker = queries.speaker(runtime.job, rank)
+    if not speaker or queries.has_ended(runtime.job, rank):
         return "has left the group"
-    if speaker.role == pb.Join.LAUNCHER:
-        return "has not called bootstrap()"
-    return "speaks only XGBoost's protocol" if speaker.role == pb.Join.XGBOOST else ""
+    if speaker.role == pb.Join.XGBOOST:
+        return "speaks only XGBoost's protocol"
+    is_connected = speaker.id in runtime.engine.recipients
+    return "has not called bootstrap(), and its launcher is too old to look" if is_connected else "not connected"

@@ -44,8 +44,10 @@ class Say:
 
 
 @dataclass(slots=True)
-class TakeStacks:
-    request: int
+class Look:
+    """Answer with `Session.tell_seen`."""
+
+    look: pb.Look
 
 
 @dataclass(slots=True)
@@ -53,4 +55,4 @@ class Changed:
     """The session's state has changed."""
 
 
-Action = Send | Reply | Dial | Say | TakeStacks | Changed
+Action = Send | Reply | Dial | Say | Look | Changed

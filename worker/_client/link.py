@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from tracker_proto.errors import PeerFailed, TrackerError, TrackerLost
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._client.actions import Action, Answer, Changed, Dial, Reply, Request, Say, Send, TakeStacks
+from worker._client.actions import Action, Answer, Changed, Dial, Look, Reply, Request, Say, Send
 from worker._client.connection import Connection
 from worker._client.dial import Dialer
 from worker._client.outbox import Outbox
@@ -43,7 +43,7 @@ class Link:
         dialer: Dialer,
         *,
         on_change: Callable[[], None] = lambda: None,
-        stacks: Callable[[], str] = lambda: "",
+        on_look: Callable[[pb.Look], object] = lambda look: None,
         say: Callable[[str], None] = console.say,
     ) -> None:
         """The callables run on the link's threads, and must not block."""
@@ -54,7 +54,7 @@ class Link:
         """Set once the session is seated or closed."""
         self.closed = Latch()
         self._on_change = on_change
-        self._stacks = stacks
+        self._on_look = on_look
         self._say = say
         self._lock = threading.Lock()  # Around the session, between the link's own threads.
         self._work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -73,6 +73,11 @@ class Link:
     @property
     def is_restarting(self) -> bool:
         return isinstance(error := self.session.error, PeerFailed) and error.restarting
+
+    @property
+    def stream_number(self) -> int:
+        """Changes when the tracker may have forgotten what it was told. 0 while there is no stream."""
+        return self.session.join.attempt if self.session.state is State.SEATED else 0
 
     def start(self) -> None:
         self._perform(self.session.start(time.monotonic()))
@@ -124,12 +129,14 @@ class Link:
         return result
 
     def report(self, exit_: pb.Exit, since: float | None = None) -> None:
-        """Tells a seat's outcome. `since` is when a failure first showed, by `time.monotonic`."""
+        """Tells a seat's outcome. `since` is when it first showed, by `time.monotonic`."""
         now = time.monotonic()
         since = now if since is None else since
-        if exit_.cause:
-            exit_.time = time.time() - (now - since)
+        exit_.time = time.time() - (now - since)
         self._post(self.session.report, exit_, since)
+
+    def tell_seen(self, seen: pb.Seen) -> None:
+        self._post(self.session.tell_seen, seen)
 
     def leave(self, *, hurried: bool = False, wait_for_lines: bool = False) -> None:
         """Sends the last lines, and waits for the tracker's goodbye. Safe to repeat, from any thread.
@@ -189,8 +196,8 @@ class Link:
                 self._dials.put(action.pause)
             elif isinstance(action, Say):
                 self._say(action.text)
-            elif isinstance(action, TakeStacks):
-                self._post(self.session.send, pb.Up(stack=pb.Stack(request=action.request, text=self._stacks())))
+            elif isinstance(action, Look):
+                self._on_look(action.look)
 
     def _changed(self) -> None:
         session = self.session

@@ -13,7 +13,7 @@ from tracker_proto import features
 from tracker_proto.addresses import is_loopback
 from tracker_proto.errors import JoinTimeout, TrackerError, TrackerLost, TrackerUnreachable
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._client.actions import Action, Changed, Dial, Request, Say, Send, TakeStacks
+from worker._client.actions import Action, Changed, Dial, Look, Request, Say, Send
 from worker._client.requests import Requests, grace_for
 from worker._client.retry import PAUSE_AFTER_LOSS, DialError, Retry, Step
 from worker._common.reports import describe_progress, error_of, missing_of
@@ -122,9 +122,13 @@ class Session:
             self._send_exit(exit_, since, now)
         return self._take()
 
-    def send(self, message: pb.Up, now: float) -> list[Action]:
-        """For a message that is worth nothing later, and so is not repeated."""
-        self._send(message)
+    def tell_seen(self, seen: pb.Seen, now: float) -> list[Action]:
+        """It is worth nothing later, so it is not repeated."""
+        if features.WATCH in self.welcome.features:
+            self._send(pb.Up(seen=seen))
+        elif seen.request:
+            text = "\n".join(filter(None, (seen.seats[0].stack, seen.seats[0].more_stacks)))
+            self._send(pb.Up(stack=pb.Stack(request=seen.request, text=text)))
         return self._take()
 
     def leave(self, now: float) -> list[Action]:
@@ -225,7 +229,9 @@ class Session:
         elif kind == "spare":
             self._is_spare, self._deadline = True, math.inf
         elif kind == "stack_request":
-            self._actions.append(TakeStacks(down.stack_request))
+            self._actions.append(Look(pb.Look(request=down.stack_request)))
+        elif kind == "look":
+            self._actions.append(Look(down.look))
         elif kind == "goodbye":
             unasked = self._leave_by is None and not self.outcome
             self._close(self._lost("it no longer holds a seat for this member") if unasked else None)
@@ -286,7 +292,7 @@ class Session:
         if features.REPORTS not in self.welcome.features:
             for field in ("time", "last_lines"):
                 message.exit.ClearField(field)
-        elif exit_.cause:
+        else:
             message.exit.age = now - since
         self._send(message)
 

@@ -1,6 +1,17 @@
 """Sets of ranks."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+
+def as_spans(ranks: Sequence[int]) -> list[range]:
+    """Sorted ranks as few evenly spaced runs. A group of a device mesh takes one."""
+    spans: list[range] = []
+    for rank in ranks:
+        if spans and (len(last := spans[-1]) == 1 or rank == last[-1] + last.step):
+            spans[-1] = range(last.start, rank + 1, rank - last[-1])
+        else:
+            spans.append(range(rank, rank + 1))
+    return spans
 
 
 def name_ranks(ranks: Iterable[int], total: int = 0, shown: int = 8) -> str:

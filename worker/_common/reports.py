@@ -1,11 +1,15 @@
 """Outcomes in words, and as errors, so that the tracker and every worker tell the same story."""
 
+import re
 import signal
+from collections.abc import Sequence
 
 from tracker_proto.errors import JoinTimeout, PeerFailed, PeerLeft, Rejected, TrackerError, TrackerLost, WaitTimeout
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.ranks import name_ranks
 from worker._common.text import inert, inert_lines, some
+
+_TORCHS_PREFIX = re.compile(r"^\[rank\d+\]: ")
 
 
 def describe_status(status: int) -> str:
@@ -43,11 +47,36 @@ def describe_failure(failure: pb.Failure) -> str:
     lines = [headline(failure)]
     if failure.traceback:
         lines += [f"  {line}" for line in inert_lines(failure.traceback)]
-    others = "Also reported" if failure.no_culprit else "Consequences"
-    for title, entries in (("Its last lines", failure.last_lines), (others, failure.consequences)):
+    for title, entries in (
+        ("Its last lines", _without_frames(failure.last_lines, failure.traceback)),
+        ("Also reported" if failure.no_culprit else "Consequences", failure.consequences),
+        ("The others", failure.others),
+    ):
         if entries:
             lines += [f"  {title}:", *(f"    {line}" for entry in entries for line in inert_lines(entry))]
     return "\n".join(lines)
+
+
+def _without_frames(last_lines: Sequence[str], traceback: str) -> list[str]:
+    """A process prints its traceback too, and once is enough."""
+    frames = {line.strip() for line in traceback.splitlines()[:-1]}
+    kept, is_within = [], False
+    for line in last_lines:
+        text = _TORCHS_PREFIX.sub("", line)
+        is_within = text.strip() in frames or (is_within and text.startswith("  "))
+        kept += [] if is_within else [line]
+    return kept
+
+
+def stall_headline(stall: pb.Stall) -> str:
+    who = f"rank {stall.ranks[0]} on {inert(stall.host)}" if stall.ranks else "the job"
+    more = f", and {name_ranks(stall.ranks[1:])}," if stall.ranks[1:] else ""
+    where = f" at {inert(stall.where)}" if stall.where else ""
+    return f"Stalled: {who}{more} for {stall.seconds:.0f} s{where}: {inert(stall.why)}"
+
+
+def describe_stall(stall: pb.Stall) -> str:
+    return "\n".join([stall_headline(stall), *(f"  {line}" for line in inert_lines(stall.stack) if stall.stack)])
 
 
 def rejected(reason: str, detail: str) -> Rejected:

@@ -148,6 +148,10 @@ class Settings:
         ExtrasVar("TRACKER_DEBUG", ""), "Topics to trace: discovery[env, file, dial], rpc[KIND, ...]"
     )
     seat = _text("TRACKER_SEAT", "Set by `tracker run`: the seat that a child speaks for", secret=True)
+    agent = _text("TRACKER_AGENT", "Set by `tracker run`: the local socket of a child's launcher")
+    ptracer = _text(
+        "TRACKER_PTRACER", "Set by `tracker run` where Yama is on: the process whose py-spy may read a child"
+    )
 
     @contextlib.contextmanager
     def override(self, **values: Any) -> Iterator[None]:

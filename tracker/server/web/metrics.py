@@ -62,6 +62,8 @@ class Metrics(Collector):
         yield GaugeMetricFamily("tracker_world_size", "The size of a full group", runtime.config.rules.world_size)
         yield GaugeMetricFamily("tracker_generation", "Restarts so far", summary.generation)
         yield CounterMetricFamily("tracker_log_lines", "Log lines received, before the pipeline", runtime.relay.lines)
+        yield GaugeMetricFamily("tracker_stall_seconds", "How long the job has been stalled", summary.stall.seconds)
+        yield GaugeMetricFamily("tracker_stragglers", "Ranks that keep the others waiting", len(summary.stragglers))
         waited = summary.waiting.waited
         yield GaugeMetricFamily("tracker_barrier_open_seconds", "How long the open barrier has waited", waited)
 

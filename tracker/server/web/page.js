@@ -49,6 +49,9 @@ function drawJob(job) {
   setText("failure-title", job.phase === "failed" ? "What went wrong" : "Why the job restarted");
   setText("failure-text", job.failure ?? "");
 
+  byId("stall").hidden = !job.stall;
+  setText("stall-text", job.stall ?? "");
+
   const unlisted = job.missing_count - job.missing.length;
   byId("missing").hidden = !job.missing.length;
   redraw(byId("missing-list"), [...job.missing, ...(unlisted ? [`${unlisted} more`] : [])], (names) =>

@@ -8,10 +8,10 @@ from tracker.logs import render
 from tracker.logs.history import History
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.ranks import name_ranks
-from worker._common.reports import describe_failure, describe_progress
+from worker._common.reports import describe_failure, describe_progress, describe_stall
 from worker._common.text import count, cut, inert, some
 
-LATE = "late"  # Running, while others wait for it in a barrier.
+LATE = "late"  # Others wait for it.
 _TROUBLE = ("failed", "reconnecting", LATE)
 _MOST_RANKS = 16_384
 _FEW_HOSTS = 48
@@ -24,9 +24,10 @@ _Seats = list[tuple[int | None, str]]
 def job_view(status: pb.JobStatus) -> dict[str, Any]:
     by_host: defaultdict[str, _Seats] = defaultdict(list)
     absent = set(status.waiting.missing)  # Only the first thousand.
+    stalled = set(status.stall.ranks)
     for worker in status.workers:
         is_late = (absent and worker.state == "running") or (worker.state == "waiting" and worker.rank in absent)
-        state = LATE if is_late else worker.state
+        state = LATE if is_late or worker.rank in stalled else worker.state
         by_host[inert(worker.host)].append((worker.rank if worker.HasField("rank") else None, state))
     hosts = _shown(by_host)
     return {
@@ -39,6 +40,7 @@ def job_view(status: pb.JobStatus) -> dict[str, Any]:
         "missing": [f"{status.progress.missing_kind} {inert(name)}" for name in status.progress.missing[:100]],
         "missing_count": status.progress.missing_count,
         "failure": describe_failure(status.failure) if status.HasField("failure") else None,
+        "stall": describe_stall(status.stall) if status.HasField("stall") else None,
         "states": Counter(state for seats in by_host.values() for _, state in seats),
         "hosts": hosts,
         "hidden": len(status.workers) - sum(len(seats) for _, seats in hosts),
@@ -90,8 +92,12 @@ def _headline(status: pb.JobStatus, by_host: dict[str, _Seats]) -> str:
         return f"The group never formed: {describe_progress(progress)}"
     if who := those("reconnecting"):
         return f"Waiting for {who} to reconnect"
+    if status.HasField("stall"):
+        return f"Stalled by {who}" if (who := those(LATE)) else "Stalled, with no rank known to be at fault"
     if who := those(LATE):
         return f"Waiting for {who}: {inert(status.waiting.what)}, {status.waiting.waited:.0f} s so far"
     if who := those("waiting"):
-        return f"Waiting for a key of the store: {who}"
+        return f"Waiting in a collective, or for a key of the store: {who}"
+    if status.stragglers:
+        return f"Running, but held back by {name_ranks(status.stragglers)}"
     return "Running, and waiting for nobody"

@@ -1,0 +1,25 @@
+"""The transformers Trainer on a tiny model. Rank 1's data hangs at the fourth step."""
+
+import itertools
+import os
+import time
+
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+
+
+class Tokens(torch.utils.data.Dataset):
+    reads = itertools.count()
+
+    def __len__(self):
+        return 600
+
+    def __getitem__(self, index):
+        if next(self.reads) == 8 and os.environ["RANK"] == "1":
+            time.sleep(600)  # stuck
+        return {"input_ids": torch.arange(8), "labels": torch.arange(8)}
+
+
+model = GPT2LMHeadModel(GPT2Config(vocab_size=16, n_positions=8, n_embd=8, n_layer=1, n_head=1))
+arguments = TrainingArguments("out", use_cpu=True, ddp_backend="gloo", per_device_train_batch_size=2, report_to=[])
+Trainer(model, arguments, train_dataset=Tokens()).train()

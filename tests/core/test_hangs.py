@@ -1,0 +1,51 @@
+"""The diagnosis on generated jobs. The transcripts tell its rules one by one."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tracker.core import hang_words
+from tracker.core.hangs import Doing, Observation, Wait, diagnose
+from worker._common.ranks import as_spans
+
+
+@given(st.data())
+def test_the_one_rank_that_does_not_wait_is_found_through_any_chain_of_waits(data):
+    order = data.draw(st.permutations(range(data.draw(st.integers(2, 12)))))
+    seen = {order[0]: Observation(Doing.OUTSIDE, 0, is_sampled=True)}
+    for index, rank in enumerate(order[1:], 1):
+        other = order[data.draw(st.integers(0, index - 1))]
+        pair = Wait("all_reduce", f"group {rank}", tuple(as_spans(sorted([rank, other]))))
+        seen[rank] = Observation(Doing.WAITING, 0, data.draw(st.sampled_from([pair, Wait("recv", peer=other)])))
+    assert diagnose(seen, len(order), 60, 60).ranks == [order[0]]
+    assert diagnose(seen, len(order), 59, 60) is None
+
+
+WAITS = st.builds(
+    Wait,
+    st.sampled_from(["all_reduce", "send", "recv"]),
+    st.sampled_from(["", "a", "b"]),
+    st.lists(st.builds(range, st.integers(0, 6), st.integers(0, 9)), max_size=2).map(tuple),
+    st.integers(0, 2),
+    peer=st.none() | st.integers(0, 6),
+)
+TIMES = st.sampled_from([0, 99])
+OBSERVATIONS = st.builds(
+    Observation,
+    st.just(Doing.WAITING) | st.sampled_from(Doing),
+    TIMES,
+    WAITS,
+    standing_since=TIMES,
+    is_sampled=st.booleans(),
+)
+
+
+@given(st.lists(OBSERVATIONS, min_size=1, max_size=5))
+def test_whatever_members_claim_there_is_an_answer_in_words(claims):
+    seen = dict(enumerate(claims))
+    if found := diagnose(seen, len(seen), 100, 60):
+        assert set(found.ranks or found.others) & seen.keys() and hang_words.why(found, seen)
+
+
+@given(st.sets(st.integers(0, 40)))
+def test_spans_hold_exactly_their_ranks(ranks):
+    assert [rank for span in as_spans(sorted(ranks)) for rank in span] == sorted(ranks)

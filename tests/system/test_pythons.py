@@ -1,0 +1,31 @@
+"""The probe in other environments than ours. `make test-all` installs the interpreters."""
+
+import pytest
+
+from support import harmless
+from support.lab import ROOT
+from support.network import need
+
+PYTHONS = sorted(ROOT.glob(".venv-pythons/*/bin/python"))
+STUCK = "import time\ndef load(): time.sleep(600)\nload()"
+
+
+@pytest.fixture(params=PYTHONS or [None], ids=lambda path: path and path.parents[1].name)
+def python(request):
+    return request.param or pytest.skip("needs `make .venv-pythons/ready`")
+
+
+@pytest.mark.parametrize("name", harmless.SCRIPTS)
+def test_a_healthy_script_prints_and_exits_as_it_would_without(lab, python, name):
+    harmless.check(lab, name, python)
+
+
+def test_it_finds_the_line_and_the_exception(lab, python):
+    lab.tracker("run", "--hang-warn", 2, python, lab.plain(STUCK)).expect("^Stalled: .* at train.py:2 in load")
+    assert ": KeyError: 3\n" in lab.tracker("run", python, "-c", "{}[3]").ends(1).err
+
+
+def test_it_works_behind_uv_run(lab):
+    need("uv")
+    command = "uv", "run", "--offline", "--no-project", "python", lab.plain("raise KeyError(3)")
+    assert ": KeyError: 3\n  Traceback" in lab.tracker("run", *command).ends(1).err

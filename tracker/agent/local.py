@@ -1,0 +1,145 @@
+"""The agent's local socket, in a folder that only this user can enter."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import struct
+import tempfile
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from tracker.agent.loop import Loop
+from tracker_proto import limits
+
+_LONGEST_FOLDER = 60  # A socket's whole path must fit in about a hundred bytes.
+_HELLO_SECONDS = 20.0
+_READS_AT_ONCE = 8
+_WRONG = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
+
+
+class Peer(Protocol):
+    def hear(self, message: dict[str, Any]) -> None:
+        """May raise any error of the data's making, and the message is then dropped."""
+
+    def hear_text(self, line: str) -> None: ...
+
+    def hung_up(self) -> None: ...
+
+
+Greeter = Callable[["LocalConnection", dict[str, Any]], Peer | None]
+
+
+class LocalSocket:
+    def __init__(self, loop: Loop) -> None:
+        """Raises OSError."""
+        self.greeters: dict[str, Greeter] = {}
+        """By ticket. A connection's first message must show one, so only this launcher's children get in."""
+        self.loop = loop
+        self.connections: set[LocalConnection] = set()
+        base = tempfile.gettempdir()
+        self.folder = tempfile.mkdtemp(
+            prefix="tracker-", dir=base if len(os.fsencode(base)) <= _LONGEST_FOLDER else "/tmp"
+        )
+        self.path = os.path.join(self.folder, "agent")
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(self.path)
+        self._listener.listen(limits.LAUNCHER_SEATS)
+        self._listener.setblocking(False)
+        self._listen()
+
+    def catch_up(self) -> None:
+        """Reads what has been sent so far, such as the last words of a process that has just ended."""
+        self._accept()
+        for connection in [connection for connection in self.connections if connection.peer is None]:
+            connection.read()
+
+    def close(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _listen(self) -> None:
+        self.loop.events.add_reader(self._listener, self._accept)
+
+    def _accept(self) -> None:
+        try:
+            while True:
+                self.connections.add(LocalConnection(self, self._listener.accept()[0]))
+        except BlockingIOError:
+            pass
+        except OSError:  # Out of descriptors. The job matters more than its probes.
+            self.loop.events.remove_reader(self._listener)
+            self.loop.events.call_later(1, self._listen)
+
+
+class LocalConnection:
+    """Lines of JSON, and lines of text. One that is wrong or too long is dropped, and the next is read as usual."""
+
+    def __init__(self, local: LocalSocket, accepted: socket.socket) -> None:
+        self.peer: Peer | None = None
+        self.pid = _pid_of(accepted)
+        self._local = local
+        self._socket = accepted
+        self._unread = b""
+        self._is_skipping = False
+        accepted.setblocking(False)
+        local.loop.events.add_reader(accepted, self.read)
+        self._deadline = local.loop.events.call_later(_HELLO_SECONDS, self.close)
+
+    @property
+    def is_open(self) -> bool:
+        return self._socket.fileno() >= 0
+
+    def send(self, data: bytes) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.send(data)
+
+    def read(self) -> None:
+        for _ in range(_READS_AT_ONCE):
+            try:
+                data = self._socket.recv(64 * limits.KIB) if self.is_open else b""
+            except BlockingIOError:
+                return
+            except OSError:
+                data = b""
+            if not data:
+                self.close()
+                return
+            *lines, self._unread = (self._unread + data).split(b"\n")
+            for line in lines:
+                if not self._is_skipping and self.is_open and 0 < len(line) <= limits.PROBE_MESSAGE_BYTES:
+                    with contextlib.suppress(*_WRONG):
+                        self._hear(line)
+                self._is_skipping = False
+            if len(self._unread) > limits.PROBE_MESSAGE_BYTES:
+                self._unread, self._is_skipping = b"", True
+
+    def close(self) -> None:
+        if self.is_open:
+            self._deadline.cancel()
+            self._local.connections.discard(self)
+            self._local.loop.events.remove_reader(self._socket)
+            self._socket.close()
+            if self.peer:
+                self.peer.hung_up()
+
+    def _hear(self, line: bytes) -> None:
+        if self.peer and line.startswith(b"{"):
+            self.peer.hear(json.loads(line))
+        elif self.peer:
+            self.peer.hear_text(line.decode(errors="replace"))
+        else:
+            try:
+                hello = json.loads(line)
+                self.peer = self._local.greeters[hello["seat"]](self, hello)
+            finally:
+                self._deadline.cancel()
+                if self.peer is None:
+                    self.close()
+
+
+def _pid_of(accepted: socket.socket) -> int:
+    """0 where the system does not say."""
+    if not hasattr(socket, "SO_PEERCRED"):
+        return 0
+    return int(struct.unpack("3i", accepted.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])

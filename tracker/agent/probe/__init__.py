@@ -1,0 +1,1 @@
+"""The probe. The agent puts this folder on its children's PYTHONPATH, so that Python loads `sitecustomize`."""

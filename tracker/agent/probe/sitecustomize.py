@@ -1,0 +1,28 @@
+"""Starts the probe, and then gives way to the user's own sitecustomize, if there is one.
+
+Every Python that a child starts reads this file, however old it is. So it has no functions, and no new syntax.
+"""
+
+import os
+import sys
+
+_folder = os.path.dirname(__file__)
+sys.path[:] = [entry for entry in sys.path if entry != _folder]
+sys.path_importer_cache.pop(_folder, None)
+
+if sys.version_info >= (3, 10) and os.environ.get("TRACKER_AGENT"):
+    try:
+        # One package of a name of its own, from two folders. The script's sys.path and `worker` are left alone.
+        _package = sys.modules["_tracker_probe"] = type(sys)("_tracker_probe")
+        _root = os.path.dirname(os.path.dirname(os.path.dirname(_folder)))
+        _package.__path__ = [_folder, os.path.join(_root, "worker", "_common", "sampler")]
+        __import__("_tracker_probe.reporter").reporter.start()
+    except Exception:  # The agent then falls back on /proc and py-spy.
+        pass
+
+# With no other, this raises the ImportError that `site` expects, and ignores.
+_ours = sys.modules.pop(__name__)
+try:
+    __import__(__name__)
+finally:
+    sys.modules.setdefault(__name__, _ours)

@@ -1,0 +1,80 @@
+"""One Python process whose probe has called in."""
+
+import contextlib
+import os
+import re
+import signal
+from collections.abc import Callable
+from typing import Any
+
+from tracker.agent.local import LocalConnection
+from tracker_proto import limits
+from tracker_proto.v1 import tracker_pb2 as pb
+from worker._client.observer import Sample, read_raised
+from worker._common.sampler.waits import Frame
+
+_FRAME = re.compile(r'  File "(.*)", line (\d{1,9}) in (.*)')
+_THREAD = re.compile(r"^(?=(?:Current t|T)hread 0x)", re.MULTILINE)
+_FATAL = "Fatal Python error"
+_PROBES_OWN = "/agent/probe/"
+
+
+class Probed:
+    def __init__(
+        self, connection: LocalConnection, hello: dict[str, Any], on_news: Callable[["Probed", bool], None]
+    ) -> None:
+        """`on_news` is also told whether a routine sample has come."""
+        self.connection = connection
+        self.pid = connection.pid or int(hello["pid"])
+        self.is_helper = bool(hello["is_helper"])
+        self.sample = Sample()
+        self.has_ended = self.has_answered = False
+        self.uncaught: pb.Raised | None = None
+        # In a pid namespace of its own, its thread's number means nothing here.
+        self._thread = int(hello["thread"]) if connection.pid == hello["pid"] else 0
+        self._on_news = on_news
+        self._text = ""
+
+    @property
+    def crash(self) -> str:
+        """What faulthandler wrote as the process died."""
+        _, fatal, rest = self._text.partition(_FATAL)
+        blocks = _THREAD.split(fatal + rest.partition("Extension modules:")[0])
+        current_first = sorted(blocks[1:], key=lambda block: not block.startswith("Current"))
+        return "".join([blocks[0], *(block for block in current_first if _PROBES_OWN not in block)]).strip()
+
+    @property
+    def dumped_stack(self) -> list[Frame]:
+        """The main thread's, which faulthandler writes last."""
+        return [(file, int(line), name) for file, line, name in _FRAME.findall(_THREAD.split(self._text)[-1])]
+
+    def ask(self, for_blame: bool) -> None:
+        self.has_answered = False
+        self.connection.send(b"!" if for_blame else b"?")
+
+    def ask_by_signal(self) -> None:
+        """For one that does not answer. It goes to the probe's thread, and so interrupts no call of the script's."""
+        if self._thread > 0 and self.connection.is_open and os.path.exists(f"/proc/{self.pid}/task/{self._thread}"):
+            self._text = ""
+            with contextlib.suppress(OSError):
+                os.kill(self._thread, signal.SIGURG)
+
+    def hear(self, message: dict[str, Any]) -> None:
+        if message.get("has_ended"):
+            self.sample.raised, self.sample.is_leaving, self.sample.wait = read_raised(message["raised"]), True, None
+            self.has_ended = self.has_answered = True
+        else:
+            self.sample = Sample.read(message, self.sample.stack)
+            self.has_answered |= bool(message["is_answer"])
+        if self.sample.raised and self.sample.raised.is_uncaught:
+            self.uncaught = self.sample.raised
+        self._on_news(self, not (self.has_ended or message["is_answer"]))
+
+    def hear_text(self, line: str) -> None:
+        if line.startswith(_FATAL):
+            self._text = ""
+        self._text = f"{self._text}{line}\n"[: limits.TRACEBACK_CHARS]
+
+    def hung_up(self) -> None:
+        self.has_ended = self.has_answered = True
+        self._on_news(self, False)

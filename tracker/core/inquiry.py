@@ -1,0 +1,195 @@
+"""From a generation's first suspect to its verdict.
+
+The earliest report is often a victim's. Its peer has closed its sockets on the way out and is still cleaning up, or has
+left with status 0, or is stuck and has made it time out. So the living are looked at before anyone is ended, and a lost
+peer or a timeout is the cause only if no other rank can explain it.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+from tracker.core import blame, consequences, hang_words, hangs, watch
+from tracker.core.consequences import Consequence
+from tracker.core.context import NEVER, Context
+from tracker.core.hangs import UNKNOWN, Doing, Kind, Observation, Wait
+from tracker.core.members import Member, Seat
+from tracker.core.observations import Look, Observations
+from tracker.core.rules import Rules
+from tracker.core.seats import UNDECIDED, Seats
+from tracker.core.suspects import Suspects
+from tracker_proto.addresses import is_loopback
+from tracker_proto.v1 import journal_pb2 as journal
+from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common.ranks import name_ranks
+from worker._common.text import count
+
+_RECHECK_SECONDS = 0.05
+_HOLD_SECONDS = 5.0
+"""How long a rank that may be on its way out gets, to show how it ends."""
+_LEAVING_LAG = 1.5  # That a rank has begun to leave is seen this late at most.
+_STUCK_SECONDS = 1.0
+
+
+class Inquiry:
+    def __init__(self, context: Context, rules: Rules, seats: Seats, suspects: Suspects, seen: Observations) -> None:
+        self._context = context
+        self._rules = rules
+        self._seats = seats
+        self._suspects = suspects
+        self._seen = seen
+        self.verdict: pb.Failure | None = None
+        self.look = Look({}, context.now)
+        self.is_open = False
+        self._held_since = math.inf
+        self._timer = NEVER
+
+    def open(self) -> None:
+        self.is_open = True
+        self.look = self._seen.look(range(len(self._seats)), for_blame=True)
+        self._timer = self._context.after(blame.SETTLE_SECONDS, self._settle)
+
+    def close(self) -> None:
+        self._timer.cancel()
+
+    def conclude_hang(self, stall: pb.Stall, look: Look) -> None:
+        self.is_open, self.look = True, look
+        self._conclude(self._hung(stall) if stall.ranks else self._nobody(0, _hung_for(stall), stall.stack))
+
+    def _settle(self) -> None:
+        for rank, raised in self._raising():
+            if raised.is_uncaught:  # It has failed, and only has not exited yet.
+                self._add_raised(rank, raised)
+        first = blame.first_of(self._suspects.by_rank.values())
+        if self._suspects.earliest_doubt() > first.at and (cause := self._cause(first)):
+            self._conclude(cause)
+        else:
+            self._timer = self._context.after(_RECHECK_SECONDS, self._settle)
+
+    def _cause(self, first: journal.Suspect) -> journal.Suspect | None:
+        """None while there is more to learn."""
+        if first.vanished:
+            return first if first.failure.no_culprit else self._unless_our_link(first)
+        if consequences.of_failure(first.failure):
+            return self._explain(first)
+        # An exception in flight may be one that the script handles, so it is never the cause by itself. But if it is
+        # about to escape, it is the earlier failure.
+        raised_at = (self.look.at - raised.age for _, raised in self._raising())
+        may_be_earlier = not blame.is_killed(first) and any(
+            first.at - _HOLD_SECONDS < at < first.at for at in raised_at
+        )
+        return None if may_be_earlier and self._may_hold() else first
+
+    def _explain(self, victim: journal.Suspect) -> journal.Suspect | None:
+        suspects = list(self._suspects.by_rank.values())
+        real = [suspect for suspect in suspects if not consequences.of_failure(suspect.failure)]
+        if prompt := [suspect for suspect in real if suspect.at <= victim.at + blame.SETTLE_SECONDS]:
+            return blame.first_of(prompt)
+        if not self._has_looked_at_all():
+            return None
+        raising = dict(self._raising())
+        victims = {rank for rank, raised in raising.items() if consequences.of_text(raised.cause)}
+        leaving = {rank for rank in self._leaving() if rank not in victims}
+        if failing := leaving & raising.keys():  # As in `finally: destroy_process_group()`.
+            return blame.first_of([self._add_raised(rank, raising[rank]) for rank in failing])
+        if (leaving or raising.keys() - victims) and self._may_hold():
+            return None
+        has_timed_out = any(consequences.of_failure(one.failure) is Consequence.TIMEOUT for one in suspects)
+        explanation = self._left_early(victim, leaving) or self._stuck(victims, has_timed_out)
+        return explanation or (blame.first_of(real) if real else victim)
+
+    def _left_early(self, victim: journal.Suspect, leaving: set[int]) -> journal.Suspect | None:
+        seats = self._seats
+        gone = {
+            rank: at
+            for rank, at in seats.left_at.items()
+            if seats[rank] is Seat.FINISHED and at <= victim.at + _LEAVING_LAG
+        }
+        if not (ranks := sorted(gone, key=gone.__getitem__) or sorted(leaving)):
+            return None
+        how = "left early, with status 0," if gone else "left its group"
+        too = f" So did {name_ranks(ranks[1:])}" if ranks[1:] else ""
+        cause = f"{how} while {name_ranks([victim.failure.rank])} still waited for it{'.' * bool(too)}{too}"
+        return self._suspects.add(ranks[0], pb.Failure(cause=cause), victim.at)
+
+    def _stuck(self, victims: set[int], has_timed_out: bool) -> journal.Suspect | None:
+        """Puts the victims back into the waits that they have just come out of, and asks who held them up."""
+        seen, now = self._seen.all(), self._context.awake
+        for rank in (*victims, *self._suspects.by_rank):
+            seen[rank] = self._seen.last_waits.get(rank) or Observation(Doing.WAITING, -math.inf, Wait("a collective"))
+        found = hangs.diagnose(seen, len(self._seats), now, _STUCK_SECONDS)
+        if not (found and found.ranks and found.is_certain and (has_timed_out or found.kind is Kind.STOPPED)):
+            return None
+        culprit = seen.get(found.ranks[0], UNKNOWN)
+        if not (culprit.is_sampled or culprit.doing is Doing.STOPPED):  # It may be about to time out itself.
+            return None
+        found = dataclasses.replace(found, since=max(found.since, self._seen.began))
+        return self._hung(watch.describe(found, seen, self.look, self._seats, now))
+
+    def _unless_our_link(self, first: journal.Suspect) -> journal.Suspect | None:
+        """If one machine is silent, it is at fault. If all are, the one that they have in common is likelier."""
+        remote = {owner.join.machine for owner in self._seats.owners if self._is_remote(owner) and not owner.left}
+        if len(remote) < 2 or first.failure.host not in remote or self._has_heard_from_afar(first):
+            return first
+        if not self.look.is_over:
+            return None
+        absent = [*self.look.unanswered, *(owner for owner in self._seats.owners if owner.dropped_at is not None)]
+        if not (self.look.is_partial or remote <= {member.join.machine for member in absent}):
+            return first  # Some machine could not be asked, and is still connected.
+        cause = (
+            f"the {count(len(remote), 'other machine')} fell silent at once, so the fault is probably in the tracker's "
+            f"own machine, {self._rules.own_machine}, or in its link"
+        )
+        return self._nobody(first.failure.rank, cause, "")
+
+    def _has_heard_from_afar(self, first: journal.Suspect) -> bool:
+        reported = (rank for rank, one in self._suspects.by_rank.items() if not one.vanished and one.at >= first.at)
+        return any(map(self._is_remote, [*self.look.answered, *(self._seats.owner_of[rank] for rank in reported)]))
+
+    def _is_remote(self, member: Member) -> bool:
+        return member.has_stream and member.join.machine != self._rules.own_machine and not is_loopback(member.origin)
+
+    def _has_looked_at_all(self) -> bool:
+        """The first look is at a sample only, which is enough unless somebody among the rest must be found."""
+        if self.look.is_partial and self.look.is_over:
+            self.look = self._seen.look(range(len(self._seats)), for_blame=True, at_all=True)
+        return self.look.is_over
+
+    def _raising(self) -> Iterator[tuple[int, pb.Raised]]:
+        for rank, answer in self.look.answers.items():
+            if answer.raised.cause and self._seats[rank] in UNDECIDED:
+                yield rank, answer.raised
+
+    def _leaving(self) -> Iterator[int]:
+        for rank in {*self._seen.leaving, *self._seats.left_at}:
+            if self._seats[rank] is Seat.CLOSED or (self._seats[rank] is Seat.OPEN and rank in self._seen.leaving):
+                yield rank
+
+    def _may_hold(self) -> bool:
+        self._held_since = min(self._held_since, self._context.awake)
+        return self._context.awake - self._held_since < _HOLD_SECONDS
+
+    def _add_raised(self, rank: int, raised: pb.Raised) -> journal.Suspect:
+        failure = pb.Failure(cause=raised.cause, traceback=raised.traceback)
+        return self._suspects.add(rank, failure, self.look.at - raised.age)
+
+    def _hung(self, stall: pb.Stall) -> journal.Suspect:
+        suspect = self._suspects.add(stall.ranks[0], pb.Failure(), self._context.now)
+        suspect.failure.cause, suspect.failure.traceback = _hung_for(stall), stall.stack or suspect.failure.traceback
+        return suspect
+
+    def _nobody(self, rank: int, cause: str, stack: str) -> journal.Suspect:
+        host = self._seats.host(rank)
+        return journal.Suspect(failure=pb.Failure(rank=rank, host=host, cause=cause, traceback=stack, no_culprit=True))
+
+    def _conclude(self, first: journal.Suspect) -> None:
+        self.verdict = failure = blame.verdict(first, self._suspects.by_rank.values())
+        lines = self._suspects.last_lines.of(failure.rank) or failure.last_lines[:]
+        failure.last_lines[:] = [] if failure.no_culprit else lines
+        seen = self._seen.all()
+        alive = {rank: seen[rank] for rank in self.look.answers if rank in seen and self._seats[rank] in UNDECIDED}
+        failure.others.extend(hang_words.positions(alive))
+
+
+def _hung_for(stall: pb.Stall) -> str:
+    return f"hung for {stall.seconds:.0f} s{f' at {stall.where}' if stall.where else ''}: {stall.why}"

@@ -1,0 +1,177 @@
+"""What is known of each rank: what its watcher has said, and what the tracker sees in its own barriers and store."""
+
+import dataclasses
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from tracker.core.context import NEVER, Context, Timer
+from tracker.core.hangs import UNKNOWN, Doing, Observation, Wait
+from tracker.core.members import Member, Seat
+from tracker.core.rounds import Rounds
+from tracker.core.seats import UNDECIDED, Seats
+from tracker.core.store import Store
+from tracker_proto.errors import ProtocolError
+from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common.sampler.waits import STORE_OP
+
+OUR_GROUP = "the tracker's"
+MEMBERS_LOOKED_AT = 256
+_ANSWER_SECONDS = 2.0
+_ANSWERS_PER_SECOND = 2000
+_OLDEST = 1e9
+_CAN_WAIT = (Doing.MOVING, Doing.OUTSIDE, Doing.WAITING, Doing.UNKNOWN)
+
+
+@dataclasses.dataclass(eq=False)
+class Look:
+    """One round of asking for stacks."""
+
+    unanswered: dict[Member, list[int]]
+    at: float
+    is_partial: bool = False
+    answers: dict[int, pb.Activity] = dataclasses.field(default_factory=dict)
+    answered: list[Member] = dataclasses.field(default_factory=list)
+    is_over: bool = False
+    timer: Timer = dataclasses.field(default_factory=lambda: NEVER)
+
+    def stack_groups(self) -> list[pb.StackGroup]:
+        return group_stacks(self.answers)
+
+    def stack(self, rank: int) -> str:
+        return _all_stacks(self.answers.get(rank, pb.Activity()))
+
+
+class Observations:
+    def __init__(self, context: Context, seats: Seats, rounds: Rounds, store: Store) -> None:
+        self._context = context
+        self._seats = seats
+        self._rounds = rounds
+        self._store = store
+        self.began = context.awake
+        self.told: dict[int, Observation] = {}
+        self.last_waits: dict[int, Observation] = {}
+        self.leaving: set[int] = set()
+        self.pids: dict[int, int] = {}
+        self.waiting_shares: dict[int, float] = {}
+        self._looks: dict[int, Look] = {}
+        self._numbers = itertools.count(1)
+
+    def hear(self, member: Member, seen: pb.Seen) -> None:
+        if any(activity.seat >= member.join.seats or activity.state > Doing.DEBUGGED.value for activity in seen.seats):
+            raise ProtocolError("an activity names a seat or a state that does not exist")
+        look = self._looks.get(seen.request)
+        for activity in seen.seats:
+            rank = member.rank + activity.seat
+            if activity.pid and not member.is_child:  # Otherwise it brings only a stack.
+                self._note(rank, activity)
+            if look and not (rank in look.answers and look.answers[rank].stack):
+                look.answers[rank] = activity
+        if look and not seen.more and look.unanswered.pop(member, None):
+            look.answered.append(member)
+            if not look.unanswered:
+                self._end_look(seen.request)
+
+    def look(self, ranks: Iterable[int], *, for_blame: bool = False, at_all: bool = False) -> Look:
+        """Asks about these ranks, in their order. Unless `at_all`, only as many members as make a fair sample."""
+        asked: defaultdict[Member, list[int]] = defaultdict(list)
+        is_partial = False
+        for rank in ranks:
+            for member in self.sources(rank):
+                if at_all or member in asked or len(asked) < MEMBERS_LOOKED_AT:
+                    asked[member].append(rank)
+                else:
+                    is_partial = True
+            if is_partial:
+                break
+        number, look = next(self._numbers), Look(dict(asked), self._context.now, is_partial, is_over=not asked)
+        request = pb.Look(request=number, for_blame=for_blame, brief=len(asked) > MEMBERS_LOOKED_AT)
+        self._context.send((member for member in asked if member.is_watcher), pb.Down(look=request))
+        self._context.send((member for member in asked if not member.is_watcher), pb.Down(stack_request=number))
+        if asked:
+            self._looks[number] = look
+            seconds = _ANSWER_SECONDS + len(asked) / _ANSWERS_PER_SECOND
+            look.timer = self._context.after(seconds, lambda: self._end_look(number))
+        return look
+
+    def sources(self, rank: int) -> list[Member]:
+        """Who can give a rank's stack: its launcher, and its own library unless a probe does it better."""
+        owner, speaker = self._seats.owner_of[rank], self._seats.speaker(rank)
+        sources = [owner] if owner.is_launcher and owner.is_watcher else []
+        if not speaker.is_launcher and not (sources and self.told.get(rank, UNKNOWN).is_sampled):
+            sources.append(speaker)
+        is_there = self._seats[rank] in UNDECIDED
+        return [one for one in sources if is_there and one.has_stream and one.dropped_at is None and not one.left]
+
+    def all(self) -> dict[int, Observation]:
+        seen, rounds, seats = dict(self.told), self._rounds, self._seats
+        for member, calls in self._store.waiters.items():
+            # Where we can see the main thread, we go by that. Another thread may wait for a key all its life.
+            if (one := seen.get(member.rank, UNKNOWN)).doing in _CAN_WAIT and not one.is_sampled:
+                seen[member.rank] = _waiting(one, Wait(STORE_OP), min(call.since for call in calls.values()))
+        ours = Wait(rounds.what, OUR_GROUP, number=rounds.next + 1)
+        for rank in rounds.arrivals:
+            if (one := seen.get(rank, UNKNOWN)).doing in _CAN_WAIT:
+                seen[rank] = _waiting(one, ours, rounds.opened_at)
+        for rank, at in seats.left_at.items():
+            if seats[rank] is Seat.FINISHED:
+                seen[rank] = Observation(Doing.ENDED, self._context.awake - (self._context.now - at), is_sampled=True)
+        return seen
+
+    def _note(self, rank: int, activity: pb.Activity) -> None:
+        now, wait = self._context.awake, activity.wait
+
+        def began(seconds: float) -> float:
+            return now - seconds if 0 < seconds < _OLDEST else math.inf
+
+        members = tuple(range(span.start, span.stop, span.step or 1) for span in wait.members)
+        self.told[rank] = one = Observation(
+            Doing(activity.state),
+            min(began(activity.age), now),
+            Wait(wait.op, wait.group, members, wait.number, wait.shape, wait.peer if wait.HasField("peer") else None),
+            dict(activity.counts),
+            activity.where,
+            began(activity.quiet),
+            began(activity.standing),
+            activity.is_sampled,
+        )
+        self.pids[rank] = activity.pid
+        if one.doing is Doing.WAITING:
+            self.last_waits[rank] = one
+        (self.leaving.add if activity.is_leaving else self.leaving.discard)(rank)
+        if activity.HasField("waiting_share") and 0 <= activity.waiting_share <= 1:
+            self.waiting_shares[rank] = activity.waiting_share
+        else:
+            self.waiting_shares.pop(rank, None)
+
+    def _end_look(self, number: int) -> None:
+        look = self._looks.pop(number)
+        look.is_over = True
+        look.timer.cancel()
+        for member, ranks in look.unanswered.items():
+            for rank in ranks:
+                # What it last said may be long out of date. It is put right by whatever it says next.
+                if member.is_watcher and rank in self.told and not member.is_child and rank not in look.answers:
+                    self.told[rank] = Observation(Doing.SILENT, -math.inf, is_sampled=True)
+
+
+def group_stacks(answers: Mapping[int, pb.Activity]) -> list[pb.StackGroup]:
+    """Ranks whose main stacks are alike. Those that wait for nobody come first, and among equals the fewest."""
+    alike: defaultdict[str, list[int]] = defaultdict(list)
+    for rank in sorted(answers):
+        if answers[rank].stack:
+            alike[answers[rank].stack].append(rank)
+    groups = sorted(alike.values(), key=lambda ranks: (answers[ranks[0]].state == pb.Activity.WAITING, len(ranks)))
+    return [
+        pb.StackGroup(ranks=ranks, text=_all_stacks(answers[ranks[0]]), where=answers[ranks[0]].where, answered=True)
+        for ranks in groups
+    ]
+
+
+def _all_stacks(answer: pb.Activity) -> str:
+    return "\n".join(filter(None, (answer.stack, answer.more_stacks)))
+
+
+def _waiting(one: Observation, wait: Wait, since: float) -> Observation:
+    return dataclasses.replace(one, doing=Doing.WAITING, wait=wait, since=since)

@@ -1,0 +1,38 @@
+"""Who holds each rank of one generation, who speaks for it, and how far it has come."""
+
+from tracker.core.context import Context
+from tracker.core.members import SEAT_TRANSITIONS, Member, Seat
+
+UNDECIDED = (Seat.OPEN, Seat.CLOSED)
+
+
+class Seats:
+    def __init__(self, context: Context, owners: list[Member]) -> None:
+        self._context = context
+        self.owners = sorted(owners, key=lambda owner: owner.rank)
+        self.owner_of = [owner for owner in self.owners for _ in owner.ranks]
+        self.children: dict[int, Member] = {}
+        self.left_at: dict[int, float] = {}
+        """When each rank that is closed or finished began to leave."""
+
+    def __len__(self) -> int:
+        return len(self.owner_of)
+
+    def __getitem__(self, rank: int) -> Seat:
+        owner = self.owner_of[rank]
+        return owner.seats[rank - owner.rank]
+
+    def host(self, rank: int) -> str:
+        return self.owner_of[rank].join.machine
+
+    def speaker(self, rank: int) -> Member:
+        return self.children.get(rank) or self.owner_of[rank]
+
+    def undecided(self, member: Member) -> list[int]:
+        return [rank for rank in member.ranks if self[rank] in UNDECIDED]
+
+    def become(self, rank: int, seat: Seat) -> None:
+        assert seat in SEAT_TRANSITIONS[self[rank]], f"rank {rank} went from {self[rank]} to {seat}"
+        owner = self.owner_of[rank]
+        owner.seats[rank - owner.rank] = seat
+        self._context.save(owner.key, owner.encode)

@@ -1,0 +1,162 @@
+"""When to speak of a stall or a straggler, and when a stall becomes a failure.
+
+A healthy wait, such as for a checkpoint, cannot be told from a hang. So a stall is only told, unless the operator has
+set a timeout, and then whatever could explain it earns ten times as long.
+"""
+
+import math
+import statistics
+
+from tracker.core import hang_words, hangs
+from tracker.core.context import NEVER, Context
+from tracker.core.events import Moving, Stalled, Straggling
+from tracker.core.hangs import UNKNOWN, Diagnosis, Doing, Kind, Observation
+from tracker.core.observations import OUR_GROUP, Look, Observations
+from tracker.core.rounds import Rounds
+from tracker.core.rules import Rules
+from tracker.core.seats import Seats
+from tracker_proto import limits
+from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common.sampler.waits import SETUP_OPS, STORE_OP
+
+_CHECK_SECONDS = 0.25
+_RANKS_PER_SECOND = 10_000  # A check takes time in step with the job's size, so large jobs are checked less often.
+_LOOK_POLL_SECONDS = 0.05
+_LENIENCY = 10
+_QUIET_LAG = 2.0  # A rank's use of the machine is read only once it has been still for a while.
+_MOSTLY, _STRAGGLERS_GAP = 0.5, 0.35
+_STRAGGLERS_TOLD = 8
+
+
+class Watch:
+    def __init__(self, context: Context, rules: Rules, seats: Seats, rounds: Rounds, seen: Observations) -> None:
+        self._context = context
+        self._rules = rules
+        self._seats = seats
+        self._rounds = rounds
+        self._seen = seen
+        self.hung: tuple[pb.Stall, Look] | None = None
+        """A stall that has outlasted --hang-timeout."""
+        self.stragglers: list[int] = []
+        self._stall: pb.Stall | None = None
+        self._found: Diagnosis | None = None
+        self._is_told = False
+        self._told_stragglers: set[int] = set()
+        self._doubted_at = self._debugged_at = -math.inf
+        self._timer = NEVER
+        self._arm()
+
+    @property
+    def stall(self) -> pb.Stall | None:
+        if self._stall and self._found:
+            self._stall.seconds = self._context.awake - self._found.since
+        return self._stall
+
+    def stop(self) -> None:
+        self._timer.cancel()
+        self._stall = self._found = None
+
+    def _arm(self) -> None:
+        self._timer = self._context.after(max(_CHECK_SECONDS, len(self._seats) / _RANKS_PER_SECOND), self._check)
+
+    def _check(self) -> None:
+        self._find_stragglers()
+        if self._rules.stall_after == math.inf:
+            self._arm()
+            return
+        now, seen = self._context.awake, self._seen.all()
+        if any(one.doing is Doing.DEBUGGED for one in seen.values()):
+            self._debugged_at = now
+        found = self._diagnose(seen)
+        if found is None:
+            self._end_stall()
+            # "Moving" is only the last thing that a member said. One that is frozen, or holds the GIL, says no more.
+            if now - self._doubted_at >= self._rules.stall_after and (found := self._diagnose(_doubted(seen))):
+                self._doubted_at = now
+        elif _is_same(found, self._found) and not self._is_hung(found, seen) and not self._is_to_tell(found):
+            self._found, found = found, None
+        if found:
+            self._await(self._seen.look([*found.ranks, *found.others]))
+        else:
+            self._arm()
+
+    def _await(self, look: Look) -> None:
+        """Nothing is said, and nobody is killed, on what members told us earlier: they are asked once more."""
+        if not look.is_over:
+            self._timer = self._context.after(_LOOK_POLL_SECONDS, lambda: self._await(look))
+            return
+        seen = self._seen.all()
+        if found := self._diagnose(seen):
+            self._is_told &= _is_same(found, self._found)
+            self._found, self._stall = found, describe(found, seen, look, self._seats, self._context.awake)
+            if self._is_hung(found, seen):
+                self.hung = self._stall, look
+                return
+            if self._is_to_tell(found):
+                self._is_told = True
+                self._context.emit(Stalled(pb.Stall.FromString(self._stall.SerializeToString())))
+        self._arm()
+
+    def _diagnose(self, seen: hangs.Observations) -> Diagnosis | None:
+        return hangs.diagnose(seen, len(self._seats), self._context.awake, self._rules.stall_after)
+
+    def _end_stall(self) -> None:
+        if self._found and self._is_told:
+            self._context.emit(Moving(self._context.awake - self._found.since))
+        self._stall, self._found, self._is_told = None, None, False
+
+    def _is_to_tell(self, found: Diagnosis) -> bool:
+        return not self._is_told and self._context.awake - found.since >= self._rules.hang_warn
+
+    def _is_hung(self, found: Diagnosis, seen: hangs.Observations) -> bool:
+        now, timeout = self._context.awake, self._rules.hang_timeout
+        if (elapsed := now - max(found.since, self._debugged_at)) < timeout or elapsed >= _LENIENCY * timeout:
+            return elapsed >= timeout
+        # Those that wait may spin, so only a suspect that does not wait can be excused as busy.
+        suspects = (seen.get(rank, UNKNOWN) for rank in found.ranks if found.kind in (Kind.ABSENT, Kind.ODD_STACK))
+        quiet_from = now - max(timeout - _QUIET_LAG, 0)
+        is_busy = any(one.quiet_since > quiet_from for one in suspects if one.doing not in (Doing.ENDED, Doing.WAITING))
+        return not is_busy and (self._rounds.last is not None or any(map(_has_communicated, seen.values())))
+
+    def _find_stragglers(self) -> None:
+        shares = self._seen.waiting_shares
+        usual = statistics.median_high(shares.values()) if len(shares) > len(self._seats) / 2 else 0
+        self.stragglers = sorted(
+            rank for rank, own in shares.items() if usual >= _MOSTLY and own <= usual - _STRAGGLERS_GAP
+        )
+        for rank in self.stragglers:
+            if rank not in self._told_stragglers and len(self._told_stragglers) < _STRAGGLERS_TOLD:
+                self._told_stragglers.add(rank)
+                self._context.emit(Straggling(rank, self._seats.host(rank), shares[rank], usual))
+
+
+def describe(found: Diagnosis, seen: hangs.Observations, look: Look, seats: Seats, now: float) -> pb.Stall:
+    shown = (found.ranks or found.others)[0]
+    answer, why = look.answers.get(shown, pb.Activity()), hang_words.why(found, seen)
+    if found.ranks and answer.raised.cause:
+        why += f". It is {'ending with' if answer.raised.is_uncaught else 'handling'} {answer.raised.cause}"
+    return pb.Stall(
+        ranks=found.ranks[: limits.LISTED_ABSENT],
+        host=seats.host(shown),
+        seconds=now - found.since,
+        where=answer.where or seen.get(shown, UNKNOWN).where,
+        why=why,
+        stack=look.stack(shown),
+    )
+
+
+def _is_same(found: Diagnosis, earlier: Diagnosis | None) -> bool:
+    return earlier is not None and set(found.ranks) == set(earlier.ranks)
+
+
+def _doubted(seen: hangs.Observations) -> hangs.Observations:
+    if not any(one.doing is Doing.WAITING for one in seen.values()):
+        return {}
+    return {rank: UNKNOWN if one.doing is Doing.MOVING else one for rank, one in seen.items()}
+
+
+def _has_communicated(one: Observation) -> bool:
+    """Whether it has got past a collective. Where nothing is counted, any wait after the set-up is taken as proof."""
+    if one.counts:
+        return sum(one.counts.values()) > 1
+    return one.doing is Doing.WAITING and one.wait.op not in (*SETUP_OPS, STORE_OP) and one.wait.group != OUR_GROUP

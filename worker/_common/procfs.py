@@ -1,0 +1,76 @@
+"""What Linux says of processes. Elsewhere it says nothing."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+
+
+class Usage(NamedTuple):
+    state: str
+    """T if it is stopped by a signal, and t if by a debugger."""
+    cpu_seconds: float
+    io_bytes: int
+
+
+def usage_of(pids: Iterable[int]) -> dict[int, Usage]:
+    return {pid: usage for pid in pids if (usage := _usage(pid))}
+
+
+def _usage(pid: int) -> Usage | None:
+    """With that of the children that it has reaped."""
+    if not (fields := _stat(pid)):
+        return None
+    io = _read(pid, "io").split()
+    return Usage(
+        fields[0].decode(), sum(map(int, fields[11:15])) / _TICKS_PER_SECOND, int(io[1]) + int(io[3]) if io else 0
+    )
+
+
+def is_python(pid: int) -> bool:
+    try:
+        return "python" in os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+    except OSError:
+        return False
+
+
+class ProcessTree:
+    """Reads only the processes that are new, because a large machine has thousands."""
+
+    def __init__(self) -> None:
+        self._parents: dict[int, int] = {}
+        self._children: defaultdict[int, list[int]] = defaultdict(list)
+
+    def refresh(self) -> None:
+        pids = {int(name) for name in os.listdir("/proc") if name.isdigit()} if os.path.isdir("/proc") else set()
+        if pids == self._parents.keys():
+            return
+        self._parents = {pid: self._parents[pid] if pid in self._parents else _parent_of(pid) for pid in sorted(pids)}
+        self._children.clear()
+        for pid, parent in self._parents.items():
+            self._children[parent].append(pid)
+
+    def family(self, pid: int, most: int) -> list[int]:
+        """It and its descendants, the nearest first."""
+        found = [pid]
+        for member in found:
+            found += self._children.get(member, [])[: most - len(found)]
+        return found
+
+
+def _parent_of(pid: int) -> int:
+    return int(fields[1]) if (fields := _stat(pid)) else 0
+
+
+def _stat(pid: int) -> list[bytes]:
+    return _read(pid, "stat").rpartition(b")")[2].split()  # The name before these may hold anything.
+
+
+def _read(pid: int, name: str) -> bytes:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.read(4096)
+    except OSError:
+        return b""

@@ -1,0 +1,62 @@
+"""Reads another thread's stack."""
+
+from __future__ import annotations
+
+import gc
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import FrameType
+    from typing import Any, TypeVar
+
+    from .waits import Frame
+
+    _T = TypeVar("_T")
+
+_DEEPEST = 128
+
+
+def stack_of(thread: int) -> list[Frame]:
+    return listed(frames_of(thread))
+
+
+def frames_of(thread: int) -> list[FrameType]:
+    """The innermost first. Do not keep them: they keep their variables alive."""
+    frames = without_gc(_walk, thread)
+    return frames if len(frames) <= _DEEPEST else frames[: _DEEPEST // 2] + frames[-_DEEPEST // 2 :]
+
+
+def listed(frames: list[FrameType]) -> list[Frame]:
+    return [(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name) for frame in frames]
+
+
+def _walk(thread: int) -> list[FrameType]:
+    frames, frame = [], sys._current_frames().get(thread)
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def mark(frame: FrameType) -> bool:
+    """True the first time for each call. Keeping the frame, to compare it, would keep its tensors alive.
+
+    The flag means something only to a debugger that steps through this very frame, so then it is left alone.
+    """
+    is_new = frame.f_trace_lines
+    if frame.f_trace is None:
+        frame.f_trace_lines = False
+    return is_new
+
+
+def without_gc(read: Callable[..., _T], *arguments: Any) -> _T:
+    """In Python 3.11, a collection that starts while other threads' frames are read can deadlock the process."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return read(*arguments)
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,56 @@
+"""Which stacks mean that a rank waits for others."""
+
+from __future__ import annotations
+
+Frame = tuple[str, int, str]  # File, line and function. Stacks list the innermost first.
+
+_TORCH_OPS = ("all_", "reduce", "broadcast", "gather", "scatter", "barrier", "monitored_barrier", "send", "recv")
+SETUP_OPS = (
+    "init_process_group",
+    "new_group",
+    "new_subgroups",
+    "split_group",
+    "jax.distributed.initialize",
+    "XGBoost's start",
+)
+STORE_OP = "the store"
+_COMPUTING = {
+    "/jax/_src/array.py": {"_value": "a JAX computation"},
+    "/jax/_src/api.py": {"block_until_ready": "a JAX computation"},
+    "/jax/_src/interpreters/pxla.py": {"__call__": "a JAX computation"},
+    "/xgboost/core.py": {name: f"XGBoost's {name.strip('_')}" for name in ("update", "boost", "eval_set", "_init")},
+}
+COMPUTING_OPS = frozenset(op for ops in _COMPUTING.values() for op in ops.values())
+"""These compute and wait in one call, so they count as waits only while the process is idle."""
+_OTHERS = {
+    **_COMPUTING,
+    "/jax/_src/distributed.py": {"initialize": "jax.distributed.initialize"},
+    "/xgboost/collective.py": {"init": "XGBoost's start", "allreduce": "allreduce", "broadcast": "broadcast"},
+    "/worker/_group.py": {name: name for name in ("barrier", "allgather", "broadcast")},
+    "/worker/_store.py": {"get": STORE_OP, "wait": STORE_OP},
+}
+_LIBRARY_MARKS = ("/site-packages/", "/dist-packages/", "/lib/python3.", "/lib64/python3.", "/worker/_")
+_ADAPTERS = ("/worker/jax.py", "/worker/torch.py", "/worker/xgboost.py")
+
+
+def is_users(file: str) -> bool:
+    if file.startswith("<"):
+        return file in ("<string>", "<stdin>")
+    return not (file.endswith(_ADAPTERS) or any(mark in file for mark in _LIBRARY_MARKS))
+
+
+def find_wait(stack: list[Frame]) -> tuple[int, str]:
+    """The depth and the name of the outermost known wait beneath the user's own code, or (0, "")."""
+    found = 0, ""
+    for depth, (file, _, function) in enumerate(stack):
+        if op := _op_of(file, function):
+            found = depth, op
+        elif is_users(file) and "/torch/" not in file:  # torch may have been built in a folder of the user's.
+            break
+    return found
+
+
+def _op_of(file: str, function: str) -> str:
+    if file.endswith("/torch/distributed/distributed_c10d.py"):
+        return function if function.startswith(_TORCH_OPS) or function in SETUP_OPS else ""
+    return next((ops.get(function, "") for end, ops in _OTHERS.items() if file.endswith(end)), "")

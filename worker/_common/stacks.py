@@ -1,0 +1,69 @@
+"""Stacks as people read them: the user's own frames in front. Ranks at the same place get the same text."""
+
+import linecache
+import os
+from collections.abc import Sequence
+
+from tracker_proto import limits
+from worker._common.sampler.waits import Frame, is_users
+from worker._common.text import cut, cut_middle, encodable
+
+_USERS_FRAMES, _LIBRARY_FRAMES = 12, 8
+_PLUMBING = ("/threading.py", "/contextlib.py", "<frozen ", "/worker/_c", "/torch/distributed/c10d_logger.py")
+_DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py", "/_pydevd_bundle/")
+_PROCESS_WAITS = ("/torch/utils/data/", "/multiprocessing/", "/subprocess.py", "/concurrent/futures/")
+
+
+def where(stack: Sequence[Frame]) -> str:
+    """The user's innermost line. In a program that is installed as a package, just the innermost."""
+    if not stack:
+        return ""
+    file, line, function = next((frame for frame in stack if is_users(frame[0])), None) or (_telling(stack) or stack)[0]
+    return encodable(cut(f"{_short(file)}:{line} in {function}", limits.CAUSE_CHARS))
+
+
+def describe(stack: Sequence[Frame]) -> str:
+    """It reads source files, and so may block."""
+    own = [frame for frame in stack if is_users(frame[0])]
+    beneath = _telling(stack[: stack.index(own[0])] if own else stack)
+    lines = []
+    for file, line, function in own[:_USERS_FRAMES]:
+        lines.append(f'File "{file}", line {line}, in {function}')
+        if source := linecache.getline(file, line).strip() if os.path.isfile(file) else "":
+            lines.append(f"  {cut(source, 200)}")
+    if beneath:
+        lines.append("In libraries, innermost first:")
+        lines += [f"  {_short(file)}:{line} in {function}" for file, line, function in beneath[:_LIBRARY_FRAMES]]
+    return encodable(cut_middle("\n".join(lines), limits.TRACEBACK_CHARS // 2))
+
+
+def describe_others(titled: Sequence[tuple[str, Sequence[Frame]]]) -> str:
+    """Each distinct stack once, and those with the user's own code innermost first."""
+    ordered = sorted(titled, key=lambda one: next((n for n, frame in enumerate(one[1]) if is_users(frame[0])), 1000))
+    texts = dict.fromkeys(f"{title}:\n  " + describe(stack).replace("\n", "\n  ") for title, stack in ordered if stack)
+    return cut_middle("\n".join(texts), limits.TRACEBACK_CHARS // 2)
+
+
+def is_in_debugger(stack: Sequence[Frame]) -> bool:
+    """Stopped in one. A script that only runs under one has the debugger's frames above its own."""
+    own = next((depth for depth, frame in enumerate(stack) if is_users(frame[0])), len(stack))
+    return any(mark in frame[0] for frame in stack[:own] for mark in _DEBUGGERS)
+
+
+def waits_for_processes(stack: Sequence[Frame]) -> bool:
+    return any(mark in frame[0] for frame in stack for mark in _PROCESS_WAITS)
+
+
+def _telling(stack: Sequence[Frame]) -> list[Frame]:
+    return [frame for frame in stack if not any(mark in frame[0] for mark in _PLUMBING)]
+
+
+def _short(file: str) -> str:
+    if "-packages/" in file:
+        return file.rpartition("-packages/")[2]
+    if "/python3." in file:
+        return file.rpartition("/python3.")[2].partition("/")[2]
+    try:
+        return file.removeprefix(os.path.join(os.getcwd(), ""))
+    except OSError:
+        return file

@@ -1,0 +1,78 @@
+"""Tells the tracker where a worker is, for those that have no launcher to do so."""
+
+import contextlib
+import os
+import queue
+import sys
+import threading
+import time
+
+from tracker_proto import features
+from tracker_proto.v1 import tracker_pb2 as pb
+from worker import _process
+from worker._client.link import Link
+from worker._client.observer import Observer, Sample
+from worker._common import console, procfs, stacks
+from worker._common.sampler.frames import stack_of, without_gc
+from worker._common.sampler.sampler import Sampler
+from worker._common.sampler.waits import Frame, is_users
+from worker._common.threads import Background
+
+_SAMPLE_SECONDS = 1.0
+_samplers: dict[int, Sampler] = {}  # One for each process, by its id.
+
+
+class Watcher:
+    def __init__(self) -> None:
+        self._thread = threading.current_thread()
+        self._looks: queue.SimpleQueue[pb.Look] = queue.SimpleQueue()
+        self._is_sampling = False
+
+    def start(self, link: Link) -> None:
+        """Only a main thread is sampled. torch's counts are the whole process's, and threads can be hundreds."""
+        session = link.session
+        if self._thread is threading.main_thread() and session.join.role == pb.Join.WORKER:
+            self._is_sampling = features.WATCH in session.welcome.features
+        if self._is_sampling:
+            sampler = _samplers.get(os.getpid()) or _samplers.setdefault(os.getpid(), Sampler())
+            Background("watch", lambda: self._watch(link, sampler), console.report_crash).try_start()
+
+    def look(self, link: Link, look: pb.Look) -> None:
+        if self._is_sampling:
+            self._looks.put(look)
+        else:
+            Background("look", lambda: self._answer(link, look, pb.Activity()), console.report_crash).try_start()
+
+    def _watch(self, link: Link, sampler: Sampler) -> None:
+        observer, stream = Observer(0, os.getpid(), link.session.welcome.report_after, time.monotonic()), 0
+        while True:
+            look = None
+            with contextlib.suppress(queue.Empty):
+                look = self._looks.get(timeout=_SAMPLE_SECONDS)
+            if link.closed.is_set:
+                return
+            sampler.tick()
+            message, now = sampler.sample(for_blame=bool(look and look.for_blame)), time.monotonic()
+            observer.hear(Sample.read(message, []), now, is_routine=look is None)
+            if look:
+                self._answer(link, look, observer.activity(now))
+            else:
+                observer.use(procfs.usage_of([os.getpid()] if observer.needs_usage(now) else []), now)
+            if look or stream != link.stream_number:
+                stream = link.stream_number
+                observer.forget_told()
+            if change := observer.change(now):
+                link.tell_seen(pb.Seen(seats=[change]))
+
+    def _answer(self, link: Link, look: pb.Look, activity: pb.Activity) -> None:
+        stack = stack_of(self._thread.ident or 0) if self._thread.is_alive() else []
+        activity.where = stacks.where(stack)
+        if not (look.brief and activity.state == pb.Activity.WAITING):
+            activity.stack, activity.more_stacks = stacks.describe(stack), stacks.describe_others(self._other_stacks())
+        link.tell_seen(pb.Seen(request=look.request, seats=[activity]))
+
+    def _other_stacks(self) -> list[tuple[str, list[Frame]]]:
+        ours = [thread for thread in threading.enumerate() if isinstance(thread, Background)]
+        known = {thread.ident for thread in (self._thread, *list(_process.groups.values()), *ours)}
+        others = [stack_of(thread) for thread in without_gc(sys._current_frames).keys() - known]
+        return [("Another thread", stack) for stack in others if any(is_users(frame[0]) for frame in stack)]
