@@ -6,7 +6,7 @@ PYTEST := $(BIN)/python -m pytest -n 2
 
 RELEASE := b01de22
 
-.PHONY: demo test test-public-grpc test-all lint proto proto-check simulate bench bench-quick
+.PHONY: demo test test-public-grpc test-all lint proto proto-check simulate bench bench-hangs bench-quick
 
 demo: .venv/product
 	$(BIN)/tracker run -n 4 -- $(BIN)/python examples/hello.py
@@ -45,6 +45,9 @@ simulate: .venv/dev
 
 bench: .venv/frameworks .venv-$(RELEASE)/ready
 	$(BIN)/python -m benchmarks --plot docs/formation.png
+
+bench-hangs: .venv/frameworks
+	$(BIN)/python -m benchmarks.hangs
 
 bench-quick: .venv/frameworks .venv-$(RELEASE)/ready
 	mkdir -p build

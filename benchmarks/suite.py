@@ -54,7 +54,7 @@ def _verdict(target: str, met: bool) -> str:
 
 
 class Suite:
-    SECTIONS = ("start", "formation", "calls", "logs", "scale", "faults")
+    SECTIONS = ("start", "formation", "calls", "logs", "scale", "faults", "watching")
 
     def __init__(self, quick: bool) -> None:
         """The quick form only shows that everything runs: one round, at a fraction of the sizes."""
@@ -173,6 +173,17 @@ class Suite:
                 ("shutdown", "shutdown"),
             ):
                 yield within(f"{who}: {name}", large[step], "a tenth", small[step], None)
+
+    def watching(self) -> Iterator[Row]:
+        def probe(*arguments: object) -> Run:
+            return module("benchmarks.probe", *arguments)
+
+        yield under("The probe's CPU at a process's start", *self._times(3, probe("start")), "ms", 0.015)
+        step, idle = interleave(self._size(3), probe("step", self._size(10, 5)), probe("idle", self._size(10, 5)))
+        yield under("The probe's share of a training step", step["share"], "%", 1)
+        yield under("An idle agent of 8: share of a core", idle["share"], "%", 1)
+        large, small = self._times(9, probe("verdict", 10_000), probe("verdict", 1000))
+        yield within("A verdict over 10,000 ranks", large, "1,000", small, 12)
 
     def faults(self) -> Iterator[Row]:
         for case, work, unit, target, slow in (

@@ -1,0 +1,98 @@
+"""What it costs to watch a job.
+
+python -m benchmarks.probe start | step | idle SECONDS | verdict RANKS
+"""
+
+import gc
+import json
+import statistics
+import subprocess
+import sys
+import time
+
+import psutil
+
+from tracker.core import events, recovery
+from tracker.core.rules import Rules
+from tracker_proto import features
+from tracker_proto.v1 import tracker_pb2 as pb
+
+RUN = (sys.executable, "-m", "tracker", "run")
+_SEATS = 8
+# The probe's thread holds the GIL for no longer than it runs, so its CPU time bounds what a step can lose.
+_STEPS = """
+import sys, threading, time, torch
+torch.distributed.init_process_group("gloo")
+layer = torch.nn.Linear(256, 256)
+(probe,) = set(sys._current_frames()) - {threading.get_ident()}
+clocks = lambda: (time.clock_gettime(time.pthread_getcpuclockid(probe)), time.monotonic())
+cpu, started = clocks()
+while time.monotonic() < started + SECONDS:
+    layer(torch.ones(64, 256)).sum().backward()
+    torch.distributed.all_reduce(layer.weight.grad)
+print(100 * (clocks()[0] - cpu) / (clocks()[1] - started))
+"""
+
+
+def _numbers(*words: str) -> list[float]:
+    output = subprocess.run([*RUN, *words], capture_output=True, text=True, check=True).stdout
+    return [float(line.split()[-1]) for line in output.splitlines()]
+
+
+def start() -> dict[str, float]:
+    """The CPU time of an empty script, with the probe and without, in turns."""
+    python = f"{sys.executable} -c 'import time; print(time.process_time())'"
+    times = _numbers("sh", "-c", f"for n in $(seq 20); do {python}; PYTHONPATH= {python}; done")
+    return {"seconds": statistics.median(times[0::2]) - statistics.median(times[1::2])}
+
+
+def step(seconds: str) -> dict[str, float]:
+    return {"share": max(_numbers(sys.executable, "-c", _STEPS.replace("SECONDS", seconds)))}
+
+
+def idle(seconds: str) -> dict[str, float]:
+    where = "--address-file=address"
+    tracker = subprocess.Popen([*RUN[:-1], "serve", f"-n{_SEATS}", "--host=127.0.0.1", where], stdout=subprocess.PIPE)
+    agent = psutil.Popen([*RUN, f"-n{_SEATS}", where, sys.executable, "-c", "import time; print(); time.sleep(600)"])
+    for _ in range(_SEATS):
+        tracker.stdout.readline()
+    time.sleep(2)
+    agent.cpu_percent()
+    time.sleep(float(seconds))
+    return {"share": agent.cpu_percent()}  # measure.py ends this process group.
+
+
+def verdict(size: str) -> dict[str, float]:
+    """The core's time from the launchers' reports until it has named the rank, with every launcher answering."""
+    ranks, culprit = int(size), int(size) // 2
+    job = recovery.restore(Rules(ranks, ranks), None, 0)
+    wait = pb.Wait(op="all_reduce", group="0", number=10, members=[{"stop": ranks, "step": 1}])
+    reports = {}
+    for first in range(0, ranks, _SEATS):
+        join = pb.Join(incarnation=str(first), role=pb.Join.LAUNCHER, seats=_SEATS, rank=first, features=features.ALL)
+        job.handle(events.Joined(join, "127.0.0.1"), 0)
+        seats = [pb.Activity(seat=seat, state="WAITING", age=60, wait=wait, pid=1) for seat in range(_SEATS)]
+        if culprit in range(first, first + _SEATS):
+            seats[culprit - first].state = pb.Activity.OUTSIDE
+        reports[join.incarnation] = seats
+    gc.freeze()
+    gc.set_threshold(50_000)  # As `tracker serve` does.
+    started, now, notices = time.process_time(), 0.0, []
+    inbox = [(member, 0) for member in reports]
+    while not notices:
+        messages = [
+            events.Received(member, pb.Up(seen={"request": n, "seats": reports[member]})) for member, n in inbox
+        ]
+        steps = [job.handle(event, now) for event in (*messages, events.Tick())]
+        inbox = [
+            (member, send.message.look.request) for step in steps for send in step.sends for member in send.members
+        ]
+        notices, now = [notice for step in steps for notice in step.notices], now + 0.05
+    assert list(notices[0].stall.ranks) == [culprit]
+    return {"seconds": time.process_time() - started}
+
+
+if __name__ == "__main__":
+    print(
+        json.dumps({one.__name__: one for one in (start, step, idle, verdict)}[sys.argv[1]](*sys.argv[2:])), flush=True
+    )
