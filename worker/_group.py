@@ -136,6 +136,8 @@ class Group:
             return
         self._report(error)
         self._unusable = "This worker has left its group"
+        if error is None and not (hurried or self._link.is_restarting):
+            _process.finish_leaving(before=self)  # Once this worker has left, the tracker may exit.
         self._link.leave(hurried=hurried or isinstance(error, KeyboardInterrupt), wait_for_lines=wait_for_lines)
         console.drain()
 

@@ -52,6 +52,13 @@ def adopt(group: Worker) -> None:
         _install_hooks()
 
 
+def finish_leaving(before: Worker) -> None:
+    """Waits for the lines that this thread's groups of earlier generations are still sending."""
+    for group, thread in list(groups.items()):
+        if group is not before and group._unusable and thread is groups.get(before):
+            group._link.leave(wait_for_lines=True)
+
+
 def _report_all(error: BaseException | None) -> None:
     for group in list(groups):
         group._report(error)

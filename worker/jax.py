@@ -44,7 +44,7 @@ def initialize(
         local_device_ids=local_device_ids,
         cluster_detection_method="deactivate",
     )
-    atexit.register(_shut_down, group, os.getpid(), _ExitWatch())
+    atexit.register(_shut_down, group, os.getpid())
     return group
 
 
@@ -78,11 +78,14 @@ class _Token:
     """Lives as long as an exception, which takes no weak reference itself."""
 
 
-def _shut_down(group: Group, pid: int, watch: _ExitWatch) -> None:
+_watch = _ExitWatch()  # On import, because `sys.exit(main())` looks the function up before `main` runs.
+
+
+def _shut_down(group: Group, pid: int) -> None:
     """JAX's shutdown is a barrier. A sound worker stays seated through it, and one that has failed must not wait."""
     if os.getpid() != pid:
         return
-    group._report(watch.exit)
+    group._report(_watch.exit)
     if group._failure is None:
         jax.distributed.shutdown()
         return

@@ -1,10 +1,13 @@
 """Pipes that are slow, full or unread."""
 
+import contextlib
+import gzip
 import json
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -133,3 +136,26 @@ def test_a_slow_pattern_hides_the_whole_line_and_holds_up_nothing_else(lab):
     assert eventually(lambda: tracker.messages)[0] == (0, "[redacted] (all of it, because the pattern took too long)")
     tracker.signal(signal.SIGTERM)
     tracker.ends(143)
+
+
+def test_lines_go_through_a_stdout_that_transforms_them(lab, embed):
+    with gzip.open(lab.folder / "out.gz", "wt") as packed, contextlib.redirect_stdout(packed):
+        tracker = embed(1, on_log=None)
+        with bootstrap(**tracker.worker_args()):
+            log_tracker("packed")
+    assert gzip.decompress((lab.folder / "out.gz").read_bytes()).endswith(b"] packed\n")
+
+
+def test_a_sink_that_wakes_after_the_tracker_has_gone_writes_into_no_other_file(lab, embed):
+    flowing, entered = threading.Event(), threading.Event()
+    tracker = embed(1, log_file=lab.folder / "log", on_log=lambda record: (entered.set(), flowing.wait()))
+    bootstrap(**tracker.worker_args())
+    log_tracker("late")
+    entered.wait(PATIENCE)
+    tracker._stop("by the test", hurry=True)
+    with contextlib.ExitStack() as files:
+        for _ in range(40):  # One of these takes the number of the tracker's descriptor.
+            files.enter_context(open(lab.folder / "mine", "a"))
+        flowing.set()
+        eventually(lambda: "late" in (lab.folder / "log").read_text())
+    assert (lab.folder / "mine").read_text() == ""

@@ -108,3 +108,11 @@ def test_closing_ends_every_threads_wait_and_later_lines_go_to_stderr(groups, ca
     groups[0]._link.outbox.put("raced with close", 1, "")
     console.drain()
     assert "[rank 0] raced with close" in capsys.readouterr().err
+
+
+def test_after_a_failure_every_collective_raises_that_failure(groups):
+    with pytest.raises(KeyError), groups[2]:
+        raise KeyError
+    for call in (lambda: groups[0].allgather(1), groups[0].barrier, lambda: groups[0].allgather(2)):
+        with pytest.raises(worker.PeerFailed):
+            call()

@@ -252,3 +252,11 @@ def test_stacks_shows_the_odd_rank_first_and_lists_the_frozen(lab):
     assert "in read_shard" in odd
     assert frozen.startswith("rank 3: no answer")
     assert "ranks 0-1" not in lab.ask("stacks", "--rank", 2).ends().out
+
+
+def test_a_stuck_worker_of_an_earlier_generation_keeps_no_finished_job_alive(lab):
+    tracker = lab.serve(2, "--max-restarts", 1)
+    lab.workers(2, "if bootstrap().rank: time.sleep(600)\n1 / 0")
+    tracker.expect("restarting")
+    lab.workers(2)
+    tracker.ends()

@@ -56,3 +56,13 @@ def test_it_uses_tls_when_the_tracker_does(lab):
         1
     ]
     assert fetch(f"{url}healthz", context=trusting)[0] == 200
+
+
+def test_a_stall_shows_in_the_metrics(lab):
+    url = lab.serve(2, "--http-port", 0, "--hang-warn", 1).expect(r"status page at (\S+)")[1]
+    assert "tracker_stall_seconds 0.0\n" in fetch(f"{url}metrics", lab.published.token)[1]
+    lab.workers(2, "group = bootstrap()\ntime.sleep(600 * group.rank); group.barrier()")
+    eventually(lambda: lab.status()["stall"])
+    families = text_string_to_metric_families(fetch(f"{url}metrics", lab.published.token)[1])
+    values = {family.name: family.samples[0].value for family in families}
+    assert (values["tracker_stall_seconds"] >= 1, values["tracker_stragglers"]) == (True, 0)

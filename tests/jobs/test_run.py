@@ -275,3 +275,15 @@ def test_a_helper_that_floods_a_finished_jobs_output_does_not_keep_it_alive(lab)
         """
     lab.run(1, code, "--grace", 600, stdout=subprocess.DEVNULL).ends()
     eventually(lambda: not is_alive(int((lab.folder / "pid").read_text())))  # Its pipe has closed.
+
+
+def test_a_process_whose_output_is_redirected_gets_its_grace(lab):
+    code = """
+        signal.signal(signal.SIGTERM, lambda *_: (time.sleep(1), open("saved", "w"), sys.exit()))
+        open("up", "w"); time.sleep(600)
+        """
+    job = lab.tracker("run", "sh", "-c", f"{sys.executable} {lab.script(code)} > out 2>&1; true")
+    lab.await_file("up")
+    job.signal(signal.SIGTERM)
+    job.ends(143)
+    assert (lab.folder / "saved").exists()

@@ -161,3 +161,12 @@ def test_a_rank_that_leaves_before_a_collective_is_the_cause(lab):
     tracker = lab.serve(2)
     lab.workers(2, "with bootstrap() as group:\n    if group.rank == 0: group.barrier()")
     assert f"First failure: rank 1 on {HOST}: left early, with status 0, while rank 0" in tracker.ends(1).err
+
+
+def test_a_loop_that_prints_between_waits_for_a_device_is_not_stalled(lab):
+    code = """
+        import linecache, sys, time, types
+        sys.modules["jax"], result = sys, types.SimpleNamespace(block_until_ready=time.sleep)
+        for step in range(14): result.block_until_ready(0.5); print(step)
+        """
+    assert "Stalled" not in lab.run_plain(1, code, "--hang-timeout", 3, "--hang-warn", 3).ends().err

@@ -170,16 +170,20 @@ def test_a_journal_behind_a_symbolic_link_resumes(lab):
     assert one.ends().out == "added\n51\n"
 
 
-def test_a_journal_that_has_lost_commits_fails_the_job_and_says_why(lab):
-    tracker = lab.serve(1, *STATE)
-    one = lab.worker(COUNTS)
-    one.expect("^added")
+def test_a_journal_that_has_lost_commits_answers_nobody_and_says_why(lab):
+    tracker = lab.serve(2, *STATE)
+    counter, idler = lab.worker(COUNTS), lab.worker(COUNTS.replace("range(50)", "range(0)"))
+    counter.expect("^added")
+    counter.signal(signal.SIGSTOP)  # Only it knows better, and it comes back last.
     tracker.kill()
     os.truncate(lab.folder / "journal-wal", (lab.folder / "journal-wal").stat().st_size // 2)
     lab.touch()
-    for process in (lab.serve(1, *STATE), one):
+    tracker = lab.serve(2, *STATE)
+    eventually(lambda: "running" in [one["state"] for one in lab.status()["workers"]])
+    counter.signal(signal.SIGCONT)
+    for process in (tracker, counter, idler):
         assert "journal is behind what the workers were told" in process.ends(1).err
-    assert one.out == "added\n"
+    assert counter.out == idler.out == "added\n"
 
 
 def test_the_database_itself_is_not_locked(lab):

@@ -13,7 +13,7 @@ SCRIPTS = {
         sys.exit(7)
         """,
     "fork": """
-        import multiprocessing, os, sys, threading, warnings
+        import multiprocessing, os, re, sys, threading, warnings
         warnings.simplefilter("always")
         warnings.showwarning = lambda message, category, *more: print(category.__name__, flush=True)
         def work(): print("worked", flush=True)
@@ -25,6 +25,7 @@ SCRIPTS = {
                 (child := multiprocessing.get_context(method).Process(target=work)).start()
                 child.join()
                 print(method, child.exitcode, flush=True)
+            assert all(isinstance(message, re.Pattern | str | None) for _, message, *_ in warnings.filters)
             threading.Thread(target=threading.Event().wait, daemon=True).start()
             if not os.fork(): os._exit(0)  # This one has earned its warning.
         """,
@@ -41,6 +42,11 @@ SCRIPTS = {
         with open("mine", "w+") as file:
             time.sleep(1.5)
             print(repr(file.read()), os.path.getsize("mine"))
+        """,
+    "hook": """
+        import sys
+        sys.excepthook = lambda *error: (print("requeued"), sys.exit(0))
+        raise KeyError
         """,
     "lifetimes": """
         import time

@@ -72,3 +72,17 @@ def test_a_stuck_rank_is_named_under(lab, framework):
     variables = {"GLOO_SOCKET_IFNAME": "lo", "JAX_PLATFORMS": "cpu", "HF_HUB_OFFLINE": 1}
     job = lab.tracker("run", "-n", 3, "--hang-timeout", 6, sys.executable, script, env=variables).ends(1, 350)
     assert re.search(rf"^First failure: rank 1 on {HOST}: hung for \d+ s at \S+{script.name}:{line} in ", job.err, re.M)
+
+
+def test_another_threads_collectives_do_not_hide_a_hang(lab):
+    code = """
+        import threading, time, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        def report(group):
+            while True: dist.all_reduce(torch.ones(1), group=group); time.sleep(0.2)
+        threading.Thread(target=report, args=[dist.new_group()], daemon=True).start()
+        if dist.get_rank() == 1: time.sleep(600)
+        dist.all_reduce(torch.ones(1))
+        """
+    job = lab.run_plain(2, code, "--hang-warn", 4, env={"GLOO_SOCKET_IFNAME": "lo"})
+    job.expect("^Stalled: rank 1 .* at train.py:7 .*rank 0 waits for it in all_reduce", 200)

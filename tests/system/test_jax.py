@@ -40,8 +40,11 @@ def test_a_rank_that_raises_is_named_and_nobody_hangs(lab, faulty):
     tracker.ends(1).expect(rf"First failure: rank {faulty} on \S+ KeyError")
 
 
-@pytest.mark.parametrize("leave", ["sys.exit(3)", "exit(3)"])
+@pytest.mark.parametrize("leave", ["sys.exit(3)", "exit(3)", "leave(3)"])
 def test_a_rank_that_exits_with_a_status_does_not_wait_for_jaxs_shutdown(lab, leave):
-    code = PSUM.replace('raise KeyError("boom")', leave) + "try: sys.exit(4)\nexcept SystemExit: pass"
+    code = (
+        PSUM.replace("group = ", "leave = sys.exit\ngroup = ").replace('raise KeyError("boom")', leave)
+        + "try: sys.exit(4)\nexcept SystemExit: pass"
+    )
     lab.run(3, code, env={"FAULTY": 1}).ends(3).expect(r"First failure: rank 1 on \S+ exit status 3")
     lab.run(3, code).ends()

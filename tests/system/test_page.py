@@ -132,3 +132,17 @@ def test_at_ten_thousand_ranks_only_what_changed_is_drawn_again(page, serve):
     launchers[-1].send(exit={"seat": 49})
     page.shows("#hosts .finished", "9999")
     assert page.texts("#first") == ["0"]
+
+
+def test_a_stall_shows_with_its_rank_and_line(page, serve, lab):
+    arguments = serve(3, hang_warn=2).worker_args()
+    page.log_in("s3cret")
+    code = """import os, time
+def load(): time.sleep(600)  # <b>
+load() if os.environ["RANK"] == "1" else time.sleep(600)"""
+    command = "run", "-n", 3, "--address", arguments["address"], "python", lab.plain(code)
+    lab.tracker(*command, env={"TRACKER_TOKEN": "s3cret"})
+    page.shows("#headline", "Stalled by rank 1 on")
+    assert page.shows("#stall-text", "train.py:2 in load") and page.shows("#stall-text", "<b>")
+    assert page.texts("#hosts .late") == ["1"]
+    page.shoot("stalled")

@@ -146,3 +146,8 @@ def test_a_part_of_an_added_field_that_json_cannot_hold_costs_only_itself():
 
     (kept,) = Pipeline((configure,)).apply([Record(0.0, 0, "host", "info", 1, "m")])
     assert kept.fields == {"cfg": {"lr": 0.1}}
+
+
+@pytest.mark.parametrize(("pattern", "text"), [("id={d}", "id={d}"), ("a{e<=}", "a{e<=}"), (r"x{2,}\{i}", "xxx{i}")])
+def test_braces_mean_what_they_mean_to_re(pattern, text):
+    assert parse(f"redact(r'{pattern}')").ops[0].hide(text) == "[redacted]"

@@ -42,7 +42,7 @@ class Agent:
         self._target = target
         self._stop_hosted = stop_hosted
         self._loop = Loop()
-        self._local = _open_local_socket(self._loop) if work.probes else None
+        self._local = _open_local_socket(self._loop, work.seats) if work.probes else None
         self._watchdog = Watchdog(self._loop, self._local.folder if self._local else "")
         self._children: Children | None = None
         self._leaving: list[Link] = []  # Oldest first. Those of earlier generations may still be sending lines.
@@ -149,9 +149,9 @@ class Agent:
             await in_thread(partial(link.leave, hurried=True))
 
 
-def _open_local_socket(loop: Loop) -> LocalSocket | None:
+def _open_local_socket(loop: Loop, seats: int) -> LocalSocket | None:
     try:
-        return LocalSocket(loop)
+        return LocalSocket(loop, seats)
     except OSError as error:
         say(f"warning: no probes, because no local socket can be made ({error}); set TMPDIR to a writable folder")
         return None

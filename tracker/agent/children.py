@@ -17,6 +17,7 @@ from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client import exits
 from worker._client.link import Link
 from worker._client.outbox import as_last_lines
+from worker._common import procfs
 from worker._common.console import say
 from worker._common.text import count
 
@@ -73,8 +74,8 @@ class Children:
             return len(loop.signals) > heard or not (self.running or any(child.output.is_open for child in self._all))
 
         def is_over() -> bool:
-            # A helper that has left its process group is out of reach, and can hold the pipe for ever.
-            return is_quiet() or not (self.running or self.forget_ended_groups())
+            # Not the pipes: a process may have redirected its output, and one that has left its group is out of reach.
+            return len(loop.signals) > heard or not (self.running or _any_alive(self._leftover_groups))
 
         if not self.running:
             await loop.until(is_quiet, _LAST_OUTPUT_SECONDS)
@@ -87,6 +88,7 @@ class Children:
             if self.running:
                 say(f"giving {count(len(self.running), 'worker')} {grace:g} s to end; Ctrl-C kills at once")
             await loop.until(is_over, grace - _LAST_OUTPUT_SECONDS, _POLL_SECONDS)
+        self.forget_ended_groups()
         self._signal(signal.SIGKILL)
         await loop.until(is_over, _LAST_OUTPUT_SECONDS, _POLL_SECONDS)
         for child in self._all:
@@ -95,12 +97,10 @@ class Children:
         self._leftover_groups.clear()
         self._watchdog.keep_only([])
 
-    def forget_ended_groups(self) -> bool:
-        """Whether any process is left in the group of a child that has exited."""
+    def forget_ended_groups(self) -> None:
         if gone := {group for group in self._leftover_groups if not _signal_group(group, 0)}:
             self._leftover_groups -= gone
             self._watchdog.keep_only(self._groups())
-        return bool(self._leftover_groups)
 
     def _groups(self) -> list[int]:
         return [*(child.pid for child in self.running.values()), *self._leftover_groups]
@@ -134,6 +134,12 @@ class Children:
     def _report(self, seat: int, report: pb.Exit, age: float = 0) -> None:
         report.seat = seat
         self._link.report(report, time.monotonic() - age)
+
+
+def _any_alive(groups: set[int]) -> bool:
+    """Zombies do not count. In a container whose first process reaps nothing, they stay for ever."""
+    left = {group for group in groups if _signal_group(group, 0)}
+    return bool(left) and not procfs.hold_only_zombies(left)
 
 
 def _signal_group(group: int, number: int) -> bool:

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import math
 import os
+import resource
 import shutil
 import socket
 import struct
@@ -16,6 +18,7 @@ from tracker_proto import limits
 _LONGEST_FOLDER = 60  # A socket's whole path must fit in about a hundred bytes.
 _HELLO_SECONDS = 20.0
 _READS_AT_ONCE = 8
+_SPARE_DESCRIPTORS = 40
 _WRONG = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
 
 
@@ -32,11 +35,14 @@ Greeter = Callable[["LocalConnection", dict[str, Any]], Peer | None]
 
 
 class LocalSocket:
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, seats: int) -> None:
         """Raises OSError."""
         self.greeters: dict[str, Greeter] = {}
         """By ticket. A connection's first message must show one, so only this launcher's children get in."""
         self.loop = loop
+        # The job needs descriptors too: a pipe for each seat, and as many connections if the tracker is hosted here.
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self.most_connections = (limit - 2 * seats - _SPARE_DESCRIPTORS) if limit >= 0 else math.inf
         self.connections: set[LocalConnection] = set()
         base = tempfile.gettempdir()
         self.folder = tempfile.mkdtemp(
@@ -64,7 +70,11 @@ class LocalSocket:
     def _accept(self) -> None:
         try:
             while True:
-                self.connections.add(LocalConnection(self, self._listener.accept()[0]))
+                accepted = self._listener.accept()[0]
+                if len(self.connections) < self.most_connections:
+                    self.connections.add(LocalConnection(self, accepted))
+                else:
+                    accepted.close()
         except BlockingIOError:
             pass
         except OSError:  # Out of descriptors. The job matters more than its probes.
@@ -78,6 +88,8 @@ class LocalConnection:
     def __init__(self, local: LocalSocket, accepted: socket.socket) -> None:
         self.peer: Peer | None = None
         self.pid = _pid_of(accepted)
+        self.is_scarce = len(local.connections) > local.most_connections / 2
+        """Few connections were left when it came, so it should be kept only if it matters."""
         self._local = local
         self._socket = accepted
         self._unread = b""

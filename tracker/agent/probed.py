@@ -29,6 +29,8 @@ class Probed:
         self.is_helper = bool(hello["is_helper"])
         self.sample = Sample()
         self.has_ended = self.has_answered = False
+        self.has_failed = False
+        """It has run its last handler after an uncaught exception, so its status is certain."""
         self.uncaught: pb.Raised | None = None
         # In a pid namespace of its own, its thread's number means nothing here.
         self._thread = int(hello["thread"]) if connection.pid == hello["pid"] else 0
@@ -68,6 +70,7 @@ class Probed:
             self.has_answered |= bool(message["is_answer"])
         if self.sample.raised and self.sample.raised.is_uncaught:
             self.uncaught = self.sample.raised
+            self.has_failed = bool(message.get("keeps_status"))
         self._on_news(self, not (self.has_ended or message["is_answer"]))
 
     def hear_text(self, line: str) -> None:

@@ -34,7 +34,7 @@ class SeatView:
         report_after: float,
         on_failed: Callable[[], None],
     ) -> None:
-        """`on_failed` is called once the seat's own process has run its last handler, after an uncaught exception."""
+        """`on_failed` is called when the seat's own process is sure to exit with an uncaught exception."""
         self._on_failed = on_failed
         self.observer = Observer(seat, pid, report_after, clock())
         self._loop = loop
@@ -48,7 +48,7 @@ class SeatView:
         self._spied_at = -math.inf
 
     def greet(self, connection: LocalConnection, hello: dict[str, Any]) -> Probed | None:
-        if len(self._probed) >= limits.PROBED_PROCESSES:
+        if len(self._probed) >= limits.PROBED_PROCESSES or (hello["is_helper"] and connection.is_scarce):
             return None
         self._probed.append(probed := Probed(connection, hello, self._hear))
         self._hear(probed, False)
@@ -142,7 +142,7 @@ class SeatView:
             self._leaving_since = min(self._leaving_since, now) if sample.is_leaving else math.inf
             if probed.uncaught:
                 self._raised_at = min(self._raised_at, now - probed.uncaught.age)
-            if probed.has_ended and probed.connection.is_open and probed.uncaught and probed.pid == self._pid:
+            if probed.has_failed and probed.connection.is_open and probed.pid == self._pid:
                 self._on_failed()
             if not probed.connection.is_open:
                 self._main_ended_at = now

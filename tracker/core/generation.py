@@ -35,6 +35,9 @@ class Generation:
         self.inquiry = Inquiry(context, rules, seats, self.suspects, self.seen)
         self.unfinished = len(seats) - sum(owner.seats.count(Seat.FINISHED) for owner in owners)
         self.over = False
+        self.unchecked: list[Member] = []
+        """After a resume, those that have yet to show whether the journal holds all that they were told."""
+        self._held_calls: dict[tuple[Member, int], pb.StoreCall] = {}
 
     @property
     def in_doubt(self) -> bool:
@@ -99,6 +102,22 @@ class Generation:
         self._save(member)
         if not self.over:
             self.suspects.expect_back(member, after_our_absence=member.is_unheard)
+
+    def call_store(self, member: Member, call: pb.StoreCall) -> None:
+        """A journal that has lost changes would give wrong answers until the member that knows better is back."""
+        if self.unchecked:
+            self._held_calls[member, call.id] = call
+        else:
+            self.store.call(member, call)
+
+    def release_store_calls(self) -> None:
+        while self.unchecked and self.unchecked[-1] not in self.suspects.drops:
+            self.unchecked.pop()
+        if self._held_calls and not self.unchecked:
+            held, self._held_calls = self._held_calls, {}
+            for (member, _), call in held.items():
+                if member.id in self.members and not member.left:
+                    self.store.call(member, call)
 
     def logged(self, member: Member, lines: Mapping[int, Sequence[pb.Line]]) -> None:
         for rank, some in lines.items():

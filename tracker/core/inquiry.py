@@ -95,7 +95,10 @@ class Inquiry:
         if (leaving or raising.keys() - victims) and self._may_hold():
             return None
         has_timed_out = any(consequences.of_failure(one.failure) is Consequence.TIMEOUT for one in suspects)
-        explanation = self._left_early(victim, leaving) or self._stuck(victims, has_timed_out)
+        if has_timed_out:  # A rank that has finished may have had no part in that collective.
+            explanation = self._stuck(victims, has_timed_out) or self._left_early(victim, leaving)
+        else:
+            explanation = self._left_early(victim, leaving) or self._stuck(victims, has_timed_out)
         return explanation or (blame.first_of(real) if real else victim)
 
     def _left_early(self, victim: journal.Suspect, leaving: set[int]) -> journal.Suspect | None:
@@ -121,8 +124,8 @@ class Inquiry:
         if not (found and found.ranks and found.is_certain and (has_timed_out or found.kind is Kind.STOPPED)):
             return None
         culprit = seen.get(found.ranks[0], UNKNOWN)
-        if not (culprit.is_sampled or culprit.doing is Doing.STOPPED):  # It may be about to time out itself.
-            return None
+        if culprit.doing is Doing.ENDED or not (culprit.is_sampled or culprit.doing is Doing.STOPPED):
+            return None  # It has left; or we cannot see into it, and it may be about to time out itself.
         found = dataclasses.replace(found, since=max(found.since, self._seen.began))
         return self._hung(watch.describe(found, seen, self.look, self._seats, now))
 

@@ -153,7 +153,7 @@ class Job:
         elif self.ending:
             return
         elif kind == "call":
-            self.group.store.call(member, message.call)
+            self.group.call_store(member, message.call)
         elif message.enter.root >= len(self.group.seats):
             raise ProtocolError(f"root {message.enter.root} is not a rank")
         else:
@@ -193,6 +193,8 @@ class Job:
         lobby, group = self.lobby, self.group
         if self.ending:
             return
+        if group:
+            group.release_store_calls()
         if group and (verdict := group.verdict()):
             self._blame(group, verdict)
         elif group and not group.unfinished:
@@ -242,7 +244,7 @@ class Job:
         connected = [member for member in present if member.dropped_at is None and member.has_stream]
         if self.phase is not Phase.FINISHED:
             self.drain(connected)
-        elif senders := {member.id for member in connected if member.is_launcher} | self._retired.keys():
+        elif senders := {member.id for member in (*connected, *self._retired.values()) if member.is_launcher}:
             self._awaited = senders  # For as long as they stay connected: a finished job loses no line.
         else:
             self.drain([])

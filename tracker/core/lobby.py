@@ -79,7 +79,7 @@ class Lobby:
             return
         timer = self._context.timeout(member.join.timeout, partial(self._give_up, member))
         self._waiting[member.id] = member, timer
-        self._consider(member, patient=True)
+        self._consider(member, may_wait=True)
 
     def withdraw(self, member: Member) -> None:
         if self._forget(member):
@@ -94,10 +94,10 @@ class Lobby:
     def progress(self) -> pb.Progress:
         return missing.progress(self.seating, self._rules, self._earlier, self._context.now - self.opened_at)
 
-    def _consider(self, member: Member, patient: bool) -> None:
+    def _consider(self, member: Member, may_wait: bool) -> None:
         task = member.join.task_id
         holder = self.seating.by_task.get(task)
-        if holder and patient and self._restarts_help() and self._may_claim(member):
+        if holder and may_wait and self._restarts_help() and self._may_claim(member):
             self._claim(member, self._rules.heartbeat_timeout)
         elif rival := holder or self.spares.by_task.get(task):
             self.refuse(member, admission.task_taken(member, rival))
@@ -141,7 +141,7 @@ class Lobby:
 
     def _reconsider(self, claimant: Member) -> None:
         del self._claimants[_claim_key(claimant)]
-        self._consider(claimant, patient=False)
+        self._consider(claimant, may_wait=False)
 
     def _seat(self, member: Member) -> None:
         self.seating.add(member)
@@ -160,7 +160,7 @@ class Lobby:
             if self.forming and spare.join.seats <= seats:
                 seats -= spare.join.seats
                 self.spares.remove(spare)
-                self._consider(spare, patient=True)
+                self._consider(spare, may_wait=True)
 
     def _release_kept_seats(self) -> None:
         self._seats_kept_for_survivors = False

@@ -16,6 +16,7 @@ from tracker.core.generation import Generation
 from tracker.core.job import Job
 from tracker.core.members import Member, Seat
 from tracker.core.rules import Rules
+from tracker_proto import features
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
 
@@ -80,3 +81,5 @@ def _restore_blame(group: Generation, members: list[Member], records: Mapping[st
             context.save(member.key, member.encode)
             if not group.over:
                 group.suspects.expect_back(member, after_our_absence=True)
+            if features.COMMITS in member.join.features and not member.is_launcher:
+                group.unchecked.append(member)

@@ -7,6 +7,8 @@ from typing import Any
 from tracker_proto import limits
 
 _QUICK_SECONDS = 0.005
+# To `re`, a brace that starts no count is plain text. `regex` would take `{d}` as a wish for fuzzy matching.
+_ESCAPE_OR_BRACE = re.compile(r"(\\N\{|\\.)|\{(?!(?:\d+,?\d*|,\d*)\})", re.DOTALL)
 
 
 class Pattern:
@@ -16,7 +18,10 @@ class Pattern:
         import regex  # Unlike `re`, it has a time limit and can free the GIL. Few jobs need it loaded.
 
         re.compile(text)  # Only the standard syntax.
-        self._compiled = regex.compile(text, regex.VERSION0)
+        try:
+            self._compiled = regex.compile(_ESCAPE_OR_BRACE.sub(lambda found: found[1] or r"\{", text), regex.VERSION0)
+        except regex.error as error:
+            raise re.error(str(error)) from None
 
     def is_in(self, text: str) -> bool:
         return _limited(self._compiled.search, text) is not None

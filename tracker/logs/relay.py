@@ -52,7 +52,7 @@ class Relay:
         self.busy_since = math.inf
         self.finished: Future[None] = Future()
         self._show = show
-        self._file = file
+        self._file = file and file.duplicate()
         self._journal = journal
         self._parcels: queue.SimpleQueue[_Parcel | None] = queue.SimpleQueue()
         self._unanswered: set[Future[LastLines]] = set()
@@ -85,6 +85,14 @@ class Relay:
         self.close()
 
     def _run(self) -> None:
+        try:
+            self._relay_all()
+        finally:
+            if self._file:
+                self._file.close()
+        self.finished.set_result(None)
+
+    def _relay_all(self) -> None:
         if self._file and self._redo.data:
             self._file.redo(self._redo)
         if self._file:
@@ -95,7 +103,6 @@ class Relay:
             self._write(self.flow.push([], math.inf), {})
             if self._journal and self._redo.data:  # The file is whole, and may now be moved or deleted.
                 self._journal.commit({_REDO_KEY: None})
-        self.finished.set_result(None)
 
     def _crashed(self, error: BaseException) -> None:
         self._closed = True

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import errno
 import mmap
 import os
@@ -117,6 +118,12 @@ class LogFile:
                 lines.popleft()
         self.end_torn_line()
         self.append(b"".join(lines))
+
+    def duplicate(self) -> "LogFile":
+        """For a thread that may outlive the tracker. By then, this descriptor's number could be another file's."""
+        twin = copy.copy(self)
+        twin._fd = os.dup(self._fd)
+        return twin
 
     def close(self) -> None:
         os.close(self._fd)

@@ -17,7 +17,7 @@ from functools import partial
 
 from google.protobuf.message import DecodeError
 
-from tracker.state.etcd_client import EtcdClient, encode, key_range
+from tracker.state.etcd_client import EtcdClient, EtcdRefused, encode, key_range
 from tracker.state.etcd_lease import CALL_SECONDS, Lease
 from tracker.state.journal import FORMAT, Writes
 from tracker_proto.v1.journal_pb2 import Commit
@@ -132,6 +132,8 @@ class EtcdJournal:
                 if len(parts) == int(keys[0].rpartition("-")[2]):
                     self._apply(Commit.FromString(zlib.decompress(b"".join(parts))))
                     self._bytes_since_copy += sum(map(len, parts)) + _ENTRY_OVERHEAD
+        except EtcdRefused:
+            raise
         except (ValueError, zlib.error, DecodeError) as error:
             raise ValueError(
                 f"The journal in etcd is damaged ({error}); to start afresh, {self.how_to_reset}"

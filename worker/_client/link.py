@@ -101,7 +101,7 @@ class Link:
         request = Request(message, answers.put, timeout)
         try:
             self._post(self.session.ask, request)
-            answer = take(answers) if self._is_driven else self._ended()
+            answer = take(answers) if self._is_driven else self.session.why_unusable()
         except BaseException:
             self._post(self.session.abandon, request)
             raise
@@ -172,9 +172,6 @@ class Link:
     def _post(self, step: _Step, *arguments: Any) -> None:
         if self._is_driven:
             self._work.put(partial(self._apply, step, *arguments))
-
-    def _ended(self) -> Exception:
-        return self.session.error or TrackerLost("The link to the tracker has ended")
 
     # ---- On the link's threads ----
 
@@ -320,4 +317,4 @@ class Link:
                 if error.code == "NOT_FOUND" and self.session.state is State.ENDED:
                     break
             self.closed.wait(CALL_PAUSE)
-        raise self._ended()
+        raise self.session.why_unusable()

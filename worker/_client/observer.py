@@ -97,7 +97,8 @@ class Observer:
         self._printed_at = now
 
     def needs_usage(self, now: float) -> bool:
-        return not self._is_probed or self.sample.still + now - self._heard_at >= 1
+        sample = self.sample
+        return not self._is_probed or max(sample.still, sample.standing, sample.waited) + now - self._heard_at >= 1
 
     def use(self, family: Mapping[int, Usage], now: float) -> None:
         """The usage of the seat's process and its descendants, by pid. Empty if it was not read."""
@@ -106,6 +107,7 @@ class Observer:
             cpu = sum(family[pid].cpu_seconds - earlier[pid].cpu_seconds for pid in known)
             io = sum(family[pid].io_bytes - earlier[pid].io_bytes for pid in known)
             is_busy = cpu > _BUSY_CPU_SHARE * seconds or io > _BUSY_BYTES_PER_SECOND * seconds
+            is_busy |= any(one.state == "D" for one in family.values())  # One long write counts only once it is over.
             self._quiet_since = math.inf if is_busy else min(self._quiet_since, read_at)
             if is_busy and self._is_sampled and not (self._is_probed or self.sample.is_leaving):
                 self.lose_probe()  # A stack that was read from outside holds only while the process is at rest.
@@ -134,7 +136,7 @@ class Observer:
             state=state,
             age=age,
             quiet=quiet,
-            standing=min(standing, quiet, age, now - self._printed_at),
+            standing=min(standing, quiet, sample.still + lag, now - self._printed_at),
             wait=sample.wait if state == _State.WAITING else None,
             counts=sample.counts,
             is_sampled=self._is_sampled,
@@ -155,9 +157,10 @@ class Observer:
             self._told_share = share
         (state, age), sample, after = self._state(now), self.sample, self._report_after
         is_quiet = self.quiet_for(now) >= after
-        is_standing = is_quiet and min(sample.standing, now - self._printed_at) >= after
+        is_standing = is_quiet and min(sample.standing, sample.still, now - self._printed_at) >= after
         is_moving = age < after and state not in (_State.STOPPED, _State.DEBUGGED)
-        details = () if is_moving else (state, sample.wait, sample.counts, is_quiet, is_standing and sample.stack)
+        counts = sample.still >= after and sample.counts
+        details = () if is_moving else (state, sample.wait, counts, is_quiet, is_standing and sample.stack)
         summary = self.pid, self._is_sampled, self._told_share, sample.is_leaving, details
         if summary == self._told:
             return None
@@ -185,8 +188,9 @@ class Observer:
         if sample.wait and sample.wait.op not in COMPUTING_OPS:
             return _State.WAITING, sample.waited + lag
         if sample.wait and (quiet := self.quiet_for(now)):
-            return _State.WAITING, min(sample.waited + lag, quiet + 1)
-        return _State.OUTSIDE, sample.still + lag
+            return _State.WAITING, min(sample.waited + lag, quiet + 1, now - self._printed_at)
+        # A main thread that does not run is not moving, whatever collectives another thread completes.
+        return _State.OUTSIDE, max(sample.still, sample.standing) + lag
 
     def _waiting_share(self) -> float | None:
         """Only over a minute of steps. One long wait is a stall, or a checkpoint."""

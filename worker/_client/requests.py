@@ -63,13 +63,14 @@ class Requests:
         self._changes: dict[int, None] = {}
         self._collective: _Collective | None = None
 
-    def ask(self, request: Request, now: float) -> None:
+    def ask(self, request: Request, now: float, error: Exception | None) -> None:
+        """With an `error`, the request fails at once. It is noted all the same: the peers count every collective."""
         wait = _Wait(request, now, now + request.timeout)
         self.due = min(self.due, wait.due)
         if request.message.HasField("call"):
             self._call(wait, request.message.call, now)
         else:
-            self._enter(wait, request.message.enter, now)
+            self._enter(wait, request.message.enter, now, error)
 
     def abandon(self, request: Request) -> None:
         """Its caller has been interrupted, or has been given an error."""
@@ -139,14 +140,14 @@ class Requests:
         if self._connected:
             self._actions.append(wait.encode(now))
 
-    def _enter(self, wait: _Wait, enter: pb.Enter, now: float) -> None:
+    def _enter(self, wait: _Wait, enter: pb.Enter, now: float, error: Exception | None) -> None:
         collective = self._collective
         if collective is None or enter.round > collective.enter.round:
             collective = self._collective = _Collective(enter)
         elif not _is_retry(enter, collective.enter):
             # The peers have had the interrupted call's value, or are waiting for it. Going on would pair every later
             # collective of ours with the one before it of theirs.
-            self._actions.append(Reply(wait.request, _out_of_step(enter, collective.enter)))
+            self._actions.append(Reply(wait.request, error or _out_of_step(enter, collective.enter)))
             return
         if collective.result:
             self._actions.append(Reply(wait.request, collective.result))

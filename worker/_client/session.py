@@ -99,15 +99,18 @@ class Session:
             return self.timeouts.reconnect
         return limit(self.welcome.resume_timeout) if self.welcome.instance else 0
 
+    def why_unusable(self) -> Exception:
+        return self.error or TrackerLost("The link to the tracker has ended")
+
     # ---- From the member ----
 
     def start(self, now: float) -> list[Action]:
         return [Dial(0)]
 
     def ask(self, request: Request, now: float) -> list[Action]:
-        # Noted even where it must fail at once: the peers count a collective whether or not we could send it.
-        self._requests.ask(request, now)
-        if self.state not in _ASKING or self._leave_by is not None:
+        may_ask = self.state in _ASKING and self._leave_by is None
+        self._requests.ask(request, now, None if may_ask else self.why_unusable())
+        if not may_ask:
             self._fail_requests()
         return self._take()
 
@@ -137,6 +140,7 @@ class Session:
         elif self._leave_by is None and self.state is not State.CLOSED:
             self._leave_by = now + self.timeouts.heartbeat + self.time_to_return
             self._fail_requests()  # The tracker takes none from a member that has left.
+            self._requests.disconnected()
             self._send(pb.Up(leave=pb.Empty()))
         return self._take()
 
@@ -251,7 +255,8 @@ class Session:
             self._become(State.JOINING, self._form_deadline)
         else:  # A spare waits for as long as the job runs, and this tracker would not say that we are one.
             self._become(State.JOINING)
-        self._requests.connected(now)
+        if self._leave_by is None:
+            self._requests.connected(now)
         for exit_, since in self._exits.values():
             self._send_exit(exit_, since, now)
         if self._leave_by is not None:
@@ -285,7 +290,7 @@ class Session:
         self._actions.append(Changed())
 
     def _fail_requests(self) -> None:
-        self._requests.fail(self.error or TrackerLost("The link to the tracker has ended"))
+        self._requests.fail(self.why_unusable())
 
     def _send_exit(self, exit_: pb.Exit, since: float, now: float) -> None:
         message = pb.Up(exit=exit_)

@@ -1,6 +1,5 @@
 """Writes that arrive whole."""
 
-import contextlib
 import io
 import os
 import select
@@ -31,7 +30,7 @@ def write_text(stream: TextIO, text: str) -> None:
 
 
 def _descriptor(stream: TextIO) -> int | None:
-    """None for a stand-in, such as a notebook's, whose text must go through it."""
-    with contextlib.suppress(io.UnsupportedOperation):
-        return stream.fileno() if type(stream) is io.TextIOWrapper else None
-    return None
+    """None for a stand-in, such as a notebook's or gzip's, whose text must go through it."""
+    if type(stream) is not io.TextIOWrapper:
+        return None
+    return stream.fileno() if isinstance(getattr(stream.buffer, "raw", stream.buffer), io.FileIO) else None

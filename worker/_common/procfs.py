@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
@@ -10,7 +10,7 @@ _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 
 class Usage(NamedTuple):
     state: str
-    """T if it is stopped by a signal, and t if by a debugger."""
+    """T if it is stopped by a signal, t if by a debugger, and D if it waits for a disk."""
     cpu_seconds: float
     io_bytes: int
 
@@ -29,6 +29,12 @@ def _usage(pid: int) -> Usage | None:
     )
 
 
+def hold_only_zombies(groups: Container[int]) -> bool:
+    """Whether those process groups do. False where that cannot be known."""
+    members = [fields for pid in _pids() if (fields := _stat(pid)) and int(fields[2]) in groups]
+    return bool(members) and all(fields[0] == b"Z" for fields in members)
+
+
 def is_python(pid: int) -> bool:
     try:
         return "python" in os.path.basename(os.readlink(f"/proc/{pid}/exe"))
@@ -44,7 +50,7 @@ class ProcessTree:
         self._children: defaultdict[int, list[int]] = defaultdict(list)
 
     def refresh(self) -> None:
-        pids = {int(name) for name in os.listdir("/proc") if name.isdigit()} if os.path.isdir("/proc") else set()
+        pids = _pids()
         if pids == self._parents.keys():
             return
         self._parents = {pid: self._parents[pid] if pid in self._parents else _parent_of(pid) for pid in sorted(pids)}
@@ -58,6 +64,13 @@ class ProcessTree:
         for member in found:
             found += self._children.get(member, [])[: most - len(found)]
         return found
+
+
+def _pids() -> set[int]:
+    try:
+        return {int(name) for name in os.listdir("/proc") if name.isdigit()}
+    except OSError:
+        return set()
 
 
 def _parent_of(pid: int) -> int:

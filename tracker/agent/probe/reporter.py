@@ -26,6 +26,8 @@ else:
 
 _LOOK_FOR_BLAME = b"!"  # Any other byte asks for a plain look.
 _DUMP_SIGNAL = _signal.SIGURG  # It is harmless to a process that has no handler.
+_FORK_WARNING = r"This process \(pid=\d+\) is multi-threaded, use of fork"
+_KNOWN_HOOKS = ("torch.distributed.distributed_c10d", "worker._process")  # Each only calls the one before it.
 _TICK_SECONDS = 0.25
 _TICKS_PER_SAMPLE = 4
 _EXIT_SECONDS = 1.0
@@ -66,7 +68,8 @@ class _Reporter:
         if self._pid == os.getpid() and self._is_ours():
             self._socket.shutdown(_socket.SHUT_RD)
             if self._running.acquire(True, _EXIT_SECONDS):
-                last = {"has_ended": True, "raised": self._sampler.raised(in_full=False)}
+                raised = self._sampler.raised(in_full=False)
+                last = {"has_ended": True, "raised": raised, "keeps_status": _keeps_status(sys.excepthook)}
                 self._send(last, _socket.MSG_DONTWAIT)
         self._socket.detach()
 
@@ -131,18 +134,6 @@ class _Reporter:
             return False
 
 
-class _ForkWarning:
-    """From Python 3.12, a fork warns of other threads. As a filter, this hides that where ours is the only other."""
-
-    is_ours = False
-
-    def match(self, text: str) -> bool:
-        return self.is_ours and "is multi-threaded, use of fork" in text
-
-
-_fork_warning = _ForkWarning()
-
-
 def start() -> None:
     global _reporter
     arguments = " ".join(sys.orig_argv)
@@ -165,17 +156,28 @@ def _at_exit() -> None:
 
 
 def _before_fork() -> None:
+    """From Python 3.12, a fork warns of other threads. Where ours is the only other, that warning is hidden."""
     if sys.version_info < (3, 12):
         return
     try:
         threads = len(os.listdir("/proc/self/task")) if os.path.isdir("/proc/self/task") else 2
-        _fork_warning.is_ours = threads == 2 and _reporter is not None and _reporter.is_running
+        is_ours = threads == 2 and _reporter is not None and _reporter.is_running
         # Not through `filterwarnings`, after which warnings that are shown once would be shown again.
         filters: Any = __import__("warnings").filters
-        entry = ("ignore", _fork_warning, DeprecationWarning, None, 0)
-        filters[:] = [entry, *(other for other in filters if other != entry)]
+        entry = ("ignore", __import__("re").compile(_FORK_WARNING), DeprecationWarning, None, 0)
+        filters[:] = [entry] * is_ours + [other for other in filters if other != entry]
     except Exception:
         pass
+
+
+def _keeps_status(hook: Any) -> bool:
+    """Whether an uncaught exception is sure to end in status 1. A hook of the script's own may exit with another."""
+    if hook is sys.__excepthook__:
+        return True
+    if getattr(hook, "__module__", "") not in _KNOWN_HOOKS:
+        return False
+    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
+    return any(_keeps_status(cell.cell_contents) for name, cell in cells.items() if name.endswith("_hook"))
 
 
 def _after_fork() -> None:

@@ -52,11 +52,11 @@ def mark(frame: FrameType) -> bool:
 
 
 def without_gc(read: Callable[..., _T], *arguments: Any) -> _T:
-    """In Python 3.11, a collection that starts while other threads' frames are read can deadlock the process."""
-    was_enabled = gc.isenabled()
+    """Before Python 3.12, a collection that starts while other threads' frames are read can deadlock the process."""
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        return read(*arguments)
     gc.disable()
     try:
         return read(*arguments)
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _LONGEST_STEP = 1.5  # Any more than this passed while the process was stopped or suspended.
 _MOST_THREADS = 16
-_RUNNING_CPU_SHARE = 0.005  # A blocked thread may wake to check for signals, but uses less than this.
+_RUNNING_CPU_SHARE = 0.0015  # A blocked thread may wake to check for signals, but uses less than this.
 _STILL_SECONDS = 0.7
 _LOCK_SECONDS = 2.0
 _NATIVE_WAITS = {".wait(": "work.wait()", ".block_until_ready(": "a JAX computation"}
@@ -57,21 +57,22 @@ class Sampler:
         step = min(self._read_at - earlier, _LONGEST_STEP)
         self._now = now = self._now + step
         frames = frames_of(self._thread)
-        self._exceptions.note(self._read_at)
         stack = listed(frames)
         depth, op = waits.find_wait(stack)
         is_new_call = bool(op) and mark(frames[depth])
+        del frames  # At once, or the variables of a call that has returned meanwhile would be freed on this thread.
+        self._exceptions.note(self._read_at)
         if is_new_call or op != self._op:
             self._entered_at, self._parties = now, None
             if self._op and self._op != waits.STORE_OP:  # It has come out of a wait. Polling the store is no progress.
                 self._moved_at = now
         cpu = time.clock_gettime(self._cpu_clock) if self._cpu_clock is not None else 0.0
-        if stack != self._stack or cpu - self._cpu > _RUNNING_CPU_SHARE * step + 0.001:
+        if stack != self._stack or cpu - self._cpu > _RUNNING_CPU_SHARE * max(step, 0.25):
             self._stood_at = now
         self._stack, self._op, self._cpu = stack, op, cpu
         completed, self._is_pending = self._in_torch(torch_counts.completions) or ([], False)
         if completed != self._completed:
-            self._completed, self._moved_at, self._parties, self._pending = completed, now, None, None
+            self._completed, self._moved_at, self._pending = completed, now, None
         self._ticks += 1
         self._waiting_ticks += (self._is_pending and self._pending != {}) or bool(op)
 
@@ -79,12 +80,11 @@ class Sampler:
         """About once a second, straight after a tick."""
         now, counts = self._now, self._in_torch(torch_counts.counts)
         if counts and counts != self._counts:
-            self._counts, self._moved_at, self._parties, self._pending = counts, now, None, None
+            self._counts, self._moved_at, self._pending = counts, now, None
         self._had_groups |= counts is not None
-        wait = self._wait() if now - self._moved_at >= _STILL_SECONDS or with_threads else None
         sample = {
             "stack": self._stack,
-            "wait": wait,
+            "wait": self._wait(),
             "still": now - self._moved_at,
             "standing": now - self._stood_at,
             "counts": self._counts,
@@ -109,7 +109,8 @@ class Sampler:
         if self._is_pending and self._pending:
             return {**self._pending, "age": self._now - self._moved_at}
         op = self._op or self._native_wait()
-        age = self._now - max(self._entered_at if self._op else self._stood_at, self._moved_at)
+        # One call is one wait, whatever other threads complete meanwhile.
+        age = self._now - (self._entered_at if self._op else max(self._stood_at, self._moved_at))
         if self._op and self._parties is None and age >= _STILL_SECONDS:
             self._parties = self._parties_by_frame()
         return {"op": op, "age": age, **(self._parties or {})} if op else None
