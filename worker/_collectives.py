@@ -1,6 +1,7 @@
 """A worker's collectives, one at a time. A value travels as a byte for its type, then bytes or JSON, never pickle."""
 
 import json
+import math
 import threading
 import time
 from typing import Any
@@ -14,6 +15,7 @@ from worker._common.reports import error_of_problem
 from worker._common.timeouts import limit
 
 _BYTES, _JSON = b"b", b"j"
+_BARRIER = pb.Enter.BARRIER
 _RECHECK_SECONDS = 0.1
 
 
@@ -48,11 +50,13 @@ class Collectives:
             )
         try:
             try:
-                seconds = self._wait_for_turn(limit(timeout))
+                seconds = math.inf if timeout is None else limit(timeout)
+                if not self._lock.acquire(False):
+                    seconds = self._wait_for_turn(seconds)
                 self._caller = thread
                 message.enter.round = self._round
                 result = self._link.ask(message, seconds).round
-                values = [data[1:] if data.startswith(_BYTES) else json.loads(data[1:]) for data in result.values]
+                values = list(map(_unpack, result.values)) if message.enter.kind != _BARRIER else []
                 error = error_of_problem(result.problem) if result.HasField("problem") else None
                 has_moved_on = result.over
                 self._round += has_moved_on
@@ -73,10 +77,12 @@ class Collectives:
 
     def _wait_for_turn(self, timeout: float) -> float:
         """Returns what is left of the timeout."""
-        if self._lock.acquire(blocking=False):
-            return timeout
         started = time.monotonic()
         while not self._lock.acquire(timeout=min(timeout, _RECHECK_SECONDS)):
             if time.monotonic() - started >= timeout:
                 raise WaitTimeout(f"Timed out after {timeout:.3g} s behind another thread's collective")
         return max(timeout - (time.monotonic() - started), 0.01)
+
+
+def _unpack(data: bytes) -> Any:
+    return data[1:] if data.startswith(_BYTES) else json.loads(data[1:])

@@ -52,10 +52,10 @@ def test_the_sockets_folder_is_private_and_is_removed(lab, is_killed):
 
 def test_helpers_cannot_use_up_the_launchers_descriptors(lab):
     code = """
-        import multiprocessing, time
-        for _ in range(40): multiprocessing.get_context("fork").Process(target=time.sleep, args=[600]).start()
+        import multiprocessing, resource, time; resource.setrlimit(resource.RLIMIT_NOFILE, (500, 500))
+        for _ in range(60): multiprocessing.get_context("fork").Process(target=time.sleep, args=[600]).start()
         time.sleep(600)
         """
-    job = lab.run_plain(2, code, "--hang-warn", 2, prefix=["prlimit", "--nofile=80:80"])
+    job = lab.run_plain(2, code, "--hang-warn", 2, prefix=["prlimit", "--nofile=80:500"])
     job.expect("^Stalled: .* at train.py:4")
     assert "Traceback" not in job.err

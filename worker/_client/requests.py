@@ -66,7 +66,7 @@ class Requests:
     def ask(self, request: Request, now: float, error: Exception | None) -> None:
         """With an `error`, the request fails at once. It is noted all the same: the peers count every collective."""
         wait = _Wait(request, now, now + request.timeout)
-        self.due = min(self.due, wait.due)
+        self.due = min(self.due, wait.deadline, now + _FIRST_REMINDER)
         if request.message.HasField("call"):
             self._call(wait, request.message.call, now)
         else:

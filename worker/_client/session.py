@@ -81,6 +81,7 @@ class Session:
         self._is_spare = self._is_overdue = False
         self._exits: dict[int, tuple[pb.Exit, float]] = {}  # By seat, each with the time of its first sign.
         self._commit: pb.CommitId | None = None
+        self._keeps_commits = False
         self._leave_by: float | None = None
         self._deadline = self._connect_deadline()
         """When the present state has lasted too long."""
@@ -188,8 +189,7 @@ class Session:
             self._requests.hear_reply(down)
         elif self.state is not State.CLOSED:
             self._hear(kind, down, now)
-        # Only a seated member's: before that, its next stream may lead to another job's journal.
-        if self.assignment and down.HasField("commit"):
+        if self._keeps_commits and down.HasField("commit"):
             self._commit = down.commit
         return self._take()
 
@@ -226,6 +226,7 @@ class Session:
             self._welcomed(down.welcome, now)
         elif kind == "assignment" and self.state is State.JOINING:
             self.assignment, self.join.generation = down.assignment, down.assignment.generation
+            self._keeps_commits = self.welcome.durable  # Before now, the next stream could lead to another journal.
             self._become(State.SEATED)
         elif kind == "progress":
             self._progress = progress = down.progress
@@ -306,7 +307,7 @@ class Session:
             self._actions.append(Send(message.SerializeToString()))
 
     def _take(self) -> list[Action]:
-        actions = self._actions[:]
+        actions = self._actions.copy()
         self._actions.clear()
         return actions
 
