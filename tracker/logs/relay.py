@@ -187,7 +187,10 @@ class Relay:
         if self._file and plan:
             if self._journal:  # If another tracker has taken over during the commit, it has made this write itself.
                 self._journal.check()
-            self._file.append(plan.data)
+            if self._journal and self._journal.shared:
+                self._file.write_in_place(plan)
+            else:
+                self._file.append(plan.data)
 
 
 def _fail(written: "Future[LastLines]", error: Exception) -> None:

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import errno
+import fcntl
 import mmap
 import os
 import pathlib
@@ -102,6 +103,19 @@ class LogFile:
         except OSError as error:
             self._report(f"cannot write to --log-file {self._path} ({error.strerror}); the job goes on")
             self._may_be_torn = True
+
+    def write_in_place(self, plan: journal.LogWrite) -> None:
+        """For a leader with standbys. If it wakes here after another has completed the plan, it changes nothing."""
+        if not self._durable:
+            self.append(plan.data)
+        elif os.fstat(self._fd).st_size != plan.offset:
+            self.redo(plan)
+        else:
+            flags = fcntl.fcntl(self._fd, fcntl.F_GETFL)
+            fcntl.fcntl(self._fd, fcntl.F_SETFL, flags & ~os.O_APPEND)
+            os.lseek(self._fd, plan.offset, os.SEEK_SET)
+            self.append(plan.data)
+            fcntl.fcntl(self._fd, fcntl.F_SETFL, flags)
 
     def redo(self, plan: journal.LogWrite) -> None:
         """Completes the last write of an earlier tracker. If this is another file, the lines are added to it."""
