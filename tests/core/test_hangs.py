@@ -20,6 +20,13 @@ def test_the_one_rank_that_does_not_wait_is_found_through_any_chain_of_waits(dat
     assert diagnose(seen, len(order), 59, 60) is None
 
 
+def test_a_rank_that_began_to_wait_a_moment_later_is_listed_with_the_others():
+    wait = Wait("all_reduce", "world")
+    seen = {rank: Observation(Doing.WAITING, since, wait) for rank, since in ((0, 0), (1, 0.5), (3, 0))}
+    found = diagnose({**seen, 2: Observation(Doing.OUTSIDE, 0, is_sampled=True)}, 4, 60, 60)
+    assert (found.ranks, sorted(found.others)) == ([2], [0, 1, 3])
+
+
 WAITS = st.builds(
     Wait,
     st.sampled_from(["all_reduce", "send", "recv"]),

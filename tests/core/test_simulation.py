@@ -13,6 +13,10 @@ def test_every_schedule_keeps_the_invariants(first):
     assert endings == {"finished", "failure", "join_timeout"}
 
 
+def test_a_member_whose_stream_is_reset_as_it_is_asked_does_not_count_as_silent():
+    assert simulate(16441) == "finished"
+
+
 def test_a_seed_replays_the_same_story(capsys):
     stories = []
     for _ in range(2):

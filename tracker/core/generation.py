@@ -89,6 +89,7 @@ class Generation:
         # It enters again if it still waits. The old arrival's timeout could otherwise pass for the new one's.
         self.rounds.withdraw(member)
         self._assign(member)
+        self.seen.ask_again(member)
 
     def dropped(self, member: Member) -> None:
         if member.dropped_at is not None or member.left:

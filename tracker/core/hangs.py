@@ -119,6 +119,15 @@ class _WaitGraph:
     def of(self, rank: int) -> Observation:
         return self.seen.get(rank, UNKNOWN)
 
+    def held_up(self) -> list[int]:
+        """The waiters, and those that have joined them in their waits a moment later."""
+
+        def awaited(wait: Wait) -> Hashable:
+            return wait.place, wait.peer
+
+        waits = {awaited(self.seen[rank].wait) for rank in self.waiters}
+        return [rank for rank, one in self.seen.items() if one.doing is Doing.WAITING and awaited(one.wait) in waits]
+
     def members(self, wait: Wait) -> Iterable[int]:
         spans = wait.members or (range(self._size),)
         return (rank for span in spans for rank in range(span.start, min(span.stop, self._size), span.step))
@@ -156,7 +165,7 @@ def _absent(graph: _WaitGraph, now: float) -> Diagnosis:
     # A rank that we cannot see into may be waiting too.
     ranks = [rank for rank in ranks if graph.of(rank).is_sampled] or ranks
     ranks.sort(key=lambda rank: (graph.of(rank).quiet_since == math.inf, rank))
-    return Diagnosis(Kind.ABSENT, ranks, graph.waiters, now - oldest)
+    return Diagnosis(Kind.ABSENT, ranks, graph.held_up(), now - oldest)
 
 
 def _deadlock(graph: _WaitGraph) -> Diagnosis:

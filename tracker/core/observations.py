@@ -31,6 +31,7 @@ class Look:
     unanswered: dict[Member, list[int]]
     at: float
     is_partial: bool = False
+    request: pb.Look = dataclasses.field(default_factory=pb.Look)
     answers: dict[int, pb.Activity] = dataclasses.field(default_factory=dict)
     answered: list[Member] = dataclasses.field(default_factory=list)
     is_over: bool = False
@@ -86,14 +87,23 @@ class Observations:
             if is_partial:
                 break
         number, look = next(self._numbers), Look(dict(asked), self._context.now, is_partial, is_over=not asked)
-        request = pb.Look(request=number, for_blame=for_blame, brief=len(asked) > MEMBERS_LOOKED_AT)
-        self._context.send((member for member in asked if member.is_watcher), pb.Down(look=request))
-        self._context.send((member for member in asked if not member.is_watcher), pb.Down(stack_request=number))
+        look.request = pb.Look(request=number, for_blame=for_blame, brief=len(asked) > MEMBERS_LOOKED_AT)
+        self._ask(list(asked), look.request)
         if asked:
             self._looks[number] = look
             seconds = _ANSWER_SECONDS + len(asked) / _ANSWERS_PER_SECOND
             look.timer = self._context.after(seconds, lambda: self._end_look(number))
         return look
+
+    def ask_again(self, member: Member) -> None:
+        """A question may have been lost with its earlier stream, and then it would seem silent."""
+        for look in self._looks.values():
+            if member in look.unanswered:
+                self._ask([member], look.request)
+
+    def _ask(self, members: list[Member], request: pb.Look) -> None:
+        self._context.send((one for one in members if one.is_watcher), pb.Down(look=request))
+        self._context.send((one for one in members if not one.is_watcher), pb.Down(stack_request=request.request))
 
     def sources(self, rank: int) -> list[Member]:
         """Who can give a rank's stack: its launcher, and its own library unless a probe does it better."""
