@@ -116,6 +116,10 @@ class Observations:
 
     def all(self) -> dict[int, Observation]:
         seen, rounds, seats = dict(self.told), self._rounds, self._seats
+        for rank, one in self.told.items():
+            # Samples may all fall on one line between our collectives, yet every rank has moved to complete one.
+            if one.standing_since < rounds.finished_at:
+                seen[rank] = dataclasses.replace(one, standing_since=rounds.finished_at)
         for member, calls in self._store.waiters.items():
             # Where we can see the main thread, we go by that. Another thread may wait for a key all its life.
             if (one := seen.get(member.rank, UNKNOWN)).doing in _CAN_WAIT and not one.is_sampled:

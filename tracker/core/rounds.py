@@ -41,6 +41,7 @@ class Rounds:
         self._earliest_visit = math.inf  # No arrival's is earlier.
         self.what = ""
         self.opened_at = 0.0
+        self.finished_at = -math.inf
         self._withdrawn_at = -math.inf
         self._bytes = 0
         self._overdue = NEVER
@@ -147,6 +148,7 @@ class Rounds:
 
     def _finish(self, values: list[bytes] | None = None, problem: pb.Problem | None = None) -> None:
         self.last = pb.RoundResult(round=self.next, over=True, values=values, problem=problem, what=self.what)
+        self.finished_at = self._context.awake
         self._context.save(KEY, self.last.SerializeToString)
         self._context.send((arrival.member for arrival in self.arrivals.values()), pb.Down(round=self.last))
         self.clear()
