@@ -30,18 +30,19 @@ cpu, started = clocks()
 while time.monotonic() < started + SECONDS:
     layer(torch.ones(64, 256)).sum().backward()
     torch.distributed.all_reduce(layer.weight.grad)
-print(100 * (clocks()[0] - cpu) / (clocks()[1] - started))
+print("figure", 100 * (clocks()[0] - cpu) / (clocks()[1] - started))
 """
 
 
 def _numbers(*words: str) -> list[float]:
     output = subprocess.run([*RUN, *words], capture_output=True, text=True, check=True).stdout
-    return [float(line.split()[-1]) for line in output.splitlines()]
+    # The rest is torch's warnings.
+    return [float(line.split()[-1]) for line in output.splitlines() if "] figure " in line]
 
 
 def start() -> dict[str, float]:
     """The CPU time of an empty script, with the probe and without, in turns."""
-    python = f"{sys.executable} -c 'import time; print(time.process_time())'"
+    python = f"{sys.executable} -c 'import time; print(\"figure\", time.process_time())'"
     times = _numbers("sh", "-c", f"for n in $(seq 20); do {python}; PYTHONPATH= {python}; done")
     return {"seconds": statistics.median(times[0::2]) - statistics.median(times[1::2])}
 
