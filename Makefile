@@ -42,6 +42,7 @@ proto-check: proto
 
 simulate: .venv/dev
 	PYTHONPATH=tests $(BIN)/python -m support.simulation --schedules 100000
+	PYTHONPATH=tests $(BIN)/python -m support.simulation --schedules 20000 --healing
 
 bench: .venv/frameworks .venv-$(RELEASE)/ready
 	$(BIN)/python -m benchmarks --plot docs/formation.png

@@ -7,6 +7,7 @@ from functools import partial
 from benchmarks.measure import (
     GIVE_UP_SECONDS,
     RELEASE,
+    TODAY,
     Figure,
     Ours,
     Run,
@@ -54,7 +55,7 @@ def _verdict(target: str, met: bool) -> str:
 
 
 class Suite:
-    SECTIONS = ("start", "formation", "calls", "logs", "scale", "faults", "watching")
+    SECTIONS = ("start", "formation", "calls", "logs", "scale", "faults", "restarts", "watching")
 
     def __init__(self, quick: bool) -> None:
         """The quick form only shows that everything runs: one round, at a fraction of the sizes."""
@@ -173,6 +174,16 @@ class Suite:
                 ("shutdown", "shutdown"),
             ):
                 yield within(f"{who}: {name}", large[step], "a tenth", small[step], None)
+
+    def restarts(self) -> Iterator[Row]:
+        ranks = self._size(4, 2)
+        names = ["warm", "cold", "torchrun", *["ft_launcher"] * (TODAY.bin / "ft_launcher").exists()]
+        warm, cold, *peers = interleave(self._size(5), *(module("benchmarks.restarts", name, ranks) for name in names))
+        for name, peer in zip(names[2:], peers, strict=True):
+            work = f"From a SIGKILL to the next step of {ranks} DDP ranks"
+            yield faster(f"{work}, with `--warm`", warm["seconds"], name, peer["seconds"], 5, "s")
+            yield faster(f"{work}, without", cold["seconds"], name, peer["seconds"], 1, "s")
+        yield within("Their first start, with `--warm`", warm["first_start"], "without", cold["first_start"], 1.1, "s")
 
     def watching(self) -> Iterator[Row]:
         def probe(*arguments: object) -> Run:

@@ -35,6 +35,11 @@ def is_loopback(host: str) -> bool:
     return ip.is_loopback if ip else host == "localhost"
 
 
+def short_name(host: str) -> str:
+    """Without its domain, for telling whether two names may be one machine's."""
+    return host if as_ip(host) else host.lower().partition(".")[0]
+
+
 def split_list(text: str) -> list[str]:
     return [entry for entry in _SEPARATORS.split(_SPACED_COLON.sub(":", text)) if entry]
 

@@ -48,7 +48,8 @@ class WaitTimeout(_Overdue):
 class Rejected(TrackerError):
     """The tracker turned this worker away.
 
-    `reason` is one of: full, finished, duplicate, bad_rank, size_mismatch, wrong_job, unauthenticated, version.
+    `reason` is one of: full, finished, duplicate, bad_rank, size_mismatch, wrong_job, unauthenticated, version,
+    excluded.
     """
 
     def __init__(self, message: str, reason: str = "") -> None:
@@ -59,7 +60,8 @@ class Rejected(TrackerError):
 class PeerFailed(TrackerError):
     """The job failed. The attributes describe its first failure, and are the same for every survivor.
 
-    Where no rank is known to be at fault, `rank` is -1 and `host` is empty.
+    Where no rank is known to be at fault, `rank` is -1 and `host` is empty. So they are when nobody has failed, and
+    the group is only `restarting`, to grow or at an operator's wish.
     """
 
     def __init__(

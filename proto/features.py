@@ -11,4 +11,7 @@ FULL_VALUES = "full-values"
 WATCH = "watch"
 """The member answers a Look, and tells the tracker what it has Seen."""
 
-ALL = (REPORTS, COMMITS, SPARES, FULL_VALUES, WATCH)
+PLANNED_ENDS = "planned-ends"
+"""The tracker reads `depart`, `ask_grace` and `was_asked`. A launcher obeys `wind_down`."""
+
+ALL = (REPORTS, COMMITS, SPARES, FULL_VALUES, WATCH, PLANNED_ENDS)

@@ -27,6 +27,8 @@ UNSENT_BYTES = 256 * MIB
 CAUSE_CHARS = 1000
 TRACEBACK_CHARS = 32 * KIB
 LISTED_ABSENT = 1000
+UNHEALTHY_HOSTS = 1000
+LONGEST_GRACE = 600.0
 PROBE_MESSAGE_BYTES = 1 * MIB
 PROBED_PROCESSES = 256
 SEEN_GROUPS = 64
@@ -59,7 +61,7 @@ def check_name(what: str, name: str) -> None:
 
 
 def check_join(join: pb.Join) -> None:
-    for what in ("incarnation", "ticket", "task_id", "machine", "host"):
+    for what in ("incarnation", "ticket", "task_id", "machine", "host", "previous", "tracker_process"):
         check_name(what, getattr(join, what))
     if len(join.labels) > LABELS:
         raise ValueError(f"a worker may have {LABELS} labels, not {len(join.labels)}")

@@ -8,7 +8,20 @@ SIZE_MISMATCH = "size_mismatch"
 WRONG_JOB = "wrong_job"
 UNAUTHENTICATED = "unauthenticated"
 VERSION = "version"
-REJECTIONS = (FULL, FINISHED, DUPLICATE, BAD_RANK, SIZE_MISMATCH, WRONG_JOB, UNAUTHENTICATED, VERSION)
+EXCLUDED = "excluded"
+UNHEALTHY = "unhealthy"
+REJECTIONS = (
+    FULL,
+    FINISHED,
+    DUPLICATE,
+    BAD_RANK,
+    SIZE_MISMATCH,
+    WRONG_JOB,
+    UNAUTHENTICATED,
+    VERSION,
+    EXCLUDED,
+    UNHEALTHY,
+)
 
 # These two only say that the right tracker is elsewhere.
 STANDBY = "standby"

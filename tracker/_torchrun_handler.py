@@ -61,7 +61,7 @@ class Handler(rendezvous.RendezvousHandler):
         if not (link and link.session.outcome and link.session.error):
             return 0
         if link.is_restarting:
-            return 1
+            return link.session.outcome.failure.joiners or 1
         raise rendezvous.RendezvousClosedError(str(link.session.error))
 
     def shutdown(self) -> bool:

@@ -63,6 +63,8 @@ def _rules(options: Options) -> Rules:
         min_workers=size if options.min_workers is None else _within("--min-workers", options.min_workers, 1, size),
         spares=_within("--spares", options.spares, 0, limits.WORLD_SIZE),
         max_restarts=_within("--max-restarts", options.max_restarts, 0, 2**31),
+        exclude_after=_within("--exclude-after", options.exclude_after, 0, 2**31),
+        grow=bool(options.grow),
         sort_by=tuple(key.lower() if key.lower() in ("task", "host") else key for key in keys),
         hosts=tuple(hosts),
         timeout=limit(settings.timeout if options.timeout is None else options.timeout),

@@ -6,9 +6,23 @@ from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
 from tracker.core.rules import Rules
+from tracker_proto.address_file import AddressFile
 
 if TYPE_CHECKING:
     from tracker.logs import Pipeline, Record
+
+
+@dataclass
+class Succession:
+    """For a tracker in a launcher, among others that stand by for it."""
+
+    on_leader: Callable[[AddressFile], None]
+    """Is told again and again where the leader is. It may block."""
+    defers: bool
+    """Another should lead at first."""
+    process: str = field(default_factory=lambda: os.urandom(8).hex())
+    leads: bool = False
+
 
 Path = str | os.PathLike[str]
 
@@ -52,6 +66,10 @@ class Options:
     last_call: float = _flag(Rules.last_call, "SECONDS", "See --min-workers. [{}]", float)
     spares: int = _flag(Rules.spares, "S", "Let S extra workers wait for the next generation. [{}]", int)
     max_restarts: int = _flag(Rules.max_restarts, "N", "Form again after up to N failures. [{}]", int)
+    exclude_after: int = _flag(
+        Rules.exclude_after, "N", "Leave out a host that fails N times in a row; 0 is never. [{}]", int
+    )
+    grow: bool = _flag(False, "", "Form again to take in late joiners, while the group is below its full size.", bool)
     sort_by: str | Sequence[str] = _flag(
         ",".join(Rules.sort_by), "KEYS", "What orders ranks: task, host or labels. [{}]"
     )
@@ -97,6 +115,7 @@ class Options:
     on_log: "Callable[[Record], object] | None" = None
 
     _like_rabit: bool = False
+    _succession: Succession | None = None
     _known_as: str | None = None
     """The name by which the other launchers find this machine."""
 

@@ -25,12 +25,15 @@ class Identity(google.protobuf.message.Message):
     WORLD_SIZE_FIELD_NUMBER: builtins.int
     PORT_FIELD_NUMBER: builtins.int
     XGBOOST_PORT_FIELD_NUMBER: builtins.int
+    PROCESS_FIELD_NUMBER: builtins.int
     instance: builtins.str
     token: builtins.str
     job: builtins.str
     world_size: builtins.int
     port: builtins.int
     xgboost_port: builtins.int
+    process: builtins.str
+    """Random, for each tracker. A launcher that hosts one shows it in its Join."""
     def __init__(
         self,
         *,
@@ -40,8 +43,9 @@ class Identity(google.protobuf.message.Message):
         world_size: builtins.int = ...,
         port: builtins.int = ...,
         xgboost_port: builtins.int = ...,
+        process: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["instance", b"instance", "job", b"job", "port", b"port", "token", b"token", "world_size", b"world_size", "xgboost_port", b"xgboost_port"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["instance", b"instance", "job", b"job", "port", b"port", "process", b"process", "token", b"token", "world_size", b"world_size", "xgboost_port", b"xgboost_port"]) -> None: ...
 
 global___Identity = Identity
 
@@ -71,7 +75,12 @@ class Job(google.protobuf.message.Message):
     ENDING_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
     RANKS_FIELD_NUMBER: builtins.int
+    HISTORY_FIELD_NUMBER: builtins.int
+    WINDING_DOWN_FIELD_NUMBER: builtins.int
+    PLANNED_END_FIELD_NUMBER: builtins.int
+    FORMED_AT_FIELD_NUMBER: builtins.int
     generation: builtins.int
+    formed_at: builtins.float
     @property
     def ending(self) -> tracker_proto.v1.tracker_pb2.Down: ...
     @property
@@ -82,6 +91,18 @@ class Job(google.protobuf.message.Message):
     def ranks(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """By task id, from earlier generations."""
 
+    @property
+    def history(self) -> global___History:
+        """The first release has none, and spent a restart on every generation."""
+
+    @property
+    def winding_down(self) -> tracker_proto.v1.tracker_pb2.Down:
+        """The outcome that a planned end will come to."""
+
+    @property
+    def planned_end(self) -> tracker_proto.v1.tracker_pb2.Failure:
+        """Of the last generation, if nobody failed in it."""
+
     def __init__(
         self,
         *,
@@ -89,11 +110,94 @@ class Job(google.protobuf.message.Message):
         ending: tracker_proto.v1.tracker_pb2.Down | None = ...,
         failure: tracker_proto.v1.tracker_pb2.Failure | None = ...,
         ranks: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        history: global___History | None = ...,
+        winding_down: tracker_proto.v1.tracker_pb2.Down | None = ...,
+        planned_end: tracker_proto.v1.tracker_pb2.Failure | None = ...,
+        formed_at: builtins.float = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ending", b"ending", "failure", b"failure"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ending", b"ending", "failure", b"failure", "generation", b"generation", "ranks", b"ranks"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["ending", b"ending", "failure", b"failure", "history", b"history", "planned_end", b"planned_end", "winding_down", b"winding_down"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ending", b"ending", "failure", b"failure", "formed_at", b"formed_at", "generation", b"generation", "history", b"history", "planned_end", b"planned_end", "ranks", b"ranks", "winding_down", b"winding_down"]) -> None: ...
 
 global___Job = Job
+
+@typing.final
+class History(google.protobuf.message.Message):
+    """What the policy remembers."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Exclusion(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        HOST_FIELD_NUMBER: builtins.int
+        WHY_FIELD_NUMBER: builtins.int
+        BY_HAND_FIELD_NUMBER: builtins.int
+        host: builtins.str
+        why: builtins.str
+        by_hand: builtins.bool
+        def __init__(
+            self,
+            *,
+            host: builtins.str = ...,
+            why: builtins.str = ...,
+            by_hand: builtins.bool = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["by_hand", b"by_hand", "host", b"host", "why", b"why"]) -> None: ...
+
+    @typing.final
+    class Streak(google.protobuf.message.Message):
+        """The latest failure, and what it was taken for."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        HOST_FIELD_NUMBER: builtins.int
+        RANK_FIELD_NUMBER: builtins.int
+        SYMPTOM_FIELD_NUMBER: builtins.int
+        STRIKES_FIELD_NUMBER: builtins.int
+        HAS_EXCLUDED_FIELD_NUMBER: builtins.int
+        IS_PROGRAMS_FIELD_NUMBER: builtins.int
+        host: builtins.str
+        rank: builtins.int
+        symptom: builtins.str
+        strikes: builtins.int
+        has_excluded: builtins.bool
+        is_programs: builtins.bool
+        def __init__(
+            self,
+            *,
+            host: builtins.str = ...,
+            rank: builtins.int = ...,
+            symptom: builtins.str = ...,
+            strikes: builtins.int = ...,
+            has_excluded: builtins.bool = ...,
+            is_programs: builtins.bool = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["has_excluded", b"has_excluded", "host", b"host", "is_programs", b"is_programs", "rank", b"rank", "strikes", b"strikes", "symptom", b"symptom"]) -> None: ...
+
+    RESTARTS_FIELD_NUMBER: builtins.int
+    QUICK_FAILURES_FIELD_NUMBER: builtins.int
+    STREAK_FIELD_NUMBER: builtins.int
+    EXCLUDED_FIELD_NUMBER: builtins.int
+    restarts: builtins.int
+    quick_failures: builtins.int
+    """In a row."""
+    @property
+    def streak(self) -> global___History.Streak: ...
+    @property
+    def excluded(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___History.Exclusion]: ...
+    def __init__(
+        self,
+        *,
+        restarts: builtins.int = ...,
+        quick_failures: builtins.int = ...,
+        streak: global___History.Streak | None = ...,
+        excluded: collections.abc.Iterable[global___History.Exclusion] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["streak", b"streak"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["excluded", b"excluded", "quick_failures", b"quick_failures", "restarts", b"restarts", "streak", b"streak"]) -> None: ...
+
+global___History = History
 
 @typing.final
 class Member(google.protobuf.message.Message):
@@ -126,12 +230,15 @@ class Member(google.protobuf.message.Message):
     ANSWERS_FIELD_NUMBER: builtins.int
     DEPARTURES_FIELD_NUMBER: builtins.int
     UNHEARD_FIELD_NUMBER: builtins.int
+    DEPARTS_FIELD_NUMBER: builtins.int
     origin: builtins.str
     rank: builtins.int
     left: builtins.bool
     dropped_at: builtins.float
     unheard: builtins.bool
     """It is absent, and the tracker's own absence may be why."""
+    departs: builtins.bool
+    """It has been told to go, and will not be back."""
     @property
     def join(self) -> tracker_proto.v1.tracker_pb2.Join: ...
     @property
@@ -156,9 +263,10 @@ class Member(google.protobuf.message.Message):
         answers: collections.abc.Iterable[tracker_proto.v1.tracker_pb2.StoreReply] | None = ...,
         departures: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
         unheard: builtins.bool = ...,
+        departs: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_dropped_at", b"_dropped_at", "dropped_at", b"dropped_at", "join", b"join"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_dropped_at", b"_dropped_at", "answers", b"answers", "departures", b"departures", "dropped_at", b"dropped_at", "join", b"join", "left", b"left", "origin", b"origin", "outcomes", b"outcomes", "rank", b"rank", "unheard", b"unheard"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_dropped_at", b"_dropped_at", "answers", b"answers", "departs", b"departs", "departures", b"departures", "dropped_at", b"dropped_at", "join", b"join", "left", b"left", "origin", b"origin", "outcomes", b"outcomes", "rank", b"rank", "unheard", b"unheard"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_dropped_at", b"_dropped_at"]) -> typing.Literal["dropped_at"] | None: ...
 
 global___Member = Member

@@ -76,6 +76,8 @@ class Up(google.protobuf.message.Message):
     LEAVE_FIELD_NUMBER: builtins.int
     STACK_FIELD_NUMBER: builtins.int
     SEEN_FIELD_NUMBER: builtins.int
+    DEPART_FIELD_NUMBER: builtins.int
+    ASK_GRACE_FIELD_NUMBER: builtins.int
     @property
     def join(self) -> global___Join: ...
     @property
@@ -92,6 +94,14 @@ class Up(google.protobuf.message.Message):
     def stack(self) -> global___Stack: ...
     @property
     def seen(self) -> global___Seen: ...
+    @property
+    def depart(self) -> global___Exit:
+        """A launcher has been told to go, and is ending its children. Its seats end one by one."""
+
+    @property
+    def ask_grace(self) -> global___Empty:
+        """May its children still save? Answered with grace."""
+
     def __init__(
         self,
         *,
@@ -102,10 +112,12 @@ class Up(google.protobuf.message.Message):
         leave: global___Empty | None = ...,
         stack: global___Stack | None = ...,
         seen: global___Seen | None = ...,
+        depart: global___Exit | None = ...,
+        ask_grace: global___Empty | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["call", b"call", "enter", b"enter", "exit", b"exit", "join", b"join", "kind", b"kind", "leave", b"leave", "seen", b"seen", "stack", b"stack"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["call", b"call", "enter", b"enter", "exit", b"exit", "join", b"join", "kind", b"kind", "leave", b"leave", "seen", b"seen", "stack", b"stack"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["join", "enter", "call", "exit", "leave", "stack", "seen"] | None: ...
+    def HasField(self, field_name: typing.Literal["ask_grace", b"ask_grace", "call", b"call", "depart", b"depart", "enter", b"enter", "exit", b"exit", "join", b"join", "kind", b"kind", "leave", b"leave", "seen", b"seen", "stack", b"stack"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ask_grace", b"ask_grace", "call", b"call", "depart", b"depart", "enter", b"enter", "exit", b"exit", "join", b"join", "kind", b"kind", "leave", b"leave", "seen", b"seen", "stack", b"stack"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["join", "enter", "call", "exit", "leave", "stack", "seen", "depart", "ask_grace"] | None: ...
 
 global___Up = Up
 
@@ -175,6 +187,9 @@ class Join(google.protobuf.message.Message):
     ABORT_PORT_FIELD_NUMBER: builtins.int
     FEATURES_FIELD_NUMBER: builtins.int
     COMMIT_FIELD_NUMBER: builtins.int
+    PREVIOUS_FIELD_NUMBER: builtins.int
+    KILLS_AFTER_FIELD_NUMBER: builtins.int
+    TRACKER_PROCESS_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     """Random and secret. It tells a resend from a second worker, and proves who speaks for a seat."""
     attempt: builtins.int
@@ -203,6 +218,12 @@ class Join(google.protobuf.message.Message):
     """How long a launcher may take to end its children."""
     abort_port: builtins.int
     """XGBoost's error port."""
+    previous: builtins.str
+    """A launcher's incarnation in the last generation, whose children have all ended."""
+    kills_after: builtins.float
+    """How long it may take to notice a cut link and kill its children. 0 if it lets them run."""
+    tracker_process: builtins.str
+    """Names the tracker, leading or standing by, that lives in the same process."""
     @property
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
     @property
@@ -237,15 +258,41 @@ class Join(google.protobuf.message.Message):
         abort_port: builtins.int = ...,
         features: collections.abc.Iterable[builtins.str] | None = ...,
         commit: global___CommitId | None = ...,
+        previous: builtins.str = ...,
+        kills_after: builtins.float = ...,
+        tracker_process: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_generation", b"_generation", "_rank", b"_rank", "commit", b"commit", "generation", b"generation", "rank", b"rank"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_generation", b"_generation", "_rank", b"_rank", "abort_port", b"abort_port", "attempt", b"attempt", "commit", b"commit", "features", b"features", "free_port", b"free_port", "generation", b"generation", "grace", b"grace", "host", b"host", "incarnation", b"incarnation", "labels", b"labels", "machine", b"machine", "min_workers", b"min_workers", "pid", b"pid", "port", b"port", "rank", b"rank", "role", b"role", "seats", b"seats", "task_id", b"task_id", "ticket", b"ticket", "timeout", b"timeout", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_generation", b"_generation", "_rank", b"_rank", "abort_port", b"abort_port", "attempt", b"attempt", "commit", b"commit", "features", b"features", "free_port", b"free_port", "generation", b"generation", "grace", b"grace", "host", b"host", "incarnation", b"incarnation", "kills_after", b"kills_after", "labels", b"labels", "machine", b"machine", "min_workers", b"min_workers", "pid", b"pid", "port", b"port", "previous", b"previous", "rank", b"rank", "role", b"role", "seats", b"seats", "task_id", b"task_id", "ticket", b"ticket", "timeout", b"timeout", "tracker_process", b"tracker_process", "world_size", b"world_size"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_generation", b"_generation"]) -> typing.Literal["generation"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
 
 global___Join = Join
+
+@typing.final
+class Declining(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOIN_FIELD_NUMBER: builtins.int
+    REPORT_FIELD_NUMBER: builtins.int
+    @property
+    def join(self) -> global___Join:
+        """As it would have been."""
+
+    @property
+    def report(self) -> global___Exit: ...
+    def __init__(
+        self,
+        *,
+        join: global___Join | None = ...,
+        report: global___Exit | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["join", b"join", "report", b"report"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["join", b"join", "report", b"report"]) -> None: ...
+
+global___Declining = Declining
 
 @typing.final
 class CommitId(google.protobuf.message.Message):
@@ -394,6 +441,7 @@ class Exit(google.protobuf.message.Message):
     AGE_FIELD_NUMBER: builtins.int
     TIME_FIELD_NUMBER: builtins.int
     LAST_LINES_FIELD_NUMBER: builtins.int
+    WAS_ASKED_FIELD_NUMBER: builtins.int
     seat: builtins.int
     """Counted from the member's first seat."""
     cause: builtins.str
@@ -405,6 +453,8 @@ class Exit(google.protobuf.message.Message):
     """How long before this message was sent the failure first showed."""
     time: builtins.float
     """That moment by the sender's clock. It only orders reports that waited for a paused tracker."""
+    was_asked: builtins.bool
+    """Its launcher had asked it to end. A cause then means that it had to be killed."""
     @property
     def last_lines(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Line]:
         """The last that this sender has for the seat, delivered or not."""
@@ -419,8 +469,9 @@ class Exit(google.protobuf.message.Message):
         age: builtins.float = ...,
         time: builtins.float = ...,
         last_lines: collections.abc.Iterable[global___Line] | None = ...,
+        was_asked: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["age", b"age", "cause", b"cause", "last_lines", b"last_lines", "seat", b"seat", "status", b"status", "time", b"time", "traceback", b"traceback"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age", b"age", "cause", b"cause", "last_lines", b"last_lines", "seat", b"seat", "status", b"status", "time", b"time", "traceback", b"traceback", "was_asked", b"was_asked"]) -> None: ...
 
 global___Exit = Exit
 
@@ -704,6 +755,8 @@ class Down(google.protobuf.message.Message):
     STACK_REQUEST_FIELD_NUMBER: builtins.int
     LOOK_FIELD_NUMBER: builtins.int
     SPARE_FIELD_NUMBER: builtins.int
+    WIND_DOWN_FIELD_NUMBER: builtins.int
+    GRACE_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
     STOPPED_FIELD_NUMBER: builtins.int
     FINISHED_FIELD_NUMBER: builtins.int
@@ -712,6 +765,10 @@ class Down(google.protobuf.message.Message):
     GOODBYE_FIELD_NUMBER: builtins.int
     COMMIT_FIELD_NUMBER: builtins.int
     stack_request: builtins.int
+    wind_down: builtins.str
+    """To launchers: end the children, for this reason. The group works on meanwhile."""
+    grace: builtins.bool
+    """True if no later generation will form while the asker's children end."""
     stopped: builtins.str
     @property
     def welcome(self) -> global___Welcome: ...
@@ -760,6 +817,8 @@ class Down(google.protobuf.message.Message):
         stack_request: builtins.int = ...,
         look: global___Look | None = ...,
         spare: global___Empty | None = ...,
+        wind_down: builtins.str = ...,
+        grace: builtins.bool = ...,
         failure: global___Failure | None = ...,
         stopped: builtins.str = ...,
         finished: global___Empty | None = ...,
@@ -768,9 +827,9 @@ class Down(google.protobuf.message.Message):
         goodbye: global___Empty | None = ...,
         commit: global___CommitId | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["assignment", b"assignment", "commit", b"commit", "failure", b"failure", "finished", b"finished", "goodbye", b"goodbye", "join_timeout", b"join_timeout", "kind", b"kind", "look", b"look", "progress", b"progress", "refusal", b"refusal", "reply", b"reply", "round", b"round", "spare", b"spare", "stack_request", b"stack_request", "stopped", b"stopped", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "commit", b"commit", "failure", b"failure", "finished", b"finished", "goodbye", b"goodbye", "join_timeout", b"join_timeout", "kind", b"kind", "look", b"look", "progress", b"progress", "refusal", b"refusal", "reply", b"reply", "round", b"round", "spare", b"spare", "stack_request", b"stack_request", "stopped", b"stopped", "welcome", b"welcome"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["welcome", "progress", "assignment", "round", "reply", "stack_request", "look", "spare", "failure", "stopped", "finished", "join_timeout", "refusal", "goodbye"] | None: ...
+    def HasField(self, field_name: typing.Literal["assignment", b"assignment", "commit", b"commit", "failure", b"failure", "finished", b"finished", "goodbye", b"goodbye", "grace", b"grace", "join_timeout", b"join_timeout", "kind", b"kind", "look", b"look", "progress", b"progress", "refusal", b"refusal", "reply", b"reply", "round", b"round", "spare", b"spare", "stack_request", b"stack_request", "stopped", b"stopped", "welcome", b"welcome", "wind_down", b"wind_down"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "commit", b"commit", "failure", b"failure", "finished", b"finished", "goodbye", b"goodbye", "grace", b"grace", "join_timeout", b"join_timeout", "kind", b"kind", "look", b"look", "progress", b"progress", "refusal", b"refusal", "reply", b"reply", "round", b"round", "spare", b"spare", "stack_request", b"stack_request", "stopped", b"stopped", "welcome", b"welcome", "wind_down", b"wind_down"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["welcome", "progress", "assignment", "round", "reply", "stack_request", "look", "spare", "wind_down", "grace", "failure", "stopped", "finished", "join_timeout", "refusal", "goodbye"] | None: ...
 
 global___Down = Down
 
@@ -854,6 +913,7 @@ class Refusal(google.protobuf.message.Message):
     duplicate      another member holds this task id, rank or seat
     bad_rank       the requested rank cannot be given
     size_mismatch  the member expects another world size
+    excluded       its host is left out of the job
     """
     detail: builtins.str
     unneeded: builtins.bool
@@ -879,6 +939,7 @@ class Progress(google.protobuf.message.Message):
     MISSING_FIELD_NUMBER: builtins.int
     MISSING_COUNT_FIELD_NUMBER: builtins.int
     WAITED_FIELD_NUMBER: builtins.int
+    IS_FENCED_FIELD_NUMBER: builtins.int
     joined: builtins.int
     world_size: builtins.int
     missing_kind: builtins.str
@@ -886,6 +947,8 @@ class Progress(google.protobuf.message.Message):
     missing_count: builtins.int
     """May exceed the length of `missing`."""
     waited: builtins.float
+    is_fenced: builtins.bool
+    """The group is ready, but processes of the last generation may still run."""
     @property
     def missing(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
@@ -897,8 +960,9 @@ class Progress(google.protobuf.message.Message):
         missing: collections.abc.Iterable[builtins.str] | None = ...,
         missing_count: builtins.int = ...,
         waited: builtins.float = ...,
+        is_fenced: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["joined", b"joined", "missing", b"missing", "missing_count", b"missing_count", "missing_kind", b"missing_kind", "waited", b"waited", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_fenced", b"is_fenced", "joined", b"joined", "missing", b"missing", "missing_count", b"missing_count", "missing_kind", b"missing_kind", "waited", b"waited", "world_size", b"world_size"]) -> None: ...
 
 global___Progress = Progress
 
@@ -918,6 +982,8 @@ class Assignment(google.protobuf.message.Message):
     LEADER_PORT_FIELD_NUMBER: builtins.int
     ROUND_FIELD_NUMBER: builtins.int
     ROSTER_FIELD_NUMBER: builtins.int
+    PLANNED_ENDS_FIELD_NUMBER: builtins.int
+    MAY_FORM_AGAIN_FIELD_NUMBER: builtins.int
     rank: builtins.int
     """Of the member's first seat, like local_rank."""
     world_size: builtins.int
@@ -933,6 +999,10 @@ class Assignment(google.protobuf.message.Message):
     """The next collective."""
     roster: builtins.bytes
     """A serialised RosterPage. Empty when it must be fetched."""
+    planned_ends: builtins.int
+    """How many of the earlier generations ended without spending a restart."""
+    may_form_again: builtins.bool
+    """The job can go on without this member."""
     def __init__(
         self,
         *,
@@ -948,8 +1018,10 @@ class Assignment(google.protobuf.message.Message):
         leader_port: builtins.int = ...,
         round: builtins.int = ...,
         roster: builtins.bytes = ...,
+        planned_ends: builtins.int = ...,
+        may_form_again: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["generation", b"generation", "leader_host", b"leader_host", "leader_port", b"leader_port", "local_rank", b"local_rank", "local_world_size", b"local_world_size", "max_restarts", b"max_restarts", "node_count", b"node_count", "node_rank", b"node_rank", "rank", b"rank", "roster", b"roster", "round", b"round", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["generation", b"generation", "leader_host", b"leader_host", "leader_port", b"leader_port", "local_rank", b"local_rank", "local_world_size", b"local_world_size", "max_restarts", b"max_restarts", "may_form_again", b"may_form_again", "node_count", b"node_count", "node_rank", b"node_rank", "planned_ends", b"planned_ends", "rank", b"rank", "roster", b"roster", "round", b"round", "world_size", b"world_size"]) -> None: ...
 
 global___Assignment = Assignment
 
@@ -1136,6 +1208,10 @@ class Failure(google.protobuf.message.Message):
     CONSEQUENCES_FIELD_NUMBER: builtins.int
     NO_CULPRIT_FIELD_NUMBER: builtins.int
     OTHERS_FIELD_NUMBER: builtins.int
+    IS_PLANNED_FIELD_NUMBER: builtins.int
+    JOINERS_FIELD_NUMBER: builtins.int
+    GENERATION_FIELD_NUMBER: builtins.int
+    TIME_FIELD_NUMBER: builtins.int
     rank: builtins.int
     host: builtins.str
     cause: builtins.str
@@ -1144,6 +1220,13 @@ class Failure(google.protobuf.message.Message):
     restarting: builtins.bool
     no_culprit: builtins.bool
     """No rank is known to be at fault. `cause` says why, and `rank` is only one of those concerned."""
+    is_planned: builtins.bool
+    """Nobody has failed. The group only forms again, and `cause` says why."""
+    joiners: builtins.int
+    """The seats that it forms again to take in."""
+    generation: builtins.int
+    time: builtins.float
+    """Of the verdict, in seconds since 1970."""
     @property
     def last_lines(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -1165,8 +1248,12 @@ class Failure(google.protobuf.message.Message):
         consequences: collections.abc.Iterable[builtins.str] | None = ...,
         no_culprit: builtins.bool = ...,
         others: collections.abc.Iterable[builtins.str] | None = ...,
+        is_planned: builtins.bool = ...,
+        joiners: builtins.int = ...,
+        generation: builtins.int = ...,
+        time: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cause", b"cause", "consequences", b"consequences", "host", b"host", "last_lines", b"last_lines", "no_culprit", b"no_culprit", "others", b"others", "rank", b"rank", "restarting", b"restarting", "status", b"status", "traceback", b"traceback"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cause", b"cause", "consequences", b"consequences", "generation", b"generation", "host", b"host", "is_planned", b"is_planned", "joiners", b"joiners", "last_lines", b"last_lines", "no_culprit", b"no_culprit", "others", b"others", "rank", b"rank", "restarting", b"restarting", "status", b"status", "time", b"time", "traceback", b"traceback"]) -> None: ...
 
 global___Failure = Failure
 
@@ -1326,6 +1413,38 @@ class JobStatus(google.protobuf.message.Message):
         def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "host", b"host", "pid", b"pid", "rank", b"rank", "state", b"state", "task_id", b"task_id"]) -> None: ...
         def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
 
+    @typing.final
+    class ExcludedEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class UnhealthyEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     JOB_FIELD_NUMBER: builtins.int
     PHASE_FIELD_NUMBER: builtins.int
     GENERATION_FIELD_NUMBER: builtins.int
@@ -1337,12 +1456,19 @@ class JobStatus(google.protobuf.message.Message):
     STOPPED_FIELD_NUMBER: builtins.int
     STALL_FIELD_NUMBER: builtins.int
     STRAGGLERS_FIELD_NUMBER: builtins.int
+    RESTARTS_FIELD_NUMBER: builtins.int
+    EXCLUDED_FIELD_NUMBER: builtins.int
+    UNHEALTHY_FIELD_NUMBER: builtins.int
+    WINDING_DOWN_FIELD_NUMBER: builtins.int
     job: builtins.str
     phase: builtins.str
     generation: builtins.int
     complete: builtins.bool
     stopped: builtins.str
     """How the job was stopped, if it was. For example: by SIGTERM."""
+    restarts: builtins.int
+    winding_down: builtins.str
+    """Why, while a planned end is under way."""
     @property
     def progress(self) -> global___Progress: ...
     @property
@@ -1355,6 +1481,14 @@ class JobStatus(google.protobuf.message.Message):
     def stall(self) -> global___Stall: ...
     @property
     def stragglers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def excluded(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Why, by host."""
+
+    @property
+    def unhealthy(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """What its latest health check said, by host, until it joins."""
+
     def __init__(
         self,
         *,
@@ -1369,11 +1503,57 @@ class JobStatus(google.protobuf.message.Message):
         stopped: builtins.str = ...,
         stall: global___Stall | None = ...,
         stragglers: collections.abc.Iterable[builtins.int] | None = ...,
+        restarts: builtins.int = ...,
+        excluded: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        unhealthy: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        winding_down: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["failure", b"failure", "progress", b"progress", "stall", b"stall", "waiting", b"waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["complete", b"complete", "failure", b"failure", "generation", b"generation", "job", b"job", "phase", b"phase", "progress", b"progress", "stall", b"stall", "stopped", b"stopped", "stragglers", b"stragglers", "waiting", b"waiting", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["complete", b"complete", "excluded", b"excluded", "failure", b"failure", "generation", b"generation", "job", b"job", "phase", b"phase", "progress", b"progress", "restarts", b"restarts", "stall", b"stall", "stopped", b"stopped", "stragglers", b"stragglers", "unhealthy", b"unhealthy", "waiting", b"waiting", "winding_down", b"winding_down", "workers", b"workers"]) -> None: ...
 
 global___JobStatus = JobStatus
+
+@typing.final
+class Intervention(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RESTART_FIELD_NUMBER: builtins.int
+    EXCLUDE_FIELD_NUMBER: builtins.int
+    READMIT_FIELD_NUMBER: builtins.int
+    exclude: builtins.str
+    readmit: builtins.str
+    @property
+    def restart(self) -> global___Empty: ...
+    def __init__(
+        self,
+        *,
+        restart: global___Empty | None = ...,
+        exclude: builtins.str = ...,
+        readmit: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["exclude", b"exclude", "kind", b"kind", "readmit", b"readmit", "restart", b"restart"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["exclude", b"exclude", "kind", b"kind", "readmit", b"readmit", "restart", b"restart"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["restart", "exclude", "readmit"] | None: ...
+
+global___Intervention = Intervention
+
+@typing.final
+class Decided(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: builtins.int
+    IS_REFUSED_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    is_refused: builtins.bool
+    def __init__(
+        self,
+        *,
+        text: builtins.str = ...,
+        is_refused: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_refused", b"is_refused", "text", b"text"]) -> None: ...
+
+global___Decided = Decided
 
 @typing.final
 class Stall(google.protobuf.message.Message):

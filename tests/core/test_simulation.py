@@ -2,8 +2,9 @@ import math
 
 import pytest
 
-from support.simulation import World, simulate
-from tracker.core import blame, lobby, members, ranks, rounds, suspects
+from support.simulated_world import World
+from support.simulation import simulate
+from tracker.core import blame, fences, lobby, members, ranks, rounds, suspects
 from worker._client import requests
 
 
@@ -96,3 +97,35 @@ def test_a_planted_bug_is_caught(monkeypatch, plant, symptom):
     with pytest.raises(AssertionError, match=symptom):
         for seed in range(4000):
             simulate(seed)
+
+
+def test_every_healing_schedule_finishes():
+    seen = set().union(*(simulate(seed, healing=True) for seed in range(100)))
+    assert seen >= {"growth", "struck out", "Excluded", "Readmitted", "WoundDown", "Blamed"}
+
+
+def no_fence_holds(patch):
+    patch.setattr(fences.Fences, "__bool__", lambda self: False)
+
+
+def an_operators_wish_spends_a_restart(patch):
+    after(patch, job.Job, "_plan_end", lambda _, self, *why: setattr(self.history, "restarts", self.generation + 1))
+
+
+def a_pause_never_ends(patch):
+    patch.setattr(lobby.Lobby, "_stop_backing_off", lambda self: None)
+
+
+@pytest.mark.parametrize(
+    ("plant", "symptom"),
+    [
+        (no_fence_holds, "stale generation saved"),
+        (an_operators_wish_spends_a_restart, "spent without a failure"),
+        (a_pause_never_ends, "did not end"),
+    ],
+)
+def test_a_planted_bug_in_healing_is_caught(monkeypatch, plant, symptom):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=symptom):
+        for seed in range(1000):
+            simulate(seed, healing=True)

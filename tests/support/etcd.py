@@ -7,13 +7,13 @@ from support.network import need
 
 
 class Etcd:
-    def __init__(self, lab, size=3, tls=None, **options):
+    def __init__(self, lab, size=3, tls=None, host="127.0.0.1", **options):
         need("etcd")
         self.ports, peers = [free_port() for _ in range(size)], [f"http://127.0.0.1:{free_port()}" for _ in range(size)]
         cluster = ",".join(f"m{n}={peer}" for n, peer in enumerate(peers))
         self.members = []
         for n, (port, peer) in enumerate(zip(self.ports, peers, strict=True)):
-            url = f"{'https' if tls else 'http'}://127.0.0.1:{port}"
+            url = f"{'https' if tls else 'http'}://{host}:{port}"
             flags = {
                 "name": f"m{n}",
                 "data-dir": f"etcd{n}",
@@ -27,4 +27,4 @@ class Etcd:
             self.members.append(lab.start("etcd", *(f"--{flag}={value}" for flag, value in flags.items()), **options))
         for member in self.members:
             member.expect("serving (insecure )?client")
-        self.url = f"etcd://{','.join(f'127.0.0.1:{port}' for port in self.ports)}/{uuid.uuid4().hex}"
+        self.url = f"etcd://{','.join(f'{host}:{port}' for port in self.ports)}/{uuid.uuid4().hex}"

@@ -19,7 +19,7 @@ class Member:
     def __init__(self, world, task_id, parent=None, **fields):
         self.world, self.parent = world, parent
         self.id = f"m{len(world.members)}"
-        self.machine = parent.machine if parent else f"host-{self.id}"
+        self.machine = parent.machine if parent else fields.get("machine", f"host-{self.id}")
         self.join = pb.Join(
             **{"incarnation": self.id, "task_id": task_id, "machine": self.machine, "seats": 1, **fields}
         )
@@ -226,8 +226,8 @@ class Worker(Member):
 
 
 class Launcher(Member):
-    def __init__(self, world, task_id, seats):
-        super().__init__(world, task_id, role=pb.Join.LAUNCHER, seats=seats)
+    def __init__(self, world, task_id, seats, **fields):
+        super().__init__(world, task_id, role=pb.Join.LAUNCHER, seats=seats, **fields)
         self.children = []
 
     def successor(self):

@@ -6,21 +6,32 @@
 > a exits cause=boom                    also: a enters, a calls; the words set the message's fields
 > launchers seats=2                     launchers a, b, … join, and answer every look until `a freezes`
 > ranks 0-1,3 waiting op=all_reduce     also: moving, outside, silent, stopped, debugged
+> a departs cause=SIGTERM               also: a asks (for grace), a declines
+> operator exclude=host-a               also: operator restarts
 > wait 3                                also: pause 3, stop, status, restart (from the journal)
 """
 
 import shlex
 
 from tracker.core import events, queries, recovery
+from tracker.core.policy import Action
 from tracker.core.rules import Rules
+from tracker.server.reporter import describe_restart
 from tracker_proto import features
 from tracker_proto.errors import ProtocolError
 from tracker_proto.seats import seat_ticket
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._common.reports import describe_progress, describe_round, describe_stall, error_of, error_of_problem
+from worker._common.reports import (
+    describe_progress,
+    describe_round,
+    describe_stall,
+    describe_wind_down,
+    error_of,
+    error_of_problem,
+)
 
 _BYTES = ("value", "expected")
-_LISTS = ("keys", "hosts", "sort_by", "members")
+_LISTS = ("keys", "hosts", "sort_by", "members", "features")
 _TEXTS = (
     "task_id",
     "machine",
@@ -35,6 +46,9 @@ _TEXTS = (
     "raising",
     "shape",
     "own_machine",
+    "exclude",
+    "previous",
+    "traceback",
 )
 
 
@@ -88,6 +102,10 @@ class _Stage:
                 return self._handle(events.Paused(float(seconds)))
             case ["stop"]:
                 return self._handle(events.Stop("by the operator"))
+            case ["operator", *restarts]:
+                event = events.Intervened(pb.Intervention(**({"restart": {}} if restarts else fields)), "here")
+                decision = queries.decision(self.job, event)
+                return [f"refused: {decision.why}"] if decision.action is Action.REFUSE else self._handle(event)
             case ["status"]:
                 return [f"{self.job.phase.value}: {', '.join(worker.state for worker in queries.workers(self.job))}"]
             case [who, verb]:
@@ -152,9 +170,18 @@ class _Stage:
             return events.Joined(pb.Join.FromString(self.joins[who].SerializeToString()), origin)
         if verb == "logs":
             return events.Logged(who, {fields["rank"]: fields["last_lines"]})
+        if verb == "declines":
+            return events.Declined(pb.Join(machine=f"host-{who}", **fields), pb.Exit(cause="its health check failed"))
         if verb == "drops":
             return events.Dropped(who)
-        kind = {"leaves": "leave", "exits": "exit", "enters": "enter", "calls": "call"}[verb]
+        kind = {
+            "leaves": "leave",
+            "exits": "exit",
+            "enters": "enter",
+            "calls": "call",
+            "departs": "depart",
+            "asks": "ask_grace",
+        }[verb]
         return events.Received(who, pb.Up(**{kind: fields}))
 
     def _handle(self, event):
@@ -184,6 +211,14 @@ class _Stage:
                 return f"moving again after {seconds:.0f} s"
             case events.Straggling(rank, _, own, others):
                 return f"straggler: rank {rank} waits {own:.0%}, and the others {others:.0%}"
+            case events.Restarting():
+                return f"restarting: {describe_restart(effect)}"
+            case events.Excluded(host, why):
+                return f"excluded {host}: {why}"
+            case events.NotGrowing(why):
+                return f"not growing: {why}"
+            case events.WoundDown(in_time, late, grace) if in_time or late:
+                return describe_wind_down(in_time, late, grace)
             case events.Ended(ending):
                 return f"ended: {ending.WhichOneof('kind')}"
             case events.Drained():
@@ -200,6 +235,8 @@ def _words(message):
     if kind in ("round", "reply") and body.HasField("problem"):
         error = error_of_problem(body.problem)
         return f"{type(error).__name__}: {error}"
+    if kind in ("wind_down", "grace"):
+        return f"{kind}: {body}"
     if kind == "round":
         return f"{body.what} is over {list(body.values) or ''}".strip()
     if kind == "reply":

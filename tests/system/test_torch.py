@@ -93,6 +93,17 @@ def test_an_elastic_torchrun_goes_on_without_a_dead_node(lab):
     tracker.ends()
 
 
+def test_an_elastic_torchrun_grows_without_spending_a_restart(lab):
+    tracker = lab.serve(2, "--min-workers", 1, "--last-call", 1, "--grow")
+    script = lab.script(
+        "print('world', os.environ['WORLD_SIZE'], flush=True)\nif os.environ['WORLD_SIZE'] == '1': until('go')"
+    )
+    first = torchrun(lab, "--nnodes=1:2", script)
+    first.expect("world 1")
+    assert torchrun(lab, "--nnodes=1:2", script).ends().out == "world 2\n"
+    assert (first.ends().out, tracker.wait()) == ("world 1\nworld 2\n", 0)
+
+
 def test_flags_that_disagree_with_the_trackers_are_named(lab):
     tracker, script = lab.serve(1), lab.script("sys.exit(3)")
     assert "start the tracker with -n 4 --min-workers 2" in torchrun(lab, "--nnodes=2:4", script).ends(1).err

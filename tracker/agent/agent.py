@@ -1,49 +1,54 @@
 """Joins each generation of the job, and runs this machine's share of it."""
 
-import signal
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import asyncio
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
 from functools import partial
 
+from tracker.agent import health
 from tracker.agent.children import Children
+from tracker.agent.environment import child_environment
 from tracker.agent.local import LocalSocket
 from tracker.agent.loop import Loop
+from tracker.agent.parking import Parking
 from tracker.agent.plan import Plan
+from tracker.agent.process import Process
+from tracker.agent.supervisor import Hosted, Supervisor
 from tracker.agent.watchdog import Watchdog
+from tracker.agent.work import Work
 from tracker.signals import Signalled
-from tracker.tasks import in_thread
-from tracker_proto.errors import PeerFailed, TrackerError
+from tracker.tasks import Tasks, in_thread
+from tracker_proto import reasons
+from tracker_proto.errors import TrackerError
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._client.dial import Dialer, Target
+from worker._client.dial import Dialer, Target, dial_within
 from worker._client.joining import joining, prepare
 from worker._client.link import Link
+from worker._client.session import Session
+from worker._client.transport import CallError
 from worker._common import console
 from worker._common.console import say
+from worker._common.reports import describe_check, rejected
+from worker._common.settings import settings
+from worker._common.timeouts import limit
 
-_QUIET_WAIT_SECONDS = 10.0
 _START_SECONDS = 0.05
-
-
-@dataclass(frozen=True)
-class Work:
-    """What to run on this machine."""
-
-    command: Sequence[str]
-    seats: int
-    grace: float
-    probes: bool
+_DECLINE_SECONDS = 60.0
+_KEEPALIVE_SLACK = 1.3  # gRPC puts a ping off by up to one pause if anything has arrived during it.
 
 
 class Agent:
-    def __init__(self, work: Work, plan: Plan, target: Target, stop_hosted: Callable[[str], None] | None) -> None:
-        """A launcher that hosts the tracker leaves the telling of the job's story to it."""
+    def __init__(self, work: Work, plan: Plan, folder: str, target: Target, hosted: Hosted | None) -> None:
+        """`folder` is private to this launcher. It is empty if none could be made."""
         self._work = work
         self._plan = plan
         self._target = target
-        self._stop_hosted = stop_hosted
-        self._loop = Loop()
-        self._local = _open_local_socket(self._loop, work.seats) if work.probes else None
-        self._watchdog = Watchdog(self._loop, self._local.folder if self._local else "")
+        self._hosted = hosted
+        self._loop = loop = Loop()
+        self._local = _open_local_socket(loop, folder, work.seats) if work.probes and folder else None
+        self._watchdog = Watchdog(loop, folder)
+        self._parking = Parking(loop, self._watchdog, work) if work.is_warm and self._local else None
+        self._link: Link | None = None
         self._children: Children | None = None
         self._leaving: list[Link] = []  # Oldest first. Those of earlier generations may still be sending lines.
 
@@ -54,6 +59,11 @@ class Agent:
             raise Signalled(self._loop.signals[0])
         return status
 
+    def redial(self) -> None:
+        """From any thread."""
+        if self._link:
+            self._link.redial()
+
     async def _run_to_the_end(self) -> int:
         try:
             while (status := await self._run_generation()) is None:
@@ -61,15 +71,20 @@ class Agent:
                 self._leaving = [link for link in self._leaving if not link.closed.is_set]
             return status
         finally:
+            if self._parking:
+                self._parking.close()
+            self._watchdog.flush()
             for link in self._leaving:
                 await self._leave(link, wait_for_lines=True)
-            if self._local:
-                self._local.close()
 
     async def _run_generation(self) -> int | None:
-        """The exit status, or None if the job restarts."""
-        self._children = None
-        link, loop = self._link(), self._loop
+        """The exit status, or None if the group forms again."""
+        loop, work, self._children = self._loop, self._work, None
+        if report := await self._check_health():
+            return await self._decline(report)
+        self._link = link = Link(
+            self._session(), Dialer(self._target), on_change=loop.wake, on_look=self._look, say=self._say_unless_hosting
+        )
         try:
             with joining(link):
                 await loop.until(lambda: link.settled.is_set or loop.signals)
@@ -79,30 +94,63 @@ class Agent:
         except TrackerError as error:
             return self._unseated(link.session.outcome, error)
         self._leaving.append(link)
-        self._children = children = Children(loop, self._watchdog, link, self._local)
-        await children.start(self._work.command)
-        await self._await_outcome(link, children)
-        session = link.session
-        if loop.signals:
-            children.interrupt(number := signal.Signals(loop.signals[0]))
-            if self._stop_hosted:  # After the signal, or a child would be interrupted twice.
-                self._stop_hosted(f"by {number.name}")
-        elif session.outcome and session.error and not self._stop_hosted:
-            console.quote(str(session.error) if isinstance(session.error, PeerFailed) else f"tracker: {session.error}")
-        await children.end(self._work.grace)
+        self._children = children = Children(loop, link, self._local)
+        if link.session.was_spare and (report := await self._check_health()):  # It may have waited for days.
+            children.fail(0, report)
+        else:
+            await children.start(partial(self._start_process, link), work.command[0])
+        background = Tasks(console.report_crash)
+        if self._parking:
+            background.spawn(self._parking.keep_up_with(children.running, partial(self._start_of, link)))
+        await Supervisor(loop, link, children, work, self._hosted).run()
+        background.cancel()
         if link.is_restarting and not loop.signals:
             return None
-        return _exit_status(session.outcome, range(seat.rank, seat.rank + self._work.seats), children.statuses)
+        return _exit_status(link.session.outcome, range(seat.rank, seat.rank + work.seats), children.statuses)
 
-    def _link(self) -> Link:
-        flags, work = self._plan.flags, self._work
+    def _session(self) -> Session:
+        flags, work, hosted = self._plan.flags, self._work, self._hosted
         join = pb.Join(role=pb.Join.LAUNCHER, seats=work.seats, task_id=self._plan.task_id, grace=work.grace)
-        join.world_size = flags.get("world_size", 0)
+        join.world_size, join.tracker_process = flags.get("world_size", 0), hosted.process if hosted else ""
+        join.previous = self._link.session.join.incarnation if self._link else ""
+        join.kills_after = _KEEPALIVE_SLACK * settings.heartbeat_timeout if work.kills_when_lost else 0
         # A hosted tracker's --advertise may carry a port, and is what peers dial for this machine in any case.
-        advertise = "" if self._stop_hosted and "advertise" in flags else flags.get("advertise")
-        session = prepare(join, self._target, advertise=advertise, timeout=flags.get("timeout"))
-        speak = (lambda text: None) if self._stop_hosted else say
-        return Link(session, Dialer(self._target), on_change=self._loop.wake, on_look=self._look, say=speak)
+        advertise = "" if hosted and "advertise" in flags else flags.get("advertise")
+        return prepare(join, self._target, advertise=advertise, timeout=flags.get("timeout"))
+
+    def _start_of(self, link: Link, seat: int) -> tuple[Sequence[str], Mapping[str, str]]:
+        socket_, packages = self._local.path if self._local else None, self._parking.packages if self._parking else ()
+        return self._work.command, child_environment(link, seat, socket_, packages)
+
+    def _start_process(self, link: Link, seat: int) -> Process:
+        command, environment = self._start_of(link, seat)
+        parked = self._parking.take(seat, command, environment) if self._parking else None
+        return parked or Process(self._watchdog, command, environment)
+
+    async def _check_health(self) -> pb.Exit | None:
+        if not (command := self._work.health_check):
+            return None
+        return await health.check(self._loop, self._watchdog, command, limit(self._work.health_check_timeout))
+
+    async def _decline(self, report: pb.Exit) -> int:
+        session, hosted = self._session(), self._hosted
+
+        def tell_tracker() -> None:
+            seconds = min(session.timeouts.connect, _DECLINE_SECONDS)
+            with suppress(TrackerError, CallError), closing(dial_within(seconds, self._target)) as connection:
+                connection.call("Decline", pb.Declining(join=session.join, report=report), pb.Empty, seconds)
+
+        if not (hosted and hosted.leads):
+            console.quote(f"tracker: {session.join.machine} stays out: {describe_check(report)}")
+        await self._unless_signalled(in_thread(tell_tracker))
+        if hosted and self._plan.flags["world_size"] == self._work.seats and not self._plan.flags.get("spares"):
+            hosted.begin_stop("because its only machine has failed its health check")
+        say(str(rejected(reasons.UNHEALTHY, f"{report.cause}, so this machine does not join")))
+        return 1
+
+    def _say_unless_hosting(self, text: str) -> None:
+        if not (self._hosted and self._hosted.leads):
+            say(text)
 
     def _look(self, look: pb.Look) -> None:
         """On the link's thread. It may come before the loop has seen the assignment."""
@@ -118,40 +166,28 @@ class Agent:
         if outcome and outcome.refusal.unneeded:
             say("the job has finished, and did not need this spare")
             return 0
-        if not (self._stop_hosted and outcome):
+        if not (self._hosted and self._hosted.leads and outcome):
             raise error
-        if not outcome.HasField("refusal"):  # Otherwise the job goes on without this launcher's seats.
-            self._stop_hosted("because its launcher has given up")
+        if outcome.HasField("refusal"):
+            say(f"{error}. This launcher stays, because the job goes on with the tracker that it hosts.")
+        else:
+            self._hosted.begin_stop("because its launcher has given up")
         return 1
 
-    async def _await_outcome(self, link: Link, children: Children) -> None:
-        loop = self._loop
-
-        def is_decided() -> bool:
-            children.forget_ended_groups()
-            return bool(loop.signals or link.session.outcome)
-
-        await loop.until(lambda: is_decided() or link.is_lost or not children.running)
-        if link.is_lost and children.running:
-            say(f"{link.session.error}. This machine's processes go on.")
-            await loop.until(lambda: is_decided() or not children.running)
-        if not await loop.until(lambda: is_decided() or link.is_lost, _QUIET_WAIT_SECONDS):
-            say("this machine's processes have ended; waiting for the rest of the job")
-            await loop.until(lambda: is_decided() or link.is_lost)
-
     async def _leave(self, link: Link, wait_for_lines: bool) -> None:
-        loop = self._loop
-        if not loop.signals:
-            left = in_thread(partial(link.leave, wait_for_lines=wait_for_lines))
-            left.add_done_callback(lambda left: loop.wake())
-            await loop.until(lambda: left.done() or loop.signals)
-        if loop.signals:
+        if not self._loop.signals:
+            await self._unless_signalled(in_thread(partial(link.leave, wait_for_lines=wait_for_lines)))
+        if self._loop.signals:
             await in_thread(partial(link.leave, hurried=True))
 
+    async def _unless_signalled(self, work: "asyncio.Future[None]") -> None:
+        work.add_done_callback(lambda work: self._loop.wake())
+        await self._loop.until(lambda: work.done() or self._loop.signals)
 
-def _open_local_socket(loop: Loop, seats: int) -> LocalSocket | None:
+
+def _open_local_socket(loop: Loop, folder: str, seats: int) -> LocalSocket | None:
     try:
-        return LocalSocket(loop, seats)
+        return LocalSocket(loop, folder, seats)
     except OSError as error:
         say(f"warning: no probes, because no local socket can be made ({error}); set TMPDIR to a writable folder")
         return None

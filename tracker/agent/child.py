@@ -1,13 +1,14 @@
 """One seat's process."""
 
+import contextlib
 import os
-import subprocess
-from collections.abc import Callable, Mapping, Sequence
+import signal
+from collections.abc import Callable
 
 from tracker.agent.loop import Loop
 from tracker.agent.output import Output
+from tracker.agent.process import Process
 from tracker.agent.sampling import Sampling
-from tracker.agent.watchdog import Watchdog
 from worker._client.outbox import Outbox
 
 
@@ -15,33 +16,42 @@ class Child:
     def __init__(
         self,
         loop: Loop,
-        watchdog: Watchdog,
-        command: Sequence[str],
-        environment: Mapping[str, str],
+        process: Process,
         seat: int,
         outbox: Outbox,
         sampling: Sampling,
         on_failed: Callable[["Child"], None],
     ) -> None:
-        """Raises OSError. The process leads a group of its own, whose id is its pid."""
-        reader, writer = os.pipe()
-        try:
-            watchdog.starting(reader)
-            self._process = subprocess.Popen(
-                command, env=environment, stdout=writer, stderr=writer, start_new_session=True
-            )
-        except OSError:
-            os.close(reader)
-            raise
-        finally:
-            os.close(writer)
+        self.process = process
         self.seat = seat
-        self.pid = self._process.pid
-        watchdog.add(self.pid)
-        self.view = sampling.add(seat, self.pid, lambda: on_failed(self))
-        self.output = Output(loop, reader, seat, outbox, lambda: self.view.observer.printed(sampling.now()))
+        self.view = sampling.add(seat, process.pid, lambda: on_failed(self))
+        self.output = Output(loop, process.output, seat, outbox, lambda: self.view.observer.printed(sampling.now()))
+        self._script = process.pid  # Behind a shell or another wrapper, the rank is a process further down.
+        self._are_helpers_spared = False
+
+    @property
+    def has_ended(self) -> bool:
+        """The rank itself, whatever helpers it has left behind."""
+        return self.process.status is not None and not self.process.holds(self._script)
 
     def exited(self, status: int) -> None:
-        self._process.returncode = status
+        self.process.exited(status)
         self.output.catch_up()
         self.output.end_line()  # What it started may keep the pipe open.
+
+    def ask_to_end(self, number: int) -> None:
+        """A rank cannot save once its data loaders are dead, so SIGTERM spares them. Ctrl-C reaches all, as usual."""
+        self._script = self.view.observer.pid
+        self._are_helpers_spared = number == signal.SIGTERM
+        if self._are_helpers_spared:
+            for pid in filter(self.process.holds, {self.process.pid, self._script}):
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.kill(pid, number)
+        else:
+            self.process.signal_group(number)
+        self.process.signal_group(signal.SIGCONT)  # A stopped process acts on nothing but SIGKILL.
+
+    def end_helpers(self) -> None:
+        if self._are_helpers_spared:
+            self._are_helpers_spared = False
+            self.process.signal_group(signal.SIGTERM)

@@ -1,86 +1,104 @@
 """One generation's processes on this machine, from their start until none is left."""
 
 import asyncio
-import os
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import partial
 
 from tracker.agent.child import Child
-from tracker.agent.environment import child_environment
 from tracker.agent.local import LocalSocket
 from tracker.agent.loop import Loop
+from tracker.agent.process import Process
 from tracker.agent.sampling import Sampling
-from tracker.agent.watchdog import Watchdog
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client import exits
 from worker._client.link import Link
 from worker._client.outbox import as_last_lines
-from worker._common import procfs
 from worker._common.console import say
 from worker._common.text import count
 
 _LAST_OUTPUT_SECONDS = 0.5
-_POLL_SECONDS = 0.05  # Nothing tells us when a process that is not our child ends.
+_POLL_SECONDS = 0.02  # Nothing tells us when a process that is not our child ends.
 _UNCAUGHT, _CANNOT_START = 1, 126
 
 
 class Children:
-    def __init__(self, loop: Loop, watchdog: Watchdog, link: Link, local: LocalSocket | None) -> None:
+    def __init__(self, loop: Loop, link: Link, local: LocalSocket | None) -> None:
         self.sampling = Sampling(loop, local, link)
         self.running: dict[int, Child] = {}
         """By seat."""
         self.statuses: dict[int, int] = {}
         """By seat, in order of exit, for those that ended before we signalled them."""
         self._loop = loop
-        self._watchdog = watchdog
         self._link = link
-        self._local = local
         self._all: list[Child] = []
-        self._leftover_groups: set[int] = set()
-        self._signalled = False
+        self._unreleased: set[Child] = set()  # Those that have exited, and may have left helpers behind.
+        self._is_ending = False
 
-    async def start(self, command: Sequence[str]) -> None:
+    @property
+    def unfinished(self) -> list[int]:
+        """The seats that have not ended by themselves, started or not."""
+        return [seat for seat in range(self._link.session.join.seats) if seat not in self.statuses]
+
+    async def start(self, start_process: Callable[[int], Process], program: str) -> None:
         link = self._link
         for seat in range(link.session.join.seats):
-            if link.session.outcome or self._loop.signals:
+            if link.session.outcome or link.session.wind_down or self._loop.signals:
                 return
             try:
-                environment = child_environment(link, seat, self._local.path if self._local else None)
-                child = Child(
-                    self._loop, self._watchdog, command, environment, seat, link.outbox, self.sampling, self._failed
-                )
+                process = start_process(seat)
             except OSError as error:
-                self.statuses[seat] = _CANNOT_START
-                self._report(seat, exits.failure(f"cannot start {command[0]}: {error.strerror}", status=_CANNOT_START))
+                self.fail(seat, exits.failure(f"cannot start {program}: {error.strerror}", status=_CANNOT_START))
                 return
+            self.running[seat] = child = Child(self._loop, process, seat, link.outbox, self.sampling, self._failed)
             self._all.append(child)
-            self.running[seat] = child
-            self._loop.watch(child.pid, partial(self._exited, child), checkpoints=True)
+            self._loop.watch(process.pid, partial(self._exited, child), checkpoints=True)
             await asyncio.sleep(0)
 
-    def interrupt(self, number: signal.Signals) -> None:
-        """For a signal to the launcher."""
-        for seat in self.running:  # Before any child can report the signal as its own fault.
-            self._report(seat, exits.failure(f"its launcher got {number.name}", status=-number))
-        self._signal(number)
+    def fail(self, seat: int, report: pb.Exit) -> None:
+        """For a failure that is not its process's own."""
+        self.statuses[seat] = report.status
+        self.report(seat, report)
 
-    async def end(self, grace: float) -> None:
-        """SIGTERM, unless they have had a signal. SIGKILL after `grace`, or at one more signal to the launcher."""
-        loop, heard = self._loop, len(self._loop.signals)
+    def report(self, seat: int, report: pb.Exit, age: float = 0) -> None:
+        report.seat = seat
+        self._link.report(report, time.monotonic() - age)
+
+    def stop_reporting(self) -> None:
+        """From now on, how a child ends is our own doing, or that of its peers' end."""
+        self._is_ending = True
+
+    async def end(
+        self, number: int, grace: float, is_hurried: Callable[[], bool], on_ended: Callable[[int, bool], None]
+    ) -> None:
+        """Sends the signal, and SIGKILL after `grace`. `on_ended` hears whether each unfinished seat was in time."""
+        loop, untold, ending = self._loop, set(self.unfinished), list(self._all)
+        self.stop_reporting()
+
+        def tell(seat: int, is_in_time: bool) -> None:
+            if seat in untold:
+                untold.remove(seat)
+                on_ended(seat, is_in_time)
 
         def is_quiet() -> bool:
-            return len(loop.signals) > heard or not (self.running or any(child.output.is_open for child in self._all))
+            return is_hurried() or not any(child.output.is_open for child in self._all)
 
         def is_over() -> bool:
             # Not the pipes: a process may have redirected its output, and one that has left its group is out of reach.
-            return len(loop.signals) > heard or not (self.running or _any_alive(self._leftover_groups))
+            for child in [child for child in ending if child.has_ended]:
+                child.end_helpers()
+                if not child.process.has_group:
+                    child.process.release()
+                    ending.remove(child)
+                    tell(child.seat, True)
+            return is_hurried() or not ending
 
-        if not self.running:
+        if not self.running and number != signal.SIGKILL:
             await loop.until(is_quiet, _LAST_OUTPUT_SECONDS)
-        if not self._signalled:
-            self._signal(signal.SIGTERM)
+        self.release_ended_groups()
+        for child in ending if number != signal.SIGKILL else ():
+            child.ask_to_end(number)
         if (
             not await loop.until(is_over, min(grace, _LAST_OUTPUT_SECONDS), _POLL_SECONDS)
             and grace > _LAST_OUTPUT_SECONDS
@@ -88,63 +106,40 @@ class Children:
             if self.running:
                 say(f"giving {count(len(self.running), 'worker')} {grace:g} s to end; Ctrl-C kills at once")
             await loop.until(is_over, grace - _LAST_OUTPUT_SECONDS, _POLL_SECONDS)
-        self.forget_ended_groups()
-        self._signal(signal.SIGKILL)
-        await loop.until(is_over, _LAST_OUTPUT_SECONDS, _POLL_SECONDS)
+        late = {child.seat for child in ending if not child.has_ended}
+        for child in ending:
+            child.process.signal_group(signal.SIGKILL)
+        await loop.until(
+            lambda: not any(child.process.has_group for child in ending), _LAST_OUTPUT_SECONDS, _POLL_SECONDS
+        )
         for child in self._all:
             child.output.close()
+            child.process.release()
+        for seat in sorted(untold):
+            tell(seat, seat not in late)
         self.sampling.close()
-        self._leftover_groups.clear()
-        self._watchdog.keep_only([])
 
-    def forget_ended_groups(self) -> None:
-        if gone := {group for group in self._leftover_groups if not _signal_group(group, 0)}:
-            self._leftover_groups -= gone
-            self._watchdog.keep_only(self._groups())
-
-    def _groups(self) -> list[int]:
-        return [*(child.pid for child in self.running.values()), *self._leftover_groups]
-
-    def _signal(self, number: int) -> None:
-        self._signalled = True
-        for group in self._groups():
-            _signal_group(group, number)
-            _signal_group(group, signal.SIGCONT)  # A stopped process acts on nothing but SIGKILL.
+    def release_ended_groups(self) -> None:
+        for child in [child for child in self._unreleased if not child.process.signal_group(0)]:
+            self._unreleased.remove(child)
+            child.process.release()
 
     def _exited(self, child: Child, status: int) -> None:
         del self.running[child.seat]
-        self._leftover_groups.add(child.pid)
+        self._unreleased.add(child)
         child.exited(status)
         self.sampling.remove(child.seat)
-        if not self._signalled:
+        if not self._is_ending:
             self.statuses[child.seat] = status
             self._report_end(child, status)
 
     def _failed(self, child: Child) -> None:
         """Tearing a large interpreter down takes seconds, and the status is certain already."""
-        if not self._signalled and child.seat in self.running:
+        if not self._is_ending and child.seat in self.running:
             child.output.catch_up()
             self._report_end(child, _UNCAUGHT)
 
     def _report_end(self, child: Child, status: int) -> None:
         report, age = child.view.exit_report(status)
         report.last_lines.extend(as_last_lines(child.output.recent) if status else ())
-        self._report(child.seat, report, age)
-
-    def _report(self, seat: int, report: pb.Exit, age: float = 0) -> None:
-        report.seat = seat
-        self._link.report(report, time.monotonic() - age)
-
-
-def _any_alive(groups: set[int]) -> bool:
-    """Zombies do not count. In a container whose first process reaps nothing, they stay for ever."""
-    left = {group for group in groups if _signal_group(group, 0)}
-    return bool(left) and not procfs.hold_only_zombies(left)
-
-
-def _signal_group(group: int, number: int) -> bool:
-    try:
-        os.killpg(group, number)
-    except (ProcessLookupError, PermissionError):
-        return False
-    return True
+        self.report(child.seat, report, age)

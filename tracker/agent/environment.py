@@ -1,8 +1,9 @@
 """The variables with which a child starts: torchrun's, and those that lead `bootstrap()` to its seat."""
 
 import os
+from collections.abc import Sequence
 
-from tracker.agent import spy
+from tracker.agent import resources, spy
 from tracker_proto.seats import seat_ticket
 from worker._client.link import Link
 from worker._common.settings import DECLARED, settings
@@ -10,14 +11,14 @@ from worker._common.settings import DECLARED, settings
 _PROBE_FOLDER = os.path.join(os.path.dirname(os.path.realpath(__file__)), "probe")
 
 
-def child_environment(link: Link, index: int, local_socket: str | None) -> dict[str, str]:
+def child_environment(link: Link, index: int, local_socket: str | None, preload: Sequence[str]) -> dict[str, str]:
     """Without a `local_socket`, the child gets no probe."""
     seat, welcome = link.session.assignment, link.session.welcome
     assert seat is not None
     rank = seat.rank + index
     defaults = {"PYTHONUNBUFFERED": 1, "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
     if seat.local_world_size > 1:  # Otherwise every process starts a thread for every core.
-        defaults["OMP_NUM_THREADS"] = max(_cores() // seat.local_world_size, 1)
+        defaults["OMP_NUM_THREADS"] = max(resources.bound_cores() // seat.local_world_size, 1)
     torchruns = {
         "RANK": rank,
         "WORLD_SIZE": seat.world_size,
@@ -31,11 +32,15 @@ def child_environment(link: Link, index: int, local_socket: str | None) -> dict[
         "MASTER_ADDR": seat.leader_host,
         "MASTER_PORT": seat.leader_port,
         "TORCHELASTIC_RUN_ID": welcome.job or welcome.instance,
-        "TORCHELASTIC_RESTART_COUNT": seat.generation,
+        "TORCHELASTIC_RESTART_COUNT": seat.generation - seat.planned_ends,
         "TORCHELASTIC_MAX_RESTARTS": seat.max_restarts,
         "TORCHELASTIC_USE_AGENT_STORE": False,
     }
-    probing = {"agent": local_socket or "", "ptracer": os.getpid() if local_socket and spy.needs_permission() else ""}
+    probing = {
+        "agent": local_socket or "",
+        "ptracer": os.getpid() if local_socket and spy.needs_permission() else "",
+        "preload": ",".join(preload),
+    }
     ours = {DECLARED[name].var.name: value for name, value in (_settings(link, rank) | probing).items()}
     if local_socket:
         ours["PYTHONPATH"] = os.pathsep.join(filter(None, (_PROBE_FOLDER, os.environ.get("PYTHONPATH"))))
@@ -57,7 +62,3 @@ def _settings(link: Link, rank: int) -> dict[str, object]:
         "job": link.session.welcome.job,
         "seat": seat_ticket(link.session.join.incarnation, rank),
     }
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

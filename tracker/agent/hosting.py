@@ -1,10 +1,16 @@
 """The tracker that a launcher hosts."""
 
+import os
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
 from tracker.embedded import Tracker
+from tracker.options import Succession
+from tracker.server import files
 from tracker.server.listen import literal_hosts
 from tracker.state.journal import JournalLost
+from tracker_proto.address_file import AddressFile
 from tracker_proto.addresses import Address
 from tracker_proto.errors import TrackerError
 from worker._client.dial import Target
@@ -12,10 +18,16 @@ from worker._client.dial import Target
 
 class HostedTracker(Tracker):
     _makes_user_token = True
+    process = ""
 
     def __init__(self, flags: dict[str, Any]) -> None:
+        self.on_move: Callable[[], None] = lambda: None
         self._flags = flags
         super().__init__(flags["world_size"], **{name: value for name, value in flags.items() if name != "world_size"})
+
+    @property
+    def leads(self) -> bool:
+        return True
 
     def start(self) -> Target:
         """Returns how its own launcher reaches it."""
@@ -31,7 +43,7 @@ class HostedTracker(Tracker):
 
     def begin_stop(self, how: str) -> None:
         """Unlike `stop()`, it returns at once: the tracker waits for its launcher's last lines."""
-        self._ask_service(self._service.stop, how)
+        self._ask_service(self._service.wind_down, how)
 
     def wait_until_closed(self) -> None:
         """It has told the job's story itself, so only its own troubles are raised."""
@@ -39,3 +51,46 @@ class HostedTracker(Tracker):
         error = self._done.exception()
         if error and (not isinstance(error, TrackerError) or isinstance(error, JournalLost)):
             raise error
+
+
+class StandbyTracker(HostedTracker):
+    """One in every launcher. Whichever leads leaves its address in etcd, and each copies that to a file of its own."""
+
+    def __init__(self, flags: dict[str, Any], folder: str) -> None:
+        if not folder:
+            raise ValueError("--state etcd://… needs a temporary folder; set TMPDIR to a writable one")
+        self._file = os.path.join(folder, "address")
+        self._leader: AddressFile | None = None
+        self._has_leader: Future[None] = Future()
+        self._succession = Succession(self._follow, defers=flags.get("_defers", False))
+        self.process = self._succession.process
+        super().__init__(
+            {**{name: one for name, one in flags.items() if name != "_defers"}, "_succession": self._succession}
+        )
+
+    @property
+    def leads(self) -> bool:
+        return self._succession.leads
+
+    def start(self) -> Target:
+        wait([self._has_leader, self.run()], return_when=FIRST_COMPLETED)
+        if not self._has_leader.done():
+            self._done.result()
+        return Target(address_file=self._file, job=self._flags.get("job"))
+
+    def stop(self) -> None:
+        """Leaves the job to the others."""
+        self._stop("by its launcher", hurry=True)
+
+    def wait_until_closed(self) -> None:
+        if self.leads:
+            super().wait_until_closed()
+
+    def _follow(self, leader: AddressFile) -> None:
+        earlier, self._leader = self._leader, leader
+        if leader != earlier:
+            files.publish(self._file, leader, 0o600)
+        if earlier is None:
+            self._has_leader.set_result(None)
+        elif leader.addresses != earlier.addresses:
+            self.on_move()

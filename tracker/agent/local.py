@@ -1,21 +1,18 @@
-"""The agent's local socket, in a folder that only this user can enter."""
+"""The agent's local socket."""
 
 import contextlib
 import json
 import math
 import os
 import resource
-import shutil
 import socket
 import struct
-import tempfile
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from tracker.agent.loop import Loop
 from tracker_proto import limits
 
-_LONGEST_FOLDER = 60  # A socket's whole path must fit in about a hundred bytes.
 _HELLO_SECONDS = 20.0
 _READS_AT_ONCE = 8
 _SPARE_DESCRIPTORS = 40
@@ -35,7 +32,7 @@ Greeter = Callable[["LocalConnection", dict[str, Any]], Peer | None]
 
 
 class LocalSocket:
-    def __init__(self, loop: Loop, seats: int) -> None:
+    def __init__(self, loop: Loop, folder: str, seats: int) -> None:
         """Raises OSError."""
         self.greeters: dict[str, Greeter] = {}
         """By ticket. A connection's first message must show one, so only this launcher's children get in."""
@@ -44,11 +41,7 @@ class LocalSocket:
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self.most_connections = (limit - 2 * seats - _SPARE_DESCRIPTORS) if limit >= 0 else math.inf
         self.connections: set[LocalConnection] = set()
-        base = tempfile.gettempdir()
-        self.folder = tempfile.mkdtemp(
-            prefix="tracker-", dir=base if len(os.fsencode(base)) <= _LONGEST_FOLDER else "/tmp"
-        )
-        self.path = os.path.join(self.folder, "agent")
+        self.path = os.path.join(folder, "agent")
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(self.path)
         self._listener.listen(limits.LAUNCHER_SEATS)
@@ -60,9 +53,6 @@ class LocalSocket:
         self._accept()
         for connection in [connection for connection in self.connections if connection.peer is None]:
             connection.read()
-
-    def close(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
 
     def _listen(self) -> None:
         self.loop.events.add_reader(self._listener, self._accept)

@@ -26,6 +26,8 @@ class Plan:
     task_id: str
     joins: Target | None = None
     """None if this launcher hosts the tracker."""
+    stands_by: bool = False
+    """It hosts one of several, which elect their leader through etcd."""
 
 
 def make_plan(seats: int, serve: bool, address: str | None, flags: dict[str, Any]) -> Plan:
@@ -49,6 +51,10 @@ def make_plan(seats: int, serve: bool, address: str | None, flags: dict[str, Any
     flags = {"world_size": seats * (launchers if found or serve else 1), **flags}
     if flags["world_size"] < seats:
         raise ValueError(f"--world-size {flags['world_size']} is less than the {seats} processes of -n; raise it")
+    if "://" in str(flags.get("state", "")) and flags["world_size"] > seats:
+        if found and not serve and (plan := _among_launchers(found, launched, task_id, flags)):
+            flags = {**plan.flags, "port": 0, "_defers": True} if plan.joins else plan.flags
+        return Plan({"port": 0, "address_file": settings.address_file, **flags}, task_id, stands_by=True)
     if serve:
         return Plan({"port": None, "address_file": settings.address_file, **flags}, task_id)
     if found and (launchers > 1 or flags["world_size"] > seats):

@@ -13,6 +13,9 @@ from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.observer import Sample, read_raised
 from worker._common.sampler.waits import Frame
 
+Import = tuple[str, list[str], list[str]]
+"""A module, the variables that were changed before its import, and the folders that were put first on the path."""
+_MOST_IMPORTS = 100_000
 _FRAME = re.compile(r'  File "(.*)", line (\d{1,9}) in (.*)')
 _THREAD = re.compile(r"^(?=(?:Current t|T)hread 0x)", re.MULTILINE)
 _FATAL = "Fatal Python error"
@@ -32,6 +35,12 @@ class Probed:
         self.has_failed = False
         """It has run its last handler after an uncaught exception, so its status is certain."""
         self.uncaught: pb.Raised | None = None
+        self.imports: list[Import] = []
+        """With --warm, like the next three."""
+        self.first_paths: list[str] = []
+        self.arguments: list[str] = []
+        self.has_settled = False
+        """It has imported nothing since its last sample."""
         # In a pid namespace of its own, its thread's number means nothing here.
         self._thread = int(hello["thread"]) if connection.pid == hello["pid"] else 0
         self._on_news = on_news
@@ -68,10 +77,18 @@ class Probed:
         else:
             self.sample = Sample.read(message, self.sample.stack)
             self.has_answered |= bool(message["is_answer"])
+            if "imports" in message:
+                self._hear_imports(message)
         if self.sample.raised and self.sample.raised.is_uncaught:
             self.uncaught = self.sample.raised
             self.has_failed = bool(message.get("keeps_status"))
         self._on_news(self, not (self.has_ended or message["is_answer"]))
+
+    def _hear_imports(self, message: dict[str, Any]) -> None:
+        new = message["imports"][: _MOST_IMPORTS - len(self.imports)]
+        self.imports += [(str(name), [*map(str, changed)], [*map(str, paths)]) for name, changed, paths in new]
+        self.first_paths, self.arguments = ([*map(str, message[key])] for key in ("first_paths", "arguments"))
+        self.has_settled = not new and not any("importlib._bootstrap" in file for file, _, _ in self.sample.stack)
 
     def hear_text(self, line: str) -> None:
         if line.startswith(_FATAL):

@@ -47,6 +47,11 @@ class SeatView:
         self._main_ended_at = self._leaving_since = self._raised_at = math.inf
         self._spied_at = -math.inf
 
+    @property
+    def own_probe(self) -> Probed | None:
+        """That of the very process which the launcher started."""
+        return next((probed for probed in self._probed if probed.pid == self._pid), None)
+
     def greet(self, connection: LocalConnection, hello: dict[str, Any]) -> Probed | None:
         if len(self._probed) >= limits.PROBED_PROCESSES or (hello["is_helper"] and connection.is_scarce):
             return None

@@ -25,16 +25,17 @@ for link in ${pipe:+$(find /proc/[0-9]*/fd/[12] -lname "pipe:\[$pipe\]")}; do
     groups="$groups -${link%%/*}"
 done
 for group in $groups; do kill -s KILL -- "$group"; done
-[ -z "$1" ] || { rm -f "$1/agent"; rmdir "$1"; }
+[ -z "$1" ] || { rm -f "$1"/*; rmdir "$1"; }
 """
 
 
 class Watchdog:
     def __init__(self, loop: Loop, folder: str) -> None:
-        """It also removes the `folder` of the local socket."""
+        """It also removes the launcher's private `folder`."""
         self._folder = folder
         self._loop = loop
         self._groups: set[int] = set()
+        self._is_stale = False
         self._start()
 
     def starting(self, output: int) -> None:
@@ -44,9 +45,15 @@ class Watchdog:
         self._groups.add(group)
         self._tell("also", [-group])
 
-    def keep_only(self, groups: Iterable[int]) -> None:
-        """The id of a group that has ended may be given to a stranger."""
-        self._groups = set(groups)
+    def forget(self, group: int) -> None:
+        """Thousands may end at once, so the shell is told once for all of them."""
+        self._groups.discard(group)
+        if not self._is_stale:
+            self._is_stale = True
+            self._loop.events.call_soon(self.flush)
+
+    def flush(self) -> None:
+        self._is_stale = False
         self._tell("only", [-group for group in self._groups])
 
     def _start(self) -> None:
@@ -68,7 +75,7 @@ class Watchdog:
         if status < 0:  # Some signal that it does not ignore.
             os.close(self._pipe)
             self._start()
-            self.keep_only(self._groups)
+            self.flush()
 
     def _tell(self, verb: str, numbers: Iterable[int]) -> None:
         with contextlib.suppress(BrokenPipeError):

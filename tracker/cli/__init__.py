@@ -14,7 +14,7 @@ from tracker_proto.errors import DiscoveryError, TrackerError
 from worker._common import console
 from worker._common.output import write_bytes
 
-_COMMANDS = ("serve", "run", "status", "logs", "stacks", "stop", "doctor", "env")
+_COMMANDS = ("serve", "run", "status", "logs", "stacks", "stop", "restart", "exclude", "doctor", "env")
 
 
 class _Commands(click.Group):

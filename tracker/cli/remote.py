@@ -1,13 +1,12 @@
 """Reaching a tracker to look in on it. No seat is taken."""
 
-import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from tracker_proto.errors import TrackerError, TrackerLost, TrackerUnreachable
+from tracker_proto.errors import TrackerError, TrackerLost
+from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.connection import Connection
-from worker._client.dial import Dialer, Target
-from worker._client.retry import DialError, Retry
+from worker._client.dial import Target, dial_within
 from worker._client.transport import CallError
 from worker._common.settings import is_set, settings
 from worker._common.timeouts import limit
@@ -17,30 +16,21 @@ _CONNECT_SECONDS = 2.0  # Enough for a tracker that was started a moment ago.
 
 @contextmanager
 def connect(address: str | None, address_file: str | None) -> Iterator[Connection]:
-    with closing(_dial(Dialer(Target(address, address_file, accept_ended=True)))) as connection:
+    seconds = limit(settings.connect_timeout) if is_set("connect_timeout") else _CONNECT_SECONDS
+    with closing(dial_within(seconds, Target(address, address_file, accept_ended=True))) as connection:
         try:
             yield connection
         except CallError as error:
+            if error.code == "UNIMPLEMENTED":
+                raise TrackerError("That tracker is of an earlier release, which cannot do this") from None
             if error.is_our_fault:
                 raise ValueError(str(error)) from None
             raise TrackerLost(f"Lost the tracker at {connection.address}: {error}") from None
 
 
-def _dial(dialer: Dialer) -> Connection:
-    retry = Retry()
-    deadline = time.monotonic() + (limit(settings.connect_timeout) if is_set("connect_timeout") else _CONNECT_SECONDS)
-    while True:
-        try:
-            return dialer.dial(dialer.locate(), probe=True)
-        except DialError as failure:
-            if not retry.failed(failure, now := time.monotonic()) or now >= deadline:
-                raise _with_source(failure.error, dialer) from None
-        time.sleep(retry.pause())
-
-
-def _with_source(error: TrackerError, dialer: Dialer) -> TrackerError:
-    if not (dialer.found and isinstance(error, TrackerUnreachable)):
-        return error
-    state = dialer.found._file.state if dialer.found._file else ""
-    note = f", which says that the job has {state}" if state in ("finished", "failed") else ""
-    return TrackerUnreachable(f"{error}. The address came from {dialer.found.source}{note}.")
+def intervene(connection: Connection, wish: pb.Intervention, cannot: str) -> str:
+    """Returns the tracker's name for the host, if the wish is about one."""
+    decided = connection.call("Intervene", wish, pb.Decided, timeout=30)
+    if decided.is_refused:
+        raise TrackerError(f"{cannot}: {decided.text}")
+    return decided.text

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.ranks import name_ranks
 from worker._common.reports import describe_failure, describe_progress, describe_round, describe_stall
-from worker._common.text import count, inert, some
+from worker._common.text import count, inert, inert_lines, some
 
 _LISTED_SINGLY = 32
 _STYLES = {"failed": "bold red", "reconnecting": "yellow", "forming": "yellow", "waiting": "cyan", "running": "green"}
@@ -29,10 +29,18 @@ def show_live(statuses: Iterable[pb.JobStatus]) -> None:
 def _lines(status: pb.JobStatus) -> list[tuple[str, str]]:
     """Each with the state that colours it."""
     job = f"Job {inert(status.job)}" if status.job else "Job"
-    generation = f" in generation {status.generation}" if status.generation else ""
+    generation = (
+        f" in generation {status.generation}, after {count(status.restarts, 'restart')}" if status.generation else ""
+    )
     lines = [(f"{job} {inert(status.phase)}{generation}: {describe_progress(status.progress)}", status.phase)]
     if status.stopped:
         lines.append((f"It was stopped {inert(status.stopped)}", "failed"))
+    if status.winding_down:
+        lines.append((f"Winding down: {inert(status.winding_down)}", "reconnecting"))
+    for host, why in sorted(status.excluded.items()):
+        lines.append((f"{inert(host)} is left out, because {inert(why)}", "reconnecting"))
+    for host, words in sorted(status.unhealthy.items()):
+        lines.append(("\n".join(inert_lines(f"{host} stays out: {words}")), "reconnecting"))
     if status.HasField("stall"):
         lines.append((describe_stall(status.stall), "failed"))
     if status.stragglers:

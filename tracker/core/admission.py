@@ -1,5 +1,7 @@
 """Why a joiner cannot have a seat. Each function only looks, so a refusal can never harm the group."""
 
+from collections.abc import Mapping
+
 from tracker.core.members import Member, Seating, requested_ranks
 from tracker.core.rules import Rules
 from tracker_proto import reasons
@@ -32,6 +34,12 @@ def misfit(member: Member, rules: Rules) -> pb.Refusal | None:
     return None
 
 
+def excluded(member: Member, hosts: Mapping[str, str]) -> pb.Refusal | None:
+    if (host := member.join.machine) not in hosts:
+        return None
+    return pb.Refusal(reason=reasons.EXCLUDED, detail=f"{host} is left out of this job, because {hosts[host]}")
+
+
 def task_taken(member: Member, holder: Member) -> pb.Refusal:
     return pb.Refusal(
         reason=reasons.DUPLICATE, detail=f"{member} has the same id as {holder}; give each its own TRACKER_TASK_ID"
@@ -49,7 +57,10 @@ def rank_taken(member: Member, seating: Seating) -> pb.Refusal | None:
 
 def full(member: Member, seating: Seating, rules: Rules, formed: bool) -> pb.Refusal:
     if formed:
-        return pb.Refusal(reason=reasons.FULL, detail=f"the group of {seating.seats} is already running")
+        detail = f"the group of {seating.seats} is already running"
+        if not rules.grow and seating.seats + member.join.seats <= rules.world_size:
+            detail += f", below its full size of {rules.world_size}; with --grow, the tracker would take this one in"
+        return pb.Refusal(reason=reasons.FULL, detail=detail)
     free = count(rules.world_size - seating.seats, "seat")
     return pb.Refusal(
         reason=reasons.FULL, detail=f"{free} of {rules.world_size} free, and it asks for {member.join.seats}"

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from tracker.core.policy import Decision
 from tracker_proto.v1 import tracker_pb2 as pb
 
 
@@ -43,6 +44,22 @@ class Paused:
 @dataclass(slots=True)
 class Stop:
     how: str
+    is_planned: bool = False
+    """Launchers' children may first agree and save."""
+
+
+@dataclass(slots=True)
+class Intervened:
+    wish: pb.Intervention
+    origin: str
+
+
+@dataclass(slots=True)
+class Declined:
+    """A machine has failed its health check. This is also the notice of that."""
+
+    join: pb.Join
+    report: pb.Exit
 
 
 @dataclass(slots=True)
@@ -50,7 +67,7 @@ class Tick:
     """Only time has passed."""
 
 
-Event = Joined | Received | Dropped | Logged | Paused | Stop | Tick
+Event = Joined | Received | Dropped | Logged | Paused | Stop | Intervened | Declined | Tick
 
 
 @dataclass(slots=True)
@@ -119,6 +136,44 @@ class Blamed:
 
 
 @dataclass(slots=True)
+class WindingDown:
+    why: str
+
+
+@dataclass(slots=True)
+class WoundDown:
+    in_time: Sequence[int]
+    late: Sequence[int]
+    grace: float
+
+
+@dataclass(slots=True)
+class Restarting:
+    """`decision` is None after a planned end, which `cause` then explains."""
+
+    cause: pb.Failure
+    decision: Decision | None
+    restarts: int
+    max_restarts: int
+
+
+@dataclass(slots=True)
+class Excluded:
+    host: str
+    why: str
+
+
+@dataclass(slots=True)
+class Readmitted:
+    host: str
+
+
+@dataclass(slots=True)
+class NotGrowing:
+    why: str
+
+
+@dataclass(slots=True)
 class Ended:
     ending: pb.Down
 
@@ -129,7 +184,24 @@ class Drained:
 
 
 Notice = (
-    Refused | Forming | Formed | RoundOverdue | RoundOver | Stalled | Moving | Straggling | Blamed | Ended | Drained
+    Refused
+    | Forming
+    | Formed
+    | RoundOverdue
+    | RoundOver
+    | Stalled
+    | Moving
+    | Straggling
+    | Blamed
+    | Ended
+    | Drained
+    | Declined
+    | WindingDown
+    | WoundDown
+    | Restarting
+    | Excluded
+    | Readmitted
+    | NotGrowing
 )
 
 Changes = dict[str, Callable[[], bytes] | None]

@@ -14,18 +14,22 @@ from tracker.core.seats import UNDECIDED, Seats
 from tracker.core.store import Store
 from tracker.core.suspects import Suspects
 from tracker.core.watch import Watch
+from tracker.core.wind_down import WindDown
 from tracker_proto import reasons
 from tracker_proto.seats import seat_ticket, ticket_rank
 from tracker_proto.v1 import tracker_pb2 as pb
 
 
 class Generation:
-    def __init__(self, context: Context, rules: Rules, number: int, owners: list[Member]) -> None:
+    def __init__(self, context: Context, rules: Rules, number: int, restarts: int, owners: list[Member]) -> None:
         self._context = context
         self._rules = rules
         self._number = number
+        self._restarts = restarts
         self.seats = seats = Seats(context, owners)
         self.members = {owner.id: owner for owner in seats.owners}
+        for owner in owners:
+            owner.generation = number
         self.roster = Roster(seats.owners)
         self.rounds = rounds.Rounds(context, seats.owner_of)
         self.store = Store(context)
@@ -35,6 +39,7 @@ class Generation:
         self.inquiry = Inquiry(context, rules, seats, self.suspects, self.seen)
         self.unfinished = len(seats) - sum(owner.seats.count(Seat.FINISHED) for owner in owners)
         self.over = False
+        self.wind_down: WindDown | None = None
         self.unchecked: list[Member] = []
         """After a resume, those that have yet to show whether the journal holds all that they were told."""
         self._held_calls: dict[tuple[Member, int], pb.StoreCall] = {}
@@ -45,12 +50,15 @@ class Generation:
 
     def verdict(self) -> pb.Failure | None:
         """After every event and timer."""
+        if self.wind_down:
+            return None
         if not self.inquiry.is_open and (self.suspects.by_rank or self.watch.hung):
             if self.suspects.by_rank:
-                self.inquiry.open()
+                self.inquiry.open(is_urgent=self._restarts < self._rules.max_restarts)
             elif self.watch.hung:
                 self.inquiry.conclude_hang(*self.watch.hung)
             self.watch.stop()
+        self.inquiry.hurry()
         return self.inquiry.verdict
 
     def start(self) -> None:
@@ -58,6 +66,15 @@ class Generation:
             owner.seats = [Seat.OPEN] * owner.join.seats
             self._save(owner)
             self._assign(owner)
+
+    def begin_wind_down(self, outcome: pb.Down) -> WindDown:
+        self.watch.stop()
+        self.wind_down = WindDown(self._context, self.seats, outcome)
+        return self.wind_down
+
+    def depart(self, launcher: Member) -> None:
+        launcher.departs = True
+        self._save(launcher)
 
     def attach(self, child: Member) -> pb.Refusal | None:
         rank = ticket_rank(child.join.ticket)
@@ -90,6 +107,8 @@ class Generation:
         self.rounds.withdraw(member)
         self._assign(member)
         self.seen.ask_again(member)
+        if self.wind_down and not self.over:
+            self.wind_down.remind(member)
 
     def dropped(self, member: Member) -> None:
         if member.dropped_at is not None or member.left:
@@ -126,8 +145,13 @@ class Generation:
 
     def exit(self, member: Member, report: pb.Exit) -> None:
         rank, at = member.rank + report.seat, blame.date_of(report, self._context)
-        if self.over or self.seats[rank] is Seat.FINISHED:
+        if self.over or self.seats[rank] in (Seat.FINISHED, Seat.STOPPED):
             return
+        if self.wind_down and (report.cause or report.was_asked):
+            self._stop_seat(member, rank, report)
+            return
+        if report.was_asked:  # The group was failing already, so its launcher's departure began no planned end.
+            report = pb.Exit(cause="its launcher has ended it")
         self.suspects.last_lines.add_reported(rank, member.id, report.last_lines)
         if report.cause:
             self.suspects.add(
@@ -172,7 +196,8 @@ class Generation:
     def _assign(self, member: Member) -> None:
         assignment = self.roster.assignment(self.seats.owner_of[member.rank], member.rank)
         assignment.generation, assignment.max_restarts = self._number, self._rules.max_restarts
-        assignment.round = self.rounds.next
+        assignment.round, assignment.planned_ends = self.rounds.next, self._number - self._restarts
+        assignment.may_form_again = self._restarts < self._rules.max_restarts or self._rules.grow
         self._context.send([member], pb.Down(assignment=assignment))
 
     def _detach(self, child: Member) -> None:
@@ -181,10 +206,18 @@ class Generation:
         self.store.forget(child)
         self._context.erase(child.key)
 
+    def _stop_seat(self, member: Member, rank: int, report: pb.Exit) -> None:
+        if not member.is_child and not self.seats.is_decided(rank):  # A child may be saving yet.
+            self._leave_seat(
+                rank, Seat.FAILED if report.was_asked and report.cause else Seat.STOPPED, self._context.now
+            )
+            if child := self.seats.children.get(rank):
+                self.suspects.forget_drop(child)
+
     def _leave_seat(self, rank: int, seat: Seat, at: float) -> None:
         self.seats.become(rank, seat)
         self.seats.left_at[rank] = at
-        self.rounds.rank_left(rank, for_good=seat is Seat.FINISHED)
+        self.rounds.rank_left(rank, for_good=seat is not Seat.CLOSED)
 
     def _save(self, member: Member) -> None:
         self._context.save(member.key, member.encode)

@@ -40,14 +40,26 @@ class Inquiry:
         self._seen = seen
         self.verdict: pb.Failure | None = None
         self.look = Look({}, context.now)
-        self.is_open = False
+        self.is_open = self._may_hurry = False
         self._held_since = math.inf
         self._timer = NEVER
 
-    def open(self) -> None:
-        self.is_open = True
+    def open(self, is_urgent: bool) -> None:
+        """Where a restart waits for the verdict, that matters more than a full list of the consequences."""
+        self.is_open, self._may_hurry = True, is_urgent
         self.look = self._seen.look(range(len(self._seats)), for_blame=True)
         self._timer = self._context.after(blame.SETTLE_SECONDS, self._settle)
+
+    def hurry(self) -> None:
+        """Once every member has answered the look, no earlier report can be on its way to overtake a kill."""
+        look = self.look
+        if not (self._may_hurry and look.is_over):
+            return
+        self._may_hurry = False
+        is_complete = look.answers and not (look.is_partial or look.unanswered)
+        if is_complete and blame.is_killed(blame.first_of(self._suspects.by_rank.values())):
+            self._timer.cancel()
+            self._settle()
 
     def close(self) -> None:
         self._timer.cancel()
@@ -57,6 +69,7 @@ class Inquiry:
         self._conclude(self._hung(stall) if stall.ranks else self._nobody(0, _hung_for(stall), stall.stack))
 
     def _settle(self) -> None:
+        self._may_hurry = False
         for rank, raised in self._raising():
             if raised.is_uncaught:  # It has failed, and only has not exited yet.
                 self._add_raised(rank, raised)

@@ -3,15 +3,16 @@
 Nothing here is journalled. A waiting member has been promised nothing, and joins again after any drop.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from tracker.core import admission, missing, ranks
 from tracker.core.context import NEVER, Context, Timer
-from tracker.core.events import Forming, Refused
+from tracker.core.events import Declined, Forming, Refused
+from tracker.core.leavers import longest_grace
 from tracker.core.members import Member, Seating, requested_ranks
 from tracker.core.rules import Rules
-from tracker_proto import features, reasons
+from tracker_proto import features, limits, reasons
 from tracker_proto.v1 import tracker_pb2 as pb
 
 _FIRST_REPORT = 2.0
@@ -27,8 +28,12 @@ class Lobby:
         self.formed: list[Member] | None = None
         """A whole group with its ranks, for the job to take."""
         self.timed_out: pb.Progress | None = None
-        self.group_in_doubt = False
-        """The running group has a failure or a drop that is not yet decided."""
+        self.restart_is_near = False
+        """The running group is winding down, or has a failure or a drop that is not yet decided."""
+        self.is_due_to_grow = False
+        self.excluded: Mapping[str, str] = {}
+        """Why, by host."""
+        self.unhealthy: dict[str, pb.Exit] = {}
         self.seating = Seating()
         self.spares = Seating()
         self.forming = False
@@ -39,24 +44,74 @@ class Lobby:
         self._waiting: dict[str, tuple[Member, Timer]] = {}
         self._timers: dict[str, Timer] = {}
         self._seats_kept_for_survivors = False
-        self._survivors, self._survivors_due = 0, 0.0
+        self._survivors: dict[str, int] = {}  # The seats of those who are expected back, by their last incarnation.
+        self._survivors_seats, self._survivors_due = 0, 0.0
+        self._enough = rules.world_size
+        self._is_fenced = self._is_backing_off = self._is_due = False
         self._first_timeout: pb.Progress | None = None
 
-    def open(self, earlier: Mapping[str, int], survivors: int, grace: float) -> None:
-        """Starts to form a group. Spares fill vacancies at once. Survivors get `grace` and a last call to return."""
-        self._survivors, self._survivors_due = survivors, self._context.now + grace
+    def open(
+        self, earlier: Mapping[str, int], survivors: Sequence[Member] = (), pause: float = 0, has_last_call: bool = True
+    ) -> None:
+        """Starts to form a group. Spares fill vacancies at once. Survivors get their grace and a last call to return.
+
+        Without `has_last_call`, the group forms as soon as all of those are there.
+        """
+        grace = longest_grace(survivors)
+        self._survivors = {member.id: member.join.seats for member in survivors}
+        self._survivors_seats, self._survivors_due = sum(self._survivors.values()), self._context.now + grace
         self.seating = Seating()
-        self.forming = True
+        self.forming, self.is_due_to_grow, self._is_due, self._is_backing_off = True, False, False, pause > 0
         self.opened_at = self._context.now
         self._earlier = earlier
         self._first_timeout = None
         self._seats_kept_for_survivors = bool(self.spares.members)
+        self._enough = self._rules.world_size
+        self._timers.get("growth", NEVER).cancel()
         self._arm("deadline", self._rules.timeout, self._time_out)
         self._arm("report", _FIRST_REPORT, partial(self._report, _FIRST_REPORT))
         self._arm("spares", grace + self._rules.last_call, self._release_kept_seats)
+        self._arm("back-off", pause, self._stop_backing_off)
         for claimant in list(self._claimants.values()):
             self._reconsider(claimant)
-        self._seat_spares(self._rules.world_size - survivors - self.seating.seats)
+        self._seat_spares(self._rules.world_size - self._survivors_seats - self.seating.seats)
+        if self.forming and not has_last_call:
+            self._enough = max(min(self._survivors_seats + self.seating.seats, self._enough), self._rules.min_workers)
+            self._form_if_enough()
+
+    def hold(self, is_fenced: bool) -> None:
+        """While it is fenced, a group that is ready waits."""
+        self._is_fenced = is_fenced
+        if self._is_due and self.forming:
+            self._form()
+
+    def exclude(self, hosts: Mapping[str, str]) -> None:
+        self.excluded = hosts
+        for member, _ in list(self._waiting.values()) if hosts else ():
+            if refusal := admission.excluded(member, hosts):
+                self.refuse(member, refusal)
+        if self.forming and not self._seats_kept_for_survivors:
+            self._seat_spares(self._rules.world_size - self.seating.seats)
+
+    def do_without(self, declined: Declined) -> None:
+        """The seats that were kept for it go to the spares."""
+        self._context.emit(declined)
+        if len(self.unhealthy) < limits.UNHEALTHY_HOSTS:
+            self.unhealthy[declined.join.machine] = declined.report
+        if self.forming and (seats := self._survivors.pop(declined.join.previous, 0)):
+            self._survivors_seats, before = self._survivors_seats - seats, self.seating.seats
+            self._seat_spares(seats)
+            if self.forming and self._enough < self._rules.world_size:
+                self._enough = max(self._enough - seats + self.seating.seats - before, self._rules.min_workers)
+                self._form_if_enough()
+
+    def take_growth(self) -> int:
+        """How many seats the running group would gain by forming again."""
+        self.is_due_to_grow, seats = False, self.seating.seats
+        for spare in self.spares.members.values():
+            if seats + spare.join.seats <= self._rules.world_size:
+                seats += spare.join.seats
+        return seats - self.seating.seats
 
     def close(self, succeeded: bool) -> list[Member]:
         """Ends all waiting. Returns those who held a seat in a forming group, and refuses the rest."""
@@ -74,9 +129,10 @@ class Lobby:
         return self._waiting[member_id][0] if member_id in self._waiting else None
 
     def enter(self, member: Member) -> None:
-        if refusal := admission.misfit(member, self._rules):
+        if refusal := admission.excluded(member, self.excluded) or admission.misfit(member, self._rules):
             self.refuse(member, refusal)
             return
+        self.unhealthy.pop(member.join.machine, None)
         timer = self._context.timeout(member.join.timeout, partial(self._give_up, member))
         self._waiting[member.id] = member, timer
         self._consider(member, may_wait=True)
@@ -92,7 +148,9 @@ class Lobby:
         self._context.emit(Refused(str(member), refusal.reason, refusal.detail))
 
     def progress(self) -> pb.Progress:
-        return missing.progress(self.seating, self._rules, self._earlier, self._context.now - self.opened_at)
+        progress = missing.progress(self.seating, self._rules, self._earlier, self._context.now - self.opened_at)
+        progress.is_fenced = self._is_due and self._is_fenced
+        return progress
 
     def _consider(self, member: Member, may_wait: bool) -> None:
         task = member.join.task_id
@@ -105,23 +163,32 @@ class Lobby:
             self.refuse(member, refusal)
         elif self.forming and self.seating.seats + member.join.seats <= self._rules.world_size:
             self._seat(member)
-        elif self._restart_is_near() and self._may_claim(member):
+        elif self.restart_is_near and self._may_claim(member):
             self._claim(member, _DOUBT_RECHECK)
-        elif self.spares.seats + member.join.seats > self._rules.spares:
+        elif self.spares.seats + member.join.seats > self._rules.spares + self._room_to_grow():
             self.refuse(member, admission.full(member, self.seating, self._rules, formed=not self.forming))
-        elif refusal := admission.rank_taken(member, self.spares):
+        elif refusal := admission.rank_taken(member, self.spares) or self._rank_taken_from_group(member):
             self.refuse(member, refusal)
         else:
             self.spares.add(member)
             self._waiting[member.id][1].cancel()  # A spare waits for as long as the job runs.
             if features.SPARES in member.join.features:
                 self._context.send([member], pb.Down(spare=pb.Empty()))
+            self._await_growth(member)
+
+    def _room_to_grow(self) -> int:
+        return self._rules.world_size - self.seating.seats if self._rules.grow and not self.forming else 0
+
+    def _rank_taken_from_group(self, member: Member) -> pb.Refusal | None:
+        """A spare may wait for a rank's holder to fail. One that the group would grow for must not unseat it."""
+        return admission.rank_taken(member, self.seating) if member.join.seats <= self._room_to_grow() else None
+
+    def _await_growth(self, spare: Member) -> None:
+        if spare.join.seats <= self._room_to_grow():
+            self._arm("growth", self._rules.last_call, partial(setattr, self, "is_due_to_grow", True))
 
     def _restarts_help(self) -> bool:
-        return self._rules.max_restarts > 0 if self.forming else self.may_restart
-
-    def _restart_is_near(self) -> bool:
-        return not self.forming and self.may_restart and self.group_in_doubt
+        return self._rules.max_restarts > 0 if self.forming else self.may_restart or self.restart_is_near
 
     def _may_claim(self, member: Member) -> bool:
         return _claim_key(member) not in self._claimants and len(self._claimants) < self._rules.world_size
@@ -134,7 +201,7 @@ class Lobby:
     def _claim_expired(self, member: Member) -> None:
         if self._claimants.get(_claim_key(member)) is not member:
             return
-        if self._restart_is_near():
+        if self.restart_is_near:
             self._claim(member, _DOUBT_RECHECK)
         else:
             self._reconsider(member)
@@ -149,11 +216,18 @@ class Lobby:
         self._first_timeout = None
         if self._rules.timeout_per_join:
             self._arm("deadline", self._rules.timeout, self._time_out)
-        if self.seating.seats == self._rules.world_size:
+        self._form_if_enough()
+
+    def _form_if_enough(self) -> None:
+        if self.seating.seats >= self._enough:
             self._form()
         elif self._rules.min_workers < self._rules.world_size:
-            grace = max(self._survivors_due - self._context.now, 0) if self.seating.seats < self._survivors else 0
+            grace = max(self._survivors_due - self._context.now, 0) if self.seating.seats < self._survivors_seats else 0
             self._arm("last call", grace + self._rules.last_call, self._form)
+
+    def _stop_backing_off(self) -> None:
+        self._is_backing_off = False
+        self.hold(self._is_fenced)
 
     def _seat_spares(self, seats: int) -> None:
         for spare in list(self.spares.members.values()):
@@ -177,6 +251,9 @@ class Lobby:
             self.spares.remove(member)
         elif member.id in self.seating.members:
             self.seating.remove(member)
+            if self._is_due:  # The group was ready with it, and may not be without.
+                self._is_due = False
+                self._arm("last call", self._rules.last_call, self._form)
             return True
         return False
 
@@ -187,6 +264,10 @@ class Lobby:
             self._seat_spares(member.join.seats)
 
     def _give_up(self, member: Member) -> None:
+        if self._is_due and self._is_backing_off:  # Our own pause must make nobody time out.
+            self._stop_backing_off()
+            if not self.find(member.id):
+                return
         # Workers that time out one after another must not be told that the earlier ones are missing.
         report = self._first_timeout = self._first_timeout or self.progress()
         verdict = pb.Down(join_timeout=report)
@@ -196,7 +277,8 @@ class Lobby:
             self._offer_seat_of(member)
 
     def _form(self) -> None:
-        while self.seating.seats >= self._rules.min_workers:
+        self._is_due = self.seating.seats >= self._rules.min_workers and (self._is_fenced or self._is_backing_off)
+        while not self._is_due and self.seating.seats >= self._rules.min_workers:
             size = self.seating.seats
             members = ranks.in_order(self.seating.members.values(), self._rules.sort_by)
             if first_ranks := ranks.assign(members, size, self._earlier):
@@ -205,6 +287,8 @@ class Lobby:
                     self._waiting.pop(member.id)[1].cancel()
                 self._stop_forming()
                 self.formed = members
+                for spare in self.spares.members.values():
+                    self._await_growth(spare)
                 return
             highest = max(members, key=lambda member: requested_ranks(member.join).stop)
             detail = f"rank {highest.join.rank} does not fit a group of {size} in which launchers' seats are adjacent"
@@ -212,10 +296,16 @@ class Lobby:
 
     def _time_out(self) -> None:
         self._form()
-        if self.forming:
+        if self._is_due:
+            self._arm("deadline", self._rules.timeout, self._time_out)
+        elif self.forming:
             self.timed_out = self._first_timeout or self.progress()
 
     def _report(self, gap: float) -> None:
+        longer = min(2 * gap, _LONGEST_REPORT_GAP)
+        self._arm("report", longer, partial(self._report, longer))
+        if self._is_due and self._is_backing_off:
+            return
         progress = self.progress()
         self._context.emit(Forming(progress))
         # While a crowd is still pouring in, telling each of them would only slow it down.
@@ -223,8 +313,6 @@ class Lobby:
             brief = pb.Down(progress=progress)
             del brief.progress.missing[8:]
             self._context.send(self.seating.members.values(), brief)
-        gap = min(2 * gap, _LONGEST_REPORT_GAP)
-        self._arm("report", gap, partial(self._report, gap))
 
     def _arm(self, name: str, seconds: float, action: Callable[[], None]) -> None:
         self._timers.get(name, NEVER).cancel()

@@ -3,7 +3,7 @@
 import enum
 from dataclasses import dataclass, field
 
-from tracker_proto import features
+from tracker_proto import features, limits
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
 
@@ -18,13 +18,16 @@ class Seat(enum.Enum):
     """A launcher's child has left the group, but its process has not exited, and may join again."""
     FINISHED = "finished"
     FAILED = "failed"
+    STOPPED = "stopped"
+    """It has ended within a planned end."""
 
 
 SEAT_TRANSITIONS = {
-    Seat.OPEN: {Seat.CLOSED, Seat.FINISHED, Seat.FAILED},
-    Seat.CLOSED: {Seat.OPEN, Seat.FINISHED, Seat.FAILED},
+    Seat.OPEN: {Seat.CLOSED, Seat.FINISHED, Seat.FAILED, Seat.STOPPED},
+    Seat.CLOSED: {Seat.OPEN, Seat.FINISHED, Seat.FAILED, Seat.STOPPED},
     Seat.FINISHED: {Seat.FAILED},  # It turns out to have left while the others still needed it.
     Seat.FAILED: set(),
+    Seat.STOPPED: set(),
 }
 
 
@@ -38,6 +41,9 @@ class Member:
     dropped_at: float | None = None
     is_unheard: bool = False
     """It is absent, and the tracker's own absence may be why."""
+    generation: int = 0
+    departs: bool = False
+    """It has been told to go, and will not be back for the next generation."""
     seats: list[Seat] = field(default_factory=list)
     departures: dict[int, int] = field(default_factory=dict)
     """By seat, how often its child has left the group."""
@@ -50,6 +56,11 @@ class Member:
     @property
     def is_launcher(self) -> bool:
         return self.join.role == pb.Join.LAUNCHER
+
+    @property
+    def grace(self) -> float:
+        """How long it may take to end its children."""
+        return min(self.join.grace, limits.LONGEST_GRACE) if self.join.grace > 0 else 0
 
     @property
     def is_child(self) -> bool:
@@ -81,6 +92,7 @@ class Member:
             left=self.left,
             dropped_at=self.dropped_at,
             unheard=self.is_unheard,
+            departs=self.departs,
             outcomes=[seat.value for seat in self.seats],
             departures=self.departures,
             answers=self.answers.values(),
@@ -97,6 +109,7 @@ class Member:
             saved.left,
             saved.dropped_at if saved.HasField("dropped_at") else None,
             is_unheard=saved.unheard,
+            departs=saved.departs,
             seats=[Seat(outcome) for outcome in saved.outcomes],
             departures=dict(saved.departures),
             answers={answer.id: answer for answer in saved.answers},

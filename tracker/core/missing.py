@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from tracker.core.members import Seating
 from tracker.core.rules import Rules
 from tracker_proto import limits
-from tracker_proto.addresses import as_ip
+from tracker_proto.addresses import short_name
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.text import natural_key
 
@@ -45,12 +45,8 @@ def _absent_hosts(seating: Seating, rules: Rules) -> list[str]:
         return []
     seats: Counter[str] = Counter()
     for member in seating.members.values():
-        for name in {_short(name) for name in (member.join.machine, member.join.host, member.origin)}:
+        for name in {short_name(name) for name in (member.join.machine, member.join.host, member.origin)}:
             seats[name] += member.join.seats
     hosts = list(dict.fromkeys(rules.hosts))
     share = rules.world_size // len(hosts)
-    return [host for host in hosts if not seats[_short(host)]] or [h for h in hosts if seats[_short(h)] < share]
-
-
-def _short(host: str) -> str:
-    return host if as_ip(host) else host.lower().partition(".")[0]
+    return [host for host in hosts if not seats[short_name(host)]] or [h for h in hosts if seats[short_name(h)] < share]

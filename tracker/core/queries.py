@@ -3,13 +3,16 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from tracker.core.events import Intervened
 from tracker.core.generation import Generation
 from tracker.core.hangs import UNKNOWN, Doing
 from tracker.core.job import Job, Phase
 from tracker.core.members import Member, Seat
 from tracker.core.observations import group_stacks as group_stacks
+from tracker.core.policy import Decision
 from tracker_proto.seats import seat_task_id
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common.reports import describe_check
 
 STATES = ("joined", "running", "waiting", "reconnecting", "finished", "failed", "stopped", "unknown", "spare")
 
@@ -88,6 +91,11 @@ def has_member_from(job: Job, origin: str) -> bool:
     return any(member.origin == origin for member in job.lobby.seating.members.values())
 
 
+def decision(job: Job, event: Intervened) -> Decision:
+    """What the job would do about it."""
+    return job.decide(event)
+
+
 def summary(job: Job) -> pb.JobStatus:
     """Everything but the workers."""
     if job.group:
@@ -105,6 +113,10 @@ def summary(job: Job) -> pb.JobStatus:
         waiting=job.group.rounds.describe() if job.group else None,
         stall=job.group.watch.stall if job.group else None,
         stragglers=job.group.watch.stragglers if job.group else (),
+        restarts=job.history.restarts,
+        excluded=job.lobby.excluded,
+        unhealthy={host: describe_check(report) for host, report in job.lobby.unhealthy.items()},
+        winding_down=job.group.wind_down.why if job.group and job.group.wind_down and not job.ending else "",
     )
 
 
@@ -133,7 +145,7 @@ def _row(owner: Member, index: int, state: str, rank: int | None, pid: int) -> p
 
 def _state(group: Generation, rank: int) -> str:
     seat, owner, speaker = group.seats[rank], group.seats.owner_of[rank], group.seats.speaker(rank)
-    if seat in (Seat.FINISHED, Seat.FAILED):
+    if seat in (Seat.FINISHED, Seat.FAILED, Seat.STOPPED):
         return str(seat.value)
     if group.over:
         return "stopped"

@@ -20,6 +20,8 @@ from tracker_proto import features
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
 
+IDENTITY_KEY = "identity"
+
 
 def restore(rules: Rules, records: Mapping[str, bytes] | None, now: float) -> Job:
     """The job where the records leave off. With no records that is its beginning, and None means no journal at all."""
@@ -29,14 +31,19 @@ def restore(rules: Rules, records: Mapping[str, bytes] | None, now: float) -> Jo
     job.earlier_ranks = dict(saved.ranks)
     job.failure = saved.failure if saved.HasField("failure") else None
     job.ending = saved.ending if saved.HasField("ending") else None
+    job.planned_end = saved.planned_end if saved.HasField("planned_end") else None
+    job.history = saved.history if saved.HasField("history") else journal.History(restarts=saved.generation)
+    job.lobby.excluded, job.formed_at = {one.host: one.why for one in job.history.excluded}, saved.formed_at
     members = [Member.decode(data) for data in under(members_module.PREFIX, records).values()]
     if members:
         group = job.seat([member for member in members if not member.is_child])
         _restore_group(job, group, members, records)
+        if saved.HasField("winding_down"):
+            group.begin_wind_down(saved.winding_down)
     if job.ending:
-        job.drain([member for member in members if member.has_stream and not member.left])
+        job.leavers.drain([member for member in members if member.has_stream and not member.left])
     elif not members:
-        job.begin()
+        job.lobby.open(job.earlier_ranks)
     return job
 
 
@@ -57,9 +64,9 @@ def _restore_group(job: Job, group: Generation, members: list[Member], records: 
     if rounds.KEY in records:
         group.rounds.last = pb.RoundResult.FromString(records[rounds.KEY])
     for rank in range(len(group.seats)):
-        if (seat := group.seats[rank]) in (Seat.CLOSED, Seat.FINISHED):
+        if (seat := group.seats[rank]) in (Seat.CLOSED, Seat.FINISHED, Seat.STOPPED):
             group.seats.left_at[rank] = 0  # Before anything that happens from now on.
-            group.rounds.rank_left(rank, for_good=seat is Seat.FINISHED)
+            group.rounds.rank_left(rank, for_good=seat is not Seat.CLOSED)
     _restore_blame(group, members, records, job.context)
 
 
@@ -71,15 +78,18 @@ def _restore_blame(group: Generation, members: list[Member], records: Mapping[st
     for suspect in suspects:
         suspect.at += shift
         group.suspects.keep(suspect)
+    last_tracker = journal.Identity.FromString(records.get(IDENTITY_KEY, b"")).process
     for member in members:
         if member.has_stream and not member.left:
+            # A launcher that hosted the last tracker has gone with it, which our own absence does not excuse.
+            has_gone = bool(last_tracker) and member.join.tracker_process == last_tracker
             if member.dropped_at is None:
                 # It may have ended at any time since the last tracker did. So it dates from just after all that is
                 # journalled, and from before whatever happened while no tracker listened.
-                member.dropped_at, member.is_unheard = latest + 2 * DROP_HEAD_START, True
+                member.dropped_at, member.is_unheard = latest + 2 * DROP_HEAD_START, not has_gone
             member.dropped_at += shift
             context.save(member.key, member.encode)
             if not group.over:
-                group.suspects.expect_back(member, after_our_absence=True)
+                group.suspects.expect_back(member, after_our_absence=not has_gone)
             if features.COMMITS in member.join.features and not member.is_launcher:
                 group.unchecked.append(member)

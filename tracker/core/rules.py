@@ -10,6 +10,8 @@ class Rules:
     min_workers: int
     spares: int = 0
     max_restarts: int = 0
+    exclude_after: int = 2
+    grow: bool = False
     sort_by: tuple[str, ...] = ("task", "host")
     hosts: tuple[str, ...] = ()
     timeout: float = 600.0

@@ -28,6 +28,9 @@ class Seats:
     def speaker(self, rank: int) -> Member:
         return self.children.get(rank) or self.owner_of[rank]
 
+    def is_decided(self, rank: int) -> bool:
+        return self[rank] not in UNDECIDED
+
     def undecided(self, member: Member) -> list[int]:
         return [rank for rank in member.ranks if self[rank] in UNDECIDED]
 

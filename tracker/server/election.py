@@ -1,19 +1,31 @@
 """Standing by, until this tracker leads."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Mapping
 
+from tracker.options import Succession
 from tracker.state.journal import Journal, JournalLost
 from tracker.tasks import first_of, in_thread
+from tracker_proto import address_file
 from tracker_proto.addresses import Address
 from worker._common.console import say
 
 _CAMPAIGN_SECONDS = 0.25
+_DEFER_SECONDS = 15.0
+
+
+async def defer(journal: Journal, stopping: asyncio.Event) -> None:
+    """Gives the first launcher time to take the lead, so that the job's output appears where it usually does."""
+    deadline = time.monotonic() + _DEFER_SECONDS
+    with contextlib.suppress(JournalLost):  # The campaign will say so.
+        while not stopping.is_set() and time.monotonic() < deadline and await in_thread(journal.leader) is None:
+            await asyncio.sleep(_CAMPAIGN_SECONDS)
 
 
 async def campaign(
-    journal: Journal, own: Address, timeout: float, stopping: asyncio.Event
+    journal: Journal, own: Address, timeout: float, stopping: asyncio.Event, succession: Succession | None
 ) -> Mapping[str, bytes] | None:
     """The journal's records, or None if told to stop. Raises JournalLost once it is out of reach for `timeout`."""
     was_reached, last_contact = None, time.monotonic()
@@ -24,6 +36,8 @@ async def campaign(
                 break
             if (records := attempt.result()) is not None:
                 return records
+            if succession:
+                await in_thread(_follow, journal, succession)
             is_reached, why, last_contact = True, "another tracker leads", time.monotonic()
         except JournalLost as error:
             if time.monotonic() - last_contact > timeout:
@@ -34,3 +48,8 @@ async def campaign(
             say(f"standing by at {own}: {why}")
         await asyncio.sleep(_CAMPAIGN_SECONDS)
     return None
+
+
+def _follow(journal: Journal, succession: Succession) -> None:
+    if announced := journal.leader():
+        succession.on_leader(address_file.parse(announced))

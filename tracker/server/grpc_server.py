@@ -37,11 +37,13 @@ def build(config: Config, auth: Auth, members: MembersApi, operators: OperatorsA
         "Log": members.log,
         "Roster": members.roster,
         "OpenXgboost": members.open_xgboost,
+        "Decline": members.decline,
         "Probe": operators.probe,
         "Status": operators.status,
         "Tail": operators.tail,
         "Stacks": operators.stacks,
         "Stop": operators.stop,
+        "Intervene": operators.intervene,
     }
     health = _Health(auth)
     services: dict[str, dict[str, Any]] = {

@@ -97,8 +97,8 @@ class MemberStream:
                 if kind == "seen":
                     await self._redact_seen(message.seen)
                     on_seen(member_id, message.seen)
-                elif kind == "exit":
-                    await self._redact(message.exit)
+                elif kind in ("exit", "depart"):
+                    await redact_report(self._runtime, getattr(message, kind))
                 else:
                     _check(kind, message)
                 if not self._closing:
@@ -113,17 +113,6 @@ class MemberStream:
         finally:
             self.hang_up()
 
-    async def _redact(self, report: pb.Exit) -> None:
-        started = time.monotonic()
-        del report.last_lines[: -limits.LAST_LINES]
-        lines = (line.text for line in report.last_lines)
-        cause, traceback, *texts = await self._runtime.redact(report.cause, report.traceback, *lines)
-        report.cause = cut(cause, limits.CAUSE_CHARS + 100)
-        report.traceback = cut_middle(traceback, limits.TRACEBACK_CHARS + 100)
-        for line, text in zip(report.last_lines, texts, strict=True):
-            line.text = cut(text, limits.LAST_LINE_CHARS)
-        report.age += time.monotonic() - started
-
     async def _redact_seen(self, seen: pb.Seen) -> None:
         fields = [
             (part, name)
@@ -135,6 +124,18 @@ class MemberStream:
         texts = await self._runtime.redact(*(getattr(part, name) for part, name in fields))
         for (part, name), text in zip(fields, texts, strict=True):
             setattr(part, name, cut_middle(text, limits.TRACEBACK_CHARS + 100))
+
+
+async def redact_report(runtime: JobRuntime, report: pb.Exit) -> None:
+    started = time.monotonic()
+    del report.last_lines[: -limits.LAST_LINES]
+    lines = (line.text for line in report.last_lines)
+    cause, traceback, *texts = await runtime.redact(report.cause, report.traceback, *lines)
+    report.cause = cut(cause, limits.CAUSE_CHARS + 100)
+    report.traceback = cut_middle(traceback, limits.TRACEBACK_CHARS + 100)
+    for line, text in zip(report.last_lines, texts, strict=True):
+        line.text = cut(text, limits.LAST_LINE_CHARS)
+    report.age += time.monotonic() - started
 
 
 def _check(kind: str | None, message: pb.Up) -> None:

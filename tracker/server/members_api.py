@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from tracker.core import queries
+from tracker.core.events import Declined
 from tracker.logs.record import Sender
 from tracker.server.calls import Call, callers_fault, end, read
-from tracker.server.member_stream import MemberStream
+from tracker.server.member_stream import MemberStream, redact_report
 from tracker.server.runtime import JobRuntime
 from tracker.server.stacks import Stacks
 from tracker.server.transfers import TransferLimit
@@ -39,6 +40,15 @@ class MembersApi:
         join.host = join.host or runtime.host
         if runtime.serving:
             await MemberStream(runtime, call, join).serve(self._writes, self._stacks.hear)
+
+    async def decline(self, runtime: JobRuntime, call: Call) -> None:
+        declining = pb.Declining.FromString(await read(call))
+        with callers_fault():
+            limits.check_join(declining.join)
+        await redact_report(runtime, declining.report)
+        if runtime.serving:
+            runtime.engine.handle(Declined(declining.join, declining.report))
+        await call.write(b"")
 
     async def log(self, runtime: JobRuntime, call: Call) -> None:
         # The request is read only when there is room for it. Until then, HTTP/2 holds the sender back.

@@ -5,12 +5,16 @@ import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
 
+from tracker.core import queries
+from tracker.core.events import Intervened, Tick
+from tracker.core.policy import Action
 from tracker.logs.record import Record
 from tracker.logs.render import json_line
 from tracker.server.calls import Call, origin_of, read
 from tracker.server.runtime import JobRuntime
 from tracker.server.stacks import Stacks
 from tracker_proto import limits
+from tracker_proto.errors import ProtocolError
 from tracker_proto.v1 import tracker_pb2 as pb
 
 _WORKERS_PER_PAGE = 2000
@@ -32,6 +36,18 @@ class OperatorsApi:
     async def stop(self, runtime: JobRuntime, call: Call) -> None:
         self._stop(f"by `tracker stop` from {origin_of(call)}")
         await call.write(b"")
+
+    async def intervene(self, runtime: JobRuntime, call: Call) -> None:
+        event = Intervened(pb.Intervention.FromString(await read(call)), origin_of(call))
+        if not event.wish.WhichOneof("kind"):
+            raise ProtocolError("this tracker does not know that intervention; upgrade it")
+        runtime.engine.handle(Tick())  # So that nothing is due between the question and the deed.
+        decision = queries.decision(runtime.job, event)
+        is_refused = decision.action is Action.REFUSE
+        if not is_refused:
+            runtime.engine.handle(event)
+        text = decision.why if is_refused else decision.host
+        await call.write(pb.Decided(text=text, is_refused=is_refused).SerializeToString())
 
     async def stacks(self, runtime: JobRuntime, call: Call) -> None:
         request = pb.StacksRequest.FromString(await read(call))

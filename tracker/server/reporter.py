@@ -4,19 +4,35 @@ import time
 
 from tracker.core.events import (
     Blamed,
+    Declined,
     Ended,
+    Excluded,
     Formed,
     Forming,
     Moving,
+    NotGrowing,
     Notice,
+    Readmitted,
     Refused,
+    Restarting,
     RoundOver,
     RoundOverdue,
     Stalled,
     Straggling,
+    WindingDown,
+    WoundDown,
 )
+from tracker.core.policy import Action
 from worker._common.console import quote, say
-from worker._common.reports import describe_failure, describe_progress, describe_round, describe_stall, error_of
+from worker._common.reports import (
+    describe_check,
+    describe_failure,
+    describe_progress,
+    describe_round,
+    describe_stall,
+    describe_wind_down,
+    error_of,
+)
 from worker._common.text import count, inert
 
 _REFUSALS_SHOWN, _REFUSAL_WINDOW = 20, 10.0
@@ -52,8 +68,20 @@ class Reporter:
                 say(f"slow: {what} took {seconds * 1000:,.0f} ms; rank {rank} on {host} came last")
             case Blamed(failure):
                 quote(describe_failure(failure))
-                if failure.restarting:
-                    say("restarting: the group forms again")
+            case WindingDown(why):
+                say(f"asking every rank to end: {why}")
+            case WoundDown(in_time, late, grace) if in_time or late:
+                say(describe_wind_down(in_time, late, grace))
+            case Restarting():
+                say(f"restarting: {describe_restart(notice)}")
+            case Excluded(host, why):
+                say(f"excluding {host}, because {why}")
+            case Readmitted(host):
+                say(f"{host} may join again")
+            case NotGrowing(why):
+                say(f"not growing the group: {why}")
+            case Declined(join, report):
+                quote(f"tracker: {inert(join.machine)} stays out: {describe_check(report)}")
             case Ended(ending):
                 self.sum_up_refusals()
                 verdict = "the job has failed" if ending.HasField("failure") else error_of(ending)
@@ -71,3 +99,11 @@ class Reporter:
         if self._refusals > _REFUSALS_SHOWN:
             say(f"refused {count(self._refusals - _REFUSALS_SHOWN, 'more caller')}")
         self._refusals = 0
+
+
+def describe_restart(notice: Restarting) -> str:
+    if not (decision := notice.decision):
+        return notice.cause.cause
+    pause = f" in {decision.pause:g} s, as failures come in quick succession" if decision.pause else ""
+    why = f"; {decision.why}" if decision.why and decision.action is not Action.EXCLUDE else ""
+    return f"the group forms again{pause} (restart {notice.restarts} of {notice.max_restarts}){why}"

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from tracker.config import Config
 from tracker.core import queries
 from tracker.core.events import Drained, Logged, Notice, Stop, Tick
+from tracker.core.recovery import IDENTITY_KEY
 from tracker.logs import sinks
 from tracker.logs.pipeline import Flow
 from tracker.logs.record import Sender
@@ -21,7 +22,6 @@ from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.console import say
 from worker._common.timeouts import on_wire
 
-IDENTITY_KEY = "identity"
 _STALLED_SINK_SECONDS = 2.0
 
 
@@ -129,9 +129,9 @@ class JobRuntime:
 
     # ---- For the service ----
 
-    def stop(self, how: str) -> None:
+    def stop(self, how: str, is_planned: bool = False) -> None:
         if self.serving:
-            self.engine.handle(Stop(how))
+            self.engine.handle(Stop(how, is_planned))
 
     async def wait_until_drained(self, hurry: asyncio.Event) -> None:
         """Raises JournalLost, or whatever else has ended one of its duties."""

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from tracker.config import Config
 from tracker.core import queries
 from tracker.core.events import Notice
+from tracker.core.recovery import IDENTITY_KEY
 from tracker.extras import extra
 from tracker.logs import sinks
 from tracker.server import election, files, grpc_server, listen
@@ -19,7 +20,7 @@ from tracker.server.auth import Auth
 from tracker.server.members_api import MembersApi
 from tracker.server.operators_api import OperatorsApi
 from tracker.server.reporter import Reporter
-from tracker.server.runtime import IDENTITY_KEY, JobRuntime, identity_of
+from tracker.server.runtime import JobRuntime, identity_of
 from tracker.server.stacks import Stacks
 from tracker.server.xgboost.server import XgboostServer
 from tracker.state.journal import JournalLost
@@ -77,12 +78,16 @@ class Service:
         self._stopping = asyncio.Event()
         self._hurrying = asyncio.Event()
 
-    def stop(self, how: str) -> None:
+    def stop(self, how: str, is_planned: bool = False) -> None:
         """Ends the job, and any lingering."""
         self._stop_reason = self._stop_reason or how
         self._stopping.set()
         if self._runtime:
-            self._runtime.stop(how)
+            self._runtime.stop(how, is_planned)
+
+    def wind_down(self, how: str) -> None:
+        """The same, once launchers' children have had their grace."""
+        self.stop(how, is_planned=True)
 
     def interrupt(self, how: str) -> None:
         """For a signal: exits within a second. A job with a journal is left for the next tracker to resume."""
@@ -111,6 +116,8 @@ class Service:
         if not self._journal:
             return {}
         opened.push_async_callback(self._on_disk, self._journal.close)
+        if self._options._succession and self._options._succession.defers:
+            await election.defer(self._journal, self._stopping)
         with contextlib.suppress(JournalLost):  # The campaign will say so, and try again.
             return await self._on_disk(self._journal.lead)
         return None
@@ -134,7 +141,7 @@ class Service:
         self._xgboost = XgboostServer(config, self._auth)
         stacks = Stacks()
         server = grpc_server.build(
-            config, self._auth, MembersApi(stacks, self._xgboost.admit), OperatorsApi(stacks, self.stop)
+            config, self._auth, MembersApi(stacks, self._xgboost.admit), OperatorsApi(stacks, self.wind_down)
         )
         # Workers look for a restarted tracker where they last saw it. A standby has an address of its own.
         saved = identity_of(records or {}, config, None if self._journal and self._journal.shared else self._journal)
@@ -159,7 +166,9 @@ class Service:
         journal, own = self._journal, self._advertised.addresses[0]
         while True:
             if records is None and journal:
-                records = await election.campaign(journal, own, self._config.rules.timeout, self._stopping)
+                records = await election.campaign(
+                    journal, own, self._config.rules.timeout, self._stopping, self._options._succession
+                )
             if records is None:
                 return None
             try:
@@ -168,12 +177,16 @@ class Service:
                 if not (journal and journal.shared):
                     raise
                 say(f"stepping down: {error}")
+                if self._options._succession:
+                    self._options._succession.leads = False
                 records = None
 
     async def _lead(self, records: Mapping[str, bytes]) -> pb.Down | None:
         config, journal, host = self._config, self._journal, self._advertised.addresses[0].host
         identity = identity_of(records, config, journal)
         identity.port, identity.xgboost_port = self._port, self._xgboost.port
+        succession = self._options._succession
+        identity.process = succession.process if succession else ""
         if journal:
             await self._on_disk(journal.commit, {IDENTITY_KEY: identity.SerializeToString()})
         runtime = JobRuntime(config, identity, host, journal, records, self._log_file, self._observers)
@@ -182,6 +195,10 @@ class Service:
         try:
             self._xgboost.track_group()
             published = await self._publish(runtime, resumed=IDENTITY_KEY in records)
+            if succession and journal:
+                succession.leads = True
+                await self._on_disk(journal.announce, str(published))
+                await self._on_disk(succession.on_leader, published)
             if self._stop_reason:
                 self.stop(self._stop_reason)
             await runtime.wait_until_drained(self._hurrying)
@@ -190,7 +207,8 @@ class Service:
             if ending := queries.ending(runtime.job):
                 await self._linger(runtime, ending)
             elif journal:
-                say("leaving the job to be resumed: start the tracker again with the same command")
+                again = "another launcher takes over" if succession else "start the tracker again with the same command"
+                say(f"leaving the job to be resumed: {again}")
             return ending
         finally:
             self._auth.runtime = None

@@ -1,7 +1,7 @@
 """The journal in etcd, where one of several trackers leads.
 
     PREFIX/format              the format's version
-    PREFIX/leader              exists for as long as the leader's lease does
+    PREFIX/leader              exists for as long as the leader's lease does, and may hold its address file
     PREFIX/log/COMMIT/PART-OF  one compressed commit, in parts that fit etcd's limit on a request
 
 Every write is conditional on the revision at which this tracker created the leader key. A commit counts once all its
@@ -54,6 +54,13 @@ class EtcdJournal:
             self._load()
             lease.write({"request_put": {"key": encode(f"{self._prefix}format"), "value": encode(str(FORMAT))}})
             return dict(self._records)
+
+    def announce(self, text: str) -> None:
+        self._lease.announce(text)
+
+    def leader(self) -> str | None:
+        found = self._etcd.post("/kv/range", {"key": self._lease.key}, CALL_SECONDS).get("kvs")
+        return base64.b64decode(found[0].get("value", "")).decode(errors="replace") if found else None
 
     def check(self) -> None:
         self._lease.check()

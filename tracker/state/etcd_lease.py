@@ -33,6 +33,9 @@ class Lease:
             Background("lease", self._refresh, self.lose).start()
         return bool(self._fence)
 
+    def announce(self, text: str) -> None:
+        self.write({"request_put": {"key": self.key, "value": encode(text), "lease": self._id}})
+
     def check(self) -> None:
         # etcd counts the lease from a later instant than we do, so we stop before anyone else can start.
         if self._lost or time.monotonic() >= self._sure_until:

@@ -25,6 +25,12 @@ class Journal(Protocol):
         Raises ValueError for a journal that is unfit, and leaves it untouched. Raises JournalLost if out of reach.
         """
 
+    def announce(self, text: str) -> None:
+        """Tells those that stand by, for as long as this tracker leads. Raises JournalLost."""
+
+    def leader(self) -> str | None:
+        """What the leader has announced, or None if there is none. Raises JournalLost."""
+
     def check(self) -> None:
         """Raises JournalLost unless this tracker is still sure that it leads. Never blocks."""
 

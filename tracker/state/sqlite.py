@@ -54,6 +54,12 @@ class SqliteJournal:
         self._lost = ""
         return records
 
+    def announce(self, text: str) -> None:
+        """Nobody stands by for a file."""
+
+    def leader(self) -> str | None:
+        return None
+
     def check(self) -> None:
         if self._lost:
             raise JournalLost(f"Cannot write the journal {self._path}: {self._lost}")

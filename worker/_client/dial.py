@@ -9,11 +9,17 @@ from functools import partial
 from tracker_proto import reasons
 from tracker_proto.addresses import Address, parse_address
 from tracker_proto.channel import same_job
-from tracker_proto.errors import AddressFileEmpty, AddressFileUnreadable, DiscoveryError
+from tracker_proto.errors import (
+    AddressFileEmpty,
+    AddressFileUnreadable,
+    DiscoveryError,
+    TrackerError,
+    TrackerUnreachable,
+)
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client import discovery
 from worker._client.connection import Connection, Credentials, resolve
-from worker._client.retry import DialError, Step
+from worker._client.retry import DialError, Retry, Step
 from worker._client.transport import CallError
 from worker._common.reports import rejected
 from worker._common.schedulers.found import Discovery
@@ -127,6 +133,27 @@ class Dialer:
             except CallError as error:
                 raise self.explain(connection, error) from None
         return connection
+
+
+def dial_within(seconds: float, target: Target) -> Connection:
+    """For a caller that takes no seat."""
+    dialer, retry = Dialer(target), Retry()
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return dialer.dial(dialer.locate(), probe=True)
+        except DialError as failure:
+            if not retry.failed(failure, now := time.monotonic()) or now >= deadline:
+                raise _with_source(failure.error, dialer) from None
+        time.sleep(retry.pause())
+
+
+def _with_source(error: TrackerError, dialer: Dialer) -> TrackerError:
+    if not (dialer.found and isinstance(error, TrackerUnreachable)):
+        return error
+    state = dialer.found._file.state if dialer.found._file else ""
+    note = f", which says that the job has {state}" if state in ("finished", "failed") else ""
+    return TrackerUnreachable(f"{error}. The address came from {dialer.found.source}{note}.")
 
 
 def _race(attempts: Sequence[Callable[[], Connection]]) -> Connection:

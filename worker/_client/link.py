@@ -135,6 +135,17 @@ class Link:
         exit_.time = time.time() - (now - since)
         self._post(self.session.report, exit_, since)
 
+    def depart(self, report: pb.Exit) -> None:
+        self._post(self.session.depart, report)
+
+    def ask_grace(self) -> None:
+        self._post(self.session.ask_grace)
+
+    def redial(self) -> None:
+        """The tracker has moved. A stream to a machine that is gone would take a heartbeat timeout to end."""
+        if connection := self.connection:
+            self._work.put(connection.close)
+
     def tell_seen(self, seen: pb.Seen) -> None:
         self._post(self.session.tell_seen, seen)
 

@@ -68,7 +68,14 @@ class Session:
         self.outcome: pb.Down | None = None
         self.error: Exception | None = None
         """What calls raise. It is cleared if a tracker that was only silent comes back."""
+        self.wind_down: str | None = None
+        """Why a launcher is asked to end its children."""
+        self.grace: bool | None = None
+        """The answer to `ask_grace`."""
+        self.was_cut_off = False
+        """Since its last stream, the tracker has been silent, so the job may have gone on without this member."""
         self._actions: list[Action] = []
+        self._said: list[pb.Up] = []  # Repeated on every stream, ahead of the exits.
         self._requests = Requests(self._actions)
         self._retry = retry
         self._chose_host = bool(join.host)
@@ -78,7 +85,7 @@ class Session:
         self._away_since = now
         self._report_after = _FIRST_REPORT
         self._progress = pb.Progress()
-        self._is_spare = self._is_overdue = False
+        self.was_spare = self._is_overdue = False
         self._exits: dict[int, tuple[pb.Exit, float]] = {}  # By seat, each with the time of its first sign.
         self._commit: pb.CommitId | None = None
         self._keeps_commits = False
@@ -99,6 +106,13 @@ class Session:
         if self.welcome.durable:
             return self.timeouts.reconnect
         return limit(self.welcome.resume_timeout) if self.welcome.instance else 0
+
+    def may_be_given_up(self, now: float) -> bool:
+        """Whether a tracker could by now take this member for dead. One that is known to be absent could not."""
+        if self.state is not State.RECONNECTING:
+            return self.error is not None and self.outcome is None
+        is_absent = self.welcome.durable and self._retry.last is not None and not self._retry.last.silent
+        return not is_absent and now - self._away_since >= limit(self.welcome.resume_timeout)
 
     def why_unusable(self) -> Exception:
         return self.error or TrackerLost("The link to the tracker has ended")
@@ -125,6 +139,12 @@ class Session:
             self._exits[exit_.seat] = exit_, since
             self._send_exit(exit_, since, now)
         return self._take()
+
+    def depart(self, report: pb.Exit, now: float) -> list[Action]:
+        return self._say(pb.Up(depart=report))
+
+    def ask_grace(self, now: float) -> list[Action]:
+        return self._say(pb.Up(ask_grace=pb.Empty()))
 
     def tell_seen(self, seen: pb.Seen, now: float) -> list[Action]:
         """It is worth nothing later, so it is not repeated."""
@@ -169,6 +189,7 @@ class Session:
 
     def dial_failed(self, failure: DialError, now: float) -> list[Action]:
         is_worth_retrying = self._retry.failed(failure, now)
+        self.was_cut_off |= failure.silent
         if self.state is State.CONNECTING and not is_worth_retrying:
             self._close(self._unreachable(now))
         elif self.state is State.LOST and failure.silent:  # It may be only paused, and would take absence for death.
@@ -232,7 +253,13 @@ class Session:
             self._progress = progress = down.progress
             self._actions.append(Say(f"waiting for the group ({progress.waited:.0f} s): {describe_progress(progress)}"))
         elif kind == "spare":
-            self._is_spare, self._deadline = True, math.inf
+            self.was_spare, self._deadline = True, math.inf
+        elif kind == "wind_down":
+            self.wind_down = down.wind_down
+            self._actions.append(Changed())
+        elif kind == "grace":
+            self.grace = down.grace
+            self._actions.append(Changed())
         elif kind == "stack_request":
             self._actions.append(Look(pb.Look(request=down.stack_request)))
         elif kind == "look":
@@ -248,16 +275,18 @@ class Session:
     def _welcomed(self, welcome: pb.Welcome, now: float) -> None:
         if self.state is State.LOST:
             self._actions.append(Say("the tracker is back"))
-        self.welcome, self.error = welcome, None
+        self.welcome, self.error, self.was_cut_off = welcome, None, False
         self._retry.succeeded()
         if self.assignment:
             self._become(State.SEATED)
-        elif features.SPARES in welcome.features and not self._is_spare:
+        elif features.SPARES in welcome.features and not self.was_spare:
             self._become(State.JOINING, self._form_deadline)
         else:  # A spare waits for as long as the job runs, and this tracker would not say that we are one.
             self._become(State.JOINING)
         if self._leave_by is None:
             self._requests.connected(now)
+        for message in self._said if features.PLANNED_ENDS in welcome.features else ():
+            self._send(message)
         for exit_, since in self._exits.values():
             self._send_exit(exit_, since, now)
         if self._leave_by is not None:
@@ -293,6 +322,12 @@ class Session:
     def _fail_requests(self) -> None:
         self._requests.fail(self.why_unusable())
 
+    def _say(self, message: pb.Up) -> list[Action]:
+        if self._leave_by is None and features.PLANNED_ENDS in self.welcome.features:
+            self._said.append(message)
+            self._send(message)
+        return self._take()
+
     def _send_exit(self, exit_: pb.Exit, since: float, now: float) -> None:
         message = pb.Up(exit=exit_)
         if features.REPORTS not in self.welcome.features:
@@ -313,7 +348,7 @@ class Session:
 
     def _connect_deadline(self) -> float:
         since, connect = self._away_since, max(self.timeouts.connect, self.time_to_return)
-        if self._is_spare or since > self._form_deadline + _LAST_TRY:  # Only a spare is left waiting for so long.
+        if self.was_spare or since > self._form_deadline + _LAST_TRY:  # Only a spare is left waiting for so long.
             return since + connect
         return min(since + connect, max(self._form_deadline, since + _LAST_TRY * bool(self.welcome.instance)))
 

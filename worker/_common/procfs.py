@@ -35,6 +35,10 @@ def hold_only_zombies(groups: Container[int]) -> bool:
     return bool(members) and all(fields[0] == b"Z" for fields in members)
 
 
+def is_zombie(pid: int) -> bool:
+    return _stat(pid)[:1] == [b"Z"]
+
+
 def is_python(pid: int) -> bool:
     try:
         return "python" in os.path.basename(os.readlink(f"/proc/{pid}/exe"))

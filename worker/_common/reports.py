@@ -21,6 +21,8 @@ def describe_status(status: int) -> str:
 
 def describe_progress(progress: pb.Progress) -> str:
     text = f"{progress.joined:,} of {progress.world_size:,} joined"
+    if progress.is_fenced:
+        return f"{text}; processes of the last generation may still run, and are waited for"
     if not progress.missing:
         return text
     plural = "s" if progress.missing_count > 1 else ""
@@ -36,7 +38,21 @@ def missing_of(progress: pb.Progress) -> list[str | int]:
     return [int(name) if progress.missing_kind == "rank" else name for name in progress.missing]
 
 
+def describe_check(report: pb.Exit) -> str:
+    """How a health check failed."""
+    return "\n".join([inert(report.cause), *(f"    {inert(line.text)}" for line in report.last_lines)])
+
+
+def describe_wind_down(in_time: Sequence[int], late: Sequence[int], grace: float) -> str:
+    if not late:
+        return f"{name_ranks(in_time)} ended in time"
+    others = f"{name_ranks(in_time)} ended in time" if in_time else "no rank ended in time"
+    return f"{others}; {name_ranks(late)} did not end within the {grace:g} s of --grace"
+
+
 def headline(failure: pb.Failure) -> str:
+    if failure.is_planned:
+        return f"Restarting: {inert(failure.cause)}"
     if failure.no_culprit:
         return f"Failed, with no rank known to be the cause: {inert(failure.cause)}"
     return f"First failure: rank {failure.rank} on {inert(failure.host)}: {inert(failure.cause)}"

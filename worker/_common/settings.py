@@ -149,6 +149,8 @@ class Settings:
     )
     seat = _text("TRACKER_SEAT", "Set by `tracker run`: the seat that a child speaks for", secret=True)
     agent = _text("TRACKER_AGENT", "Set by `tracker run`: the local socket of a child's launcher")
+    preload = _text("TRACKER_PRELOAD", "Set by `tracker run --warm`: the packages whose import the probe notes")
+    parked = _text("TRACKER_PARKED", "Set by `tracker run --warm`: what a parked process waits on")
     ptracer = _text(
         "TRACKER_PTRACER", "Set by `tracker run` where Yama is on: the process whose py-spy may read a child"
     )

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from typing import Any
 
     from worker._common.sampler.sampler import Sampler
+
+    from .imports import ImportLog
 else:
     from .sampler import Sampler  # sitecustomize has made that folder a part of this package.
 
@@ -35,6 +37,7 @@ _PR_SET_PTRACER = 0x59616D61
 _NO_SIGPIPE = getattr(_socket, "MSG_NOSIGNAL", 0)
 _monotonic = time.monotonic
 _reporter: _Reporter | None = None
+_imports: ImportLog | None = None
 
 
 class _Reporter:
@@ -120,7 +123,8 @@ class _Reporter:
                 if sample["stack"] == self._sent_stack:
                     del sample["stack"]
                 self._sent_stack = sample.get("stack", self._sent_stack)
-                self._send({**sample, "is_answer": bool(is_asked)})
+                imports = _imports.report() if _imports and not self._is_helper else {}
+                self._send({**sample, **imports, "is_answer": bool(is_asked)})
 
     def _send(self, message: dict[str, Any], flags: int = 0) -> None:
         if self._is_ours():
@@ -134,14 +138,36 @@ class _Reporter:
             return False
 
 
-def start() -> None:
-    global _reporter
+def start(is_parked: bool) -> None:
+    global _imports
     arguments = " ".join(sys.orig_argv)
     if "multiprocessing.resource_tracker" in arguments:
         return
-    _reporter = _Reporter(is_helper="from multiprocessing." in arguments)
+    is_helper = "from multiprocessing." in arguments
     atexit.register(_at_exit)
     os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+    if (packages := os.environ.get("TRACKER_PRELOAD")) and not is_helper:
+        from .imports import ImportLog
+
+        _imports = ImportLog(packages)
+    if not is_parked:
+        _call_in(is_helper)
+
+
+def park(descriptor: int) -> None:
+    from . import parked
+
+    assert _imports is not None
+    parked.wait(descriptor, _imports)
+    try:
+        _call_in(is_helper=False)
+    except Exception:
+        pass
+
+
+def _call_in(is_helper: bool) -> None:
+    global _reporter
+    _reporter = _Reporter(is_helper)
     if tracer := os.environ.get("TRACKER_PTRACER"):  # Yama lets only ancestors trace us, and py-spy is a sibling.
         ctypes = __import__("ctypes")
         ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(int(tracer)), 0, 0, 0)

@@ -6,7 +6,7 @@ Every Python that a child starts reads this file, however old it is. So it has n
 import os
 import sys
 
-_folder = os.path.dirname(__file__)
+_folder, _parked = os.path.dirname(__file__), os.environ.pop("TRACKER_PARKED", "")
 sys.path[:] = [entry for entry in sys.path if entry != _folder]
 sys.path_importer_cache.pop(_folder, None)
 
@@ -16,7 +16,7 @@ if sys.version_info >= (3, 10) and os.environ.get("TRACKER_AGENT"):
         _package = sys.modules["_tracker_probe"] = type(sys)("_tracker_probe")
         _root = os.path.dirname(os.path.dirname(os.path.dirname(_folder)))
         _package.__path__ = [_folder, os.path.join(_root, "worker", "_common", "sampler")]
-        __import__("_tracker_probe.reporter").reporter.start()
+        __import__("_tracker_probe.reporter").reporter.start(is_parked=bool(_parked))
     except Exception:  # The agent then falls back on /proc and py-spy.
         pass
 
@@ -26,3 +26,8 @@ try:
     __import__(__name__)
 finally:
     sys.modules.setdefault(__name__, _ours)
+    if _parked:
+        try:
+            sys.modules["_tracker_probe.reporter"].park(int(_parked))
+        except BaseException:  # Whatever has gone wrong, the script must not run.
+            os._exit(1)

@@ -60,7 +60,9 @@ class Metrics(Collector):
             "tracker_phase", "1 for the job's phase", "phase", {one: one == summary.phase for one in _PHASES}
         )
         yield GaugeMetricFamily("tracker_world_size", "The size of a full group", runtime.config.rules.world_size)
-        yield GaugeMetricFamily("tracker_generation", "Restarts so far", summary.generation)
+        yield GaugeMetricFamily("tracker_generation", "The group's number, from 0", summary.generation)
+        yield GaugeMetricFamily("tracker_restarts", "Restarts spent on failures", summary.restarts)
+        yield GaugeMetricFamily("tracker_excluded_hosts", "Hosts that are left out", len(summary.excluded))
         yield CounterMetricFamily("tracker_log_lines", "Log lines received, before the pipeline", runtime.relay.lines)
         yield GaugeMetricFamily("tracker_stall_seconds", "How long the job has been stalled", summary.stall.seconds)
         yield GaugeMetricFamily("tracker_stragglers", "Ranks that keep the others waiting", len(summary.stragglers))

@@ -1,0 +1,67 @@
+import dataclasses
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tracker.core import policy
+from tracker.core.policy import Action, Fault, Reason, Standing
+from tracker.core.rules import Rules
+from tracker_proto.v1 import journal_pb2 as journal
+
+RULES = Rules(world_size=8, min_workers=1, max_restarts=1000)
+
+
+def play(faults_of, hosts=8, rounds=30, rules=RULES):
+    """`faults_of` gets the hosts in rank order, and gives a rank and a cause."""
+    history, alive, decisions = journal.History(), [f"gpu{n}" for n in range(hosts)], []
+    while len(decisions) < rounds and (found := faults_of(alive)):
+        fault = Fault(alive[found[0]], *found, is_shared=False, lasted=1)
+        decision, history = policy.after_failure(rules, history, Standing(dict.fromkeys(alive, 1)), fault)
+        alive = [host for host in alive if decision.action is not Action.EXCLUDE or host != decision.host]
+        decisions.append(decision)
+    return decisions, alive
+
+
+@given(st.sampled_from([0, 3, -1]), st.sampled_from(["exit status 1", "ValueError: step {}", "killed by SIGSEGV"]))
+def test_a_bug_of_one_rank_costs_one_host(rank, cause):
+    steps = iter(range(100))
+    decisions, alive = play(lambda alive: (rank % len(alive), cause.format(next(steps))))
+    assert (len(alive), decisions[-1].reason) == (7, Reason.FOLLOWS)
+
+
+@given(st.lists(st.tuples(st.integers(0, 7), st.sampled_from("abc")), max_size=200), st.integers(1, 3))
+def test_no_series_of_failures_costs_more_than_half_of_the_hosts(faults, after):
+    def next_fault(alive):
+        return faults and (faults[-1][0] % len(alive), faults.pop()[1])
+
+    history, hosts = journal.History(), [f"gpu{n}" for n in range(8)]
+    rules = dataclasses.replace(RULES, exclude_after=after)
+    while faults:
+        alive = [host for host in hosts if host not in {one.host for one in history.excluded}]
+        rank, cause = next_fault(alive)
+        fault = Fault(alive[rank], rank, cause, is_shared=False, lasted=1)
+        history = policy.after_failure(rules, history, Standing(dict.fromkeys(alive, 1)), fault)[1]
+        assert len(history.excluded) <= 4
+
+
+def test_two_bad_hosts_with_faults_of_their_own_both_go():
+    causes = {"gpu1": "CUDA error", "gpu6": "killed by SIGBUS"}
+    _, alive = play(lambda alive: next(((n, causes[host]) for n, host in enumerate(alive) if host in causes), None))
+    assert sorted(set(causes) - set(alive)) == ["gpu1", "gpu6"]
+
+
+def test_pauses_double_up_to_a_limit_and_a_long_run_resets_them():
+    decisions, _ = play(lambda alive: (0, "boom"), hosts=1, rounds=9)
+    assert [decision.pause for decision in decisions] == [0, 1, 2, 4, 8, 16, 30, 30, 30]
+    late = Fault("gpu0", 0, "boom", is_shared=False, lasted=3600)
+    assert policy.after_failure(RULES, journal.History(quick_failures=9), Standing({}), late)[0].pause == 0
+
+
+def test_a_host_is_named_as_people_type_it():
+    standing = Standing({"GPU1.lab.example": 1, "gpu2.a": 1, "gpu2.b": 1})
+    found = [policy.on_exclude(RULES, journal.History(), standing, name, "") for name in (" gpu1", "gpu2.b", "gpu2")]
+    assert [(one.action, one.host) for one in found[:2]] == [
+        (Action.EXCLUDE, "GPU1.lab.example"),
+        (Action.EXCLUDE, "gpu2.b"),
+    ]
+    assert found[2].action is Action.REFUSE

@@ -1,0 +1,116 @@
+"""Parked processes. `heavy` stands in for a framework."""
+
+import json
+import signal
+import sys
+
+import psutil
+import pytest
+
+from support.lab import eventually, is_alive
+
+HEAVY = "import os, time\nIMPORTED_AT = time.time()\nos.environ['SET_BY_HEAVY'] = '1'\n"
+SCRIPT = """
+import time
+began = time.time()
+import json, os, signal, sys, threading
+{before}
+import heavy
+{after}
+view = dict(
+    argv=sys.argv, path=sys.path, name=__name__, flags=repr(sys.flags), threads=threading.active_count(),
+    files=len(os.listdir("/proc/self/fd")), nice=os.nice(0), leads=os.getsid(0) == os.getpid(),
+    signals=[str(signal.getsignal(n)) for n in (2, 13, 15)], variables=dict(os.environ), site=hasattr(sys, "users_own"),
+)
+print(json.dumps(dict(is_warm=heavy.IMPORTED_AT < began, view=view)))
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    while not os.path.exists("go"): time.sleep(0.02)
+    sys.exit(3)
+"""
+PER_GENERATION = ("MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TRACKER_SEAT")
+
+
+def start(lab, heavy=HEAVY, before="", after="", wrapper=(), **options):
+    lab.plain(heavy, "heavy.py")
+    script = lab.plain(SCRIPT.format(before=before, after=after))
+    command = *wrapper, sys.executable, script, "an argument"
+    return lab.tracker("run", "--max-restarts", 1, "--preload", "heavy", *command, **options)
+
+
+def both_generations(lab, job):
+    lab.touch()
+    return [json.loads(text) for _, text in job.ends().messages]
+
+
+def test_a_script_cannot_tell_a_parked_process_from_a_cold_one(lab):
+    (lab.folder / "site").mkdir()
+    lab.plain("import sys; sys.users_own = True", "site/sitecustomize.py")
+    job = start(lab, env={"PYTHONPATH": lab.folder / "site"})
+    job.expect("are parked")
+    cold, warm = both_generations(lab, job)
+    assert (cold["is_warm"], warm["is_warm"], warm["view"]["site"]) == (False, True, True)
+    for name in PER_GENERATION:
+        assert cold["view"]["variables"].pop(name) != warm["view"]["variables"].pop(name)
+    assert cold["view"] == warm["view"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "why"),
+    [
+        ({"before": "os.environ['XLA_FLAGS'] = 'x'"}, "XLA_FLAGS is set before heavy is imported"),
+        ({"heavy": f"{HEAVY}os.environ['MASTER_ADDR']"}, r"heavy cannot be imported early \(KeyError"),
+        ({"heavy": f"{HEAVY}import sys\nif 'MASTER_ADDR' not in os.environ: os._exit(5)"}, "has ended .exit status 5"),
+        (
+            {"heavy": f"{HEAVY}import sys\n_initialized = True\nsys.modules['torch.cuda'] = sys.modules['heavy']"},
+            "importing heavy starts to use a device",
+        ),
+        ({"wrapper": ("sh", "-c", 'echo >> ran; exec "$@"', "-")}, "a shell or another wrapper"),
+    ],
+)
+def test_where_parking_is_not_safe_it_says_why(lab, changes, why):
+    job = start(lab, **changes)
+    job.expect(f"restarts will be cold, because .*{why}")
+    assert [one["is_warm"] for one in both_generations(lab, job)] == [False, False]
+    assert "wrapper" not in changes or (lab.folder / "ran").read_text() == "\n\n"
+
+
+@pytest.mark.parametrize(
+    ("heavy", "why"),
+    [
+        (f"{HEAVY}os.environ.get('TORCHELASTIC_RESTART_COUNT')", "TORCHELASTIC_RESTART_COUNT has changed"),
+        (HEAVY, "heavy.py has changed since it was imported"),
+    ],
+)
+def test_a_parked_process_that_has_gone_stale_starts_afresh(lab, heavy, why):
+    job = start(lab, heavy)
+    job.expect("are parked")
+    if heavy == HEAVY:
+        lab.touch("heavy.py")
+    assert [one["is_warm"] for one in both_generations(lab, job)] == [False, False]
+    assert why in job.err
+
+
+def test_a_package_is_imported_early_as_far_as_that_is_safe(lab):
+    (lab.folder / "heavy").mkdir()
+    lab.plain(HEAVY, "heavy/__init__.py")
+    lab.plain("import os; MODE = os.environ.get('MODE')", "heavy/late.py")
+    job = start(lab, after="os.environ['MODE'] = 'fast'; import heavy.late; assert heavy.late.MODE == 'fast'")
+    job.expect("(?s)only partly warm, because MODE is set before heavy.late.*are parked")
+    assert [one["is_warm"] for one in both_generations(lab, job)] == [False, True]
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, None])
+def test_a_parked_process_never_runs_its_script_early_nor_outlives_the_launcher(lab, number):
+    lab.plain(HEAVY, "heavy.py")
+    job = lab.run(2, "print(file=open('ran', 'a'), flush=True); until('go')", "--preload", "heavy")
+    job.expect("are parked")
+    family = [process.pid for process in psutil.Process(job.pid).children()]
+    job.signal(number) if number else lab.touch()
+    job.wait()
+    eventually(lambda: not any(map(is_alive, family)))
+    assert (len(family), (lab.folder / "ran").read_text()) == (5, "\n\n")
+
+
+def test_bad_flags_are_named(lab):
+    assert "not 'a/b.py'" in lab.tracker("run", "--preload", "torch, a/b.py", "true").ends(2).err
+    assert "leave out --no-probe" in lab.tracker("run", "--warm", "--no-probe", "true").ends(2).err

@@ -1,0 +1,47 @@
+"""Keeps a new generation from forming while processes of the last one may still write a checkpoint.
+
+A launcher gives its children time to save only after the tracker has granted it, and the grant raises a fence. One that
+was cut off or frozen asks too late, is refused, and kills its children instead. A fence falls when its launcher is
+done, or at the latest time that it could need.
+"""
+
+from collections.abc import Iterable
+from functools import partial
+
+from tracker.core.context import NEVER, Context, Timer
+from tracker.core.members import Member
+from tracker.core.rules import Rules
+from tracker_proto import limits
+
+_MARGIN = 1.0
+
+
+class Fences:
+    def __init__(self, context: Context, rules: Rules) -> None:
+        self._context = context
+        self._rules = rules
+        self._timers: dict[str, Timer] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._timers)
+
+    def grant_grace(self, launcher: Member) -> None:
+        self._raise(launcher, launcher.grace)
+
+    def await_kills(self, owners: Iterable[Member]) -> None:
+        """Of the launchers that have promised to kill their children if they lose the tracker."""
+        for owner in owners:
+            if owner.join.kills_after > 0 and not owner.left and owner.id not in self._timers:
+                # A drop that we have noticed began a heartbeat timeout before that, or else both sides saw it at once.
+                since = (
+                    self._context.now if owner.dropped_at is None else owner.dropped_at - self._rules.heartbeat_timeout
+                )
+                seconds = since + owner.join.kills_after + self._rules.resume_timeout - self._context.now
+                self._raise(owner, min(max(seconds, 0), limits.LONGEST_GRACE))
+
+    def lower(self, member_id: str) -> None:
+        self._timers.pop(member_id, NEVER).cancel()
+
+    def _raise(self, launcher: Member, seconds: float) -> None:
+        self.lower(launcher.id)
+        self._timers[launcher.id] = self._context.after(seconds + _MARGIN, partial(self.lower, launcher.id))

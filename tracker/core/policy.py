@@ -1,0 +1,210 @@
+"""What to do about a failure, a late joiner or an operator's wish. Every function only decides.
+
+The hard question is whose fault a failure is. Leaving a host out is an experiment: if the failure comes back on the
+host that took over, it was the program's all along. The first host is then let back in, and nobody else is left out
+for as long as that failure recurs. So a bug costs one host at most, and cannot empty the cluster.
+"""
+
+import dataclasses
+import enum
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tracker.core.rules import Rules
+from tracker_proto.addresses import short_name
+from tracker_proto.v1 import journal_pb2 as journal
+from worker._common.text import count, some
+
+_QUICK_SECONDS = 60.0
+_LONGEST_PAUSE = 30.0
+_PARTICULARS = re.compile(r"0x[0-9a-f]+|\d+")
+
+
+class Action(enum.Enum):
+    KEEP = enum.auto()
+    FORM_AGAIN = enum.auto()
+    EXCLUDE = enum.auto()
+    """And form again, if the host has ranks."""
+    READMIT = enum.auto()
+    GIVE_UP = enum.auto()
+    REFUSE = enum.auto()
+
+
+class Reason(enum.Enum):
+    """With the words that the user sees."""
+
+    FAILED = ""
+    NO_RESTARTS_LEFT = "no restart is left"
+    STRUCK_OUT = "it was blamed for {number} in a row"
+    IRREPLACEABLE = "{host} was blamed for {number} in a row, but stays: no spare or --min-workers allows for its loss"
+    TOO_MANY_OUT = "{host} was blamed for {number} in a row, but stays: as many hosts are left out as remain"
+    FOLLOWS = "the failure has followed its rank to {host}, so it is the program's, and no host is left out for it"
+    SHARED = "other hosts failed in the same way, so it is the program's fault, and no host is left out for it"
+    GROWTH = "to take in {number}"
+    ASKED = "by {asker}"
+    FINISHING = "some ranks have already finished"
+    NOT_RUNNING = "no group is running at the moment"
+    BUSY = "the group is already ending"
+    DEAF = "unmodified XGBoost workers cannot be told to form again"
+    TOO_FEW = "the job needs {number}, and too few would be left without {host}; start a spare first"
+    UNKNOWN_HOST = "there is no such host; give one of {host}"
+    NOT_EXCLUDED = "{host} is not left out"
+
+
+@dataclass(frozen=True)
+class Decision:
+    action: Action
+    reason: Reason
+    host: str = ""
+    number: str = ""
+    asker: str = ""
+    pause: float = 0
+    """Before the next group may form."""
+
+    @property
+    def why(self) -> str:
+        return self.reason.value.format(host=self.host, number=self.number, asker=self.asker)
+
+
+@dataclass(frozen=True)
+class Fault:
+    host: str
+    """Empty if no host is at fault, as when a scheduler has taken one away."""
+    rank: int
+    cause: str
+    is_shared: bool
+    """A rank on another host has failed for the same cause."""
+    lasted: float
+    """From the group's forming."""
+
+
+@dataclass(frozen=True)
+class Standing:
+    seats: Mapping[str, int]
+    """By host, those of the group that can be expected back."""
+    spares: Sequence[tuple[str, int]] = ()
+    obstacle: Reason | None = None
+    """What rules out a planned end just now."""
+
+
+def after_failure(
+    rules: Rules, history: journal.History, standing: Standing, fault: Fault
+) -> tuple[Decision, journal.History]:
+    if history.restarts >= rules.max_restarts:
+        return Decision(Action.GIVE_UP, Reason.NO_RESTARTS_LEFT), history
+    before = history.streak
+    quick = history.quick_failures + 1 if fault.lasted < _QUICK_SECONDS else 0
+    streak, decision = before, Decision(Action.FORM_AGAIN, Reason.FAILED)
+    if fault.host:  # Any other says nothing of any host, and so interrupts no streak.
+        streak = _extend(before, fault)
+        decision = _judge(rules, history, standing, streak, fault.is_shared)
+        streak.has_excluded = decision.action is Action.EXCLUDE
+    if decision.action is Action.EXCLUDE:  # The cause is gone, so there is nothing to wait for.
+        quick = 0
+    pardoned = before.host if streak.is_programs and before.has_excluded else None
+    excluded = [one for one in history.excluded if one.host != pardoned or one.by_hand]
+    after = journal.History(restarts=history.restarts + 1, quick_failures=quick, streak=streak, excluded=excluded)
+    return dataclasses.replace(decision, pause=_pause(quick, rules)), applied(decision, after)
+
+
+def on_joiners(standing: Standing, seats: int) -> Decision:
+    if standing.obstacle:
+        return Decision(Action.KEEP, standing.obstacle)
+    return Decision(Action.FORM_AGAIN, Reason.GROWTH, number=count(seats, "more worker"))
+
+
+def on_restart(standing: Standing, asker: str) -> Decision:
+    if standing.obstacle:
+        return Decision(Action.REFUSE, standing.obstacle)
+    return Decision(Action.FORM_AGAIN, Reason.ASKED, asker=asker)
+
+
+def on_exclude(rules: Rules, history: journal.History, standing: Standing, name: str, asker: str) -> Decision:
+    known = [*standing.seats, *(host for host, _ in standing.spares), *(one.host for one in history.excluded)]
+    if not (host := _named(name, known)):
+        return Decision(
+            Action.REFUSE, Reason.UNKNOWN_HOST, some(list(dict.fromkeys(known))) or "those that have joined"
+        )
+    if host in standing.seats and standing.obstacle is not Reason.NOT_RUNNING:
+        if standing.obstacle:
+            return Decision(Action.REFUSE, standing.obstacle)
+        if not _can_do_without(host, rules, standing):
+            return Decision(Action.REFUSE, Reason.TOO_FEW, host, count(rules.min_workers, "worker"))
+    return Decision(Action.EXCLUDE, Reason.ASKED, host, asker=asker)
+
+
+def on_readmit(history: journal.History, name: str, asker: str) -> Decision:
+    if host := _named(name, [one.host for one in history.excluded]):
+        return Decision(Action.READMIT, Reason.ASKED, host, asker=asker)
+    return Decision(Action.REFUSE, Reason.NOT_EXCLUDED, name)
+
+
+def applied(decision: Decision, history: journal.History) -> journal.History:
+    """With the decision's exclusion, or without the one that it lifts."""
+    if decision.action not in (Action.EXCLUDE, Action.READMIT):
+        return history
+    after = journal.History(restarts=history.restarts, quick_failures=history.quick_failures, streak=history.streak)
+    after.excluded.extend(one for one in history.excluded if one.host != decision.host)
+    if decision.action is Action.EXCLUDE:
+        by_hand = decision.reason is Reason.ASKED
+        after.excluded.add(
+            host=decision.host, why=f"it was excluded {decision.why}" if by_hand else decision.why, by_hand=by_hand
+        )
+    return after
+
+
+def symptom(cause: str) -> str:
+    """What stays the same when one fault strikes again."""
+    return cause if cause.startswith("exit status") else _PARTICULARS.sub("", cause)[:200]
+
+
+def _extend(before: journal.History.Streak, fault: Fault) -> journal.History.Streak:
+    streak = journal.History.Streak(host=fault.host, rank=fault.rank, symptom=symptom(fault.cause), strikes=1)
+    is_alike = streak.symptom == before.symptom
+    if fault.host == before.host:
+        streak.strikes, streak.is_programs = before.strikes + 1, before.is_programs and is_alike
+    elif before.host:
+        # Ranks shift when a group shrinks, and a bug may show in several ways. So any two of these signs will do.
+        signs = (fault.rank == before.rank, is_alike, before.has_excluded or before.is_programs)
+        streak.is_programs = sum(signs) >= 2
+    streak.is_programs |= fault.is_shared
+    return streak
+
+
+def _judge(
+    rules: Rules, history: journal.History, standing: Standing, streak: journal.History.Streak, is_shared: bool
+) -> Decision:
+    host, number = streak.host, count(streak.strikes, "failure")
+    remaining = {*standing.seats, *(spare for spare, _ in standing.spares)} - {host}
+    if not (rules.exclude_after and remaining):
+        return Decision(Action.FORM_AGAIN, Reason.FAILED)
+    if streak.is_programs:
+        return Decision(Action.FORM_AGAIN, Reason.SHARED if is_shared else Reason.FOLLOWS, host)
+    if streak.strikes < rules.exclude_after:
+        return Decision(Action.FORM_AGAIN, Reason.FAILED)
+    if not _can_do_without(host, rules, standing):
+        return Decision(Action.FORM_AGAIN, Reason.IRREPLACEABLE, host, number)
+    if sum(not one.by_hand for one in history.excluded) >= len(remaining):
+        return Decision(Action.FORM_AGAIN, Reason.TOO_MANY_OUT, host, number)
+    return Decision(Action.EXCLUDE, Reason.STRUCK_OUT, host, number)
+
+
+def _can_do_without(host: str, rules: Rules, standing: Standing) -> bool:
+    seats = sum(number for other, number in standing.seats.items() if other != host)
+    for other, number in standing.spares:
+        if other != host and seats + number <= rules.world_size:
+            seats += number
+    return seats >= rules.min_workers
+
+
+def _pause(quick_failures: int, rules: Rules) -> float:
+    """None for the first, and then 1, 2, 4… seconds."""
+    return min(2.0 ** min(quick_failures - 2, 10), _LONGEST_PAUSE, rules.timeout / 4) if quick_failures > 1 else 0
+
+
+def _named(name: str, hosts: Sequence[str]) -> str | None:
+    """In any letter case, and without its domain if that leaves no doubt."""
+    alike = {host for host in hosts if short_name(host) == short_name(name.strip())}
+    exact = {host for host in alike if host.lower() == name.strip().lower()}
+    return next(iter(exact or alike)) if len(exact or alike) == 1 else None

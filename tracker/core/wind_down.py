@@ -1,0 +1,60 @@
+"""A planned end. Launchers end their children, and the group works on meanwhile, so that ranks can agree and save.
+
+Nobody is blamed for what happens in that time: a rank that ends makes its peers fail, as it always does.
+"""
+
+from tracker.core.context import Context
+from tracker.core.events import WoundDown
+from tracker.core.members import Member, Seat
+from tracker.core.seats import Seats
+from tracker_proto import features
+from tracker_proto.v1 import tracker_pb2 as pb
+
+_REPORT_SECONDS = 2.0  # For a launcher to hear of it, and at the end to say whom it has killed.
+
+
+class WindDown:
+    def __init__(self, context: Context, seats: Seats, outcome: pb.Down) -> None:
+        """`outcome` is what every member hears afterwards."""
+        self.outcome = outcome
+        self._context = context
+        self._seats = seats
+        self._launchers = [owner for owner in seats.owners if _obeys(owner) and not owner.left]
+        self._ranks = [
+            rank for launcher in self._launchers for rank in launcher.ranks if seats[rank] is not Seat.FINISHED
+        ]
+        self._awaited = self._ranks.copy()
+        self._grace = max((launcher.grace for launcher in self._launchers), default=0)
+        self._timer = context.after(self._grace + _REPORT_SECONDS, self._awaited.clear)
+        context.send(self._launchers, self._message)
+
+    @property
+    def why(self) -> str:
+        failure = self.outcome.failure
+        if self.outcome.HasField("stopped"):
+            return f"the job is being stopped {self.outcome.stopped}"
+        return failure.cause if failure.is_planned else f"on {failure.host}, {failure.cause}"
+
+    @property
+    def is_over(self) -> bool:
+        while self._awaited and self._seats.is_decided(self._awaited[-1]):
+            self._awaited.pop()
+        return not self._awaited
+
+    def remind(self, member: Member) -> None:
+        if _obeys(member):
+            self._context.send([member], self._message)
+
+    def close(self) -> WoundDown:
+        self._timer.cancel()
+        in_time = {rank for rank in self._ranks if self._seats[rank] in (Seat.STOPPED, Seat.FINISHED)}
+        return WoundDown(sorted(in_time), [rank for rank in self._ranks if rank not in in_time], self._grace)
+
+    @property
+    def _message(self) -> pb.Down:
+        return pb.Down(wind_down=self.why)
+
+
+def _obeys(member: Member) -> bool:
+    """A worker without a launcher cannot be sent a signal. It learns of the end from the outcome."""
+    return member.is_launcher and features.PLANNED_ENDS in member.join.features
