@@ -44,7 +44,7 @@ simulate: .venv/dev
 	PYTHONPATH=tests $(BIN)/python -m support.simulation --schedules 100000
 	PYTHONPATH=tests $(BIN)/python -m support.simulation --schedules 20000 --healing
 
-bench: .venv/frameworks .venv-$(RELEASE)/ready
+bench: .venv-ft/ready .venv/frameworks .venv-$(RELEASE)/ready
 	$(BIN)/python -m benchmarks --plot docs/formation.png
 
 bench-hangs: .venv/frameworks
@@ -78,6 +78,11 @@ bench-quick: .venv/frameworks .venv-$(RELEASE)/ready
 # The oldest Python that the probe serves, the first that warns at a fork, and the newest.
 .venv-pythons/ready:
 	for version in 3.10 3.12 3.15; do micromamba create -qy -p $(CURDIR)/$(@D)/$$version -c conda-forge python=$$version || exit; done
+	touch $@
+
+# NVIDIA's launcher, apart from the rest, because torch would load its NVML bindings.
+.venv-ft/ready: .venv/frameworks
+	$(BIN)/python $(PIP) --no-deps --upgrade --target $(@D) nvidia-resiliency-ext==0.4.1 nvidia-ml-py defusedxml
 	touch $@
 
 .venv-protoc/ready:

@@ -16,13 +16,23 @@ import psutil
 from benchmarks.faults import TRACKER, Process
 
 _SCRIPT = Path(__file__).parents[1] / "examples/healing/train.py"
+FT_LAUNCHER = Path(__file__).parents[1] / ".venv-ft"
 _BIN = Path(sys.executable).parent
 _LAUNCHERS = {
     "warm": (*TRACKER, "run", "--warm", "--max-restarts=1", "--procs={}", sys.executable),
     "cold": (*TRACKER, "run", "--max-restarts=1", "--procs={}", sys.executable),
-    "torchrun": (str(_BIN / "torchrun"), "--standalone", "--max-restarts=1", "--nproc-per-node={}"),
+    # By default, its new workers read the old ones' addresses from its store, and fail.
+    "torchrun": (
+        "env",
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1",
+        str(_BIN / "torchrun"),
+        "--standalone",
+        "--max-restarts=1",
+        "--nproc-per-node={}",
+    ),
     "ft_launcher": (
-        *(str(_BIN / "ft_launcher"), "--standalone", "--max-restarts=1", "--nproc-per-node={}"),
+        *("env", f"PYTHONPATH={FT_LAUNCHER}", sys.executable, "-m", "nvidia_resiliency_ext.fault_tolerance.launcher"),
+        *("--standalone", "--max-restarts=1", "--nproc-per-node={}"),
         *("--monitor-interval=0.1", "--ft-rank-heartbeat-timeout=600"),
     ),
 }

@@ -7,7 +7,6 @@ from functools import partial
 from benchmarks.measure import (
     GIVE_UP_SECONDS,
     RELEASE,
-    TODAY,
     Figure,
     Ours,
     Run,
@@ -19,6 +18,7 @@ from benchmarks.measure import (
     module,
     swarm,
 )
+from benchmarks.restarts import FT_LAUNCHER
 
 Row = tuple[str, str, str, str, str, str]
 _WORSE = 1.2
@@ -176,9 +176,9 @@ class Suite:
                 yield within(f"{who}: {name}", large[step], "a tenth", small[step], None)
 
     def restarts(self) -> Iterator[Row]:
-        ranks = self._size(4, 2)
-        names = ["warm", "cold", "torchrun", *["ft_launcher"] * (TODAY.bin / "ft_launcher").exists()]
-        warm, cold, *peers = interleave(self._size(5), *(module("benchmarks.restarts", name, ranks) for name in names))
+        ranks = 2  # With more ranks than cores, the peers' imports would only queue up.
+        names = ["warm", "cold", "torchrun", *["ft_launcher"] * (FT_LAUNCHER.exists() and not self.quick)]
+        warm, cold, *peers = interleave(self._size(3), *(module("benchmarks.restarts", name, ranks) for name in names))
         for name, peer in zip(names[2:], peers, strict=True):
             work = f"From a SIGKILL to the next step of {ranks} DDP ranks"
             yield faster(f"{work}, with `--warm`", warm["seconds"], name, peer["seconds"], 5, "s")

@@ -4,7 +4,7 @@ import pytest
 
 from support.simulated_world import World
 from support.simulation import simulate
-from tracker.core import blame, fences, lobby, members, ranks, rounds, suspects
+from tracker.core import blame, fences, job, lobby, members, ranks, rounds, suspects
 from worker._client import requests
 
 

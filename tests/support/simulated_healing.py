@@ -24,6 +24,10 @@ class Trainer(Worker):
     def successor(self):
         return Absent()
 
+    def _changed(self):
+        if not (self.parent and self.session.outcome):  # Like most scripts, it goes on until its launcher ends it.
+            super()._changed()
+
     def _program(self, seat):
         world = self.world
         while True:

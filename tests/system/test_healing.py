@@ -53,7 +53,7 @@ def test_a_cut_off_rank_never_saves_over_the_next_generation(lab, network, polic
     tracker.expect("a group of 1 formed as generation")
     assert is_alive(stale) == (policy == "continue")
     network.heal("two")
-    tracker.expect(r"(?s)up two 2.*up two 2")
+    eventually(lambda: tracker.out.count("up two 2") == 2)
     assert not is_alive(stale)
     assert "two" not in (lab.folder / "saved").read_text()
     lab.touch()

@@ -163,6 +163,11 @@ class Lobby:
             self.refuse(member, refusal)
         elif self.forming and self.seating.seats + member.join.seats <= self._rules.world_size:
             self._seat(member)
+        elif self.forming and (smaller := self._in_the_way_of(member)):
+            for other in smaller:
+                self.seating.remove(other)
+                self._keep_as_spare(other)
+            self._seat(member)
         elif self.restart_is_near and self._may_claim(member):
             self._claim(member, _DOUBT_RECHECK)
         elif self.spares.seats + member.join.seats > self._rules.spares + self._room_to_grow():
@@ -170,11 +175,25 @@ class Lobby:
         elif refusal := admission.rank_taken(member, self.spares) or self._rank_taken_from_group(member):
             self.refuse(member, refusal)
         else:
-            self.spares.add(member)
-            self._waiting[member.id][1].cancel()  # A spare waits for as long as the job runs.
-            if features.SPARES in member.join.features:
-                self._context.send([member], pb.Down(spare=pb.Empty()))
-            self._await_growth(member)
+            self._keep_as_spare(member)
+
+    def _keep_as_spare(self, member: Member) -> None:
+        self.spares.add(member)
+        self._waiting[member.id][1].cancel()  # A spare waits for as long as the job runs.
+        if features.SPARES in member.join.features:
+            self._context.send([member], pb.Down(spare=pb.Empty()))
+        self._await_growth(member)
+
+    def _in_the_way_of(self, member: Member) -> list[Member]:
+        """Smaller members that could be spares instead, and without which this one would just fill the group."""
+        excess, smaller = self.seating.seats + member.join.seats - self._rules.world_size, []
+        if excess >= member.join.seats or self.spares.seats + excess > self._rules.spares:
+            return []
+        for other in reversed(self.seating.members.values()):
+            if other.join.seats <= excess and not other.join.HasField("rank"):
+                smaller.append(other)
+                excess -= other.join.seats
+        return [] if excess else smaller
 
     def _room_to_grow(self) -> int:
         return self._rules.world_size - self.seating.seats if self._rules.grow and not self.forming else 0
