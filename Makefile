@@ -6,13 +6,13 @@ PYTEST := $(BIN)/python -m pytest -n 2
 
 RELEASE := b01de22
 
-.PHONY: demo test test-public-grpc test-all lint proto proto-check simulate bench bench-hangs bench-quick
+.PHONY: demo test test-public-grpc test-all test-deploy lint proto proto-check simulate bench bench-hangs bench-quick
 
 demo: .venv/product
 	$(BIN)/tracker run -n 4 -- $(BIN)/python examples/hello.py
 
 test: .venv/dev
-	$(PYTEST) --ignore tests/system
+	$(PYTEST) --ignore tests/system --ignore tests/deploy
 
 # The jobs again, with grpcio's private layer turned off.
 test-public-grpc: .venv/dev
@@ -21,6 +21,10 @@ test-public-grpc: .venv/dev
 # Needs root, and the programs that .ci/run installs. A skipped test fails here.
 test-all: .venv-pythons/ready .venv/frameworks .venv-$(RELEASE)/ready
 	$(PYTEST) tests/system --no-skips
+
+# The recipes, on a real Kubernetes control plane, Compose and buildah. Needs root, and etcd.
+test-deploy: .venv-deploy/ready .venv-pythons/ready .venv/dev
+	PATH="$$PATH:$(CURDIR)/.venv-deploy/bin" $(PYTEST) tests/deploy --no-skips
 
 # mypy and import-linter find packages by their folder's name, so they see proto/ through a link.
 lint: .venv/dev
@@ -65,7 +69,7 @@ bench-quick: .venv/frameworks .venv-$(RELEASE)/ready
 
 .venv/frameworks: .venv/dev
 	$(BIN)/python $(PIP) torch==2.13.0 xgboost-cpu jax selenium matplotlib kubernetes-validate \
-		transformers accelerate lightning uv
+		transformers accelerate lightning uv 'dask[distributed]' pandas
 	touch $@
 
 # An earlier release, from this repository's history.
@@ -78,6 +82,10 @@ bench-quick: .venv/frameworks .venv-$(RELEASE)/ready
 # The oldest Python that the probe serves, the first that warns at a fork, and the newest.
 .venv-pythons/ready:
 	for version in 3.10 3.12 3.15; do micromamba create -qy -p $(CURDIR)/$(@D)/$$version -c conda-forge python=$$version || exit; done
+	touch $@
+
+.venv-deploy/ready:
+	micromamba create -qy -p $(CURDIR)/$(@D) -c conda-forge kubernetes-server kubernetes-client docker-compose buildah
 	touch $@
 
 # NVIDIA's launcher, apart from the rest, because torch would load its NVML bindings.

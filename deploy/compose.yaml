@@ -17,5 +17,7 @@ services:
       TRACKER_ADDRESS: tracker
       TRACKER_TOKEN: ${TRACKER_TOKEN:?set TRACKER_TOKEN to a secret}
       TRACKER_CONNECT_TIMEOUT: "120"
+    shm_size: 1g
+    stop_grace_period: 15s
     healthcheck: {disable: true}
     deploy: {replicas: 4}

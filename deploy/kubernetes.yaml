@@ -25,6 +25,7 @@ spec:
       containers:
         - name: tracker
           image: cluster-tracker
+          imagePullPolicy: IfNotPresent
           args: [serve, --world-size, "8", --max-restarts, "3", --http-port, "8080"]
           envFrom: [{secretRef: {name: train-token}}]
           readinessProbe: {grpc: {port: 29600}}
@@ -41,9 +42,14 @@ spec:
   template:
     spec:
       restartPolicy: Never
+      terminationGracePeriodSeconds: 60  # More than --grace, so that an evicted pod's ranks can save.
+      volumes: [{name: shm, emptyDir: {medium: Memory}}]  # NCCL and data loaders need more than the default 64 MiB.
       containers:
         - name: worker
           image: your-training-image
-          command: [tracker, run, -n, "2", --, python, train.py]
+          imagePullPolicy: IfNotPresent
+          command: [tracker, run, -n, "2", --grace, "50", --, python, train.py]
+          resources: {limits: {nvidia.com/gpu: 2}}
+          volumeMounts: [{name: shm, mountPath: /dev/shm}]
           env: [{name: TRACKER_ADDRESS, value: train-tracker}]
           envFrom: [{secretRef: {name: train-token}}]

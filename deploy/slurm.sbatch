@@ -1,9 +1,12 @@
 #!/bin/sh
-# sbatch deploy/slurm.sbatch python train.py
+# sbatch deploy/slurm.sbatch train.py
 #SBATCH --nodes=4
 #SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --exclusive
+# Two minutes before the time limit, the ranks get SIGTERM, and can save.
+#SBATCH --signal=TERM@120
 
-# A port of this job's own, in case another job shares the first node.
-port=$((20000 + SLURM_JOB_ID % 10000))
-
-srun tracker run -n 8 --port "$port" --max-restarts 3 --log-file "job-$SLURM_JOB_ID.jsonl" -- "$@"
+# One launcher runs on each node, and its ranks share all of that node's CPUs. It starts one for each GPU.
+srun --cpus-per-task="$SLURM_CPUS_ON_NODE" --cpu-bind=none --kill-on-bad-exit=0 --wait=0 \
+    tracker run -n gpu --grace 50 --max-restarts 3 --log-file "job-$SLURM_JOB_ID.jsonl" -- "$@"

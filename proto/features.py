@@ -14,4 +14,7 @@ WATCH = "watch"
 PLANNED_ENDS = "planned-ends"
 """The tracker reads `depart`, `ask_grace` and `was_asked`. A launcher obeys `wind_down`."""
 
-ALL = (REPORTS, COMMITS, SPARES, FULL_VALUES, WATCH, PLANNED_ENDS)
+QUEUES = "queues"
+"""The store knows the operations from APPEND on."""
+
+ALL = (REPORTS, COMMITS, SPARES, FULL_VALUES, WATCH, PLANNED_ENDS, QUEUES)

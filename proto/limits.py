@@ -50,7 +50,10 @@ UNJOINED_STREAMS = 20_000
 UNJOINED_SECONDS = 20.0
 
 _KINDS = frozenset(pb.Enter.Kind.values())
-_WITH_ANY_KEYS = (pb.StoreCall.WAIT, pb.StoreCall.CHECK, pb.StoreCall.COUNT)
+_WITH_ANY_KEYS = (pb.StoreCall.WAIT, pb.StoreCall.CHECK, pb.StoreCall.COUNT, pb.StoreCall.LIST)
+_NAMES_OF_A_JOIN = [
+    field.name for field in pb.Join.DESCRIPTOR.fields if isinstance(getattr(pb.Join(), field.name), str)
+]
 
 
 def check_name(what: str, name: str) -> None:
@@ -61,7 +64,7 @@ def check_name(what: str, name: str) -> None:
 
 
 def check_join(join: pb.Join) -> None:
-    for what in ("incarnation", "ticket", "task_id", "machine", "host", "previous", "tracker_process"):
+    for what in _NAMES_OF_A_JOIN:
         check_name(what, getattr(join, what))
     if len(join.labels) > LABELS:
         raise ValueError(f"a worker may have {LABELS} labels, not {len(join.labels)}")

@@ -4,13 +4,33 @@ import hypothesis
 import pytest
 
 from support.lab import Lab
+from support.network import Network
 from worker import _process
 from worker._common import console
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
 hypothesis.settings.load_profile("seeded")
 
-_SURROUNDINGS = ("TRACKER", "SLURM", "TPU_", "OMPI_", "PMI", "LWS_", "MEGASCALE", "KUBERNETES", "JOB_", "TORCHELASTIC")
+_SURROUNDINGS = (
+    "TRACKER",
+    "SLURM",
+    "TPU_",
+    "OMPI_",
+    "PMI",
+    "LWS_",
+    "MEGASCALE",
+    "KUBERNETES",
+    "JOB_",
+    "TORCHELASTIC",
+    "PET_",
+    "PBS_",
+    "LSB_",
+    "LSF_",
+    "AWS_BATCH",
+    "SM_",
+    "XDG_STATE",
+    "CUDA_",
+)
 _REAL_HOME = os.path.expanduser("~")
 
 
@@ -62,3 +82,9 @@ def real_home():
 def lab(tmp_path):
     with Lab(tmp_path) as opened:
         yield opened
+
+
+@pytest.fixture
+def network():
+    with Network() as made:
+        yield made

@@ -4,6 +4,8 @@ import inspect
 import os
 import socket
 import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from torch.distributed.elastic import rendezvous
@@ -14,11 +16,17 @@ from tracker_proto.errors import JoinTimeout, Rejected, TrackerError
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker import Group, settings
 from worker._client import discovery, exits
-from worker._client.dial import Dialer, Target
+from worker._client.connection import Connection
+from worker._client.dial import Dialer, Target, dial_within
 from worker._client.joining import prepare
+from worker._client.session import Session
+from worker._client.transport import CallError
 from worker._common.console import say
 from worker._common.reports import describe_status, headline
+from worker._common.settings import is_set
 from worker.torch import Store
+
+_CALL_SECONDS = 15.0
 
 
 class Handler(rendezvous.RendezvousHandler):
@@ -28,7 +36,10 @@ class Handler(rendezvous.RendezvousHandler):
         launched = discovery.identity()
         self._task_id = settings.task_id or (launched.task_id if launched else f"{socket.gethostname()}-{os.getpid()}")
         self._group: Group | None = None
+        self._session: Session | None = None
         self._closed = False
+        job = None if parameters.run_id == "none" else parameters.run_id
+        self._target = Target(parameters.endpoint or None, job=job, source="--rdzv-endpoint")
 
     def get_backend(self) -> str:
         return "tracker"
@@ -37,9 +48,18 @@ class Handler(rendezvous.RendezvousHandler):
         return str(self._parameters.run_id)
 
     def is_closed(self) -> bool:
+        if not self._closed:
+            with self._connection() as connection:
+                self._closed = any(
+                    page.is_closed
+                    for page in connection.pages("Status", pb.StatusRequest(), pb.JobStatus, _CALL_SECONDS)
+                )
         return self._closed
 
     def set_closed(self) -> None:
+        """For every node, as with c10d."""
+        with self._connection() as connection:
+            connection.call("Intervene", pb.Intervention(close=pb.Empty()), pb.Decided, _CALL_SECONDS)
         self._closed = True
 
     def next_rendezvous(self) -> Any:
@@ -48,6 +68,8 @@ class Handler(rendezvous.RendezvousHandler):
         try:
             self._group = group = self._join()
         except TrackerError as error:
+            if self._session and self._session.outcome and self._session.outcome.refusal.unneeded:
+                raise rendezvous.RendezvousGracefulExitError("The job did not need this spare") from None
             raise _as_torchs(error) from None
         allowed = group._link.seat().max_restarts
         if group.generation == 0 and self._max_restarts not in (None, allowed):
@@ -77,11 +99,26 @@ class Handler(rendezvous.RendezvousHandler):
     def _join(self) -> Group:
         asked = self._parameters
         join = pb.Join(seats=1, task_id=self._task_id, min_workers=asked.min_nodes, world_size=asked.max_nodes)
-        target = Target(
-            asked.endpoint or None, job=None if asked.run_id == "none" else asked.run_id, source="--rdzv-endpoint"
-        )
+        join.size_source, join.last_call = "--nnodes", asked.get_as_int("last_call_timeout", -1)
         timeout = asked.get_as_int("join_timeout")
-        return Group(prepare(join, target, advertise=asked.local_addr, timeout=timeout), Dialer(target), "raise")
+        self._session = prepare(join, self._target, advertise=asked.local_addr, timeout=timeout)
+        try:
+            return Group(self._session, Dialer(self._target), "raise")
+        except Rejected as error:
+            # A tracker that was given no --job goes by the name of its Slurm job, and torchrun cannot know that.
+            if error.reason != reasons.WRONG_JOB or self._target.job is None or is_set("job") or not settings.job:
+                raise
+        self._target.job = None
+        return self._join()
+
+    @contextmanager
+    def _connection(self) -> Iterator[Connection]:
+        """A tracker of the first release cannot be closed, and then only this node is."""
+        try:
+            with closing(dial_within(_CALL_SECONDS, self._target)) as connection, suppress(CallError):
+                yield connection
+        except TrackerError as error:
+            raise _as_torchs(error) from None
 
     def _end_generation(self, group: Group) -> None:
         """The agent restarts because of another node's failure, or because a worker of its own has failed."""

@@ -61,6 +61,8 @@ def _rules(options: Options) -> Rules:
     return Rules(
         world_size=size,
         min_workers=size if options.min_workers is None else _within("--min-workers", options.min_workers, 1, size),
+        launcher_weight=options._launcher_weight,
+        size_source=options._size_source,
         spares=_within("--spares", options.spares, 0, limits.WORLD_SIZE),
         max_restarts=_within("--max-restarts", options.max_restarts, 0, 2**31),
         exclude_after=_within("--exclude-after", options.exclude_after, 0, 2**31),

@@ -146,8 +146,8 @@ class Tracker:
             if not current_background():  # As in on_log, which we would wait for.
                 self._closed.wait(_STOP_SECONDS)
 
-    def _ask_service(self, action: Callable[[str], None], how: str) -> None:
-        _shared_loop().call_soon_threadsafe(action, how)
+    def _ask_service(self, action: Callable[..., None], *arguments: str) -> None:
+        _shared_loop().call_soon_threadsafe(action, *arguments)
 
     def _wait(self, timeout: float | None = None) -> Listening:
         if not self._started.wait(min(limit(timeout), _UNSTARTED_SECONDS)):

@@ -73,7 +73,7 @@ class Options:
     sort_by: str | Sequence[str] = _flag(
         ",".join(Rules.sort_by), "KEYS", "What orders ranks: task, host or labels. [{}]"
     )
-    hosts: str | Sequence[str] | None = _flag(None, "LIST", "The hosts to expect, so that the missing can be named.")
+    hosts: str | Sequence[str] | None = _flag(None, "LIST", "The job's hosts, as in a,b or n[1-4].")
     job: str | None = _flag(None, "NAME", "Refuse workers of any other job. [TRACKER_JOB]", for_joiners=True)
 
     timeout: float | None = _flag(
@@ -104,6 +104,7 @@ class Options:
 
     log_format: str = _flag("text", "text|json", "How lines are printed. [{}]", _log_format)
     log_file: Path | None = _flag(None, "FILE", "Append a copy of the log, as JSON lines.")
+    log_dir: Path | None = _flag(None, "DIR", "Write each rank's lines to DIR/generation-G/rank-R.log.")
     log_pipeline: "str | Pipeline | None" = _flag(
         None, "SPEC", "Filter the log, as in \"level('warning') | ranks(0, 1)\"."
     )
@@ -115,6 +116,11 @@ class Options:
     on_log: "Callable[[Record], object] | None" = None
 
     _like_rabit: bool = False
+    _launcher_weight: int = 0
+    _size_source: str = ""
+    _members_token: str = ""
+    """Another token, which admits members but no operator."""
+    _also_at_default_port: bool = False
     _succession: Succession | None = None
     _known_as: str | None = None
     """The name by which the other launchers find this machine."""

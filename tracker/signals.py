@@ -16,7 +16,7 @@ class Signalled(BaseException):
 
 def ending_signals() -> list[signal.Signals]:
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    return [signal.SIGINT, signal.SIGTERM] + ([] if under_nohup else [signal.SIGHUP])
+    return [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT] + ([] if under_nohup else [signal.SIGHUP])
 
 
 def on_ending_signals(handler: Callable[[int, FrameType | None], object]) -> None:

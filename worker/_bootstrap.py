@@ -93,7 +93,10 @@ def _identify(join: pb.Join, task_id: str | int | None, is_first: bool, finds_la
     launched = discovery.identity() if is_first else None
     inherited = (settings.task_id or (launched and launched.task_id)) if is_first else None
     join.task_id = str((inherited or "") if task_id is None else task_id)
-    join.world_size = join.world_size or (launched and launched.size) or 0
+    if launched and task_id is None and not settings.task_id:
+        join.task_scope = launched.scope
+    if launched and launched.size and not join.world_size:
+        join.world_size, join.size_source = launched.size, launched.source
 
 
 def _check_seat(group: Group, rank: int | None, world_size: int | None) -> None:

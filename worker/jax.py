@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 from tracker_proto.addresses import Address
 from worker._bootstrap import bootstrap
+from worker._common import machine
 from worker._frameworks import needs
 from worker._group import Group
 
@@ -36,7 +37,9 @@ def initialize(
     """
     group = bootstrap(address, **{"on_failure": "exit", **options})
     if local_device_ids is None and group.local_world_size > 1 and not os.environ.get("JAX_LOCAL_DEVICE_IDS"):
-        local_device_ids = [group.local_rank]
+        visible = machine.visible_gpus()
+        if visible is None or len(visible) > 1:  # Otherwise a scheduler has given this process its GPU.
+            local_device_ids = [group.local_rank % len(visible) if visible else group.local_rank]
     jax.distributed.initialize(
         coordinator_address=str(Address(*group.leader)),
         num_processes=group.world_size,

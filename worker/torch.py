@@ -5,6 +5,7 @@ torch.distributed.init_process_group("gloo", init_method="tracker://")
 """
 
 import collections
+import time
 import urllib.parse
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from datetime import timedelta
 from typing import Any
 
 from tracker_proto.errors import WaitTimeout
+from tracker_proto.v1 import tracker_pb2 as pb
 from worker._bootstrap import bootstrap
 from worker._frameworks import needs
 from worker._group import Group
@@ -20,6 +22,10 @@ with needs("torch"):
     import torch.distributed as dist
 
 __all__ = ["Store"]
+
+_Text = str | bytes
+_Call = pb.StoreCall
+_NO_LIMIT = 1e9
 
 # C++ does not keep the Python half of a store alive, and fails an assertion when it is gone.
 _stores: list["Store"] = []
@@ -35,36 +41,81 @@ class Store(dist.Store):
         self._store = self.group.store
         _stores.append(self)
 
-    def set(self, key: str, value: bytes | str) -> None:
-        self._store.set(key, value)
+    def set(self, key: _Text, value: _Text) -> None:
+        self._store.set(_str(key), value)
 
-    def get(self, key: str) -> bytes:
+    def get(self, key: _Text) -> bytes:
         with _torchs_timeout():
-            return self._store.get(key, self.timeout.total_seconds())
+            return self._store.get(_str(key), self.timeout.total_seconds())
 
-    def add(self, key: str, amount: int) -> int:
-        return self._store.add(key, amount)
+    def add(self, key: _Text, amount: int) -> int:
+        return self._store.add(_str(key), amount)
 
-    def compare_set(self, key: str, expected: bytes | str, desired: bytes | str) -> bytes:
-        return self._store.compare_set(key, expected, desired)
+    def compare_set(self, key: _Text, expected: _Text, desired: _Text) -> bytes:
+        held = self._store.compare_set(_str(key), expected, desired)
+        if expected and not held and not self.check([key]):  # Odd, but it is what TCPStore answers.
+            return expected.encode() if isinstance(expected, str) else expected
+        return held
 
-    def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
+    def append(self, key: _Text, value: _Text) -> None:
+        try:
+            self._store._extended(_Call.APPEND, _str(key), value=value)
+        except NotImplementedError:
+            super().append(key, value)
+
+    def multi_get(self, keys: Sequence[_Text]) -> list[bytes]:
+        return [self.get(key) for key in keys]
+
+    def multi_set(self, keys: Sequence[_Text], values: Sequence[_Text]) -> None:
+        for key, value in zip(keys, values, strict=True):
+            self.set(key, value)
+
+    def has_extended_api(self) -> bool:
+        return True
+
+    def wait(self, keys: Sequence[_Text], timeout: timedelta | None = None) -> None:
         with _torchs_timeout():
-            self._store.wait(keys, (self.timeout if timeout is None else timeout).total_seconds())
+            self._store.wait(map(_str, keys), (self.timeout if timeout is None else timeout).total_seconds())
 
-    def check(self, keys: Sequence[str]) -> bool:
-        return self._store._has(keys)
+    def check(self, keys: Sequence[_Text]) -> bool:
+        return self._store._has(map(_str, keys))
 
-    def delete_key(self, key: str) -> bool:
-        return self._store.delete(key)
+    def delete_key(self, key: _Text) -> bool:
+        return self._store.delete(_str(key))
 
     def num_keys(self) -> int:
         return self._store._count()
 
+    def list_keys(self) -> list[str]:
+        return list(self._store._extended(_Call.LIST).keys)
+
+    def queue_push(self, key: _Text, value: _Text) -> None:
+        self._store._extended(_Call.PUSH, _str(key), value=value)
+
+    def queue_pop(self, key: _Text, block: bool = True) -> bytes:
+        deadline = time.monotonic() + (self.timeout.total_seconds() or _NO_LIMIT)
+        while not (reply := self._store._extended(_Call.POP, _str(key))).number:
+            if not block:
+                raise dist.QueueEmptyError("queue is empty")
+            if (left := deadline - time.monotonic()) <= 0:
+                raise dist.DistStoreError(f"Timed out waiting for the queue {key!r}")
+            self.wait([key], timedelta(seconds=max(left, 0.001)))  # Another rank may then be quicker.
+        return reply.value
+
+    def queue_len(self, key: _Text) -> int:
+        return self._store._extended(_Call.LENGTH, _str(key)).number
+
     def clone(self) -> "Store":
-        return self
+        """It has the same keys, and a timeout of its own."""
+        twin = Store(self.group)
+        twin.set_timeout(self.timeout)
+        return twin
 
     deleteKey, getNumKeys = delete_key, num_keys  # What C++ looks for behind a PrefixStore.
+
+
+def _str(key: _Text) -> str:
+    return key.decode(errors="backslashreplace") if isinstance(key, bytes) else key
 
 
 @contextmanager

@@ -31,7 +31,7 @@ def communicator(address: str | None = None, **options: Any) -> Iterator[Group]:
     with nullcontext() if group is earlier else group:
         seat = group._link.call(lambda connection, caller: connection.call("OpenXgboost", caller, pb.XgboostPass))
         assert group._link.connection is not None
-        host = group._link.connection.endpoint.host
+        host = seat.host or group._link.connection.endpoint.host
         with collective.CommunicatorContext(
             dmlc_tracker_uri=host, dmlc_tracker_port=seat.port, dmlc_task_id=seat.task_id
         ):

@@ -79,8 +79,10 @@ class Job(google.protobuf.message.Message):
     WINDING_DOWN_FIELD_NUMBER: builtins.int
     PLANNED_END_FIELD_NUMBER: builtins.int
     FORMED_AT_FIELD_NUMBER: builtins.int
+    IS_CLOSED_FIELD_NUMBER: builtins.int
     generation: builtins.int
     formed_at: builtins.float
+    is_closed: builtins.bool
     @property
     def ending(self) -> tracker_proto.v1.tracker_pb2.Down: ...
     @property
@@ -114,9 +116,10 @@ class Job(google.protobuf.message.Message):
         winding_down: tracker_proto.v1.tracker_pb2.Down | None = ...,
         planned_end: tracker_proto.v1.tracker_pb2.Failure | None = ...,
         formed_at: builtins.float = ...,
+        is_closed: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["ending", b"ending", "failure", b"failure", "history", b"history", "planned_end", b"planned_end", "winding_down", b"winding_down"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ending", b"ending", "failure", b"failure", "formed_at", b"formed_at", "generation", b"generation", "history", b"history", "planned_end", b"planned_end", "ranks", b"ranks", "winding_down", b"winding_down"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ending", b"ending", "failure", b"failure", "formed_at", b"formed_at", "generation", b"generation", "history", b"history", "is_closed", b"is_closed", "planned_end", b"planned_end", "ranks", b"ranks", "winding_down", b"winding_down"]) -> None: ...
 
 global___Job = Job
 

@@ -190,6 +190,14 @@ class Join(google.protobuf.message.Message):
     PREVIOUS_FIELD_NUMBER: builtins.int
     KILLS_AFTER_FIELD_NUMBER: builtins.int
     TRACKER_PROCESS_FIELD_NUMBER: builtins.int
+    MACHINE_ID_FIELD_NUMBER: builtins.int
+    DEVICES_FIELD_NUMBER: builtins.int
+    PLACE_FIELD_NUMBER: builtins.int
+    LAUNCHERS_FIELD_NUMBER: builtins.int
+    SIZE_SOURCE_FIELD_NUMBER: builtins.int
+    TASK_SCOPE_FIELD_NUMBER: builtins.int
+    COMMAND_FIELD_NUMBER: builtins.int
+    LAST_CALL_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     """Random and secret. It tells a resend from a second worker, and proves who speaks for a seat."""
     attempt: builtins.int
@@ -224,6 +232,22 @@ class Join(google.protobuf.message.Message):
     """How long it may take to notice a cut link and kill its children. 0 if it lets them run."""
     tracker_process: builtins.str
     """Names the tracker, leading or standing by, that lives in the same process."""
+    machine_id: builtins.str
+    """Tells two machines of one name apart."""
+    devices: builtins.str
+    """Launchers of one machine share local ranks only where this is equal."""
+    place: builtins.int
+    """Its host's place in the job's list, from 1. It orders ranks ahead of `machine`."""
+    launchers: builtins.int
+    """How many it expects, where the world is the sum of what they bring."""
+    size_source: builtins.str
+    """Where that, or world_size, came from."""
+    task_scope: builtins.str
+    """Set if the task id may be repeated in another scope, as a JobSet's are."""
+    command: builtins.str
+    """A digest of what a launcher runs, if only a list of hosts ties it to the job."""
+    last_call: builtins.float
+    """Replaces the tracker's."""
     @property
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
     @property
@@ -261,11 +285,21 @@ class Join(google.protobuf.message.Message):
         previous: builtins.str = ...,
         kills_after: builtins.float = ...,
         tracker_process: builtins.str = ...,
+        machine_id: builtins.str = ...,
+        devices: builtins.str = ...,
+        place: builtins.int = ...,
+        launchers: builtins.int = ...,
+        size_source: builtins.str = ...,
+        task_scope: builtins.str = ...,
+        command: builtins.str = ...,
+        last_call: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_generation", b"_generation", "_rank", b"_rank", "commit", b"commit", "generation", b"generation", "rank", b"rank"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_generation", b"_generation", "_rank", b"_rank", "abort_port", b"abort_port", "attempt", b"attempt", "commit", b"commit", "features", b"features", "free_port", b"free_port", "generation", b"generation", "grace", b"grace", "host", b"host", "incarnation", b"incarnation", "kills_after", b"kills_after", "labels", b"labels", "machine", b"machine", "min_workers", b"min_workers", "pid", b"pid", "port", b"port", "previous", b"previous", "rank", b"rank", "role", b"role", "seats", b"seats", "task_id", b"task_id", "ticket", b"ticket", "timeout", b"timeout", "tracker_process", b"tracker_process", "world_size", b"world_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_generation", b"_generation", "_last_call", b"_last_call", "_rank", b"_rank", "commit", b"commit", "generation", b"generation", "last_call", b"last_call", "rank", b"rank"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_generation", b"_generation", "_last_call", b"_last_call", "_rank", b"_rank", "abort_port", b"abort_port", "attempt", b"attempt", "command", b"command", "commit", b"commit", "devices", b"devices", "features", b"features", "free_port", b"free_port", "generation", b"generation", "grace", b"grace", "host", b"host", "incarnation", b"incarnation", "kills_after", b"kills_after", "labels", b"labels", "last_call", b"last_call", "launchers", b"launchers", "machine", b"machine", "machine_id", b"machine_id", "min_workers", b"min_workers", "pid", b"pid", "place", b"place", "port", b"port", "previous", b"previous", "rank", b"rank", "role", b"role", "seats", b"seats", "size_source", b"size_source", "task_id", b"task_id", "task_scope", b"task_scope", "ticket", b"ticket", "timeout", b"timeout", "tracker_process", b"tracker_process", "world_size", b"world_size"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_generation", b"_generation"]) -> typing.Literal["generation"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_last_call", b"_last_call"]) -> typing.Literal["last_call"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
 
@@ -381,6 +415,13 @@ class StoreCall(google.protobuf.message.Message):
         DELETE: StoreCall._Op.ValueType  # 5
         CHECK: StoreCall._Op.ValueType  # 6
         COUNT: StoreCall._Op.ValueType  # 7
+        APPEND: StoreCall._Op.ValueType  # 8
+        LIST: StoreCall._Op.ValueType  # 9
+        PUSH: StoreCall._Op.ValueType  # 10
+        """A queue is apart from the value of its key. WAIT and CHECK see either."""
+        POP: StoreCall._Op.ValueType  # 11
+        """The number is 1 if there was a value."""
+        LENGTH: StoreCall._Op.ValueType  # 12
 
     class Op(_Op, metaclass=_OpEnumTypeWrapper): ...
     GET: StoreCall.Op.ValueType  # 0
@@ -391,6 +432,13 @@ class StoreCall(google.protobuf.message.Message):
     DELETE: StoreCall.Op.ValueType  # 5
     CHECK: StoreCall.Op.ValueType  # 6
     COUNT: StoreCall.Op.ValueType  # 7
+    APPEND: StoreCall.Op.ValueType  # 8
+    LIST: StoreCall.Op.ValueType  # 9
+    PUSH: StoreCall.Op.ValueType  # 10
+    """A queue is apart from the value of its key. WAIT and CHECK see either."""
+    POP: StoreCall.Op.ValueType  # 11
+    """The number is 1 if there was a value."""
+    LENGTH: StoreCall.Op.ValueType  # 12
 
     ID_FIELD_NUMBER: builtins.int
     OLDEST_OPEN_FIELD_NUMBER: builtins.int
@@ -410,7 +458,7 @@ class StoreCall(google.protobuf.message.Message):
     timeout: builtins.float
     @property
     def keys(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """WAIT and CHECK take any number, COUNT none, the others one."""
+        """WAIT and CHECK take any number, COUNT and LIST none, the others one."""
 
     def __init__(
         self,
@@ -984,6 +1032,7 @@ class Assignment(google.protobuf.message.Message):
     ROSTER_FIELD_NUMBER: builtins.int
     PLANNED_ENDS_FIELD_NUMBER: builtins.int
     MAY_FORM_AGAIN_FIELD_NUMBER: builtins.int
+    WARNING_FIELD_NUMBER: builtins.int
     rank: builtins.int
     """Of the member's first seat, like local_rank."""
     world_size: builtins.int
@@ -1003,6 +1052,7 @@ class Assignment(google.protobuf.message.Message):
     """How many of the earlier generations ended without spending a restart."""
     may_form_again: builtins.bool
     """The job can go on without this member."""
+    warning: builtins.str
     def __init__(
         self,
         *,
@@ -1020,8 +1070,9 @@ class Assignment(google.protobuf.message.Message):
         roster: builtins.bytes = ...,
         planned_ends: builtins.int = ...,
         may_form_again: builtins.bool = ...,
+        warning: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["generation", b"generation", "leader_host", b"leader_host", "leader_port", b"leader_port", "local_rank", b"local_rank", "local_world_size", b"local_world_size", "max_restarts", b"max_restarts", "may_form_again", b"may_form_again", "node_count", b"node_count", "node_rank", b"node_rank", "planned_ends", b"planned_ends", "rank", b"rank", "roster", b"roster", "round", b"round", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["generation", b"generation", "leader_host", b"leader_host", "leader_port", b"leader_port", "local_rank", b"local_rank", "local_world_size", b"local_world_size", "max_restarts", b"max_restarts", "may_form_again", b"may_form_again", "node_count", b"node_count", "node_rank", b"node_rank", "planned_ends", b"planned_ends", "rank", b"rank", "roster", b"roster", "round", b"round", "warning", b"warning", "world_size", b"world_size"]) -> None: ...
 
 global___Assignment = Assignment
 
@@ -1176,11 +1227,14 @@ class StoreReply(google.protobuf.message.Message):
     VALUE_FIELD_NUMBER: builtins.int
     NUMBER_FIELD_NUMBER: builtins.int
     PROBLEM_FIELD_NUMBER: builtins.int
+    KEYS_FIELD_NUMBER: builtins.int
     id: builtins.int
     value: builtins.bytes
     number: builtins.int
     @property
     def problem(self) -> global___Problem: ...
+    @property
+    def keys(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
@@ -1188,9 +1242,10 @@ class StoreReply(google.protobuf.message.Message):
         value: builtins.bytes = ...,
         number: builtins.int = ...,
         problem: global___Problem | None = ...,
+        keys: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["problem", b"problem"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["id", b"id", "number", b"number", "problem", b"problem", "value", b"value"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "keys", b"keys", "number", b"number", "problem", b"problem", "value", b"value"]) -> None: ...
 
 global___StoreReply = StoreReply
 
@@ -1289,11 +1344,14 @@ class LogBatch(google.protobuf.message.Message):
     LEVELS_FIELD_NUMBER: builtins.int
     SEATS_FIELD_NUMBER: builtins.int
     FIELDS_FIELD_NUMBER: builtins.int
+    STREAMS_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     number: builtins.int
     """From 1. A batch is resent unchanged, and written once."""
     levels: builtins.bytes
     """One byte a line: 0 debug, 1 info, 2 warning, 3 error, 4 critical."""
+    streams: builtins.bytes
+    """One byte a line, or empty: 1 stdout, 2 stderr, plus 4 to keep it off the tracker's stdout."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -1318,8 +1376,9 @@ class LogBatch(google.protobuf.message.Message):
         levels: builtins.bytes = ...,
         seats: collections.abc.Iterable[builtins.int] | None = ...,
         fields: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
+        streams: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["fields", b"fields", "incarnation", b"incarnation", "levels", b"levels", "messages", b"messages", "number", b"number", "seats", b"seats", "times", b"times"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fields", b"fields", "incarnation", b"incarnation", "levels", b"levels", "messages", b"messages", "number", b"number", "seats", b"seats", "streams", b"streams", "times", b"times"]) -> None: ...
 
 global___LogBatch = LogBatch
 
@@ -1460,6 +1519,7 @@ class JobStatus(google.protobuf.message.Message):
     EXCLUDED_FIELD_NUMBER: builtins.int
     UNHEALTHY_FIELD_NUMBER: builtins.int
     WINDING_DOWN_FIELD_NUMBER: builtins.int
+    IS_CLOSED_FIELD_NUMBER: builtins.int
     job: builtins.str
     phase: builtins.str
     generation: builtins.int
@@ -1469,6 +1529,7 @@ class JobStatus(google.protobuf.message.Message):
     restarts: builtins.int
     winding_down: builtins.str
     """Why, while a planned end is under way."""
+    is_closed: builtins.bool
     @property
     def progress(self) -> global___Progress: ...
     @property
@@ -1507,9 +1568,10 @@ class JobStatus(google.protobuf.message.Message):
         excluded: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         unhealthy: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         winding_down: builtins.str = ...,
+        is_closed: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["failure", b"failure", "progress", b"progress", "stall", b"stall", "waiting", b"waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["complete", b"complete", "excluded", b"excluded", "failure", b"failure", "generation", b"generation", "job", b"job", "phase", b"phase", "progress", b"progress", "restarts", b"restarts", "stall", b"stall", "stopped", b"stopped", "stragglers", b"stragglers", "unhealthy", b"unhealthy", "waiting", b"waiting", "winding_down", b"winding_down", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["complete", b"complete", "excluded", b"excluded", "failure", b"failure", "generation", b"generation", "is_closed", b"is_closed", "job", b"job", "phase", b"phase", "progress", b"progress", "restarts", b"restarts", "stall", b"stall", "stopped", b"stopped", "stragglers", b"stragglers", "unhealthy", b"unhealthy", "waiting", b"waiting", "winding_down", b"winding_down", "workers", b"workers"]) -> None: ...
 
 global___JobStatus = JobStatus
 
@@ -1520,20 +1582,26 @@ class Intervention(google.protobuf.message.Message):
     RESTART_FIELD_NUMBER: builtins.int
     EXCLUDE_FIELD_NUMBER: builtins.int
     READMIT_FIELD_NUMBER: builtins.int
+    CLOSE_FIELD_NUMBER: builtins.int
     exclude: builtins.str
     readmit: builtins.str
     @property
     def restart(self) -> global___Empty: ...
+    @property
+    def close(self) -> global___Empty:
+        """Nobody may join from now on."""
+
     def __init__(
         self,
         *,
         restart: global___Empty | None = ...,
         exclude: builtins.str = ...,
         readmit: builtins.str = ...,
+        close: global___Empty | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["exclude", b"exclude", "kind", b"kind", "readmit", b"readmit", "restart", b"restart"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["exclude", b"exclude", "kind", b"kind", "readmit", b"readmit", "restart", b"restart"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["restart", "exclude", "readmit"] | None: ...
+    def HasField(self, field_name: typing.Literal["close", b"close", "exclude", b"exclude", "kind", b"kind", "readmit", b"readmit", "restart", b"restart"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["close", b"close", "exclude", b"exclude", "kind", b"kind", "readmit", b"readmit", "restart", b"restart"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["restart", "exclude", "readmit", "close"] | None: ...
 
 global___Intervention = Intervention
 
@@ -1671,15 +1739,19 @@ class XgboostPass(google.protobuf.message.Message):
 
     PORT_FIELD_NUMBER: builtins.int
     TASK_ID_FIELD_NUMBER: builtins.int
+    HOST_FIELD_NUMBER: builtins.int
     port: builtins.int
     task_id: builtins.str
     """A secret that ties the XGBoost connection to the caller's seat."""
+    host: builtins.str
+    """What a caller on the tracker's own machine must dial, so that other machines can dial it back."""
     def __init__(
         self,
         *,
         port: builtins.int = ...,
         task_id: builtins.str = ...,
+        host: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["port", b"port", "task_id", b"task_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "port", b"port", "task_id", b"task_id"]) -> None: ...
 
 global___XgboostPass = XgboostPass

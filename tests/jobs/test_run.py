@@ -42,9 +42,16 @@ def test_a_process_that_never_bootstraps_has_torchruns_variables(lab):
     assert first["TRACKER_TOKEN"] not in job.err
 
 
-def test_all_output_is_relayed_in_order(lab):
-    job = lab.run(2, "for n in range(30_000): print(n, file=sys.stderr if n % 2 else sys.stdout)\nprint('end', end='')")
-    assert [text for rank, text in job.ends().messages if rank == 1] == [*map(str, range(30_000)), "end"]
+def test_each_stream_is_relayed_in_order(lab):
+    job = lab.run(
+        2,
+        "for n in range(30_000): print(n, file=sys.stderr if n % 2 else sys.stdout)\nprint('end', end='')",
+        "--log-format",
+        "json",
+    )
+    records = [record for record in map(json.loads, job.ends().out.splitlines()) if record["rank"] == 1]
+    out, err = ([one["message"] for one in records if one["stream"] == name] for name in ("stdout", "stderr"))
+    assert (out, err) == ([*map(str, range(0, 30_000, 2)), "end"], [*map(str, range(1, 30_000, 2))])
 
 
 def test_launchers_and_bare_workers_share_a_tracker(lab):

@@ -1,6 +1,9 @@
 """Under a real mpirun and a real Slurm."""
 
 import os
+import pty
+import re
+import stat
 import sys
 import tempfile
 from pathlib import Path
@@ -23,8 +26,13 @@ SlurmdSpoolDir={folder}/%n
 SlurmdPidFile={folder}/%n.pid
 ProctrackType=proctrack/linuxproc
 MpiDefault=none
-NodeName=n[1-4]
-PartitionName=all Nodes=ALL Default=YES
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+TaskPlugin=task/affinity
+SlurmdParameters=config_overrides
+GresTypes=gpu
+NodeName=n[1-4] CPUs={cpus} Gres=gpu:8
+PartitionName=all Nodes=ALL Default=YES OverSubscribe=FORCE:4
 """
 
 
@@ -68,7 +76,10 @@ def slurm(lab, network):
         )
         daemons = [lab.start("munged", "--foreground", "--force", *files)]
         eventually((folder / "socket").exists)
-        (folder / "slurm.conf").write_text(SLURM_CONF.format(folder=folder))
+        (folder / "slurm.conf").write_text(SLURM_CONF.format(folder=folder, cpus=os.cpu_count()))
+        for number in range(8):
+            os.mknod(folder / f"gpu{number}", stat.S_IFCHR | 0o666, os.makedev(1, 3))
+        (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-7]\n")
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # Never used, but slurmd must load one.
         on_first = {"env": {"SLURM_CONF": folder / "slurm.conf"}, "prefix": nodes[0]}
         daemons += [lab.start("slurmctld", "-D", **on_first)]
@@ -79,10 +90,52 @@ def slurm(lab, network):
             daemon.kill()
 
 
-def test_the_slurm_recipe_makes_one_world_of_32(lab, slurm):
-    lab.start("sbatch", "--wait", ROOT / "deploy/slurm.sbatch", *EXAMPLE, **slurm).ends(seconds=100)
+def test_the_slurm_recipe_gives_32_ranks_their_gpus_and_all_cpus(lab, slurm):
+    shows = "echo $WORLD_SIZE $LOCAL_RANK $CUDA_VISIBLE_DEVICES $(env -u OMP_NUM_THREADS nproc)"
+    lab.start("sbatch", "--wait", ROOT / "deploy/slurm.sbatch", "sh", "-c", shows, **slurm).ends(seconds=100)
     saved = lab.tracker("logs", "--file", "job-1.jsonl").ends()
-    assert sorted(saved.messages) == [(rank, f"ack:{rank}") for rank in range(32)]
+    assert sorted(saved.messages) == [(rank, f"32 {rank % 8} 0,1,2,3,4,5,6,7 {os.cpu_count()}") for rank in range(32)]
+
+
+@pytest.mark.timeout(240)
+def test_slurms_layouts(lab, slurm):
+    shows = "sh", "-c", "echo $RANK $WORLD_SIZE $LOCAL_RANK $(hostname)"
+
+    def srun(words, **variables):
+        return lab.start("srun", *words.split(), *shows, **{**slurm, "env": {**slurm["env"], **variables}})
+
+    def world(job):
+        return [text for _, text in sorted(job.ends().messages)]
+
+    two_tasks = srun("-N1 --ntasks-per-node=2 --gpus-per-task=2 tracker run -n gpu")
+    assert world(two_tasks) == [f"{rank} 4 {rank % 2} n1" for rank in range(4)]
+    (lab.folder / "order").write_text("n3\nn2\n")
+    assert world(srun("-n2 -m arbitrary tracker run", SLURM_HOSTFILE="order")) == ["0 2 0 n3", "1 2 0 n2"]
+    c10d = "-N2 tracker run --nnodes 2 --nproc_per_node 1 --rdzv_id 5 --rdzv_backend c10d --rdzv_endpoint n1:29500"
+    assert world(srun(c10d)) == ["0 2 0 n1", "1 2 0 n2"]
+
+    shows = "sh", "-c", "echo up; until [ -e go ]; do sleep 0.1; done"
+    jobs = [srun("-N1 -n2 -w n4 --oversubscribe tracker run") for _ in range(2)]
+    eventually(lambda: all(len(job.messages) == 2 for job in jobs), "two jobs on one node")
+    lab.touch()
+    assert [job.wait() for job in jobs] == [0, 0]
+
+
+def test_an_interactive_shell_is_no_task_but_what_it_sruns_is(lab, slurm):
+    master, slave = pty.openpty()
+    shell = lab.start(
+        "srun", "-N1", "--ntasks-per-node=2", "--pty", "bash", "--norc", stdin=slave, stdout=slave, **slurm
+    )
+    hello = " ".join(map(str, EXAMPLE))
+    typed = [
+        f"tracker run -n 3 -- {hello} > own",
+        f"tracker serve -n 2 --address-file job >bare & for i in 1 2; do TRACKER_ADDRESS_FILE=job {hello} & done; wait",
+        f"srun --overlap sh -c 'tracker run -n 2 -- {hello}; true' > inner < /dev/null; exit",
+    ]
+    os.write(master, "\n".join([*typed, ""]).encode())
+    shell.ends()
+    acks = [len(re.findall("ack:", (lab.folder / name).read_text())) for name in ("own", "bare", "inner")]
+    assert (acks, "ack:3" in (lab.folder / "inner").read_text()) == ([3, 2, 4], True)
 
 
 def test_srun_needs_no_other_set_up_and_a_failure_is_named(lab, slurm):

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from support.lab import HOST, ROOT
+from support.lab import HOST, ROOT, eventually
 
 pytestmark = [pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch"), pytest.mark.timeout(300)]
 EXAMPLE = ROOT / "examples/train_torch.py"
@@ -134,3 +134,56 @@ def test_the_store_is_a_full_torch_store(lab):
             dist.destroy_process_group()
         """
     assert lab.run(2, code).ends().out.count("total 2.0") == 4
+
+
+def test_the_store_answers_as_tcpstore_does(lab):
+    code = """
+        import datetime, threading, torch.distributed as dist, worker.torch
+        def story(store):
+            brief = datetime.timedelta(seconds=0.2)
+            clone = store.clone(); clone.set_timeout(brief)
+            for call in [
+                lambda: store.compare_set("absent", "old", "new"), lambda: store.check(["absent"]),
+                lambda: store.compare_set("c", "", "x"), lambda: store.compare_set("c", "y", "z"),
+                lambda: [store.append("a", "1") for _ in range(2)], lambda: store.get("a"),
+                lambda: [dist.PrefixStore("p", store).append("a", "1") for _ in range(2)], lambda: store.get("p/a"),
+                lambda: store.set(b"bytes", b"\\0"), lambda: store.multi_get([b"bytes", "c"]),
+                lambda: store.add(b"n", 2),
+                lambda: (store.timeout != brief, clone.timeout), lambda: clone.get("never"), store.has_extended_api,
+                lambda: [store.queue_push("q", value) for value in "aab"], lambda: store.queue_len("q"),
+                lambda: store.check(["q"]), lambda: [store.queue_pop("q") for _ in range(3)],
+                lambda: store.check(["q"]),
+                lambda: store.queue_pop("q", block=False), lambda: clone.queue_pop("q"),
+                lambda: threading.Timer(0.2, store.clone().queue_push, ["late", "x"]).start(),
+                lambda: store.queue_pop("late"),
+                lambda: sorted(store.list_keys()), store.num_keys, lambda: store.delete_key(b"a"),
+            ]:
+                try: yield call()
+                except Exception as error: yield type(error).__name__
+        theirs = list(story(dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)))
+        ours = list(story(worker.torch.Store()))
+        assert len(ours) > 20 and ours == theirs, [pair for pair in zip(ours, theirs) if pair[0] != pair[1]]
+        """
+    lab.run(1, code).ends()
+
+
+def test_torchruns_backend_treats_spares_closing_and_the_last_call_as_c10d_does(lab):
+    slurm = {"SLURM_JOB_ID": 77}
+    tracker = lab.serve(2, "--min-workers", 1, "--last-call", 600, "--spares", 1, env=slurm)
+    flags = "--nnodes=1:2", "--rdzv-id=mine", "--rdzv-conf=last_call_timeout=1", lab.script("until('go')")
+    node = torchrun(lab, *flags, env=slurm)
+    tracker.expect("a group of 1 formed")
+    spare = torchrun(lab, *flags, env=slurm)
+    eventually(lambda: len(lab.status()["workers"]) == 2)
+    code = f"""
+        from torch.distributed.elastic.rendezvous import RendezvousParameters, registry
+        asked = RendezvousParameters("tracker", "127.0.0.1:{lab.port}", "none", 1, 2)
+        one, other = (registry.get_rendezvous_handler(asked) for _ in range(2))
+        before = other.is_closed()
+        one.set_closed()
+        assert (before, other.is_closed()) == (False, True)
+        """
+    lab.python(code).ends()
+    spare.ends()
+    lab.touch()
+    assert [node.wait(), tracker.wait()] == [0, 0]

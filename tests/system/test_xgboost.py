@@ -1,6 +1,8 @@
+import contextlib
 import re
 import socket
 import sys
+import time
 
 import pytest
 
@@ -151,3 +153,56 @@ def test_the_communicator_outlives_a_tracker_with_a_journal(lab):
     tracker = lab.serve(1, "--state", "journal")
     lab.touch()
     assert tracker.ends().messages == [(0, "after")]
+
+
+def test_the_stand_ins_errors_have_the_originals_types_and_name_no_flag():
+    def story(kind):
+        with socket.create_server(("127.0.0.1", 0)) as taken:
+            patient, early = kind(1, "127.0.0.1", timeout=1), kind(1, "127.0.0.1")
+            time.sleep(1.3)
+            started = time.monotonic()
+            patient.start()
+            early.start()
+            for call in (
+                lambda: kind(1, "127.0.0.1", taken.getsockname()[1]),
+                lambda: kind(1, "a..b"),
+                lambda: kind(0, None),
+                patient.wait_for,
+                early.free,
+            ):
+                with pytest.raises((ValueError, OSError)) as caught:
+                    call()
+                yield caught.value
+            assert time.monotonic() - started > 0.9
+            with contextlib.suppress(ValueError):
+                patient.free()
+
+    for theirs, ours in zip(list(story(xgboost.tracker.RabitTracker)), list(story(RabitTracker)), strict=True):
+        assert isinstance(ours, (socket.gaierror, type(theirs))) and isinstance(ours, ValueError)
+        assert not re.search(r"(?<!\w)-[-n]", str(ours))
+
+
+def test_a_program_that_ends_while_a_daemon_thread_waits_is_quiet(lab):
+    code = """
+        import threading
+        from tracker.xgboost import RabitTracker
+        rabit = RabitTracker(2, "127.0.0.1"); rabit.start()
+        threading.Thread(target=rabit.wait_for, daemon=True).start()
+        """
+    assert [one.ends().err for one in [lab.python(code) for _ in range(4)]] == [""] * 4
+
+
+@pytest.mark.parametrize(("name", "addresses"), [(f"{'n' * 60}.long.name", "10.77.0.{}"), ("first", "fd77::{}")])
+def test_the_ring_forms_whatever_the_first_host_is_called(lab, network, name, addresses):
+    (lab.folder / "names").write_text(f"{addresses.format(1)} {name}\n{addresses.format(2)} two\n")
+    hosts = [network.host(host, addresses.format(n), hosts_file="names") for n, host in enumerate(("one", "two"), 1)]
+    launchers = [lab.tracker("run", "--hosts", f"{name},two", EXAMPLE, prefix=host) for host in hosts]
+    first, second = models(*launchers)
+    assert first == second
+
+
+@pytest.mark.timeout(240)
+def test_dask_trains_through_the_stand_in(lab):
+    pytest.importorskip("distributed")
+    out = lab.start(sys.executable, ROOT / "examples/train_dask.py").ends(seconds=200).out
+    assert re.search(r"^tracker\.xgboost\n(?s:.*)\[rank 0 \S+\] .*train-rmse(?s:.*)^5 trees", out, re.M)

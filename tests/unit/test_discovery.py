@@ -6,7 +6,6 @@ import pytest
 
 import worker
 from support.lab import ROOT
-from tracker.agent.plan import make_plan
 from worker import discover
 from worker._common import interfaces as own_interfaces
 
@@ -25,8 +24,12 @@ def environment(monkeypatch):
 def test_sources_win_in_their_order(environment, tmp_path):
     assert discover() is None
     (tmp_path / "tpu").write_text(" tpu-file:8471,other:8471\n")
+    (tmp_path / "pbs").write_text("pbs1\npbs1\npbs2\n")
     (tmp_path / "ours").write_text("file:7")
     for name, value, address in [
+        ("SM_HOSTS", '["algo-1","algo-2"]', "algo-1:29600"),
+        ("LSB_MCPU_HOSTS", "lsf1 4 lsf2 4 ", "lsf1:29600"),
+        ("PBS_NODEFILE", tmp_path / "pbs", "pbs1:29600"),
         ("LWS_LEADER_ADDRESS", "leader.set", "leader.set:29600"),
         ("SLURM_JOB_NODELIST", "n[08-10]", "n08:29600"),
         ("TPU_WORKER_HOSTNAMES", "tpu-name,other", "tpu-name:29600"),
@@ -89,6 +92,16 @@ def test_with_nothing_set_bootstrap_lists_the_sources(environment):
             "5",
             6,
         ),
+        ({"LWS_WORKER_INDEX": 5, "LWS_GROUP_SIZE": 8, "TPU_WORKER_HOSTNAMES": "e,f", "TPU_WORKER_ID": 1}, "5", 8),
+        (
+            {"JOB_COMPLETION_INDEX": 3, "HOSTNAME": "a-3", "TPU_WORKER_HOSTNAMES": "localhost", "TPU_WORKER_ID": 0},
+            "3",
+            None,
+        ),
+        ({"TPU_WORKER_HOSTNAMES": "a:8471:10.0.0.1,b:8471:10.0.0.2", "TPU_WORKER_ID": 1}, "1", 2),
+        ({"AWS_BATCH_JOB_NODE_INDEX": 0, "AWS_BATCH_JOB_NUM_NODES": 3, "AWS_BATCH_JOB_MAIN_NODE_INDEX": 2}, "1", 3),
+        ({"SM_HOSTS": '["algo-1", "algo-2"]', "SM_CURRENT_HOST": "algo-2"}, "1", 2),
+        ({"JSM_NAMESPACE_RANK": 1, "JSM_NAMESPACE_SIZE": 2}, "1", 2),
         ({"PMI_RANK": 2, "PMI_SIZE": 3, "TRACKER_TASK_ID": "mine"}, "mine", 3),
         ({"PMI_RANK": 2, "PMI_SIZE": 3, "TRACKER_DETECT": "off"}, None, None),
     ],
@@ -111,20 +124,6 @@ def test_variables_recorded_from_a_real_slurm(environment, recorded, host, task_
     environment(**dict(line.split("=", 1) for line in lines))
     found = discover()
     assert (found.addresses, found.task_id, found.world_size) == ([f"{host}:29600"], task_id, size)
-
-
-def test_under_srun_the_first_launcher_hosts_one_world_for_all(environment):
-    environment(**STEP, SLURM_PROCID=0)
-    first = make_plan(8, False, None, {})
-    environment(SLURM_PROCID=3)
-    last = make_plan(8, False, None, {})
-    assert (first.joins, first.flags["world_size"], first.flags["job"]) == (None, 32, "9-step1")
-    assert (last.joins.address, last.joins.job, last.flags["world_size"], last.task_id) == (
-        "n2:29600",
-        "9-step1",
-        32,
-        "3",
-    )
 
 
 @pytest.fixture

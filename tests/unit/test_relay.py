@@ -14,7 +14,7 @@ from tracker_proto.v1 import tracker_pb2 as pb
 
 def test_a_relay_that_wakes_after_its_term_acknowledges_and_journals_nothing():
     sink, journal = threading.Barrier(2, timeout=PATIENCE), Mock()
-    relay = Relay(Flow(parse(""), print), lambda records: (sink.wait(), sink.wait()), None, journal, {})
+    relay = Relay(Flow(parse(""), print), lambda records: (sink.wait(), sink.wait()), None, None, journal, {})
     batch = pb.LogBatch(number=1, messages=["late"], times=[0], levels=b"\1")
     written = relay.submit(Sender("member", range(1), "host"), batch)
     sink.wait()

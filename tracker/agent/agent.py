@@ -1,18 +1,17 @@
 """Joins each generation of the job, and runs this machine's share of it."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
 
-from tracker.agent import health
+from tracker.agent import health, numa
 from tracker.agent.children import Children
-from tracker.agent.environment import child_environment
 from tracker.agent.local import LocalSocket
 from tracker.agent.loop import Loop
 from tracker.agent.parking import Parking
 from tracker.agent.plan import Plan
-from tracker.agent.process import Process
+from tracker.agent.process import Process, Start
+from tracker.agent.starts import Starts
 from tracker.agent.supervisor import Hosted, Supervisor
 from tracker.agent.watchdog import Watchdog
 from tracker.agent.work import Work
@@ -29,7 +28,7 @@ from worker._client.transport import CallError
 from worker._common import console
 from worker._common.console import say
 from worker._common.reports import describe_check, rejected
-from worker._common.settings import settings
+from worker._common.settings import is_set, settings
 from worker._common.timeouts import limit
 
 _START_SECONDS = 0.05
@@ -38,33 +37,31 @@ _KEEPALIVE_SLACK = 1.3  # gRPC puts a ping off by up to one pause if anything ha
 
 
 class Agent:
-    def __init__(self, work: Work, plan: Plan, folder: str, target: Target, hosted: Hosted | None) -> None:
+    def __init__(
+        self, loop: Loop, watchdog: Watchdog, work: Work, plan: Plan, folder: str, target: Target, hosted: Hosted | None
+    ) -> None:
         """`folder` is private to this launcher. It is empty if none could be made."""
+        self._loop = loop
+        self._watchdog = watchdog
         self._work = work
         self._plan = plan
+        self._folder = folder
         self._target = target
         self._hosted = hosted
-        self._loop = loop = Loop()
         self._local = _open_local_socket(loop, folder, work.seats) if work.probes and folder else None
-        self._watchdog = Watchdog(loop, folder)
-        self._parking = Parking(loop, self._watchdog, work) if work.is_warm and self._local else None
+        self._parking = Parking(loop, watchdog, work) if work.is_warm and self._local else None
+        self._topology = numa.of_this_machine() if work.numa_binding else None
         self._link: Link | None = None
         self._children: Children | None = None
         self._leaving: list[Link] = []  # Oldest first. Those of earlier generations may still be sending lines.
-
-    def run(self) -> int:
-        """Returns the exit status. Raises Signalled."""
-        status = self._loop.run(self._run_to_the_end())
-        if self._loop.signals:
-            raise Signalled(self._loop.signals[0])
-        return status
 
     def redial(self) -> None:
         """From any thread."""
         if self._link:
             self._link.redial()
 
-    async def _run_to_the_end(self) -> int:
+    async def run(self) -> int:
+        """Returns the exit status."""
         try:
             while (status := await self._run_generation()) is None:
                 await self._leave(self._leaving[-1], wait_for_lines=False)
@@ -94,14 +91,15 @@ class Agent:
         except TrackerError as error:
             return self._unseated(link.session.outcome, error)
         self._leaving.append(link)
-        self._children = children = Children(loop, link, self._local)
+        self._children = children = Children(loop, link, self._local, starts := self._starts(link))
+        self._warn(seat)
         if link.session.was_spare and (report := await self._check_health()):  # It may have waited for days.
             children.fail(0, report)
         else:
-            await children.start(partial(self._start_process, link), work.command[0])
+            await children.start(self._start_process)
         background = Tasks(console.report_crash)
         if self._parking:
-            background.spawn(self._parking.keep_up_with(children.running, partial(self._start_of, link)))
+            background.spawn(self._parking.keep_up_with(children.running, starts.of))
         await Supervisor(loop, link, children, work, self._hosted).run()
         background.cancel()
         if link.is_restarting and not loop.signals:
@@ -110,22 +108,29 @@ class Agent:
 
     def _session(self) -> Session:
         flags, work, hosted = self._plan.flags, self._work, self._hosted
-        join = pb.Join(role=pb.Join.LAUNCHER, seats=work.seats, task_id=self._plan.task_id, grace=work.grace)
-        join.world_size, join.tracker_process = flags.get("world_size", 0), hosted.process if hosted else ""
+        join = pb.Join(role=pb.Join.LAUNCHER, seats=work.seats, grace=work.grace, free_port=work.master_port or 0)
+        join.MergeFrom(self._plan.join)
+        join.tracker_process = hosted.process if hosted else ""
         join.previous = self._link.session.join.incarnation if self._link else ""
         join.kills_after = _KEEPALIVE_SLACK * settings.heartbeat_timeout if work.kills_when_lost else 0
         # A hosted tracker's --advertise may carry a port, and is what peers dial for this machine in any case.
         advertise = "" if hosted and "advertise" in flags else flags.get("advertise")
-        return prepare(join, self._target, advertise=advertise, timeout=flags.get("timeout"))
+        timeout = flags.get("timeout", settings.timeout)
+        connect_timeout = timeout if self._plan.is_patient and not is_set("connect_timeout") else None
+        return prepare(join, self._target, advertise=advertise, timeout=timeout, connect_timeout=connect_timeout)
 
-    def _start_of(self, link: Link, seat: int) -> tuple[Sequence[str], Mapping[str, str]]:
+    def _warn(self, seat: pb.Assignment) -> None:
+        if seat.warning:
+            say(f"warning: {seat.warning}")
+        if (rank := self._work.tty_rank) is not None and rank >= seat.world_size:
+            say(f"warning: --tty {rank} names no rank of a world of {seat.world_size}")
+
+    def _starts(self, link: Link) -> Starts:
         socket_, packages = self._local.path if self._local else None, self._parking.packages if self._parking else ()
-        return self._work.command, child_environment(link, seat, socket_, packages)
+        return Starts(self._work, link, self._folder, socket_, packages, self._topology, self._hosts_tracker)
 
-    def _start_process(self, link: Link, seat: int) -> Process:
-        command, environment = self._start_of(link, seat)
-        parked = self._parking.take(seat, command, environment) if self._parking else None
-        return parked or Process(self._watchdog, command, environment)
+    def _start_process(self, seat: int, start: Start) -> Process:
+        return (self._parking and self._parking.take(seat, start)) or Process(self._watchdog, start)
 
     async def _check_health(self) -> pb.Exit | None:
         if not (command := self._work.health_check):
@@ -140,16 +145,22 @@ class Agent:
             with suppress(TrackerError, CallError), closing(dial_within(seconds, self._target)) as connection:
                 connection.call("Decline", pb.Declining(join=session.join, report=report), pb.Empty, seconds)
 
-        if not (hosted and hosted.leads):
+        if not (self._hosts_tracker or self._work.is_remote):
             console.quote(f"tracker: {session.join.machine} stays out: {describe_check(report)}")
         await self._unless_signalled(in_thread(tell_tracker))
-        if hosted and self._plan.flags["world_size"] == self._work.seats and not self._plan.flags.get("spares"):
+        if hosted and self._plan.is_private:
             hosted.begin_stop("because its only machine has failed its health check")
         say(str(rejected(reasons.UNHEALTHY, f"{report.cause}, so this machine does not join")))
         return 1
 
+    @property
+    def _hosts_tracker(self) -> bool:
+        return self._hosted is not None and self._hosted.leads
+
     def _say_unless_hosting(self, text: str) -> None:
-        if not (self._hosted and self._hosted.leads):
+        if not self._hosts_tracker and not (
+            self._work.is_remote and self._link and self._link.session.welcome.instance
+        ):
             say(text)
 
     def _look(self, look: pb.Look) -> None:

@@ -10,6 +10,7 @@ from tracker.agent.output import Output
 from tracker.agent.process import Process
 from tracker.agent.sampling import Sampling
 from worker._client.outbox import Outbox
+from worker._common import procfs
 
 
 class Child:
@@ -20,12 +21,15 @@ class Child:
         seat: int,
         outbox: Outbox,
         sampling: Sampling,
+        is_quiet: Callable[[int], bool],
         on_failed: Callable[["Child"], None],
     ) -> None:
         self.process = process
         self.seat = seat
         self.view = sampling.add(seat, process.pid, lambda: on_failed(self))
-        self.output = Output(loop, process.output, seat, outbox, lambda: self.view.observer.printed(sampling.now()))
+        self.output = Output(
+            loop, process, seat, outbox, is_quiet, lambda: self.view.observer.printed(sampling.now()), self._is_prompt
+        )
         self._script = process.pid  # Behind a shell or another wrapper, the rank is a process further down.
         self._are_helpers_spared = False
 
@@ -36,8 +40,7 @@ class Child:
 
     def exited(self, status: int) -> None:
         self.process.exited(status)
-        self.output.catch_up()
-        self.output.end_line()  # What it started may keep the pipe open.
+        self.output.catch_up(ends_line=True)  # What it started may keep the pipe open.
 
     def ask_to_end(self, number: int) -> None:
         """A rank cannot save once its data loaders are dead, so SIGTERM spares them. Ctrl-C reaches all, as usual."""
@@ -55,3 +58,8 @@ class Child:
         if self._are_helpers_spared:
             self._are_helpers_spared = False
             self.process.signal_group(signal.SIGTERM)
+
+    def _is_prompt(self, unfinished: str) -> bool:
+        """Any other line is held back until it is whole."""
+        waits = procfs.reads_stdin(self.view.observer.pid)
+        return unfinished.rstrip().endswith(("?", ":", ">", ")")) if waits is None else waits

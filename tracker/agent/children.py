@@ -9,8 +9,9 @@ from functools import partial
 from tracker.agent.child import Child
 from tracker.agent.local import LocalSocket
 from tracker.agent.loop import Loop
-from tracker.agent.process import Process
+from tracker.agent.process import Process, Start
 from tracker.agent.sampling import Sampling
+from tracker.agent.starts import Starts
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client import exits
 from worker._client.link import Link
@@ -24,7 +25,7 @@ _UNCAUGHT, _CANNOT_START = 1, 126
 
 
 class Children:
-    def __init__(self, loop: Loop, link: Link, local: LocalSocket | None) -> None:
+    def __init__(self, loop: Loop, link: Link, local: LocalSocket | None, starts: Starts) -> None:
         self.sampling = Sampling(loop, local, link)
         self.running: dict[int, Child] = {}
         """By seat."""
@@ -32,6 +33,7 @@ class Children:
         """By seat, in order of exit, for those that ended before we signalled them."""
         self._loop = loop
         self._link = link
+        self._starts = starts
         self._all: list[Child] = []
         self._unreleased: set[Child] = set()  # Those that have exited, and may have left helpers behind.
         self._is_ending = False
@@ -41,17 +43,28 @@ class Children:
         """The seats that have not ended by themselves, started or not."""
         return [seat for seat in range(self._link.session.join.seats) if seat not in self.statuses]
 
-    async def start(self, start_process: Callable[[int], Process], program: str) -> None:
+    async def start(self, start_process: Callable[[int, Start], Process]) -> None:
         link = self._link
         for seat in range(link.session.join.seats):
             if link.session.outcome or link.session.wind_down or self._loop.signals:
                 return
+            start = self._starts.fresh(seat)
             try:
-                process = start_process(seat)
+                process = start_process(seat, start)
             except OSError as error:
-                self.fail(seat, exits.failure(f"cannot start {program}: {error.strerror}", status=_CANNOT_START))
+                self.fail(
+                    seat, exits.failure(f"cannot start {start.command[0]}: {error.strerror}", status=_CANNOT_START)
+                )
                 return
-            self.running[seat] = child = Child(self._loop, process, seat, link.outbox, self.sampling, self._failed)
+            self.running[seat] = child = Child(
+                self._loop,
+                process,
+                seat,
+                link.outbox,
+                self.sampling,
+                partial(self._starts.is_quiet, seat),
+                self._failed,
+            )
             self._all.append(child)
             self._loop.watch(process.pid, partial(self._exited, child), checkpoints=True)
             await asyncio.sleep(0)
@@ -141,5 +154,7 @@ class Children:
 
     def _report_end(self, child: Child, status: int) -> None:
         report, age = child.view.exit_report(status)
+        if status > 0 and not report.traceback and (recorded := self._starts.recorded_error(child.seat)):
+            report = exits.failure(*recorded, status)
         report.last_lines.extend(as_last_lines(child.output.recent) if status else ())
         self.report(child.seat, report, age)

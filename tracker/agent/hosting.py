@@ -41,6 +41,34 @@ class HostedTracker(Tracker):
             str(address), token=content.token, job=content.job, instance=content.instance, source="this launcher"
         )
 
+    @property
+    def has_formed(self) -> bool:
+        return self._service.has_formed
+
+    @property
+    def has_ended(self) -> bool:
+        return self._service.ending is not None or self.has_closed
+
+    @property
+    def has_finished(self) -> bool:
+        return self._service.ending is not None and self._service.ending.HasField("finished")
+
+    @property
+    def has_closed(self) -> bool:
+        return self._closed.is_set
+
+    def invitation(self) -> dict[str, Any]:
+        """What a launcher on another machine needs to join."""
+        content = self._wait().content
+        addresses = [str(address) for address in content.addresses]
+        return {
+            "addresses": addresses,
+            "port": self.port,
+            "token": content.token,
+            "job": content.job,
+            "instance": content.instance,
+        }
+
     def begin_stop(self, how: str) -> None:
         """Unlike `stop()`, it returns at once: the tracker waits for its launcher's last lines."""
         self._ask_service(self._service.wind_down, how)

@@ -2,47 +2,87 @@
 
 import contextlib
 import os
-import shlex
 import shutil
 import signal
 import tempfile
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
+from tracker.agent import resources, terminal
 from tracker.agent.agent import Agent
+from tracker.agent.loop import Loop
 from tracker.agent.plan import Plan
+from tracker.agent.watchdog import Watchdog
 from tracker.agent.work import Work
 from tracker.signals import Signalled
+from worker._client.dial import Target
 from worker._common.console import say
-from worker._common.settings import DECLARED, check_all
+from worker._common.settings import DECLARED
+from worker._common.text import count
+
+if TYPE_CHECKING:  # A launcher that only joins loads no server.
+    from tracker.agent.hosting import HostedTracker
+    from tracker.agent.ssh import Remotes
 
 _LONGEST_FOLDER = 60  # A socket's whole path must fit in about a hundred bytes.
 
 
-def launch(work: Work, plan: Plan) -> int:
-    """Returns the exit status. Raises Signalled."""
-    _check_program(work.command[0])
-    check_all()
+def launch(work: Work, plan: Plan, remotes: "Remotes | None" = None) -> int:
+    """Returns the exit status. Raises Signalled. With `remotes`, this machine may have no seats of its own."""
     if "heartbeat_timeout" in plan.flags:
         DECLARED["heartbeat_timeout"].var.set(plan.flags["heartbeat_timeout"])
-    with _private_folder() as folder:
-        return Agent(work, plan, folder, plan.joins, None).run() if plan.joins else _host(work, plan, folder)
+    if (cores := resources.bound_cores()) < min(work.seats, os.cpu_count() or 1):
+        say(
+            f"warning: {work.seats} ranks share {count(cores, 'CPU')}, to which this launcher is bound; "
+            "give mpirun --bind-to none, or srun --cpus-per-task"
+        )
+    with _private_folder() as folder, terminal.restoring_modes(), _tracker(plan, folder) as (hosted, target):
+        loop = Loop()
+        watchdog = Watchdog(loop, folder)
+        agent = Agent(loop, watchdog, work, plan, folder, target, hosted) if work.seats else None
+        if hosted and agent:
+            hosted.on_move = agent.redial
+        if remotes and hosted:
+            status = loop.run(remotes.run_beside(agent, loop, watchdog, hosted))
+        else:
+            assert agent is not None
+            status = loop.run(agent.run())
+        if loop.signals:
+            raise Signalled(loop.signals[0])
+        return status
 
 
-def _host(work: Work, plan: Plan, folder: str) -> int:
-    from tracker.agent.hosting import HostedTracker, StandbyTracker  # A launcher that only joins loads no server.
+@contextlib.contextmanager
+def _tracker(plan: Plan, folder: str) -> Iterator[tuple["HostedTracker | None", Target]]:
+    """The one that this launcher hosts, if it does, and the one that it joins."""
+    hosted, target = _host(plan, folder) if plan.hosts_tracker else (None, plan.joins)
+    assert target is not None
+    try:
+        yield hosted, target
+        if hosted:
+            hosted.wait_until_closed()
+    except Signalled as signalled:
+        if hosted:
+            hosted._stop(f"by {signal.Signals(signalled.number).name}", hurry=True)
+        raise
+    finally:
+        if hosted:
+            hosted.stop()
+
+
+def _host(plan: Plan, folder: str) -> tuple["HostedTracker | None", Target | None]:
+    from tracker.agent.hosting import HostedTracker, StandbyTracker
+    from tracker.server.listen import PortTaken
 
     hosted = StandbyTracker(plan.flags, folder) if plan.stands_by else HostedTracker(plan.flags)
     try:
-        agent = Agent(work, plan, folder, hosted.start(), hosted)
-        hosted.on_move = agent.redial
-        status = agent.run()
-        hosted.wait_until_closed()
-        return status
-    except Signalled as signalled:
-        hosted._stop(f"by {signal.Signals(signalled.number).name}", hurry=True)
-        raise
-    finally:
-        hosted.stop()
+        return hosted, hosted.start()
+    except BaseException as error:
+        hosted._stop("by a signal", hurry=True)
+        if not (isinstance(error, PortTaken) and plan.joins):
+            raise
+    plan.join.place, plan.is_patient = 0, False  # Whatever holds the port is there already.
+    return None, plan.joins
 
 
 @contextlib.contextmanager
@@ -57,15 +97,3 @@ def _private_folder() -> Iterator[str]:
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def _check_program(program: str) -> None:
-    if shutil.which(program):
-        return
-    if len(program.split()) > 1 and shutil.which(program.split()[0]):
-        raise ValueError(f"There is no program {program!r}; give the command without quotes around it")
-    if os.path.isfile(program):
-        raise ValueError(
-            f"{program} is not executable, or not on PATH; put its interpreter first: python {shlex.quote(program)}"
-        )
-    raise ValueError(f"There is no program {program!r}; check its spelling and PATH")

@@ -23,6 +23,11 @@ class LineSplitter:
         """A progress bar has a frame that has not been given out."""
         return self._is_bar and bool(self._text.strip()) and self._line() != self._shown
 
+    @property
+    def unfinished(self) -> str:
+        """The start of a line that is no progress bar."""
+        return "" if self._is_bar else self._text
+
     def feed(self, data: bytes, now: float) -> list[str]:
         *whole, rest = self._decoder.decode(data).split("\n")
         lines = []

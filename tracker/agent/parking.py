@@ -13,14 +13,15 @@ import shutil
 import signal
 import socket
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from tracker.agent import resources
 from tracker.agent.child import Child
 from tracker.agent.loop import Loop
 from tracker.agent.probed import Import, Probed
-from tracker.agent.process import Process
+from tracker.agent.process import Process, Start
 from tracker.agent.watchdog import Watchdog
 from tracker.agent.work import Work
 from tracker.tasks import Tasks
@@ -43,19 +44,21 @@ _NO_WAY_IN = {"MASTER_ADDR": "", "MASTER_PORT": "", "TRACKER_SEAT": "parked"}
 
 
 class _Parked:
-    def __init__(self, loop: Loop, watchdog: Watchdog, command: Sequence[str], environment: Mapping[str, str]) -> None:
+    def __init__(self, loop: Loop, watchdog: Watchdog, start: Start) -> None:
         """Raises OSError."""
-        self.command = command
+        self.start = start
         self.sent = 0
         """How many imports it has been given."""
         self.is_busy = False
         self._socket, theirs = socket.socketpair()
         with theirs:
             variables = {
-                name: value for name, value in {**environment, **_NO_WAY_IN}.items() if value or name not in _NO_WAY_IN
+                name: value
+                for name, value in {**start.environment, **_NO_WAY_IN}.items()
+                if value or name not in _NO_WAY_IN
             }
             variables["TRACKER_PARKED"] = str(theirs.fileno())
-            self.process = Process(watchdog, command, variables, pass_fds=[theirs.fileno()])
+            self.process = Process(watchdog, replace(start, environment=variables), pass_fds=[theirs.fileno()])
         loop.watch(self.process.pid, self.process.exited)
 
     async def connect(self) -> None:
@@ -70,7 +73,8 @@ class _Parked:
     def kill(self) -> None:
         self.process.signal_group(signal.SIGKILL)
         self.process.release()
-        os.close(self.process.output)
+        for pipe in self.process.outputs:
+            os.close(pipe)
 
 
 class Parking:
@@ -85,9 +89,7 @@ class Parking:
         self._said: set[str] = set()
         self._has_begun = False
 
-    async def keep_up_with(
-        self, running: Mapping[int, Child], start_of: Callable[[int], tuple[Sequence[str], Mapping[str, str]]]
-    ) -> None:
+    async def keep_up_with(self, running: Mapping[int, Child], start_of: Callable[[int], Start]) -> None:
         """Runs for one generation. A seat's successor starts only once the seat's own imports have come to rest."""
         self._has_begun, began = True, time.monotonic()
         while True:
@@ -99,21 +101,29 @@ class Parking:
                 if sum(parked.is_busy for parked in self._parked.values()) >= max(resources.bound_cores() // 2, 1):
                     break
                 if probe and seat in running:
-                    await self._advance(seat, probe, *start_of(seat))
+                    await self._advance(seat, probe, start_of(seat))
                 elif time.monotonic() - began > _PROBE_SECONDS:
                     self._cannot(seat, _NOT_PYTHON)
 
-    def take(self, seat: int, command: Sequence[str], environment: Mapping[str, str]) -> Process | None:
+    def take(self, seat: int, start: Start) -> Process | None:
         """None if the seat must start cold."""
         parked = self._parked.pop(seat, None)
-        if parked and parked.process.status is None and parked.command == command:
-            parked.send("start", list(command), dict(environment))
+        if (
+            parked
+            and parked.process.status is None
+            and replace(start, environment={}) == replace(parked.start, environment={})
+        ):
+            parked.send("start", list(start.command), dict(start.environment))
             return parked.process
         if parked:
             parked.kill()
         if self._has_begun and self._safe_imports.get(seat) != 0:
-            why = "its command has changed" if parked else "the last generation ended before one could be parked"
-            self._say_once(f"a process starts cold, because {why if _is_python(command[0]) else _NOT_PYTHON}")
+            why = (
+                "its command or its CPUs have changed"
+                if parked
+                else "the last generation ended before one could be parked"
+            )
+            self._say_once(f"a process starts cold, because {why if _is_python(start.command[0]) else _NOT_PYTHON}")
         return None
 
     def close(self) -> None:
@@ -121,8 +131,8 @@ class Parking:
         while self._parked:
             self._parked.popitem()[1].kill()
 
-    async def _advance(self, seat: int, probe: Probed, command: Sequence[str], environment: Mapping[str, str]) -> None:
-        parked = self._parked.get(seat)
+    async def _advance(self, seat: int, probe: Probed, start: Start) -> None:
+        parked, command = self._parked.get(seat), start.command
         imports = probe.imports[: self._safe_imports.get(seat)]
         if self._safe_imports.get(seat) == 0 or (parked and (parked.is_busy or parked.sent >= len(imports))):
             return
@@ -133,11 +143,14 @@ class Parking:
             ):
                 self._cannot(seat, _NOT_PYTHON)
                 return
+            if start.has_terminal:
+                self._cannot(seat, "--tty gives a rank a new terminal each time")
+                return
             if resources.free_memory() < _LEAST_FREE_BYTES:
                 self._say_once("no more processes are parked, because this machine is short of memory")
                 return
             try:
-                parked = _Parked(self._loop, self._watchdog, command, environment)
+                parked = _Parked(self._loop, self._watchdog, start)
             except OSError as error:
                 self._cannot(seat, f"no process can be started ({error.strerror})")
                 return

@@ -1,41 +1,55 @@
 """Starting a process so that it cannot outlive the launcher, and signalling it."""
 
+import contextlib
 import os
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
+from tracker.agent import terminal
 from tracker.agent.watchdog import Watchdog
 from worker._common import procfs
 
 
+@dataclass(frozen=True)
+class Start:
+    command: Sequence[str]
+    environment: Mapping[str, str]
+    cpus: frozenset[int] | None = None
+    stdin: int | None = None
+    has_terminal: bool = False
+
+
 class Process:
     def __init__(
-        self,
-        watchdog: Watchdog,
-        command: Sequence[str],
-        environment: Mapping[str, str],
-        *,
-        stdin: int | None = None,
-        pass_fds: Sequence[int] = (),
+        self, watchdog: Watchdog, start: Start, *, merges_output: bool = False, pass_fds: Sequence[int] = ()
     ) -> None:
         """Raises OSError. The process leads a group of its own, whose id is its pid."""
-        self.output, writer = os.pipe()
+        pipes = [terminal.open_mirrored() if start.has_terminal else os.pipe()]
         try:
-            watchdog.starting(writer)
-            self._popen = subprocess.Popen(
-                command,
-                env=environment,
-                stdin=stdin,
-                stdout=writer,
-                stderr=writer,
-                pass_fds=pass_fds,
-                start_new_session=True,
-            )
+            pipes += [] if merges_output or start.has_terminal else [os.pipe()]
+            watchdog.starting(pipes[0][1])
+            with _on_cpus(start.cpus):
+                self._popen = subprocess.Popen(
+                    start.command,
+                    env=start.environment,
+                    stdin=start.stdin,
+                    stdout=pipes[0][1],
+                    stderr=pipes[-1][1],
+                    pass_fds=pass_fds,
+                    start_new_session=True,
+                )
         except OSError:
-            os.close(self.output)
+            for reader, _ in pipes:
+                os.close(reader)
             raise
         finally:
-            os.close(writer)
+            for _, writer in pipes:
+                os.close(writer)
+        self.outputs = [reader for reader, _ in pipes]
+        """Its stdout, and its stderr if that is apart."""
+        self.has_terminal = start.has_terminal
+        self.stdin = self._popen.stdin
         self.pid = self._popen.pid
         self._watchdog = watchdog
         self._is_released = False
@@ -72,3 +86,17 @@ class Process:
         if not self._is_released:
             self._is_released = True
             self._watchdog.forget(self.pid)
+
+
+@contextlib.contextmanager
+def _on_cpus(cpus: frozenset[int] | None) -> Iterator[None]:
+    """A process inherits them from the thread that starts it, and so has them from its first instruction."""
+    if cpus is None:
+        yield
+        return
+    own = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cpus)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, own)

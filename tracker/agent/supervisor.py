@@ -60,12 +60,16 @@ class Supervisor:
             await self._end_without_tracker()
         await self._await_outcome()
         self._tell_outcome()
-        if any(self._ended.values()) and not self._is_telling_tracker_here:
+        if any(self._ended.values()) and not self._leaves_story_to_tracker:
             say(describe_wind_down(self._ended[True], self._ended[False], self._work.grace))
 
     @property
-    def _is_telling_tracker_here(self) -> bool:
+    def _leaves_story_to_tracker(self) -> bool:
         """A launcher leaves the telling of the job's story to a tracker that shares its stderr."""
+        return self._work.is_remote or self._hosts_tracker
+
+    @property
+    def _hosts_tracker(self) -> bool:
         return self._hosted is not None and self._hosted.leads
 
     async def _wait_while_children_run(self) -> None:
@@ -97,7 +101,7 @@ class Supervisor:
 
     async def _wind_down(self, why: str) -> None:
         self._children.stop_reporting()
-        if not self._is_telling_tracker_here:
+        if not self._leaves_story_to_tracker:
             say(f"asking every rank to end: {why}")
         if await self._may_save():
             await self._end_as_planned(signal.SIGTERM)
@@ -175,17 +179,18 @@ class Supervisor:
         def is_decided() -> bool:
             self._tell_signal()
             # Other machines' ranks need the tracker while they save.
-            is_leaving = len(loop.signals) > self._is_telling_tracker_here
+            is_leaving = len(loop.signals) > self._hosts_tracker
             return bool(is_leaving or session.outcome or session.state is State.CLOSED)
 
         await loop.until(lambda: is_decided() or link.is_lost)
         has_failed = any(self._children.statuses.values())
-        if not is_decided() and has_failed and session.was_cut_off and link.seat().may_form_again:
+        may_return = session.was_cut_off and link.seat().may_form_again and not self._work.is_remote
+        if not is_decided() and has_failed and may_return:
             say(f"waiting up to {session.timeouts.reconnect:g} s for the tracker, to join its next generation")
             await loop.until(is_decided, session.timeouts.reconnect)
 
     def _tell_outcome(self) -> None:
         error = self._session.error
-        if self._session.outcome and error and not (self._has_told_outcome or self._is_telling_tracker_here):
+        if self._session.outcome and error and not (self._has_told_outcome or self._leaves_story_to_tracker):
             self._has_told_outcome = True
             console.quote(str(error) if isinstance(error, PeerFailed) else f"tracker: {error}")

@@ -39,3 +39,32 @@ finding = _together(
     click.option("--address-file", metavar="FILE", help="The tracker's address file."),
 )
 serving = _together(*map(declared, FLAGS))
+
+
+_GROUPS = {
+    "The group": "world_size hosts hostfile ssh serve address address_file job sort_by timeout",
+    "Healing": "max_restarts min_workers last_call spares grow exclude_after health_check health_check_timeout warm "
+    "preload on_lost_tracker state",
+    "Hangs and deaths": "hang_warn hang_timeout no_probe heartbeat_timeout resume_timeout",
+    "Logs": "log_format log_file log_dir log_pipeline log_ops",
+}
+_NETWORK = (
+    "host port advertise address_file_mode http_port linger xgboost_port xgboost_allow no_auth tls_cert tls_key tls_ca"
+)
+
+
+class Grouped(click.Command):
+    """Its help lists the flags by topic. Those of the network, which few need, are only named."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        options = [param for param in self.params if isinstance(param, click.Option)]
+        rows = {str(param.name): row for param in options if (row := param.get_help_record(ctx))}
+        network = [rows.pop(name)[0].split()[0] for name in _NETWORK.split() if "procs" in rows]
+        groups = {title: [rows.pop(name) for name in names.split() if name in rows] for title, names in _GROUPS.items()}
+        rest = list(rows.values())
+        for title, group in ({"The processes": rest, **groups} if network else {**groups, "The network": rest}).items():
+            with formatter.section(title):
+                formatter.write_dl(group, col_max=28)
+        if network:
+            with formatter.section("As in `tracker serve --help`"):
+                formatter.write_text(", ".join(network))

@@ -1,87 +1,105 @@
+import re
 from typing import Any
 
 import click
 
-from tracker.cli import flags
+from tracker.cli import flags, torchrun_flags
 from tracker.signals import ignore_checkpoint_signals
 from tracker_proto import limits
-from tracker_proto.addresses import split_list
+
+_TORCHRUNS_HELP = (
+    "Its command line works as it is: --nproc-per-node, --standalone, --nnodes, --node-rank, --master-addr, "
+    "--rdzv-endpoint, -m and the rest, with - or _, or as PET_* variables."
+)
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+def _procs(text: str) -> int | str:
+    if (word := text.strip().lower()) in ("gpu", "xpu", "cpu", "auto"):
+        return word
+    if not re.fullmatch("[0-9]{1,9}", word) or not 1 <= int(word) <= limits.LAUNCHER_SEATS:
+        raise ValueError(f"{text} is not in the range 1<=x<={limits.LAUNCHER_SEATS}, nor gpu, cpu or auto.")
+    return int(word)
+
+
+class _Run(flags.Grouped):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, list(args))
+        except click.NoSuchOption as error:
+            if not (whole := torchrun_flags.unabbreviated(error.option_name)):
+                raise
+            flag = error.option_name.replace("_", "-")
+            at = next(index for index, word in enumerate(args) if word.partition("=")[0].replace("_", "-") == flag)
+            return self.parse_args(ctx, [*args[:at], whole + args[at][len(flag) :], *args[at + 1 :]])
+
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Coming from torchrun"):
+            formatter.write_text(_TORCHRUNS_HELP)
+
+
+@click.command(
+    cls=_Run,
+    params=torchrun_flags.options(),
+    context_settings={"allow_interspersed_args": False, "token_normalize_func": lambda flag: flag.replace("_", "-")},
+)
 @click.option(
     "-n",
     "--procs",
-    type=click.IntRange(1, limits.LAUNCHER_SEATS),
-    default=1,
+    "--nproc-per-node",
+    "procs",
+    type=_procs,
     metavar="K",
-    help="How many processes to start on this machine.",
+    help="How many processes to start here; or gpu, cpu or auto. [1]",
 )
-@click.option("--world-size", type=int, metavar="N", help="All processes of the job. [K times the launchers]")
+@click.option("--world-size", type=int, metavar="N", help="All processes of the job. [what the launchers bring]")
+@click.option("--hostfile", metavar="FILE", help="The job's hosts, and their slots.")
+@click.option("--ssh", is_flag=True, help="Start the launchers on those hosts.")
+@click.option("--serve", is_flag=True, help="Host the tracker in any case, and write --address-file.")
+@click.option("--grace", type=click.FloatRange(0), metavar="SECONDS", help="From SIGTERM to SIGKILL. [10]")
+@click.option("--master-port", type=click.IntRange(0, 65535), metavar="N", help="MASTER_PORT. [any free one]")
+@click.option("--tty", type=click.IntRange(0), metavar="RANK", help="Give this rank a terminal, for pdb and live bars.")
 @click.option(
-    "--grace", type=click.FloatRange(0), default=10.0, metavar="SECONDS", help="From SIGTERM to SIGKILL. [10]"
+    "--numa-binding",
+    type=click.Choice(["node", "socket", "exclusive", "core-complex"], case_sensitive=False),
+    metavar="MODE",
+    help="Bind to CPUs near the GPU: node, socket, exclusive or core-complex.",
 )
 @click.option("--no-probe", is_flag=True, help="Put no probe into Python processes. Less can then be said of a hang.")
 @click.option("--health-check", metavar="COMMAND", help="Run this before each generation; if it fails, stay out.")
-@click.option(
-    "--health-check-timeout", type=click.FloatRange(0), default=60.0, metavar="SECONDS", help="0 is no limit. [60]"
-)
+@click.option("--health-check-timeout", type=click.FloatRange(0), metavar="SECONDS", help="0 is no limit. [60]")
 @click.option("--warm", is_flag=True, help="Keep the next generation's processes parked, with their imports done.")
-@click.option("--preload", metavar="A,B", default="", help="What they import. Implies --warm. [the frameworks in use]")
+@click.option("--preload", metavar="A,B", help="What they import. Implies --warm. [the frameworks in use]")
 @click.option(
     "--on-lost-tracker",
     type=click.Choice(["continue", "kill"], case_sensitive=False),
-    default="continue",
-    help="What becomes of the processes of a launcher that is cut off. [continue]",
+    metavar="continue|kill",
+    help="What a launcher that is cut off does with its processes. [continue]",
 )
-@click.option("--serve", is_flag=True, help="Host the tracker in any case, and write --address-file.")
+@click.option("--from-stdin", is_flag=True, hidden=True)
 @flags.finding
 @flags.serving
-@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def run(
-    command: tuple[str, ...],
-    procs: int,
-    grace: float,
-    no_probe: bool,
-    health_check: str | None,
-    health_check_timeout: float,
-    warm: bool,
-    preload: str,
-    on_lost_tracker: str,
-    serve: bool,
-    address: str | None,
-    **options: Any,
-) -> int:
+@click.argument("command", nargs=-1, type=click.UNPROCESSED)
+@click.pass_context
+def run(context: click.Context, /, command: tuple[str, ...], from_stdin: bool, **options: Any) -> int:
     """Start K processes as workers, with RANK and the rest set.
 
-    It joins the tracker that an address names. Under a scheduler, or with TRACKER_HOSTS, the first launcher hosts
-    one for all. Otherwise it hosts its own. The flags of `tracker serve` apply where it hosts.
+    It joins the tracker that an address names. Under a scheduler, or with --hosts, the first launcher hosts one for
+    all. Otherwise it hosts its own. The flags of `tracker serve` apply where it hosts.
 
     \b
     Examples:
-      tracker run -n 4 -- python train.py
-      tracker run -n 4 --max-restarts 3 -- python train.py
-      srun --nodes 4 tracker run -n 8 -- python train.py
+      tracker run -n 4 train.py
+      tracker run -n gpu --max-restarts 3 -- python train.py
+      srun --nodes 4 tracker run -n 8 train.py
+      tracker run -n 8 --hosts gpu[1-4] --ssh train.py
     """
     ignore_checkpoint_signals()
-    from tracker.agent.launcher import launch
-    from tracker.agent.plan import make_plan
-    from tracker.agent.work import Work
+    from tracker.agent import request
 
-    modules = split_list(preload)
-    if bad := [name for name in modules if not all(part.isidentifier() for part in name.split("."))]:
-        raise ValueError(f"--preload takes the names of modules, as in torch,transformers; not {bad[0]!r}")
-    if no_probe and (warm or modules):
-        raise ValueError("--warm parks processes through the probe; leave out --no-probe")
-    work = Work(
-        command,
-        procs,
-        grace,
-        not no_probe,
-        health_check,
-        health_check_timeout,
-        warm or bool(modules),
-        modules,
-        on_lost_tracker == "kill",
-    )
-    return launch(work, make_plan(procs, serve, address, flags.given(options)))
+    if from_stdin:
+        return request.obey_stdin()
+    if not command:
+        raise click.UsageError("Missing argument 'COMMAND...'.", context)
+    given = flags.given(options)
+    given |= torchrun_flags.from_variables(context.command, given)
+    return request.carry_out(command, torchrun_flags.translate(given))

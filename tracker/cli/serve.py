@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from tracker.config import Config
 
 
-@click.command()
+@click.command(cls=flags.Grouped)
 @click.option("-n", "--world-size", type=int, required=True, metavar="N", help="How many workers make the group.")
 @click.option("--address-file", metavar="FILE", help="Write the address here, for TRACKER_ADDRESS_FILE.")
 @flags.serving
@@ -30,7 +30,9 @@ def serve(**options: Any) -> int:
     from tracker.options import Options
 
     # Not asyncio.run, which would wait for the connections of frozen workers to close.
-    return asyncio.new_event_loop().run_until_complete(_serve(Config(Options(**flags.given(options)))))
+    return asyncio.new_event_loop().run_until_complete(
+        _serve(Config(Options(**flags.given(options), _size_source="its -n")))
+    )
 
 
 async def _serve(config: "Config") -> int:

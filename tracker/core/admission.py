@@ -14,6 +14,7 @@ def misfit(member: Member, rules: Rules) -> pb.Refusal | None:
     join = member.join
     least, most = rules.min_workers, rules.world_size
     size = str(most) if least == most else f"{least} to {most}"
+    theirs, ours = (f" (from {source})" if source else "" for source in (join.size_source, rules.size_source))
     if join.min_workers and (join.min_workers, join.world_size) != (least, most):
         return pb.Refusal(
             reason=reasons.SIZE_MISMATCH,
@@ -23,9 +24,16 @@ def misfit(member: Member, rules: Rules) -> pb.Refusal | None:
     if join.world_size and not least <= join.world_size <= most:
         return pb.Refusal(
             reason=reasons.SIZE_MISMATCH,
-            detail=f"the worker expects a world of {join.world_size}, but the tracker's is {size}; change one of them",
+            detail=f"the worker expects a world of {join.world_size}{theirs}, but the tracker's is {size}{ours}; "
+            "change one of them",
         )
-    if join.seats > most:
+    if join.launchers and rules.launcher_weight and join.launchers != most // rules.launcher_weight:
+        return pb.Refusal(
+            reason=reasons.SIZE_MISMATCH,
+            detail=f"the launcher expects {count(join.launchers, 'launcher')}{theirs}, but the tracker "
+            f"{most // rules.launcher_weight}{ours}; change one of them",
+        )
+    if rules.weight_of(join) > most:
         return pb.Refusal(
             reason=reasons.SIZE_MISMATCH, detail=f"the launcher asks for {join.seats} seats, but the world is {size}"
         )
@@ -58,10 +66,10 @@ def rank_taken(member: Member, seating: Seating) -> pb.Refusal | None:
 def full(member: Member, seating: Seating, rules: Rules, formed: bool) -> pb.Refusal:
     if formed:
         detail = f"the group of {seating.seats} is already running"
-        if not rules.grow and seating.seats + member.join.seats <= rules.world_size:
+        if not rules.grow and seating.weight + member.weight <= rules.world_size:
             detail += f", below its full size of {rules.world_size}; with --grow, the tracker would take this one in"
         return pb.Refusal(reason=reasons.FULL, detail=detail)
-    free = count(rules.world_size - seating.seats, "seat")
+    free = count(rules.world_size - seating.weight, "seat")
     return pb.Refusal(
         reason=reasons.FULL, detail=f"{free} of {rules.world_size} free, and it asks for {member.join.seats}"
     )

@@ -63,11 +63,16 @@ class Declined:
 
 
 @dataclass(slots=True)
+class Began:
+    """For `Rules.timeout_per_join`."""
+
+
+@dataclass(slots=True)
 class Tick:
     """Only time has passed."""
 
 
-Event = Joined | Received | Dropped | Logged | Paused | Stop | Intervened | Declined | Tick
+Event = Joined | Received | Dropped | Logged | Paused | Stop | Intervened | Declined | Began | Tick
 
 
 @dataclass(slots=True)

@@ -18,6 +18,7 @@ from tracker.core.wind_down import WindDown
 from tracker_proto import reasons
 from tracker_proto.seats import seat_ticket, ticket_rank
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common.text import some
 
 
 class Generation:
@@ -38,6 +39,7 @@ class Generation:
         self.suspects = Suspects(context, rules, seats, self.rounds)
         self.inquiry = Inquiry(context, rules, seats, self.suspects, self.seen)
         self.unfinished = len(seats) - sum(owner.seats.count(Seat.FINISHED) for owner in owners)
+        self.warning = _mixed_commands(seats.owners)
         self.over = False
         self.wind_down: WindDown | None = None
         self.unchecked: list[Member] = []
@@ -88,7 +90,7 @@ class Generation:
             if holder.dropped_at is None:
                 return pb.Refusal(reason=reasons.DUPLICATE, detail=f"{holder} already speaks for rank {rank}")
             self._detach(holder)
-        child.rank = rank
+        child.rank, child.generation = rank, self._number
         self.members[child.id] = self.seats.children[rank] = child
         if self.seats[rank] is Seat.CLOSED:
             self.seats.become(rank, Seat.OPEN)
@@ -140,8 +142,8 @@ class Generation:
                     self.store.call(member, call)
 
     def logged(self, member: Member, lines: Mapping[int, Sequence[pb.Line]]) -> None:
-        for rank, some in lines.items():
-            self.suspects.last_lines.add_relayed(rank, member.id, some)
+        for rank, latest in lines.items():
+            self.suspects.last_lines.add_relayed(rank, member.id, latest)
 
     def exit(self, member: Member, report: pb.Exit) -> None:
         rank, at = member.rank + report.seat, blame.date_of(report, self._context)
@@ -197,6 +199,7 @@ class Generation:
         assignment = self.roster.assignment(self.seats.owner_of[member.rank], member.rank)
         assignment.generation, assignment.max_restarts = self._number, self._rules.max_restarts
         assignment.round, assignment.planned_ends = self.rounds.next, self._number - self._restarts
+        assignment.warning = self.warning
         assignment.may_form_again = self._restarts < self._rules.max_restarts or self._rules.grow
         self._context.send([member], pb.Down(assignment=assignment))
 
@@ -221,3 +224,13 @@ class Generation:
 
     def _save(self, member: Member) -> None:
         self._context.save(member.key, member.encode)
+
+
+def _mixed_commands(owners: Sequence[Member]) -> str:
+    hosts = {owner.join.command: owner.join.machine for owner in reversed(owners) if owner.join.command}
+    if len(hosts) < 2:
+        return ""
+    return (
+        f"the launchers on {some(sorted(hosts.values()), shown=3)} run different commands in one world. "
+        "If they are different jobs, give each its own --job"
+    )

@@ -11,6 +11,7 @@ import enum
 from tracker.core import admission, policy, standing
 from tracker.core.context import Context
 from tracker.core.events import (
+    Began,
     Blamed,
     Declined,
     Dropped,
@@ -70,6 +71,8 @@ class Job:
         self.last_stacks: list[pb.StackGroup] = []
         """Of those that outlived the latest failure."""
         self.ending: pb.Down | None = None
+        self.is_closed = False
+        """To joiners."""
         self.earlier_ranks: dict[str, int] = {}
         self._fences = Fences(self.context, rules)
 
@@ -105,6 +108,12 @@ class Job:
                 self._stop(pb.Down(stopped=how), is_planned)
             case Stop() if self.phase is Phase.FINISHED:
                 self.leavers.give_up()
+            case Began() if self.lobby.forming:
+                self.lobby.start_deadline()
+            case Intervened(wish) if wish.HasField("close"):
+                self.is_closed = True
+                self.context.save(KEY, self._encode)
+                self.lobby.dismiss_spares(are_unneeded=True)
             case Intervened():
                 self._intervene(self.decide(event))
             case Declined(join) if not self.ending:
@@ -121,6 +130,8 @@ class Job:
     def decide(self, event: Intervened) -> Decision:
         """Changes nothing."""
         now, wish = standing.of(self.lobby, self.group), event.wish
+        if wish.HasField("close"):
+            return Decision(Action.KEEP, policy.Reason.ASKED)
         if self.ending:
             return Decision(Action.REFUSE, policy.Reason.NOT_RUNNING)
         asker = f"`tracker {'restart' if wish.HasField('restart') else 'exclude'}` from {event.origin}"
@@ -146,7 +157,7 @@ class Job:
                 self.context.send([joiner], self.ending)
             if joiner.id not in self.leavers.retired:
                 self.context.send([joiner], _GOODBYE)
-        elif self.ending or (joiner.is_child and not self.group):
+        elif self.ending or (not self.group if joiner.is_child else self.is_closed):
             self.lobby.refuse(joiner, admission.finished())
         elif not (joiner.is_child and self.group):
             self.leavers.retired.pop(joiner.id, None)  # It never heard its assignment, so it starts over.
@@ -300,7 +311,7 @@ class Job:
         fault = standing.fault(group, failure, self.context.now - self.formed_at)
         decision, history = policy.after_failure(self.rules, self.history, standing.of(self.lobby, group), fault)
         failure.generation, failure.time = self.generation, self.context.now
-        failure.restarting = decision.action is not Action.GIVE_UP
+        failure.restarting = decision.action is not Action.GIVE_UP and not self.is_closed
         self.context.emit(Blamed(failure))
         self._remember(history)
         if failure.restarting:
@@ -373,4 +384,5 @@ class Job:
             winding_down=wind_down.outcome if wind_down else None,
             planned_end=self.planned_end,
             formed_at=self.formed_at,
+            is_closed=self.is_closed,
         ).SerializeToString()

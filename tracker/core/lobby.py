@@ -46,7 +46,7 @@ class Lobby:
         self._seats_kept_for_survivors = False
         self._survivors: dict[str, int] = {}  # The seats of those who are expected back, by their last incarnation.
         self._survivors_seats, self._survivors_due = 0, 0.0
-        self._enough = rules.world_size
+        self._enough, self._last_call = rules.world_size, rules.last_call
         self._is_fenced = self._is_backing_off = self._is_due = False
         self._first_timeout: pb.Progress | None = None
 
@@ -58,7 +58,7 @@ class Lobby:
         Without `has_last_call`, the group forms as soon as all of those are there.
         """
         grace = longest_grace(survivors)
-        self._survivors = {member.id: member.join.seats for member in survivors}
+        self._survivors = {member.id: member.weight for member in survivors}
         self._survivors_seats, self._survivors_due = sum(self._survivors.values()), self._context.now + grace
         self.seating = Seating()
         self.forming, self.is_due_to_grow, self._is_due, self._is_backing_off = True, False, False, pause > 0
@@ -68,16 +68,20 @@ class Lobby:
         self._seats_kept_for_survivors = bool(self.spares.members)
         self._enough = self._rules.world_size
         self._timers.get("growth", NEVER).cancel()
-        self._arm("deadline", self._rules.timeout, self._time_out)
+        if not self._rules.timeout_per_join:
+            self.start_deadline()
         self._arm("report", _FIRST_REPORT, partial(self._report, _FIRST_REPORT))
-        self._arm("spares", grace + self._rules.last_call, self._release_kept_seats)
+        self._arm("spares", grace + self._last_call, self._release_kept_seats)
         self._arm("back-off", pause, self._stop_backing_off)
         for claimant in list(self._claimants.values()):
             self._reconsider(claimant)
-        self._seat_spares(self._rules.world_size - self._survivors_seats - self.seating.seats)
+        self._seat_spares(self._rules.world_size - self._survivors_seats - self.seating.weight)
         if self.forming and not has_last_call:
-            self._enough = max(min(self._survivors_seats + self.seating.seats, self._enough), self._rules.min_workers)
+            self._enough = max(min(self._survivors_seats + self.seating.weight, self._enough), self._rules.min_workers)
             self._form_if_enough()
+
+    def start_deadline(self) -> None:
+        self._arm("deadline", self._rules.timeout, self._time_out)
 
     def hold(self, is_fenced: bool) -> None:
         """While it is fenced, a group that is ready waits."""
@@ -91,7 +95,7 @@ class Lobby:
             if refusal := admission.excluded(member, hosts):
                 self.refuse(member, refusal)
         if self.forming and not self._seats_kept_for_survivors:
-            self._seat_spares(self._rules.world_size - self.seating.seats)
+            self._seat_spares(self._rules.world_size - self.seating.weight)
 
     def do_without(self, declined: Declined) -> None:
         """The seats that were kept for it go to the spares."""
@@ -99,31 +103,34 @@ class Lobby:
         if len(self.unhealthy) < limits.UNHEALTHY_HOSTS:
             self.unhealthy[declined.join.machine] = declined.report
         if self.forming and (seats := self._survivors.pop(declined.join.previous, 0)):
-            self._survivors_seats, before = self._survivors_seats - seats, self.seating.seats
+            self._survivors_seats, before = self._survivors_seats - seats, self.seating.weight
             self._seat_spares(seats)
             if self.forming and self._enough < self._rules.world_size:
-                self._enough = max(self._enough - seats + self.seating.seats - before, self._rules.min_workers)
+                self._enough = max(self._enough - seats + self.seating.weight - before, self._rules.min_workers)
                 self._form_if_enough()
 
     def take_growth(self) -> int:
         """How many seats the running group would gain by forming again."""
-        self.is_due_to_grow, seats = False, self.seating.seats
+        self.is_due_to_grow, seats = False, self.seating.weight
         for spare in self.spares.members.values():
-            if seats + spare.join.seats <= self._rules.world_size:
-                seats += spare.join.seats
-        return seats - self.seating.seats
+            if seats + spare.weight <= self._rules.world_size:
+                seats += spare.weight
+        return seats - self.seating.weight
 
     def close(self, succeeded: bool) -> list[Member]:
         """Ends all waiting. Returns those who held a seat in a forming group, and refuses the rest."""
         seated = list(self.seating.members.values()) if self.forming else []
-        for member in [*self.spares.members.values(), *self._claimants.values()]:
-            refusal = admission.finished()
-            refusal.unneeded = succeeded and member.id in self.spares.members
-            self.refuse(member, refusal)
+        self.dismiss_spares(succeeded)
         for member in seated:
             self._waiting.pop(member.id)[1].cancel()
         self._stop_forming()
         return seated
+
+    def dismiss_spares(self, are_unneeded: bool) -> None:
+        for member in [*self.spares.members.values(), *self._claimants.values()]:
+            refusal = admission.finished()
+            refusal.unneeded = are_unneeded and member.id in self.spares.members
+            self.refuse(member, refusal)
 
     def find(self, member_id: str) -> Member | None:
         return self._waiting[member_id][0] if member_id in self._waiting else None
@@ -133,6 +140,12 @@ class Lobby:
             self.refuse(member, refusal)
             return
         self.unhealthy.pop(member.join.machine, None)
+        join, member.weight = member.join, self._rules.weight_of(member.join)
+        if join.HasField("last_call") and join.last_call >= 0:
+            self._last_call = join.last_call
+        rival = self.seating.by_task.get(join.task_id) or self.spares.by_task.get(join.task_id)
+        if rival and join.task_scope and rival.join.task_scope not in ("", join.task_scope):
+            join.task_id += f"@{join.task_scope}"
         timer = self._context.timeout(member.join.timeout, partial(self._give_up, member))
         self._waiting[member.id] = member, timer
         self._consider(member, may_wait=True)
@@ -161,7 +174,7 @@ class Lobby:
             self.refuse(member, admission.task_taken(member, rival))
         elif self.forming and (refusal := admission.rank_taken(member, self.seating)):
             self.refuse(member, refusal)
-        elif self.forming and self.seating.seats + member.join.seats <= self._rules.world_size:
+        elif self.forming and self.seating.weight + member.weight <= self._rules.world_size:
             self._seat(member)
         elif self.forming and (smaller := self._in_the_way_of(member)):
             for other in smaller:
@@ -170,7 +183,7 @@ class Lobby:
             self._seat(member)
         elif self.restart_is_near and self._may_claim(member):
             self._claim(member, _DOUBT_RECHECK)
-        elif self.spares.seats + member.join.seats > self._rules.spares + self._room_to_grow():
+        elif self.spares.weight + member.weight > self._rules.spares + self._room_to_grow():
             self.refuse(member, admission.full(member, self.seating, self._rules, formed=not self.forming))
         elif refusal := admission.rank_taken(member, self.spares) or self._rank_taken_from_group(member):
             self.refuse(member, refusal)
@@ -186,25 +199,25 @@ class Lobby:
 
     def _in_the_way_of(self, member: Member) -> list[Member]:
         """Smaller members that could be spares instead, and without which this one would just fill the group."""
-        excess, smaller = self.seating.seats + member.join.seats - self._rules.world_size, []
-        if excess >= member.join.seats or self.spares.seats + excess > self._rules.spares:
+        excess, smaller = self.seating.weight + member.weight - self._rules.world_size, []
+        if excess >= member.weight or self.spares.weight + excess > self._rules.spares:
             return []
         for other in reversed(self.seating.members.values()):
-            if other.join.seats <= excess and not other.join.HasField("rank"):
+            if other.weight <= excess and not other.join.HasField("rank"):
                 smaller.append(other)
-                excess -= other.join.seats
+                excess -= other.weight
         return [] if excess else smaller
 
     def _room_to_grow(self) -> int:
-        return self._rules.world_size - self.seating.seats if self._rules.grow and not self.forming else 0
+        return self._rules.world_size - self.seating.weight if self._rules.grow and not self.forming else 0
 
     def _rank_taken_from_group(self, member: Member) -> pb.Refusal | None:
         """A spare may wait for a rank's holder to fail. One that the group would grow for must not unseat it."""
-        return admission.rank_taken(member, self.seating) if member.join.seats <= self._room_to_grow() else None
+        return admission.rank_taken(member, self.seating) if member.weight <= self._room_to_grow() else None
 
     def _await_growth(self, spare: Member) -> None:
-        if spare.join.seats <= self._room_to_grow():
-            self._arm("growth", self._rules.last_call, partial(setattr, self, "is_due_to_grow", True))
+        if spare.weight <= self._room_to_grow():
+            self._arm("growth", self._last_call, partial(setattr, self, "is_due_to_grow", True))
 
     def _restarts_help(self) -> bool:
         return self._rules.max_restarts > 0 if self.forming else self.may_restart or self.restart_is_near
@@ -234,15 +247,17 @@ class Lobby:
         self._last_seated_at = self._context.now
         self._first_timeout = None
         if self._rules.timeout_per_join:
-            self._arm("deadline", self._rules.timeout, self._time_out)
+            self.start_deadline()
         self._form_if_enough()
 
     def _form_if_enough(self) -> None:
-        if self.seating.seats >= self._enough:
+        if self.seating.weight >= self._enough:
             self._form()
         elif self._rules.min_workers < self._rules.world_size:
-            grace = max(self._survivors_due - self._context.now, 0) if self.seating.seats < self._survivors_seats else 0
-            self._arm("last call", grace + self._rules.last_call, self._form)
+            grace = (
+                max(self._survivors_due - self._context.now, 0) if self.seating.weight < self._survivors_seats else 0
+            )
+            self._arm("last call", grace + self._last_call, self._form)
 
     def _stop_backing_off(self) -> None:
         self._is_backing_off = False
@@ -250,14 +265,14 @@ class Lobby:
 
     def _seat_spares(self, seats: int) -> None:
         for spare in list(self.spares.members.values()):
-            if self.forming and spare.join.seats <= seats:
-                seats -= spare.join.seats
+            if self.forming and spare.weight <= seats:
+                seats -= spare.weight
                 self.spares.remove(spare)
                 self._consider(spare, may_wait=True)
 
     def _release_kept_seats(self) -> None:
         self._seats_kept_for_survivors = False
-        self._seat_spares(self._rules.world_size - self.seating.seats)
+        self._seat_spares(self._rules.world_size - self.seating.weight)
 
     def _forget(self, member: Member) -> bool:
         """True if that freed a seat."""
@@ -272,7 +287,7 @@ class Lobby:
             self.seating.remove(member)
             if self._is_due:  # The group was ready with it, and may not be without.
                 self._is_due = False
-                self._arm("last call", self._rules.last_call, self._form)
+                self._arm("last call", self._last_call, self._form)
             return True
         return False
 
@@ -280,7 +295,7 @@ class Lobby:
         if claimant := self._claimants.get(member.join.task_id):
             self._reconsider(claimant)
         elif not self._seats_kept_for_survivors:
-            self._seat_spares(member.join.seats)
+            self._seat_spares(member.weight)
 
     def _give_up(self, member: Member) -> None:
         if self._is_due and self._is_backing_off:  # Our own pause must make nobody time out.
@@ -296,8 +311,8 @@ class Lobby:
             self._offer_seat_of(member)
 
     def _form(self) -> None:
-        self._is_due = self.seating.seats >= self._rules.min_workers and (self._is_fenced or self._is_backing_off)
-        while not self._is_due and self.seating.seats >= self._rules.min_workers:
+        self._is_due = self.seating.weight >= self._rules.min_workers and (self._is_fenced or self._is_backing_off)
+        while not self._is_due and self.seating.weight >= self._rules.min_workers:
             size = self.seating.seats
             members = ranks.in_order(self.seating.members.values(), self._rules.sort_by)
             if first_ranks := ranks.assign(members, size, self._earlier):
@@ -316,7 +331,7 @@ class Lobby:
     def _time_out(self) -> None:
         self._form()
         if self._is_due:
-            self._arm("deadline", self._rules.timeout, self._time_out)
+            self.start_deadline()
         elif self.forming:
             self.timed_out = self._first_timeout or self.progress()
 

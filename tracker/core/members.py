@@ -41,6 +41,8 @@ class Member:
     dropped_at: float | None = None
     is_unheard: bool = False
     """It is absent, and the tracker's own absence may be why."""
+    weight: int = 1
+    """What it counts towards the size of a group."""
     generation: int = 0
     departs: bool = False
     """It has been told to go, and will not be back for the next generation."""
@@ -123,11 +125,12 @@ class Seating:
         self.members: dict[str, Member] = {}
         self.by_task: dict[str, Member] = {}
         self.by_requested_rank: dict[int, Member] = {}
-        self.seats = 0
+        self.seats = self.weight = 0
 
     def add(self, member: Member) -> None:
         self.members[member.id] = member
         self.seats += member.join.seats
+        self.weight += member.weight
         if member.join.task_id:
             self.by_task[member.join.task_id] = member
         for rank in requested_ranks(member.join):
@@ -136,6 +139,7 @@ class Seating:
     def remove(self, member: Member) -> None:
         del self.members[member.id]
         self.seats -= member.join.seats
+        self.weight -= member.weight
         self.by_task.pop(member.join.task_id, None)
         for rank in requested_ranks(member.join):
             del self.by_requested_rank[rank]

@@ -15,7 +15,7 @@ def progress(seating: Seating, rules: Rules, earlier: Mapping[str, int], waited:
     kind, missing = _absent(seating, rules, earlier)
     return pb.Progress(
         joined=seating.seats,
-        world_size=rules.world_size,
+        world_size=rules.world_size + seating.seats - seating.weight,
         missing_kind=kind if missing else "",
         missing=missing[: limits.LISTED_ABSENT],
         missing_count=len(missing),
@@ -28,7 +28,7 @@ def _absent(seating: Seating, rules: Rules, earlier: Mapping[str, int]) -> tuple
         return "host", hosts
     if earlier and seating.by_task.keys() <= earlier.keys():
         return "task", sorted(earlier.keys() - seating.by_task.keys(), key=natural_key)
-    sizes = {member.join.seats for member in seating.members.values()}
+    sizes = {member.weight for member in seating.members.values()}
     if len(sizes) == 1 and len(seating.by_task) == len(seating.members):
         numbers = {int(task) if task.isascii() and task.isdigit() else -1 for task in seating.by_task}
         expected = range(rules.world_size // sizes.pop())
@@ -45,8 +45,9 @@ def _absent_hosts(seating: Seating, rules: Rules) -> list[str]:
         return []
     seats: Counter[str] = Counter()
     for member in seating.members.values():
-        for name in {short_name(name) for name in (member.join.machine, member.join.host, member.origin)}:
-            seats[name] += member.join.seats
+        listed = rules.hosts[member.join.place - 1 : member.join.place] if member.join.place else ()
+        for name in {short_name(name) for name in (member.join.machine, member.join.host, member.origin, *listed)}:
+            seats[name] += member.weight
     hosts = list(dict.fromkeys(rules.hosts))
     share = rules.world_size // len(hosts)
     return [host for host in hosts if not seats[short_name(host)]] or [h for h in hosts if seats[short_name(h)] < share]

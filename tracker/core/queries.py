@@ -28,6 +28,7 @@ class Seated(NamedTuple):
     port: int
     abort_port: int
     left: bool
+    generation: int
 
 
 def phase(job: Job) -> Phase:
@@ -113,6 +114,7 @@ def summary(job: Job) -> pb.JobStatus:
         waiting=job.group.rounds.describe() if job.group else None,
         stall=job.group.watch.stall if job.group else None,
         stragglers=job.group.watch.stragglers if job.group else (),
+        is_closed=job.is_closed,
         restarts=job.history.restarts,
         excluded=job.lobby.excluded,
         unhealthy={host: describe_check(report) for host, report in job.lobby.unhealthy.items()},
@@ -134,7 +136,15 @@ def workers(job: Job) -> Iterator[pb.JobStatus.Worker]:
 def _seated(member: Member) -> Seated:
     join = member.join
     return Seated(
-        member.id, join.role, member.ranks, join.machine, member.origin, join.port, join.abort_port, member.left
+        member.id,
+        join.role,
+        member.ranks,
+        join.machine,
+        member.origin,
+        join.port,
+        join.abort_port,
+        member.left,
+        member.generation,
     )
 
 

@@ -11,7 +11,7 @@ def in_order(members: Iterable[Member], sort_by: Sequence[str]) -> list[Member]:
 
     def sort_key(member: Member) -> list[tuple[bool, list[str | int]]]:
         join = member.join
-        built_in = {"task": join.task_id, "host": join.machine}
+        built_in = {"task": join.task_id, "host": f"{join.place} {join.machine}" if join.place else join.machine}
         texts = (built_in[key] if key in built_in else join.labels.get(key, "") for key in sort_by)
         return [(not text, natural_key(text)) for text in texts]
 

@@ -35,6 +35,9 @@ def restore(rules: Rules, records: Mapping[str, bytes] | None, now: float) -> Jo
     job.history = saved.history if saved.HasField("history") else journal.History(restarts=saved.generation)
     job.lobby.excluded, job.formed_at = {one.host: one.why for one in job.history.excluded}, saved.formed_at
     members = [Member.decode(data) for data in under(members_module.PREFIX, records).values()]
+    for member in members:
+        member.weight, member.generation = rules.weight_of(member.join), saved.generation
+    job.is_closed = saved.is_closed
     if members:
         group = job.seat([member for member in members if not member.is_child])
         _restore_group(job, group, members, records)

@@ -21,26 +21,44 @@ class Roster:
         self._inline = b"".join(self.pages) if sum(map(len, self.pages)) <= _INLINE_BYTES else b""
         self._leader = members[0].join
         self._size = members[-1].ranks.stop
-        self._machine_seats: Counter[str] = Counter()
+        self._node_of = _nodes(members)
+        self._node_seats: Counter[int] = Counter()
         self._first_local_rank: dict[Member, int] = {}
         for member in members:
-            self._first_local_rank[member] = self._machine_seats[member.join.machine]
-            self._machine_seats[member.join.machine] += member.join.seats
-        self._node_ranks = {machine: index for index, machine in enumerate(self._machine_seats)}
+            self._first_local_rank[member] = self._node_seats[self._node_of[member]]
+            self._node_seats[self._node_of[member]] += member.join.seats
 
     def assignment(self, owner: Member, rank: int) -> pb.Assignment:
-        machine = owner.join.machine
+        node = self._node_of[owner]
         return pb.Assignment(
             rank=rank,
             world_size=self._size,
             local_rank=self._first_local_rank[owner] + rank - owner.rank,
-            local_world_size=self._machine_seats[machine],
-            node_rank=self._node_ranks[machine],
-            node_count=len(self._node_ranks),
+            local_world_size=self._node_seats[node],
+            node_rank=node,
+            node_count=len(self._node_seats),
             leader_host=self._leader.host,
             leader_port=self._leader.free_port,
             roster=self._inline,
         )
+
+
+def _nodes(members: Sequence[Member]) -> dict[Member, int]:
+    """Numbers those that share local ranks. One that gives no id or devices goes with the first that does."""
+    ids: dict[str, str] = {}
+    devices: dict[tuple[str, str], str] = {}
+    for join in (member.join for member in members):
+        if join.machine_id:
+            ids.setdefault(join.machine, join.machine_id)
+        if join.devices:
+            devices.setdefault((join.machine, join.machine_id), join.devices)
+    numbers: dict[tuple[str, str, str], int] = {}
+    nodes = {}
+    for member in members:
+        join = member.join
+        machine = join.machine, join.machine_id or ids.get(join.machine, "")
+        nodes[member] = numbers.setdefault((*machine, join.devices or devices.get(machine, "")), len(numbers))
+    return nodes
 
 
 def _page(members: Sequence[Member]) -> bytes:

@@ -1,6 +1,8 @@
 import math
 from dataclasses import dataclass
 
+from tracker_proto.v1 import tracker_pb2 as pb
+
 
 @dataclass(frozen=True)
 class Rules:
@@ -8,6 +10,9 @@ class Rules:
 
     world_size: int
     min_workers: int
+    launcher_weight: int = 0
+    """If set, every launcher counts as this many seats towards the sizes here, whatever it brings."""
+    size_source: str = ""
     spares: int = 0
     max_restarts: int = 0
     exclude_after: int = 2
@@ -16,7 +21,7 @@ class Rules:
     hosts: tuple[str, ...] = ()
     timeout: float = 600.0
     timeout_per_join: bool = False
-    """The timeout starts again at each join, as XGBoost's own does."""
+    """The timeout starts at `Began`, and again at each join, as XGBoost's own does."""
     last_call: float = 10.0
     heartbeat_timeout: float = 30.0
     resume_timeout: float = 3.0
@@ -24,6 +29,9 @@ class Rules:
     hang_timeout: float = math.inf
     own_machine: str = ""
     """The name of the tracker's."""
+
+    def weight_of(self, join: pb.Join) -> int:
+        return self.launcher_weight if self.launcher_weight and join.role == pb.Join.LAUNCHER else join.seats
 
     @property
     def stall_after(self) -> float:

@@ -12,8 +12,8 @@ from tracker_proto.v1 import tracker_pb2 as pb
 def of(lobby: Lobby, group: Generation | None) -> Standing:
     seats: Counter[str] = Counter()
     for owner in group.seats.owners if group else lobby.seating.members.values():
-        seats[owner.join.machine] += owner.join.seats if owner.dropped_at is None and not owner.departs else 0
-    spares = [(spare.join.machine, spare.join.seats) for spare in lobby.spares.members.values()]
+        seats[owner.join.machine] += owner.weight if owner.dropped_at is None and not owner.departs else 0
+    spares = [(spare.join.machine, spare.weight) for spare in lobby.spares.members.values()]
     return Standing(seats, spares, _obstacle(group))
 
 

@@ -11,6 +11,7 @@ from tracker_proto.v1 import tracker_pb2 as pb
 
 PREFIX = "store/"
 _Call = pb.StoreCall
+_QUEUED = "\0"  # A queue's values are kept as others are, under \0KEY\0NUMBER.
 _INT64 = range(-(2**63), 2**63)
 
 
@@ -33,11 +34,17 @@ class Store:
         self.values: dict[str, bytes] = {}
         self.waiters: dict[Member, dict[int, _Waiter]] = {}
         self._waiters_by_key: defaultdict[str, dict[_Waiter, None]] = defaultdict(dict)
-        self._bytes = 0
+        self._queues: dict[str, range] = {}  # The numbers of the values in each that has any.
+        self._bytes = self._queued = 0
 
     def load(self, key: str, value: bytes) -> None:
         self._bytes += _size(key, value) - _size(key, self.values.get(key))
         self.values[key] = value
+        name, mark, number = key[1:].rpartition(_QUEUED) if key.startswith(_QUEUED) else ("", "", "")
+        if mark and number.isascii() and number.isdigit():
+            known = self._queues.get(name) or range(int(number), int(number))
+            self._queues[name] = range(min(known.start, int(number)), max(known.stop, int(number) + 1))
+            self._queued += 1
 
     def call(self, member: Member, call: pb.StoreCall) -> None:
         for answered in [id_ for id_ in member.answers if id_ < call.oldest_open]:
@@ -65,9 +72,18 @@ class Store:
         if call.op in (_Call.GET, _Call.WAIT):
             return self._read_or_park(member, call)
         if call.op == _Call.CHECK:
-            return pb.StoreReply(id=call.id, number=int(all(key in self.values for key in call.keys)))
+            return pb.StoreReply(id=call.id, number=int(all(map(self._has, call.keys))))
         if call.op == _Call.COUNT:
-            return pb.StoreReply(id=call.id, number=len(self.values))
+            return pb.StoreReply(id=call.id, number=len(self.values) - self._queued)
+        if call.op == _Call.LENGTH:
+            return pb.StoreReply(id=call.id, number=len(self._queues.get(call.keys[0], ())))
+        if call.op == _Call.LIST:
+            reply = pb.StoreReply(id=call.id, keys=[key for key in self.values if not key.startswith(_QUEUED)])
+            if reply.ByteSize() > limits.GATHERED_BYTES:
+                raise _Invalid(
+                    f"the store's keys total over {limits.GATHERED_BYTES // limits.MIB} MiB, too many to list"
+                )
+            return reply
         reply = member.answers[call.id] = self._change(call, call.keys[0])
         self._context.save(member.key, member.encode)
         return reply
@@ -87,9 +103,23 @@ class Store:
                     self._put(key, call.value)
                 return pb.StoreReply(id=call.id, value=self.values.get(key, b""))
             case _Call.DELETE:
-                self._bytes -= _size(key, self.values.pop(key, None))
-                self._context.erase(PREFIX + key)
+                self._delete(key)
                 return pb.StoreReply(id=call.id, number=int(current is not None))
+            case _Call.APPEND if len(current or b"") + len(call.value) > limits.VALUE_BYTES:
+                raise _Invalid(f"cannot append to {key!r}: it would be over {limits.VALUE_BYTES // limits.MIB} MiB")
+            case _Call.APPEND:
+                self._put(key, (current or b"") + call.value)
+                return pb.StoreReply(id=call.id)
+            case _Call.PUSH:
+                self._put(_place(key, self._queues.get(key, range(0)).stop), call.value)
+                self._wake(key, [one for one in self._waiters_by_key.get(key, ()) if one.call.op == _Call.WAIT])
+                return pb.StoreReply(id=call.id)
+            case _Call.POP:
+                if not (numbers := self._queues.pop(key, None)):
+                    return pb.StoreReply(id=call.id)
+                self._queues.update({key: numbers[1:]} if numbers[1:] else {})
+                self._queued -= 1
+                return pb.StoreReply(id=call.id, number=1, value=self._delete(_place(key, numbers.start)))
         raise _Invalid(f"unknown store operation {call.op}")
 
     def _put(self, key: str, value: bytes) -> None:
@@ -102,17 +132,29 @@ class Store:
             )
         self.load(key, value)
         self._context.save(PREFIX + key, lambda: value)
-        for waiter in self._waiters_by_key.pop(key, ()):
+        self._wake(key, list(self._waiters_by_key.get(key, ())))
+
+    def _delete(self, key: str) -> bytes:
+        self._bytes -= _size(key, value := self.values.pop(key, None))
+        self._context.erase(PREFIX + key)
+        return value or b""
+
+    def _has(self, key: str) -> bool:
+        return key in self.values or key in self._queues
+
+    def _wake(self, key: str, waiters: list[_Waiter]) -> None:
+        for waiter in waiters:
+            self._stop_watching(waiter, key)
             waiter.absent.remove(key)
             if not waiter.absent:
                 self._unpark(waiter)
-                found = value if waiter.call.op == _Call.GET else b""
+                found = self.values[key] if waiter.call.op == _Call.GET else b""
                 self._context.send([waiter.member], pb.Down(reply=pb.StoreReply(id=waiter.call.id, value=found)))
 
     def _read_or_park(self, member: Member, call: pb.StoreCall) -> pb.StoreReply | None:
         if earlier := self.waiters.get(member, {}).get(call.id):
             self._unpark(earlier)
-        absent = {key for key in call.keys if key not in self.values}
+        absent = {key for key in call.keys if not (key in self.values if call.op == _Call.GET else self._has(key))}
         if not absent:
             return pb.StoreReply(id=call.id, value=self.values[call.keys[0]] if call.op == _Call.GET else b"")
         waiter = _Waiter(member, call, absent, NEVER, self._context.awake)
@@ -128,15 +170,22 @@ class Store:
         if not self.waiters[waiter.member]:
             del self.waiters[waiter.member]
         for key in waiter.absent:
-            del self._waiters_by_key[key][waiter]
-            if not self._waiters_by_key[key]:
-                del self._waiters_by_key[key]
+            self._stop_watching(waiter, key)
+
+    def _stop_watching(self, waiter: _Waiter, key: str) -> None:
+        del self._waiters_by_key[key][waiter]
+        if not self._waiters_by_key[key]:
+            del self._waiters_by_key[key]
 
     def _time_out(self, waiter: _Waiter) -> None:
         self._unpark(waiter)
         absent = [key for key in waiter.call.keys if key in waiter.absent]
         problem = pb.Problem(kind=pb.Problem.TIMEOUT, keys=absent[: limits.LISTED_ABSENT])
         self._context.send([waiter.member], pb.Down(reply=pb.StoreReply(id=waiter.call.id, problem=problem)))
+
+
+def _place(queue: str, number: int) -> str:
+    return f"{_QUEUED}{queue}{_QUEUED}{number}"
 
 
 def _size(key: str, value: bytes | None) -> int:

@@ -60,6 +60,12 @@ class Flow:
             return [replace(record, fields=json_fields(record.fields)) for record in records]
         return records
 
+    def redact(self, records: list[Record]) -> list[Record]:
+        """With no other op."""
+        for redaction in self._redactions:
+            records = self._run(redaction, redaction, records)
+        return records
+
     def hide(self, text: str) -> str:
         """For text that reaches people by another way than the log."""
         for redaction in self._redactions:

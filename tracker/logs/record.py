@@ -7,10 +7,11 @@ from typing import Any, NoReturn
 
 from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._common.text import LEVELS, cut
+from worker._common.text import LEVELS, QUIET, STREAMS, cut
 
 _LATEST_TIME = 1e11
 _LONGEST_SENT = limits.LOG_LINE_CHARS + 100  # With the sender's own mark of a cut.
+_ORIGINS = (*STREAMS, None, *STREAMS)  # By the byte on the wire.
 _TYPES: dict[str, Any] = {
     "time": (int, float),
     "rank": int,
@@ -33,6 +34,9 @@ class Record:
     seq: int
     message: str
     fields: dict[str, Any] = field(default_factory=dict)
+    stream: str | None = None
+    """It is stdout or stderr for what a launcher's child has printed."""
+    _is_quiet: bool = field(default=False, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class Sender:
     id: str
     ranks: range
     host: str
+    generation: int = 0
 
 
 def is_sound(record: object) -> bool:
@@ -48,6 +53,7 @@ def is_sound(record: object) -> bool:
         isinstance(record, Record)
         and all(isinstance(getattr(record, name), kind) for name, kind in _TYPES.items())
         and record.level in LEVELS
+        and record.stream in STREAMS
         and 0 <= record.time < _LATEST_TIME
     )
 
@@ -56,6 +62,7 @@ def from_json(line: str) -> Record:
     """Raises ValueError. Keys that a later version may add are ignored."""
     data = _load_object(line)
     record = Record(*(data.get(name) for name in _TYPES))  # type: ignore[arg-type]
+    record.stream = data.get("stream") if data.get("stream") in STREAMS else None
     if not is_sound(record):
         raise ValueError(f"a record needs {', '.join(_TYPES)}")
     return record
@@ -70,6 +77,9 @@ def from_batch(batch: pb.LogBatch, sender: Sender, counts: dict[int, int]) -> li
         return []
     if max(seats) >= len(sender.ranks) or max(batch.levels) >= len(LEVELS):
         raise ValueError("a log line names a seat or a level that its sender does not have")
+    streams = batch.streams or bytes(len(messages))
+    if len(streams) != len(messages) or max(streams) >= len(_ORIGINS):
+        raise ValueError("a log line names a stream that does not exist")
     if not (min(times) >= 0 and max(times) < _LATEST_TIME and sum(times) >= 0):  # The sum finds a nan.
         raise ValueError("a log line has an impossible time")
     if max(map(len, messages)) > _LONGEST_SENT:
@@ -85,8 +95,10 @@ def from_batch(batch: pb.LogBatch, sender: Sender, counts: dict[int, int]) -> li
         counts[seat] = first + length - 1
     rank, host = sender.ranks.start, sender.host
     records = [
-        Record(time, rank + seat, host, LEVELS[level], seq, message, {})
-        for time, seat, level, seq, message in zip(times, seats, batch.levels, numbers, messages, strict=True)
+        Record(time, rank + seat, host, LEVELS[level], seq, message, {}, _ORIGINS[stream], stream >= QUIET)
+        for time, seat, level, seq, message, stream in zip(
+            times, seats, batch.levels, numbers, messages, streams, strict=True
+        )
     ]
     for index, values in fields.items():
         records[index].fields = values

@@ -14,7 +14,7 @@ from tracker.core.recovery import under
 from tracker.logs.history import History
 from tracker.logs.pipeline import Flow
 from tracker.logs.record import Record, Sender, from_batch
-from tracker.logs.sinks import LogFile
+from tracker.logs.sinks import LogFile, RankFiles
 from tracker.state.journal import Journal, JournalLost, Writes
 from tracker_proto import limits
 from tracker_proto.errors import ProtocolError, TrackerError
@@ -43,6 +43,7 @@ class Relay:
         flow: Flow,
         show: Callable[[Sequence[Record]], None],
         file: LogFile | None,
+        rank_files: RankFiles | None,
         journal: Journal | None,
         records: Mapping[str, bytes],
     ) -> None:
@@ -53,6 +54,7 @@ class Relay:
         self.finished: Future[None] = Future()
         self._show = show
         self._file = file and file.duplicate()
+        self._rank_files = rank_files
         self._journal = journal
         self._parcels: queue.SimpleQueue[_Parcel | None] = queue.SimpleQueue()
         self._unanswered: set[Future[LastLines]] = set()
@@ -126,6 +128,8 @@ class Relay:
                     self.busy_since = min(self.busy_since, time.monotonic())
                     try:
                         records += (fresh := self._unpack(sender, batch))
+                        if self._rank_files and fresh:
+                            self._rank_files.write(sender.generation, self.flow.redact(fresh))
                         taken.append((sender.id, written, self._last_lines(fresh, len(sender.ranks))))
                     except ValueError as error:
                         _fail(written, ProtocolError(str(error)))

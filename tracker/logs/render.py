@@ -56,9 +56,10 @@ def json_line(record: Record) -> str:
     # Built by hand, which is four times as fast as json.dumps. Readable text stays readable, for grep.
     message = (encode_basestring if record.message.isprintable() else encode_basestring_ascii)(record.message)
     fields = json.dumps(record.fields, default=repr, skipkeys=True) if record.fields else "{}"
+    stream = f', "stream": "{record.stream}"' if record.stream else ""
     return (
         f'{{"time": {record.time:.6f}, "rank": {record.rank}, "host": {encode_basestring_ascii(record.host)}, '
-        f'"level": "{record.level}", "seq": {record.seq}, "message": {message}, "fields": {fields}}}'
+        f'"level": "{record.level}", "seq": {record.seq}, "message": {message}, "fields": {fields}{stream}}}'
     )
 
 

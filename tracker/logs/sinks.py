@@ -38,7 +38,7 @@ class Stdout:
         self._report = once(report)
 
     def __call__(self, records: Sequence[Record]) -> None:
-        text = self._render(records)
+        text = self._render([record for record in records if not record._is_quiet])
         try:
             with contextlib.suppress(BlockingIOError):
                 sys.stdout.flush()  # What the program that hosts the tracker has printed comes first.
@@ -58,6 +58,34 @@ class Callback:
                 self._on_log(record)
             except Exception as error:
                 self._report(f"on_log raised {error!r}; the job goes on")
+
+
+class RankFiles:
+    """A plain file for each rank of each generation. None is kept open, since there may be a million."""
+
+    def __init__(self, folder: str | os.PathLike[str], report: Report) -> None:
+        self._folder = pathlib.Path(folder).expanduser().absolute()
+        self._report = once(report)
+
+    @staticmethod
+    def prepare(folder: str | os.PathLike[str]) -> None:
+        try:
+            pathlib.Path(folder).expanduser().mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ValueError(f"Cannot make --log-dir {folder}: {error.strerror}; choose another path") from None
+
+    def write(self, generation: int, records: Sequence[Record]) -> None:
+        by_rank: collections.defaultdict[int, list[str]] = collections.defaultdict(list)
+        for record in records:
+            by_rank[record.rank] += render.body(record)
+        folder = self._folder / f"generation-{generation}"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            for rank, lines in by_rank.items():
+                with open(folder / f"rank-{rank}.log", "a", encoding="utf-8") as file:
+                    file.write("\n".join([*lines, ""]))
+        except OSError as error:
+            self._report(f"cannot write to --log-dir {self._folder} ({error.strerror}); the job goes on")
 
 
 class NoReader(ValueError):

@@ -26,8 +26,9 @@ class Auth:
         self._config = config
         self._user_token = user_token
 
-    def accepts(self, token: str) -> bool:
+    def accepts(self, token: str, is_member: bool = False) -> bool:
         own = [self._user_token, self.runtime.identity.token if self.runtime else ""]
+        own += [self._config.options._members_token] * is_member
         given = token.strip().encode(errors="replace")
         matches = [
             hmac.compare_digest(given, one.encode())
@@ -36,22 +37,22 @@ class Auth:
         ]
         return self._config.options.no_auth or any(matches)
 
-    async def admit(self, call: Call) -> JobRuntime:
+    async def admit(self, call: Call, is_member: bool) -> JobRuntime:
         if (runtime := self.runtime) is None:
             await end(call, _CODES[reasons.STANDBY], "that tracker stands by, and no leader answers", reasons.STANDBY)
         shown = dict(call.invocation_metadata())
         if shown.get(wire.INSTANCE_KEY, runtime.identity.instance) != runtime.identity.instance:
             detail = "another tracker instance answers there, so the address is stale"
             await end(call, grpc.StatusCode.FAILED_PRECONDITION, detail, reasons.STALE)
-        if refusal := self._refusal(runtime, shown):
+        if refusal := self._refusal(runtime, shown, is_member):
             reason, detail = refusal
             runtime.notify(Refused(f"a caller from {origin_of(call)}", reason, detail.partition(". ")[0]))
             await end(call, _CODES.get(reason, grpc.StatusCode.FAILED_PRECONDITION), detail, reason)
         return runtime
 
-    def _refusal(self, runtime: JobRuntime, shown: dict[str, Any]) -> tuple[str, str] | None:
+    def _refusal(self, runtime: JobRuntime, shown: dict[str, Any], is_member: bool) -> tuple[str, str] | None:
         token = bearer(shown.get(wire.TOKEN_KEY, ""))
-        if not self.accepts(token):
+        if not self.accepts(token, is_member):
             return reasons.UNAUTHENTICATED, f"the token is {'wrong' if token else 'missing'}. {_WAYS_IN}"
         job = shown.get(wire.JOB_KEY, b"").decode(errors="replace")
         if not wire.same_job(runtime.identity.job, job):

@@ -27,6 +27,7 @@ Method = Callable[[JobRuntime, Call], Awaitable[None]]
 # grpcio-health-checking would narrow the protobuf versions that we accept, for a reply of two bytes.
 _HEALTH = "grpc.health.v1.Health"
 _SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = b"\x08\x01", b"\x08\x02", b"\x08\x03"
+_FOR_MEMBERS = ("Session", "Log", "Roster", "OpenXgboost", "Decline", "Probe")
 _LAST_REPLIES_SECONDS = 0.25
 _VERBOSITY = StrVar("GRPC_VERBOSITY", "")
 
@@ -47,7 +48,7 @@ def build(config: Config, auth: Auth, members: MembersApi, operators: OperatorsA
     }
     health = _Health(auth)
     services: dict[str, dict[str, Any]] = {
-        wire.SERVICE: {name: _guarded(auth, method) for name, method in methods.items()},
+        wire.SERVICE: {name: _guarded(auth, method, name in _FOR_MEMBERS) for name, method in methods.items()},
         _HEALTH: {"Check": health.check, "Watch": health.watch},
     }
     for version in ("v1", "v1alpha"):  # They are the same on the wire.
@@ -70,11 +71,11 @@ async def close(server: grpc.aio.Server) -> None:
     await asyncio.wait([stopping], timeout=2 * _LAST_REPLIES_SECONDS)
 
 
-def _guarded(auth: Auth, method: Method) -> Callable[[Any, Call], Awaitable[None]]:
+def _guarded(auth: Auth, method: Method, is_member: bool = False) -> Callable[[Any, Call], Awaitable[None]]:
     async def handler(requests: object, call: Call) -> None:
         with contextlib.suppress(grpc.aio.InternalError):  # The caller has gone.
             try:
-                await method(await auth.admit(call), call)
+                await method(await auth.admit(call, is_member), call)
             except (DecodeError, ProtocolError) as error:
                 await end(call, grpc.StatusCode.INVALID_ARGUMENT, str(error))
             except (grpc.aio.BaseError, asyncio.InvalidStateError):

@@ -12,11 +12,15 @@ from tracker.config import Config
 from tracker.options import Options
 from tracker.server import tls
 from tracker_proto import limits
-from tracker_proto.addresses import Address, as_ip, parse_address
+from tracker_proto.addresses import DEFAULT_PORT, Address, as_ip, parse_address
 from worker._common.rpc import grpc
 
 _WILDCARDS = ("", "::", "0.0.0.0")
 _SPARE_DESCRIPTORS = 100
+
+
+class PortTaken(ValueError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,9 @@ def bind_grpc(server: grpc.aio.Server, options: Options, ports: Sequence[int]) -
     for host in others:
         with contextlib.suppress(RuntimeError):  # A name may also have an address of a family that is turned off.
             bind(host, port)
+    with contextlib.suppress(RuntimeError):
+        if options._also_at_default_port and port != DEFAULT_PORT:
+            bind(first, DEFAULT_PORT)
     return port
 
 
@@ -63,8 +70,10 @@ def literal_hosts(host: str | None) -> list[str]:
         return [host]
     try:
         found = {str(entry[4][0]) for entry in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)}
-    except (OSError, UnicodeError):
-        raise ValueError(f"--host {host!r} does not resolve; give an address of this machine, without a port") from None
+    except (OSError, UnicodeError) as error:
+        raise ValueError(
+            f"--host {host!r} does not resolve; give an address of this machine, without a port"
+        ) from error
     return sorted(found, key=lambda ip: (":" in ip, ip))
 
 
@@ -76,7 +85,7 @@ def advertised(config: Config, port: int) -> Advertised:
     if not wanted and host not in _WILDCARDS:
         return Advertised((Address(host, port),), "the only address that it binds")
     if not wanted and (known_as := config.options._known_as):
-        return Advertised((Address(known_as, port),), "the first of the job's hosts")
+        return Advertised((Address(known_as, port),), "its name in the job")
     from worker._common import interfaces  # Loads psutil.
 
     choices = interfaces.pick(wanted) if wanted else interfaces.usable()
@@ -117,4 +126,5 @@ def _bind_error(host: str, ports: Sequence[int]) -> ValueError:
     fix = "choose another with --port (0 takes any)"
     if code in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
         fix = "--host must be an address of this machine; to publish another one, use --advertise"
-    return ValueError(f"Cannot listen on {where} of {host or 'this machine'}: {os.strerror(code)}; {fix}")
+    kind = PortTaken if code == errno.EADDRINUSE else ValueError
+    return kind(f"Cannot listen on {where} of {host or 'this machine'}: {os.strerror(code)}; {fix}")

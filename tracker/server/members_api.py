@@ -61,7 +61,7 @@ class MembersApi:
         if member is None:
             await end(call, grpc.StatusCode.NOT_FOUND, "the sender holds no seat")
         written = asyncio.ensure_future(
-            runtime.relay_lines(member.id, Sender(member.id, member.ranks, member.machine), batch)
+            runtime.relay_lines(member.id, Sender(member.id, member.ranks, member.machine, member.generation), batch)
         )
         self._unwritten_batches += 1
         written.add_done_callback(self._batch_written)

@@ -31,7 +31,8 @@ def identity_of(records: Mapping[str, bytes], config: Config, journal: Journal |
         token, size = secrets.token_hex(24), config.rules.world_size
         return journal_pb2.Identity(instance=secrets.token_hex(6), token=token, job=config.job, world_size=size)
     saved = journal_pb2.Identity.FromString(records[IDENTITY_KEY])
-    if (saved.job, saved.world_size) != (config.job, config.rules.world_size):
+    # Standbys in launchers of different sizes count the same launchers differently.
+    if saved.job != config.job or not (saved.world_size == config.rules.world_size or config.rules.launcher_weight):
         raise ValueError(
             f"The journal {journal.name} belongs to another job (--job {saved.job!r}, -n {saved.world_size}); "
             "give those flags to resume it, or choose another --state"
@@ -76,7 +77,8 @@ class JobRuntime:
         self.job = self.engine.job
         options = config.options
         show = sinks.Callback(options.on_log, say) if options.on_log else sinks.Stdout(options.log_format, say)
-        self.relay = Relay(Flow(config.pipeline, say), show, log_file, journal, records)
+        rank_files = sinks.RankFiles(options.log_dir, say) if options.log_dir else None
+        self.relay = Relay(Flow(config.pipeline, say), show, log_file, rank_files, journal, records)
         self._relay_ended = asyncio.wrap_future(self.relay.finished)
         self._relay_ended.add_done_callback(self._stop_if_relay_failed)
         self._duties.spawn(self._tick_forever())

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from tracker.config import Config
 from tracker.core import queries
-from tracker.core.events import Notice
+from tracker.core.events import Began, Ended, Formed, Notice
 from tracker.core.recovery import IDENTITY_KEY
 from tracker.extras import extra
 from tracker.logs import sinks
@@ -32,6 +32,7 @@ from worker._common import console
 from worker._common.console import say
 from worker._common.reports import describe_failure
 from worker._common.settings import settings
+from worker._common.text import count
 from worker._common.timeouts import finite
 
 _T = TypeVar("_T")
@@ -71,9 +72,13 @@ class Service:
         self._journal = open_journal(os.fspath(options.state or ""))
         self._address_file = options.address_file and os.path.abspath(os.path.expanduser(options.address_file))
         self._reporter = Reporter(config.slow_seconds)
-        self._observers: list[Callable[[Notice], None]] = [self._reporter.notice]
+        # RabitTracker's errors are raised, and it has no flags that a message could name.
+        self._observers: list[Callable[[Notice], None]] = [] if options._like_rabit else [self._reporter.notice]
         self._log_file: sinks.LogFile | None = None
         self._runtime: JobRuntime | None = None
+        self._observers.append(self._note)
+        self.has_formed = False
+        self.ending: pb.Down | None = None
         self._stop_reason = ""
         self._stopping = asyncio.Event()
         self._hurrying = asyncio.Event()
@@ -84,6 +89,10 @@ class Service:
         self._stopping.set()
         if self._runtime:
             self._runtime.stop(how, is_planned)
+
+    def begin(self) -> None:
+        if self._runtime and self._runtime.serving:
+            self._runtime.engine.handle(Began())
 
     def wind_down(self, how: str) -> None:
         """The same, once launchers' children have had their grace."""
@@ -107,12 +116,19 @@ class Service:
                 return await self._lead_or_stand_by(records)
         return None
 
+    def _note(self, notice: Notice) -> None:
+        self.has_formed |= isinstance(notice, Formed)
+        if isinstance(notice, Ended):
+            self.ending = notice.ending
+
     async def _open_files(self, opened: contextlib.AsyncExitStack) -> Mapping[str, bytes] | None:
         if warning := listen.raise_descriptor_limit(self._config.rules.world_size + self._config.rules.spares):
             say(warning)
         if self._options.log_file:
             self._log_file = await self._open_log_file(os.path.expanduser(self._options.log_file))
             opened.callback(self._log_file.close)
+        if self._options.log_dir:
+            await self._on_disk(sinks.RankFiles.prepare, self._options.log_dir)
         if not self._journal:
             return {}
         opened.push_async_callback(self._on_disk, self._journal.close)
@@ -235,9 +251,10 @@ class Service:
             if status.HasField("failure"):
                 console.quote(describe_failure(status.failure))
             say(f"the job in this journal has already {state}; to start afresh, {self._journal.how_to_reset}")
-        else:
-            size = config.rules.world_size
-            action = f"resuming the {status.phase} job" if resumed else f"waiting for a group of {size:,}"
+        elif not self._options._like_rabit:
+            size, weight = config.rules.world_size, config.rules.launcher_weight
+            expected = count(size // weight, "launcher") if weight else f"a group of {size:,}"
+            action = f"resuming the {status.phase} job" if resumed else f"waiting for {expected}"
             say(f"listening on {', '.join(map(str, addresses))} ({self._advertised.why}); {action}")
             name, value = ("ADDRESS_FILE", path) if path else ("ADDRESS", str(addresses[0]))
             console.quote(f"export TRACKER_{name}={shlex.quote(value)}")

@@ -31,6 +31,7 @@ from worker._common.trace import if_slow, trace
 
 _HEAD_START = 0.05
 _PROBE_SECONDS = 5.0
+_GUESS_SECONDS = 2.0
 _STANDBY_SECONDS = 0.5
 _STANDBY_HEARTBEAT = 6.0
 
@@ -47,6 +48,8 @@ class Target:
     accept_ended: bool = False
     source: str = ""
     """Where `address` came from, if not from the user's own argument."""
+    guesses: Sequence[Address] = ()
+    """Where else the tracker may be. Other jobs' trackers may be there too."""
 
 
 class Dialer:
@@ -55,6 +58,7 @@ class Dialer:
         self.found: Discovery | None = None
         self.credentials = Credentials("", "", "")
         self._pinned = False
+        self._guess_from = time.monotonic() + _GUESS_SECONDS
 
     def pin(self, instance: str) -> None:
         """From now on only this instance will do, whatever the environment comes to say."""
@@ -71,8 +75,10 @@ class Dialer:
     def dial(self, found: Discovery, probe: bool = False) -> Connection:
         """One attempt at each address. Raises DialError."""
         addresses = [parse_address(text) for text in found.addresses]
+        guesses = self.target.guesses if time.monotonic() > self._guess_from and not self._pinned else ()
+        attempts = [partial(self._reach, address, probe or len(addresses) + len(guesses) > 1) for address in addresses]
         try:
-            return _race([partial(self._reach, address, probe or len(addresses) > 1) for address in addresses])
+            return _race(attempts + [partial(self._guess, address, addresses[0]) for address in guesses])
         except DialError as failure:
             trace("discovery", "dial", str(failure.error))
             raise
@@ -115,6 +121,18 @@ class Dialer:
         if moved and moved._file and moved._file.instance == self.credentials.instance:
             self.found = moved
         return self.found
+
+    def _guess(self, address: Address, expected: Address) -> Connection:
+        try:
+            connection = self._reach(address, probe=True)
+        except DialError as failure:
+            if failure.step is not Step.TOKEN or address.port != expected.port:  # That would be our job's port.
+                failure.step = Step.FILE  # It has got nowhere, so any other error is the one to report.
+            raise
+        assert self.found is not None
+        self.target.address, self.target.guesses = str(address), ()
+        self.found = replace(self.found, addresses=[str(address)])
+        return connection
 
     def _reach(self, address: Address, probe: bool) -> Connection:
         started = time.monotonic()

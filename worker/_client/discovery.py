@@ -7,7 +7,7 @@ from collections.abc import Callable
 from tracker_proto.addresses import parse_addresses
 from tracker_proto.errors import DiscoveryError
 from worker._common import address_file, hostlist, schedulers
-from worker._common.schedulers.found import Discovery, Identity, candidates, on_first_host, reading
+from worker._common.schedulers.found import Allocation, Discovery, Identity, candidates, on_first_host, reading
 from worker._common.settings import settings
 from worker._common.trace import trace
 
@@ -82,4 +82,4 @@ def _from_address(text: str, source: str) -> Discovery:
 def _from_hosts(text: str, source: str) -> Discovery:
     with reading(source):
         hosts = hostlist.expand(text)
-        return on_first_host(source, hosts[0], hosts)
+        return on_first_host(source, hosts[0], hosts, Allocation(hosts, is_one_each=True))

@@ -14,6 +14,7 @@ from worker._client.link import Link
 from worker._client.retry import Retry
 from worker._client.session import Session, Timeouts
 from worker._common import console
+from worker._common.machine import machine_id
 from worker._common.settings import default_connect_timeout, is_set, settings
 from worker._common.timeouts import limit
 
@@ -31,6 +32,7 @@ def prepare(
     host = _host(settings.advertise if advertise is None else advertise)
     join.incarnation, join.pid = os.urandom(16).hex(), os.getpid()
     join.host, join.machine = host, host or socket.gethostname()
+    join.machine_id = machine_id()
     labels = settings.labels if labels is None else labels
     join.labels.update({str(key): str(value) for key, value in (labels or {}).items()})
     limits.check_join(join)
@@ -50,7 +52,7 @@ def joining(link: Link) -> Iterator[None]:
     """Starts the link, for a block that waits until it is settled. A free port is held, in case this member leads."""
     try:
         with _free_port() as held:
-            link.session.join.free_port = held.getsockname()[1]
+            link.session.join.free_port = link.session.join.free_port or held.getsockname()[1]
             link.start()
             yield
     except BaseException:

@@ -19,6 +19,9 @@ from worker._common.text import LEVELS, cut, encodable, inert_lines
 from worker._common.threads import Background, Latch
 
 Line = tuple[str, float, int, int, str]  # Message, time, level, seat, fields.
+STREAM_SHIFT = 4  # A launcher puts the line's stream into the upper bits of its level.
+_LEVEL_OF = bytes(both % 16 for both in range(256))
+_STREAM_OF = bytes(both >> STREAM_SHIFT for both in range(256))
 _LINE_OVERHEAD = 64
 _POLL_SECONDS = 0.01
 
@@ -27,7 +30,8 @@ def as_local_text(lines: Iterable[Line], first_rank: int | None) -> str:
     text = []
     for message, _, level, seat, fields in lines:
         tag = "" if first_rank is None else f"[rank {first_rank + seat}] "
-        extras = ("" if LEVELS[level] == "info" else f" level={LEVELS[level]}") + (fields and f" {fields}")
+        name = LEVELS[_LEVEL_OF[level]]
+        extras = ("" if name == "info" else f" level={name}") + (fields and f" {fields}")
         text += [f"{tag}{part}\n" for part in inert_lines(message + extras)]
     return "".join(text)
 
@@ -172,7 +176,10 @@ class Outbox:
     def _encode(self, lines: list[Line]) -> pb.LogBatch:
         messages, times, levels, seats, fields = zip(*lines, strict=True)
         self._batches += 1
-        batch = pb.LogBatch(number=self._batches, levels=bytes(levels))
+        both = bytes(levels)
+        batch = pb.LogBatch(number=self._batches, levels=both.translate(_LEVEL_OF))
+        if batch.levels != both:
+            batch.streams = both.translate(_STREAM_OF)
         batch.times.extend(times)
         batch.seats.extend(seats if any(seats) else ())
         try:

@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+_READ_CALLS = (b"0", b"63")  # On x86-64, and on ARM and RISC-V.
 
 
 class Usage(NamedTuple):
@@ -33,6 +34,12 @@ def hold_only_zombies(groups: Container[int]) -> bool:
     """Whether those process groups do. False where that cannot be known."""
     members = [fields for pid in _pids() if (fields := _stat(pid)) and int(fields[2]) in groups]
     return bool(members) and all(fields[0] == b"Z" for fields in members)
+
+
+def reads_stdin(pid: int) -> bool | None:
+    """Whether it is blocked in a read of it. None where that cannot be known."""
+    call = _read(pid, "syscall").split()
+    return call[0] in _READ_CALLS and call[1:2] == [b"0x0"] if call else None
 
 
 def is_zombie(pid: int) -> bool:

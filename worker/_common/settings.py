@@ -138,6 +138,9 @@ class Settings:
     tls_cert = _text("TRACKER_TLS_CERT", "The caller's certificate, for mutual TLS")
     tls_key = _text("TRACKER_TLS_KEY", "The key of that certificate")
     etcd_password = _text("TRACKER_ETCD_PASSWORD", "The password of the user in --state etcd://USER@…", secret=True)
+    ssh = Setting[str](
+        StrVar("TRACKER_SSH", "ssh"), "The command that `--ssh` uses, with any options", default_text="ssh"
+    )
     public_grpc = Setting[bool](
         BoolVar("TRACKER_PUBLIC_GRPC", False), "Use only grpcio's public API, which is slower", default_text="off"
     )

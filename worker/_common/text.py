@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 LEVELS = ("debug", "info", "warning", "error", "critical")
+STREAMS, QUIET = (None, "stdout", "stderr"), 4
 LEVEL_NUMBERS = {name: number for number, name in enumerate(LEVELS)} | {"warn": 2, "fatal": 4}
 
 _DIGIT_RUNS = re.compile(r"([0-9]+)")

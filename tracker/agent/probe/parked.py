@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 
     from .imports import ImportLog
 
-_READ_NATIVELY = {"OMP_NUM_THREADS"}  # Of the variables that a launcher sets, and that may differ between generations.
+_READ_NATIVELY = {
+    "OMP_NUM_THREADS",
+    "CUDA_VISIBLE_DEVICES",
+}  # Of the variables that a launcher sets, and that may differ between generations.
 
 
 class _Unsafe(Exception):

@@ -59,7 +59,8 @@ class XgboostServer:
         listener = listen.bind_plain(self._config.options.host, port, "--xgboost-port")
         self.port = listener.getsockname()[1]
         self._server = await asyncio.start_server(self._accept, sock=listener, backlog=4096)
-        say(f"XGBoost workers may connect to port {self.port}")
+        if not self._config.options._like_rabit:
+            say(f"XGBoost workers may connect to port {self.port}")
 
     async def admit(self, member: queries.Seated) -> pb.XgboostPass:
         if not self.port:
@@ -68,8 +69,9 @@ class XgboostServer:
                 self._auth.runtime.remember_xgboost_port(self.port)
         if not (ring := self._current_ring()):
             raise ProtocolError("the caller's generation is over")
-        self._machines.add(member.origin)
-        return pb.XgboostPass(port=self.port, task_id=ring.ticket(member.ranks.start))
+        host = ring.own_address if is_loopback(member.origin) else ""
+        self._machines.add(host or member.origin)
+        return pb.XgboostPass(port=self.port, task_id=ring.ticket(member.ranks.start), host=host)
 
     def track_group(self) -> None:
         """A failure must find the ring made, to abort its workers."""
@@ -101,7 +103,7 @@ class XgboostServer:
         if not runtime or (generation := queries.running_generation(runtime.job)) is None:
             return None
         if not self._ring or self._ring_is_for != (runtime, generation):
-            self._ring, self._ring_is_for = Ring(queries.members(runtime.job), runtime.host), (runtime, generation)
+            self._ring, self._ring_is_for = Ring(queries.members(runtime.job)), (runtime, generation)
         return self._ring
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -194,7 +196,7 @@ class XgboostServer:
         if kind == wire.PRINT:
             text = cut(encodable(command.get("msg", str)).rstrip("\n"), limits.LOG_LINE_CHARS)
             batch = pb.LogBatch(messages=[text], times=[time.time()], levels=b"\x01")
-            sender = Sender(f"xgboost/{member.id}", range(rank, rank + 1), member.machine)
+            sender = Sender(f"xgboost/{member.id}", range(rank, rank + 1), member.machine, member.generation)
             await runtime.relay_lines(member.id, sender, batch)
         elif kind == wire.ERROR and member.role != pb.Join.LAUNCHER:
             (cause,) = await runtime.redact(f"XGBoost signalled an error: {encodable(command.get('msg', str))}")

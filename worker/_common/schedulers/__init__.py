@@ -1,16 +1,19 @@
 """What the variables of schedulers and launchers say: where the tracker is, and who this process is."""
 
 from tracker_proto.errors import DiscoveryError
-from worker._common.schedulers import kubernetes, mpi, slurm, torchrun, tpu
+from worker._common.schedulers import aws, batch, kubernetes, mpi, slurm, torchrun, tpu
 from worker._common.schedulers.found import Identity
 
 SOURCES = {
     ", ".join(tpu.VARIABLES): tpu.find,
     "SLURM_STEP_NODELIST, SLURM_JOB_NODELIST": slurm.find,
     "LWS_LEADER_ADDRESS": kubernetes.find,
+    ", ".join(batch.VARIABLES): batch.find,
+    ", ".join(aws.VARIABLES): aws.find,
 }
+
 # Innermost first: nested launchers leave the outer one's variables set.
-_LAUNCHERS = (torchrun.identity, mpi.identity, slurm.identity, tpu.identity, kubernetes.identity)
+_LAUNCHERS = (torchrun.identity, mpi.identity, slurm.identity, tpu.identity, kubernetes.identity, aws.identity)
 
 
 def identity() -> Identity | None:

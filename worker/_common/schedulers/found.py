@@ -21,8 +21,24 @@ class Discovery:
     task_id: str | None = None
     world_size: int | None = None
     _file: AddressFile | None = field(default=None, repr=False)
-    _inferred: bool = field(default=False, repr=False)
+    _allocation: "Allocation | None" = field(default=None, repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Allocation:
     """The source names the workers' machines, so one of the launchers has to host the tracker."""
+
+    hosts: Sequence[str]
+    """The tracker's is the first. The others may be unknown."""
+    is_one_each: bool = False
+    """Each is meant to run one launcher."""
+    task_0_is_first: bool = False
+    """Task 0 is sure to be on the first."""
+    job: str = ""
+    """Tells it from other jobs that may share a machine."""
+    shares_no_home: bool = False
+    may_be_batch_script: bool = False
+    """Its variables do not say whether other launchers have been started."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +47,12 @@ class Identity:
 
     task_id: str
     size: int | None
+    source: str = ""
+    """Of the size."""
+    scope: str = ""
+    """Set where the id may be repeated in another."""
+    node: tuple[str, int] | None = None
+    """The scheduler's name for this machine, and this task's number on it."""
 
     @property
     def is_first(self) -> bool:
@@ -43,10 +65,17 @@ def candidates(source: str, addresses: Sequence[Address], file: AddressFile | No
     return Discovery(source, [str(address) for address in addresses], _file=file)
 
 
-def on_first_host(source: str, first: str, workers: Sequence[str] = ()) -> Discovery:
+def on_first_host(
+    source: str, first: str, workers: Sequence[str] = (), allocation: Allocation | None = None
+) -> Discovery:
     """Any port in `first` is another program's."""
     address = Address(parse_address(first).host, DEFAULT_PORT)
-    return Discovery(source, [str(address)], list(workers), _inferred=True)
+    return Discovery(
+        source,
+        [str(address)],
+        list(workers),
+        _allocation=allocation or Allocation([address.host], task_0_is_first=True),
+    )
 
 
 @contextmanager
@@ -77,4 +106,4 @@ def numbered(index_name: str, size_name: str) -> Identity | None:
     index, size = number(index_name) or 0, number(size_name) or 0
     if not 0 <= index < size:
         raise DiscoveryError(f"{index_name}={index} does not fit {size_name}={size}; or set TRACKER_DETECT=off")
-    return Identity(str(index), size)
+    return Identity(str(index), size, size_name)

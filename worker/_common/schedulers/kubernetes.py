@@ -19,6 +19,8 @@ def identity() -> Identity | None:
     if (pod := number("JOB_COMPLETION_INDEX")) is None:
         return None
     # In a JobSet, pod indexes repeat in each Job, and a pod is named SET-GROUP-JOB-POD.
-    name = re.fullmatch(rf".+-.+-([0-9]+)-{pod}", (variable("HOSTNAME") or socket.gethostname()).partition(".")[0])
+    hostname = (variable("HOSTNAME") or socket.gethostname()).partition(".")[0]
+    name = re.fullmatch(rf".+-.+-([0-9]+)-{pod}", hostname)
     job = variable("JOB_INDEX") or (name[1] if name and len(name[1]) <= 4 else "")
-    return Identity(f"{job}-{pod}" if job else str(pod), None)
+    # Those ids repeat in each GROUP. With hostNetwork, a pod has its node's name, and even JOB is unknown.
+    return Identity(f"{job}-{pod}" if job else str(pod), None, scope=hostname[:100])

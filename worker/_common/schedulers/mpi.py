@@ -1,4 +1,4 @@
-"""Open MPI and MPICH."""
+"""Open MPI, MPICH, and LSF's jsrun."""
 
 from worker._common.schedulers.found import Identity, numbered
 
@@ -8,4 +8,4 @@ def open_mpi() -> Identity | None:
 
 
 def identity() -> Identity | None:
-    return open_mpi() or numbered("PMI_RANK", "PMI_SIZE")
+    return open_mpi() or numbered("PMI_RANK", "PMI_SIZE") or numbered("JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE")

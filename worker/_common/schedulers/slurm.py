@@ -1,8 +1,20 @@
-"""Slurm. A batch script also has SLURM_PROCID, but only the tasks of a real step are workers."""
+"""Slurm. A batch script and an interactive shell also have SLURM_PROCID, but only a real step's tasks are workers."""
+
+import dataclasses
+import os
 
 from worker._common import hostlist
 from worker._common.schedulers import mpi
-from worker._common.schedulers.found import Discovery, Identity, numbered, on_first_host, reading, variable
+from worker._common.schedulers.found import (
+    Allocation,
+    Discovery,
+    Identity,
+    number,
+    numbered,
+    on_first_host,
+    reading,
+    variable,
+)
 
 _LAST_REAL_STEP = 0xFFFFFFF0
 
@@ -12,15 +24,30 @@ def find() -> Discovery | None:
     if not variable(source):
         return None
     with reading(source):
-        return on_first_host(source, hostlist.expand(variable(source))[0])
+        hosts, job = hostlist.expand(variable(source)), variable("SLURM_JOB_ID")
+        return on_first_host(source, hosts[0], allocation=Allocation(hosts, job=job and f"{job}.{step() or ''}"))
 
 
 def identity() -> Identity | None:
-    return numbered("SLURM_PROCID", "SLURM_STEP_NUM_TASKS") if step() else None
+    task = numbered("SLURM_PROCID", "SLURM_STEP_NUM_TASKS") if step() else None
+    if task and variable("SLURMD_NODENAME") and (local := number("SLURM_LOCALID")) is not None:
+        return dataclasses.replace(task, node=(variable("SLURMD_NODENAME"), local))
+    return task
 
 
 def step() -> str | None:
     """The id of the step that started all the workers. Open MPI's own step leaves out its first node."""
     id_ = variable("SLURM_STEP_ID")
     is_real = id_.isdecimal() and int(id_) <= _LAST_REAL_STEP and variable("SLURM_STEP_NUM_TASKS")
-    return id_ if is_real and not mpi.open_mpi() else None
+    return id_ if is_real and not mpi.open_mpi() and not _is_in_interactive_shell() else None
+
+
+def _is_in_interactive_shell() -> bool:
+    """`srun --pty bash` gives its task 0 a terminal. An inner srun inherits the variable, but its tasks have none."""
+    task = variable("SLURM_TASK_PID")
+    if not variable("SLURM_PTY_PORT") or variable("SLURM_PROCID") != "0" or task == str(os.getpid()):
+        return False
+    try:
+        return os.readlink(f"/proc/{task}/fd/0").startswith("/dev/pts/")
+    except OSError:
+        return True

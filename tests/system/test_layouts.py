@@ -1,0 +1,190 @@
+"""Launchers that find each other across hosts, none of which shares its home."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from support.lab import ROOT, eventually, is_alive
+from support.network import need
+
+PLACE = "import os; print(*map(os.getenv, ('RANK', 'WORLD_SIZE', 'LOCAL_RANK')), os.uname().nodename)"
+ONE_WORLD = ["0 2 0 master", "1 2 0 gpu1"]
+TOKEN = {"TRACKER_TOKEN": "s3cret"}
+
+
+@pytest.fixture
+def hosts(lab, network, monkeypatch):
+    """`master` sorts after `gpu1`."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "eth0")
+    (lab.folder / "names").write_text(
+        "127.0.0.1 localhost\n10.77.0.1 master\n10.77.0.2 gpu1\n10.77.0.3 login\n10.77.0.4 off\n"
+    )
+    return [
+        network.host(name, f"10.77.0.{n}", hosts_file=lab.folder / "names")
+        for n, name in enumerate(("master", "gpu1", "login"), 1)
+    ]
+
+
+def on_both(lab, hosts, words, variables=None, script=None):
+    """`{}` stands for the host's number."""
+    script = script or lab.plain(PLACE)
+    return [
+        lab.tracker(
+            "run",
+            *words.format(number).split(),
+            script,
+            prefix=hosts[number],
+            env={
+                "HOME": lab.folder / f"home{number}",
+                **{name: text.format(number, number + 1) for name, text in (variables or {}).items()},
+            },
+        )
+        for number in range(2)
+    ]
+
+
+def world(launchers):
+    return [text for one in launchers for _, text in sorted(one.ends().messages)]
+
+
+@pytest.mark.parametrize(
+    ("words", "variables"),
+    [
+        ("--hosts master,gpu1", TOKEN),
+        ("", {"TRACKER_HOSTS": "master,gpu1,MASTER,10.77.0.2", **TOKEN}),
+        ("--nnodes=2 --node_rank={} --master_addr=master", {}),
+        ("--nnodes=2 --rdzv_backend=c10d --rdzv_endpoint=master --rdzv_id=9", {}),
+        ("", {"PET_NNODES": "2", "PET_NODE_RANK": "{}", "PET_MASTER_ADDR": "master", "PET_MASTER_PORT": "23456"}),
+        ("", {"PBS_NODEFILE": "nodes", "PBS_JOBID": "12.server", "PBS_TASKNUM": "2", **TOKEN}),
+        ("", {"LSB_MCPU_HOSTS": "master 4 gpu1 4", "LSB_JOBID": "12", **TOKEN}),
+        ("", {"SM_HOSTS": '["master", "gpu1"]', "TRAINING_JOB_NAME": "train"}),
+    ],
+)
+def test_two_hosts_make_one_world_in_the_lists_order(lab, hosts, words, variables):
+    (lab.folder / "nodes").write_text("master\nmaster\ngpu1\ngpu1\n")
+    assert world(on_both(lab, hosts, words, variables)) == ONE_WORLD
+
+
+def test_aws_batch_whose_main_node_is_not_the_first(lab, hosts):
+    job = {"AWS_BATCH_JOB_NUM_NODES": 2, "AWS_BATCH_JOB_MAIN_NODE_INDEX": 1}
+    nodes = [
+        {"AWS_BATCH_JOB_NODE_INDEX": 1, "AWS_BATCH_JOB_ID": "f00#1"},
+        {
+            "AWS_BATCH_JOB_NODE_INDEX": 0,
+            "AWS_BATCH_JOB_ID": "f00#0",
+            "AWS_BATCH_JOB_MAIN_NODE_PRIVATE_IPV4_ADDRESS": "10.77.0.1",
+        },
+    ]
+    script = lab.plain(f"{PLACE}; assert os.environ['MASTER_ADDR'] == '10.77.0.1'")
+    launchers = [
+        lab.tracker("run", script, prefix=hosts[n], env={**job, **node, "HOME": f"home{n}"})
+        for n, node in enumerate(nodes)
+    ]
+    assert world(launchers) == ONE_WORLD
+
+
+def test_a_batch_script_that_starts_no_other_launcher_trains_alone_and_says_so(lab, hosts):
+    job = lab.tracker(
+        "run", "--last-call", 1, lab.plain(PLACE), prefix=hosts[0], env={"LSB_MCPU_HOSTS": "master 4 gpu1 4"}
+    )
+    assert (world([job]), "LSB_MCPU_HOSTS lists 2 hosts" in job.err) == (["0 1 0 master"], True)
+
+
+def test_slots_come_from_the_host_file(lab, hosts):
+    (lab.folder / "file").write_text("master slots=1\ngpu1 slots=2\n")
+    assert world(on_both(lab, hosts, "--hostfile file", TOKEN)) == ["0 3 0 master", "1 3 0 gpu1", "2 3 1 gpu1"]
+
+
+def test_a_list_that_starts_with_localhost_is_refused_at_once(lab, hosts):
+    first, second = on_both(lab, hosts, "", {"TRACKER_HOSTS": "localhost,gpu1"})
+    assert "replace localhost" in second.ends(2).err
+    first.expect("starts with localhost")
+
+
+def test_two_machines_of_one_name_have_their_own_local_ranks(lab, hosts):
+    renamed = [[*host, "sh", "-c", 'hostname ubuntu && exec "$@"', "-"] for host in hosts]
+    found = world(on_both(lab, renamed, "-n 2 --hosts 10.77.0.1,10.77.0.2", TOKEN))
+    assert found == [f"{rank} 4 {rank % 2} ubuntu" for rank in range(4)]
+
+
+def test_two_jobs_that_merge_are_warned(lab, hosts):
+    launchers = [lab.tracker("run", "--hosts", "master,gpu1", "echo", n, prefix=hosts[n], env=TOKEN) for n in range(2)]
+    assert all("give each its own --job" in one.ends().err for one in launchers)
+
+
+def test_task_0_need_not_be_on_the_first_host(lab, hosts):
+    mpi = {"OMPI_COMM_WORLD_RANK": "{}", "OMPI_COMM_WORLD_SIZE": "2", "SLURM_JOB_NODELIST": "login,master,gpu1"}
+    launchers = on_both(lab, hosts, "", {**mpi, "SLURM_JOB_ID": "3", **TOKEN})
+    assert (world(launchers), "listening on master" in launchers[0].err) == (ONE_WORLD, True)
+
+
+@pytest.mark.timeout(240)
+@pytest.mark.parametrize(
+    ("script", "words"),
+    [
+        ("ddp", "--nnodes=2 --nproc_per_node=1 --node_rank={} --master_addr=master --master_port=29500"),
+        ("accelerate", "--nnodes 2 --nproc-per-node 1 --rdzv-id 1 --rdzv-backend c10d --rdzv-endpoint master:29400"),
+        ("lightning", "--nnodes=2 --nproc_per_node=1 --node_rank={} --master_addr=10.77.0.1"),
+    ],
+)
+def test_frameworks_run_by_their_usual_torchrun_line(lab, hosts, script, words):
+    pytest.importorskip("torch" if script == "ddp" else script)
+    first, second = on_both(lab, hosts, words, script=ROOT / f"tests/support/scripts/with_{script}.py")
+    weights = [text for _, text in first.ends(seconds=200).messages if text.startswith("weights")]
+    assert (len(weights), len(set(weights)), weights[0].endswith("of 2"), second.wait()) == (2, 1, True, 0)
+
+
+@pytest.fixture
+def ssh(lab, hosts):
+    """Runs `tracker run --ssh` on one of the hosts. The others run sshd, whose sessions have another home."""
+    need("ssh", "ssh-keygen", "sshd")
+    os.makedirs("/run/sshd", exist_ok=True)
+    subprocess.run(["ssh-keygen", "-q", "-N", "", "-t", "ed25519", "-f", lab.folder / "key"], check=True)
+    key = lab.folder / "key"
+    settings = f"HostKey={key} AuthorizedKeysFile={key}.pub StrictModes=no PidFile=none SetEnv=HOME={lab.folder}/far"
+    for host in hosts[:2]:
+        lab.start("/usr/sbin/sshd", "-Def", os.devnull, *(f"-o{one}" for one in settings.split()), prefix=host).expect(
+            "listening"
+        )
+    client = (
+        f"ssh -F {os.devnull} -i {key} -oStrictHostKeyChecking=no -oUserKnownHostsFile={os.devnull} -oLogLevel=error"
+    )
+    return lambda *words, on=0: lab.tracker(
+        "run", "--ssh", *words, prefix=hosts[on], env={"TRACKER_SSH": client, **TOKEN}
+    )
+
+
+@pytest.mark.parametrize("on", [0, 2], ids=["from the first host", "from a login node"])
+def test_ssh_starts_every_host_in_this_folder_with_the_same_arguments(lab, ssh, on):
+    (lab.folder / "file").write_text("master\nroot@gpu1 slots=2\n")
+    arguments = ["two words", 'it\'s "$HOME" `id`; *', "", "new\nline", "é\\"]
+    code = (
+        f"import sys; assert sys.argv[1:] == {arguments!r}; assert 'TRACKER_TOKEN' in __import__('os').environ; {PLACE}"
+    )
+    lab.plain(code)
+    job = ssh("--hostfile", "file", "train.py", *arguments, on=on)
+    assert world([job]) == ["0 3 0 master", "1 3 0 gpu1", "2 3 1 gpu1"]
+
+
+def test_a_host_that_cannot_be_reached_is_named_in_sshs_words(lab, ssh):
+    said = ssh("--hosts", "master,gpu1,login", "true").ends(1).err
+    assert "because login cannot be reached: ssh: connect to host login port 22: Connection refused" in said
+    job = ssh("--hosts", "master,gpu1,login", "--min-workers", 2, "--last-call", 3, lab.plain(PLACE))
+    assert (world([job]), "going on without login" in job.err) == (ONE_WORLD, True)
+
+
+@pytest.mark.parametrize("end", ["Ctrl-C", "kill", "cut"])
+def test_the_far_ranks_end_with_the_first_machine(lab, network, ssh, end):
+    code = "import os, time; print(os.getpid()); time.sleep(600)"
+    job = ssh("--hosts", "master,gpu1", "--heartbeat-timeout", 3, sys.executable, "-c", code)
+    eventually(lambda: len(job.messages) == 2)
+    far = psutil.Process(int(dict(job.messages)[1]))
+    family = [far, far.parent(), *psutil.Process(job.pid).children()]
+    assert not any("s3cret" in " ".join(process.cmdline()) for process in family)
+    network.cut("master") if end == "cut" else job.signal(signal.SIGINT if end == "Ctrl-C" else signal.SIGKILL)
+    eventually(lambda: not any(is_alive(process.pid) for process in family[:2]))
+    assert job.wait() == {"Ctrl-C": 130, "kill": -9, "cut": 1}[end]

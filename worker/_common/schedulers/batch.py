@@ -1,0 +1,19 @@
+"""PBS and LSF. Each lists the job's hosts, once for every slot, and starts the script on the first alone."""
+
+from worker._common import hostfile
+from worker._common.schedulers.found import Allocation, Discovery, on_first_host, reading, variable
+
+VARIABLES = ("PBS_NODEFILE", "LSB_MCPU_HOSTS", "LSB_DJOB_HOSTFILE")
+
+
+def find() -> Discovery | None:
+    if not (source := next(filter(variable, VARIABLES), None)):
+        return None
+    with reading(source):
+        listed = hostfile.parse(variable(source)) if source == "LSB_MCPU_HOSTS" else hostfile.read(variable(source))
+    hosts = [host.name for host in listed]
+    job = variable("PBS_JOBID") or f"{variable('LSB_JOBID')}.{variable('LSB_JOBINDEX')}".strip(".")
+    # pbsdsh numbers its tasks on from the script, which is task 1. blaunch numbers its own.
+    is_spawned = variable("PBS_TASKNUM") not in ("", "1") or variable("LSF_PM_TASKID")
+    allocation = Allocation(hosts, is_one_each=True, job=job, may_be_batch_script=not is_spawned)
+    return on_first_host(source, hosts[0], hosts, allocation)
