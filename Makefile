@@ -69,7 +69,7 @@ bench-quick: .venv/frameworks .venv-$(RELEASE)/ready
 
 .venv/frameworks: .venv/dev
 	$(BIN)/python $(PIP) torch==2.13.0 xgboost-cpu jax selenium matplotlib kubernetes-validate \
-		transformers accelerate lightning uv 'dask[distributed]' pandas
+		transformers accelerate lightning uv 'dask[dataframe,distributed]'
 	touch $@
 
 # An earlier release, from this repository's history.

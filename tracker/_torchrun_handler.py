@@ -69,7 +69,8 @@ class Handler(rendezvous.RendezvousHandler):
             self._group = group = self._join()
         except TrackerError as error:
             if self._session and self._session.outcome and self._session.outcome.refusal.unneeded:
-                raise rendezvous.RendezvousGracefulExitError("The job did not need this spare") from None
+                say("the job did not need this spare")
+                raise SystemExit(0) from None  # torch 2.13 crashes on its own RendezvousGracefulExitError.
             raise _as_torchs(error) from None
         allowed = group._link.seat().max_restarts
         if group.generation == 0 and self._max_restarts not in (None, allowed):

@@ -116,6 +116,8 @@ class Options:
     on_log: "Callable[[Record], object] | None" = None
 
     _like_rabit: bool = False
+    _command: str = ""
+    """If set, the job has a record in the user's own folder."""
     _launcher_weight: int = 0
     _size_source: str = ""
     _members_token: str = ""

@@ -19,14 +19,8 @@ def as_json(status: pb.JobStatus) -> dict[str, Any]:
         "joined": status.progress.joined,
         "missing": missing_of(status.progress),
         "workers": [
-            {
-                "rank": worker.rank if worker.HasField("rank") else None,
-                "task_id": worker.task_id or None,
-                "host": worker.host,
-                "pid": worker.pid or None,
-                "state": worker.state,
-            }
-            for worker in status.workers
+            worker_as_json(one.rank if one.HasField("rank") else None, one.task_id, one.host, one.pid, one.state)
+            for one in status.workers
         ],
         "failure": {
             "rank": None if failure.no_culprit else failure.rank,
@@ -51,3 +45,7 @@ def as_json(status: pb.JobStatus) -> dict[str, Any]:
         if status.HasField("waiting")
         else None,
     }
+
+
+def worker_as_json(rank: int | None, task_id: str, host: str, pid: int, state: str) -> dict[str, Any]:
+    return {"rank": rank, "task_id": task_id or None, "host": host, "pid": pid or None, "state": state}

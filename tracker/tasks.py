@@ -1,13 +1,15 @@
-"""What asyncio lacks: tasks that cannot die unnoticed, and two ways of waiting."""
+"""What asyncio lacks: tasks that cannot die unnoticed, and ways of waiting."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from worker._common.threads import Background
 
 _T = TypeVar("_T")
+_TURN_SECONDS = 0.005
 
 
 class Tasks:
@@ -38,6 +40,16 @@ def in_thread(work: Callable[..., _T], *arguments: Any) -> "asyncio.Future[_T]":
     if not thread.try_start():
         thread.run()
     return asyncio.wrap_future(result)
+
+
+async def paced(items: Iterable[_T]) -> AsyncIterator[_T]:
+    """For work that grows with the job. The loop gets a turn every few milliseconds."""
+    due = time.monotonic() + _TURN_SECONDS
+    for item in items:
+        yield item
+        if time.monotonic() > due:
+            await asyncio.sleep(0)
+            due = time.monotonic() + _TURN_SECONDS
 
 
 async def first_of(main: Awaitable[Any], *others: Awaitable[Any]) -> bool:

@@ -16,7 +16,7 @@ from pathlib import Path
 HOSTS = ("gpu1", "gpu2", "gpu3", "gpu4")
 TRAIN = sys.executable, str(Path(__file__).with_name("train.py").resolve())
 TRACKER = sys.executable, "-m", "tracker"
-EVERYWHERE = "--address-file job --heartbeat-timeout 6 --grace 5 --on-lost-tracker kill"
+EVERYWHERE = "--job llm-7b --address-file job --heartbeat-timeout 6 --grace 5 --on-lost-tracker kill"
 ON_THE_FIRST = "--serve --world-size 4 --min-workers 2 --last-call 5 --grow --max-restarts 8 --hang-timeout 6"
 
 

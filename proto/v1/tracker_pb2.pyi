@@ -981,6 +981,22 @@ global___Refusal = Refusal
 class Progress(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class ShortEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     JOINED_FIELD_NUMBER: builtins.int
     WORLD_SIZE_FIELD_NUMBER: builtins.int
     MISSING_KIND_FIELD_NUMBER: builtins.int
@@ -988,6 +1004,7 @@ class Progress(google.protobuf.message.Message):
     MISSING_COUNT_FIELD_NUMBER: builtins.int
     WAITED_FIELD_NUMBER: builtins.int
     IS_FENCED_FIELD_NUMBER: builtins.int
+    SHORT_FIELD_NUMBER: builtins.int
     joined: builtins.int
     world_size: builtins.int
     missing_kind: builtins.str
@@ -999,6 +1016,10 @@ class Progress(google.protobuf.message.Message):
     """The group is ready, but processes of the last generation may still run."""
     @property
     def missing(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def short(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """By listed host that has only some of its share, how many it lacks."""
+
     def __init__(
         self,
         *,
@@ -1009,8 +1030,9 @@ class Progress(google.protobuf.message.Message):
         missing_count: builtins.int = ...,
         waited: builtins.float = ...,
         is_fenced: builtins.bool = ...,
+        short: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["is_fenced", b"is_fenced", "joined", b"joined", "missing", b"missing", "missing_count", b"missing_count", "missing_kind", b"missing_kind", "waited", b"waited", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_fenced", b"is_fenced", "joined", b"joined", "missing", b"missing", "missing_count", b"missing_count", "missing_kind", b"missing_kind", "short", b"short", "waited", b"waited", "world_size", b"world_size"]) -> None: ...
 
 global___Progress = Progress
 
@@ -1267,6 +1289,7 @@ class Failure(google.protobuf.message.Message):
     JOINERS_FIELD_NUMBER: builtins.int
     GENERATION_FIELD_NUMBER: builtins.int
     TIME_FIELD_NUMBER: builtins.int
+    SINCE_FIELD_NUMBER: builtins.int
     rank: builtins.int
     host: builtins.str
     cause: builtins.str
@@ -1282,6 +1305,8 @@ class Failure(google.protobuf.message.Message):
     generation: builtins.int
     time: builtins.float
     """Of the verdict, in seconds since 1970."""
+    since: builtins.float
+    """Of the first sign."""
     @property
     def last_lines(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -1307,8 +1332,9 @@ class Failure(google.protobuf.message.Message):
         joiners: builtins.int = ...,
         generation: builtins.int = ...,
         time: builtins.float = ...,
+        since: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cause", b"cause", "consequences", b"consequences", "generation", b"generation", "host", b"host", "is_planned", b"is_planned", "joiners", b"joiners", "last_lines", b"last_lines", "no_culprit", b"no_culprit", "others", b"others", "rank", b"rank", "restarting", b"restarting", "status", b"status", "time", b"time", "traceback", b"traceback"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cause", b"cause", "consequences", b"consequences", "generation", b"generation", "host", b"host", "is_planned", b"is_planned", "joiners", b"joiners", "last_lines", b"last_lines", "no_culprit", b"no_culprit", "others", b"others", "rank", b"rank", "restarting", b"restarting", "since", b"since", "status", b"status", "time", b"time", "traceback", b"traceback"]) -> None: ...
 
 global___Failure = Failure
 

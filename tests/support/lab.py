@@ -217,6 +217,9 @@ class Lab:
     def ask(self, *arguments, **options):
         return self.tracker(*arguments, "--address-file", self.address_file, **options)
 
+    def json(self, *arguments, **options):
+        return json.loads(self.tracker(*arguments, "--json", **options).ends().out)
+
     def status(self, **options):
         return json.loads(self.ask("status", "--json", **options).ends().out)
 

@@ -2,16 +2,23 @@
 
 import os
 import shutil
+import signal
 
 import pytest
+import trustme
 
-from support.lab import eventually, free_port, in_threads, together
+from support.etcd import Etcd
+from support.lab import ROOT, eventually, free_port, in_threads, together
 from support.network import need
 from support.raw import Raw
 from tracker import Tracker
+from tracker.logs.record import Sender
+from tracker_proto.v1 import tracker_pb2 as pb
 from worker import bootstrap
 
 webdriver = pytest.importorskip("selenium.webdriver")
+Keys = webdriver.Keys
+TOKEN = {"TRACKER_TOKEN": "s3cret"}
 _QUIET = (
     "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
 )
@@ -34,11 +41,32 @@ class Page:
         return eventually(lambda: words in " ".join(self.texts(selector)), f"{words!r} in {selector}")
 
     def shoot(self, name):
-        for scheme in ("light", "dark"):
-            self.driver.execute_cdp_cmd(
-                "Emulation.setEmulatedMedia", {"features": [{"name": "prefers-color-scheme", "value": scheme}]}
-            )
-            self.driver.save_screenshot(self._folder / f"{name}-{scheme}.png")
+        """Also checks that nothing is wider than the window."""
+        for width in (390, 1200):
+            size = {"width": width, "height": 1100, "deviceScaleFactor": 1, "mobile": False}
+            self.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+            assert self.run("return document.documentElement.scrollWidth") <= width
+            for scheme in ("light", "dark"):
+                media = {"features": [{"name": "prefers-color-scheme", "value": scheme}]}
+                self.driver.execute_cdp_cmd("Emulation.setEmulatedMedia", media)
+                self.driver.save_screenshot(self._folder / f"{name}-{width}-{scheme}.png")
+
+    def run(self, script):
+        return self.driver.execute_script(script)
+
+    def open(self, tracker):
+        self.driver.get(tracker.expect(r"status page at (\S+)")[1])
+        self.log_in("s3cret")
+
+    def filter(self, text):
+        field = self.driver.find_element("id", "ranks")
+        field.send_keys(Keys.CONTROL, "a")
+        field.send_keys(text or Keys.BACKSPACE)
+
+    def says(self, state):
+        eventually(
+            lambda: self.texts("#phase") == [state] and self.driver.title.startswith(state), f"the page to say {state}"
+        )
 
 
 @pytest.fixture
@@ -54,6 +82,7 @@ def page(tmp_path):
     ]:
         options.add_argument(f"--{flag}")
     options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
+    options.accept_insecure_certs = True
     with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
         yield Page(driver, tmp_path)
 
@@ -85,12 +114,12 @@ def test_the_page_answers_what_the_job_is_waiting_for(page, serve):
     def join(task):
         return bootstrap(**tracker.worker_args(), task_id=task, advertise=f"gpu{task // 8 + 1}")
 
-    joining = in_threads(24, join)
-    page.shows("#headline", "Waiting for 8 more workers")
-    assert page.texts("#missing li") == ["host gpu4"]
+    joining = in_threads(23, join)
+    page.shows("#headline", "Waiting for 9 more workers")
+    assert page.texts("#missing li") == ["host gpu4", "host gpu3, 1 short"]
     page.shoot("forming")
 
-    groups = [future.result(60) for future in joining + in_threads(8, lambda n: join(24 + n))]
+    groups = [future.result(60) for future in joining + in_threads(9, lambda n: join(23 + n))]
     for step in range(12):
         groups[0]._link.outbox.put(f"step {100 * step}", 1, f'{{"loss": {2.9 / (step + 1):.3f}}}')
     groups[0]._link.outbox.flush()
@@ -119,7 +148,8 @@ def test_the_page_answers_what_the_job_is_waiting_for(page, serve):
     assert all(name.startswith(page.driver.current_url) for name in loaded)
     together(groups, lambda group: group.close())
     tracker.stop()
-    page.shows("#offline", "does not answer")
+    page.shows("#offline", "has exited")
+    page.says("failed")
 
 
 def test_at_ten_thousand_ranks_only_what_changed_is_drawn_again(page, serve):
@@ -146,3 +176,156 @@ load() if os.environ["RANK"] == "1" else time.sleep(600)"""
     assert page.shows("#stall-text", "train.py:2 in load") and page.shows("#stall-text", "<b>")
     assert page.texts("#hosts .late") == ["1"]
     page.shoot("stalled")
+
+
+SERVES = "--http-port", 0, "--host", "127.0.0.1"
+ENDS_AS_TOLD = """
+print("up", os.environ["TORCHELASTIC_RESTART_COUNT"])
+with bootstrap() as group:
+    if group.rank == 3:
+        until(f"go{group.generation}")
+        if open(f"go{group.generation}").read(): raise ValueError("bad shard")
+    group.barrier()
+"""
+
+
+def release(lab, generation, fails):
+    (lab.folder / "draft").write_text("x" * fails)
+    (lab.folder / "draft").rename(lab.folder / f"go{generation}")
+
+
+@pytest.mark.parametrize("end", ["failed", "finished", "stopped", "unreachable"])
+def test_an_open_page_hears_how_the_job_ends_without_linger(page, lab, end):
+    job = lab.run(
+        8 if end == "failed" else 4, ENDS_AS_TOLD, *SERVES, "--max-restarts", int(end == "stopped"), env=TOKEN
+    )
+    page.open(job)
+    page.shows("#headline", "Waiting for rank 3")
+    if end == "unreachable":
+        job.kill()
+    else:
+        release(lab, 0, fails=end != "finished")
+    if end == "stopped":
+        page.shows("#log", "up 1")
+        lab.tracker("stop").ends()
+    job.wait()
+    page.says(end)
+    page.shows("#offline", "what it last said" if end == "unreachable" else "has exited")
+    page.shows(
+        "#headline",
+        {"failed": "Rank 3 on", "finished": "Every rank", "stopped": "was stopped", "unreachable": "unreachable since"}[
+            end
+        ],
+    )
+    assert page.driver.find_element("id", "failure").is_displayed() == (end == "failed")
+    if end in ("failed", "stopped"):
+        page.shows("#events", "generation 0: First failure: rank 3")
+        assert " ".join(page.texts("#failure-text, #events")).count("Traceback (most") in (1, 2)
+        page.shoot(end)
+    page.filter("0-1")
+    assert {text.split()[2] for text in page.texts("#log div")} == {"0", "1"}
+
+
+def test_the_log_loses_nothing_unsaid_and_the_keyboard_reaches_everything(page, lab):
+    code = """
+        if os.environ["RANK"] == "1":
+            for name, count in (("few", 300), ("many", 5000)):
+                until(name); print("\\n".join(f"{name} {n}" for n in range(count)))
+        until("go")
+        """
+    job = lab.run(3, code, *SERVES, env=TOKEN)
+    page.open(job)
+    page.shows("#log-note", "No rank has logged")
+    lab.touch("few")
+    eventually(lambda: len(page.texts("#log div")) == 300)
+    page.run("document.getElementById('log').scrollTop = 100")
+    lab.touch("many")
+    page.shows("#log", "many 4999")
+    skipped = sum(int(note.split()[0].replace(",", "")) for note in page.texts("#log .note"))
+    assert skipped + len(page.texts("#log .info")) == 5300
+    assert (page.run("return document.getElementById('log').scrollTop"), "few 0" in page.texts("#log div")[0]) == (
+        100,
+        True,
+    )
+
+    webdriver.ActionChains(page.driver).send_keys(Keys.TAB, Keys.TAB, Keys.RIGHT, Keys.RIGHT, Keys.ENTER).perform()
+    page.shows("#log-note", "None of the recent lines is from rank 2")
+    page.filter("1 or so")
+    page.shows("#log-note", "as in 0-7")
+    cookie = page.driver.get_cookies()[0]
+    page.driver.find_element("css selector", "#logout button").click()
+    page.shows("#login", "Token")
+    page.driver.add_cookie(cookie)
+    page.driver.refresh()
+    page.shows("#login", "Token")
+
+
+def test_the_page_follows_a_freeze_a_resume_and_another_job_over_tls(page, lab):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(lab.folder / "ca")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(lab.folder / "pem")
+    flags, secured = (
+        ("--http-port", free_port(), "--tls-cert", "pem", "--tls-key", "pem"),
+        {**TOKEN, "TRACKER_TLS_CA": "ca"},
+    )
+    tracker = lab.serve(1, *flags, "--state", "journal", env=TOKEN)
+    lab.worker("bootstrap(); log_tracker('before'); until('more'); log_tracker('after'); until('go')", env=secured)
+    page.open(tracker)
+    page.shows("#log", "before")
+    assert page.driver.current_url.startswith("https:")
+    tracker.signal(signal.SIGSTOP)
+    page.says("unreachable")
+    tracker.kill()
+    tracker = lab.serve(1, *flags, "--state", "journal", env=TOKEN)
+    lab.touch("more")
+    page.shows("#log", "after")
+    assert [text.split()[-1] for text in page.texts("#log div")] == ["before", "file.", "after"]
+    page.says("running")
+
+    tracker.kill()
+    tracker = lab.serve(1, *flags, env=TOKEN)
+    page.shows("#offline", "Another tracker now answers")
+    tracker.kill()
+    lab.serve(1, *flags, "--no-auth")
+    page.says("forming")
+    assert page.texts("#log div") == []
+
+
+def test_a_standbys_page_says_so_and_shows_the_job_once_it_leads(page, lab):
+    flags = "--state", Etcd(lab, 1).url, "--http-port", 0
+    leader = lab.serve(1, *flags, env=TOKEN)
+    lab.idle_group(1, env=TOKEN)
+    page.open(lab.serve(1, *flags, env=TOKEN))
+    page.says("standby")
+    leader.signal(signal.SIGTERM)
+    page.says("running")
+
+
+def test_among_2048_ranks_the_cause_stands_out_in_view(page, serve):
+    tracker = serve(2048, resume_timeout=600, hosts="a-rather-long-name-[1-256].cluster.internal")
+    page.log_in("s3cret")
+    names = [f"a-rather-long-name-{n}.cluster.internal" for n in range(1, 257)]
+    launchers = [Raw(tracker).join(role="LAUNCHER", seats=8, machine=names[n], task_id=str(n)) for n in range(2)]
+    page.shows("#missing", f"host {names[2]} to {names[-1]}")
+    launchers += [Raw(tracker).join(role="LAUNCHER", seats=8, machine=names[n], task_id=str(n)) for n in range(2, 256)]
+    page.says("running")
+    batch = pb.LogBatch(number=1, messages=["step 9 loss 2.31"], times=[1e9], levels=b"\1")
+    tracker._service._runtime.relay.submit(Sender("a", range(8), names[0]), batch)
+    launchers[200].send(exit={"seat": 3, "cause": "RuntimeError: CUDA error: uncorrectable ECC error", "age": 1})
+    for launcher in launchers[:222]:
+        launcher.send(exit={"seat": 0, "cause": "PeerLeft: a peer has gone"})
+    page.shows("#headline", "Rank 1603 on")
+    assert (page.texts("#hosts .cause"), page.texts("#hosts .host > span")[0]) == (["1603"], names[200])
+    page.shoot("cause")
+    page.driver.execute_cdp_cmd(
+        "Emulation.setDeviceMetricsOverride", {"width": 390, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+    )
+    assert page.run("return document.querySelector('#log div').getBoundingClientRect().height") < 45
+
+
+def test_the_report_is_one_page_that_loads_nothing(page, lab):
+    lab.tracker("report", ROOT / "tests/fixtures/format-1/record.jsonl", "--html", "report.html").ends()
+    page.driver.get(f"file://{lab.folder}/report.html")
+    assert page.texts(".timeline .running")[0] == "0"
+    assert page.run("return performance.getEntriesByType('resource')") == []
+    page.shoot("report")

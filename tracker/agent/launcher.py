@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import shutil
 import signal
 import tempfile
@@ -36,6 +37,7 @@ def launch(work: Work, plan: Plan, remotes: "Remotes | None" = None) -> int:
             f"warning: {work.seats} ranks share {count(cores, 'CPU')}, to which this launcher is bound; "
             "give mpirun --bind-to none, or srun --cpus-per-task"
         )
+    plan.flags["_command"] = shlex.join(work.command)
     with _private_folder() as folder, terminal.restoring_modes(), _tracker(plan, folder) as (hosted, target):
         loop = Loop()
         watchdog = Watchdog(loop, folder)

@@ -19,7 +19,7 @@ _MOST_IMPORTS = 100_000
 _FRAME = re.compile(r'  File "(.*)", line (\d{1,9}) in (.*)')
 _THREAD = re.compile(r"^(?=(?:Current t|T)hread 0x)", re.MULTILINE)
 _FATAL = "Fatal Python error"
-_PROBES_OWN = "/agent/probe/"
+_OUR_OWN = re.compile(r"/agent/probe/|/worker/_common/threads\.py")
 
 
 class Probed:
@@ -52,7 +52,12 @@ class Probed:
         _, fatal, rest = self._text.partition(_FATAL)
         blocks = _THREAD.split(fatal + rest.partition("Extension modules:")[0])
         current_first = sorted(blocks[1:], key=lambda block: not block.startswith("Current"))
-        return "".join([blocks[0], *(block for block in current_first if _PROBES_OWN not in block)]).strip()
+        return "".join(
+            [
+                blocks[0],
+                *(block for block in current_first if block.startswith("Current") or not _OUR_OWN.search(block)),
+            ]
+        ).strip()
 
     @property
     def dumped_stack(self) -> list[Frame]:

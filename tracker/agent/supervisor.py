@@ -15,6 +15,7 @@ from worker._client.link import Link
 from worker._client.session import State
 from worker._common import console
 from worker._common.console import say
+from worker._common.dates import dated
 from worker._common.reports import describe_wind_down
 
 _QUIET_WAIT_SECONDS = 10.0
@@ -193,4 +194,4 @@ class Supervisor:
         error = self._session.error
         if self._session.outcome and error and not (self._has_told_outcome or self._leaves_story_to_tracker):
             self._has_told_outcome = True
-            console.quote(str(error) if isinstance(error, PeerFailed) else f"tracker: {error}")
+            console.quote(dated(str(error) if isinstance(error, PeerFailed) else f"tracker: {error}"))

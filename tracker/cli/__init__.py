@@ -14,7 +14,7 @@ from tracker_proto.errors import DiscoveryError, TrackerError
 from worker._common import console
 from worker._common.output import write_bytes
 
-_COMMANDS = ("serve", "run", "status", "logs", "stacks", "stop", "restart", "exclude", "doctor", "env")
+_COMMANDS = ("serve", "run", "ls", "status", "logs", "stacks", "report", "stop", "restart", "exclude", "doctor", "env")
 
 
 class _Commands(click.Group):
@@ -32,10 +32,11 @@ def _tracker() -> None:
 
     \b
     Examples:
-      tracker run -n 4 -- python train.py        four processes on this machine
-      srun tracker run -n 8 -- python train.py   eight on each node, as one world
-      tracker serve -n 4 --address-file job      for workers that you start yourself
-      tracker status --address-file job --watch  who is there, and who is missing
+      tracker run -n 4 train.py               four processes on this machine
+      srun tracker run -n 8 train.py          eight on each node, as one world
+      tracker serve -n 4 --address-file job   for workers that you start yourself
+      tracker status --watch                  who is there, and who is missing
+      tracker report                          what happened to the latest job
     """
 
 

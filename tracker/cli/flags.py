@@ -38,6 +38,7 @@ finding = _together(
     click.option("--address", metavar="HOST[:PORT]", help="The tracker. By default it is found as workers find it."),
     click.option("--address-file", metavar="FILE", help="The tracker's address file."),
 )
+naming = _together(click.argument("job", required=False), finding)
 serving = _together(*map(declared, FLAGS))
 
 

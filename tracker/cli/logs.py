@@ -15,7 +15,7 @@ from worker._common.text import count
 
 
 @click.command()
-@flags.finding
+@flags.naming
 @click.option("--file", metavar="FILE", help="Read what --log-file saved, instead of asking a tracker.")
 @click.option("-f", "--follow", is_flag=True, help="Keep printing new lines.")
 @flags.ranks
@@ -23,6 +23,7 @@ from worker._common.text import count
 @flags.declared("log_ops")
 @flags.declared("log_format")
 def logs(
+    job: str | None,
     address: str | None,
     address_file: str | None,
     file: str | None,
@@ -39,7 +40,7 @@ def logs(
       tracker logs --follow --rank 0
       tracker logs --file job.jsonl --pipeline "level('warning') | dedupe(5)"
     """
-    if file and (address or address_file):
+    if file and (job or address or address_file):
         raise ValueError("--file reads a saved log, so it takes no address; give one or the other")
     flow = Flow(spec.load(pipeline, log_ops), say)
     as_lines = render.renderer(log_format or "text", sys.stdout)
@@ -48,7 +49,7 @@ def logs(
         if records:
             click.echo(as_lines(records), nl=False)
 
-    for page in saved.read(file, follow, say) if file else _ask(address, address_file, follow, rank):
+    for page in saved.read(file, follow, say) if file else _ask(job, address, address_file, follow, rank):
         wanted = [record for record in page if not rank or record.rank in rank]
         # Ops that go by time see the records' own. An empty page only says that time has passed.
         show([kept for record in wanted for kept in flow.push([record], record.time)])
@@ -57,10 +58,12 @@ def logs(
     show(flow.push([], math.inf))
 
 
-def _ask(address: str | None, address_file: str | None, follow: bool, ranks: tuple[int, ...]) -> Iterator[list[Record]]:
+def _ask(
+    job: str | None, address: str | None, address_file: str | None, follow: bool, ranks: tuple[int, ...]
+) -> Iterator[list[Record]]:
     from tracker.cli import remote
 
-    with remote.connect(address, address_file) as connection:
+    with remote.connect(job, address, address_file) as connection:
         for page in connection.pages("Tail", pb.TailRequest(follow=follow, ranks=ranks), pb.TailPage):
             if page.skipped:
                 say(f"skipped {count(page.skipped, 'line')} no longer in the tracker's history; --log-file keeps all")

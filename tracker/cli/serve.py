@@ -31,7 +31,13 @@ def serve(**options: Any) -> int:
 
     # Not asyncio.run, which would wait for the connections of frozen workers to close.
     return asyncio.new_event_loop().run_until_complete(
-        _serve(Config(Options(**flags.given(options), _size_source="its -n")))
+        _serve(
+            Config(
+                Options(
+                    **flags.given(options), _size_source="its -n", _command=f"tracker serve -n {options['world_size']}"
+                )
+            )
+        )
     )
 
 

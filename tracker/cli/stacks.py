@@ -10,10 +10,12 @@ _TRACKERS_SECONDS = 30.0
 
 
 @click.command()
-@flags.finding
+@flags.naming
 @flags.ranks
 @click.option("--timeout", type=float, default=3.0, metavar="SECONDS", help="How long to wait for answers. [3]")
-def stacks(address: str | None, address_file: str | None, rank: tuple[int, ...], timeout: float) -> None:
+def stacks(
+    job: str | None, address: str | None, address_file: str | None, rank: tuple[int, ...], timeout: float
+) -> None:
     """Show where the workers are, with alike stacks grouped and the odd ones first.
 
     The script needs no change. After a failure, it shows where the other ranks were at that moment.
@@ -25,7 +27,7 @@ def stacks(address: str | None, address_file: str | None, rank: tuple[int, ...],
     """
     from tracker.cli import remote
 
-    with remote.connect(address, address_file) as connection:
+    with remote.connect(job, address, address_file) as connection:
         request, deadline = pb.StacksRequest(ranks=rank, timeout=timeout), finite(limit(timeout) + _TRACKERS_SECONDS)
         for group in connection.pages("Stacks", request, pb.StackGroup, deadline):
             who = click.style(f"{name_ranks(group.ranks, shown=32)}:", bold=True)

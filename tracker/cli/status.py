@@ -9,10 +9,10 @@ from tracker_proto.v1 import tracker_pb2 as pb
 
 
 @click.command()
-@flags.finding
+@flags.naming
 @click.option("--json", "in_json", is_flag=True, help="Print JSON, one line for each status.")
 @click.option("--watch", is_flag=True, help="Keep it up to date until the job ends.")
-def status(address: str | None, address_file: str | None, in_json: bool, watch: bool) -> None:
+def status(job: str | None, address: str | None, address_file: str | None, in_json: bool, watch: bool) -> None:
     """Show who has joined, who is missing, and what has failed.
 
     \b
@@ -23,7 +23,7 @@ def status(address: str | None, address_file: str | None, in_json: bool, watch: 
     from tracker.cli import remote, status_view
     from tracker.status_json import as_json
 
-    with remote.connect(address, address_file) as connection:
+    with remote.connect(job, address, address_file) as connection:
         statuses = _merged(connection.pages("Status", pb.StatusRequest(follow=watch), pb.JobStatus))
         if in_json:
             _print_changes(statuses, lambda one: json.dumps(as_json(one)))

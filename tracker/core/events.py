@@ -1,7 +1,7 @@
 """The core's vocabulary. An event goes in, and a step comes out."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tracker.core.policy import Decision
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -98,6 +98,8 @@ class Formed:
     world_size: int
     generation: int
     seconds: float
+    hosts: Sequence[tuple[str, range]] = field(default=(), repr=False)
+    """Each member's, with its ranks."""
 
 
 @dataclass(slots=True)

@@ -66,7 +66,9 @@ class Inquiry:
 
     def conclude_hang(self, stall: pb.Stall, look: Look) -> None:
         self.is_open, self.look = True, look
-        self._conclude(self._hung(stall) if stall.ranks else self._nobody(0, _hung_for(stall), stall.stack))
+        first = self._hung(stall) if stall.ranks else self._nobody(0, _hung_for(stall), stall.stack)
+        first.failure.since = self._context.now - stall.seconds
+        self._conclude(first)
 
     def _settle(self) -> None:
         self._may_hurry = False
@@ -192,6 +194,7 @@ class Inquiry:
     def _hung(self, stall: pb.Stall) -> journal.Suspect:
         suspect = self._suspects.add(stall.ranks[0], pb.Failure(), self._context.now)
         suspect.failure.cause, suspect.failure.traceback = _hung_for(stall), stall.stack or suspect.failure.traceback
+        suspect.failure.since = self._context.now - stall.seconds
         return suspect
 
     def _nobody(self, rank: int, cause: str, stack: str) -> journal.Suspect:
@@ -200,6 +203,7 @@ class Inquiry:
 
     def _conclude(self, first: journal.Suspect) -> None:
         self.verdict = failure = blame.verdict(first, self._suspects.by_rank.values())
+        failure.since = failure.since or first.at
         lines = self._suspects.last_lines.of(failure.rank) or failure.last_lines[:]
         failure.last_lines[:] = [] if failure.no_culprit else lines
         seen = self._seen.all()

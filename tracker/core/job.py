@@ -210,6 +210,7 @@ class Job:
         self._fences.grant_grace(launcher)
         if not (group.wind_down or group.inquiry.is_open):
             failure = pb.Failure(rank=ranks[0], host=launcher.join.machine, cause=report.cause, status=report.status)
+            failure.since = self.context.now
             self._wind_down(group, pb.Down(failure=failure))
 
     def _leave(self, member_id: str) -> None:
@@ -244,9 +245,9 @@ class Job:
         if owners := lobby.formed:  # Spares can fill a group in the instant of a restart.
             lobby.formed, self.formed_at = None, self.context.now
             self.context.save(KEY, self._encode)
-            self.seat(owners).start()
-            size = sum(owner.join.seats for owner in owners)
-            self.context.emit(Formed(size, self.generation, self.context.now - lobby.opened_at))
+            (formed := self.seat(owners)).start()
+            hosts = [(owner.join.machine, owner.ranks) for owner in formed.seats.owners]
+            self.context.emit(Formed(len(formed.seats), self.generation, self.context.now - lobby.opened_at, hosts))
         elif lobby.timed_out:
             self._end(pb.Down(join_timeout=lobby.timed_out))
         group = self.group

@@ -346,6 +346,7 @@ class Lobby:
         if len(self.seating.members) < _CROWD or self._context.now - self._last_seated_at >= _LULL:
             brief = pb.Down(progress=progress)
             del brief.progress.missing[8:]
+            brief.progress.ClearField("short")
             self._context.send(self.seating.members.values(), brief)
 
     def _arm(self, name: str, seconds: float, action: Callable[[], None]) -> None:

@@ -12,7 +12,10 @@ from worker._common.text import natural_key
 
 
 def progress(seating: Seating, rules: Rules, earlier: Mapping[str, int], waited: float) -> pb.Progress:
-    kind, missing = _absent(seating, rules, earlier)
+    lacking, share = _lacking(seating, rules)
+    empty = [host for host, number in lacking.items() if number == share]
+    short = [(host, number) for host, number in lacking.items() if number < share]
+    kind, missing = ("host", empty or list(lacking)) if lacking else _absent(seating, rules, earlier)
     return pb.Progress(
         joined=seating.seats,
         world_size=rules.world_size + seating.seats - seating.weight,
@@ -20,12 +23,11 @@ def progress(seating: Seating, rules: Rules, earlier: Mapping[str, int], waited:
         missing=missing[: limits.LISTED_ABSENT],
         missing_count=len(missing),
         waited=waited,
+        short=dict(short[: limits.LISTED_ABSENT]),
     )
 
 
 def _absent(seating: Seating, rules: Rules, earlier: Mapping[str, int]) -> tuple[str, list[str]]:
-    if hosts := _absent_hosts(seating, rules):
-        return "host", hosts
     if earlier and seating.by_task.keys() <= earlier.keys():
         return "task", sorted(earlier.keys() - seating.by_task.keys(), key=natural_key)
     sizes = {member.weight for member in seating.members.values()}
@@ -39,15 +41,15 @@ def _absent(seating: Seating, rules: Rules, earlier: Mapping[str, int]) -> tuple
     return "", []
 
 
-def _absent_hosts(seating: Seating, rules: Rules) -> list[str]:
-    """Those with nobody; failing that, those with less than an even share."""
+def _lacking(seating: Seating, rules: Rules) -> tuple[dict[str, int], int]:
+    """By listed host, how far it is below an even share; and that share."""
     if not rules.hosts:
-        return []
+        return {}, 0
     seats: Counter[str] = Counter()
     for member in seating.members.values():
         listed = rules.hosts[member.join.place - 1 : member.join.place] if member.join.place else ()
         for name in {short_name(name) for name in (member.join.machine, member.join.host, member.origin, *listed)}:
             seats[name] += member.weight
     hosts = list(dict.fromkeys(rules.hosts))
-    share = rules.world_size // len(hosts)
-    return [host for host in hosts if not seats[short_name(host)]] or [h for h in hosts if seats[short_name(h)] < share]
+    share = max(rules.world_size // len(hosts), 1)
+    return {host: share - seats[short_name(host)] for host in hosts if seats[short_name(host)] < share}, share

@@ -1,6 +1,7 @@
 """All that the server may know of a job. Nothing here changes it, or hands out a part of it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from tracker.core.events import Intervened
@@ -29,6 +30,22 @@ class Seated(NamedTuple):
     abort_port: int
     left: bool
     generation: int
+
+
+class Worker(NamedTuple):
+    rank: int | None
+    task_id: str
+    host: str
+    pid: int
+    state: str
+
+
+class Block(NamedTuple):
+    host: str
+    first_rank: int | None
+    states: Sequence[str]
+    workers: Callable[[Sequence[str]], list[Worker]]
+    """Takes the states. It costs far more than the rest."""
 
 
 def phase(job: Job) -> Phase:
@@ -122,15 +139,21 @@ def summary(job: Job) -> pb.JobStatus:
     )
 
 
-def workers(job: Job) -> Iterator[pb.JobStatus.Worker]:
-    """One for each seat, in rank order, then the spares."""
-    if group := job.group:
-        for rank, owner in enumerate(group.seats.owner_of):
-            yield _row(owner, rank - owner.rank, _state(group, rank), rank, _pid(group, rank))
-    unranked = [] if job.group else [(member, "joined") for member in job.lobby.seating.members.values()]
-    for member, state in unranked + [(spare, "spare") for spare in job.lobby.spares.members.values()]:
-        for index in range(member.join.seats):
-            yield _row(member, index, state, None, member.join.pid)
+def blocks(job: Job) -> Iterator[Block]:
+    """One for each member that has seats, in rank order, then the spares. The job may go on between any two."""
+    group = job.group
+    unranked = [] if group else [(member, "joined") for member in job.lobby.seating.members.values()]
+    unranked += [(spare, "spare") for spare in job.lobby.spares.members.values()]
+    for owner in group.seats.owners if group else ():
+        assert group is not None
+        yield Block(owner.join.machine, owner.rank, _states(group, owner), partial(_rows, group, owner))
+    for member, state in unranked:
+        yield Block(member.join.machine, None, [state] * member.join.seats, partial(_rows, None, member))
+
+
+def workers(job: Job) -> Iterator[Worker]:
+    for block in blocks(job):
+        yield from block.workers(block.states)
 
 
 def _seated(member: Member) -> Seated:
@@ -148,9 +171,28 @@ def _seated(member: Member) -> Seated:
     )
 
 
-def _row(owner: Member, index: int, state: str, rank: int | None, pid: int) -> pb.JobStatus.Worker:
-    task_id = seat_task_id(owner.join.task_id, owner.join.seats, index)
-    return pb.JobStatus.Worker(rank=rank, task_id=task_id, host=owner.join.machine, pid=pid, state=state)
+def _rows(group: Generation | None, owner: Member, states: Sequence[str]) -> list[Worker]:
+    join = owner.join
+    task_id, seats, host = join.task_id, join.seats, join.machine
+    return [
+        Worker(
+            owner.rank + index if group else None,
+            seat_task_id(task_id, seats, index),
+            host,
+            _pid(group, owner.rank + index) if group else join.pid,
+            state,
+        )
+        for index, state in enumerate(states)
+    ]
+
+
+def _states(group: Generation, owner: Member) -> list[str]:
+    """Most launchers have nothing to say of any one seat."""
+    ranks = owner.ranks
+    is_plain = owner.seats.count(Seat.OPEN) == len(ranks) and group.seats.children.keys().isdisjoint(ranks)
+    if is_plain and group.seen.told.keys().isdisjoint(ranks):
+        return [_state(group, owner.rank)] * len(ranks)
+    return [_state(group, rank) for rank in ranks]
 
 
 def _state(group: Generation, rank: int) -> str:

@@ -26,16 +26,17 @@ class Auth:
         self._config = config
         self._user_token = user_token
 
-    def accepts(self, token: str, is_member: bool = False) -> bool:
+    def tokens(self, is_member: bool = True) -> list[str]:
         own = [self._user_token, self.runtime.identity.token if self.runtime else ""]
         own += [self._config.options._members_token] * is_member
+        records = self.runtime.chronicle.token if self.runtime else ""
+        return [*filter(None, [*([self._config.token] if self._config.token else own), records])]
+
+    def accepts(self, token: str, is_member: bool = False) -> bool:
         given = token.strip().encode(errors="replace")
-        matches = [
-            hmac.compare_digest(given, one.encode())
-            for one in ([self._config.token] if self._config.token else own)
-            if one
-        ]
-        return self._config.options.no_auth or any(matches)
+        return self._config.options.no_auth or any(
+            hmac.compare_digest(given, one.encode()) for one in self.tokens(is_member)
+        )
 
     async def admit(self, call: Call, is_member: bool) -> JobRuntime:
         if (runtime := self.runtime) is None:

@@ -13,6 +13,7 @@ from tracker.logs.render import json_line
 from tracker.server.calls import Call, origin_of, read
 from tracker.server.runtime import JobRuntime
 from tracker.server.stacks import Stacks
+from tracker.tasks import paced
 from tracker_proto import limits
 from tracker_proto.errors import ProtocolError
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -59,8 +60,15 @@ class OperatorsApi:
         follow = pb.StatusRequest.FromString(await read(call)).follow
         while True:
             over, started = runtime.over, time.monotonic()
-            for page in _status_pages(runtime.status()):
-                await call.write(page.SerializeToString())
+            summary, page = runtime.summary(), pb.JobStatus()
+            async for block in paced(queries.blocks(runtime.job)):
+                for rank, task_id, host, pid, state in block.workers(block.states):
+                    page.workers.add(rank=rank, task_id=task_id, host=host, pid=pid, state=state)
+                if len(page.workers) >= _WORKERS_PER_PAGE:
+                    await call.write(page.SerializeToString())
+                    page = pb.JobStatus()
+            summary.complete = True
+            await call.write(page.SerializeToString() + summary.SerializeToString())  # They parse as one.
             if over or not follow:
                 return
             # A watcher of a huge job gets at most a tenth of the tracker's time.
@@ -84,14 +92,6 @@ class OperatorsApi:
                 await call.write(b"")
             position = end
             await asyncio.sleep(_POLL_SECONDS)
-
-
-def _status_pages(whole: pb.JobStatus) -> Iterator[pb.JobStatus]:
-    for start in range(0, len(whole.workers), _WORKERS_PER_PAGE):
-        yield pb.JobStatus(workers=whole.workers[start : start + _WORKERS_PER_PAGE])
-    whole.ClearField("workers")
-    whole.complete = True
-    yield whole
 
 
 def _tail_pages(records: Iterable[Record]) -> Iterator[pb.TailPage]:

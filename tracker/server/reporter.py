@@ -24,6 +24,7 @@ from tracker.core.events import (
 )
 from tracker.core.policy import Action
 from worker._common.console import quote, say
+from worker._common.dates import dated
 from worker._common.reports import (
     describe_check,
     describe_failure,
@@ -56,18 +57,15 @@ class Reporter:
             case RoundOverdue(open_round):
                 say(describe_round(open_round))
             case Stalled(stall):
-                quote(describe_stall(stall))
+                quote(dated(describe_stall(stall)))
             case Moving(seconds):
-                say(f"the job is moving again, after a stall of {seconds:.0f} s")
-            case Straggling(rank, host, own, others):
-                quote(
-                    f"Straggler: rank {rank} on {inert(host)} keeps the others waiting. In the last minute they waited "
-                    f"{others:.0%} of the time, and it waited {own:.0%}"
-                )
+                say(dated(f"the job is moving again, after a stall of {seconds:.0f} s"))
+            case Straggling():
+                quote(dated(describe_straggler(notice)))
             case RoundOver(what, seconds, rank, host) if seconds > self._slow_seconds:
                 say(f"slow: {what} took {seconds * 1000:,.0f} ms; rank {rank} on {host} came last")
             case Blamed(failure):
-                quote(describe_failure(failure))
+                quote(dated(describe_failure(failure)))
             case WindingDown(why):
                 say(f"asking every rank to end: {why}")
             case WoundDown(in_time, late, grace) if in_time or late:
@@ -75,7 +73,7 @@ class Reporter:
             case Restarting():
                 say(f"restarting: {describe_restart(notice)}")
             case Excluded(host, why):
-                say(f"excluding {host}, because {why}")
+                say(dated(f"excluding {host}, because {why}"))
             case Readmitted(host):
                 say(f"{host} may join again")
             case NotGrowing(why):
@@ -85,7 +83,7 @@ class Reporter:
             case Ended(ending):
                 self.sum_up_refusals()
                 verdict = "the job has failed" if ending.HasField("failure") else error_of(ending)
-                say(str(verdict or "the job has finished"))
+                say(dated(str(verdict)) if verdict else "the job has finished")
 
     def _refused(self, refusal: Refused) -> None:
         if time.monotonic() >= self._window_end:
@@ -107,3 +105,10 @@ def describe_restart(notice: Restarting) -> str:
     pause = f" in {decision.pause:g} s, as failures come in quick succession" if decision.pause else ""
     why = f"; {decision.why}" if decision.why and decision.action is not Action.EXCLUDE else ""
     return f"the group forms again{pause} (restart {notice.restarts} of {notice.max_restarts}){why}"
+
+
+def describe_straggler(notice: Straggling) -> str:
+    return (
+        f"Straggler: rank {notice.rank} on {inert(notice.host)} keeps the others waiting. In the last minute they "
+        f"waited {notice.others_share:.0%} of the time, and it waited {notice.own_share:.0%}"
+    )

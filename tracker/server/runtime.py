@@ -13,6 +13,7 @@ from tracker.logs import sinks
 from tracker.logs.pipeline import Flow
 from tracker.logs.record import Sender
 from tracker.logs.relay import Relay
+from tracker.server.chronicle import Chronicle
 from tracker.server.engine import TICK_SECONDS, Engine
 from tracker.state.journal import Journal, JournalLost
 from tracker.tasks import Tasks, first_of, in_thread
@@ -54,6 +55,7 @@ class JobRuntime:
         self.config = config
         self.identity = identity
         self.host = host
+        self.term = secrets.token_hex(8)
         self.serving = True
         self.over = False
         """Set once the last log line is written, or the term ends: those who follow the job may now leave."""
@@ -73,12 +75,13 @@ class JobRuntime:
         self._commit_wanted = asyncio.Event()
         self._crash: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._duties = Tasks(self._crashed)
-        self.engine = Engine(config.rules, records if journal else None, secrets.randbits(64), self)
+        self.engine = Engine(config.rules, records if journal else None, int(self.term, 16), self)
         self.job = self.engine.job
         options = config.options
         show = sinks.Callback(options.on_log, say) if options.on_log else sinks.Stdout(options.log_format, say)
         rank_files = sinks.RankFiles(options.log_dir, say) if options.log_dir else None
         self.relay = Relay(Flow(config.pipeline, say), show, log_file, rank_files, journal, records)
+        self.chronicle = Chronicle(config, self.relay.flow.hide)
         self._relay_ended = asyncio.wrap_future(self.relay.finished)
         self._relay_ended.add_done_callback(self._stop_if_relay_failed)
         self._duties.spawn(self._tick_forever())
@@ -103,16 +106,16 @@ class JobRuntime:
     def notify(self, notice: Notice) -> None:
         if isinstance(notice, Drained):
             self.drained.set()
+        self.chronicle.notice(notice)
         for observer in self._observers:
             observer(notice)
 
     # ---- For the servers ----
 
-    def status(self) -> pb.JobStatus:
-        whole = queries.summary(self.job)
-        whole.job = self.identity.job
-        whole.workers.extend(queries.workers(self.job))
-        return whole
+    def summary(self) -> pb.JobStatus:
+        summary = queries.summary(self.job)
+        summary.job = self.identity.job
+        return summary
 
     async def relay_lines(self, member_id: str, sender: Sender, batch: pb.LogBatch) -> None:
         """Returns once they are written. Raises ProtocolError or JournalLost."""

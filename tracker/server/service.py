@@ -37,6 +37,7 @@ from worker._common.timeouts import finite
 
 _T = TypeVar("_T")
 _HURRIED_SECONDS = 0.3
+_RECORD_SECONDS = 2.0
 _READER_POLL_SECONDS = 0.1
 
 
@@ -229,6 +230,7 @@ class Service:
         finally:
             self._auth.runtime = None
             runtime.close()
+            await in_thread(runtime.chronicle.close, _HURRIED_SECONDS if self._hurrying.is_set() else _RECORD_SECONDS)
             if published and queries.ending(runtime.job) and (runtime.drained.is_set() or not journal):
                 await self._mark_ended(published, queries.phase(runtime.job).value)
 
@@ -238,6 +240,10 @@ class Service:
         own_token = "" if config.token or self._options.no_auth else runtime.identity.token
         state = status.phase if has_ended else "listening"
         content = AddressFile(addresses, runtime.identity.instance, config.job, own_token, state)
+        if not has_ended:
+            runtime.chronicle.open(
+                content, self._port, status, [*self._auth.tokens(), runtime.chronicle.token], resumed
+            )
         if settings.address_file and not path and self._makes_user_token:
             say("warning: TRACKER_ADDRESS_FILE is set, but only --address-file writes that file")
         if path:

@@ -10,13 +10,21 @@ GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DE
 
 
 @functools.cache
-def machine_id() -> str:
-    """One kernel's boot, and one network namespace of it. Empty where the system does not say."""
+def boot_id() -> str:
+    """The same wherever one kernel runs. Where the system does not say, the machine's name has to do."""
     try:
         with open("/proc/sys/kernel/random/boot_id", "rb", buffering=0) as file:
-            return f"{file.read(8).decode()}-{os.stat('/proc/self/ns/net').st_ino}"
+            return file.read(18).decode()
     except OSError:
-        return ""
+        return os.uname().nodename
+
+
+def machine_id() -> str:
+    """One network namespace of one kernel."""
+    try:
+        return f"{boot_id()}-{os.stat('/proc/self/ns/net').st_ino}"
+    except OSError:
+        return boot_id()
 
 
 def visible_gpus() -> list[str] | None:

@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 from tracker.core import queries
 from tracker.core.events import Blamed, Formed, Notice, Refused, RoundOver
 from tracker.server.auth import Auth
+from tracker.tasks import paced
 from tracker_proto import reasons
 
 _PHASES = ("forming", "running", "finished", "failed")
@@ -19,6 +20,7 @@ _WAIT_BUCKETS = (0.001, 0.01, 0.1, 1, 10, 60, 600, 3600)
 class Metrics(Collector):
     def __init__(self, auth: Auth) -> None:
         self._auth = auth
+        self._states: Tally[str] = Tally()
         self._registry = registry = CollectorRegistry()
         self._formation = Gauge(
             "tracker_formation_seconds", "How long the latest group took to form", registry=registry
@@ -35,7 +37,11 @@ class Metrics(Collector):
             self._refusals.labels(reason)
         registry.register(self)
 
-    def render(self) -> bytes:
+    async def render(self) -> bytes:
+        states: Tally[str] = Tally()
+        async for block in paced(queries.blocks(self._auth.runtime.job) if self._auth.runtime else ()):
+            states.update({state: block.states.count(state) for state in set(block.states)})
+        self._states = states
         return generate_latest(self._registry)
 
     def notice(self, notice: Notice) -> None:
@@ -54,7 +60,7 @@ class Metrics(Collector):
         yield GaugeMetricFamily("tracker_leader", "1 unless this tracker stands by", runtime is not None)
         if runtime is None:
             return
-        summary, states = queries.summary(runtime.job), Tally(worker.state for worker in queries.workers(runtime.job))
+        summary, states = queries.summary(runtime.job), self._states
         yield _labelled("tracker_workers", "Workers", "state", {state: states[state] for state in queries.STATES})
         yield _labelled(
             "tracker_phase", "1 for the job's phase", "phase", {one: one == summary.phase for one in _PHASES}

@@ -2,11 +2,8 @@
 
 import base64
 import hashlib
-import hmac
 import json
 import logging
-import secrets
-import time
 from collections.abc import Callable
 from importlib import resources
 
@@ -15,21 +12,27 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from tracker.config import Config
-from tracker.core.events import Notice
+from tracker.core import queries
+from tracker.core.events import Notice, Refused, RoundOver
+from tracker.records.html import STYLE as _SHARED_STYLE
 from tracker.server import listen, tls
 from tracker.server.auth import Auth, bearer
 from tracker.server.runtime import JobRuntime
 from tracker.server.web import view
+from tracker.server.web.feed import Feed, positions
+from tracker.server.web.logins import Logins
 from tracker.server.web.metrics import Metrics
-from tracker.status_json import as_json
+from tracker.status_json import as_json, worker_as_json
+from tracker.tasks import paced
 from tracker_proto import limits
-from tracker_proto.addresses import Address, split_list
+from tracker_proto.addresses import Address
 
-_OPEN_PATHS = ("/healthz", "/login")
+_OPEN_PATHS = ("/healthz", "/login", "/logout")
 _STYLE, _SCRIPT, _PAGE, _LOGIN = (
     resources.files(__package__).joinpath(name).read_text("utf-8")
     for name in ("page.css", "page.js", "page.html", "login.html")
 )
+_STYLE = _SHARED_STYLE + _STYLE
 
 
 def _digest(text: str) -> str:
@@ -49,9 +52,9 @@ class WebServer:
         self._options = config.options
         self._auth = auth
         self._metrics = Metrics(auth)
-        self._session = secrets.token_urlsafe(32)  # So that the browser never keeps the token itself.
+        self._logins = Logins(auth)
+        self._feed = Feed(auth)
         self._cookie = ""
-        self._view = ("", 0.0)
         app = web.Application(middlewares=[self._guard], client_max_size=16 * limits.KIB)
         app.add_routes(
             [
@@ -59,10 +62,12 @@ class WebServer:
                 web.get("/login", _plain(lambda: _html(_LOGIN))),
                 web.post("/login", self._log_in),
                 web.get("/", _plain(lambda: _html(_PAGE))),
-                web.get("/api/status", _plain(lambda: web.json_response(as_json(self._runtime().status())))),
-                web.get("/metrics", _plain(self._render_metrics)),
-                web.get("/page/job", _plain(self._job_view)),
-                web.get("/page/log", self._log_view),
+                web.get("/api/status", self._status),
+                web.get("/metrics", self._render_metrics),
+                web.get("/page/job", self._job),
+                web.get("/page/log", self._log),
+                web.get("/page/stream", self._stream),
+                web.post("/logout", self._log_out),
             ]
         )
         unheard = logging.Logger("tracker.web", logging.CRITICAL)  # aiohttp logs a traceback for each stray request.
@@ -78,18 +83,20 @@ class WebServer:
         return f"{'https' if secured else 'http'}://{Address(host, port)}/"
 
     async def close(self) -> None:
+        await self._feed.close()
         await self._runner.cleanup()
 
     def notice(self, notice: Notice) -> None:
         self._metrics.notice(notice)
+        if not isinstance(notice, RoundOver | Refused):
+            self._feed.wake()
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        session = request.cookies.get(self._cookie, "").encode(errors="replace")
         token = bearer(request.headers.get("Authorization", ""))
         if (
             request.path in _OPEN_PATHS
-            or hmac.compare_digest(session, self._session.encode())
+            or self._logins.is_valid(request.cookies.get(self._cookie, ""))
             or self._auth.accepts(token)
         ):
             response = await handler(request)
@@ -106,7 +113,13 @@ class WebServer:
         if not self._auth.accepts(str((await request.post()).get("token", ""))):
             return _html(_LOGIN.replace('role="alert" hidden', 'role="alert"'), 401)
         response = web.Response(status=303, headers={"Location": "./"})
-        response.set_cookie(self._cookie, self._session, httponly=True, samesite="Strict", secure=request.secure)
+        response.set_cookie(self._cookie, self._logins.issue(), httponly=True, samesite="Strict", secure=request.secure)
+        return response
+
+    async def _log_out(self, request: web.Request) -> web.Response:
+        self._logins.revoke(request.cookies.get(self._cookie, ""))
+        response = web.Response(status=303, headers={"Location": "./"})
+        response.del_cookie(self._cookie)
         return response
 
     def _runtime(self) -> JobRuntime:
@@ -114,23 +127,42 @@ class WebServer:
             raise web.HTTPServiceUnavailable(text="This tracker stands by; ask the leader.\n")
         return self._auth.runtime
 
-    def _render_metrics(self) -> web.Response:
-        return web.Response(body=self._metrics.render(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+    async def _render_metrics(self, request: web.Request) -> web.Response:
+        return web.Response(body=await self._metrics.render(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
-    def _job_view(self) -> web.Response:
-        """However many pages are open, they get at most a tenth of the tracker's time."""
-        runtime, started = self._runtime(), time.monotonic()
-        if started >= self._view[1]:
-            text = json.dumps(view.job_view(runtime.status()), separators=(",", ":"))
-            self._view = text, started + 10 * (time.monotonic() - started)
-        return web.json_response(text=self._view[0])
+    async def _status(self, request: web.Request) -> web.StreamResponse:
+        """In pieces, since a million workers make a hundred megabytes."""
+        runtime, response = self._runtime(), _stream("application/json")
+        head = as_json(runtime.summary())
+        del head["workers"]
+        await response.prepare(request)
+        await response.write(f'{json.dumps(head)[:-1]}, "workers": ['.encode())
+        comma = ""
+        async for block in paced(queries.blocks(runtime.job)):
+            workers = json.dumps([worker_as_json(*worker) for worker in block.workers(block.states)])
+            await response.write(f"{comma}{workers[1:-1]}".encode())
+            comma = ", "
+        await response.write(b"]}")
+        return response
 
-    async def _log_view(self, request: web.Request) -> web.Response:
-        try:
-            after, ranks = int(request.query.get("after", 0)), set(map(int, split_list(request.query.get("ranks", ""))))
-        except ValueError:
-            raise web.HTTPBadRequest(text="Give ranks as numbers, as in 0, 3") from None
-        return web.json_response(view.log_view(self._runtime().relay.history, after, ranks))
+    async def _job(self, request: web.Request) -> web.Response:
+        return web.json_response(text=await self._feed.job(self._runtime()))
+
+    async def _log(self, request: web.Request) -> web.Response:
+        after, picked, wanted = positions(request)
+        log = view.log_view(self._runtime().relay.history, after, picked, wanted)
+        return web.json_response({"lines": log["picked" if wanted else "lines"], "end": log["end"]})
+
+    async def _stream(self, request: web.Request) -> web.StreamResponse:
+        response = _stream("application/x-ndjson")
+        await self._feed.serve(
+            request, response, has_login=self._logins.is_valid(request.cookies.get(self._cookie, ""))
+        )
+        return response
+
+
+def _stream(kind: str) -> web.StreamResponse:
+    return web.StreamResponse(headers={**_HEADERS, "Content-Type": kind, "X-Accel-Buffering": "no"})
 
 
 def _plain(respond: Callable[[], web.Response]) -> Handler:

@@ -1,0 +1,73 @@
+import json
+import time
+from pathlib import Path
+
+import click
+
+from tracker.cli import jobs
+from tracker.records import events, folder, story, words
+from tracker.records.folder import Entry
+from worker._common.console import say
+from worker._common.text import count
+
+
+@click.command()
+@click.argument("job", required=False, metavar="[JOB|DIR]")
+@click.option("--json", "in_json", is_flag=True, help="Print JSON.")
+@click.option("--html", metavar="FILE", help="Write one self-contained page, with a timeline.")
+def report(job: str | None, in_json: bool, html: str | None) -> None:
+    """Tell a job's story: what ran where, what went wrong, and the time that it cost.
+
+    JOB is an id, its beginning or a name, and DIR is what --log-dir wrote. By default it is your latest job.
+
+    \b
+    Examples:
+      tracker report
+      tracker report logs/ --html night.html
+    """
+    try:
+        entry = _chosen(job)
+        recorded, damaged = events.read(entry.path)
+        until = time.time() if entry.is_running else entry.path.stat().st_mtime
+    except OSError as error:
+        raise ValueError(f"Cannot read {error.filename}: {error.strerror}") from None
+    if damaged:
+        say(f"warning: skipping {count(damaged, 'damaged line')} of {entry.path}")
+    told = story.tell(recorded, entry.phase, until)
+    if html:
+        _write_html(Path(html).expanduser(), told)
+    if in_json or not html:
+        click.echo(json.dumps(told) if in_json else words.as_text(told))
+
+
+def _chosen(job: str | None) -> Entry:
+    if job is None:
+        if not (found := folder.entries(say)):
+            raise ValueError(f"No job is recorded in {folder.of_user()}; give the folder of a job's --log-dir")
+        return found[0]
+    path = Path(job).expanduser()
+    if path.is_dir() and any(path.glob("record-*.jsonl")):
+        found = folder.entries(say, folder=path, pattern="record-*.jsonl")
+        if found[1:]:
+            say(f"{path} holds {len(found)} jobs; this is the latest")
+    elif path.is_file() and path.suffix == ".jsonl":
+        found = [folder.entry(path)]
+    else:
+        found = folder.matching(job, folder.entries(say))
+        if len({one.first["job"] or one.first["id"] for one in found}) > 1 or (
+            found[1:] and found[0].first["job"] != job.strip()
+        ):
+            raise jobs.several(f"match {job!r}", found)
+    if not found:
+        raise ValueError(f"{job!r} names no recorded job, and no folder that holds a record; see `tracker ls --all`")
+    return found[0]
+
+
+def _write_html(path: Path, told: story.Story) -> None:
+    from tracker.records.html import as_html
+
+    try:
+        path.write_text(as_html(told), "utf-8")
+    except OSError as error:
+        raise ValueError(f"Cannot write --html {path}: {error.strerror}; choose another path") from None
+    say(f"wrote {path}")

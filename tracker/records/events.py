@@ -1,0 +1,87 @@
+"""Reading a record. A line is one event, and the first says what the job is."""
+
+import json
+import mmap
+import os
+from pathlib import Path
+from typing import Any
+
+from tracker_proto import limits
+
+FORMAT = 1
+Event = dict[str, Any]
+ENDED = ("finished", "failed")
+
+_NUMBER, _TEXT, _MAYBE = (int, float), (str,), (type(None),)
+_COMMON: dict[str, tuple[type, ...]] = {
+    "time": _NUMBER,
+    "event": _TEXT,
+    "phase": _TEXT,
+    "generation": (int,),
+    "world_size": (int,),
+}
+_REQUIRED: dict[str, dict[str, tuple[type, ...]]] = {
+    "started": {"id": _TEXT, "job": _TEXT, "command": _TEXT, "host": _TEXT, "addresses": (list,)},
+    "formed": {"hosts": (list,)},
+    "failure": {"since": _NUMBER, "rank": (int, *_MAYBE), "host": (str, *_MAYBE), "cause": _TEXT, "text": _TEXT},
+    "stall": {"since": _NUMBER, "ranks": (list,), "host": (str, *_MAYBE), "text": _TEXT},
+    "excluded": {"host": _TEXT, "text": _TEXT},
+}
+_LATEST_TIME = 1e11
+
+
+class Damaged(ValueError):
+    def __init__(self, path: Path, why: str) -> None:
+        super().__init__(f"the record {path} {why}")
+
+
+def read_ends(path: Path) -> tuple[Event, Event]:
+    """The first event and the last whole one, however long the file is. Raises Damaged or OSError."""
+    with open(path, "rb") as file:
+        if not os.fstat(file.fileno()).st_size:
+            raise Damaged(path, "is empty")
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            first, end = _first(path, content.readline()), len(content)
+            while end > 0:
+                start = content.rfind(b"\n", 0, end - 1) + 1
+                if last := _parse(content[start:end]):
+                    return first, last
+                end = start
+    return first, first
+
+
+def read(path: Path) -> tuple[list[Event], int]:
+    """With the number of lines that are damaged. A last line that a kill cut short is not counted."""
+    with open(path, "rb") as file:
+        lines = [line for line in file.read(2 * limits.RECORD_BYTES).splitlines(keepends=True) if line.strip()]
+    if not lines:
+        raise Damaged(path, "is empty")
+    parsed = [_first(path, lines[0]), *map(_parse, lines[1:])]
+    damaged = parsed.count(None) - (parsed[-1] is None and not lines[-1].endswith(b"\n"))
+    return [event for event in parsed if event], damaged
+
+
+def _first(path: Path, line: bytes) -> Event:
+    try:
+        version = json.loads(line)["format"]
+        if version > FORMAT:
+            raise Damaged(path, f"has format {version}, which is newer than this tracker's {FORMAT}; upgrade it")
+    except Damaged:
+        raise
+    except (ValueError, TypeError, LookupError, RecursionError):
+        version = None
+    if not version or not (event := _parse(line)) or event["event"] != "started":
+        raise Damaged(path, "is damaged in its first line")
+    return event
+
+
+def _parse(line: bytes) -> Event | None:
+    try:
+        event: Event = json.loads(line)
+        required = {**_COMMON, **_REQUIRED.get(event["event"], {})}
+        is_sound = all(isinstance(event[key], kinds) for key, kinds in required.items())
+        is_sound &= isinstance(event.get("text", ""), str) and 0 <= event["time"] < _LATEST_TIME
+        is_sound &= all([type(part) for part in row] == [str, int, int] for row in event.get("hosts", ()))
+        return event if is_sound else None
+    except (ValueError, TypeError, LookupError, RecursionError):
+        return None

@@ -1,0 +1,152 @@
+"""This user's records, and which of their trackers still live.
+
+ID.jsonl    the record. While its tracker lives, it is touched every few seconds
+ID.live     there for as long as the tracker is, and locked by it. It says how to reach that tracker
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import socket
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tracker.records import events
+from tracker.records.events import ENDED, Damaged, Event
+from tracker_proto.addresses import is_loopback, parse_address
+from worker._common import machine
+from worker._common.threads import Background
+from worker._common.variables import read
+
+LOST, UNREACHABLE = "lost", "unreachable"
+TOUCH_SECONDS = 5.0
+_SILENT_SECONDS = 90.0  # NFS shows a file's time up to a minute late.
+_KNOCK_SECONDS = 0.3
+_MOST_KNOCKS = 256
+
+
+@dataclass
+class Entry:
+    path: Path
+    first: Event
+    last: Event
+    phase: str
+    """The record's, or LOST if its tracker died before the end, or UNREACHABLE if that cannot be known."""
+    live: dict[str, Any] = field(default_factory=dict, repr=False)
+    """Empty unless its tracker may still answer."""
+
+    @property
+    def is_running(self) -> bool:
+        return self.phase not in (*ENDED, LOST)
+
+
+def of_user() -> Path:
+    state = read("XDG_STATE_HOME")
+    return Path(state if os.path.isabs(state) else os.path.expanduser("~/.local/state"), "cluster-tracker")
+
+
+def entries(
+    report: Callable[[str], None], *, only_live: bool = False, folder: Path | None = None, pattern: str = "*.jsonl"
+) -> list[Entry]:
+    """The latest first. Those that cannot be read are reported and skipped."""
+    folder = folder or of_user()
+    paths = [path.with_suffix(".jsonl") for path in folder.glob("*.live" if only_live else pattern)]
+    found = []
+    for path in paths:
+        try:
+            found.append(entry(path))
+        except Damaged as error:
+            report(f"skipping a job: {error}")
+        except FileNotFoundError:  # Another tracker has pruned it.
+            pass
+        except OSError as error:
+            report(f"skipping a job: the record {path} cannot be read ({error.strerror})")
+    _knock([one for one in found if one.phase == UNREACHABLE][:_MOST_KNOCKS])
+    return sorted(found, key=lambda one: one.first["time"], reverse=True)
+
+
+def entry(path: Path) -> Entry:
+    """Raises Damaged or OSError."""
+    first, last = events.read_ends(path)
+    live, is_sure = _live(path if path.parent == of_user() else of_user() / f"{Path(first['id']).name}.jsonl")
+    if not live:  # It may have ended in this very moment.
+        last = last if last["phase"] in ENDED else events.read_ends(path)[1]
+    phase = last["phase"] if is_sure or last["phase"] in ENDED else UNREACHABLE if live else LOST
+    return Entry(path, first, last, phase, live)
+
+
+def matching(name: str, some: Sequence[Entry]) -> list[Entry]:
+    """By its id, the start of that, or its name."""
+    name = name.strip()
+    exact = [one for one in some if one.first["id"] == name.lower()]
+    return exact or [
+        one for one in some if one.first["job"] == name or (name and one.first["id"].startswith(name.lower()))
+    ]
+
+
+def prune(folder: Path, kept: int) -> None:
+    """Removes the oldest of those whose tracker has gone, and the way in to any such tracker."""
+    for path in folder.glob("*.live"):
+        _live(path.with_suffix(".jsonl"))
+    paths = list(folder.glob("*.jsonl"))
+    if len(paths) > kept:
+        for path in sorted(paths, key=_touched_at)[:-kept]:
+            if not path.with_suffix(".live").exists():
+                path.unlink(missing_ok=True)
+
+
+def _live(record: Path) -> tuple[dict[str, Any], bool]:
+    """How to reach its tracker, unless that has gone; and whether it is sure to be there."""
+    path = record.with_suffix(".live")
+    try:
+        with open(path, "rb") as file:
+            live = json.load(file)
+            addresses = [parse_address(text) for text in live["addresses"]]
+            if live["boot"] == machine.boot_id() and live["is_locked"]:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    return live, True
+                if os.path.samestat(os.fstat(file.fileno()), path.stat()):  # Not that of a tracker that has resumed it.
+                    path.unlink()
+            elif (silence := time.time() - _touched_at(record)) < _SILENT_SECONDS:
+                is_hidden = all(is_loopback(address.host) for address in addresses)
+                return live, is_hidden and silence < 3 * TOUCH_SECONDS
+            elif silence > 24 * 3600:  # Clocks may differ, and a tracker may only be paused.
+                path.unlink()
+    except (OSError, ValueError, TypeError, LookupError, AttributeError):
+        pass
+    return {}, False
+
+
+def _knock(others: Sequence[Entry]) -> None:
+    """At the ports of other machines' trackers, all at once. One that does not answer soon stays in doubt."""
+    answers: dict[int, bool] = {}
+
+    def knock(index: int) -> None:
+        if not is_loopback((address := parse_address(others[index].live["addresses"][0])).host):
+            try:
+                socket.create_connection(address, _KNOCK_SECONDS).close()
+                answers[index] = True
+            except ConnectionRefusedError:
+                answers[index] = False
+
+    threads = [Background("knock", partial(knock, index), lambda error: None) for index in range(len(others))]
+    deadline = time.monotonic() + _KNOCK_SECONDS
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
+    for index, is_open in answers.copy().items():
+        others[index].phase = others[index].last["phase"] if is_open else LOST
+
+
+def _touched_at(path: Path) -> float:
+    with contextlib.suppress(OSError):
+        return path.stat().st_mtime
+    return 0

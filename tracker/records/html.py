@@ -1,0 +1,63 @@
+"""A story as one HTML file, which loads nothing and runs nothing."""
+
+from html import escape
+from importlib import resources
+from typing import Any
+
+from tracker.records import words
+from tracker.records.story import Story
+from worker._common.dates import date
+
+STYLE = resources.files(__package__).joinpath("story.css").read_text("utf-8")
+_HEAD = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
+<link rel="icon" href="data:,">
+"""
+
+
+def as_html(story: Story) -> str:
+    headline = escape(words.headline(story))
+    facts = "".join(f"<dt>{name}</dt><dd>{escape(text)}</dd>" for name, text in words.facts(story))
+    chapters = "".join(_chapter(*chapter) for chapter in words.chapters(story))
+    body = f"<header><h1>{headline}</h1><dl>{facts}</dl></header>\n{_timeline(story)}\n{chapters}"
+    return f"{_HEAD}<title>{headline}</title>\n<style>{STYLE}</style>\n{body}</html>\n"
+
+
+def _timeline(story: Story) -> str:
+    spans = "".join(map(_span, story["timeline"]))
+    key = "".join(
+        f'<li><i class="{kind}"></i>{kind} {total}</li>' for kind, total in words.totals(story["timeline"]).items()
+    )
+    axis = f"<span>{date(story['started'])}</span><span>{date(story['started'] + story['seconds'])}</span>"
+    return (
+        f'<section><div class="bar"><h2>Timeline</h2><ul class="key">{key}</ul></div>'
+        f'<div class="timeline">{spans}</div><p class="axis quiet">{axis}</p></section>'
+    )
+
+
+def _span(span: dict[str, Any]) -> str:
+    kind, generation, width = span["kind"], span["generation"], f"flex-grow: {1000 * (span['end'] - span['start']):.0f}"
+    label = generation if kind == "running" else ""
+    title = words.span_title(span)
+    return f'<a class="{kind}" href="#generation-{generation}" title="{title}" style="{width}">{label}</a>'
+
+
+def _chapter(generation: dict[str, Any] | None, events: list[dict[str, Any]]) -> str:
+    rows = "".join(map(_event, events))
+    if not generation:
+        return f"<section><h2>While no group ran</h2>{rows}</section>\n"
+    return (
+        f'<section id="generation-{generation["generation"]}"><h2>{words.generation_title(generation)}</h2>'
+        f'<p class="quiet">{escape(words.places(generation))}</p>{rows}</section>\n'
+    )
+
+
+def _event(event: dict[str, Any]) -> str:
+    first, *rest = map(escape, words.event_lines(event))
+    line, detail = f"<time>{date(event['time'])}</time> {first}", "\n".join(rest)
+    if not detail:
+        return f'<p class="event {event["event"]}">{line}</p>'
+    return f'<details class="event {event["event"]}"><summary>{line}</summary><pre>{detail}</pre></details>'

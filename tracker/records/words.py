@@ -1,0 +1,105 @@
+"""A story for people, as plain text and in the parts that the HTML report shares."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tracker.records.story import Story
+from worker._common.dates import date
+from worker._common.ranks import name_ranks
+from worker._common.text import count, inert, inert_lines, some
+
+_OUTCOMES = {
+    "finished": "has finished",
+    "failed": "has failed",
+    "lost": "has lost its tracker, so its end is not known",
+    "unreachable": "has a tracker that does not answer",
+}
+_SHOWN_HOSTS = 8
+
+
+def headline(story: Story) -> str:
+    name = f"{story['id']} ({story['job']})" if story["job"] else story["id"]
+    was_stopped = story["phase"] == "failed" and story["events"] and " was stopped " in story["events"][-1]["text"]
+    return inert(
+        f"Job {name} {'was stopped' if was_stopped else _OUTCOMES.get(story['phase'], 'is ' + story['phase'])}"
+    )
+
+
+def facts(story: Story) -> list[tuple[str, str]]:
+    share = story["useful_seconds"] / story["seconds"] if story["seconds"] > 0 else 0
+    blamed = [f"{host} ({count(times, 'time')})" for host, times in story["blamed"].items()]
+    rows = [
+        ("Command", story["command"]),
+        (
+            "Started",
+            f"{date(story['started'])} on {story['host']}" + (f", in {story['folder']}" if story["folder"] else ""),
+        ),
+        ("Ended", story["ended"] and date(story["ended"])),
+        ("Useful", f"{share:.0%} of the time: {duration(story['useful_seconds'])} of {duration(story['seconds'])}"),
+        ("Blamed", some(blamed, shown=5)),
+    ]
+    return [(name, inert(text)) for name, text in rows if text]
+
+
+def generation_title(generation: dict[str, Any]) -> str:
+    lasted = duration(generation["ended"] - generation["started"])
+    return f"Generation {generation['generation']}: {count(generation['world_size'], 'rank')} for {lasted}"
+
+
+def places(generation: dict[str, Any]) -> str:
+    ranks: dict[str, list[int]] = {}
+    for row in generation["hosts"]:
+        shown = row["host"] in ranks or len(ranks) < _SHOWN_HOSTS
+        ranks.setdefault(row["host"], []).extend(
+            range(row["first_rank"], row["first_rank"] + min(row["ranks"], 4096) * shown)
+        )
+    return inert("; ".join(f"{name_ranks(own)} on {host}" for host, own in ranks.items() if own)) + (
+        f"; and {count(len(ranks) - _SHOWN_HOSTS, 'more host')}" if len(ranks) > _SHOWN_HOSTS else ""
+    )
+
+
+def chapters(story: Story) -> Iterator[tuple[dict[str, Any] | None, list[dict[str, Any]]]]:
+    """Each generation with its events. None stands for one that never formed."""
+    by_number: dict[int, list[dict[str, Any]]] = {one["generation"]: [] for one in story["generations"]}
+    formed = {one["generation"]: one for one in story["generations"]}
+    for event in story["events"]:
+        by_number.setdefault(event["generation"], []).append(event)
+    for number in sorted(by_number):
+        yield formed.get(number), by_number[number]
+
+
+def event_lines(event: dict[str, Any]) -> list[str]:
+    first, *rest = inert_lines(event["text"])
+    return [f"{first} ({duration(event['lost_seconds'])} lost)" if event["lost_seconds"] >= 0.05 else first, *rest]
+
+
+def as_text(story: Story) -> str:
+    lines = [headline(story), *(f"  {name:<8} {text}" for name, text in facts(story))]
+    for generation, events in chapters(story):
+        lines += ["", generation_title(generation) if generation else "While no group ran"]
+        if generation:
+            lines.append(f"  {date(generation['started'])}  Formed: {places(generation)}")
+        for event in events:
+            first, *rest = event_lines(event)
+            lines += [f"  {date(event['time'])}  {first}", *(textwrap.indent(line, "    ") for line in rest)]
+    return "\n".join(lines)
+
+
+def duration(seconds: float) -> str:
+    for size, unit, part, small in ((86400, "d", 3600, "h"), (3600, "h", 60, "min"), (60, "min", 1, "s")):
+        if seconds >= size:
+            return f"{seconds // size:.0f} {unit} {seconds % size // part:.0f} {small}"
+    return f"{seconds:.0f} s" if seconds >= 10 else f"{max(seconds, 0):.1f} s"
+
+
+def span_title(span: dict[str, Any]) -> str:
+    lasted = duration(span["end"] - span["start"])
+    return f"{span['kind']} for {lasted} from {date(span['start'])}, generation {span['generation']}"
+
+
+def totals(timeline: Sequence[dict[str, Any]]) -> dict[str, str]:
+    kinds = dict.fromkeys(span["kind"] for span in timeline)
+    return {
+        kind: duration(sum(span["end"] - span["start"] for span in timeline if span["kind"] == kind)) for kind in kinds
+    }

@@ -1,0 +1,147 @@
+"""The core's notices, as the events of the job's record."""
+
+import os
+import socket
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tracker.config import Config
+from tracker.core.events import (
+    Blamed,
+    Declined,
+    Ended,
+    Excluded,
+    Formed,
+    Moving,
+    Notice,
+    Readmitted,
+    Restarting,
+    Stalled,
+    Straggling,
+)
+from tracker.records.events import ENDED, FORMAT, Event
+from tracker.records.writer import Writer
+from tracker.server.reporter import describe_restart, describe_straggler
+from tracker_proto import __version__, limits
+from tracker_proto.address_file import AddressFile
+from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common.reports import describe_check, describe_failure, describe_stall, error_of
+
+_SHORTEST_SECRET = 4  # Hiding any shorter one would garble the text, and give the token away.
+
+
+class Chronicle:
+    def __init__(self, config: Config, hide: Callable[[str], str]) -> None:
+        self.token = os.urandom(24).hex()
+        """Lets this user's commands in. It is worth nothing once this process has gone, however it goes."""
+        self._config = config
+        self._hide = hide
+        self._writer: Writer | None = None
+        self._state: dict[str, Any] = {}
+
+    @property
+    def events(self) -> list[Event]:
+        return self._writer.events if self._writer else []
+
+    def open(
+        self, published: AddressFile, port: int, status: pb.JobStatus, secrets: list[str], is_resumed: bool
+    ) -> None:
+        def hide(text: str) -> str:
+            for secret in (
+                secret for secret in secrets if len(secret) >= _SHORTEST_SECRET
+            ):  # A script may print its variables.
+                text = text.replace(secret, "[token]")
+            return self._hide(text)
+
+        options, addresses = self._config.options, [str(address) for address in published.addresses]
+        live = {"addresses": addresses, "port": port, "token": self.token} if options._command else None
+        copy_to = Path(options.log_dir).expanduser().absolute() if options.log_dir else None
+        self._writer = Writer(published.instance, live, copy_to, hide)
+        self._state = {"phase": status.phase, "generation": status.generation, "world_size": status.progress.world_size}
+        host = socket.gethostname()
+        self._add(
+            "started",
+            f"The tracker on {host} resumed the job" if is_resumed else "",
+            format=FORMAT,
+            id=published.instance,
+            job=published.job,
+            command=options._command,
+            folder=_folder(),
+            host=host,
+            addresses=addresses,
+            version=__version__,
+        )
+
+    def notice(self, notice: Notice) -> None:
+        match notice:
+            case Formed(size, generation, _, hosts):
+                self._state = {"phase": "running", "generation": generation, "world_size": size}
+                self._add(
+                    "formed",
+                    "",
+                    hosts=[[host, ranks.start, len(ranks)] for host, ranks in hosts[: limits.RECORDED_HOSTS]],
+                )
+            case Blamed(failure):
+                self._add(
+                    "failure",
+                    describe_failure(failure),
+                    since=time.time() - max(failure.time - failure.since, 0),
+                    rank=None if failure.no_culprit else failure.rank,
+                    host=None if failure.no_culprit else failure.host,
+                    cause=failure.cause,
+                    traceback=failure.traceback,
+                    last_lines=list(failure.last_lines),
+                    consequences=list(failure.consequences),
+                )
+            case Stalled(stall):
+                host = stall.host if stall.ranks else None
+                self._add(
+                    "stall",
+                    describe_stall(stall),
+                    since=time.time() - stall.seconds,
+                    ranks=list(stall.ranks),
+                    host=host,
+                )
+            case Moving():
+                self._add("moving", "")
+            case Straggling(rank, host):
+                self._add("straggler", describe_straggler(notice), rank=rank, host=host)
+            case Excluded(host, why):
+                self._add("excluded", f"{host} is excluded, because {why}", host=host)
+            case Readmitted(host):
+                self._add("readmitted", f"{host} may join again", host=host)
+            case Declined(join, report):
+                self._add("unhealthy", f"{join.machine} stays out: {describe_check(report)}", host=join.machine)
+            case Restarting(cause):
+                self._state["phase"] = "forming"
+                self._add("restarting", f"Restarting: {describe_restart(notice)}")
+                self._state["generation"] = cause.generation + 1
+            case Ended(ending):
+                self._state["phase"] = "finished" if ending.HasField("finished") else "failed"
+                self._add(
+                    "ended",
+                    "The job has failed"
+                    if ending.HasField("failure")
+                    else str(error_of(ending) or "The job has finished"),
+                )
+
+    def close(self, seconds: float) -> None:
+        """Waits this long for the last events to be written."""
+        if self._writer:
+            if self._state["phase"] not in ENDED:
+                self._add("left", "The tracker left the job to be resumed")
+            self._writer.close()
+            self._writer.closed.wait(seconds)
+
+    def _add(self, event: str, text: str, **facts: object) -> None:
+        if self._writer:
+            self._writer.add({"time": time.time(), "event": event, **self._state, **facts, "text": text})
+
+
+def _folder() -> str:
+    try:
+        return os.getcwd()
+    except OSError:  # It has been deleted.
+        return ""
