@@ -76,7 +76,7 @@ bench-quick: .venv/frameworks .venv-$(RELEASE)/ready
 .venv-$(RELEASE)/ready:
 	$(PYTHON) -m venv $(@D)
 	git archive --prefix=$(@D)/source/ $(RELEASE) | tar -x
-	$(@D)/bin/python $(PIP) './$(@D)/source[etcd,reflection]' grpcio-health-checking
+	$(@D)/bin/python $(PIP) './$(@D)/source[web,etcd,reflection]' grpcio-health-checking
 	touch $@
 
 # The oldest Python that the probe serves, the first that warns at a fork, and the newest.

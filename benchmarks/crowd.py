@@ -1,6 +1,8 @@
 """One run of one contender: its processes are forked after their imports, and released together.
 
 python -m benchmarks.crowd CONTENDER SIZE WORK [AMOUNT]
+
+For a CONTENDER that is the `bin` folder of one of our installs, the processes are the children of real launchers.
 """
 
 import gc
@@ -10,16 +12,20 @@ import os
 import re
 import signal
 import socket
+import subprocess
 import sys
 import time
 import traceback
 from collections.abc import Callable
-from types import ModuleType
+from pathlib import Path
 from typing import Any
 
 import psutil
 
-_PADDING = "x" * 86
+from benchmarks import work as works
+
+_SEATS = 8
+Work = Callable[[Any, int], object]
 
 
 class Gate:
@@ -35,7 +41,7 @@ class Gate:
 
 
 class Crowd:
-    def __init__(self, contender: ModuleType, size: int) -> None:
+    def __init__(self, contender: Any, size: int) -> None:
         self.contender, self.size = contender, size
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
@@ -46,11 +52,11 @@ class Crowd:
         self._reports = os.fdopen(reports)
         self.output, self._output_to = os.pipe()
 
-    def start(self, work: Callable[[Any], object]) -> None:
+    def start(self, work: Work, amount: int) -> None:
         gc.freeze()  # Otherwise a child's first collection would copy its parent's whole heap.
         self._fork(self._serve)
         for index in range(self.size):
-            self._fork(lambda index=index: self._take_part(index, work))
+            self._fork(lambda index=index: self._take_part(index, work, amount))
         self.gather()
 
     def serve(self) -> float:
@@ -93,13 +99,13 @@ class Crowd:
         self._server = self.contender.serve(self.size, self.port)
         print("export")
 
-    def _take_part(self, index: int, work: Callable[[Any], object]) -> None:
+    def _take_part(self, index: int, work: Work, amount: int) -> None:
         self._report("ready")
         self._await("join")
         self._member = member = self.contender.Member(index, self.size, self.port)
         self._report((member.rank, len(member.roster), time.monotonic()))
         self._await("work")
-        self._report(work(member))
+        self._report(work(member, amount))
 
     def _await(self, gate: str) -> None:
         os.read(self.gates[gate].reader, 1)
@@ -108,8 +114,28 @@ class Crowd:
         os.write(self._report_to, f"{json.dumps(value)}\n".encode())
 
 
-def form(crowd: Crowd, work: Callable[[Any], object] = id) -> dict[str, float]:
-    crowd.start(work)
+class LaunchedCrowd(Crowd):
+    """`tracker serve`, and `tracker run` for every eight. The children reach our pipes through /proc."""
+
+    def start(self, work: Work, amount: int) -> None:
+        environment = {**os.environ, "TRACKER_TOKEN": "benchmark", "PYTHONPATH": ""}
+        tracker, seats = self.contender / "tracker", min(self.size, _SEATS)
+        serve = [tracker, "serve", f"-n{self.size}", "--host=127.0.0.1", f"--port={self.port}"]
+        self.pids.append(subprocess.Popen(serve, env=environment, stdout=self._output_to, stderr=self._output_to).pid)
+        super().serve()
+        pipes = [self._report_to, *(self.gates[name].reader for name in ("join", "work", "never"))]
+        child = [self.contender / "python", Path(__file__).parent / "scripts/child.py", work.__name__, str(amount)]
+        run = [tracker, "run", f"-n{seats}", "--", *child, *(f"/proc/{os.getpid()}/fd/{pipe}" for pipe in pipes)]
+        environment["TRACKER_ADDRESS"] = f"127.0.0.1:{self.port}"
+        self.pids += [subprocess.Popen(run, env=environment).pid for _ in range(self.size // seats)]
+        self.gather()
+
+    def serve(self) -> float:
+        return time.monotonic()
+
+
+def form(crowd: Crowd, work: Work = works.nothing, amount: int = 0) -> dict[str, float]:
+    crowd.start(work, amount)
     crowd.serve()
     time.sleep(0.1)
     released = crowd.gates["join"].open()
@@ -117,49 +143,28 @@ def form(crowd: Crowd, work: Callable[[Any], object] = id) -> dict[str, float]:
 
 
 def late(crowd: Crowd, seconds: int) -> dict[str, float]:
-    crowd.start(id)
+    crowd.start(works.nothing, 0)
     crowd.gates["join"].open()
     time.sleep(seconds)
     ready = crowd.serve()
     return {"seconds": crowd.formed_at() - ready}
 
 
-def _repeat(action: Callable[[], object], times: int) -> float:
-    action()
-    started = time.perf_counter()
-    for _ in range(times):
-        action()
-    return (time.perf_counter() - started) / times
-
-
 def barrier(crowd: Crowd, times: int) -> dict[str, float]:
-    form(crowd, lambda member: _repeat(member.barrier, times))
+    form(crowd, works.barriers, times)
     crowd.gates["work"].open()
     return {"seconds": max(crowd.gather())}
 
 
 def get(crowd: Crowd, times: int) -> dict[str, float]:
-    def work(member: Any) -> float:
-        member.set()
-        assert member.get() == b"value"
-        return _repeat(member.get, times)
-
-    form(crowd, work)
+    form(crowd, works.gets, times)
     crowd.gates["work"].open()
     return {"seconds": max(crowd.gather())}
 
 
 def log(crowd: Crowd, lines: int) -> dict[str, float]:
     """Lines of 100 bytes, counted once they are in the server's output."""
-
-    def work(member: Any) -> float:
-        texts, send = [f"#{member.rank:03} {number:08} {_PADDING}" for number in range(lines)], member.log
-        started = time.perf_counter()
-        for text in texts:
-            send(text)
-        return (time.perf_counter() - started) / lines
-
-    form(crowd, work)
+    form(crowd, works.lines, lines)
     chunks, count, total = [], 0, lines * crowd.size
     released = crowd.gates["work"].open()
     while count < total:
@@ -173,12 +178,7 @@ def log(crowd: Crowd, lines: int) -> dict[str, float]:
 
 def endure(crowd: Crowd, lines: int) -> dict[str, float]:
     """The server's memory after a tenth of the lines, and at their end."""
-
-    def work(member: Any) -> None:
-        for number in range(lines):
-            member.log(f"#{member.rank:03} {number:08} {_PADDING}")
-
-    form(crowd, work)
+    form(crowd, works.endless_lines, lines)
     crowd.gates["work"].open()
     count, memory = 0, {}
     for name, goal in (("early", lines * crowd.size // 10), ("late", lines * crowd.size)):
@@ -189,7 +189,10 @@ def endure(crowd: Crowd, lines: int) -> dict[str, float]:
 
 
 def main(name: str, size: str, work: str, *amount: str) -> None:
-    crowd = Crowd(importlib.import_module(f"benchmarks.contenders.{name}"), int(size))
+    if os.path.isabs(name):
+        crowd: Crowd = LaunchedCrowd(Path(name), int(size))
+    else:
+        crowd = Crowd(importlib.import_module(f"benchmarks.contenders.{name}"), int(size))
     try:
         result = {one.__name__: one for one in (form, late, barrier, get, log, endure)}[work](crowd, *map(int, amount))
     finally:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import statistics
 import subprocess
@@ -15,7 +16,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 Run = Callable[[], dict[str, float]]
-GIVE_UP_SECONDS = 60
 RELEASE = "b01de22"
 _ROOT = Path(__file__).parents[1]
 
@@ -63,7 +63,7 @@ def interleave(rounds: int, *runs: Run | Ours) -> list[dict[str, Figure]]:
                     values[run, name].append(value)
     return [
         {
-            name: Figure(own, Figure(values[twin[1], name]) if twin[1:] else None)
+            name: Figure(own, Figure(values[twin[1], name]) if twin[1:] and (twin[1], name) in values else None)
             for (run, name), own in values.items()
             if run is twin[0]
         }
@@ -115,21 +115,13 @@ def crowd(contender: str, size: int, work: str = "form", *amount: int) -> Run | 
     return Ours(make) if contender.startswith("our") else make(TODAY)
 
 
+def launched(size: int, work: str = "form", *amount: int) -> Ours:
+    return Ours(lambda install: module("benchmarks.crowd", install.bin, size, work, *amount))
+
+
 def swarm(*arguments: object) -> Ours:
     """Today's simulated members, for either tracker."""
     return Ours(lambda install: module("benchmarks.swarm", install.bin / "tracker", *arguments))
-
-
-def at_most_a_minute(contender: str, size: int) -> Run:
-    """For a peer that may never form. A run that is given up counts as the time that it was given."""
-
-    def run() -> dict[str, float]:
-        try:
-            return module("benchmarks.crowd", contender, size, "form", seconds=GIVE_UP_SECONDS + 10)()
-        except TimeoutError:
-            return {"seconds": GIVE_UP_SECONDS}
-
-    return run
 
 
 def command(name: str, *arguments: object, install: Install = TODAY) -> Run:
@@ -141,12 +133,15 @@ def command(name: str, *arguments: object, install: Install = TODAY) -> Run:
     return run
 
 
-def importing(statement: str, install: Install = TODAY) -> Run:
+def importing(statement: str, install: Install = TODAY, *, as_child: bool = False) -> Run:
     code = (
         f"import time; t = time.perf_counter(); {statement}; t = time.perf_counter() - t; import json, psutil; "
         "print(json.dumps({'seconds': t, 'memory': psutil.Process().memory_info().rss}))"
     )
-    return lambda: json.loads(output_of(install.bin / "python", "-c", code, install=install))
+    launcher = (install.bin / "tracker", "run", "-n1", "--") * as_child
+    return lambda: json.loads(
+        re.search("{.*}", output_of(*launcher, install.bin / "python", "-c", code, install=install))[0]
+    )
 
 
 def _rounded(value: float) -> str:

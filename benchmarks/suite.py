@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from functools import partial
 
 from benchmarks.measure import (
-    GIVE_UP_SECONDS,
     RELEASE,
+    TODAY,
     Figure,
     Ours,
     Run,
-    at_most_a_minute,
     command,
     crowd,
     importing,
     interleave,
+    launched,
     module,
     swarm,
 )
@@ -25,10 +25,10 @@ _WORSE = 1.2
 HEADER = ("Work", "Ours", f"Against {RELEASE}", "Beside", "Result", "Target")
 
 
-def faster(work: str, ours: Figure, name: str, theirs: Figure, target: float, unit: str = "ms") -> Row:
-    ratio, over = theirs.median / ours.median, "over " * (theirs.median == GIVE_UP_SECONDS)
-    beside = f"{name} {over}{theirs.show(unit)}"
-    return work, *_ours(ours, unit), beside, f"{over}{ratio:.1f}x as fast", _verdict(f"{target:g}x", ratio >= target)
+def faster(work: str, ours: Figure, name: str, theirs: Figure, target: float | None, unit: str = "ms") -> Row:
+    ratio = theirs.median / ours.median
+    verdict = _verdict(f"{target:g}x", ratio >= target) if target else ""
+    return work, *_ours(ours, unit), f"{name} {theirs.show(unit)}", f"{ratio:.1f}x as fast", verdict
 
 
 def within(work: str, ours: Figure, name: str, theirs: Figure, target: float | None, unit: str = "ms") -> Row:
@@ -55,7 +55,7 @@ def _verdict(target: str, met: bool) -> str:
 
 
 class Suite:
-    SECTIONS = ("start", "formation", "calls", "logs", "scale", "faults", "restarts", "watching")
+    SECTIONS = ("start", "formation", "calls", "logs", "workers", "launchers", "faults", "restarts", "watching")
 
     def __init__(self, quick: bool) -> None:
         """The quick form only shows that everything runs: one round, at a fraction of the sizes."""
@@ -69,11 +69,11 @@ class Suite:
         return [figures["seconds"] for figures in interleave(self._size(rounds), *runs)]
 
     def start(self) -> Iterator[Row]:
-        runs = Ours(partial(importing, "from worker import bootstrap")), importing("import torch.distributed")
-        ours, torch = interleave(self._size(9), *runs)
-        yield faster(
-            "`from worker import bootstrap`", ours["seconds"], "`import torch.distributed`", torch["seconds"], 8
-        )
+        statement = "from worker import bootstrap"
+        runs = (Ours(partial(importing, statement, as_child=as_child)) for as_child in (True, False))
+        child, ours, torch = interleave(self._size(9), *runs, importing("import torch.distributed"))
+        for where, figures, target in (("in a launcher's child", child, 15), ("elsewhere", ours, 8)):
+            yield faster(f"`{statement}` {where}", figures["seconds"], "`torch.distributed`", torch["seconds"], target)
         yield under("Memory after that import", ours["memory"], "MiB", 40 * 2**20)
         torchrun = command(
             "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=8", "--no-python", "true"
@@ -85,95 +85,105 @@ class Suite:
 
     def formation(self) -> Iterator[Row]:
         names = {
-            "ours": "ours",
+            "ours": "ours, separate workers",
             "bare_grpc": "bare gRPC",
             "jax_service": "JAX",
             "tcpstore": "TCPStore",
             "rabit": "XGBoost",
         }
         for full in (8, 64, 256):
-            size, launchers = self._size(full), self._size(full // 8)
-            runs = [crowd(name, size) for name in (*names, "ours_journalled")] + [crowd("our_launchers", launchers)]
-            ours, bare, jax, store, xgboost, journalled, launched = times = self._times(5, *runs)
-            (c10d,) = self._times(1, at_most_a_minute("c10d", size)) if full < 256 else [None]
-            labelled = [
-                *zip(names.values(), times, strict=False),
-                ("ours, 8 seats a launcher", launched),
-                ("c10d", c10d),
-            ]
-            for name, figure in labelled:
-                self.curves[name] |= {size: figure.median} if figure else {}
-            work = f"{size} processes form"
+            size = self._size(full, 32)
+            runs = [crowd(name, size) for name in (*names, "ours_journalled")]
+            ours, bare, jax, store, xgboost, journalled, children = times = self._times(3, *runs, launched(size))
+            for name, figure in (*zip(names.values(), times, strict=False), ("ours, launchers' children", children)):
+                self.curves[name][size] = figure.median
+            work = f"{size} separate workers form"
             if full == 64:
                 yield within(work, ours, "bare gRPC", bare, 2)
-                yield faster(work, ours, "torchrun's c10d", c10d, 10)
                 yield within(f"{work}, with `--state`", journalled, "without", ours, 1.5)
             if full == 256:
                 yield faster(work, ours, "XGBoost", xgboost, 3)
                 yield within(work, ours, "JAX", jax, 1.25)
-                yield within(work, ours, "TCPStore", store, None)
-                work = (
-                    f"{8 * launchers} ranks form through {launchers} launchers ({launchers} connections against {size})"
-                )
-                yield faster(work, launched, "TCPStore", store, 1)
+                work = f"{size} children get rank and roster through launchers of 8"
+                yield faster(work, children, "JAX", jax, 1)
+                yield faster(work, children, "TCPStore", store, None)
+        size = self._size(16, 8)  # c10d's members retry against each other, and 64 of them take minutes.
+        ours, c10d = self._times(3, crowd("ours", size), crowd("c10d", size))
+        yield faster(f"{size} separate workers form", ours, "torchrun's c10d", c10d, 10)
         wait = self._size(5, 5)
         ours, store, jax = self._times(
-            5, *(crowd(name, 8, "late", wait) for name in ("ours", "tcpstore", "jax_service"))
+            3, *(crowd(name, 8, "late", wait) for name in ("ours", "tcpstore", "jax_service"))
         )
         for name, theirs in (("TCPStore", store), ("JAX", jax)):
             yield faster(f"Tracker {wait} s late: from ready until 8 have formed", ours, name, theirs, 10)
 
     def calls(self) -> Iterator[Row]:
-        for work, size, what, times, unit in (
-            (f"Barrier of {self._size(64)}", self._size(64), "barrier", 100, "ms"),
-            ("Store `get`", 1, "get", 3000, "µs"),
-        ):
-            runs = (crowd(name, size, what, self._size(times)) for name in ("ours", "jax_service", "tcpstore"))
-            ours, jax, store = self._times(7, *runs)
-            yield within(work, ours, "JAX", jax, 1.5, unit)
-            yield within(work, ours, "TCPStore", store, None, unit)
+        size, times, names = self._size(64), self._size(100), ("ours", "jax_service", "tcpstore")
+        runs = (crowd(name, size, "barrier", times) for name in names)
+        children, ours, jax, store = self._times(3, launched(size, "barrier", times), *runs)
+        yield faster(f"Barrier of {size} children, 8 to a launcher", children, "JAX", jax, 1)
+        yield within(f"Barrier of {size} children, 8 to a launcher", children, "TCPStore", store, 2)
+        yield within(f"Barrier of {size} separate workers", ours, "JAX", jax, 1.5)
+        ours, jax, store = self._times(5, *(crowd(name, 1, "get", self._size(3000)) for name in names))
+        yield within("Store `get`", ours, "JAX", jax, 1.5, "µs")
+        yield within("Store `get`", ours, "TCPStore", store, None, "µs")
 
     def logs(self) -> Iterator[Row]:
+        printing = partial(module, "benchmarks.printing")
+        amounts = self._size(8, 4), self._size(25_000)
+        ours, torchrun = self._times(
+            3, Ours(lambda install: printing(install.bin / "tracker", *amounts)), printing("torchrun", *amounts)
+        )
+        yield faster(f"A printed line of 100 bytes, from {amounts[0]}", ours, "`torchrun --tee 3`", torchrun, 1, "µs")
         for size in (1, 8):
-            runs = (
-                crowd("ours", size, "log", self._size(400_000 // size)),
-                crowd("rabit", size, "log", self._size(8000 // size)),
-            )
-            ours, xgboost = interleave(self._size(5), *runs)
-            yield faster(
-                f"A line of 100 bytes, relayed from {size}", ours["seconds"], "XGBoost", xgboost["seconds"], 25, "µs"
-            )
-            yield faster(f"The caller's time for it, of {size}", ours["caller"], "XGBoost", xgboost["caller"], 30, "µs")
+            lines = self._size(400_000 // size)
+            runs = launched(size, "log", lines), crowd("ours", size, "log", lines)
+            *both, xgboost = interleave(self._size(3), *runs, crowd("rabit", size, "log", self._size(8000 // size)))
+            for who, ours in zip(("under a launcher", "without a launcher"), both, strict=True):
+                work = f"`log_tracker` from {size} {who}"
+                yield faster(f"{work}: a line relayed", ours["seconds"], "XGBoost", xgboost["seconds"], 40, "µs")
+                yield faster(f"{work}: the caller's time", ours["caller"], "XGBoost", xgboost["caller"], None, "µs")
         lines = self._size(10_000_000, 100)
         (memory,) = interleave(1, crowd("ours", 8, "endure", lines // 8))
         yield within(
             f"Tracker's memory after {lines:,} lines", memory["late"], "after a tenth", memory["early"], 1.1, "MiB"
         )
 
-    def scale(self) -> Iterator[Row]:
-        for members, seats, memory, idle in ((10_000, 1, 600, 15), (12_500, 8, 1536, None)):
-            count = self._size(members, 50)
-            runs = (swarm(n, seats, self._size(wait)) for n, wait in ((count // 10, 1), (count, 27)))
-            small, large = interleave(self._size(3), *runs)
-            if seats > 1:  # A barrier needs the launchers' children too, which would spoil the other figures.
-                runs = (swarm(n, seats, 0, "children") for n in (count // 10, count))
-                small["barrier"], large["barrier"] = (figures["barrier"] for figures in interleave(1, *runs))
-            who = f"{count:,} workers" if seats == 1 else f"{count * seats:,} ranks"
-            self.curves["ours, simulated " + ("workers" if seats == 1 else "launchers")] = {
-                count // 10 * seats: small["form"].median,
-                count * seats: large["form"].median,
-            }
-            yield within(f"{who} form, over {count:,} connections", large["form"], "a tenth", small["form"], 12, "s")
-            yield under(f"{who}: tracker's CPU to form", large["cpu"], "s")
-            yield under(f"{who}: tracker's peak memory", large["memory"], "MiB", memory * 2**20)
-            yield under(f"{who}: share of a core when idle", large["idle"], "%", idle)
-            for step, name in (
-                ("status", "status"),
-                ("barrier", "barrier"),
-                ("notice", "failure notice"),
-                ("shutdown", "shutdown"),
-            ):
-                yield within(f"{who}: {name}", large[step], "a tenth", small[step], None)
+    def workers(self) -> Iterator[Row]:
+        count = self._size(10_000, 50)
+        small, large = interleave(1, swarm(count // 10, 1, 1), swarm(count, 1, self._size(27)))
+        self.curves["ours, simulated workers"] = {count // 10: small["form"].median, count: large["form"].median}
+        who = f"{count:,} separate workers"
+        yield within(f"{who} form", large["form"], "a tenth", small["form"], 12, "s")
+        yield within(f"{who}: barrier", large["barrier"], "a tenth", small["barrier"], None)
+        yield under(f"{who}: tracker's peak memory", large["memory"], "MiB", 600 * 2**20)
+        yield under(f"{who}: share of a core when idle", large["idle"], "%", 15)
+
+    def launchers(self) -> Iterator[Row]:
+        count, most = self._size(12_500, 100), self._size(15_625, 125)
+        small, large, few_seats, million = interleave(
+            1,
+            swarm(count // 10, 8, 1, "children"),
+            swarm(count, 8, self._size(27), "children"),
+            swarm(most, 8, 0).make(TODAY),
+            swarm(most, 64, 0),
+        )
+        sizes = {count // 10 * 8: small, count * 8: large, most * 64: million}
+        self.curves["ours, simulated launchers"] = {size: figures["form"].median for size, figures in sizes.items()}
+        who = f"{count * 8:,} ranks as {count:,} launchers"
+        for step, name, target in (("form", "formation", 2), ("barrier", "barrier", 6)):
+            yield faster(f"{who}: {name}", large[step], RELEASE, large[step].released, target, "s")
+            yield within(f"{who}: {name}", large[step], "a tenth", small[step], 12, "s")
+        yield under(f"{who}: share of a core when idle", large["idle"], "%")
+        who = f"{most * 64:,} ranks as {most:,} launchers"
+        yield faster(f"{who}: formation", million["form"], RELEASE, million["form"].released, 2, "s")
+        yield under(f"{who}: tracker's CPU to form", million["cpu"], "s")
+        yield within(f"{who}: barrier", million["barrier"], "8 seats each", few_seats["barrier"], 1.5, "s")
+        yield under(f"{who}: tracker's peak memory", million["memory"], "MiB", 2**30)
+        for step in ("status", "notice", "shutdown"):
+            yield under(f"{who}: {step.replace('notice', 'failure notice')}", million[step], "s")
+        for view in ("status", "metrics", "page"):
+            yield under(f"{who}: longest wait of a call beside the {view}", million[f"beside {view}"], "ms", 0.1)
 
     def restarts(self) -> Iterator[Row]:
         ranks = 2  # With more ranks than cores, the peers' imports would only queue up.

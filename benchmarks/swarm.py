@@ -1,6 +1,8 @@
 """A real tracker and thousands of simulated members, each on a real connection, from formation to a failure.
 
 python -m benchmarks.swarm TRACKER_COMMAND MEMBERS SEATS IDLE_SECONDS [children]
+
+A tracker that launchers cannot speak to has a barrier only with `children`, where each of them has a stream of its own.
 """
 
 import asyncio
@@ -9,16 +11,20 @@ import json
 import math
 import os
 import resource
+import socket
 import subprocess
 import sys
 import time
+import urllib.request
 from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from tracker.agent.voice import Voice
 from tracker_proto import channel as wire
+from tracker_proto import features
 from tracker_proto.seats import seat_ticket
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.actions import Action, Reply, Request, Send
@@ -36,7 +42,9 @@ class Member:
 
     def __init__(self, channel: Any, join: pb.Join) -> None:
         self.channel, self.join = channel, join
-        self.session = Session(join, _NO_TIMEOUTS, Retry(), time.monotonic())
+        self.session = (Voice if join.role == pb.Join.LAUNCHER else Session)(
+            join, _NO_TIMEOUTS, Retry(), time.monotonic()
+        )
         self._call = channel.stream_stream(f"/{wire.SERVICE}/Session")(metadata=_METADATA)
 
     async def open(self) -> None:
@@ -44,20 +52,31 @@ class Member:
         await self.until(lambda session: session.welcome.instance)
 
     async def apply(self, step: Callable[..., list[Action]], *arguments: Any) -> None:
-        for action in step(*arguments, time.monotonic()):
+        await self.perform(step(*arguments, time.monotonic()))
+
+    async def perform(self, actions: list[Action]) -> None:
+        for action in actions:
             if isinstance(action, Send):
                 await self._call.write(action.data)
             elif isinstance(action, Reply):
                 action.request.answer(action.answer)
 
+    async def read(self) -> pb.Down:
+        return pb.Down.FromString(await self._call.read())
+
     async def until(self, look: Callable[[Session], Any]) -> Any:
         while not (found := look(self.session)):
-            await self.apply(self.session.received, pb.Down.FromString(await self._call.read()))
+            await self.apply(self.session.received, await self.read())
         return found
 
-    async def pages(self, method: str, request: Any, page: Any) -> list[Any]:
+    async def ask(self, message: pb.Up) -> pb.Down:
+        answers: list[Any] = []
+        await self.apply(self.session.ask, Request(message, answers.append))
+        return (await self.until(lambda session: answers))[0]
+
+    async def pages(self, method: str, request: Any) -> list[bytes]:
         call = self.channel.unary_stream(f"/{wire.SERVICE}/{method}")(request.SerializeToString(), metadata=_METADATA)
-        return [page.FromString(data) async for data in call]
+        return [data async for data in call]
 
 
 async def _join_all(joins: Iterable[tuple[Any, pb.Join]], address: str) -> list[Member]:
@@ -82,14 +101,45 @@ async def _timed(figures: dict[str, float], name: str, steps: Iterable[Awaitable
 
 
 async def _barrier(member: Member) -> None:
-    answers: list[Any] = []
     await member.until(lambda session: session.assignment)
-    await member.apply(member.session.ask, Request(pb.Up(enter={}), answers.append))
-    assert (await member.until(lambda session: answers))[0].round.over
+    assert (await member.ask(pb.Up(enter={}))).round.over
+
+
+def _gather_children(voice: Voice) -> list[Action]:
+    """Every machine does this at once, on its own cores, so it is done before the clock starts."""
+    join, enter = pb.Join(), pb.Up(enter={})
+    for seat in range(voice.join.seats):
+        voice.child_joined(seat, join, 0)
+    return [action for seat in range(voice.join.seats) for action in voice.child_said(seat, enter, 0)]
+
+
+async def _spoken_barrier(launcher: Member, arrivals: list[Action]) -> None:
+    await launcher.perform(arrivals)
+    (tell,) = launcher.session.received(await launcher.read(), time.monotonic())
+    assert len(tell.seats) == launcher.join.seats and pb.Down.FromString(tell.data).round.over
+
+
+async def _longest_wait(launcher: Member, view: Awaitable[Any]) -> float:
+    """How long a small call waits at most while the tracker makes the view."""
+    made, longest = asyncio.ensure_future(view), 0.0
+    while not made.done():
+        asked = time.monotonic()
+        await launcher.apply(launcher.session.child_said, 0, pb.Up(call=pb.StoreCall(op=pb.StoreCall.SET, keys=["k"])))
+        reply = await launcher.read()
+        assert reply.HasField("reply")
+        await launcher.apply(launcher.session.received, reply)
+        longest = max(longest, time.monotonic() - asked)
+    await made
+    return longest
+
+
+def _fetch(url: str) -> bytes:
+    with urllib.request.urlopen(urllib.request.Request(url, headers=dict(_METADATA)), timeout=120) as response:
+        return response.read()
 
 
 async def run(
-    tracker: psutil.Popen, address: str, count: int, seats: int, idle: float, children: bool
+    tracker: psutil.Popen, address: str, site: str, count: int, seats: int, idle: float, children: bool
 ) -> dict[str, float]:
     role, size = pb.Join.LAUNCHER if seats > 1 else pb.Join.WORKER, count * seats
     joins = [
@@ -111,18 +161,22 @@ async def run(
     await asyncio.sleep(idle)
     figures["idle"] = tracker.cpu_percent()
     first = members[0]
-    (status,) = await _timed(figures, "status", [first.pages("Status", pb.StatusRequest(), pb.JobStatus)])
-    assert [worker.state for page in status for worker in page.workers] == ["running"] * size, (
-        "someone was declared dead"
-    )
-    (roster,) = await _timed(
-        figures, "roster", [first.pages("Roster", pb.Caller(incarnation=first.join.incarnation), pb.RosterPage)]
-    )
-    assert sum(block.seats for page in roster for block in page.blocks) == size
+    (status,) = await _timed(figures, "status", [first.pages("Status", pb.StatusRequest())])
+    running = sum(worker.state == "running" for page in status for worker in pb.JobStatus.FromString(page).workers)
+    assert running == size, "someone was declared dead"
+    is_spoken = seats > 1 and features.SPEAKS in first.session.welcome.features
+    if is_spoken:
+        arrivals = [_gather_children(member.session) for member in members]
+        await _timed(figures, "barrier", map(_spoken_barrier, members, arrivals))
+        figures["beside status"] = await _longest_wait(first, first.pages("Status", pb.StatusRequest()))
+        for view, path in (("metrics", "metrics"), ("page", "api/status")):
+            figures[f"beside {view}"] = await _longest_wait(first, asyncio.to_thread(_fetch, f"{site}/{path}"))
+    (roster,) = await _timed(figures, "roster", [first.pages("Roster", pb.Caller(incarnation=first.join.incarnation))])
+    assert sum(block.seats for page in roster for block in pb.RosterPage.FromString(page).blocks) == size
     figures["memory"] = 1024 * int(Path(f"/proc/{tracker.pid}/status").read_text().partition("VmHWM:")[2].split()[0])
 
     speakers = members if seats == 1 else []
-    if children:  # Each over its launcher's connection, for want of descriptors.
+    if children and not is_spoken:  # Each over its launcher's connection, for want of descriptors.
         tickets = [
             (
                 member.channel,
@@ -137,7 +191,8 @@ async def run(
             for rank in range(seat.rank, seat.rank + seats)
         ]
         members += (speakers := await _join_all(tickets, address))
-    await _timed(figures, "barrier", map(_barrier, speakers))
+    if speakers:
+        await _timed(figures, "barrier", map(_barrier, speakers))
     await first.apply(first.session.report, pb.Exit(cause="a planted failure"), time.monotonic())
     failures = await _timed(figures, "notice", (member.until(lambda session: session.error) for member in members))
     assert {failure.rank for failure in failures} == {seated[0].rank}
@@ -151,12 +206,16 @@ def main(program: str, count: str, seats: str, idle: str, children: str = "") ->
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     gc.disable()
     command = [program, "serve", f"-n{int(count) * int(seats)}", "--host=127.0.0.1", "--port=0"]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        command.append(f"--http-port={(port := free.getsockname()[1])}")
     tracker = psutil.Popen(
         command, env={**os.environ, "TRACKER_TOKEN": "benchmark", "PYTHONPATH": ""}, stderr=subprocess.PIPE, text=True
     )
     try:
         address = next(line for line in tracker.stderr if line.startswith("export")).strip().partition("=")[2]
-        measuring = run(tracker, address, int(count), int(seats), float(idle), bool(children))
+        measuring = run(
+            tracker, address, f"http://127.0.0.1:{port}", int(count), int(seats), float(idle), bool(children)
+        )
         print(json.dumps(asyncio.new_event_loop().run_until_complete(measuring)), flush=True)
     finally:
         if tracker.poll() is None:

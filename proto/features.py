@@ -17,4 +17,7 @@ PLANNED_ENDS = "planned-ends"
 QUEUES = "queues"
 """The store knows the operations from APPEND on."""
 
-ALL = (REPORTS, COMMITS, SPARES, FULL_VALUES, WATCH, PLANNED_ENDS, QUEUES)
+SPEAKS = "speaks"
+"""A launcher may speak for its children, which then need no connection of their own."""
+
+ALL = (REPORTS, COMMITS, SPARES, FULL_VALUES, WATCH, PLANNED_ENDS, QUEUES, SPEAKS)

@@ -17,9 +17,10 @@ from tracker_proto.v1 import tracker_pb2 as pb
 from worker import Group, settings
 from worker._client import discovery, exits
 from worker._client.connection import Connection
-from worker._client.dial import Dialer, Target, dial_within
+from worker._client.dial import Dialer, dial_within
 from worker._client.joining import prepare
 from worker._client.session import Session
+from worker._client.target import Target
 from worker._client.transport import CallError
 from worker._common.console import say
 from worker._common.reports import describe_status, headline

@@ -1,14 +1,16 @@
 """Joining a group."""
 
+import contextlib
 from collections.abc import Mapping
 from numbers import Integral
 
 from tracker_proto import reasons
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker import _process
-from worker._client import discovery
-from worker._client.dial import Dialer, Target
 from worker._client.joining import prepare
+from worker._client.local import Launcher
+from worker._client.target import Path, Target
+from worker._client.transport import Route
 from worker._common.reports import rejected
 from worker._common.settings import settings
 from worker._group import Group, OnFailure
@@ -17,7 +19,7 @@ from worker._group import Group, OnFailure
 def bootstrap(
     address: str | None = None,
     *,
-    address_file: discovery.Path | None = None,
+    address_file: Path | None = None,
     token: str | None = None,
     job: str | None = None,
     task_id: str | int | None = None,
@@ -61,13 +63,22 @@ def bootstrap(
         session = prepare(
             join, target, advertise=advertise, labels=labels, timeout=timeout, connect_timeout=connect_timeout
         )
-        group = Group(session, Dialer(target), on_failure)
+        group = Group(session, _route(join, target), on_failure)
     finally:
         if is_first:
             claim.release()
     if join.role == pb.Join.CHILD:
         _check_seat(group, rank, world_size)
     return group
+
+
+def _route(join: pb.Join, target: Target) -> Route:
+    if join.role == pb.Join.CHILD and settings.local:
+        with contextlib.suppress(OSError):  # As in a container that does not see the socket.
+            return Launcher(settings.local, join.ticket)
+    from worker._client.dial import Dialer
+
+    return Dialer(target)
 
 
 def _check_types(kind: type, **arguments: object) -> None:
@@ -90,6 +101,8 @@ def _identify(join: pb.Join, task_id: str | int | None, is_first: bool, finds_la
     if is_first and finds_launcher and (ticket := settings.seat):
         join.role, join.ticket = pb.Join.CHILD, ticket
         return
+    from worker._client import discovery
+
     launched = discovery.identity() if is_first else None
     inherited = (settings.task_id or (launched and launched.task_id)) if is_first else None
     join.task_id = str((inherited or "") if task_id is None else task_id)

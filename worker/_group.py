@@ -12,11 +12,11 @@ from tracker_proto.seats import seat_task_id
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker import _process
 from worker._client import exits
-from worker._client.dial import Dialer
 from worker._client.joining import take_seat
 from worker._client.link import Link
 from worker._client.outbox import as_last_lines
 from worker._client.session import Session
+from worker._client.transport import Route
 from worker._collectives import Collectives
 from worker._common import console
 from worker._common.threads import Background
@@ -38,14 +38,14 @@ class Peer(NamedTuple):
 class Group:
     """Made by `bootstrap()`. Safe to use from several threads."""
 
-    def __init__(self, session: Session, dialer: Dialer, on_failure: OnFailure) -> None:
+    def __init__(self, session: Session, route: Route, on_failure: OnFailure) -> None:
         self._unusable = ""
         self._on_failure = on_failure
         self._announced: Exception | None = None
         self._failure: pb.Exit | None = None
         watcher = Watcher()
         self._link: Link = Link(
-            session, dialer, on_change=self._announce_error, on_look=lambda look: watcher.look(self._link, look)
+            session, route, on_change=self._announce_error, on_look=lambda look: watcher.look(self._link, look)
         )
         seat = take_seat(self._link)
         watcher.start(self._link)

@@ -1,7 +1,5 @@
 """Logging through the tracker."""
 
-import logging
-import threading
 import time
 from typing import Any
 
@@ -11,7 +9,6 @@ from worker._client.outbox import as_local_text
 from worker._common import console
 from worker._common.fields import as_text, encode_fields, warn_once
 from worker._common.text import LEVEL_NUMBERS, LEVELS
-from worker._common.threads import current_background
 from worker._common.timeouts import limit
 
 _INFO = LEVEL_NUMBERS["info"]
@@ -45,29 +42,3 @@ def _level_number(level: object) -> int:
     if name not in LEVEL_NUMBERS:
         warn_once(f"level {name}", f"unknown log level {name[:40]!r} is sent as info; use one of {', '.join(LEVELS)}")
     return LEVEL_NUMBERS.get(name, _INFO)
-
-
-class TrackerHandler(logging.Handler):
-    """Sends `logging` records to the tracker, with their level, logger name and exception text."""
-
-    _busy = threading.local()
-
-    def handle(self, record: logging.LogRecord) -> bool:
-        # Without Handler's lock: a logger that waits for room would otherwise block the thread that makes room.
-        wanted = bool(self.filter(record))
-        if wanted:
-            self.emit(record)
-        return wanted
-
-    def emit(self, record: logging.LogRecord) -> None:
-        # What gRPC logs while sending would loop. So would an `on_log`, or a stderr, that leads to `logging`.
-        if getattr(self._busy, "now", False) or record.name.partition(".")[0] == "grpc":
-            return
-        self._busy.now = True
-        try:
-            if not ((thread := current_background()) and thread.carries_logs):
-                log_tracker(self.format(record), level=record.levelno, logger=record.name)
-        except Exception:
-            self.handleError(record)
-        finally:
-            self._busy.now = False

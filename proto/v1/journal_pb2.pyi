@@ -327,7 +327,10 @@ class LogCursor(google.protobuf.message.Message):
 
     BATCH_FIELD_NUMBER: builtins.int
     LINES_FIELD_NUMBER: builtins.int
+    CHILD_FIELD_NUMBER: builtins.int
     batch: builtins.int
+    child: builtins.str
+    """Under the key `cursor/INCARNATION/SEAT`, for a child that its launcher speaks for."""
     @property
     def lines(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]:
         """By seat."""
@@ -337,8 +340,9 @@ class LogCursor(google.protobuf.message.Message):
         *,
         batch: builtins.int = ...,
         lines: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
+        child: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["batch", b"batch", "lines", b"lines"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batch", b"batch", "child", b"child", "lines", b"lines"]) -> None: ...
 
 global___LogCursor = LogCursor
 

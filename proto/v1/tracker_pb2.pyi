@@ -53,13 +53,17 @@ class Caller(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     INCARNATION_FIELD_NUMBER: builtins.int
+    SEAT_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
+    seat: builtins.int
+    """Of a launcher that speaks for it."""
     def __init__(
         self,
         *,
         incarnation: builtins.str = ...,
+        seat: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["incarnation", b"incarnation"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["incarnation", b"incarnation", "seat", b"seat"]) -> None: ...
 
 global___Caller = Caller
 
@@ -78,6 +82,8 @@ class Up(google.protobuf.message.Message):
     SEEN_FIELD_NUMBER: builtins.int
     DEPART_FIELD_NUMBER: builtins.int
     ASK_GRACE_FIELD_NUMBER: builtins.int
+    ARRIVALS_FIELD_NUMBER: builtins.int
+    VISIT_FIELD_NUMBER: builtins.int
     @property
     def join(self) -> global___Join: ...
     @property
@@ -102,6 +108,12 @@ class Up(google.protobuf.message.Message):
     def ask_grace(self) -> global___Empty:
         """May its children still save? Answered with grace."""
 
+    @property
+    def arrivals(self) -> global___Arrivals:
+        """A launcher speaks for its children with these two, and with `call` and `exit`."""
+
+    @property
+    def visit(self) -> global___Visit: ...
     def __init__(
         self,
         *,
@@ -114,10 +126,12 @@ class Up(google.protobuf.message.Message):
         seen: global___Seen | None = ...,
         depart: global___Exit | None = ...,
         ask_grace: global___Empty | None = ...,
+        arrivals: global___Arrivals | None = ...,
+        visit: global___Visit | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ask_grace", b"ask_grace", "call", b"call", "depart", b"depart", "enter", b"enter", "exit", b"exit", "join", b"join", "kind", b"kind", "leave", b"leave", "seen", b"seen", "stack", b"stack"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ask_grace", b"ask_grace", "call", b"call", "depart", b"depart", "enter", b"enter", "exit", b"exit", "join", b"join", "kind", b"kind", "leave", b"leave", "seen", b"seen", "stack", b"stack"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["join", "enter", "call", "exit", "leave", "stack", "seen", "depart", "ask_grace"] | None: ...
+    def HasField(self, field_name: typing.Literal["arrivals", b"arrivals", "ask_grace", b"ask_grace", "call", b"call", "depart", b"depart", "enter", b"enter", "exit", b"exit", "join", b"join", "kind", b"kind", "leave", b"leave", "seen", b"seen", "stack", b"stack", "visit", b"visit"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["arrivals", b"arrivals", "ask_grace", b"ask_grace", "call", b"call", "depart", b"depart", "enter", b"enter", "exit", b"exit", "join", b"join", "kind", b"kind", "leave", b"leave", "seen", b"seen", "stack", b"stack", "visit", b"visit"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["join", "enter", "call", "exit", "leave", "stack", "seen", "depart", "ask_grace", "arrivals", "visit"] | None: ...
 
 global___Up = Up
 
@@ -398,6 +412,65 @@ class Enter(google.protobuf.message.Message):
 global___Enter = Enter
 
 @typing.final
+class Arrivals(google.protobuf.message.Message):
+    """Seats of a launcher that have entered one collective. Each stays there until a RoundResult answers it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ENTER_FIELD_NUMBER: builtins.int
+    SEATS_FIELD_NUMBER: builtins.int
+    VALUES_FIELD_NUMBER: builtins.int
+    TIMED_OUT_FIELD_NUMBER: builtins.int
+    seats: builtins.bytes
+    """Bit n, counted from the least significant of the first byte, stands for seat n."""
+    timed_out: builtins.bool
+    """They have waited for `enter.timeout`. The launcher keeps that time."""
+    @property
+    def enter(self) -> global___Enter:
+        """Its `value` is not used."""
+
+    @property
+    def values(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """One for each of those seats, or none for a barrier."""
+
+    def __init__(
+        self,
+        *,
+        enter: global___Enter | None = ...,
+        seats: builtins.bytes = ...,
+        values: collections.abc.Iterable[builtins.bytes] | None = ...,
+        timed_out: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["enter", b"enter"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["enter", b"enter", "seats", b"seats", "timed_out", b"timed_out", "values", b"values"]) -> None: ...
+
+global___Arrivals = Arrivals
+
+@typing.final
+class Visit(google.protobuf.message.Message):
+    """A launcher's child has left the group, or has joined it again. Its first join needs no word."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SEAT_FIELD_NUMBER: builtins.int
+    DEPARTURES_FIELD_NUMBER: builtins.int
+    IS_PRESENT_FIELD_NUMBER: builtins.int
+    seat: builtins.int
+    departures: builtins.int
+    """So far."""
+    is_present: builtins.bool
+    def __init__(
+        self,
+        *,
+        seat: builtins.int = ...,
+        departures: builtins.int = ...,
+        is_present: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["departures", b"departures", "is_present", b"is_present", "seat", b"seat"]) -> None: ...
+
+global___Visit = Visit
+
+@typing.final
 class StoreCall(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -448,6 +521,7 @@ class StoreCall(google.protobuf.message.Message):
     EXPECTED_FIELD_NUMBER: builtins.int
     AMOUNT_FIELD_NUMBER: builtins.int
     TIMEOUT_FIELD_NUMBER: builtins.int
+    SEAT_FIELD_NUMBER: builtins.int
     id: builtins.int
     oldest_open: builtins.int
     """Every call with a lower id is answered, so the tracker may forget those answers."""
@@ -456,6 +530,8 @@ class StoreCall(google.protobuf.message.Message):
     expected: builtins.bytes
     amount: builtins.int
     timeout: builtins.float
+    seat: builtins.int
+    """Of a launcher that speaks for it."""
     @property
     def keys(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """WAIT and CHECK take any number, COUNT and LIST none, the others one."""
@@ -471,8 +547,9 @@ class StoreCall(google.protobuf.message.Message):
         expected: builtins.bytes = ...,
         amount: builtins.int = ...,
         timeout: builtins.float = ...,
+        seat: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["amount", b"amount", "expected", b"expected", "id", b"id", "keys", b"keys", "oldest_open", b"oldest_open", "op", b"op", "timeout", b"timeout", "value", b"value"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["amount", b"amount", "expected", b"expected", "id", b"id", "keys", b"keys", "oldest_open", b"oldest_open", "op", b"op", "seat", b"seat", "timeout", b"timeout", "value", b"value"]) -> None: ...
 
 global___StoreCall = StoreCall
 
@@ -490,6 +567,7 @@ class Exit(google.protobuf.message.Message):
     TIME_FIELD_NUMBER: builtins.int
     LAST_LINES_FIELD_NUMBER: builtins.int
     WAS_ASKED_FIELD_NUMBER: builtins.int
+    IS_CHILDS_FIELD_NUMBER: builtins.int
     seat: builtins.int
     """Counted from the member's first seat."""
     cause: builtins.str
@@ -503,6 +581,8 @@ class Exit(google.protobuf.message.Message):
     """That moment by the sender's clock. It only orders reports that waited for a paused tracker."""
     was_asked: builtins.bool
     """Its launcher had asked it to end. A cause then means that it had to be killed."""
+    is_childs: builtins.bool
+    """A launcher passes on what the child itself has reported."""
     @property
     def last_lines(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Line]:
         """The last that this sender has for the seat, delivered or not."""
@@ -518,8 +598,9 @@ class Exit(google.protobuf.message.Message):
         time: builtins.float = ...,
         last_lines: collections.abc.Iterable[global___Line] | None = ...,
         was_asked: builtins.bool = ...,
+        is_childs: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["age", b"age", "cause", b"cause", "last_lines", b"last_lines", "seat", b"seat", "status", b"status", "time", b"time", "traceback", b"traceback", "was_asked", b"was_asked"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age", b"age", "cause", b"cause", "is_childs", b"is_childs", "last_lines", b"last_lines", "seat", b"seat", "status", b"status", "time", b"time", "traceback", b"traceback", "was_asked", b"was_asked"]) -> None: ...
 
 global___Exit = Exit
 
@@ -805,6 +886,7 @@ class Down(google.protobuf.message.Message):
     SPARE_FIELD_NUMBER: builtins.int
     WIND_DOWN_FIELD_NUMBER: builtins.int
     GRACE_FIELD_NUMBER: builtins.int
+    ABSENCE_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
     STOPPED_FIELD_NUMBER: builtins.int
     FINISHED_FIELD_NUMBER: builtins.int
@@ -817,6 +899,8 @@ class Down(google.protobuf.message.Message):
     """To launchers: end the children, for this reason. The group works on meanwhile."""
     grace: builtins.bool
     """True if no later generation will form while the asker's children end."""
+    absence: builtins.str
+    """From a launcher to its child: why the tracker is lost, or empty once it is back."""
     stopped: builtins.str
     @property
     def welcome(self) -> global___Welcome: ...
@@ -867,6 +951,7 @@ class Down(google.protobuf.message.Message):
         spare: global___Empty | None = ...,
         wind_down: builtins.str = ...,
         grace: builtins.bool = ...,
+        absence: builtins.str = ...,
         failure: global___Failure | None = ...,
         stopped: builtins.str = ...,
         finished: global___Empty | None = ...,
@@ -875,9 +960,9 @@ class Down(google.protobuf.message.Message):
         goodbye: global___Empty | None = ...,
         commit: global___CommitId | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["assignment", b"assignment", "commit", b"commit", "failure", b"failure", "finished", b"finished", "goodbye", b"goodbye", "grace", b"grace", "join_timeout", b"join_timeout", "kind", b"kind", "look", b"look", "progress", b"progress", "refusal", b"refusal", "reply", b"reply", "round", b"round", "spare", b"spare", "stack_request", b"stack_request", "stopped", b"stopped", "welcome", b"welcome", "wind_down", b"wind_down"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["assignment", b"assignment", "commit", b"commit", "failure", b"failure", "finished", b"finished", "goodbye", b"goodbye", "grace", b"grace", "join_timeout", b"join_timeout", "kind", b"kind", "look", b"look", "progress", b"progress", "refusal", b"refusal", "reply", b"reply", "round", b"round", "spare", b"spare", "stack_request", b"stack_request", "stopped", b"stopped", "welcome", b"welcome", "wind_down", b"wind_down"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["welcome", "progress", "assignment", "round", "reply", "stack_request", "look", "spare", "wind_down", "grace", "failure", "stopped", "finished", "join_timeout", "refusal", "goodbye"] | None: ...
+    def HasField(self, field_name: typing.Literal["absence", b"absence", "assignment", b"assignment", "commit", b"commit", "failure", b"failure", "finished", b"finished", "goodbye", b"goodbye", "grace", b"grace", "join_timeout", b"join_timeout", "kind", b"kind", "look", b"look", "progress", b"progress", "refusal", b"refusal", "reply", b"reply", "round", b"round", "spare", b"spare", "stack_request", b"stack_request", "stopped", b"stopped", "welcome", b"welcome", "wind_down", b"wind_down"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["absence", b"absence", "assignment", b"assignment", "commit", b"commit", "failure", b"failure", "finished", b"finished", "goodbye", b"goodbye", "grace", b"grace", "join_timeout", b"join_timeout", "kind", b"kind", "look", b"look", "progress", b"progress", "refusal", b"refusal", "reply", b"reply", "round", b"round", "spare", b"spare", "stack_request", b"stack_request", "stopped", b"stopped", "welcome", b"welcome", "wind_down", b"wind_down"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["welcome", "progress", "assignment", "round", "reply", "stack_request", "look", "spare", "wind_down", "grace", "absence", "failure", "stopped", "finished", "join_timeout", "refusal", "goodbye"] | None: ...
 
 global___Down = Down
 
@@ -1218,11 +1303,14 @@ class RoundResult(google.protobuf.message.Message):
     VALUES_FIELD_NUMBER: builtins.int
     PROBLEM_FIELD_NUMBER: builtins.int
     WHAT_FIELD_NUMBER: builtins.int
+    SEATS_FIELD_NUMBER: builtins.int
     round: builtins.int
     over: builtins.bool
     """False when the member was only turned back, and may enter the same round again."""
     what: builtins.str
     """For example: barrier 'epoch'."""
+    seats: builtins.bytes
+    """To a launcher, as in Arrivals. Empty means all that have arrived."""
     @property
     def values(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]: ...
     @property
@@ -1235,9 +1323,10 @@ class RoundResult(google.protobuf.message.Message):
         values: collections.abc.Iterable[builtins.bytes] | None = ...,
         problem: global___Problem | None = ...,
         what: builtins.str = ...,
+        seats: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["problem", b"problem"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["over", b"over", "problem", b"problem", "round", b"round", "values", b"values", "what", b"what"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["over", b"over", "problem", b"problem", "round", b"round", "seats", b"seats", "values", b"values", "what", b"what"]) -> None: ...
 
 global___RoundResult = RoundResult
 
@@ -1371,6 +1460,8 @@ class LogBatch(google.protobuf.message.Message):
     SEATS_FIELD_NUMBER: builtins.int
     FIELDS_FIELD_NUMBER: builtins.int
     STREAMS_FIELD_NUMBER: builtins.int
+    CHILD_FIELD_NUMBER: builtins.int
+    CHILD_SEAT_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     number: builtins.int
     """From 1. A batch is resent unchanged, and written once."""
@@ -1378,6 +1469,9 @@ class LogBatch(google.protobuf.message.Message):
     """One byte a line: 0 debug, 1 info, 2 warning, 3 error, 4 critical."""
     streams: builtins.bytes
     """One byte a line, or empty: 1 stdout, 2 stderr, plus 4 to keep it off the tracker's stdout."""
+    child: builtins.str
+    """The incarnation that has numbered the batch, if a launcher only passes it on."""
+    child_seat: builtins.int
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -1403,8 +1497,10 @@ class LogBatch(google.protobuf.message.Message):
         seats: collections.abc.Iterable[builtins.int] | None = ...,
         fields: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
         streams: builtins.bytes = ...,
+        child: builtins.str = ...,
+        child_seat: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["fields", b"fields", "incarnation", b"incarnation", "levels", b"levels", "messages", b"messages", "number", b"number", "seats", b"seats", "streams", b"streams", "times", b"times"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["child", b"child", "child_seat", b"child_seat", "fields", b"fields", "incarnation", b"incarnation", "levels", b"levels", "messages", b"messages", "number", b"number", "seats", b"seats", "streams", b"streams", "times", b"times"]) -> None: ...
 
 global___LogBatch = LogBatch
 

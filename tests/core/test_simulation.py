@@ -4,8 +4,9 @@ import pytest
 
 from support.simulated_world import World
 from support.simulation import simulate
+from tracker.agent import voice
 from tracker.core import blame, fences, job, lobby, members, ranks, rounds, suspects
-from worker._client import requests
+from worker._client import requests, session
 
 
 @pytest.mark.parametrize("first", range(0, 2000, 500))
@@ -78,9 +79,19 @@ def a_refusal_unseats_the_holder(patch):
     after(patch, lobby.Lobby, "refuse", unseat)
 
 
+def an_agent_repeats_nothing_after_a_drop(patch):
+    patch.setattr(voice.Voice, "_welcomed", session.Session._welcomed)
+
+
+def an_agent_waits_for_all_its_children(patch):
+    patch.setattr(voice.Voice, "speak", lambda self, now: setattr(self, "due", math.inf) or self._take())
+
+
 @pytest.mark.parametrize(
     ("plant", "symptom"),
     [
+        (an_agent_repeats_nothing_after_a_drop, "did not end"),
+        (an_agent_waits_for_all_its_children, "did not end|did not finish"),
         (two_members_share_a_rank, "given twice|wrong size"),
         (the_journal_forgets_answers, "counted twice"),
         (the_journal_forgets_rounds, "out of step|did not end"),

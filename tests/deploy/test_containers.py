@@ -59,7 +59,6 @@ def test_the_image_builds_and_runs_a_job_as_its_user(lab, network, real_home):
     stand_in_for_the_base_image(lab.folder / "base", real_home)
     (lab.folder / "policy.json").write_text('{"default": [{"type": "insecureAcceptAnything"}]}')
     (lab.folder / "registries.conf").write_text("")
-    (lab.folder / "containers.conf").write_text('[network]\nnetwork_backend = "cni"\n')  # The other is not packaged.
     policy, alone = "--signature-policy=policy.json", network.host("builder", "10.77.0.1")
     store = (
         f"--root={lab.folder}/store",
@@ -75,7 +74,7 @@ def test_the_image_builds_and_runs_a_job_as_its_user(lab, network, real_home):
                 *store,
                 *words,
                 prefix=alone,
-                env={"BUILDAH_ISOLATION": "chroot", "CONTAINERS_CONF": lab.folder / "containers.conf"},
+                env={"BUILDAH_ISOLATION": "chroot"}
             )
             .ends(seconds=300)
             .out

@@ -2,6 +2,7 @@
 
 import math
 
+from tracker.agent.voice import Voice
 from tracker_proto.errors import PeerFailed, TrackerError, TrackerLost, WaitTimeout
 from tracker_proto.seats import seat_ticket
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -15,7 +16,12 @@ class Interrupted(Exception):
     """What a signal handler raises."""
 
 
+_LOCAL_DELAY = 0.0001
+
+
 class Member:
+    make_session = Session
+
     def __init__(self, world, task_id, parent=None, **fields):
         self.world, self.parent = world, parent
         self.id = f"m{len(world.members)}"
@@ -32,10 +38,15 @@ class Member:
     def has_failed(self):
         return self.failed_at is not None
 
+    @property
+    def agent(self):
+        """The launcher that speaks for this member, if one does."""
+        return self.parent if self.world.agents_speak else None
+
     def start(self):
         if self.alive:
             timeouts = Timeouts(form=30, connect=15, heartbeat=self.world.rules.heartbeat_timeout, reconnect=8)
-            self.session = Session(self.join, timeouts, Retry(draw=self.world.random.random), self.world.now)
+            self.session = self.make_session(self.join, timeouts, Retry(draw=self.world.random.random), self.world.now)
             self.apply(self.session.start)
 
     def apply(self, step, *arguments):
@@ -44,6 +55,13 @@ class Member:
             return
         for action in step(*arguments, world.now):
             match action:
+                case actions.Send(data) if self.agent:
+                    world.after(_LOCAL_DELAY, self.agent.hear_child, self, pb.Up.FromString(data))
+                case actions.Dial() if self.agent:
+                    world.after(_LOCAL_DELAY, self.agent.admit, self)
+                case actions.Tell(seats, data):
+                    for seat in seats:
+                        world.after(_LOCAL_DELAY, self.children[seat].hear, pb.Down.FromString(data))
                 case actions.Send(data):
                     world.network.send_up(self.stream, data)
                 case actions.Reply(request, answer):
@@ -77,6 +95,8 @@ class Member:
         self.alive = False
         if self.stream:
             self.world.network.cut(self.stream)
+        if self.agent:
+            self.world.after(2 * _LOCAL_DELAY, self.agent.lose_child, self)
         if self.parent and self.parent.alive:
             self.world.after(0.05, self.parent.child_exited, self, status)
 
@@ -228,7 +248,36 @@ class Worker(Member):
 class Launcher(Member):
     def __init__(self, world, task_id, seats, **fields):
         super().__init__(world, task_id, role=pb.Join.LAUNCHER, seats=seats, **fields)
-        self.children = []
+        self.children, self._speak_at = [], math.inf
+        self.make_session = Voice if world.agents_speak else Session
+
+    def admit(self, child):
+        """From here to `lose_child`, this stands in for tracker/agent/members.py."""
+        if self.alive and child.alive:
+            join = pb.Up.FromString(child.session.opening("127.0.0.1", self.world.now)).join
+            if refusal := self.session.refusal_of(join):
+                child.hear(pb.Down(welcome=self.session.welcome))
+                child.hear(pb.Down(refusal=refusal))
+            else:
+                self.apply(self.session.child_joined, self.children.index(child), join)
+
+    def hear_child(self, child, message):
+        if not message.HasField("seen"):
+            self.apply(self.session.child_said, self.children.index(child), message)
+            self._schedule()
+
+    def _schedule(self):
+        if self.alive and self.session.due < self._speak_at:
+            self._speak_at = self.session.due
+            self.world.after(max(self._speak_at - self.world.now, 0) + 0.001, self._speak)
+
+    def _speak(self):
+        self._speak_at = math.inf
+        self.apply(self.session.speak)
+        self._schedule()
+
+    def lose_child(self, child):
+        self.apply(self.session.child_dropped, self.children.index(child))
 
     def successor(self):
         return Launcher(self.world, self.join.task_id, self.join.seats)

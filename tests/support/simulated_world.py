@@ -31,6 +31,7 @@ class World:
     def __init__(self, seed, verbose=False):
         self.random = rng = random.Random(seed)
         self.verbose = verbose
+        self.agents_speak = seed % 2 == 0  # Otherwise children dial the tracker themselves.
         self.rules = self.make_rules()
         self.journal = {} if rng.random() < 0.6 else None
         self.now, self.agenda, self.order = START, [], itertools.count()
@@ -143,7 +144,7 @@ class World:
                 self.after(self.rules.heartbeat_timeout, self.network.cut, member.stream)
 
     def is_heard(self, member):
-        tracker = self.tracker
+        tracker, member = self.tracker, member.agent or member
         return tracker and member.stream.open and tracker.engine.recipients.get(member.id) is member.stream
 
     def noticed(self, notice):

@@ -41,7 +41,7 @@ def test_a_leader_that_wakes_after_a_takeover_repeats_nothing(tmp_path, monkeypa
         monkeypatch.setattr(sinks, "write_bytes", lambda *arguments: (take_over(), write(*arguments)))
     else:
         take_over()
-    leader.write_in_place(plan)
+    leader.write(plan, has_standbys=True)
     leader.append(b"three\n")
     leader.close()
     standby.close()

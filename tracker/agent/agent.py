@@ -8,22 +8,25 @@ from tracker.agent import health, numa
 from tracker.agent.children import Children
 from tracker.agent.local import LocalSocket
 from tracker.agent.loop import Loop
+from tracker.agent.members import Members, Speaker
 from tracker.agent.parking import Parking
 from tracker.agent.plan import Plan
 from tracker.agent.process import Process, Start
 from tracker.agent.starts import Starts
 from tracker.agent.supervisor import Hosted, Supervisor
+from tracker.agent.voice import Voice
 from tracker.agent.watchdog import Watchdog
 from tracker.agent.work import Work
 from tracker.signals import Signalled
 from tracker.tasks import Tasks, in_thread
-from tracker_proto import reasons
+from tracker_proto import features, reasons
 from tracker_proto.errors import TrackerError
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._client.dial import Dialer, Target, dial_within
+from worker._client.dial import Dialer, dial_within
 from worker._client.joining import joining, prepare
 from worker._client.link import Link
 from worker._client.session import Session
+from worker._client.target import Target
 from worker._client.transport import CallError
 from worker._common import console
 from worker._common.console import say
@@ -48,7 +51,7 @@ class Agent:
         self._folder = folder
         self._target = target
         self._hosted = hosted
-        self._local = _open_local_socket(loop, folder, work.seats) if work.probes and folder else None
+        self._local, self._members = _open_sockets(loop, folder, work)
         self._parking = Parking(loop, watchdog, work) if work.is_warm and self._local else None
         self._topology = numa.of_this_machine() if work.numa_binding else None
         self._link: Link | None = None
@@ -77,10 +80,16 @@ class Agent:
     async def _run_generation(self) -> int | None:
         """The exit status, or None if the group forms again."""
         loop, work, self._children = self._loop, self._work, None
+        speaker: Speaker | None = None
         if report := await self._check_health():
             return await self._decline(report)
         self._link = link = Link(
-            self._session(), Dialer(self._target), on_change=loop.wake, on_look=self._look, say=self._say_unless_hosting
+            self._session(),
+            dialer := Dialer(self._target),
+            on_change=loop.wake,
+            on_look=self._look,
+            on_tell=lambda tell: speaker.tell(tell) if speaker else None,
+            say=self._say_unless_hosting,
         )
         try:
             with joining(link):
@@ -91,13 +100,22 @@ class Agent:
         except TrackerError as error:
             return self._unseated(link.session.outcome, error)
         self._leaving.append(link)
-        self._children = children = Children(loop, link, self._local, starts := self._starts(link))
+        if self._members and features.SPEAKS in link.session.welcome.features:
+            assert isinstance(link.session, Voice)
+            speaker = Speaker(loop, link, link.session)
+        if self._members:
+            self._members.speaker = speaker
+        self._children = children = Children(
+            loop, link, self._local, speaker, starts := self._starts(link, dialer, speaker)
+        )
         self._warn(seat)
         if link.session.was_spare and (report := await self._check_health()):  # It may have waited for days.
             children.fail(0, report)
         else:
             await children.start(self._start_process)
         background = Tasks(console.report_crash)
+        if speaker:
+            background.spawn(speaker.keep_watch(children.running.__contains__))
         if self._parking:
             background.spawn(self._parking.keep_up_with(children.running, starts.of))
         await Supervisor(loop, link, children, work, self._hosted).run()
@@ -117,7 +135,9 @@ class Agent:
         advertise = "" if hosted and "advertise" in flags else flags.get("advertise")
         timeout = flags.get("timeout", settings.timeout)
         connect_timeout = timeout if self._plan.is_patient and not is_set("connect_timeout") else None
-        return prepare(join, self._target, advertise=advertise, timeout=timeout, connect_timeout=connect_timeout)
+        return prepare(
+            join, self._target, advertise=advertise, timeout=timeout, connect_timeout=connect_timeout, kind=Voice
+        )
 
     def _warn(self, seat: pb.Assignment) -> None:
         if seat.warning:
@@ -125,9 +145,13 @@ class Agent:
         if (rank := self._work.tty_rank) is not None and rank >= seat.world_size:
             say(f"warning: --tty {rank} names no rank of a world of {seat.world_size}")
 
-    def _starts(self, link: Link) -> Starts:
-        socket_, packages = self._local.path if self._local else None, self._parking.packages if self._parking else ()
-        return Starts(self._work, link, self._folder, socket_, packages, self._topology, self._hosts_tracker)
+    def _starts(self, link: Link, dialer: Dialer, speaker: Speaker | None) -> Starts:
+        ours = {
+            "agent": self._local.listener.path if self._local else "",
+            "local": self._members.listener.path if self._members and speaker else "",
+            "preload": ",".join(self._parking.packages if self._parking else ()),
+        }
+        return Starts(self._work, link, dialer, self._folder, ours, self._topology, self._hosts_tracker)
 
     def _start_process(self, seat: int, start: Start) -> Process:
         return (self._parking and self._parking.take(seat, start)) or Process(self._watchdog, start)
@@ -196,12 +220,13 @@ class Agent:
         await self._loop.until(lambda: work.done() or self._loop.signals)
 
 
-def _open_local_socket(loop: Loop, folder: str, seats: int) -> LocalSocket | None:
+def _open_sockets(loop: Loop, folder: str, work: Work) -> tuple[LocalSocket | None, Members | None]:
     try:
-        return LocalSocket(loop, folder, seats)
+        if folder:
+            return LocalSocket(loop, folder, work.seats) if work.probes else None, Members(loop, folder, work.seats)
     except OSError as error:
         say(f"warning: no probes, because no local socket can be made ({error}); set TMPDIR to a writable folder")
-        return None
+    return None, None
 
 
 def _exit_status(outcome: pb.Down | None, ranks: range, statuses: dict[int, int]) -> int:

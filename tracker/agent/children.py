@@ -9,6 +9,7 @@ from functools import partial
 from tracker.agent.child import Child
 from tracker.agent.local import LocalSocket
 from tracker.agent.loop import Loop
+from tracker.agent.members import Speaker
 from tracker.agent.process import Process, Start
 from tracker.agent.sampling import Sampling
 from tracker.agent.starts import Starts
@@ -25,8 +26,11 @@ _UNCAUGHT, _CANNOT_START = 1, 126
 
 
 class Children:
-    def __init__(self, loop: Loop, link: Link, local: LocalSocket | None, starts: Starts) -> None:
-        self.sampling = Sampling(loop, local, link)
+    def __init__(
+        self, loop: Loop, link: Link, local: LocalSocket | None, speaker: Speaker | None, starts: Starts
+    ) -> None:
+        self.sampling = Sampling(loop, local, link, speaker)
+        self._speaker = speaker
         self.running: dict[int, Child] = {}
         """By seat."""
         self.statuses: dict[int, int] = {}
@@ -141,6 +145,7 @@ class Children:
         del self.running[child.seat]
         self._unreleased.add(child)
         child.exited(status)
+        self._catch_up(child)
         self.sampling.remove(child.seat)
         if not self._is_ending:
             self.statuses[child.seat] = status
@@ -150,7 +155,12 @@ class Children:
         """Tearing a large interpreter down takes seconds, and the status is certain already."""
         if not self._is_ending and child.seat in self.running:
             child.output.catch_up()
+            self._catch_up(child)
             self._report_end(child, _UNCAUGHT)
+
+    def _catch_up(self, child: Child) -> None:
+        if self._speaker:
+            self._speaker.catch_up(child.seat)
 
     def _report_end(self, child: Child, status: int) -> None:
         report, age = child.view.exit_report(status)

@@ -13,7 +13,7 @@ from tracker.state.journal import JournalLost
 from tracker_proto.address_file import AddressFile
 from tracker_proto.addresses import Address
 from tracker_proto.errors import TrackerError
-from worker._client.dial import Target
+from worker._client.target import Target
 
 
 class HostedTracker(Tracker):

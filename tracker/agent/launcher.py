@@ -16,7 +16,7 @@ from tracker.agent.plan import Plan
 from tracker.agent.watchdog import Watchdog
 from tracker.agent.work import Work
 from tracker.signals import Signalled
-from worker._client.dial import Target
+from worker._client.target import Target
 from worker._common.console import say
 from worker._common.settings import DECLARED
 from worker._common.text import count

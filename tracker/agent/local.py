@@ -1,4 +1,4 @@
-"""The agent's local socket."""
+"""The agent's local sockets, and the probes' connections to one of them."""
 
 import contextlib
 import json
@@ -31,45 +31,66 @@ class Peer(Protocol):
 Greeter = Callable[["LocalConnection", dict[str, Any]], Peer | None]
 
 
+class Listener:
+    """A socket in the launcher's private folder."""
+
+    def __init__(
+        self, loop: Loop, path: str, seats: int, on_accept: Callable[["Listener", socket.socket], object]
+    ) -> None:
+        """Raises OSError."""
+        self.loop = loop
+        self.path = path
+        self.open = 0
+        """A connection counts itself out."""
+        # There are two such sockets, and the job needs descriptors too: two pipes for each seat, and perhaps as many
+        # connections to a tracker that is hosted here.
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self.most = (limit - 3 * seats - _SPARE_DESCRIPTORS) / 2 if limit >= 0 else math.inf
+        self._on_accept = on_accept
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.bind(path)
+        self._socket.listen(limits.LAUNCHER_SEATS)
+        self._socket.setblocking(False)
+        self._listen()
+
+    def accept(self) -> None:
+        try:
+            while True:
+                accepted = self._socket.accept()[0]
+                if self.open < self.most:
+                    self.open += 1
+                    self._on_accept(self, accepted)
+                else:
+                    accepted.close()
+        except BlockingIOError:
+            pass
+        except OSError:  # Out of descriptors.
+            self.loop.events.remove_reader(self._socket)
+            self.loop.events.call_later(1, self._listen)
+
+    def _listen(self) -> None:
+        self.loop.events.add_reader(self._socket, self.accept)
+
+
 class LocalSocket:
+    """The one at which probes call in."""
+
     def __init__(self, loop: Loop, folder: str, seats: int) -> None:
         """Raises OSError."""
         self.greeters: dict[str, Greeter] = {}
         """By ticket. A connection's first message must show one, so only this launcher's children get in."""
         self.loop = loop
-        # The job needs descriptors too: a pipe for each seat, and as many connections if the tracker is hosted here.
-        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self.most_connections = (limit - 2 * seats - _SPARE_DESCRIPTORS) if limit >= 0 else math.inf
         self.connections: set[LocalConnection] = set()
-        self.path = os.path.join(folder, "agent")
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(self.path)
-        self._listener.listen(limits.LAUNCHER_SEATS)
-        self._listener.setblocking(False)
-        self._listen()
+        self.listener = Listener(loop, os.path.join(folder, "agent"), seats, self._accepted)
 
     def catch_up(self) -> None:
         """Reads what has been sent so far, such as the last words of a process that has just ended."""
-        self._accept()
+        self.listener.accept()
         for connection in [connection for connection in self.connections if connection.peer is None]:
             connection.read()
 
-    def _listen(self) -> None:
-        self.loop.events.add_reader(self._listener, self._accept)
-
-    def _accept(self) -> None:
-        try:
-            while True:
-                accepted = self._listener.accept()[0]
-                if len(self.connections) < self.most_connections:
-                    self.connections.add(LocalConnection(self, accepted))
-                else:
-                    accepted.close()
-        except BlockingIOError:
-            pass
-        except OSError:  # Out of descriptors. The job matters more than its probes.
-            self.loop.events.remove_reader(self._listener)
-            self.loop.events.call_later(1, self._listen)
+    def _accepted(self, listener: Listener, accepted: socket.socket) -> None:
+        self.connections.add(LocalConnection(self, accepted))
 
 
 class LocalConnection:
@@ -77,8 +98,8 @@ class LocalConnection:
 
     def __init__(self, local: LocalSocket, accepted: socket.socket) -> None:
         self.peer: Peer | None = None
-        self.pid = _pid_of(accepted)
-        self.is_scarce = len(local.connections) > local.most_connections / 2
+        self.pid = pid_of(accepted)
+        self.is_scarce = local.listener.open > local.listener.most / 2
         """Few connections were left when it came, so it should be kept only if it matters."""
         self._local = local
         self._socket = accepted
@@ -120,6 +141,7 @@ class LocalConnection:
         if self.is_open:
             self._deadline.cancel()
             self._local.connections.discard(self)
+            self._local.listener.open -= 1
             self._local.loop.events.remove_reader(self._socket)
             self._socket.close()
             if self.peer:
@@ -140,7 +162,7 @@ class LocalConnection:
                     self.close()
 
 
-def _pid_of(accepted: socket.socket) -> int:
+def pid_of(accepted: socket.socket) -> int:
     """0 where the system does not say."""
     if not hasattr(socket, "SO_PEERCRED"):
         return 0

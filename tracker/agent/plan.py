@@ -11,7 +11,7 @@ from tracker.agent.work import Work
 from tracker.options import FLAGS, spelled
 from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._client.dial import Target
+from worker._client.target import Target
 from worker._common.console import say
 from worker._common.schedulers import slurm
 from worker._common.settings import is_set, settings

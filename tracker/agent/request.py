@@ -16,7 +16,7 @@ from tracker.agent.work import Work
 from tracker.options import FLAGS
 from tracker_proto.addresses import Address, is_loopback, split_list
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._client.dial import Target
+from worker._client.target import Target
 from worker._common import console, hostfile, hostlist, machine
 from worker._common.hostfile import Host
 from worker._common.settings import check_all, settings

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from tracker.agent.local import LocalSocket
 from tracker.agent.loop import Loop
+from tracker.agent.members import Speaker
 from tracker.agent.seat_view import SeatView
 from tracker.tasks import Tasks, in_thread
 from tracker_proto import features
@@ -24,10 +25,11 @@ _SEATS_PER_MESSAGE = 64
 
 
 class Sampling:
-    def __init__(self, loop: Loop, local: LocalSocket | None, link: Link) -> None:
+    def __init__(self, loop: Loop, local: LocalSocket | None, link: Link, speaker: Speaker | None) -> None:
         self._loop = loop
         self._local = local
         self._link = link
+        self._speaker = speaker
         self._views: dict[int, SeatView] = {}
         self._tasks = Tasks(console.report_crash)  # The job goes on without.
         self._tree = procfs.ProcessTree()
@@ -115,7 +117,17 @@ class Sampling:
                     activity.stack, activity.more_stacks = stacks.describe(main), stacks.describe_others(others)
             return [activity for activity, _, _ in seen]
 
-        return await in_thread(describe)  # It reads source files, which may be on a filesystem that hangs.
+        activities = await in_thread(describe)  # It reads source files, which may be on a filesystem that hangs.
+        await asyncio.gather(*(self._ask_library(activity) for activity, main, _ in seen if not main))
+        return activities
+
+    async def _ask_library(self, activity: pb.Activity) -> None:
+        if (
+            self._speaker
+            and activity.state != pb.Activity.STOPPED
+            and (own := await self._speaker.stack_of(activity.seat))
+        ):
+            activity.where, activity.stack, activity.more_stacks = own.where, own.stack, own.more_stacks
 
     def _tell(self, request: int, activities: list[pb.Activity], more: bool = False) -> None:
         for start in range(0, len(activities) or bool(request), _SEATS_PER_MESSAGE):

@@ -5,7 +5,7 @@ import json
 import math
 import os
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 from tracker.agent import resources, spy
 from tracker.agent.numa import Topology
@@ -14,6 +14,7 @@ from tracker.agent.work import Work
 from tracker_proto import limits
 from tracker_proto.addresses import is_loopback
 from tracker_proto.seats import seat_ticket
+from worker._client.dial import Dialer
 from worker._client.link import Link
 from worker._common import machine
 from worker._common.settings import DECLARED, settings
@@ -32,19 +33,19 @@ class Starts:
         self,
         work: Work,
         link: Link,
+        dialer: Dialer,
         folder: str,
-        local_socket: str | None,
-        preload: Sequence[str],
+        settings_: Mapping[str, str],
         topology: Topology | None,
         shares_stdout: bool,
     ) -> None:
-        """Without a `local_socket`, a child gets no probe. With `shares_stdout`, the tracker's is the launcher's."""
+        """Without an `agent` among the settings, a child gets no probe."""
         self._work = work
         self._link = link
         self._seat = link.seat()
         self._folder = folder
-        self._local_socket = local_socket
-        self._preload = preload
+        self._dialer = dialer
+        self._given = settings_
         self._topology = topology
         self._shares_stdout = shares_stdout
         self._threads = _threads_each(work.seats, self._seat.local_world_size)
@@ -84,12 +85,11 @@ class Starts:
         defaults = {"PYTHONUNBUFFERED": 1, "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
         if self._threads:
             defaults["OMP_NUM_THREADS"] = self._threads
-        torchruns, socket_ = self._torchruns(index), self._local_socket
+        torchruns, socket_ = self._torchruns(index), self._given["agent"]
         mpis = {name: torchruns[ours] for ours, names in _MPIS.items() for name in names if name in os.environ}
         named = self._settings(self._seat.rank + index) | {
-            "agent": socket_ or "",
+            **self._given,
             "ptracer": os.getpid() if socket_ and spy.needs_permission() else "",
-            "preload": ",".join(self._preload),
         }
         ours = {DECLARED[name].var.name: value for name, value in named.items()}
         if socket_:
@@ -128,8 +128,7 @@ class Starts:
         return variables
 
     def _settings(self, rank: int) -> dict[str, object]:
-        link = self._link
-        dialer = link.dialer
+        link, dialer = self._link, self._dialer
         assert link.connection and dialer.found
         addresses, file = [str(link.connection.address)], None
         if link.session.welcome.durable:  # Its successor may be at another of the addresses, or write a new one.

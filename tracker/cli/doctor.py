@@ -12,8 +12,9 @@ from tracker_proto.errors import DiscoveryError
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client import discovery
 from worker._client.connection import Connection
-from worker._client.dial import Dialer, Target
+from worker._client.dial import Dialer
 from worker._client.retry import DialError, Step
+from worker._client.target import Target
 from worker._client.transport import CallError
 from worker._common.settings import check_all
 from worker._common.text import inert

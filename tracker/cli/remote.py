@@ -13,7 +13,8 @@ from tracker_proto.errors import DiscoveryError, TrackerError, TrackerLost
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client import discovery
 from worker._client.connection import Connection
-from worker._client.dial import Target, dial_within
+from worker._client.dial import dial_within
+from worker._client.target import Target
 from worker._client.transport import CallError
 from worker._common import machine
 from worker._common.console import say

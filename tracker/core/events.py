@@ -32,6 +32,8 @@ class Logged:
 
     member: str
     lines: Mapping[int, Sequence[pb.Line]]
+    sender: str = ""
+    """If it only passed them on."""
 
 
 @dataclass(slots=True)

@@ -16,7 +16,8 @@ from tracker.core.suspects import Suspects
 from tracker.core.watch import Watch
 from tracker.core.wind_down import WindDown
 from tracker_proto import reasons
-from tracker_proto.seats import seat_ticket, ticket_rank
+from tracker_proto.errors import ProtocolError
+from tracker_proto.seats import seat_ticket, ticket_rank, unpack_seats
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.text import some
 
@@ -32,7 +33,7 @@ class Generation:
         for owner in owners:
             owner.generation = number
         self.roster = Roster(seats.owners)
-        self.rounds = rounds.Rounds(context, seats.owner_of)
+        self.rounds = rounds.Rounds(context, seats)
         self.store = Store(context)
         self.seen = Observations(context, seats, self.rounds, self.store)
         self.watch = Watch(context, rules, seats, self.rounds, self.seen)
@@ -92,13 +93,45 @@ class Generation:
             self._detach(holder)
         child.rank, child.generation = rank, self._number
         self.members[child.id] = self.seats.children[rank] = child
-        if self.seats[rank] is Seat.CLOSED:
-            self.seats.become(rank, Seat.OPEN)
-            self.seats.left_at.pop(rank, None)
-            self.rounds.rank_returned(rank)
+        self._reopen(rank)
         self._save(child)
         self._assign(child)
         return None
+
+    def hear(self, member: Member, kind: str | None, message: pb.Up) -> None:
+        """A collective or a store call, or for a launcher's child its coming and going."""
+        if kind == "call" or kind == "visit":
+            if (seat := getattr(message, kind).seat) and seat >= member.join.seats:
+                raise ProtocolError(f"seat {seat} is not this member's")
+        elif (root := (message.enter if kind == "enter" else message.arrivals.enter).root) >= len(self.seats):
+            raise ProtocolError(f"root {root} is not a rank")
+        if kind == "arrivals":
+            self._hear_arrivals(member, message.arrivals)
+        elif kind == "enter":
+            self.rounds.enter(member, message.enter)
+        elif kind == "call":
+            self._call_store(member, message.call)
+        else:
+            self._hear_visit(member, message.visit)
+
+    def _hear_arrivals(self, launcher: Member, arrivals: pb.Arrivals) -> None:
+        enter, seats = arrivals.enter, unpack_seats(arrivals.seats)
+        values = 0 if enter.kind == pb.Enter.BARRIER or arrivals.timed_out else seats.bit_count()
+        if not 0 < seats.bit_length() <= len(launcher.seats) or len(arrivals.values) != values:
+            raise ProtocolError("the arrivals do not fit this launcher's seats")
+        if arrivals.timed_out:
+            self.rounds.time_out(launcher, seats, enter.round, enter.timeout)
+        else:
+            self.rounds.enter_seats(launcher, seats, enter, arrivals.values)
+
+    def _hear_visit(self, launcher: Member, visit: pb.Visit) -> None:
+        """It is repeated on every stream, and may skip visits that the last stream lost."""
+        rank = launcher.rank + visit.seat
+        if visit.departures > launcher.departures.get(visit.seat, 0):
+            self._reopen(rank)
+            self._close(rank, visit.departures)
+        if visit.is_present:
+            self._reopen(rank)
 
     def resume(self, member: Member) -> None:
         if member.dropped_at is not None:
@@ -125,7 +158,7 @@ class Generation:
         if not self.over:
             self.suspects.expect_back(member, after_our_absence=member.is_unheard)
 
-    def call_store(self, member: Member, call: pb.StoreCall) -> None:
+    def _call_store(self, member: Member, call: pb.StoreCall) -> None:
         """A journal that has lost changes would give wrong answers until the member that knows better is back."""
         if self.unchecked:
             self._held_calls[member, call.id] = call
@@ -141,9 +174,9 @@ class Generation:
                 if member.id in self.members and not member.left:
                     self.store.call(member, call)
 
-    def logged(self, member: Member, lines: Mapping[int, Sequence[pb.Line]]) -> None:
+    def logged(self, sender: str, lines: Mapping[int, Sequence[pb.Line]]) -> None:
         for rank, latest in lines.items():
-            self.suspects.last_lines.add_relayed(rank, member.id, latest)
+            self.suspects.last_lines.add_relayed(rank, sender, latest)
 
     def exit(self, member: Member, report: pb.Exit) -> None:
         rank, at = member.rank + report.seat, blame.date_of(report, self._context)
@@ -154,12 +187,15 @@ class Generation:
             return
         if report.was_asked:  # The group was failing already, so its launcher's departure began no planned end.
             report = pb.Exit(cause="its launcher has ended it")
-        self.suspects.last_lines.add_reported(rank, member.id, report.last_lines)
+        sender = f"{member.id}/{report.seat}" if report.is_childs else member.id
+        self.suspects.last_lines.add_reported(rank, sender, report.last_lines)
         if report.cause:
             self.suspects.add(
                 rank, pb.Failure(cause=report.cause, traceback=report.traceback, status=report.status), at
             )
-        elif self.seats[rank] in UNDECIDED and not member.is_child:  # Only its exit status can clear a child.
+        elif self.seats[rank] in UNDECIDED and not (
+            member.is_child or report.is_childs
+        ):  # Only its exit status can clear a child.
             self._leave_seat(rank, Seat.FINISHED, min(at, self.seats.left_at.get(rank, at)))
             self.unfinished -= 1
             if child := self.seats.children.get(rank):  # Nothing more depends on its return.
@@ -168,10 +204,8 @@ class Generation:
     def leave(self, member: Member) -> None:
         if member.is_child:
             self._detach(member)
-            if not self.over and self.seats[member.rank] is Seat.OPEN:
-                owner = self.seats.owner_of[member.rank]
-                owner.departures[member.rank - owner.rank] = owner.departures.get(member.rank - owner.rank, 0) + 1
-                self._leave_seat(member.rank, Seat.CLOSED, self._context.now)
+            owner = self.seats.owner_of[member.rank]
+            self._close(member.rank, owner.departures.get(member.rank - owner.rank, 0) + 1)
             return
         member.left = True
         self._save(member)
@@ -203,14 +237,27 @@ class Generation:
         assignment.may_form_again = self._restarts < self._rules.max_restarts or self._rules.grow
         self._context.send([member], pb.Down(assignment=assignment))
 
+    def _reopen(self, rank: int) -> None:
+        if self.seats[rank] is Seat.CLOSED:
+            self.seats.become(rank, Seat.OPEN)
+            self.seats.left_at.pop(rank, None)
+            self.rounds.rank_returned(rank)
+
+    def _close(self, rank: int, departures: int) -> None:
+        if not self.over and self.seats[rank] is Seat.OPEN:
+            owner = self.seats.owner_of[rank]
+            owner.departures[rank - owner.rank] = departures
+            self._leave_seat(rank, Seat.CLOSED, self._context.now)
+
     def _detach(self, child: Member) -> None:
+        self.rounds.withdraw(child)
         del self.members[child.id], self.seats.children[child.rank]
         self.suspects.forget_drop(child)
         self.store.forget(child)
         self._context.erase(child.key)
 
     def _stop_seat(self, member: Member, rank: int, report: pb.Exit) -> None:
-        if not member.is_child and not self.seats.is_decided(rank):  # A child may be saving yet.
+        if not (member.is_child or report.is_childs or self.seats.is_decided(rank)):  # A child may be saving yet.
             self._leave_seat(
                 rank, Seat.FAILED if report.was_asked and report.cause else Seat.STOPPED, self._context.now
             )

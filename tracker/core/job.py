@@ -43,6 +43,7 @@ from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
 
 KEY = "job"
+_OF_WORKERS, _OF_SPEAKING_LAUNCHERS = ("enter", "call"), ("arrivals", "visit", "call")
 _GOODBYE = pb.Down(goodbye=pb.Empty())
 
 
@@ -100,8 +101,8 @@ class Job:
                 self._join(Member(join.incarnation, join, origin))
             case Dropped(member_id):
                 self._drop(member_id)
-            case Logged(member_id, lines) if self.group and (member := self.seated(member_id)):
-                self.group.logged(member, lines)
+            case Logged(member_id, lines, sender) if self.group and self.seated(member_id):
+                self.group.logged(sender or member_id, lines)
             case Paused(seconds):
                 self.context.pause(seconds)
             case Stop(how, is_planned) if not self.ending:
@@ -185,16 +186,10 @@ class Job:
             self.group.exit(member, message.exit)
         elif kind == "depart" and member.is_launcher:
             self._depart(self.group, member, message.depart)
-        elif kind not in ("enter", "call") or member.is_launcher or member.left:
+        elif kind not in (_OF_SPEAKING_LAUNCHERS if member.is_launcher else _OF_WORKERS) or member.left:
             raise ProtocolError(f"{kind or 'an empty message'} is not expected from this member now")
-        elif self.ending:
-            return
-        elif kind == "call":
-            self.group.call_store(member, message.call)
-        elif message.enter.root >= len(self.group.seats):
-            raise ProtocolError(f"root {message.enter.root} is not a rank")
-        else:
-            self.group.rounds.enter(member, message.enter)
+        elif not self.ending:
+            self.group.hear(member, kind, message)
 
     def _grant_grace(self, member_id: str) -> None:
         member = self.sender(member_id)

@@ -120,14 +120,17 @@ class Observations:
             # Samples may all fall on one line between our collectives, yet every rank has moved to complete one.
             if one.standing_since < rounds.finished_at:
                 seen[rank] = dataclasses.replace(one, standing_since=rounds.finished_at)
-        for member, calls in self._store.waiters.items():
+        for rank, since in (
+            wait for member in self._store.waiters for wait in self._store.waiting_ranks(member).items()
+        ):
             # Where we can see the main thread, we go by that. Another thread may wait for a key all its life.
-            if (one := seen.get(member.rank, UNKNOWN)).doing in _CAN_WAIT and not one.is_sampled:
-                seen[member.rank] = _waiting(one, Wait(STORE_OP), min(call.since for call in calls.values()))
+            if (one := seen.get(rank, UNKNOWN)).doing in _CAN_WAIT and not one.is_sampled:
+                seen[rank] = _waiting(one, Wait(STORE_OP), since)
         ours = Wait(rounds.what, OUR_GROUP, number=rounds.next + 1)
+        unseen = _waiting(UNKNOWN, ours, rounds.opened_at)
         for rank in rounds.arrivals:
             if (one := seen.get(rank, UNKNOWN)).doing in _CAN_WAIT:
-                seen[rank] = _waiting(one, ours, rounds.opened_at)
+                seen[rank] = unseen if one is UNKNOWN else _waiting(one, ours, rounds.opened_at)
         for rank, at in seats.left_at.items():
             if seats[rank] is Seat.FINISHED:
                 seen[rank] = Observation(Doing.ENDED, self._context.awake - (self._context.now - at), is_sampled=True)

@@ -78,6 +78,10 @@ def log_sender(job: Job, member_id: str) -> Seated | None:
     return _seated(found) if (found := job.sender(member_id)) else None
 
 
+def log_senders(job: Job) -> set[str]:
+    return {*(job.group.members if job.group else ()), *job.leavers.retired}
+
+
 def speaker(job: Job, rank: int) -> Seated | None:
     """The rank's own process if it has joined, or else its launcher."""
     return _seated(job.group.seats.speaker(rank)) if job.group and 0 <= rank < group_size(job) else None
@@ -190,7 +194,8 @@ def _states(group: Generation, owner: Member) -> list[str]:
     """Most launchers have nothing to say of any one seat."""
     ranks = owner.ranks
     is_plain = owner.seats.count(Seat.OPEN) == len(ranks) and group.seats.children.keys().isdisjoint(ranks)
-    if is_plain and group.seen.told.keys().isdisjoint(ranks):
+    is_as_one = group.rounds.arrivals.of(owner).bit_count() in (0, len(ranks)) and owner not in group.store.waiters
+    if is_plain and is_as_one and group.seen.told.keys().isdisjoint(ranks):
         return [_state(group, owner.rank)] * len(ranks)
     return [_state(group, rank) for rank in ranks]
 
@@ -207,7 +212,9 @@ def _state(group: Generation, rank: int) -> str:
         return "reconnecting"
     is_seen_waiting = group.seen.told.get(rank, UNKNOWN).doing is Doing.WAITING
     return (
-        "waiting" if is_seen_waiting or rank in group.rounds.arrivals or speaker in group.store.waiters else "running"
+        "waiting"
+        if is_seen_waiting or rank in group.rounds.arrivals or rank in group.store.waiting_ranks(speaker)
+        else "running"
     )
 
 

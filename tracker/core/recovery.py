@@ -94,5 +94,5 @@ def _restore_blame(group: Generation, members: list[Member], records: Mapping[st
             context.save(member.key, member.encode)
             if not group.over:
                 group.suspects.expect_back(member, after_our_absence=not has_gone)
-            if features.COMMITS in member.join.features and not member.is_launcher:
+            if (features.SPEAKS if member.is_launcher else features.COMMITS) in member.join.features:
                 group.unchecked.append(member)

@@ -56,6 +56,12 @@ class Store:
         if reply:
             self._context.send([member], pb.Down(reply=reply))
 
+    def waiting_ranks(self, member: Member) -> dict[int, float]:
+        """Each with the start of its longest wait."""
+        return {
+            member.rank + waiter.call.seat: waiter.since for waiter in reversed(self.waiters.get(member, {}).values())
+        }
+
     def forget(self, member: Member) -> None:
         for waiter in list(self.waiters.get(member, {}).values()):
             self._unpark(waiter)
@@ -67,7 +73,7 @@ class Store:
             self._context.erase(PREFIX + key)
 
     def _answer(self, member: Member, call: pb.StoreCall) -> pb.StoreReply | None:
-        if len(member.answers) + len(self.waiters.get(member, ())) >= limits.OPEN_STORE_CALLS:
+        if len(member.answers) + len(self.waiters.get(member, ())) >= limits.OPEN_STORE_CALLS * member.join.seats:
             raise _Invalid(f"a worker may have {limits.OPEN_STORE_CALLS} store calls open at once")
         if call.op in (_Call.GET, _Call.WAIT):
             return self._read_or_park(member, call)

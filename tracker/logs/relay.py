@@ -26,6 +26,7 @@ from worker._common.threads import Background
 _CURSOR_PREFIX = "cursor/"
 _REDO_KEY = "log"
 _RECORDS_AT_ONCE = 4096
+_FEW_CURSORS = 64
 _RANK_OF = operator.attrgetter("rank")
 LastLines = dict[int, list[pb.Line]]
 _Parcel = tuple[Sender, pb.LogBatch, "Future[LastLines]"]
@@ -35,6 +36,7 @@ _Parcel = tuple[Sender, pb.LogBatch, "Future[LastLines]"]
 class _Cursor:
     batch: int = 0
     lines: dict[int, int] = field(default_factory=dict)
+    child: str = ""
 
 
 class Relay:
@@ -56,11 +58,12 @@ class Relay:
         self._file = file and file.duplicate()
         self._rank_files = rank_files
         self._journal = journal
-        self._parcels: queue.SimpleQueue[_Parcel | None] = queue.SimpleQueue()
+        self._parcels: queue.SimpleQueue[_Parcel | set[str] | None] = queue.SimpleQueue()
         self._unanswered: set[Future[LastLines]] = set()
         self._closed = self._abandoned = False
         saved = {id_: journal_pb2.LogCursor.FromString(data) for id_, data in under(_CURSOR_PREFIX, records).items()}
-        self._cursors = {id_: _Cursor(cursor.batch, dict(cursor.lines)) for id_, cursor in saved.items()}
+        self._cursors = {id_: _Cursor(cursor.batch, dict(cursor.lines), cursor.child) for id_, cursor in saved.items()}
+        self._most_cursors = _FEW_CURSORS
         self._redo = journal_pb2.LogWrite.FromString(records.get(_REDO_KEY, b""))
         self.finished.set_running_or_notify_cancel()
         Background("relay", self._run, self._crashed, carries_logs=True).start()
@@ -75,6 +78,15 @@ class Relay:
         if self._closed:
             _fail(written, JournalLost("the tracker is closing"))
         return written
+
+    @property
+    def has_many_cursors(self) -> bool:
+        return len(self._cursors) > self._most_cursors
+
+    def keep_cursors_of(self, members: set[str]) -> None:
+        """No other member can send again. It waits its turn, behind whatever they have sent already."""
+        self._most_cursors = 2 * len(self._cursors) + _FEW_CURSORS
+        self._parcels.put(members)
 
     def close(self) -> None:
         """Writes what it has, and then sets `finished`."""
@@ -119,11 +131,14 @@ class Relay:
         """False once closed."""
         records: list[Record] = []
         taken: list[tuple[str, Future[LastLines], LastLines]] = []
-        is_open = True
+        is_open, kept = True, None
         with contextlib.suppress(queue.Empty):
             while is_open and len(records) < _RECORDS_AT_ONCE:
                 # Not timeout=0, with which Python 3.10 can wait for ever.
-                if parcel := self._parcels.get(block=not taken, timeout=0.1):
+                if isinstance(parcel := self._parcels.get(block=not taken, timeout=0.1), set):
+                    kept = parcel
+                    break
+                if parcel:
                     sender, batch, written = parcel
                     self.busy_since = min(self.busy_since, time.monotonic())
                     try:
@@ -140,6 +155,10 @@ class Relay:
             cursors: Writes = {}
             if self._journal:
                 cursors = {_CURSOR_PREFIX + id_: self._encode_cursor(id_) for id_, _, _ in taken}
+            for id_ in [id_ for id_ in self._cursors if id_.partition("/")[0] not in kept] if kept is not None else ():
+                del self._cursors[id_]
+                cursors[_CURSOR_PREFIX + id_] = None
+                self._most_cursors = 2 * len(self._cursors) + _FEW_CURSORS
             self._write(self.flow.push(records, time.monotonic()), cursors)
             for _, written, last_lines in taken:
                 with contextlib.suppress(InvalidStateError):
@@ -163,7 +182,9 @@ class Relay:
         }
 
     def _unpack(self, sender: Sender, batch: pb.LogBatch) -> list[Record]:
-        cursor = self._cursors.setdefault(sender.id, _Cursor())
+        cursor = self._cursors.get(sender.id)
+        if cursor is None or cursor.child != batch.child:  # A seat's next child numbers its batches afresh.
+            cursor = self._cursors[sender.id] = _Cursor(child=batch.child)
         if 0 < batch.number <= cursor.batch:
             return []
         records = from_batch(batch, sender, cursor.lines)
@@ -172,7 +193,7 @@ class Relay:
 
     def _encode_cursor(self, sender_id: str) -> bytes:
         cursor = self._cursors[sender_id]
-        return journal_pb2.LogCursor(batch=cursor.batch, lines=cursor.lines).SerializeToString()
+        return journal_pb2.LogCursor(batch=cursor.batch, lines=cursor.lines, child=cursor.child).SerializeToString()
 
     def _write(self, records: list[Record], changes: Writes) -> None:
         """In this order, a crash can repeat lines on stdout, but can neither lose one nor repeat it in the file."""
@@ -191,10 +212,7 @@ class Relay:
         if self._file and plan:
             if self._journal:  # If another tracker has taken over during the commit, it has made this write itself.
                 self._journal.check()
-            if self._journal and self._journal.shared:
-                self._file.write_in_place(plan)
-            else:
-                self._file.append(plan.data)
+            self._file.write(plan, has_standbys=bool(self._journal and self._journal.shared))
 
 
 def _fail(written: "Future[LastLines]", error: Exception) -> None:

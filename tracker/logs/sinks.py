@@ -132,9 +132,9 @@ class LogFile:
             self._report(f"cannot write to --log-file {self._path} ({error.strerror}); the job goes on")
             self._may_be_torn = True
 
-    def write_in_place(self, plan: journal.LogWrite) -> None:
-        """For a leader with standbys. If it wakes here after another has completed the plan, it changes nothing."""
-        if not self._durable:
+    def write(self, plan: journal.LogWrite, has_standbys: bool) -> None:
+        """A leader that wakes here, after a standby has completed the plan, changes nothing."""
+        if not (self._durable and has_standbys):
             self.append(plan.data)
         elif os.fstat(self._fd).st_size != plan.offset:
             self.redo(plan)

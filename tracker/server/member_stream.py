@@ -142,6 +142,9 @@ def _check(kind: str | None, message: pb.Up) -> None:
     try:
         if kind == "enter":
             limits.check_enter(message.enter)
+        elif kind == "arrivals":
+            limits.check_enter(message.arrivals.enter)
+            limits.check_value(max(map(limits.payload_size, message.arrivals.values), default=0))
         elif kind == "call":
             limits.check_store_call(message.call)
     except ValueError as error:

@@ -60,9 +60,15 @@ class MembersApi:
         member = queries.log_sender(runtime.job, batch.incarnation)
         if member is None:
             await end(call, grpc.StatusCode.NOT_FOUND, "the sender holds no seat")
-        written = asyncio.ensure_future(
-            runtime.relay_lines(member.id, Sender(member.id, member.ranks, member.machine, member.generation), batch)
-        )
+        sender = Sender(member.id, member.ranks, member.machine, member.generation)
+        if batch.child:
+            sender = Sender(
+                f"{member.id}/{batch.child_seat}",
+                _seat_of(member, batch.child_seat).ranks,
+                member.machine,
+                member.generation,
+            )
+        written = asyncio.ensure_future(runtime.relay_lines(member.id, sender, batch))
         self._unwritten_batches += 1
         written.add_done_callback(self._batch_written)
         try:
@@ -103,5 +109,13 @@ class MembersApi:
 
 
 async def _seated(runtime: JobRuntime, call: Call) -> queries.Seated:
-    member = queries.member(runtime.job, pb.Caller.FromString(await read(call)).incarnation)
-    return member or await end(call, grpc.StatusCode.NOT_FOUND, "the caller holds no seat")
+    caller = pb.Caller.FromString(await read(call))
+    if not (member := queries.member(runtime.job, caller.incarnation)):
+        await end(call, grpc.StatusCode.NOT_FOUND, "the caller holds no seat")
+    return _seat_of(member, caller.seat)
+
+
+def _seat_of(member: queries.Seated, seat: int) -> queries.Seated:
+    if seat >= len(member.ranks):
+        raise ProtocolError(f"seat {seat} is not this member's")
+    return member._replace(ranks=member.ranks[seat : seat + 1])

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tracker.config import Config
 from tracker.core import queries
-from tracker.core.events import Drained, Logged, Notice, Stop, Tick
+from tracker.core.events import Drained, Formed, Logged, Notice, Stop, Tick
 from tracker.core.recovery import IDENTITY_KEY
 from tracker.logs import sinks
 from tracker.logs.pipeline import Flow
@@ -106,6 +106,8 @@ class JobRuntime:
     def notify(self, notice: Notice) -> None:
         if isinstance(notice, Drained):
             self.drained.set()
+        elif isinstance(notice, Formed) and notice.generation:
+            self.relay.keep_cursors_of(queries.log_senders(self.job))
         self.chronicle.notice(notice)
         for observer in self._observers:
             observer(notice)
@@ -119,9 +121,11 @@ class JobRuntime:
 
     async def relay_lines(self, member_id: str, sender: Sender, batch: pb.LogBatch) -> None:
         """Returns once they are written. Raises ProtocolError or JournalLost."""
+        if self.relay.has_many_cursors:
+            self.relay.keep_cursors_of(queries.log_senders(self.job))
         last_lines = await asyncio.wrap_future(self.relay.submit(sender, batch))
         if self.serving:
-            self.engine.handle(Logged(member_id, last_lines))
+            self.engine.handle(Logged(member_id, last_lines, sender.id))
 
     async def redact(self, *texts: str) -> Sequence[str]:
         """On a thread, because a user's pattern may take long over a worker's text."""

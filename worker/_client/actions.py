@@ -1,7 +1,7 @@
 """What a session asks of whoever drives it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -51,8 +51,16 @@ class Look:
 
 
 @dataclass(slots=True)
+class Tell:
+    """To the children in these seats of a launcher that speaks for them."""
+
+    seats: Sequence[int]
+    data: bytes
+
+
+@dataclass(slots=True)
 class Changed:
     """The session's state has changed."""
 
 
-Action = Send | Reply | Dial | Say | Look | Changed
+Action = Send | Reply | Dial | Say | Look | Tell | Changed

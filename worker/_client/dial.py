@@ -3,7 +3,7 @@
 import queue
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from tracker_proto import reasons
@@ -20,6 +20,8 @@ from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client import discovery
 from worker._client.connection import Connection, Credentials, resolve
 from worker._client.retry import DialError, Retry, Step
+from worker._client.session import Session
+from worker._client.target import Target
 from worker._client.transport import CallError
 from worker._common.reports import rejected
 from worker._common.schedulers.found import Discovery
@@ -36,22 +38,6 @@ _STANDBY_SECONDS = 0.5
 _STANDBY_HEARTBEAT = 6.0
 
 
-@dataclass
-class Target:
-    """The caller's arguments. What is None comes from the settings."""
-
-    address: str | None = None
-    address_file: discovery.Path | None = None
-    token: str | None = None
-    job: str | None = None
-    instance: str = ""
-    accept_ended: bool = False
-    source: str = ""
-    """Where `address` came from, if not from the user's own argument."""
-    guesses: Sequence[Address] = ()
-    """Where else the tracker may be. Other jobs' trackers may be there too."""
-
-
 class Dialer:
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -60,7 +46,20 @@ class Dialer:
         self._pinned = False
         self._guess_from = time.monotonic() + _GUESS_SECONDS
 
-    def pin(self, instance: str) -> None:
+    def reach(self, session: Session) -> Connection:
+        """One attempt, for a link. Raises DialError."""
+        if session.assignment:
+            self._pin(session.welcome.instance)
+        found = self.locate()
+        if not session.assignment:
+            session.located(found.addresses, found.source)
+        return self.dial(found)
+
+    @property
+    def source(self) -> str:
+        return self.found.source if self.found else ""
+
+    def _pin(self, instance: str) -> None:
         """From now on only this instance will do, whatever the environment comes to say."""
         self.credentials = replace(self.credentials, instance=instance)
         self._pinned = True

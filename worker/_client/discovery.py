@@ -6,12 +6,11 @@ from collections.abc import Callable
 
 from tracker_proto.addresses import parse_addresses
 from tracker_proto.errors import DiscoveryError
+from worker._client.target import Path
 from worker._common import address_file, hostlist, schedulers
 from worker._common.schedulers.found import Allocation, Discovery, Identity, candidates, on_first_host, reading
 from worker._common.settings import settings
 from worker._common.trace import trace
-
-Path = str | os.PathLike[str]
 
 
 def discover(address: str | None = None, *, address_file: Path | None = None) -> Discovery | None:

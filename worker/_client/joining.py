@@ -9,10 +9,10 @@ from collections.abc import Iterator, Mapping
 from tracker_proto import limits
 from tracker_proto.addresses import as_ip, parse_address
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._client.dial import Target
 from worker._client.link import Link
 from worker._client.retry import Retry
 from worker._client.session import Session, Timeouts
+from worker._client.target import Target
 from worker._common import console
 from worker._common.machine import machine_id
 from worker._common.settings import default_connect_timeout, is_set, settings
@@ -27,6 +27,7 @@ def prepare(
     labels: Mapping[str, str] | None = None,
     timeout: float | None = None,
     connect_timeout: float | None = None,
+    kind: type[Session] = Session,
 ) -> Session:
     """Completes `join` from this machine and the settings."""
     host = _host(settings.advertise if advertise is None else advertise)
@@ -42,7 +43,7 @@ def prepare(
     if connect_timeout is None:
         connect_timeout = settings.connect_timeout if chose_timeout else default_connect_timeout(timeout)
     timeouts = Timeouts(*map(limit, (timeout, connect_timeout, settings.heartbeat_timeout, settings.reconnect_timeout)))
-    return Session(
+    return kind(
         join, timeouts, Retry(was_listening=bool(target.instance), chose_timeout=chose_timeout), time.monotonic()
     )
 
@@ -51,8 +52,9 @@ def prepare(
 def joining(link: Link) -> Iterator[None]:
     """Starts the link, for a block that waits until it is settled. A free port is held, in case this member leads."""
     try:
-        with _free_port() as held:
-            link.session.join.free_port = link.session.join.free_port or held.getsockname()[1]
+        with contextlib.ExitStack() as held:
+            if not (join := link.session.join).free_port and join.role != pb.Join.CHILD:
+                join.free_port = held.enter_context(_free_port()).getsockname()[1]
             link.start()
             yield
     except BaseException:

@@ -14,13 +14,11 @@ from typing import Any, TypeVar
 
 from tracker_proto.errors import PeerFailed, TrackerError, TrackerLost
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._client.actions import Action, Answer, Changed, Dial, Look, Reply, Request, Say, Send
-from worker._client.connection import Connection
-from worker._client.dial import Dialer
+from worker._client.actions import Action, Answer, Changed, Dial, Look, Reply, Request, Say, Send, Tell
 from worker._client.outbox import Outbox
 from worker._client.retry import CALL_PAUSE, DialError, Step
 from worker._client.session import Session, State
-from worker._client.transport import CallError, Stream
+from worker._client.transport import CallError, Channel, Route, Stream
 from worker._common import console
 from worker._common.settings import settings
 from worker._common.threads import Background, Latch, take
@@ -40,21 +38,23 @@ class Link:
     def __init__(
         self,
         session: Session,
-        dialer: Dialer,
+        route: Route,
         *,
         on_change: Callable[[], None] = lambda: None,
         on_look: Callable[[pb.Look], object] = lambda look: None,
+        on_tell: Callable[[Tell], None] = lambda tell: None,
         say: Callable[[str], None] = console.say,
     ) -> None:
         """The callables run on the link's threads, and must not block."""
         self.session = session
-        self.dialer = dialer
-        self.connection: Connection | None = None
+        self.route = route
+        self.connection: Channel | None = None
         self.settled = Latch()
         """Set once the session is seated or closed."""
         self.closed = Latch()
         self._on_change = on_change
         self._on_look = on_look
+        self._on_tell = on_tell
         self._say = say
         self._lock = threading.Lock()  # Around the session, between the link's own threads.
         self._work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -109,7 +109,7 @@ class Link:
             raise answer.with_traceback(None)
         return answer
 
-    def call(self, invoke: Callable[[Connection, pb.Caller], _T]) -> _T:
+    def call(self, invoke: Callable[[Channel, pb.Caller], _T]) -> _T:
         """For the calls that do not travel on the stream."""
         results: queue.SimpleQueue[_T | BaseException] = queue.SimpleQueue()
         caller = pb.Caller(incarnation=self.session.join.incarnation)
@@ -182,11 +182,12 @@ class Link:
 
     def _post(self, step: _Step, *arguments: Any) -> None:
         if self._is_driven:
-            self._work.put(partial(self._apply, step, *arguments))
+            self._work.put(partial(self.apply, step, *arguments))
 
     # ---- On the link's threads ----
 
-    def _apply(self, step: _Step, *arguments: Any) -> None:
+    def apply(self, step: _Step, *arguments: Any) -> None:
+        """Also for the agent's loop, which no signal handler interrupts. It saves a hop between threads."""
         with self._lock:
             if actions := step(*arguments, time.monotonic()):
                 self._perform(actions)
@@ -198,6 +199,8 @@ class Link:
             elif isinstance(action, Send):
                 assert self._stream is not None
                 self._stream.send(action.data)
+            elif isinstance(action, Tell):
+                self._on_tell(action)
             elif isinstance(action, Changed):
                 self._changed()
             elif isinstance(action, Dial):
@@ -211,7 +214,7 @@ class Link:
         session = self.session
         if session.assignment and not self.settled.is_set:
             stall_timeout = session.timeouts.heartbeat + (session.time_to_return if session.welcome.durable else 0)
-            self.outbox = Outbox(session.assignment.rank, stall_timeout, self._send_lines, self._work.put)
+            self.outbox = Outbox(session.assignment.rank, stall_timeout, self.send_lines, self._work.put)
         if session.assignment or session.state is State.CLOSED:
             self.settled.set()
         if session.state is not State.SEATED:  # Its deadline has moved. A seated session has none of its own.
@@ -223,7 +226,7 @@ class Link:
         try:
             while session.state is not State.CLOSED:
                 if (wait := session.wake_at - time.monotonic()) <= 0:
-                    self._apply(session.tick)
+                    self.apply(session.tick)
                     continue
                 try:
                     work = self._work.get(timeout=min(wait, 3600) + 0.001)
@@ -255,7 +258,7 @@ class Link:
         if not isinstance(error, TrackerError | ValueError):  # These are the user's to mend, and say how.
             console.report_crash(error)
             error = TrackerLost(f"The link to the tracker has failed: {error!r}")
-        self._apply(self.session.close, error)
+        self.apply(self.session.close, error)
 
     def _dial_and_read(self) -> None:
         while True:
@@ -265,18 +268,13 @@ class Link:
                 return
             try:
                 self._read(*self._open_stream())
-                self._apply(self.session.dropped)
+                self.apply(self.session.dropped)
             except DialError as failure:
-                self._apply(self.session.dial_failed, failure)
+                self.apply(self.session.dial_failed, failure)
 
-    def _open_stream(self) -> tuple[Connection, Stream]:
-        session, dialer = self.session, self.dialer
-        if session.assignment:
-            dialer.pin(session.welcome.instance)
-        found = dialer.locate()
-        if not session.assignment:
-            session.located(found.addresses, found.source)
-        connection = dialer.dial(found)
+    def _open_stream(self) -> tuple[Channel, Stream]:
+        session = self.session
+        connection = self.route.reach(session)
         with self._lock:
             if session.state is State.CLOSED:
                 connection.close()
@@ -287,21 +285,21 @@ class Link:
             earlier.close()
         return connection, stream
 
-    def _read(self, connection: Connection, stream: Stream) -> None:
+    def _read(self, connection: Channel, stream: Stream) -> None:
         """Returns when a stream that was welcomed has ended."""
         try:
             first = pb.Down.FromString(next(stream.replies, b""))
         except CallError as error:
-            raise self.dialer.explain(connection, error) from None
+            raise self.route.explain(connection, error) from None
         if not first.welcome.instance:
             raise DialError.at(Step.CONNECTION, connection.address, "the tracker is closing")
         if not self.session.welcome.instance:
             if_slow("reaching the tracker", time.monotonic() - self._started)
-        self.session.located([str(connection.address)], self.dialer.found.source if self.dialer.found else "")
-        self._apply(self.session.received, first)
+        self.session.located([str(connection.address)], self.route.source)
+        self.apply(self.session.received, first)
         try:
             for data in stream.replies:
-                self._apply(self.session.received, down := pb.Down.FromString(data))
+                self.apply(self.session.received, down := pb.Down.FromString(data))
                 if self._traces_rpc:
                     trace("rpc", down.WhichOneof("kind") or "unknown", "received")
         except CallError as error:
@@ -309,7 +307,8 @@ class Link:
             if error.is_our_fault:
                 raise TrackerLost(f"The tracker ended this worker's stream: {error}") from None
 
-    def _send_lines(self, batch: pb.LogBatch, timeout: float) -> bool:
+    def send_lines(self, batch: pb.LogBatch, timeout: float) -> bool:
+        """True once the tracker has them."""
         batch.incarnation = self.session.join.incarnation
         try:
             self._retry(lambda to: to.call("Log", batch, pb.Empty, finite(timeout)), lambda: self.is_lost)
@@ -317,7 +316,7 @@ class Link:
             return False
         return True
 
-    def _retry(self, invoke: Callable[[Connection], _T], is_hopeless: Callable[[], bool]) -> _T:
+    def _retry(self, invoke: Callable[[Channel], _T], is_hopeless: Callable[[], bool]) -> _T:
         """Whatever else goes wrong, the session is reconnecting, or is about to learn why it cannot."""
         while self.connection and self.session.state is not State.CLOSED and not is_hopeless():
             try:

@@ -11,7 +11,8 @@ from tracker_proto.errors import TrackerError, TrackerUnreachable
 CALL_PAUSE = 0.02
 """Before a call beside the stream is repeated. Whether to go on is the session's to say."""
 PAUSE_AFTER_LOSS = 1.0
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.1
+_FIRST_PAUSE, _USUAL_PAUSE, _LONGEST_PAUSE = 0.01, 0.1, 5.0
+_SHARE_OF_WAIT, _DIALS_PER_SECOND = 40, 2500
 _REREAD_SECONDS = 3.0  # For a new tracker to replace an address file, or to finish writing one.
 _TLS_SECONDS = 0.5  # A tracker that is just starting or closing can look like a mismatch.
 _CLOSED_PORT_SECONDS = 1.0
@@ -78,9 +79,10 @@ class Retry:
     def succeeded(self) -> None:
         self.last, self._ceiling = None, _FIRST_PAUSE
 
-    def pause(self) -> float:
-        """Random, so that a whole cluster does not dial in step."""
-        ceiling, self._ceiling = self._ceiling, min(2 * self._ceiling, _LONGEST_PAUSE)
+    def pause(self, waited: float = 0, crowd: int = 0) -> float:
+        """Random, so that a whole cluster does not dial in step. It adds a small share to the time already waited."""
+        longest = min(max(_USUAL_PAUSE, waited / _SHARE_OF_WAIT, crowd / _DIALS_PER_SECOND), _LONGEST_PAUSE)
+        ceiling, self._ceiling = self._ceiling, min(2 * self._ceiling, longest)
         return ceiling * self._draw()
 
     def worth(self, failure: DialError) -> float:

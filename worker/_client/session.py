@@ -79,6 +79,7 @@ class Session:
         self._requests = Requests(self._actions)
         self._retry = retry
         self._chose_host = bool(join.host)
+        self._crowd = join.launchers or join.world_size // max(join.seats, 1)
         self._addresses: Sequence[str] = ()
         self._source = ""
         self._form_deadline = now + timeouts.form
@@ -86,7 +87,7 @@ class Session:
         self._report_after = _FIRST_REPORT
         self._progress = pb.Progress()
         self.was_spare = self._is_overdue = False
-        self._exits: dict[int, tuple[pb.Exit, float]] = {}  # By seat, each with the time of its first sign.
+        self._exits: dict[tuple[int, bool], tuple[pb.Exit, float]] = {}  # Each with the time of its first sign.
         self._commit: pb.CommitId | None = None
         self._keeps_commits = False
         self._leave_by: float | None = None
@@ -123,7 +124,7 @@ class Session:
         return [Dial(0)]
 
     def ask(self, request: Request, now: float) -> list[Action]:
-        may_ask = self.state in _ASKING and self._leave_by is None
+        may_ask = self.state in _ASKING and self._leave_by is None and self.error is None
         self._requests.ask(request, now, None if may_ask else self.why_unusable())
         if not may_ask:
             self._fail_requests()
@@ -136,7 +137,7 @@ class Session:
     def report(self, exit_: pb.Exit, since: float, now: float) -> list[Action]:
         """A seat's outcome, which first showed at `since`. It is repeated on every stream."""
         if self._leave_by is None:
-            self._exits[exit_.seat] = exit_, since
+            self._exits[exit_.seat, exit_.is_childs] = exit_, since
             self._send_exit(exit_, since, now)
         return self._take()
 
@@ -199,7 +200,7 @@ class Session:
         elif self.assignment and failure.step is Step.STALE and not self.welcome.durable:
             self._close(self._lost(str(failure.error)))  # Another tracker has the port, and ours cannot return.
         elif self.state is not State.CLOSED:
-            self._actions.append(Dial(self._retry.pause()))
+            self._actions.append(Dial(self._retry.pause(now - self._away_since, 0 if self.assignment else self._crowd)))
         return self._take()
 
     def received(self, down: pb.Down, now: float) -> list[Action]:
@@ -260,6 +261,8 @@ class Session:
         elif kind == "grace":
             self.grace = down.grace
             self._actions.append(Changed())
+        elif kind == "absence" and self.state is State.SEATED:
+            self._hear_absence(down.absence)
         elif kind == "stack_request":
             self._actions.append(Look(pb.Look(request=down.stack_request)))
         elif kind == "look":
@@ -270,6 +273,15 @@ class Session:
         elif not self.outcome and (kind == "finished" or error_of(down)):
             self.outcome, self.error = down, error_of(down)
             self._become(State.ENDED if self.assignment else State.CLOSED)
+            self._fail_requests()
+
+    def _hear_absence(self, why: str) -> None:
+        """Our own stream only leads to the launcher, and stays open."""
+        if self.error and not why:
+            self._actions.append(Say("the tracker is back"))
+        self.error = TrackerLost(why) if why else None
+        self._actions.append(Changed())
+        if why:
             self._fail_requests()
 
     def _welcomed(self, welcome: pb.Welcome, now: float) -> None:
@@ -284,13 +296,16 @@ class Session:
         else:  # A spare waits for as long as the job runs, and this tracker would not say that we are one.
             self._become(State.JOINING)
         if self._leave_by is None:
-            self._requests.connected(now)
+            self._resume(now)
         for message in self._said if features.PLANNED_ENDS in welcome.features else ():
             self._send(message)
         for exit_, since in self._exits.values():
             self._send_exit(exit_, since, now)
         if self._leave_by is not None:
             self._send(pb.Up(leave=pb.Empty()))
+
+    def _resume(self, now: float) -> None:
+        self._requests.connected(now)
 
     def _time_out(self, now: float) -> None:
         if self.state is State.CONNECTING:

@@ -1,7 +1,15 @@
 """What a link needs of a connection to the tracker."""
 
 from collections.abc import Iterator
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
+
+from google.protobuf.message import Message
+
+from tracker_proto.addresses import Address
+from worker._client.retry import DialError
+from worker._client.session import Session
+
+_Reply = TypeVar("_Reply", bound=Message)
 
 
 class CallError(Exception):
@@ -27,3 +35,37 @@ class Stream(Protocol):
         """Never blocks. Does nothing once the stream has ended."""
 
     def close(self) -> None: ...
+
+
+class Channel(Protocol):
+    """To the tracker over gRPC, or to the launcher that speaks for us."""
+
+    address: Address
+    endpoint: Address
+    own_host: str
+
+    def session(self, first: bytes) -> Stream: ...
+
+    def call(self, method: str, request: Message, reply: type[_Reply], timeout: float | None = None) -> _Reply: ...
+
+    def pages(
+        self, method: str, request: Message, page: type[_Reply], timeout: float | None = None
+    ) -> Iterator[_Reply]: ...
+
+    def close(self) -> None: ...
+
+    def disown(self) -> None:
+        """In a forked child: lets go of what was inherited, so that the parent's death is noticed."""
+
+
+class Route(Protocol):
+    """How a link gets its channels."""
+
+    @property
+    def source(self) -> str: ...
+
+    def reach(self, session: Session) -> Channel:
+        """Raises DialError."""
+
+    def explain(self, connection: Any, error: CallError) -> DialError:
+        """The meaning of the error that ended a first call on one of its own channels."""

@@ -42,6 +42,10 @@ def reads_stdin(pid: int) -> bool | None:
     return call[0] in _READ_CALLS and call[1:2] == [b"0x0"] if call else None
 
 
+def is_stopped(pid: int) -> bool:
+    return _stat(pid)[:1] == [b"T"]
+
+
 def is_zombie(pid: int) -> bool:
     return _stat(pid)[:1] == [b"Z"]
 

@@ -7,7 +7,6 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar, cast
 
-from worker._common.schedulers import is_launched
 from worker._common.tokens import check_token
 from worker._common.variables import BoolVar, ExtrasVar, FloatVar, StrVar, Var, read
 
@@ -85,8 +84,14 @@ class Setting(Generic[_T]):
 
 def default_connect_timeout(timeout: float) -> float:
     """Schedulers start the tracker's machine at a time of their own choosing."""
-    is_scheduled = settings.detect and (read("KUBERNETES_SERVICE_HOST") or (not settings.seat and is_launched()))
+    is_scheduled = settings.detect and (read("KUBERNETES_SERVICE_HOST") or (not settings.seat and _is_launched()))
     return timeout if is_scheduled else 15.0
+
+
+def _is_launched() -> bool:
+    from worker._common.schedulers import is_launched  # A launcher's child never needs them.
+
+    return is_launched()
 
 
 def _slurm_job() -> str | None:
@@ -151,7 +156,10 @@ class Settings:
         ExtrasVar("TRACKER_DEBUG", ""), "Topics to trace: discovery[env, file, dial], rpc[KIND, ...]"
     )
     seat = _text("TRACKER_SEAT", "Set by `tracker run`: the seat that a child speaks for", secret=True)
-    agent = _text("TRACKER_AGENT", "Set by `tracker run`: the local socket of a child's launcher")
+    agent = _text("TRACKER_AGENT", "Set by `tracker run`: the socket at which a child's probe calls in")
+    local = _text(
+        "TRACKER_LOCAL", "Set by `tracker run`: the socket at which a child joins. Without it, it dials the tracker"
+    )
     preload = _text("TRACKER_PRELOAD", "Set by `tracker run --warm`: the packages whose import the probe notes")
     parked = _text("TRACKER_PARKED", "Set by `tracker run --warm`: what a parked process waits on")
     ptracer = _text(

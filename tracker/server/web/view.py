@@ -29,7 +29,7 @@ _MISSING_SHOWN = 24
 _EVENTS_SHOWN, _SPANS_SHOWN = 50, 500
 _TAIL_RECORDS = 1000
 _TAIL_CHARS = 2000
-_NUMBERED = re.compile(r"(.*?)([0-9]{1,9})")
+_NUMBERED = re.compile(r"([^.]*?)([0-9]{1,9})((?:\..*)?)")
 
 
 class _Block(NamedTuple):
@@ -152,7 +152,7 @@ def _folded(names: Sequence[str]) -> list[str]:
 
     def run_of(entry: tuple[int, str]) -> object:
         numbered = _NUMBERED.fullmatch(entry[1])
-        return (numbered[1], int(numbered[2]) - entry[0]) if numbered else entry
+        return (numbered[1], numbered[3], int(numbered[2]) - entry[0]) if numbered else entry
 
     runs = (
         [name for _, name in run] for _, run in itertools.groupby(enumerate(sorted(names, key=natural_key)), run_of)

@@ -196,11 +196,12 @@ class XgboostServer:
         if kind == wire.PRINT:
             text = cut(encodable(command.get("msg", str)).rstrip("\n"), limits.LOG_LINE_CHARS)
             batch = pb.LogBatch(messages=[text], times=[time.time()], levels=b"\x01")
-            sender = Sender(f"xgboost/{member.id}", range(rank, rank + 1), member.machine, member.generation)
+            sender = Sender(f"{member.id}/xgboost", range(rank, rank + 1), member.machine, member.generation)
             await runtime.relay_lines(member.id, sender, batch)
-        elif kind == wire.ERROR and member.role != pb.Join.LAUNCHER:
+        elif kind == wire.ERROR and rank in ring.sources:
             (cause,) = await runtime.redact(f"XGBoost signalled an error: {encodable(command.get('msg', str))}")
-            runtime.engine.handle(Received(member.id, pb.Up(exit=pb.Exit(cause=cut(cause, limits.CAUSE_CHARS)))))
+            report = pb.Exit(seat=rank - member.ranks.start, cause=cut(cause, limits.CAUSE_CHARS), is_childs=True)
+            runtime.engine.handle(Received(member.id, pb.Up(exit=report)))
         elif kind == wire.SHUTDOWN and member.role == pb.Join.XGBOOST:  # For another, only its own exit counts.
             ring.unmodified.pop(rank, None)
             runtime.engine.handle(Received(member.id, pb.Up(leave=pb.Empty())))
