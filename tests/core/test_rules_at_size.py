@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from tracker.core import events, queries, ranks, recovery
 from tracker.core.members import Member
 from tracker.core.rules import Rules
-from tracker_proto import limits
+from tracker_proto import features, limits
+from tracker_proto.seats import pack_seats
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.reports import describe_failure
 
@@ -59,29 +60,62 @@ def test_a_thousand_consequences_fold_into_a_short_list():
     assert len(report.splitlines()) == 8
 
 
+def calls_of(work, *arguments):
+    count = 0
+
+    def tally(*event):
+        nonlocal count
+        count += 1
+
+    sys.setprofile(tally)
+    try:
+        work(*arguments)
+    finally:
+        sys.setprofile(None)
+    return count
+
+
 def test_work_is_linear_in_the_number_of_workers():
-    def calls(size):
-        count = 0
-
-        def tally(*event):
-            nonlocal count
-            count += 1
-
-        sys.setprofile(tally)
-        try:
-            job = numbered(size)
-            for task in range(size):
-                send(job, str(task), enter={})
-            list(queries.workers(job))
-            send(job, "0", exit={"cause": "boom"})
-            for task in range(size):
-                send(job, str(task), 1, leave={})
-        finally:
-            sys.setprofile(None)
+    def life(size):
+        job = numbered(size)
+        for task in range(size):
+            send(job, str(task), enter={})
+        list(queries.workers(job))
+        send(job, "0", exit={"cause": "boom"})
+        for task in range(size):
+            send(job, str(task), 1, leave={})
         assert job.phase.value == "failed"
-        return count
 
-    assert calls(4000) / 4000 < 1.1 * calls(100) / 100
+    assert calls_of(life, 4000) / 4000 < 1.1 * calls_of(life, 100) / 100
+
+
+def test_work_grows_with_launchers_and_not_with_their_seats():
+    def life(seats):
+        job = recovery.restore(Rules(50 * seats, 50 * seats), None, 0)
+        for task in map(str, range(50)):
+            join = pb.Join(incarnation=task, task_id=task, seats=seats, role="LAUNCHER", features=features.ALL)
+            job.handle(events.Joined(join, "net"), 0)
+        for task in map(str, range(50)):
+            answers = send(job, task, arrivals={"enter": {}, "seats": pack_seats((1 << seats) - 1)})
+        assert answers[0].round.over
+
+    assert calls_of(life, 4096) < 1.1 * calls_of(life, 2)
+
+
+def test_a_crowd_that_retries_a_barrier_costs_linear_work_and_is_reported():
+    def retry(size):
+        job, notices = numbered(size), []
+        for second in range(0, 70, 10):
+            for task in range(1, size):  # Each times out at a moment of its own, and tries again at once.
+                now = second + task / size / 10
+                notices += job.handle(events.Tick(), now).notices
+                send(job, str(task), now, enter={"timeout": 9.9})
+            for tenth in range(2, 100):
+                notices += job.handle(events.Tick(), second + tenth / 10).notices
+        (overdue,) = (notice for notice in notices if isinstance(notice, events.RoundOverdue))
+        assert list(overdue.round.missing) == [0]
+
+    assert calls_of(retry, 1500) / 1500 < 1.1 * calls_of(retry, 300) / 300
 
 
 @pytest.mark.parametrize(("limit", "value"), [("STORE_KEYS", 2), ("STORE_BYTES", 25)])

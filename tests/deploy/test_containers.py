@@ -69,13 +69,7 @@ def test_the_image_builds_and_runs_a_job_as_its_user(lab, network, real_home):
 
     def buildah(*words):
         return (
-            lab.start(
-                "buildah",
-                *store,
-                *words,
-                prefix=alone,
-                env={"BUILDAH_ISOLATION": "chroot"}
-            )
+            lab.start("buildah", *store, *words, prefix=alone, env={"BUILDAH_ISOLATION": "chroot"})
             .ends(seconds=300)
             .out
         )

@@ -134,9 +134,13 @@ def test_a_stream_that_ends_before_its_welcome_is_no_contact(embed, monkeypatch)
         bootstrap(**embed(1).worker_args())
 
 
-def test_the_pause_between_attempts_does_not_grow():
-    retry = Retry()
-    assert max(retry.pause() for _ in range(5000)) <= 0.1
+@pytest.mark.parametrize(
+    ("waited", "crowd", "longest"), [(0, 8, 0.1), (4, 8, 0.1), (60, 8, 1.5), (0, 5000, 2), (86_400, 1_000_000, 5)]
+)
+def test_the_pause_between_dials_grows_with_the_wait_and_the_crowd(waited, crowd, longest):
+    retry = Retry(draw=lambda: 1)
+    pauses = [retry.pause(waited, crowd) for _ in range(20)]
+    assert (pauses[0], pauses[-1]) == (0.01, longest)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ import pytest
 
 from support import journalled_job
 from support.lab import HELLO, ROOT, eventually
+from tracker.logs.relay import _CURSOR_PREFIX
 
 STATE = ("--state", "journal", "--log-file", "log")
 
@@ -200,3 +201,13 @@ def test_a_journal_that_is_only_busy_is_not_called_damaged(lab):
         other.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE")
         said = lab.tracker("serve", "-n", 1, "--port", 0, *STATE).ends(2).err
     assert ("database is locked" in said, "delete" in said) == (True, False)
+
+
+def test_the_log_cursors_of_earlier_generations_leave_the_journal(lab):
+    code = "with bootstrap() as group: log_tracker('up'); flush_logs(); until('go') if group.generation == 3 else 1 / 0"
+    job = lab.run(1, code, "--max-restarts", 3, *STATE)
+    eventually(lambda: job.messages.count((0, "up")) == 4)
+    job.signal(signal.SIGSTOP)
+    with contextlib.closing(sqlite3.connect(lab.folder / "journal")) as journal:
+        keys = [key for (key,) in journal.execute("SELECT key FROM records") if key.decode().startswith(_CURSOR_PREFIX)]
+    assert 1 <= len(keys) <= 4  # A launcher's and a child's, of this generation and perhaps of the one before.

@@ -226,10 +226,14 @@ class Rounds:
         assert self._first_timeout is not None
         return self._first_timeout
 
-    def _report_overdue(self, gap: float) -> None:
+    def _report_overdue(self, gap: float, has_waited: bool = False) -> None:
+        """Ranks that have just timed out get a moment to return, so that they are not named as absent."""
+        if not has_waited and self._context.awake - self._withdrawn_at < _RETRY_SECONDS:
+            self._overdue = self._context.after(_RETRY_SECONDS / 2, partial(self._report_overdue, gap, True))
+            return
         if state := self.describe():
             self._context.emit(RoundOverdue(state))
-            self._overdue = self._context.after(2 * gap, partial(self._report_overdue, 2 * gap))
+        self._overdue = self._context.after(2 * gap, partial(self._report_overdue, 2 * gap))
 
 
 def _describe(enter: pb.Enter) -> str:
