@@ -79,7 +79,7 @@ def test_a_resumed_job_goes_on_in_the_same_record(lab):
 def test_the_story_of_a_bad_night(lab, records):
     flags = "--max-restarts", 2, "--log-pipeline", r"redact('hf_\w+')", "--log-dir", "logs"
     job = lab.tracker("run", "-n", 2, *flags, sys.executable, lab.script(FAILS_TWICE), "hf_secret").ends()
-    assert len(re.findall(r"^First failure: rank 1 .* \[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\]$", job.err, re.M)) == 2
+    assert len(re.findall(r"^First failure: rank 1 .* \[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\]$", job.dated_err, re.M)) == 2
     told = lab.json("report")
     assert told == lab.json("report", "logs", env={"HOME": lab.folder})
     assert (told["phase"], told["blamed"], len(told["generations"])) == ("finished", {HOST: 2}, 3)

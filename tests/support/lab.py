@@ -102,6 +102,11 @@ class Process:
 
     @property
     def err(self):
+        """Without the times that verdicts carry."""
+        return re.sub(r" \[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\]$", "", self.dated_err, flags=re.M)
+
+    @property
+    def dated_err(self):
         return self._err.read_bytes().decode(errors="replace")
 
     @property
