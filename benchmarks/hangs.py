@@ -161,7 +161,7 @@ def ending(tool: str, case: str, rank: int) -> Verdict:
         output = "".join(job.lines)
     if tool == "torchrun":  # Each of its launchers names a root cause of its own.
         return Verdict(set(re.findall(r"Root Cause.*?rank +: (\d+)", output, re.DOTALL)) == {str(rank)}, at - began, "")
-    cause = rf"ValueError: bad shard\n(  .*\n)*.*line {line_of(case)}," if case == "raises" else "left early"
+    cause = rf"ValueError: bad shard.*\n(  .*\n)*.*line {line_of(case)}," if case == "raises" else "left early"
     return Verdict(
         bool(re.search(rf"^First failure: rank {rank} on \S+ {cause}", output, re.MULTILINE)), at - began, output
     )

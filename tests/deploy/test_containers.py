@@ -2,6 +2,7 @@
 
 import json
 import re
+import resource
 import shutil
 import subprocess
 from pathlib import Path
@@ -78,11 +79,14 @@ def test_the_image_builds_and_runs_a_job_as_its_user(lab, network, real_home):
     buildah("copy", base, "base", "/")
     buildah("config", "--env=PATH=/usr/local/bin:/usr/sbin:/usr/bin:/bin", base)
     buildah("commit", policy, "--rm", base, re.search(r"FROM (\S+)", (ROOT / "Dockerfile").read_text())[1])
-    buildah("build", policy, "--pull=never", "--format=docker", "-t", "cluster-tracker", ROOT)
+    # Otherwise buildah asks for more than a confined root may have.
+    most = {name: resource.getrlimit(getattr(resource, f"RLIMIT_{name.upper()}"))[1] for name in ("nofile", "nproc")}
+    ulimits = [f"--ulimit={name}={limit}:{limit}" for name, limit in most.items()]
+    buildah("build", policy, *ulimits, "--pull=never", "--format=docker", "-t", "cluster-tracker", ROOT)
     assert json.loads(buildah("inspect", "--type=image", "cluster-tracker"))["Docker"]["config"]["Entrypoint"] == [
         "tracker"
     ]
-    container = buildah("from", policy, "--pull=never", "cluster-tracker").strip()
+    container = buildah("from", policy, *ulimits, "--pull=never", "cluster-tracker").strip()
     code = "import os, worker; worker.log_tracker(f'rank {worker.bootstrap().rank} as {os.getuid()}')"
     out = buildah("run", container, "--", "tracker", "run", "-n", 2, "python", "-c", code)
     assert sorted(re.findall(r"rank \d as \d+", out)) == ["rank 0 as 10001", "rank 1 as 10001"]
