@@ -2,6 +2,7 @@
 
 python -m benchmarks.crowd CONTENDER SIZE WORK [AMOUNT]
 
+With `fresh:` before its name, they are started one by one instead, and share no heap, as on a real machine.
 For a CONTENDER that is the `bin` folder of one of our installs, the processes are the children of real launchers.
 """
 
@@ -114,8 +115,22 @@ class Crowd:
         os.write(self._report_to, f"{json.dumps(value)}\n".encode())
 
 
-class LaunchedCrowd(Crowd):
-    """`tracker serve`, and `tracker run` for every eight. The children reach our pipes through /proc."""
+class FreshCrowd(Crowd):
+    def start(self, work: Work, amount: int) -> None:
+        self._fork(self._serve)
+        member = sys.executable, *self._script(work, amount), self.contender.__name__
+        self.pids += [subprocess.Popen([*member, *map(str, (n, self.size, self.port))]).pid for n in range(self.size)]
+        self.gather()
+
+    def _script(self, work: Work, amount: int) -> list[str]:
+        """It reaches our pipes through /proc."""
+        pipes = [self._report_to, *(self.gates[name].reader for name in ("join", "work", "never"))]
+        paths = (f"/proc/{os.getpid()}/fd/{pipe}" for pipe in pipes)
+        return [str(Path(__file__).parent / "scripts/child.py"), work.__name__, str(amount), *paths]
+
+
+class LaunchedCrowd(FreshCrowd):
+    """`tracker serve`, and `tracker run` for every eight."""
 
     def start(self, work: Work, amount: int) -> None:
         environment = {**os.environ, "TRACKER_TOKEN": "benchmark", "PYTHONPATH": ""}
@@ -123,9 +138,7 @@ class LaunchedCrowd(Crowd):
         serve = [tracker, "serve", f"-n{self.size}", "--host=127.0.0.1", f"--port={self.port}"]
         self.pids.append(subprocess.Popen(serve, env=environment, stdout=self._output_to, stderr=self._output_to).pid)
         super().serve()
-        pipes = [self._report_to, *(self.gates[name].reader for name in ("join", "work", "never"))]
-        child = [self.contender / "python", Path(__file__).parent / "scripts/child.py", work.__name__, str(amount)]
-        run = [tracker, "run", f"-n{seats}", "--", *child, *(f"/proc/{os.getpid()}/fd/{pipe}" for pipe in pipes)]
+        run = [tracker, "run", f"-n{seats}", "--", self.contender / "python", *self._script(work, amount)]
         environment["TRACKER_ADDRESS"] = f"127.0.0.1:{self.port}"
         self.pids += [subprocess.Popen(run, env=environment).pid for _ in range(self.size // seats)]
         self.gather()
@@ -192,7 +205,9 @@ def main(name: str, size: str, work: str, *amount: str) -> None:
     if os.path.isabs(name):
         crowd: Crowd = LaunchedCrowd(Path(name), int(size))
     else:
-        crowd = Crowd(importlib.import_module(f"benchmarks.contenders.{name}"), int(size))
+        is_fresh, _, name = name.rpartition(":")
+        contender = importlib.import_module(f"benchmarks.contenders.{name}")
+        crowd = (FreshCrowd if is_fresh else Crowd)(contender, int(size))
     try:
         result = {one.__name__: one for one in (form, late, barrier, get, log, endure)}[work](crowd, *map(int, amount))
     finally:

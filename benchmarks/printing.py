@@ -4,6 +4,7 @@ python -m benchmarks.printing TRACKER_COMMAND|torchrun CHILDREN LINES
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -28,7 +29,8 @@ def measure(program: str, children: str, lines: str) -> dict[str, float]:
         torchrun = str(Path(sys.executable).with_name(program))
         command = [torchrun, "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={children}", "--tee=3"]
     chunks, count, total = [], 0, int(children) * int(lines)
-    with subprocess.Popen([*command, "printing.py", lines], stdout=subprocess.PIPE, bufsize=0) as job:
+    environment = {**os.environ, "PYTHONPATH": ""}  # A release must run its own code.
+    with subprocess.Popen([*command, "printing.py", lines], stdout=subprocess.PIPE, bufsize=0, env=environment) as job:
         while count < total and (chunk := job.stdout.read(1 << 20)):
             chunks.append(chunk)
             count += chunk.count(b"#")

@@ -120,9 +120,12 @@ class Suite:
     def calls(self) -> Iterator[Row]:
         size, times, names = self._size(64), self._size(100), ("ours", "jax_service", "tcpstore")
         runs = (crowd(name, size, "barrier", times) for name in names)
-        children, ours, jax, store = self._times(3, launched(size, "barrier", times), *runs)
-        yield faster(f"Barrier of {size} children, 8 to a launcher", children, "JAX", jax, 1)
-        yield within(f"Barrier of {size} children, 8 to a launcher", children, "TCPStore", store, 2)
+        fresh = crowd("fresh:jax_service", size, "barrier", times)
+        children, fresh_jax, ours, jax, store = self._times(5, launched(size, "barrier", times), fresh, *runs)
+        work = f"Barrier of {size} children, 8 to a launcher"
+        yield faster(work, children, "JAX, started afresh as they are", fresh_jax, 1)
+        yield faster(work, children, "JAX", jax, 1)
+        yield within(work, children, "TCPStore", store, 2)
         yield within(f"Barrier of {size} separate workers", ours, "JAX", jax, 1.5)
         ours, jax, store = self._times(5, *(crowd(name, 1, "get", self._size(3000)) for name in names))
         yield within("Store `get`", ours, "JAX", jax, 1.5, "µs")

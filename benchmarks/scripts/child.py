@@ -1,5 +1,9 @@
-"""A launcher's child in a crowd. It runs on any release, and waits at the crowd's gates as a forked member does."""
+"""A crowd's member that is started afresh, and waits at the crowd's gates as a forked one does.
 
+Without a contender it is a launcher's child, and runs on any release.
+"""
+
+import importlib
 import json
 import runpy
 import sys
@@ -7,16 +11,23 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
-from worker import bootstrap, log_tracker
-
-work, amount, reports, join_gate, work_gate, last_gate = sys.argv[1:]
+work, amount, reports, join_gate, work_gate, last_gate, *contender = sys.argv[1:]
 task = runpy.run_path(str(Path(__file__).parents[1] / "work.py"))[work]
+library = importlib.import_module(contender[0] if contender else "worker")
+
+
+def join() -> SimpleNamespace:
+    if contender:
+        return library.Member(*map(int, contender[1:]))
+    group = library.bootstrap()
+    return SimpleNamespace(rank=group.rank, roster=group.peers, barrier=group.barrier, log=library.log_tracker)
+
+
 with open(reports, "w", buffering=1) as to, open(join_gate) as joins, open(work_gate) as works:
     print(json.dumps("ready"), file=to)
     joins.read()
-    group = bootstrap()
-    print(json.dumps((group.rank, len(group.peers), time.monotonic())), file=to)
+    member = join()
+    print(json.dumps((member.rank, len(member.roster), time.monotonic())), file=to)
     works.read()
-    member = SimpleNamespace(rank=group.rank, barrier=group.barrier, log=log_tracker)
     print(json.dumps(task(member, int(amount))), file=to)
 Path(last_gate).read_text()

@@ -35,9 +35,8 @@ def stand_in_for_the_base_image(root, real_home):
         r"/\S+(?= \(0x)", subprocess.check_output(["ldd", *programs, PYTHON / "bin/python"], text=True)
     )
     libc = Path(next(path for path in libraries if "/libc.so" in path)).parent
-    for path in {*programs, *libraries, *map(str, libc.glob("librt.so.*"))} - {
-        path for path in libraries if str(PYTHON) in path
-    }:
+    for_wheels = [str(libc / name) for name in ("librt.so.1", "libstdc++.so.6", "libgcc_s.so.1")]
+    for path in {*programs, *libraries, *for_wheels} - {path for path in libraries if str(PYTHON) in path}:
         (root / path[1:]).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(path, root / path[1:])
     for folder in ("etc", "tmp", "home"):

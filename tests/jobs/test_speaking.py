@@ -75,6 +75,51 @@ def test_a_timeout_names_the_stuck_rank_and_not_its_machine(lab, machines):
     assert all(f"with 3 of 4 there. Absent: rank 3, on {HOST}" in text for _, text in tracker.messages)
 
 
+@pytest.mark.parametrize("ring_after", [0.05, 0.5], ids=["on the shortcut", "after it"])
+def test_after_an_interrupted_collective_only_its_retry_works(lab, machines, ring_after):
+    tracker = lab.serve(4)
+    machines(
+        f"""
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        with bootstrap() as group:
+            group.barrier()
+            if group.rank == 0:
+                try: signal.setitimer(signal.ITIMER_REAL, {ring_after}); group.allgather("a")
+                except KeyboardInterrupt: open("go", "w"); until("over")
+                try: group.allgather("b")
+                except worker.TrackerError as error: log_tracker(str(error).partition(":")[0])
+            until("go")
+            log_tracker("".join(group.allgather("a")))
+            open("over", "w")
+            log_tracker("".join(group.allgather("b")))
+        """
+    )
+    expected = [(0, "Collectives do not match"), *((rank, 4 * letter) for rank in range(4) for letter in "ab")]
+    assert sorted(tracker.ends().messages) == expected
+
+
+def test_collectives_stay_in_step_through_interrupts_and_waits_of_any_length(lab, machines):
+    tracker = lab.serve(4)
+    machines(
+        """
+        import random
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        with bootstrap() as group:
+            draw, gathered = random.Random(group.rank), []
+            for step in range(100):
+                if step == 20 * group.rank: time.sleep(0.245 + 0.002 * group.rank)
+                while len(gathered) == step:
+                    try:
+                        signal.setitimer(signal.ITIMER_REAL, draw.uniform(0.00001, 0.003))
+                        gathered.extend(map(group.allgather, [[step, group.rank]]))
+                        signal.setitimer(signal.ITIMER_REAL, 0)
+                    except KeyboardInterrupt: pass
+            log_tracker(gathered == [[[step, rank] for rank in range(4)] for step in range(100)])
+        """
+    )
+    assert sorted(tracker.ends().messages) == [(rank, "True") for rank in range(4)]
+
+
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [

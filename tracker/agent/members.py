@@ -20,7 +20,7 @@ from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client import exits
 from worker._client.actions import Tell
 from worker._client.link import Link
-from worker._client.local import PAGE, STATUS, frame
+from worker._client.local import PAGE, SHORTCUT, STATUS, frame
 from worker._common import console, procfs
 from worker._common.timeouts import limit
 
@@ -41,11 +41,17 @@ class Members:
     def greet(self, connection: Frames, hello: bytes) -> None:
         method, _, ticket = hello.decode(errors="replace").partition(" ")
         seat = self.speaker.voice.seat_of(ticket) if self.speaker else None
-        if self.speaker is None or seat is None:
+        # A child that has been let in cannot do without its two connections for lines and the roster.
+        is_full = method in ("Session", SHORTCUT) and self.listener.open > self.listener.most / 3
+        if self.speaker is None or seat is None or is_full:
             connection.close()  # It will dial the tracker, which says what is wrong.
             return
-        hear = partial(self.speaker.hear_join, connection, seat)
-        connection.on_frame = hear if method == "Session" else partial(self.speaker.hear_call, connection, seat, method)
+        if method == "Session":
+            connection.on_frame = partial(self.speaker.hear_join, connection, seat)
+        elif method == SHORTCUT:
+            self.speaker.open_shortcut(connection, seat)
+        else:
+            connection.on_frame = partial(self.speaker.hear_call, connection, seat, method)
         connection.send(_EMPTY)
 
 
@@ -58,6 +64,9 @@ class Speaker:
         self._link = link
         self._world_size = link.seat().world_size
         self._streams: dict[int, Frames] = {}
+        self._shortcuts: dict[int, Frames] = {}
+        self._waiting: dict[int, Frames] = {}  # The shortcuts that are owed a result.
+        self._latest_data, self._latest_enter = b"", pb.Enter()
         self._answers: dict[int, asyncio.Future[pb.Activity]] = {}
         self._silent_since: dict[int, float] = {}
         self._dropped_at: dict[int, float] = {}
@@ -69,6 +78,10 @@ class Speaker:
         """From any thread."""
         data = frame(tell.data)
         for seat in tell.seats:
+            if (tell.is_result or tell.is_alarm) and (shortcut := self._waiting.pop(seat, None)):
+                shortcut.send(data if tell.is_result else _EMPTY)
+                if tell.is_result:
+                    continue
             if stream := self._streams.get(seat):
                 stream.send(data)
 
@@ -119,9 +132,15 @@ class Speaker:
             )
             return
         self._streams[seat] = connection
+        self._close_shortcut(seat)
         self._dropped_at.pop(seat, None)
         connection.on_frame, connection.on_close = partial(self._hear, seat), partial(self._dropped, connection, seat)
         self._link.apply(self.voice.child_joined, seat, join)
+
+    def open_shortcut(self, connection: Frames, seat: int) -> None:
+        self._close_shortcut(seat)
+        self._shortcuts[seat] = connection
+        connection.on_frame = partial(self._hear_shortcut, connection, seat)
 
     def hear_call(self, connection: Frames, seat: int, method: str, data: bytes) -> None:
         async def answer() -> None:
@@ -139,9 +158,26 @@ class Speaker:
             if (answer := self._answers.pop(seat, None)) and message.seen.seats:
                 answer.set_result(message.seen.seats[0])
             return
-        self._check(message)
-        self._link.apply(self.voice.child_said, seat, message)
+        if shortcut := self._shortcuts.get(seat):
+            shortcut.read_all()  # What the child said there, it said earlier.
+        # Its session takes over an arrival that we have already, and will get the result.
+        if not message.HasField("enter") or self._waiting.pop(seat, None) is None:
+            self._check(message)
+            self._link.apply(self.voice.child_said, seat, message)
+            self.schedule()
+
+    def _hear_shortcut(self, connection: Frames, seat: int, data: bytes) -> None:
+        if data != self._latest_data:  # At a barrier, siblings all say the same.
+            self._check(message := pb.Up.FromString(data))
+            self._latest_data, self._latest_enter = data, message.enter
+        self._waiting[seat] = connection
+        self._link.apply(self.voice.child_entered, seat, self._latest_enter)
         self.schedule()
+
+    def _close_shortcut(self, seat: int) -> None:
+        self._waiting.pop(seat, None)
+        if shortcut := self._shortcuts.pop(seat, None):
+            shortcut.close()
 
     def schedule(self) -> None:
         """A timer that is too early is left to run. Most arrivals are sent long before theirs."""
@@ -159,6 +195,7 @@ class Speaker:
     def _dropped(self, connection: Frames, seat: int) -> None:
         if self._streams.get(seat) is connection:
             del self._streams[seat]
+            self._close_shortcut(seat)
             if seat in self.voice.children:
                 self._dropped_at[seat] = time.monotonic()
             self._link.apply(self.voice.child_dropped, seat)

@@ -20,6 +20,7 @@ from worker._client.session import Session, State, Timeouts
 PARTIAL_SECONDS = 0.05
 """How long an arrival waits for its siblings'. One stuck rank must not make its whole machine look absent."""
 _READS = (pb.StoreCall.GET, pb.StoreCall.WAIT)
+_BARRIER = pb.Enter.BARRIER
 _AT_ONCE = 0.01  # A timeout of 0 would mean none.
 _GOODBYE = pb.Down(goodbye=pb.Empty()).SerializeToString()
 
@@ -27,6 +28,7 @@ _GOODBYE = pb.Down(goodbye=pb.Empty()).SerializeToString()
 @dataclass(slots=True)
 class _Arrival:
     enter: pb.Enter
+    round: int
     deadline: float
     is_overdue: bool = False
 
@@ -107,8 +109,8 @@ class Voice(Session):
         if seat not in self.children:
             return []
         if kind == "enter":
-            self._enter(seat, message.enter, now)
-        elif kind == "call":
+            return self.child_entered(seat, message.enter, now)
+        if kind == "call":
             self._call(seat, message.call, now)
         elif kind == "exit" and message.exit.cause:
             message.exit.seat, message.exit.is_childs = seat, True
@@ -122,6 +124,19 @@ class Voice(Session):
             raise ProtocolError(f"{kind or 'an empty message'} is not expected from a child")
         return self._take()
 
+    def child_entered(self, seat: int, enter: pb.Enter, now: float) -> list[Action]:
+        if seat not in self.children:
+            return []
+        deadline = now + timeout if (timeout := enter.timeout) > 0 else math.inf
+        self._sent.pop(seat, None)
+        self._unsent[seat] = _Arrival(enter, enter.round, deadline)
+        if len(self._unsent) + len(self._sent) < len(self.children):
+            self.due = min(self.due, deadline, now + PARTIAL_SECONDS)
+            return []
+        self.due = min(self.due, deadline)
+        self._send_arrivals()
+        return self._take()
+
     def child_dropped(self, seat: int, now: float) -> list[Action]:
         if seat in self.children:
             self._forget(seat, now)
@@ -133,7 +148,7 @@ class Voice(Session):
         overdue: dict[tuple[int, float], int] = {}
         for seat, arrival in self._sent.items():
             if arrival.deadline <= now and not arrival.is_overdue:
-                arrival.is_overdue, key = True, (arrival.enter.round, arrival.enter.timeout)
+                arrival.is_overdue, key = True, (arrival.round, arrival.enter.timeout)
                 overdue[key] = overdue.get(key, 0) | 1 << seat
         for (round_, timeout), seats in overdue.items():
             enter = pb.Enter(round=round_, timeout=timeout)
@@ -172,18 +187,18 @@ class Voice(Session):
         if self.error is not self._told_error:
             self._told_error = self.error
             news = self.outcome if self.error and self.outcome else pb.Down(absence=str(self.error or ""))
-            self._actions.append(Tell(list(self.children), news.SerializeToString()))
+            self._actions.append(Tell(list(self.children), news.SerializeToString(), is_alarm=True))
         return super()._take()
 
     def _hear_round(self, down: pb.Down) -> None:
         result = down.round
         seats, round_ = unpack_seats(result.seats) or -1, result.round
-        answered = [seat for seat, arrival in self._sent.items() if seats >> seat & 1 and arrival.enter.round == round_]
+        answered = [seat for seat, arrival in self._sent.items() if seats >> seat & 1 and arrival.round == round_]
         for seat in answered:
             del self._sent[seat]
         if result.over:
             self._next_round = max(self._next_round, round_ + 1)
-        self._actions.append(Tell(answered, down.SerializeToString()))
+        self._actions.append(Tell(answered, down.SerializeToString(), is_result=True))
 
     def _hear_reply(self, reply: pb.StoreReply) -> None:
         self._changes.pop(reply.id, None)
@@ -199,31 +214,22 @@ class Voice(Session):
 
     # ---- To the tracker ----
 
-    def _enter(self, seat: int, enter: pb.Enter, now: float) -> None:
-        deadline = now + enter.timeout if enter.timeout > 0 else math.inf
-        self._sent.pop(seat, None)
-        self._unsent[seat] = _Arrival(enter, deadline)
-        if len(self._unsent) + len(self._sent) >= len(self.children):
-            self._send_arrivals()
-        self.due = min(self.due, deadline, now + PARTIAL_SECONDS if self._unsent else math.inf)
-
     def _send_arrivals(self) -> None:
         alike: dict[tuple[int, pb.Enter.Kind.ValueType, str, int], list[int]] = {}
-        for seat in sorted(self._unsent):
-            enter = self._unsent[seat].enter
-            alike.setdefault((enter.round, enter.kind, enter.name, enter.root), []).append(seat)
+        for enter, run in itertools.groupby(sorted(self._unsent), lambda seat: self._unsent[seat].enter):
+            alike.setdefault((enter.round, enter.kind, enter.name, enter.root), []).extend(run)
         for (round_, kind, name, root), seats in alike.items():
-            message, mask, size = pb.Up(), 0, 0
+            enter = pb.Enter(round=round_, kind=kind, name=name, root=root)
+            values: list[bytes] = []
+            mask = size = 0
             for seat in seats:
                 mask |= 1 << seat
-                if kind != pb.Enter.BARRIER:
-                    message.arrivals.values.append(value := self._unsent[seat].enter.value)
+                if kind != _BARRIER:
+                    values.append(value := self._unsent[seat].enter.value)
                     size += len(value)
                 if seat == seats[-1] or size > limits.VALUE_BYTES:
-                    message.arrivals.seats = pack_seats(mask)
-                    message.arrivals.enter.MergeFrom(pb.Enter(round=round_, kind=kind, name=name, root=root))
-                    self._speak(message)
-                    message, mask, size = pb.Up(), 0, 0
+                    self._speak(pb.Up(arrivals=pb.Arrivals(enter=enter, seats=pack_seats(mask), values=values)))
+                    values, mask, size = [], 0, 0
         self._sent |= self._unsent
         self._unsent.clear()
 

@@ -56,6 +56,10 @@ class Tell:
 
     seats: Sequence[int]
     data: bytes
+    is_result: bool = False
+    """Of their collective."""
+    is_alarm: bool = False
+    """Their calls may have to raise."""
 
 
 @dataclass(slots=True)

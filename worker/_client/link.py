@@ -109,6 +109,12 @@ class Link:
             raise answer.with_traceback(None)
         return answer
 
+    def ask_and_abandon(self, message: pb.Up, timeout: float) -> None:
+        """For a collective that was interrupted before the session heard of it."""
+        request = Request(message, lambda answer: None, timeout)
+        self._post(self.session.ask, request)
+        self._post(self.session.abandon, request)
+
     def call(self, invoke: Callable[[Channel, pb.Caller], _T]) -> _T:
         """For the calls that do not travel on the stream."""
         results: queue.SimpleQueue[_T | BaseException] = queue.SimpleQueue()

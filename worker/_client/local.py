@@ -3,7 +3,7 @@
 A frame is four bytes of length and then the data, as in `multiprocessing.connection`. The launcher greets each
 connection with an empty frame. The child's first frame names a method of the protocol, and shows its ticket. A Session
 then goes on with the protocol's own messages. Any other call is one request, and is answered with a frame for each page
-and then one for the status. Those start with a byte that tells them apart.
+and then one for the status. Those start with a byte that tells them apart. The exception is `Launcher.shortcut`.
 """
 
 import contextlib
@@ -27,6 +27,9 @@ PAGE, STATUS = b"p", b"s"
 _GREETING_SECONDS = 60.0
 _AFTER_SUSPENSION = 2.0  # If the whole machine was suspended, the launcher is only just waking too.
 _READ_BYTES = 64 * 1024
+_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
+_parse_down = pb.Down.FromString
+SHORTCUT, SHORTCUT_SECONDS = "Enter", 0.25
 
 
 def frame(data: bytes) -> bytes:
@@ -44,9 +47,11 @@ class Launcher:
         """Raises OSError, if this process must dial the tracker itself."""
         self._path = path
         self._ticket = ticket
-        self._sockets: set[socket.socket] = set()
+        self._sockets: set[_Socket] = set()
         self._idle: dict[str, _Wire] = {}
         self._wire: _Wire | None = self._open("Session")
+        self._shortcut: _Wire | None = None
+        self._was_answered = False
         self._heartbeat = 0.0
 
     def reach(self, session: Session) -> "Launcher":
@@ -62,6 +67,24 @@ class Launcher:
         wire, self._wire = self._wire, None
         assert wire is not None
         return _Stream(wire, first, self._heartbeat)
+
+    def shortcut(self, enter: pb.Up) -> pb.Down | None:
+        """Tries a collective on the caller's own thread, which saves two hops between threads, and most of the time.
+
+        None means that the session must take over: the wait is long, or the launcher has other news. The launcher
+        then sees the same arrival twice, and counts it once. A connection is used again only after a whole answer.
+        """
+        wire, was_answered, self._was_answered = self._shortcut, self._was_answered, False
+        try:
+            if not (wire and was_answered):
+                self._discard(wire)
+                wire = self._shortcut = self._open(SHORTCUT, SHORTCUT_SECONDS)
+            wire.send(enter.SerializeToString())
+            data = wire.receive()
+        except OSError:
+            return None
+        self._was_answered = bool(data)
+        return _parse_down(data) if data else None
 
     def call(self, method: str, request: Message, reply: type[_Reply], timeout: float | None = None) -> _Reply:
         (only,) = self.pages(method, request, reply, timeout)
@@ -79,9 +102,7 @@ class Launcher:
             while (data := wire.receive()).startswith(PAGE):
                 yield page.FromString(data[1:])
         except OSError as error:
-            if wire:
-                self._sockets.discard(wire.socket)
-                wire.socket.close()
+            self._discard(wire)
             raise CallError(
                 "DEADLINE_EXCEEDED" if isinstance(error, TimeoutError) else "UNAVAILABLE", str(error)
             ) from None
@@ -100,30 +121,32 @@ class Launcher:
             for one in self._sockets:
                 os.dup2(nothing.fileno(), one.fileno(), inheritable=False)
 
-    def _open(self, method: str) -> "_Wire":
-        wire = _Wire(socket.socket(socket.AF_UNIX))
-        try:
-            wire.socket.settimeout(_GREETING_SECONDS)
-            wire.socket.connect(self._path)
-            wire.send(f"{method} {self._ticket}".encode())
-            wire.receive()
-        except OSError:
+    def _discard(self, wire: "_Wire | None") -> None:
+        if wire:
+            self._sockets.discard(wire.socket)
             wire.socket.close()
-            raise
+
+    def _open(self, method: str, timeout: float = _GREETING_SECONDS) -> "_Wire":
+        wire = _Wire(_Socket(socket.AF_UNIX))
+        wire.socket.settimeout(timeout)
+        wire.socket.connect(self._path)
+        wire.send(f"{method} {self._ticket}".encode())
+        wire.receive()
         self._sockets.add(wire.socket)
         return wire
 
 
+class _Socket(socket.SocketType):
+    __del__ = socket.SocketType.close  # With no warning, and in C: a finaliser in Python could swallow a Ctrl-C.
+
+
 class _Wire:
-    def __init__(self, connected: socket.socket) -> None:
+    def __init__(self, connected: _Socket) -> None:
         self.socket = connected
         self._unread = bytearray()
 
-    def __del__(self) -> None:
-        self.socket.close()
-
     def send(self, data: bytes) -> None:
-        self.socket.sendall(frame(data), getattr(socket, "MSG_NOSIGNAL", 0))
+        self.socket.sendall(frame(data), _NO_SIGPIPE)
 
     def receive(self) -> bytes:
         """Raises OSError. After a timeout, it can be called again."""
