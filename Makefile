@@ -12,7 +12,7 @@ demo: .venv/product
 	$(BIN)/tracker run -n 4 -- $(BIN)/python examples/hello.py
 
 test: .venv/dev
-	$(PYTEST) --ignore tests/system --ignore tests/deploy
+	$(PYTEST) -n 4 --ignore tests/system --ignore tests/deploy
 
 # The jobs again, with grpcio's private layer turned off.
 test-public-grpc: .venv/dev

@@ -13,6 +13,7 @@ import os
 import re
 import signal
 import socket
+import statistics
 import subprocess
 import sys
 import time
@@ -190,15 +191,15 @@ def log(crowd: Crowd, lines: int) -> dict[str, float]:
 
 
 def endure(crowd: Crowd, lines: int) -> dict[str, float]:
-    """The server's memory after a tenth of the lines, and at their end."""
+    """The server's mean memory over the second tenth of the lines, and over the last. It swings with each batch."""
     form(crowd, works.endless_lines, lines)
     crowd.gates["work"].open()
-    count, memory = 0, {}
-    for name, goal in (("early", lines * crowd.size // 10), ("late", lines * crowd.size)):
-        while count < goal:
+    count, readings = 0, []
+    for hundredth in range(1, 101):
+        while count < lines * crowd.size * hundredth // 100:
             count += os.read(crowd.output, 1 << 20).count(b"#")
-        memory[name] = psutil.Process(crowd.pids[0]).memory_info().rss
-    return memory
+        readings.append(psutil.Process(crowd.pids[0]).memory_info().rss)
+    return {"early": statistics.mean(readings[10:20]), "late": statistics.mean(readings[90:])}
 
 
 def main(name: str, size: str, work: str, *amount: str) -> None:

@@ -149,7 +149,7 @@ class Suite:
         lines = self._size(10_000_000, 100)
         (memory,) = interleave(1, crowd("ours", 8, "endure", lines // 8))
         yield within(
-            f"Tracker's memory after {lines:,} lines", memory["late"], "after a tenth", memory["early"], 1.1, "MiB"
+            f"Tracker's memory after {lines:,} lines", memory["late"], "after a fifth", memory["early"], 1.1, "MiB"
         )
 
     def workers(self) -> Iterator[Row]:

@@ -168,6 +168,7 @@ async def run(
     if is_spoken:
         arrivals = [_gather_children(member.session) for member in members]
         await _timed(figures, "barrier", map(_spoken_barrier, members, arrivals))
+        await asyncio.sleep(figures["barrier"] / 2)  # The tracker has yet to hear that each release was written.
         figures["beside status"] = await _longest_wait(first, first.pages("Status", pb.StatusRequest()))
         for view, path in (("metrics", "metrics"), ("page", "api/status")):
             figures[f"beside {view}"] = await _longest_wait(first, asyncio.to_thread(_fetch, f"{site}/{path}"))

@@ -38,7 +38,7 @@ class Tracker:
     The other flags of `tracker serve` are keywords too, as in `max_restarts=2`. Bad ones raise ValueError.
     """
 
-    _makes_user_token = False
+    _is_command = False
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ class Tracker:
         )
         self._service = Service(
             Config(options),
-            makes_user_token=self._makes_user_token,
+            is_command=self._is_command,
             on_listening=lambda listening: _resolve(self._listening, listening),
             on_lingering=self._conclude,
         )

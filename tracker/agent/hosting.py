@@ -17,7 +17,7 @@ from worker._client.target import Target
 
 
 class HostedTracker(Tracker):
-    _makes_user_token = True
+    _is_command = True
     process = ""
 
     def __init__(self, flags: dict[str, Any]) -> None:

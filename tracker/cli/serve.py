@@ -1,4 +1,3 @@
-import gc
 import signal
 from typing import TYPE_CHECKING, Any
 
@@ -46,7 +45,7 @@ async def _serve(config: "Config") -> int:
 
     from tracker.server.service import Service
 
-    service = Service(config, makes_user_token=True)
+    service = Service(config, is_command=True)
     received: list[int] = []
 
     def interrupt(number: signal.Signals) -> None:
@@ -55,8 +54,5 @@ async def _serve(config: "Config") -> int:
 
     for number in ending_signals():
         asyncio.get_running_loop().add_signal_handler(number, interrupt, number)
-    # Streams live as long as the job, so frequent collections would only walk them again and again.
-    gc.freeze()
-    gc.set_threshold(50_000)
     ending = await service.run()
     return 128 + received[0] if received else 0 if ending and ending.HasField("finished") else 1

@@ -15,7 +15,7 @@ from tracker.core.events import Began, Ended, Formed, Notice
 from tracker.core.recovery import IDENTITY_KEY
 from tracker.extras import extra
 from tracker.logs import sinks
-from tracker.server import election, files, grpc_server, listen
+from tracker.server import election, files, garbage, grpc_server, listen
 from tracker.server.auth import Auth
 from tracker.server.members_api import MembersApi
 from tracker.server.operators_api import OperatorsApi
@@ -25,7 +25,7 @@ from tracker.server.stacks import Stacks
 from tracker.server.xgboost.server import XgboostServer
 from tracker.state.journal import JournalLost
 from tracker.state.opening import open_journal
-from tracker.tasks import first_of, in_thread
+from tracker.tasks import Tasks, first_of, in_thread
 from tracker_proto.address_file import AddressFile
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common import console
@@ -61,13 +61,14 @@ class Service:
         self,
         config: Config,
         *,
-        makes_user_token: bool,
+        is_command: bool,
         on_listening: Callable[[Listening], None] = lambda listening: None,
         on_lingering: Callable[[pb.Down], None] = lambda ending: None,
     ) -> None:
+        """A command, unlike a tracker inside a user's program, makes the user's token and tunes the process."""
         self._config = config
         self._options = options = config.options
-        self._makes_user_token = makes_user_token
+        self._is_command = is_command
         self._on_listening = on_listening
         self._on_lingering = on_lingering
         self._journal = open_journal(os.fspath(options.state or ""))
@@ -112,10 +113,15 @@ class Service:
             async with contextlib.AsyncExitStack() as opened:
                 opened.push_async_callback(in_thread, console.drain)
                 opened.callback(self._reporter.sum_up_refusals)
+                if self._is_command:
+                    opened.callback(Tasks(console.report_crash).spawn(garbage.collect(self._count_streams)).cancel)
                 records = await self._open_files(opened)
                 await self._open_ports(opened, records)
                 return await self._lead_or_stand_by(records)
         return None
+
+    def _count_streams(self) -> int:
+        return len(self._runtime.engine.recipients) if self._runtime else 0
 
     def _note(self, notice: Notice) -> None:
         self.has_formed |= isinstance(notice, Formed)
@@ -154,7 +160,7 @@ class Service:
     async def _open_ports(self, opened: contextlib.AsyncExitStack, records: Mapping[str, bytes] | None) -> None:
         config, options = self._config, self._options
         needs_own = not (config.token or options.no_auth)
-        self._auth = Auth(config, await self._on_disk(files.user_token, self._makes_user_token) if needs_own else "")
+        self._auth = Auth(config, await self._on_disk(files.user_token, self._is_command) if needs_own else "")
         self._xgboost = XgboostServer(config, self._auth)
         stacks = Stacks()
         server = grpc_server.build(
@@ -244,7 +250,7 @@ class Service:
             runtime.chronicle.open(
                 content, self._port, status, [*self._auth.tokens(), runtime.chronicle.token], resumed
             )
-        if settings.address_file and not path and self._makes_user_token:
+        if settings.address_file and not path and self._is_command:
             say("warning: TRACKER_ADDRESS_FILE is set, but only --address-file writes that file")
         if path:
             if rival := await self._on_disk(files.rival, path, content.instance):
