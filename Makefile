@@ -14,9 +14,9 @@ demo: .venv/product
 test: .venv/dev
 	$(PYTEST) -n 4 --ignore tests/system --ignore tests/deploy
 
-# The jobs again, with grpcio's private layer turned off.
+# The tests of streams again, with grpcio's private layer turned off.
 test-public-grpc: .venv/dev
-	$(PYTEST) tests/jobs --public-grpc
+	$(PYTEST) -n 4 --public-grpc $(addprefix tests/jobs/test_,absent_tracker.py collectives.py faults.py joining.py)
 
 # Needs root, and the programs that .ci/run installs. A skipped test fails here.
 test-all: .venv-pythons/ready .venv/frameworks .venv-$(RELEASE)/ready

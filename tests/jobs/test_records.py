@@ -108,7 +108,8 @@ def test_the_story_of_a_bad_night(lab, records):
 def test_a_stall_is_dated_and_costed(lab):
     code = "with bootstrap() as group:\n    if group.rank: until('go')\n    group.barrier(); time.sleep(1)"
     job = lab.run(2, code, "--hang-warn", 1)
-    job.expect(r"^Stalled: rank 1 .*\d\d:\d\d\]$")
+    job.expect(r"^Stalled: rank 1 ")
+    assert re.search(r"^Stalled: rank 1 .*\d\d:\d\d\]$", job.dated_err, re.M)
     lab.touch()
     job.ends()
     told = lab.json("report")

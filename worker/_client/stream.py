@@ -1,8 +1,8 @@
 """A bidirectional gRPC stream that any thread may write to, and one thread reads.
 
-grpcio's public API adds two threads to a stream, which hand each message on and wake fifteen times a second. That is
-a quarter of a barrier's time, so we use the layer under it. That layer is private: where it does not fit, the public
-API stands in, as it does under TRACKER_PUBLIC_GRPC.
+grpcio's public API adds two threads to a stream, which hand each message on and wake fifteen times a second. They
+slow a join by half, so we use the layer under it. That layer is private: where it does not fit, the public API stands
+in, as it does under TRACKER_PUBLIC_GRPC.
 """
 
 import collections
