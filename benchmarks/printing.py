@@ -28,16 +28,17 @@ def measure(program: str, children: str, lines: str) -> dict[str, float]:
     if program == "torchrun":
         torchrun = str(Path(sys.executable).with_name(program))
         command = [torchrun, "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={children}", "--tee=3"]
-    chunks, count, total = [], 0, int(children) * int(lines)
+    chunks, total = [], int(children) * int(lines)
     environment = {**os.environ, "PYTHONPATH": ""}  # A release must run its own code.
     with subprocess.Popen([*command, "printing.py", lines], stdout=subprocess.PIPE, bufsize=0, env=environment) as job:
-        while count < total and (chunk := job.stdout.read(1 << 20)):
+        while chunk := job.stdout.read(1 << 20):
             chunks.append(chunk)
-            count += chunk.count(b"#")
-        ended = time.monotonic()
-        output = b"".join([*chunks, job.stdout.read()])
-    assert count == total, "lines were lost"
-    return {"seconds": (ended - min(map(float, re.findall(rb"began ([\d.]+)", output)))) / total}
+            ended = time.monotonic()
+    output = b"".join(chunks)
+    lost = total - len(set(re.findall(rb"#\d+ \d+", output)))
+    assert program == "torchrun" or (lost, output.count(b"#")) == (0, total), "lines were lost or repeated"
+    began = min(map(float, re.findall(rb"began ([\d.]+)", output)))
+    return {"seconds": (ended - began) / total, "lost": 100 * lost / total}
 
 
 if __name__ == "__main__":

@@ -28,7 +28,8 @@ HEADER = ("Work", "Ours", f"Against {RELEASE}", "Beside", "Result", "Target")
 def faster(work: str, ours: Figure, name: str, theirs: Figure, target: float | None, unit: str = "ms") -> Row:
     ratio = theirs.median / ours.median
     verdict = _verdict(f"{target:g}x", ratio >= target) if target else ""
-    return work, *_ours(ours, unit), f"{name} {theirs.show(unit)}", f"{ratio:.1f}x as fast", verdict
+    result = f"{ratio:.1f}x as fast" if ratio >= 1 else f"{1 / ratio:.2f}x as much"
+    return work, *_ours(ours, unit), f"{name} {theirs.show(unit)}", result, verdict
 
 
 def within(work: str, ours: Figure, name: str, theirs: Figure, target: float | None, unit: str = "ms") -> Row:
@@ -134,10 +135,11 @@ class Suite:
     def logs(self) -> Iterator[Row]:
         printing = partial(module, "benchmarks.printing")
         amounts = self._size(8, 4), self._size(25_000)
-        ours, torchrun = self._times(
-            3, Ours(lambda install: printing(install.bin / "tracker", *amounts)), printing("torchrun", *amounts)
-        )
-        yield faster(f"A printed line of 100 bytes, from {amounts[0]}", ours, "`torchrun --tee 3`", torchrun, 1, "µs")
+        run = Ours(lambda install: printing(install.bin / "tracker", *amounts))
+        ours, torchrun = interleave(self._size(3), run, printing("torchrun", *amounts))
+        work, name = f"A printed line of 100 bytes, from {amounts[0]}", "`torchrun --tee 3`"
+        yield faster(work, ours["seconds"], name, torchrun["seconds"], 1, "µs")
+        yield "Such lines lost", ours["lost"].show("%"), "", f"{name} {torchrun['lost'].show('%')}", "", ""
         for size in (1, 8):
             lines = self._size(400_000 // size)
             runs = launched(size, "log", lines), crowd("ours", size, "log", lines)
