@@ -20,7 +20,7 @@ test-public-grpc: .venv/dev
 
 # Needs root, and the programs that .ci/run installs. A skipped test fails here.
 test-all: .venv-pythons/ready .venv/frameworks .venv-$(RELEASE)/ready
-	$(PYTEST) tests/system --no-skips
+	$(PYTEST) -n 3 tests/system --no-skips
 
 # The recipes, on a real Kubernetes control plane, Compose and buildah. Needs root, and etcd.
 test-deploy: .venv-deploy/ready .venv-pythons/ready .venv/dev

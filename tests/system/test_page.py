@@ -12,7 +12,7 @@ from support.lab import ROOT, eventually, free_port, in_threads, together
 from support.network import need
 from support.raw import Raw
 from tracker import Tracker
-from tracker.logs.record import Sender
+from tracker.logs.batch import Sender
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker import bootstrap
 

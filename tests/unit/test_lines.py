@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 
 from tracker.agent.lines import LineSplitter
 from tracker.logs import Record, render, saved
+from tracker.logs.batch import Batch, Sender
 from tracker.logs.history import History
 from tracker.logs.record import from_json
 from tracker_proto import limits
+from tracker_proto.v1 import tracker_pb2 as pb
 
 
 def split(*chunks, seconds_apart=0.0):
@@ -22,7 +24,7 @@ def split(*chunks, seconds_apart=0.0):
     ] + splitter.finish()
 
 
-@given(st.lists(st.text("aé雪 ", max_size=5)), st.sampled_from(["\n", "\r\n"]), st.integers(1, 7))
+@given(st.lists(st.text("aé雪 ", max_size=5)), st.sampled_from(["\n", "\r\n"]), st.integers(1, 40))
 def test_lines_do_not_depend_on_how_bytes_arrive(lines, end, size):
     data = "".join(line + end for line in lines).encode()
     assert split(*(data[start : start + size] for start in range(0, len(data), size))) == lines
@@ -36,6 +38,7 @@ def test_a_progress_bar_gives_one_frame_a_second_and_its_last():
 def test_invalid_bytes_are_shown_and_an_endless_line_is_cut():
     assert split(b"\xff\n\xc3") == ["\\xff", "\\xc3"]
     assert split(*[b"x" * limits.LOG_LINE_CHARS] * 3) == ["x" * limits.LOG_LINE_CHARS + "… [131,072 characters cut]"]
+    assert split(b"a\n" + b"x" * (limits.LOG_LINE_CHARS + 1) + b"\n")[1].endswith("x… [1 characters cut]")
 
 
 @given(st.text() | st.text("\n\r\x1b[2Jm\x08\x85\u2028\u202e rank0]"))
@@ -46,6 +49,34 @@ def test_no_message_can_act_on_the_terminal_or_forge_a_line(message):
     assert {char for char in text if unicodedata.category(char) == "Cc" or char == "\u202e"} <= {"\n", "\t"}
     assert from_json(render.json_line(record)) == record
     assert len(render.as_json([record]).splitlines()) == 1
+
+
+MESSAGES = st.text("a é", max_size=3) | st.text("a\n\x1b\x7f\u202e", max_size=1)
+
+
+@given(
+    st.lists(st.tuples(MESSAGES, st.sampled_from([0, 0.0004, 0.0015, 1.5]), st.integers(0, 1)), max_size=6),
+    st.booleans(),
+)
+def test_a_batch_reads_and_prints_as_its_records_do(lines, has_warning):
+    levels = [2 if has_warning and not n else 1 for n in range(len(lines))]
+    messages, times, seats = zip(*lines, strict=True) if lines else ((), (), ())
+    sent = pb.LogBatch(messages=messages, times=times, seats=seats, levels=bytes(levels))
+    counts = {1: 10}
+    batch = Batch(sent, Sender("id", range(4, 6), "host"), counts)
+    expected = [
+        Record(
+            time, 4 + seat, "host", {1: "info", 2: "warning"}[levels[n]], 10 * seat + seats[: n + 1].count(seat), text
+        )
+        for n, (text, time, seat) in enumerate(lines)
+    ]
+    assert render.as_text(batch) == render.as_text(expected)
+    assert list(batch) == expected
+    assert (counts.get(0, 0), counts[1]) == (seats.count(0), 10 + seats.count(1))
+    assert batch.last(2) == {4 + seat: [n for n, one in enumerate(seats) if one == seat][-2:] for seat in seats}
+    history = History()
+    history.add(batch)
+    assert history.since(1) == (expected[1:], len(lines))
 
 
 def test_the_history_is_bounded_and_keeps_the_latest():

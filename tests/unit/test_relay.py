@@ -5,8 +5,8 @@ import pytest
 
 from support.lab import PATIENCE
 from tracker.logs import parse
+from tracker.logs.batch import Sender
 from tracker.logs.pipeline import Flow
-from tracker.logs.record import Sender
 from tracker.logs.relay import Relay
 from tracker.state.journal import JournalLost
 from tracker_proto.v1 import tracker_pb2 as pb

@@ -29,11 +29,15 @@ class LineSplitter:
         return "" if self._is_bar else self._text
 
     def feed(self, data: bytes, now: float) -> list[str]:
-        *whole, rest = self._decoder.decode(data).split("\n")
+        decoded = self._decoder.decode(data)
+        *whole, rest = decoded.split("\n")
+        is_plain = "\r" not in decoded and len(decoded) <= limits.LOG_LINE_CHARS
+        drawn = 1 if is_plain else len(whole)  # The first may end a line that began earlier.
         lines = []
-        for text in whole:
+        for text in whole[:drawn]:
             self._draw(text)
             lines += self._take_line()
+        lines += whole[drawn:]
         self._draw(rest)
         if now >= self._next_frame_at and self.holds_frame:
             self._next_frame_at, self._shown = now + _FRAME_SECONDS, self._line()

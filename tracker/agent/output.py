@@ -137,7 +137,7 @@ class Output:
 
     def _put(self, level: int, lines: list[str]) -> None:
         self._on_data()
-        for line in lines:
-            self._outbox.put(line, level, "", self._seat, wait=False)
         now = time.time()
-        self.recent.extend((line, now, level, self._seat, "") for line in lines[-limits.LAST_LINES :])
+        dated = [(line, now, level, self._seat, "") for line in lines]
+        self._outbox.put_all(dated)
+        self.recent.extend(dated[-limits.LAST_LINES :])

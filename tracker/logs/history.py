@@ -4,6 +4,7 @@ import collections
 import itertools
 import threading
 
+from tracker.logs.batch import Batch, Lines
 from tracker.logs.record import Record
 from tracker_proto import limits
 
@@ -16,11 +17,11 @@ class History:
     def __init__(self) -> None:
         self.end = 0
         self._lock = threading.Lock()
-        self._batches: collections.deque[tuple[int, list[Record], int]] = collections.deque()
+        self._batches: collections.deque[tuple[int, Lines, int]] = collections.deque()
         self._chars = 0
 
-    def add(self, records: list[Record]) -> None:
-        chars = sum([len(r.message) + (len(repr(r.fields)) if r.fields else 0) + _RECORD_OVERHEAD for r in records])
+    def add(self, records: Lines) -> None:
+        chars = _chars_of(records) + _RECORD_OVERHEAD * len(records)
         with self._lock:
             self._batches.append((self.end, records, chars))
             self.end += len(records)
@@ -35,4 +36,11 @@ class History:
                 itertools.takewhile(lambda batch: batch[0] + len(batch[1]) > position, reversed(self._batches))
             )
             end = self.end
-        return [record for start, records, _ in reversed(recent) for record in records[max(position - start, 0) :]], end
+        unread = (itertools.islice(records, max(position - start, 0), None) for start, records, _ in reversed(recent))
+        return list(itertools.chain.from_iterable(unread)), end
+
+
+def _chars_of(records: Lines) -> int:
+    if isinstance(records, Batch):
+        return records.chars
+    return sum([len(record.message) + (len(repr(record.fields)) if record.fields else 0) for record in records])

@@ -44,6 +44,7 @@ class Flow:
     def __init__(self, pipeline: Pipeline, report: Callable[[str], None]) -> None:
         self._steps = [(op, op.start() if isinstance(op, Op) else op) for op in pipeline.ops]
         self._redactions = [op for op in pipeline.ops if isinstance(op, Redact)]
+        self.is_empty = not pipeline.ops
         self.redacts = bool(self._redactions)
         self._sifts = pipeline.only_json_types and any(map(_is_users, pipeline.ops))
         self._report = report

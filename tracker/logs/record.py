@@ -1,17 +1,13 @@
-"""One logged message, and how it is read from the wire and from a saved log."""
+"""One logged message, and how it is read from a saved log."""
 
-import itertools
 import json
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from tracker_proto import limits
-from tracker_proto.v1 import tracker_pb2 as pb
-from worker._common.text import LEVELS, QUIET, STREAMS, cut
+from worker._common.text import LEVELS, STREAMS
 
-_LATEST_TIME = 1e11
-_LONGEST_SENT = limits.LOG_LINE_CHARS + 100  # With the sender's own mark of a cut.
-_ORIGINS = (*STREAMS, None, *STREAMS)  # By the byte on the wire.
+LATEST_TIME = 1e11
 _TYPES: dict[str, Any] = {
     "time": (int, float),
     "rank": int,
@@ -39,14 +35,6 @@ class Record:
     _is_quiet: bool = field(default=False, repr=False, compare=False)
 
 
-@dataclass(frozen=True)
-class Sender:
-    id: str
-    ranks: range
-    host: str
-    generation: int = 0
-
-
 def is_sound(record: object) -> bool:
     """Whether every sink can write it."""
     return (
@@ -54,13 +42,13 @@ def is_sound(record: object) -> bool:
         and all(isinstance(getattr(record, name), kind) for name, kind in _TYPES.items())
         and record.level in LEVELS
         and record.stream in STREAMS
-        and 0 <= record.time < _LATEST_TIME
+        and 0 <= record.time < LATEST_TIME
     )
 
 
 def from_json(line: str) -> Record:
     """Raises ValueError. Keys that a later version may add are ignored."""
-    data = _load_object(line)
+    data = load_object(line)
     record = Record(*(data.get(name) for name in _TYPES))  # type: ignore[arg-type]
     record.stream = data.get("stream") if data.get("stream") in STREAMS else None
     if not is_sound(record):
@@ -68,44 +56,7 @@ def from_json(line: str) -> Record:
     return record
 
 
-def from_batch(batch: pb.LogBatch, sender: Sender, counts: dict[int, int]) -> list[Record]:
-    """Numbers the lines on from `counts`, by seat, and updates it. Raises ValueError, before any update."""
-    messages, times, seats = batch.messages[:], batch.times[:], batch.seats[:] or [0] * len(batch.messages)
-    if not len(messages) == len(times) == len(seats) == len(batch.levels) <= limits.LOG_BATCH_LINES:
-        raise ValueError(f"the columns of a log batch must have one length, of at most {limits.LOG_BATCH_LINES:,}")
-    if not messages:
-        return []
-    if max(seats) >= len(sender.ranks) or max(batch.levels) >= len(LEVELS):
-        raise ValueError("a log line names a seat or a level that its sender does not have")
-    streams = batch.streams or bytes(len(messages))
-    if len(streams) != len(messages) or max(streams) >= len(_ORIGINS):
-        raise ValueError("a log line names a stream that does not exist")
-    if not (min(times) >= 0 and max(times) < _LATEST_TIME and sum(times) >= 0):  # The sum finds a nan.
-        raise ValueError("a log line has an impossible time")
-    if max(map(len, messages)) > _LONGEST_SENT:
-        messages = [cut(message, limits.LOG_LINE_CHARS) for message in messages]
-    if any(index >= len(messages) or len(text) > limits.LOG_FIELDS_CHARS + 2 for index, text in batch.fields.items()):
-        raise ValueError("a log line's fields are too large, or belong to no line")
-    fields = {index: _load_object(text) for index, text in batch.fields.items()}
-
-    numbers: list[int] = []
-    for seat, run in itertools.groupby(seats):
-        first, length = counts.get(seat, 0) + 1, len(list(run))
-        numbers += range(first, first + length)
-        counts[seat] = first + length - 1
-    rank, host = sender.ranks.start, sender.host
-    records = [
-        Record(time, rank + seat, host, LEVELS[level], seq, message, {}, _ORIGINS[stream], stream >= QUIET)
-        for time, seat, level, seq, message, stream in zip(
-            times, seats, batch.levels, numbers, messages, streams, strict=True
-        )
-    ]
-    for index, values in fields.items():
-        records[index].fields = values
-    return records
-
-
-def _load_object(text: str) -> dict[str, Any]:
+def load_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text, parse_constant=_refuse)
     except RecursionError:

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-import operator
 import queue
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -11,9 +10,9 @@ from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
 
 from tracker.core.recovery import under
+from tracker.logs.batch import Batch, Lines, Sender
 from tracker.logs.history import History
 from tracker.logs.pipeline import Flow
-from tracker.logs.record import Record, Sender, from_batch
 from tracker.logs.sinks import LogFile, RankFiles
 from tracker.state.journal import Journal, JournalLost, Writes
 from tracker_proto import limits
@@ -27,7 +26,6 @@ _CURSOR_PREFIX = "cursor/"
 _REDO_KEY = "log"
 _RECORDS_AT_ONCE = 4096
 _FEW_CURSORS = 64
-_RANK_OF = operator.attrgetter("rank")
 LastLines = dict[int, list[pb.Line]]
 _Parcel = tuple[Sender, pb.LogBatch, "Future[LastLines]"]
 
@@ -43,7 +41,7 @@ class Relay:
     def __init__(
         self,
         flow: Flow,
-        show: Callable[[Sequence[Record]], None],
+        show: Callable[[Lines], None],
         file: LogFile | None,
         rank_files: RankFiles | None,
         journal: Journal | None,
@@ -114,7 +112,7 @@ class Relay:
         while self._relay_some():
             self.busy_since = math.inf
         with contextlib.suppress(JournalLost):
-            self._write(self.flow.push([], math.inf), {})
+            self._write([self.flow.push([], math.inf)], {})
             if self._journal and self._redo.data:  # The file is whole, and may now be moved or deleted.
                 self._journal.commit({_REDO_KEY: None})
 
@@ -129,11 +127,11 @@ class Relay:
 
     def _relay_some(self) -> bool:
         """False once closed."""
-        records: list[Record] = []
+        batches: list[Lines] = []
         taken: list[tuple[str, Future[LastLines], LastLines]] = []
-        is_open, kept = True, None
+        is_open, kept, count = True, None, 0
         with contextlib.suppress(queue.Empty):
-            while is_open and len(records) < _RECORDS_AT_ONCE:
+            while is_open and count < _RECORDS_AT_ONCE:
                 # Not timeout=0, with which Python 3.10 can wait for ever.
                 if isinstance(parcel := self._parcels.get(block=not taken, timeout=0.1), set):
                     kept = parcel
@@ -142,15 +140,16 @@ class Relay:
                     sender, batch, written = parcel
                     self.busy_since = min(self.busy_since, time.monotonic())
                     try:
-                        records += (fresh := self._unpack(sender, batch))
+                        batches.append(fresh := self._unpack(sender, batch))
+                        count += len(fresh)
                         if self._rank_files and fresh:
-                            self._rank_files.write(sender.generation, self.flow.redact(fresh))
-                        taken.append((sender.id, written, self._last_lines(fresh, len(sender.ranks))))
+                            self._rank_files.write(sender.generation, self.flow.redact(list(fresh)))
+                        taken.append((sender.id, written, self._last_lines(fresh)))
                     except ValueError as error:
                         _fail(written, ProtocolError(str(error)))
                 is_open = parcel is not None
         self.busy_since = min(self.busy_since, time.monotonic())
-        self.lines += len(records)
+        self.lines += count
         try:
             cursors: Writes = {}
             if self._journal:
@@ -159,7 +158,9 @@ class Relay:
                 del self._cursors[id_]
                 cursors[_CURSOR_PREFIX + id_] = None
                 self._most_cursors = 2 * len(self._cursors) + _FEW_CURSORS
-            self._write(self.flow.push(records, time.monotonic()), cursors)
+            if not self.flow.is_empty:
+                batches = [self.flow.push(list(itertools.chain(*batches)), time.monotonic())]
+            self._write(batches, cursors)
             for _, written, last_lines in taken:
                 with contextlib.suppress(InvalidStateError):
                     written.set_result(last_lines)
@@ -168,43 +169,40 @@ class Relay:
                 _fail(written, error)
         return is_open
 
-    def _last_lines(self, records: list[Record], ranks: int) -> LastLines:
+    def _last_lines(self, batch: Batch) -> LastLines:
         """From before the pipeline, since a filter must not hide why a rank failed."""
-        by_rank: dict[int, list[Record]] = {}
-        for rank, run in itertools.groupby(records if ranks > 1 else records[-limits.LAST_LINES :], _RANK_OF):
-            by_rank.setdefault(rank, []).extend(run)
         return {
             rank: [
-                pb.Line(time=record.time, text=cut(self.flow.hide(record.message), limits.LAST_LINE_CHARS))
-                for record in some[-limits.LAST_LINES :]
+                pb.Line(time=batch.times[n], text=cut(self.flow.hide(batch.messages[n]), limits.LAST_LINE_CHARS))
+                for n in indexes
             ]
-            for rank, some in by_rank.items()
+            for rank, indexes in batch.last(limits.LAST_LINES).items()
         }
 
-    def _unpack(self, sender: Sender, batch: pb.LogBatch) -> list[Record]:
+    def _unpack(self, sender: Sender, batch: pb.LogBatch) -> Batch:
         cursor = self._cursors.get(sender.id)
         if cursor is None or cursor.child != batch.child:  # A seat's next child numbers its batches afresh.
             cursor = self._cursors[sender.id] = _Cursor(child=batch.child)
         if 0 < batch.number <= cursor.batch:
-            return []
-        records = from_batch(batch, sender, cursor.lines)
+            return Batch(pb.LogBatch(), sender, cursor.lines)
+        fresh = Batch(batch, sender, cursor.lines)
         cursor.batch = max(batch.number, cursor.batch)
-        return records
+        return fresh
 
     def _encode_cursor(self, sender_id: str) -> bytes:
         cursor = self._cursors[sender_id]
         return journal_pb2.LogCursor(batch=cursor.batch, lines=cursor.lines, child=cursor.child).SerializeToString()
 
-    def _write(self, records: list[Record], changes: Writes) -> None:
+    def _write(self, batches: Sequence[Lines], changes: Writes) -> None:
         """In this order, a crash can repeat lines on stdout, but can neither lose one nor repeat it in the file."""
         if self._journal:
             self._journal.check()
-        if records:
-            self.history.add(records)
-            self._show(records)
+        for lines in filter(None, batches):
+            self.history.add(lines)
+            self._show(lines)
         if self._journal and self._abandoned:
             raise JournalLost("this tracker has stepped down")
-        plan = self._file.plan(records) if self._file and records else None
+        plan = self._file.plan(itertools.chain(*batches)) if self._file and any(batches) else None
         if self._journal and plan:
             self._redo, changes[_REDO_KEY] = plan, plan.SerializeToString()
         if self._journal and changes:

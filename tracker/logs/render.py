@@ -1,17 +1,19 @@
 """Records as lines of text or JSON."""
 
+import itertools
 import json
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from json.encoder import encode_basestring, encode_basestring_ascii
 from typing import TextIO
 
+from tracker.logs.batch import Batch
 from tracker.logs.record import Record
 from worker._common.text import inert, inert_lines
 
-Renderer = Callable[[Sequence[Record]], str]
+Renderer = Callable[[Iterable[Record]], str]
 _COLOURS = (36, 32, 33, 35, 34, 96, 92, 93, 95, 94)
 _MILLISECONDS = [f"{number:03}" for number in range(1000)]
 
@@ -21,15 +23,17 @@ def renderer(log_format: str, stream: TextIO) -> Renderer:
     return as_json if log_format == "json" else partial(as_text, colour=colour)
 
 
-def as_text(records: Sequence[Record], colour: bool = False) -> str:
+def as_text(records: Iterable[Record], colour: bool = False) -> str:
     """Every line carries its own tag, so no message can forge another rank's."""
+    if isinstance(records, Batch) and records.is_plain:
+        return _plain_text(records, colour)
     lines: list[str] = []
     second, rank, host, clock, tag = -1, -1, "", "", ""
     for record in records:
         milliseconds = int(record.time * 1000)
         if milliseconds // 1000 != second:
             second = milliseconds // 1000
-            clock = time.strftime("%H:%M:%S", time.localtime(second))
+            clock = _clock(second)
         if record.rank != rank or record.host != host:
             rank, host = record.rank, record.host
             tag = _tag(rank, host, colour)
@@ -48,7 +52,7 @@ def body(record: Record) -> list[str]:
     return [" ".join([first, *extras]), *rest]
 
 
-def as_json(records: Sequence[Record]) -> str:
+def as_json(records: Iterable[Record]) -> str:
     return "".join([f"{json_line(record)}\n" for record in records])
 
 
@@ -61,6 +65,24 @@ def json_line(record: Record) -> str:
         f'{{"time": {record.time:.6f}, "rank": {record.rank}, "host": {encode_basestring_ascii(record.host)}, '
         f'"level": "{record.level}", "seq": {record.seq}, "message": {message}, "fields": {fields}{stream}}}'
     )
+
+
+def _plain_text(batch: Batch, colour: bool) -> str:
+    """The lines that a rank has logged within a millisecond start alike."""
+    parts: list[str] = []
+    for rank, _, indexes in batch.runs:
+        start, tag = indexes.start, _tag(rank, batch.host, colour)
+        for milliseconds, alike in itertools.groupby([int(at * 1000) for at in batch.times[start : indexes.stop]]):
+            head = f"{_clock(milliseconds // 1000)}.{_MILLISECONDS[milliseconds % 1000]} {tag} "
+            stop = start + len(list(alike))
+            parts += head, f"\n{head}".join(batch.messages[start:stop]), "\n"
+            start = stop
+    return "".join(parts)
+
+
+@lru_cache(maxsize=16)
+def _clock(second: int) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(second))
 
 
 @lru_cache(maxsize=4096)

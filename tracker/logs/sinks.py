@@ -10,9 +10,10 @@ import os
 import pathlib
 import stat
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 
 from tracker.logs import render
+from tracker.logs.batch import Batch
 from tracker.logs.record import Record
 from tracker_proto.v1 import journal_pb2 as journal
 from worker._common.output import write_bytes, write_text
@@ -37,8 +38,10 @@ class Stdout:
         self._render = render.renderer(log_format, sys.stdout)
         self._report = once(report)
 
-    def __call__(self, records: Sequence[Record]) -> None:
-        text = self._render([record for record in records if not record._is_quiet])
+    def __call__(self, records: Iterable[Record]) -> None:
+        if not isinstance(records, Batch) or records.has_quiet:
+            records = [record for record in records if not record._is_quiet]
+        text = self._render(records)
         try:
             with contextlib.suppress(BlockingIOError):
                 sys.stdout.flush()  # What the program that hosts the tracker has printed comes first.
@@ -52,7 +55,7 @@ class Callback:
         self._on_log = on_log
         self._report = once(report)
 
-    def __call__(self, records: Sequence[Record]) -> None:
+    def __call__(self, records: Iterable[Record]) -> None:
         for record in records:
             try:
                 self._on_log(record)
@@ -74,7 +77,7 @@ class RankFiles:
         except OSError as error:
             raise ValueError(f"Cannot make --log-dir {folder}: {error.strerror}; choose another path") from None
 
-    def write(self, generation: int, records: Sequence[Record]) -> None:
+    def write(self, generation: int, records: Iterable[Record]) -> None:
         by_rank: collections.defaultdict[int, list[str]] = collections.defaultdict(list)
         for record in records:
             by_rank[record.rank] += render.body(record)
@@ -118,7 +121,7 @@ class LogFile:
             if content[-1:] not in (b"", b"\n"):
                 self.append(b"\n")
 
-    def plan(self, records: Sequence[Record]) -> journal.LogWrite:
+    def plan(self, records: Iterable[Record]) -> journal.LogWrite:
         if self._may_be_torn:
             self.end_torn_line()
         return journal.LogWrite(offset=os.fstat(self._fd).st_size, data=render.as_json(records).encode())

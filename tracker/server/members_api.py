@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from tracker.core import queries
 from tracker.core.events import Declined
-from tracker.logs.record import Sender
+from tracker.logs.batch import Sender
 from tracker.server.calls import Call, callers_fault, end, read
 from tracker.server.member_stream import MemberStream, redact_report
 from tracker.server.runtime import JobRuntime

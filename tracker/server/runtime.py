@@ -10,8 +10,8 @@ from tracker.core import queries
 from tracker.core.events import Drained, Formed, Logged, Notice, Stop, Tick
 from tracker.core.recovery import IDENTITY_KEY
 from tracker.logs import sinks
+from tracker.logs.batch import Sender
 from tracker.logs.pipeline import Flow
-from tracker.logs.record import Sender
 from tracker.logs.relay import Relay
 from tracker.server.chronicle import Chronicle
 from tracker.server.engine import TICK_SECONDS, Engine

@@ -73,18 +73,28 @@ class Outbox:
     def is_stalled(self) -> bool:
         return not self._idle and time.monotonic() - self._progress_at > self._stall_timeout
 
-    def put(self, message: str, level: int, fields: str, seat: int = 0, *, wait: bool = True) -> None:
-        """Waits for room while the tracker makes progress. Without `wait`, it is the caller that must hold back."""
-        line = (message, time.time(), level, seat, fields)
+    def put(self, message: str, level: int, fields: str) -> None:
+        """Waits for room while the tracker makes progress."""
+        line = (message, time.time(), level, 0, fields)
         self.recent.append(line)
-        if self._chars >= limits.LOG_QUEUE_CHARS and not self._make_room(wait):
+        if self._chars >= limits.LOG_QUEUE_CHARS and not self._await_room():
             self._spilled = True
-            (console.write_now if wait else console.keep)(as_local_text([line], self._first_rank))
+            console.write_now(as_local_text([line], self._first_rank))
             return
         self._chars += len(message) + len(fields) + _LINE_OVERHEAD
         self._queue.append(line)
         if self._idle or self._closed:
             self._wake()
+
+    def put_all(self, lines: list[Line]) -> None:
+        """Never waits. It is the caller that must hold back."""
+        if self.is_full and self.is_stalled:
+            self._spill(lines)
+        elif lines:
+            self._chars += sum([len(line[0]) + len(line[4]) + _LINE_OVERHEAD for line in lines])
+            self._queue.extend(lines)
+            if self._idle or self._closed:
+                self._wake()
 
     def mark(self) -> Latch:
         """Set once every line so far is written by the tracker, or has gone to stderr instead."""
@@ -108,8 +118,8 @@ class Outbox:
             self._spill_queue()
         self._wakes.put(False)
 
-    def _make_room(self, wait: bool) -> bool:
-        while wait and self.is_full and not self.is_stalled:
+    def _await_room(self) -> bool:
+        while self.is_full and not self.is_stalled:
             time.sleep(_POLL_SECONDS)
         return not (self.is_full and self.is_stalled)
 
