@@ -144,6 +144,14 @@ def test_format_1_tells_the_same_story_for_ever(lab):
     assert 0 < told["useful_seconds"] < told["seconds"]
 
 
+def test_a_record_opens_under_any_name_but_that_of_a_job(lab, records):
+    plant(records, "mine").rename(lab.folder / "ticket.TXT")
+    assert lab.json("report", "ticket.TXT")["id"] == "mine"
+    plant(records, "other")
+    (lab.folder / "llm-7b").write_text("#!/bin/sh\n")
+    assert lab.json("report", "llm-7b")["id"] == "other"
+
+
 def test_damage_is_reported_and_skipped(lab, records):
     plant(records, "newer", format=2)
     whole = plant(records, "holed").read_text().splitlines()

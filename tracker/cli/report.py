@@ -54,6 +54,8 @@ def _chosen(job: str | None) -> Entry:
         found = [folder.entry(path)]
     else:
         found = folder.matching(job, folder.entries(say))
+        if not found and path.is_file():  # A record under another name. A job comes first: a script may share its name.
+            return folder.entry(path)
         if len({one.first["job"] or one.first["id"] for one in found}) > 1 or (
             found[1:] and found[0].first["job"] != job.strip()
         ):
