@@ -45,6 +45,8 @@ def test_version_and_help(lab):
     assert lab.tracker("--version").ends().out == f"cluster-tracker {__version__}\n"
     for command in ([], ["serve"], ["run"], ["status"], ["logs"], ["stacks"], ["stop"], ["doctor"], ["env"]):
         assert "Example" in lab.tracker(*command, "--help").ends().out
+    assert "..." not in lab.tracker("--help").ends().out.partition("Commands:")[2]
+    assert "See `tracker report --help`" in lab.tracker("report", "--html").ends(2).err
 
 
 def test_status_follows_a_job_to_its_end(lab):

@@ -67,7 +67,8 @@ def _run(arguments: list[str]) -> int:
     try:
         return int(_tracker.main(arguments, "tracker", standalone_mode=False) or 0)
     except click.UsageError as error:
-        return _fail(f"{error.format_message()} See `{error.ctx.command_path if error.ctx else 'tracker'} --help`.", 2)
+        command = f"tracker {arguments[0]}" if arguments[0] in _COMMANDS else "tracker"  # Not every error has its ctx.
+        return _fail(f"{error.format_message()} See `{command} --help`.", 2)
     except (ValueError, DiscoveryError) as error:
         return _fail(str(error), 2)
     except TrackerError as error:

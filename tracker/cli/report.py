@@ -16,7 +16,7 @@ from worker._common.text import count
 @click.option("--json", "in_json", is_flag=True, help="Print JSON.")
 @click.option("--html", metavar="FILE", help="Write one self-contained page, with a timeline.")
 def report(job: str | None, in_json: bool, html: str | None) -> None:
-    """Tell a job's story: what ran where, what went wrong, and the time that it cost.
+    """Tell what ran where, what went wrong, and what it cost.
 
     JOB is an id, its beginning or a name, and DIR is what --log-dir wrote. By default it is your latest job.
 

@@ -16,9 +16,10 @@ _TRACKERS_SECONDS = 30.0
 def stacks(
     job: str | None, address: str | None, address_file: str | None, rank: tuple[int, ...], timeout: float
 ) -> None:
-    """Show where the workers are, with alike stacks grouped and the odd ones first.
+    """Show where the workers are, the odd ones first.
 
-    The script needs no change. After a failure, it shows where the other ranks were at that moment.
+    Alike stacks are grouped. The script needs no change. After a failure, it shows where the other ranks were at that
+    moment.
 
     \b
     Examples:
