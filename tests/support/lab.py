@@ -40,8 +40,8 @@ with bootstrap() as group:
 """
 
 
-def eventually(condition, what="the condition", seconds=PATIENCE):
-    deadline = time.monotonic() + seconds
+def eventually(condition, what="the condition", seconds=None):
+    deadline = time.monotonic() + (seconds or PATIENCE)
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.02)
@@ -118,7 +118,7 @@ class Process:
         """(rank, message) for each line of text output."""
         return [(int(rank), text) for rank, text in re.findall(r"^\S+ \[rank (\d+) \S+\] (.*)$", self.out, re.M)]
 
-    def expect(self, pattern, seconds=PATIENCE):
+    def expect(self, pattern, seconds=None):
         def look():
             running, found = self.running, re.search(pattern, self.out + self.err, re.M)
             assert found or running, f"ended without printing {pattern!r}"
@@ -126,10 +126,10 @@ class Process:
 
         return eventually(look, repr(pattern), seconds)
 
-    def wait(self, seconds=PATIENCE):
-        return self.popen.wait(seconds)
+    def wait(self, seconds=None):
+        return self.popen.wait(seconds or PATIENCE)
 
-    def ends(self, status=0, seconds=PATIENCE):
+    def ends(self, status=0, seconds=None):
         assert self.wait(seconds) == status
         return self
 

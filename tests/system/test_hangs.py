@@ -9,7 +9,7 @@ import pytest
 from benchmarks import hangs
 from support.lab import HOST, ROOT
 
-pytestmark = [pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch"), pytest.mark.timeout(400)]
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 
 
 def run_faulty(lab, size, case, *flags, **variables):

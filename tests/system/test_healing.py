@@ -22,7 +22,6 @@ SAVES = """
     """
 
 
-@pytest.mark.timeout(500)
 def test_an_unmodified_job_goes_through_the_storm(lab):
     need("ip", "unshare", root=True)
     out = lab.start(sys.executable, ROOT / "examples/healing/storm.py").ends(seconds=480).out

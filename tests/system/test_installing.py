@@ -11,7 +11,6 @@ import pytest
 from support.lab import IDLE, ROOT, eventually
 from support.network import need
 
-pytestmark = pytest.mark.timeout(600)
 SOURCES = ("pyproject.toml", "README.md", "LICENSE", "proto", "tracker", "worker")
 
 

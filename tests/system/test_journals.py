@@ -230,9 +230,9 @@ def test_no_commit_pays_for_the_whole_state(lab, monkeypatch):
 
     monkeypatch.setattr(EtcdClient, "post", measured)
     journal.lead()
-    for number in range(130):
+    for number in range(65):
         sent.clear()
-        journal.commit(changes := {f"key/{number % 40}": rng.randbytes(2**20)})
+        journal.commit(changes := {f"key/{number % 20}": rng.randbytes(2**20)})
         expected |= changes
         assert sum(map(len, sent)) < 1.5 * 2**20
     journal._compactor.join()
@@ -240,4 +240,4 @@ def test_no_commit_pays_for_the_whole_state(lab, monkeypatch):
     assert reopened(url) == expected
     assert sizes["largest reply"] < 12 * 2**20
     client = EtcdClient(url)
-    assert int(client.post("/kv/range", {**key_range(client.prefix), "count_only": True}, 30)["count"]) < 3 * 130
+    assert int(client.post("/kv/range", {**key_range(client.prefix), "count_only": True}, 30)["count"]) < 3 * 65

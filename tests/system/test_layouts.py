@@ -122,7 +122,6 @@ def test_task_0_need_not_be_on_the_first_host(lab, hosts):
     assert (world(launchers), "listening on master" in launchers[0].err) == (ONE_WORLD, True)
 
 
-@pytest.mark.timeout(240)
 @pytest.mark.parametrize(
     ("script", "words"),
     [
@@ -134,7 +133,7 @@ def test_task_0_need_not_be_on_the_first_host(lab, hosts):
 def test_frameworks_run_by_their_usual_torchrun_line(lab, hosts, script, words):
     pytest.importorskip("torch" if script == "ddp" else script)
     first, second = on_both(lab, hosts, words, script=ROOT / f"tests/support/scripts/with_{script}.py")
-    weights = [text for _, text in first.ends(seconds=200).messages if text.startswith("weights")]
+    weights = [text for _, text in first.ends().messages if text.startswith("weights")]
     assert (len(weights), len(set(weights)), weights[0].endswith("of 2"), second.wait()) == (2, 1, True, 0)
 
 

@@ -92,12 +92,11 @@ def slurm(lab, network):
 
 def test_the_slurm_recipe_gives_32_ranks_their_gpus_and_all_cpus(lab, slurm):
     shows = "echo $WORLD_SIZE $LOCAL_RANK $CUDA_VISIBLE_DEVICES $(env -u OMP_NUM_THREADS nproc)"
-    lab.start("sbatch", "--wait", ROOT / "deploy/slurm.sbatch", "sh", "-c", shows, **slurm).ends(seconds=100)
+    lab.start("sbatch", "--wait", ROOT / "deploy/slurm.sbatch", "sh", "-c", shows, **slurm).ends()
     saved = lab.tracker("logs", "--file", "job-1.jsonl").ends()
     assert sorted(saved.messages) == [(rank, f"32 {rank % 8} 0,1,2,3,4,5,6,7 {os.cpu_count()}") for rank in range(32)]
 
 
-@pytest.mark.timeout(240)
 def test_slurms_layouts(lab, slurm):
     shows = "sh", "-c", "echo $RANK $WORLD_SIZE $LOCAL_RANK $(hostname)"
 

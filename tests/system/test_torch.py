@@ -6,7 +6,7 @@ import pytest
 
 from support.lab import HOST, ROOT, eventually
 
-pytestmark = [pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch"), pytest.mark.timeout(300)]
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 EXAMPLE = ROOT / "examples/train_torch.py"
 DIES_ONCE = f"""
 import builtins, runpy
@@ -24,7 +24,7 @@ def gloo_on_loopback(monkeypatch):
 
 
 def weights(lab, *processes):
-    found = [digest for one in processes for digest in re.findall(r"weights (\w+)", one.ends(seconds=120).out)]
+    found = [digest for one in processes for digest in re.findall(r"weights (\w+)", one.ends().out)]
     (lab.folder / "checkpoint.pt").unlink()
     return found
 

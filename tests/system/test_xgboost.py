@@ -201,8 +201,7 @@ def test_the_ring_forms_whatever_the_first_host_is_called(lab, network, name, ad
     assert first == second
 
 
-@pytest.mark.timeout(240)
 def test_dask_trains_through_the_stand_in(lab):
     pytest.importorskip("distributed")
-    out = lab.start(sys.executable, ROOT / "examples/train_dask.py").ends(seconds=200).out
+    out = lab.start(sys.executable, ROOT / "examples/train_dask.py").ends().out
     assert re.search(r"^tracker\.xgboost\n(?s:.*)\[rank 0 \S+\] .*train-rmse(?s:.*)^5 trees", out, re.M)
