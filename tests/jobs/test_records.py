@@ -147,8 +147,9 @@ def test_format_1_tells_the_same_story_for_ever(lab):
 def test_a_record_opens_under_any_name_but_that_of_a_job(lab, records):
     plant(records, "mine").rename(lab.folder / "ticket.TXT")
     assert lab.json("report", "ticket.TXT")["id"] == "mine"
-    plant(records, "other")
     (lab.folder / "llm-7b").write_text("#!/bin/sh\n")
+    assert "names no recorded job" in lab.tracker("report", "llm-7b").ends(2).err
+    plant(records, "other")
     assert lab.json("report", "llm-7b")["id"] == "other"
 
 

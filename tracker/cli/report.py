@@ -1,3 +1,4 @@
+import contextlib
 import json
 import time
 from pathlib import Path
@@ -55,7 +56,8 @@ def _chosen(job: str | None) -> Entry:
     else:
         found = folder.matching(job, folder.entries(say))
         if not found and path.is_file():  # A record under another name. A job comes first: a script may share its name.
-            return folder.entry(path)
+            with contextlib.suppress(events.Damaged):
+                return folder.entry(path)
         if len({one.first["job"] or one.first["id"] for one in found}) > 1 or (
             found[1:] and found[0].first["job"] != job.strip()
         ):
