@@ -115,10 +115,11 @@ def test_a_mismatch_says_where_each_size_came_from(lab):
     assert "a world of 4 (from PMI_SIZE), but the tracker's is 2 (from its -n)" in refused
 
 
-def test_pods_of_two_groups_of_a_jobset_get_distinct_ids(lab):
+@pytest.mark.parametrize("hostname", ["set-{}-0-0", "node-{}"], ids=["pod's name", "hostNetwork"])
+def test_pods_of_two_groups_of_a_jobset_get_distinct_ids(lab, hostname):
     lab.serve(2)
     code = "with bootstrap() as group: print(len({peer.task_id for peer in group.peers}))"
-    pods = [lab.worker(code, env={"JOB_COMPLETION_INDEX": 0, "HOSTNAME": f"set-{name}-0-0"}) for name in "ab"]
+    pods = [lab.worker(code, env={"JOB_COMPLETION_INDEX": 0, "HOSTNAME": hostname.format(name)}) for name in "ab"]
     assert [pod.ends().out for pod in pods] == ["2\n", "2\n"]
 
 
