@@ -12,8 +12,9 @@ import time
 
 import psutil
 
-from tracker.core import events, recovery
-from tracker.core.rules import Rules
+from tracker.core import recovery
+from tracker.core.model import events
+from tracker.core.model.rules import Rules
 from tracker_proto import features
 from tracker_proto.v1 import tracker_pb2 as pb
 

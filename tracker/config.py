@@ -6,7 +6,7 @@ import os
 import re
 import socket
 
-from tracker.core.rules import Rules
+from tracker.core.model.rules import Rules
 from tracker.logs import spec
 from tracker.logs.pipeline import Pipeline
 from tracker.options import Options

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
-from tracker.core.rules import Rules
+from tracker.core.model.rules import Rules
 from tracker_proto.address_file import AddressFile
 
 if TYPE_CHECKING:

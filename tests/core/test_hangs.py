@@ -3,8 +3,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracker.core import hang_words
-from tracker.core.hangs import Doing, Observation, Wait, diagnose
+from tracker.core.stalls import wording
+from tracker.core.stalls.diagnosis import Doing, Observation, Wait, diagnose
 from worker._common.ranks import as_spans
 
 
@@ -50,7 +50,7 @@ OBSERVATIONS = st.builds(
 def test_whatever_members_claim_there_is_an_answer_in_words(claims):
     seen = dict(enumerate(claims))
     if found := diagnose(seen, len(seen), 100, 60):
-        assert set(found.ranks or found.others) & seen.keys() and hang_words.why(found, seen)
+        assert set(found.ranks or found.others) & seen.keys() and wording.why(found, seen)
 
 
 @given(st.sets(st.integers(0, 40)))

@@ -3,9 +3,10 @@ import dataclasses
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracker.core import policy
-from tracker.core.policy import Action, Fault, Reason, Standing
-from tracker.core.rules import Rules
+from tracker.core.healing import policy
+from tracker.core.healing.policy import Fault, Standing
+from tracker.core.model.decisions import Action, Reason
+from tracker.core.model.rules import Rules
 from tracker_proto.v1 import journal_pb2 as journal
 
 RULES = Rules(world_size=8, min_workers=1, max_restarts=1000)

@@ -7,9 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracker.core import events, queries, ranks, recovery
-from tracker.core.members import Member
-from tracker.core.rules import Rules
+from tracker.core import queries, recovery
+from tracker.core.forming import ranks
+from tracker.core.model import events
+from tracker.core.model.member import Member
+from tracker.core.model.rules import Rules
 from tracker_proto import features, limits
 from tracker_proto.seats import pack_seats
 from tracker_proto.v1 import tracker_pb2 as pb

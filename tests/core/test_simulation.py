@@ -5,7 +5,12 @@ import pytest
 from support.simulated_world import World
 from support.simulation import simulate
 from tracker.agent import voice
-from tracker.core import blame, fences, job, lobby, members, ranks, rounds, suspects
+from tracker.core import job
+from tracker.core.blame import ordering, suspects
+from tracker.core.forming import lobby, ranks
+from tracker.core.group import collectives
+from tracker.core.healing import fences
+from tracker.core.model import member
 from worker._client import requests, session
 
 
@@ -44,15 +49,15 @@ def two_members_share_a_rank(patch):
 
 
 def the_journal_forgets_answers(patch):
-    after(patch, members.Member, "decode", lambda member, data: member.answers.clear())
+    after(patch, member.Member, "decode", lambda member, data: member.answers.clear())
 
 
 def the_journal_forgets_rounds(patch):
-    after(patch, rounds.Rounds, "_arrive", lambda _, self, *rest: self._context.erase(rounds.KEY))
+    after(patch, collectives.Rounds, "_arrive", lambda _, self, *rest: self._context.erase(collectives.KEY))
 
 
 def blame_goes_to_the_latest(patch):
-    patch.setattr(blame, "first_of", lambda some: max(some, key=lambda suspect: suspect.at))
+    patch.setattr(ordering, "first_of", lambda some: max(some, key=lambda suspect: suspect.at))
 
 
 def a_drop_is_waited_for_for_ever(patch):
@@ -68,7 +73,7 @@ def the_caller_leaves_its_deadline_to_the_tracker(patch):
 
 
 def reports_are_dated_by_their_arrival(patch):
-    patch.setattr(blame, "date_of", lambda report, context: context.now)
+    patch.setattr(ordering, "date_of", lambda report, context: context.now)
 
 
 def a_refusal_unseats_the_holder(patch):

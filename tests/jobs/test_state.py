@@ -111,7 +111,7 @@ def test_a_journal_in_use_is_refused(lab):
 def test_what_format_1_stored_still_opens(lab):
     """A running job of two ranks, stopped by SIGTERM."""
     from tracker.core import recovery
-    from tracker.core.rules import Rules
+    from tracker.core.model.rules import Rules
     from tracker.state.opening import open_journal
     from worker._common import address_file
 

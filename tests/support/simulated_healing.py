@@ -7,8 +7,8 @@ import heapq
 
 from support.simulated_members import Launcher, Worker
 from support.simulated_world import FAULTS_END, START, World
-from tracker.core import events
-from tracker.core.rules import Rules
+from tracker.core.model import events
+from tracker.core.model.rules import Rules
 from tracker_proto.seats import seat_ticket
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.session import State

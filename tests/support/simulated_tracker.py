@@ -1,6 +1,7 @@
 """The network, and the process around the real engine, for the simulation."""
 
-from tracker.core import events, queries
+from tracker.core import queries
+from tracker.core.model import events
 from tracker.server.engine import Engine
 from tracker_proto import features
 from tracker_proto.addresses import Address

@@ -7,8 +7,8 @@ from collections import defaultdict
 
 from support.simulated_members import Launcher, Worker
 from support.simulated_tracker import Network, Tracker
-from tracker.core import events
-from tracker.core.rules import Rules
+from tracker.core.model import events
+from tracker.core.model.rules import Rules
 
 START = 1000.0
 FAULTS_END = 12.0

@@ -13,10 +13,11 @@
 
 import shlex
 
-from tracker.core import events, queries, recovery
-from tracker.core.policy import Action
-from tracker.core.rules import Rules
-from tracker.server.reporter import describe_restart
+from tracker.core import queries, recovery
+from tracker.core.model import events
+from tracker.core.model.decisions import Action
+from tracker.core.model.rules import Rules
+from tracker.telling.console import describe_restart
 from tracker_proto import features
 from tracker_proto.errors import ProtocolError
 from tracker_proto.seats import seat_ticket

@@ -3,18 +3,20 @@
 import hmac
 from collections.abc import Mapping, Sequence
 
-from tracker.core import admission, blame, rounds
-from tracker.core.context import Context
-from tracker.core.inquiry import Inquiry
-from tracker.core.members import Member, Seat
-from tracker.core.observations import Observations
-from tracker.core.roster import Roster
-from tracker.core.rules import Rules
-from tracker.core.seats import UNDECIDED, Seats
-from tracker.core.store import Store
-from tracker.core.suspects import Suspects
-from tracker.core.watch import Watch
-from tracker.core.wind_down import WindDown
+from tracker.core.blame import ordering
+from tracker.core.blame.inquiry import Inquiry
+from tracker.core.blame.suspects import Suspects
+from tracker.core.forming import admission
+from tracker.core.group import collectives
+from tracker.core.group.roster import Roster
+from tracker.core.group.seats import UNDECIDED, Seats
+from tracker.core.group.store import Store
+from tracker.core.healing.wind_down import WindDown
+from tracker.core.model.context import Context
+from tracker.core.model.member import Member, Seat
+from tracker.core.model.rules import Rules
+from tracker.core.stalls.observations import Observations
+from tracker.core.stalls.watch import Watch
 from tracker_proto import reasons
 from tracker_proto.errors import ProtocolError
 from tracker_proto.seats import seat_ticket, ticket_rank, unpack_seats
@@ -33,7 +35,7 @@ class Generation:
         for owner in owners:
             owner.generation = number
         self.roster = Roster(seats.owners)
-        self.rounds = rounds.Rounds(context, seats)
+        self.rounds = collectives.Rounds(context, seats)
         self.store = Store(context)
         self.seen = Observations(context, seats, self.rounds, self.store)
         self.watch = Watch(context, rules, seats, self.rounds, self.seen)
@@ -179,7 +181,7 @@ class Generation:
             self.suspects.last_lines.add_relayed(rank, sender, latest)
 
     def exit(self, member: Member, report: pb.Exit) -> None:
-        rank, at = member.rank + report.seat, blame.date_of(report, self._context)
+        rank, at = member.rank + report.seat, ordering.date_of(report, self._context)
         if self.over or self.seats[rank] in (Seat.FINISHED, Seat.STOPPED):
             return
         if self.wind_down and (report.cause or report.was_asked):
@@ -226,7 +228,7 @@ class Generation:
     def discard(self) -> None:
         self.store.discard()
         self.suspects.discard()
-        for key in [*(member.key for member in self.members.values()), rounds.KEY]:
+        for key in [*(member.key for member in self.members.values()), collectives.KEY]:
             self._context.erase(key)
 
     def _assign(self, member: Member) -> None:

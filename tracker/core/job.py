@@ -8,9 +8,16 @@ forming ──► running ──► finished
 
 import enum
 
-from tracker.core import admission, policy, standing
-from tracker.core.context import Context
-from tracker.core.events import (
+from tracker.core import standing
+from tracker.core.forming import admission
+from tracker.core.forming.lobby import Lobby
+from tracker.core.generation import Generation
+from tracker.core.healing import policy
+from tracker.core.healing.fences import Fences
+from tracker.core.healing.leavers import Leavers
+from tracker.core.model.context import Context
+from tracker.core.model.decisions import Action, Decision, Reason
+from tracker.core.model.events import (
     Began,
     Blamed,
     Declined,
@@ -31,13 +38,8 @@ from tracker.core.events import (
     Stop,
     WindingDown,
 )
-from tracker.core.fences import Fences
-from tracker.core.generation import Generation
-from tracker.core.leavers import Leavers
-from tracker.core.lobby import Lobby
-from tracker.core.members import Member, Seat
-from tracker.core.policy import Action, Decision
-from tracker.core.rules import Rules
+from tracker.core.model.member import Member, Seat
+from tracker.core.model.rules import Rules
 from tracker_proto.errors import ProtocolError
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -132,9 +134,9 @@ class Job:
         """Changes nothing."""
         now, wish = standing.of(self.lobby, self.group), event.wish
         if wish.HasField("close"):
-            return Decision(Action.KEEP, policy.Reason.ASKED)
+            return Decision(Action.KEEP, Reason.ASKED)
         if self.ending:
-            return Decision(Action.REFUSE, policy.Reason.NOT_RUNNING)
+            return Decision(Action.REFUSE, Reason.NOT_RUNNING)
         asker = f"`tracker {'restart' if wish.HasField('restart') else 'exclude'}` from {event.origin}"
         if wish.HasField("exclude"):
             return policy.on_exclude(self.rules, self.history, now, wish.exclude, asker)

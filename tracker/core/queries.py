@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from tracker.core.events import Intervened
 from tracker.core.generation import Generation
-from tracker.core.hangs import UNKNOWN, Doing
 from tracker.core.job import Job, Phase
-from tracker.core.members import Member, Seat
-from tracker.core.observations import group_stacks as group_stacks
-from tracker.core.policy import Decision
+from tracker.core.model.decisions import Decision
+from tracker.core.model.events import Intervened
+from tracker.core.model.member import Member, Seat
+from tracker.core.stalls.diagnosis import UNKNOWN, Doing
+from tracker.core.stalls.observations import group_stacks as group_stacks
 from tracker_proto.seats import seat_task_id
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.reports import describe_check

@@ -7,15 +7,15 @@ waits in the lobby or in a barrier, is said again by the members when they recon
 from collections.abc import Mapping
 
 from tracker.core import job as job_module
-from tracker.core import members as members_module
-from tracker.core import rounds, store
-from tracker.core import suspects as suspects_module
-from tracker.core.blame import DROP_HEAD_START
-from tracker.core.context import Context
+from tracker.core.blame import suspects as suspects_module
+from tracker.core.blame.ordering import DROP_HEAD_START
 from tracker.core.generation import Generation
+from tracker.core.group import collectives, store
 from tracker.core.job import Job
-from tracker.core.members import Member, Seat
-from tracker.core.rules import Rules
+from tracker.core.model import member as members_module
+from tracker.core.model.context import Context
+from tracker.core.model.member import Member, Seat
+from tracker.core.model.rules import Rules
 from tracker_proto import features
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -64,8 +64,8 @@ def _restore_group(job: Job, group: Generation, members: list[Member], records: 
         job.lobby.seating.add(owner)
     for key, value in under(store.PREFIX, records).items():
         group.store.load(key, value)
-    if rounds.KEY in records:
-        group.rounds.last = pb.RoundResult.FromString(records[rounds.KEY])
+    if collectives.KEY in records:
+        group.rounds.last = pb.RoundResult.FromString(records[collectives.KEY])
     for rank in range(len(group.seats)):
         if (seat := group.seats[rank]) in (Seat.CLOSED, Seat.FINISHED, Seat.STOPPED):
             group.seats.left_at[rank] = 0  # Before anything that happens from now on.

@@ -2,10 +2,12 @@
 
 from collections import Counter
 
-from tracker.core import consequences, policy
+from tracker.core.blame import causes
+from tracker.core.forming.lobby import Lobby
 from tracker.core.generation import Generation
-from tracker.core.lobby import Lobby
-from tracker.core.policy import Fault, Reason, Standing
+from tracker.core.healing import policy
+from tracker.core.healing.policy import Fault, Standing
+from tracker.core.model.decisions import Reason
 from tracker_proto.v1 import tracker_pb2 as pb
 
 
@@ -21,7 +23,7 @@ def fault(group: Generation, failure: pb.Failure, lasted: float) -> Fault:
     is_nobodys = failure.no_culprit or group.seats.owner_of[failure.rank].departs
     symptom = policy.symptom(failure.cause)
     # A bare exit status says too little: a peer's death may have caused it.
-    is_telling = bool(failure.traceback) and not consequences.of_failure(failure)
+    is_telling = bool(failure.traceback) and not causes.of_failure(failure)
     is_shared = is_telling and any(
         other.failure.host != failure.host and policy.symptom(other.failure.cause) == symptom
         for other in group.suspects.by_rank.values()

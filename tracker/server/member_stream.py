@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from google.protobuf.message import DecodeError
 
-from tracker.core.events import Received
+from tracker.core.model.events import Received
 from tracker.server.calls import Call, end, origin_of
 from tracker.server.runtime import JobRuntime
 from tracker.server.transfers import TransferLimit

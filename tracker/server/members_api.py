@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from tracker.core import queries
-from tracker.core.events import Declined
+from tracker.core.model.events import Declined
 from tracker.logs.batch import Sender
 from tracker.server.calls import Call, callers_fault, end, read
 from tracker.server.member_stream import MemberStream, redact_report

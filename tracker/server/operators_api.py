@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 
 from tracker.core import queries
-from tracker.core.events import Intervened, Tick
-from tracker.core.policy import Action
+from tracker.core.model.decisions import Action
+from tracker.core.model.events import Intervened, Tick
 from tracker.logs.record import Record
 from tracker.logs.render import json_line
 from tracker.server.calls import Call, origin_of, read

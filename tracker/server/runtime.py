@@ -7,16 +7,16 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tracker.config import Config
 from tracker.core import queries
-from tracker.core.events import Drained, Formed, Logged, Notice, Stop, Tick
+from tracker.core.model.events import Drained, Formed, Logged, Notice, Stop, Tick
 from tracker.core.recovery import IDENTITY_KEY
 from tracker.logs import sinks
 from tracker.logs.batch import Sender
 from tracker.logs.pipeline import Flow
 from tracker.logs.relay import Relay
-from tracker.server.chronicle import Chronicle
 from tracker.server.engine import TICK_SECONDS, Engine
 from tracker.state.journal import Journal, JournalLost
 from tracker.tasks import Tasks, first_of, in_thread
+from tracker.telling.record import Chronicle
 from tracker_proto import __version__, features
 from tracker_proto.v1 import journal_pb2
 from tracker_proto.v1 import tracker_pb2 as pb

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from tracker.config import Config
 from tracker.core import queries
-from tracker.core.events import Began, Ended, Formed, Notice
+from tracker.core.model.events import Began, Ended, Formed, Notice
 from tracker.core.recovery import IDENTITY_KEY
 from tracker.extras import extra
 from tracker.logs import sinks
@@ -19,13 +19,13 @@ from tracker.server import election, files, garbage, grpc_server, listen
 from tracker.server.auth import Auth
 from tracker.server.members_api import MembersApi
 from tracker.server.operators_api import OperatorsApi
-from tracker.server.reporter import Reporter
 from tracker.server.runtime import JobRuntime, identity_of
 from tracker.server.stacks import Stacks
 from tracker.server.xgboost.server import XgboostServer
 from tracker.state.journal import JournalLost
 from tracker.state.opening import open_journal
 from tracker.tasks import Tasks, first_of, in_thread
+from tracker.telling.console import Reporter
 from tracker_proto.address_file import AddressFile
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common import console

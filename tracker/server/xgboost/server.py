@@ -8,7 +8,7 @@ from typing import Any
 
 from tracker.config import Config
 from tracker.core import queries
-from tracker.core.events import Blamed, Ended, Formed, Notice, Received, Refused
+from tracker.core.model.events import Blamed, Ended, Formed, Notice, Received, Refused
 from tracker.logs.batch import Sender
 from tracker.server import listen
 from tracker.server.auth import Auth

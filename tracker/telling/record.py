@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tracker.config import Config
-from tracker.core.events import (
+from tracker.core.model.events import (
     Blamed,
     Declined,
     Ended,
@@ -23,7 +23,7 @@ from tracker.core.events import (
 )
 from tracker.records.events import ENDED, FORMAT, Event
 from tracker.records.writer import Writer
-from tracker.server.reporter import describe_restart, describe_straggler
+from tracker.telling.console import describe_restart, describe_straggler
 from tracker_proto import __version__, limits
 from tracker_proto.address_file import AddressFile
 from tracker_proto.v1 import tracker_pb2 as pb

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from tracker.core.hangs import UNKNOWN, Diagnosis, Doing, Kind, Observation, Observations
+from tracker.core.stalls.diagnosis import UNKNOWN, Diagnosis, Doing, Kind, Observation, Observations
 from worker._common.ranks import name_ranks
 
 _PARTIES_SHOWN = 4

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from tracker.core.members import Member, Seating, requested_ranks
-from tracker.core.rules import Rules
+from tracker.core.model.member import Member, Seating, requested_ranks
+from tracker.core.model.rules import Rules
 from tracker_proto import reasons
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.text import count

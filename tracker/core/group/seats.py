@@ -1,7 +1,7 @@
 """Who holds each rank of one generation, who speaks for it, and how far it has come."""
 
-from tracker.core.context import Context
-from tracker.core.members import SEAT_TRANSITIONS, Member, Seat
+from tracker.core.model.context import Context
+from tracker.core.model.member import SEAT_TRANSITIONS, Member, Seat
 
 UNDECIDED = (Seat.OPEN, Seat.CLOSED)
 

@@ -3,13 +3,13 @@
 import math
 from functools import partial
 
-from tracker.core import blame
-from tracker.core.context import NEVER, Context, Timer
-from tracker.core.last_lines import LastLines
-from tracker.core.members import Member, Seat
-from tracker.core.rounds import Rounds
-from tracker.core.rules import Rules
-from tracker.core.seats import Seats
+from tracker.core.blame import ordering
+from tracker.core.blame.last_lines import LastLines
+from tracker.core.group.collectives import Rounds
+from tracker.core.group.seats import Seats
+from tracker.core.model.context import NEVER, Context, Timer
+from tracker.core.model.member import Member, Seat
+from tracker.core.model.rules import Rules
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
 
@@ -59,7 +59,7 @@ class Suspects:
         """From when a failure could date that has not come to light. Each doubt has a timer, so it ends."""
         drops = (
             # Whoever could not reach us may hold a report of any age.
-            -math.inf if member.is_unheard else member.dropped_at - blame.DROP_HEAD_START
+            -math.inf if member.is_unheard else member.dropped_at - ordering.DROP_HEAD_START
             for member in self.drops
             if member.dropped_at is not None
         )
@@ -85,7 +85,7 @@ class Suspects:
         speaker = self._seats.speaker(rank)
         # That a child has yet to return to a tracker that was away says nothing. Its launcher's report has the date.
         dropped = [speaker, self._seats.owner_of[rank]] if vanished else [] if speaker.is_unheard else [speaker]
-        signs = [member.dropped_at - blame.DROP_HEAD_START for member in dropped if member.dropped_at is not None]
+        signs = [member.dropped_at - ordering.DROP_HEAD_START for member in dropped if member.dropped_at is not None]
         return min([*signs, self._recently_missed_at() if rank == self._rounds.missed else math.inf])
 
     def _recently_missed_at(self) -> float:

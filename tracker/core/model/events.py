@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tracker.core.policy import Decision
+from tracker.core.model.decisions import Decision
 from tracker_proto.v1 import tracker_pb2 as pb
 
 

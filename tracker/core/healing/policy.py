@@ -6,12 +6,12 @@ for as long as that failure recurs. So a bug costs one host at most, and cannot 
 """
 
 import dataclasses
-import enum
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tracker.core.rules import Rules
+from tracker.core.model.decisions import Action, Decision, Reason
+from tracker.core.model.rules import Rules
 from tracker_proto.addresses import short_name
 from tracker_proto.v1 import journal_pb2 as journal
 from worker._common.text import count, some
@@ -19,52 +19,6 @@ from worker._common.text import count, some
 _QUICK_SECONDS = 60.0
 _LONGEST_PAUSE = 30.0
 _PARTICULARS = re.compile(r"0x[0-9a-f]+|\d+")
-
-
-class Action(enum.Enum):
-    KEEP = enum.auto()
-    FORM_AGAIN = enum.auto()
-    EXCLUDE = enum.auto()
-    """And form again, if the host has ranks."""
-    READMIT = enum.auto()
-    GIVE_UP = enum.auto()
-    REFUSE = enum.auto()
-
-
-class Reason(enum.Enum):
-    """With the words that the user sees."""
-
-    FAILED = ""
-    NO_RESTARTS_LEFT = "no restart is left"
-    STRUCK_OUT = "it was blamed for {number} in a row"
-    IRREPLACEABLE = "{host} was blamed for {number} in a row, but stays: no spare or --min-workers allows for its loss"
-    TOO_MANY_OUT = "{host} was blamed for {number} in a row, but stays: as many hosts are left out as remain"
-    FOLLOWS = "the failure has followed its rank to {host}, so it is the program's, and no host is left out for it"
-    SHARED = "other hosts failed in the same way, so it is the program's fault, and no host is left out for it"
-    GROWTH = "to take in {number}"
-    ASKED = "by {asker}"
-    FINISHING = "some ranks have already finished"
-    NOT_RUNNING = "no group is running at the moment"
-    BUSY = "the group is already ending"
-    DEAF = "unmodified XGBoost workers cannot be told to form again"
-    TOO_FEW = "the job needs {number}, and too few would be left without {host}; start a spare first"
-    UNKNOWN_HOST = "there is no such host; give one of {host}"
-    NOT_EXCLUDED = "{host} is not left out"
-
-
-@dataclass(frozen=True)
-class Decision:
-    action: Action
-    reason: Reason
-    host: str = ""
-    number: str = ""
-    asker: str = ""
-    pause: float = 0
-    """Before the next group may form."""
-
-    @property
-    def why(self) -> str:
-        return self.reason.value.format(host=self.host, number=self.number, asker=self.asker)
 
 
 @dataclass(frozen=True)

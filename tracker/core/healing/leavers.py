@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-from tracker.core.context import Context
-from tracker.core.events import Drained
-from tracker.core.members import Member
+from tracker.core.model.context import Context
+from tracker.core.model.events import Drained
+from tracker.core.model.member import Member
 
 DRAIN_SECONDS = 3.0
 

@@ -6,12 +6,12 @@ Nothing here is journalled. A waiting member has been promised nothing, and join
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from tracker.core import admission, missing, ranks
-from tracker.core.context import NEVER, Context, Timer
-from tracker.core.events import Declined, Forming, Refused
-from tracker.core.leavers import longest_grace
-from tracker.core.members import Member, Seating, requested_ranks
-from tracker.core.rules import Rules
+from tracker.core.forming import admission, missing, ranks
+from tracker.core.healing.leavers import longest_grace
+from tracker.core.model.context import NEVER, Context, Timer
+from tracker.core.model.events import Declined, Forming, Refused
+from tracker.core.model.member import Member, Seating, requested_ranks
+from tracker.core.model.rules import Rules
 from tracker_proto import features, limits, reasons
 from tracker_proto.v1 import tracker_pb2 as pb
 

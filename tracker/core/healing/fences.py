@@ -8,9 +8,9 @@ done, or at the latest time that it could need.
 from collections.abc import Iterable
 from functools import partial
 
-from tracker.core.context import NEVER, Context, Timer
-from tracker.core.members import Member
-from tracker.core.rules import Rules
+from tracker.core.model.context import NEVER, Context, Timer
+from tracker.core.model.member import Member
+from tracker.core.model.rules import Rules
 from tracker_proto import limits
 
 _MARGIN = 1.0

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from tracker.core.members import Member
+from tracker.core.model.member import Member
 from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
 

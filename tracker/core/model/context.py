@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from tracker.core.events import Notice, Send, Step
-from tracker.core.members import Member
+from tracker.core.model.events import Notice, Send, Step
+from tracker.core.model.member import Member
 from tracker_proto.v1 import tracker_pb2 as pb
 
 _NOTABLE_PAUSE = 1.0

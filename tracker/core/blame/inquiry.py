@@ -9,15 +9,16 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
-from tracker.core import blame, consequences, hang_words, hangs, watch
-from tracker.core.consequences import Consequence
-from tracker.core.context import NEVER, Context
-from tracker.core.hangs import UNKNOWN, Doing, Kind, Observation, Wait
-from tracker.core.members import Member, Seat
-from tracker.core.observations import Look, Observations
-from tracker.core.rules import Rules
-from tracker.core.seats import UNDECIDED, Seats
-from tracker.core.suspects import Suspects
+from tracker.core.blame import causes, ordering
+from tracker.core.blame.causes import Consequence
+from tracker.core.blame.suspects import Suspects
+from tracker.core.group.seats import UNDECIDED, Seats
+from tracker.core.model.context import NEVER, Context
+from tracker.core.model.member import Member, Seat
+from tracker.core.model.rules import Rules
+from tracker.core.stalls import diagnosis, watch, wording
+from tracker.core.stalls.diagnosis import UNKNOWN, Doing, Kind, Observation, Wait
+from tracker.core.stalls.observations import Look, Observations
 from tracker_proto.addresses import is_loopback
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -48,7 +49,7 @@ class Inquiry:
         """Where a restart waits for the verdict, that matters more than a full list of the consequences."""
         self.is_open, self._may_hurry = True, is_urgent
         self.look = self._seen.look(range(len(self._seats)), for_blame=True)
-        self._timer = self._context.after(blame.SETTLE_SECONDS, self._settle)
+        self._timer = self._context.after(ordering.SETTLE_SECONDS, self._settle)
 
     def hurry(self) -> None:
         """Once every member has answered the look, no earlier report can be on its way to overtake a kill."""
@@ -57,7 +58,7 @@ class Inquiry:
             return
         self._may_hurry = False
         is_complete = look.answers and not (look.is_partial or look.unanswered)
-        if is_complete and blame.is_killed(blame.first_of(self._suspects.by_rank.values())):
+        if is_complete and ordering.is_killed(ordering.first_of(self._suspects.by_rank.values())):
             self._timer.cancel()
             self._settle()
 
@@ -75,7 +76,7 @@ class Inquiry:
         for rank, raised in self._raising():
             if raised.is_uncaught:  # It has failed, and only has not exited yet.
                 self._add_raised(rank, raised)
-        first = blame.first_of(self._suspects.by_rank.values())
+        first = ordering.first_of(self._suspects.by_rank.values())
         if self._suspects.earliest_doubt() > first.at and (cause := self._cause(first)):
             self._conclude(cause)
         else:
@@ -85,36 +86,36 @@ class Inquiry:
         """None while there is more to learn."""
         if first.vanished:
             return first if first.failure.no_culprit else self._unless_our_link(first)
-        if consequences.of_failure(first.failure):
+        if causes.of_failure(first.failure):
             return self._explain(first)
         # An exception in flight may be one that the script handles, so it is never the cause by itself. But if it is
         # about to escape, it is the earlier failure.
         raised_at = (self.look.at - raised.age for _, raised in self._raising())
-        may_be_earlier = not blame.is_killed(first) and any(
+        may_be_earlier = not ordering.is_killed(first) and any(
             first.at - _HOLD_SECONDS < at < first.at for at in raised_at
         )
         return None if may_be_earlier and self._may_hold() else first
 
     def _explain(self, victim: journal.Suspect) -> journal.Suspect | None:
         suspects = list(self._suspects.by_rank.values())
-        real = [suspect for suspect in suspects if not consequences.of_failure(suspect.failure)]
-        if prompt := [suspect for suspect in real if suspect.at <= victim.at + blame.SETTLE_SECONDS]:
-            return blame.first_of(prompt)
+        real = [suspect for suspect in suspects if not causes.of_failure(suspect.failure)]
+        if prompt := [suspect for suspect in real if suspect.at <= victim.at + ordering.SETTLE_SECONDS]:
+            return ordering.first_of(prompt)
         if not self._has_looked_at_all():
             return None
         raising = dict(self._raising())
-        victims = {rank for rank, raised in raising.items() if consequences.of_text(raised.cause)}
+        victims = {rank for rank, raised in raising.items() if causes.of_text(raised.cause)}
         leaving = {rank for rank in self._leaving() if rank not in victims}
         if failing := leaving & raising.keys():  # As in `finally: destroy_process_group()`.
-            return blame.first_of([self._add_raised(rank, raising[rank]) for rank in failing])
+            return ordering.first_of([self._add_raised(rank, raising[rank]) for rank in failing])
         if (leaving or raising.keys() - victims) and self._may_hold():
             return None
-        has_timed_out = any(consequences.of_failure(one.failure) is Consequence.TIMEOUT for one in suspects)
+        has_timed_out = any(causes.of_failure(one.failure) is Consequence.TIMEOUT for one in suspects)
         if has_timed_out:  # A rank that has finished may have had no part in that collective.
             explanation = self._stuck(victims, has_timed_out) or self._left_early(victim, leaving)
         else:
             explanation = self._left_early(victim, leaving) or self._stuck(victims, has_timed_out)
-        return explanation or (blame.first_of(real) if real else victim)
+        return explanation or (ordering.first_of(real) if real else victim)
 
     def _left_early(self, victim: journal.Suspect, leaving: set[int]) -> journal.Suspect | None:
         seats = self._seats
@@ -135,7 +136,7 @@ class Inquiry:
         seen, now = self._seen.all(), self._context.awake
         for rank in (*victims, *self._suspects.by_rank):
             seen[rank] = self._seen.last_waits.get(rank) or Observation(Doing.WAITING, -math.inf, Wait("a collective"))
-        found = hangs.diagnose(seen, len(self._seats), now, _STUCK_SECONDS)
+        found = diagnosis.diagnose(seen, len(self._seats), now, _STUCK_SECONDS)
         if not (found and found.ranks and found.is_certain and (has_timed_out or found.kind is Kind.STOPPED)):
             return None
         culprit = seen.get(found.ranks[0], UNKNOWN)
@@ -202,13 +203,13 @@ class Inquiry:
         return journal.Suspect(failure=pb.Failure(rank=rank, host=host, cause=cause, traceback=stack, no_culprit=True))
 
     def _conclude(self, first: journal.Suspect) -> None:
-        self.verdict = failure = blame.verdict(first, self._suspects.by_rank.values())
+        self.verdict = failure = ordering.verdict(first, self._suspects.by_rank.values())
         failure.since = failure.since or first.at
         lines = self._suspects.last_lines.of(failure.rank) or failure.last_lines[:]
         failure.last_lines[:] = [] if failure.no_culprit else lines
         seen = self._seen.all()
         alive = {rank: seen[rank] for rank in self.look.answers if rank in seen and self._seats[rank] in UNDECIDED}
-        failure.others.extend(hang_words.positions(alive))
+        failure.others.extend(wording.positions(alive))
 
 
 def _hung_for(stall: pb.Stall) -> str:

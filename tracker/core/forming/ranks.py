@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from tracker.core.members import Member
+from tracker.core.model.member import Member
 from worker._common.text import natural_key
 
 

@@ -2,7 +2,8 @@
 
 import time
 
-from tracker.core.events import (
+from tracker.core.model.decisions import Action
+from tracker.core.model.events import (
     Blamed,
     Declined,
     Ended,
@@ -22,7 +23,6 @@ from tracker.core.events import (
     WindingDown,
     WoundDown,
 )
-from tracker.core.policy import Action
 from worker._common.console import quote, say
 from worker._common.dates import dated
 from worker._common.reports import (

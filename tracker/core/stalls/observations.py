@@ -6,12 +6,12 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from tracker.core.context import NEVER, Context, Timer
-from tracker.core.hangs import UNKNOWN, Doing, Observation, Wait
-from tracker.core.members import Member, Seat
-from tracker.core.rounds import Rounds
-from tracker.core.seats import UNDECIDED, Seats
-from tracker.core.store import Store
+from tracker.core.group.collectives import Rounds
+from tracker.core.group.seats import UNDECIDED, Seats
+from tracker.core.group.store import Store
+from tracker.core.model.context import NEVER, Context, Timer
+from tracker.core.model.member import Member, Seat
+from tracker.core.stalls.diagnosis import UNKNOWN, Doing, Observation, Wait
 from tracker_proto.errors import ProtocolError
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.sampler.waits import STORE_OP

@@ -7,8 +7,8 @@ by its report but by its first sign, on the tracker's clock, and the earliest is
 from collections import defaultdict
 from collections.abc import Collection
 
-from tracker.core import consequences
-from tracker.core.context import Context
+from tracker.core.blame import causes
+from tracker.core.model.context import Context
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.ranks import name_ranks
@@ -61,7 +61,7 @@ def verdict(first: journal.Suspect, suspects: Collection[journal.Suspect]) -> pb
 def _fold(suspects: list[journal.Suspect]) -> list[str]:
     ranks_by_cause: defaultdict[str, list[int]] = defaultdict(list)
     for suspect in suspects:
-        ranks_by_cause[cut(consequences.gist(suspect.failure.cause), 200)].append(suspect.failure.rank)
+        ranks_by_cause[cut(causes.gist(suspect.failure.cause), 200)].append(suspect.failure.rank)
     folded = list(ranks_by_cause.items())
     lines = [f"{name_ranks(ranks)}: {cause}" for cause, ranks in folded[:_CONSEQUENCES_SHOWN]]
     if others := [rank for _, ranks in folded[_CONSEQUENCES_SHOWN:] for rank in ranks]:
@@ -74,4 +74,4 @@ def _order(suspect: journal.Suspect) -> tuple[float, int]:
 
 
 def is_killed(suspect: journal.Suspect) -> bool:
-    return suspect.failure.status < 0 and not consequences.of_failure(suspect.failure)
+    return suspect.failure.status < 0 and not causes.of_failure(suspect.failure)

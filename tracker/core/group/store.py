@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
 
-from tracker.core.context import NEVER, Context, Timer
-from tracker.core.members import Member
+from tracker.core.model.context import NEVER, Context, Timer
+from tracker.core.model.member import Member
 from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
 

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from tracker.core.members import Seating
-from tracker.core.rules import Rules
+from tracker.core.model.member import Seating
+from tracker.core.model.rules import Rules
 from tracker_proto import limits
 from tracker_proto.addresses import short_name
 from tracker_proto.v1 import tracker_pb2 as pb

@@ -7,14 +7,14 @@ set a timeout, and then whatever could explain it earns ten times as long.
 import math
 import statistics
 
-from tracker.core import hang_words, hangs
-from tracker.core.context import NEVER, Context
-from tracker.core.events import Moving, Stalled, Straggling
-from tracker.core.hangs import UNKNOWN, Diagnosis, Doing, Kind, Observation
-from tracker.core.observations import OUR_GROUP, Look, Observations
-from tracker.core.rounds import Rounds
-from tracker.core.rules import Rules
-from tracker.core.seats import Seats
+from tracker.core.group.collectives import Rounds
+from tracker.core.group.seats import Seats
+from tracker.core.model.context import NEVER, Context
+from tracker.core.model.events import Moving, Stalled, Straggling
+from tracker.core.model.rules import Rules
+from tracker.core.stalls import diagnosis, wording
+from tracker.core.stalls.diagnosis import UNKNOWN, Diagnosis, Doing, Kind, Observation
+from tracker.core.stalls.observations import OUR_GROUP, Look, Observations
 from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.sampler.waits import SETUP_OPS, STORE_OP
@@ -97,8 +97,8 @@ class Watch:
                 self._context.emit(Stalled(pb.Stall.FromString(self._stall.SerializeToString())))
         self._arm()
 
-    def _diagnose(self, seen: hangs.Observations) -> Diagnosis | None:
-        return hangs.diagnose(seen, len(self._seats), self._context.awake, self._rules.stall_after)
+    def _diagnose(self, seen: diagnosis.Observations) -> Diagnosis | None:
+        return diagnosis.diagnose(seen, len(self._seats), self._context.awake, self._rules.stall_after)
 
     def _end_stall(self) -> None:
         if self._found and self._is_told:
@@ -108,7 +108,7 @@ class Watch:
     def _is_to_tell(self, found: Diagnosis) -> bool:
         return not self._is_told and self._context.awake - found.since >= self._rules.hang_warn
 
-    def _is_hung(self, found: Diagnosis, seen: hangs.Observations) -> bool:
+    def _is_hung(self, found: Diagnosis, seen: diagnosis.Observations) -> bool:
         now, timeout = self._context.awake, self._rules.hang_timeout
         if (elapsed := now - max(found.since, self._debugged_at)) < timeout or elapsed >= _LENIENCY * timeout:
             return elapsed >= timeout
@@ -130,9 +130,9 @@ class Watch:
                 self._context.emit(Straggling(rank, self._seats.host(rank), shares[rank], usual))
 
 
-def describe(found: Diagnosis, seen: hangs.Observations, look: Look, seats: Seats, now: float) -> pb.Stall:
+def describe(found: Diagnosis, seen: diagnosis.Observations, look: Look, seats: Seats, now: float) -> pb.Stall:
     shown = (found.ranks or found.others)[0]
-    answer, why = look.answers.get(shown, pb.Activity()), hang_words.why(found, seen)
+    answer, why = look.answers.get(shown, pb.Activity()), wording.why(found, seen)
     if found.ranks and answer.raised.cause:
         why += f". It is {'ending with' if answer.raised.is_uncaught else 'handling'} {answer.raised.cause}"
     return pb.Stall(
@@ -149,7 +149,7 @@ def _is_same(found: Diagnosis, earlier: Diagnosis | None) -> bool:
     return earlier is not None and set(found.ranks) == set(earlier.ranks)
 
 
-def _doubted(seen: hangs.Observations) -> hangs.Observations:
+def _doubted(seen: diagnosis.Observations) -> diagnosis.Observations:
     if not any(one.doing is Doing.WAITING for one in seen.values()):
         return {}
     return {rank: UNKNOWN if one.doing is Doing.MOVING else one for rank, one in seen.items()}

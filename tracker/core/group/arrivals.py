@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from tracker.core.context import Timer
-from tracker.core.members import Member
+from tracker.core.model.context import Timer
+from tracker.core.model.member import Member
 from tracker_proto import limits
 from tracker_proto.seats import seats_in
 

@@ -9,11 +9,11 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from tracker.core.arrivals import Arrivals
-from tracker.core.context import NEVER, Context
-from tracker.core.events import RoundOver, RoundOverdue
-from tracker.core.members import Member
-from tracker.core.seats import Seats
+from tracker.core.group.arrivals import Arrivals
+from tracker.core.group.seats import Seats
+from tracker.core.model.context import NEVER, Context
+from tracker.core.model.events import RoundOver, RoundOverdue
+from tracker.core.model.member import Member
 from tracker_proto import limits
 from tracker_proto.seats import pack_seats, seats_in
 from tracker_proto.v1 import tracker_pb2 as pb

@@ -1,0 +1,1 @@
+"""From a generation's failures to the one that caused the others."""

@@ -1,0 +1,1 @@
+"""Everything before a rank: who waits, when the group forms, and who gets which rank."""

@@ -1,0 +1,1 @@
+"""What a formed group shares: its seats, roster, collectives and store."""

@@ -1,0 +1,1 @@
+"""How a generation ends, and whether and how the next one forms."""

@@ -1,0 +1,1 @@
+"""Whether ranks wait in vain, and for whom."""
