@@ -22,7 +22,7 @@ from typing import Any
 
 import psutil
 
-from tracker.agent.voice import Voice
+from tracker.agent.proxy.session import ProxySession
 from tracker_proto import channel as wire
 from tracker_proto import features
 from tracker_proto.seats import seat_ticket
@@ -42,7 +42,7 @@ class Member:
 
     def __init__(self, channel: Any, join: pb.Join) -> None:
         self.channel, self.join = channel, join
-        self.session = (Voice if join.role == pb.Join.LAUNCHER else Session)(
+        self.session = (ProxySession if join.role == pb.Join.LAUNCHER else Session)(
             join, _NO_TIMEOUTS, Retry(), time.monotonic()
         )
         self._call = channel.stream_stream(f"/{wire.SERVICE}/Session")(metadata=_METADATA)
@@ -105,7 +105,7 @@ async def _barrier(member: Member) -> None:
     assert (await member.ask(pb.Up(enter={}))).round.over
 
 
-def _gather_children(voice: Voice) -> list[Action]:
+def _gather_children(voice: ProxySession) -> list[Action]:
     """Every machine does this at once, on its own cores, so it is done before the clock starts."""
     join, enter = pb.Join(), pb.Up(enter={})
     for seat in range(voice.join.seats):

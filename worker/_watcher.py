@@ -13,10 +13,10 @@ from worker import _process
 from worker._client.link import Link
 from worker._client.observer import Observer, Sample
 from worker._common import console, procfs, stacks
-from worker._common.sampler.frames import stack_of, without_gc
-from worker._common.sampler.sampler import Sampler
-from worker._common.sampler.waits import Frame, is_users
 from worker._common.threads import Background
+from worker._probe.frames import stack_of, without_gc
+from worker._probe.sampler import Sampler
+from worker._probe.waits import Frame, is_users
 
 _SAMPLE_SECONDS = 1.0
 _samplers: dict[int, Sampler] = {}  # One for each process, by its id.

@@ -4,14 +4,15 @@ import pytest
 
 from support.simulated_world import World
 from support.simulation import simulate
-from tracker.agent import voice
+from tracker.agent.proxy import session
 from tracker.core import job
 from tracker.core.blame import ordering, suspects
 from tracker.core.forming import lobby, ranks
 from tracker.core.group import collectives
 from tracker.core.healing import fences
 from tracker.core.model import member
-from worker._client import requests, session
+from worker._client import requests
+from worker._client.session import Session
 
 
 @pytest.mark.parametrize("first", range(0, 2000, 500))
@@ -85,11 +86,11 @@ def a_refusal_unseats_the_holder(patch):
 
 
 def an_agent_repeats_nothing_after_a_drop(patch):
-    patch.setattr(voice.Voice, "_welcomed", session.Session._welcomed)
+    patch.setattr(session.ProxySession, "_welcomed", Session._welcomed)
 
 
 def an_agent_waits_for_all_its_children(patch):
-    patch.setattr(voice.Voice, "speak", lambda self, now: setattr(self, "due", math.inf) or self._take())
+    patch.setattr(session.ProxySession, "speak", lambda self, now: setattr(self, "due", math.inf) or self._take())
 
 
 @pytest.mark.parametrize(

@@ -235,7 +235,7 @@ def test_a_launcher_that_is_killed_while_it_starts_children_leaves_none(lab):
     """It dies at the worst moment: a child is running, and the watchdog has not been told its id."""
     marker = f"600.{os.getpid()}"
     code = f"""
-        from tracker.agent.watchdog import Watchdog
+        from tracker.agent.system.watchdog import Watchdog
         Watchdog.add = lambda *_: os.kill(os.getpid(), 9)
         sys.argv[1:] = ["run", "sleep", "{marker}"]
         import tracker.__main__

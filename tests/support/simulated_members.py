@@ -2,7 +2,7 @@
 
 import math
 
-from tracker.agent.voice import Voice
+from tracker.agent.proxy.session import ProxySession
 from tracker_proto.errors import PeerFailed, TrackerError, TrackerLost, WaitTimeout
 from tracker_proto.seats import seat_ticket
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -249,7 +249,7 @@ class Launcher(Member):
     def __init__(self, world, task_id, seats, **fields):
         super().__init__(world, task_id, role=pb.Join.LAUNCHER, seats=seats, **fields)
         self.children, self._speak_at = [], math.inf
-        self.make_session = Voice if world.agents_speak else Session
+        self.make_session = ProxySession if world.agents_speak else Session
 
     def admit(self, child):
         """From here to `lose_child`, this stands in for tracker/agent/members.py."""

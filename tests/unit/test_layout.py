@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracker.agent.layout import Role, Surroundings, Wishes, decide
-from tracker.agent.this_machine import Machine
+from tracker.agent.setup.host_match import Machine
+from tracker.agent.setup.layout import LayoutFlags, Role, Surroundings, decide
 from tracker_proto.addresses import Address, as_ip
 from worker._common.schedulers.found import Allocation, Identity
 
@@ -41,7 +41,9 @@ def task(number, size, **more):
 
 
 def layout(on, allocation=None, task=None, **wishes):
-    return decide(Wishes(**wishes), Surroundings(machine(on) if isinstance(on, str) else on, task, allocation, "LIST"))
+    return decide(
+        LayoutFlags(**wishes), Surroundings(machine(on) if isinstance(on, str) else on, task, allocation, "LIST")
+    )
 
 
 C10D, STATIC = {"nodes": (2, 2), "endpoint": Address("n1", 29400)}, {"nodes": (2, 2), "master_addr": "n1"}

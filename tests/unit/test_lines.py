@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracker.agent.lines import LineSplitter
+from tracker.agent.system.pipes import LineSplitter
 from tracker.logs import Record, render, saved
 from tracker.logs.batch import Batch, Sender
 from tracker.logs.history import History

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tracker.agent import devices, numa, resources, starts
+from tracker.agent.children import environment
+from tracker.agent.machine import cgroups, gpus, numa
 from worker._common import hostfile
 
 
@@ -52,14 +53,14 @@ def driver(tmp_path, monkeypatch):
 def test_the_variables_count_before_the_driver(driver, monkeypatch, visible, count):
     if visible:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert devices.count_processes("gpu") == devices.count_processes("auto") == len(devices.pci_addresses()) == count
+    assert gpus.count_processes("gpu") == gpus.count_processes("auto") == len(gpus.pci_addresses()) == count
 
 
 def test_with_no_gpu_visible_auto_counts_cpus(driver, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert devices.count_processes("auto") == devices.count_processes("cpu") >= 1
+    assert gpus.count_processes("auto") == gpus.count_processes("cpu") >= 1
     with pytest.raises(ValueError, match="CUDA_VISIBLE_DEVICES is ''"):
-        devices.count_processes("gpu")
+        gpus.count_processes("gpu")
 
 
 def write(root, files):
@@ -97,7 +98,7 @@ def test_ranks_are_bound_near_their_gpus(tmp_path, mode, expected):
 )
 def test_a_pods_quota_is_shared_among_its_own_ranks(tmp_path, monkeypatch, files):
     write(tmp_path, files)
-    monkeypatch.setattr(resources, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(resources, "_OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(resources, "bound_cores", lambda: 96)
-    assert [starts._threads_each(*ranks) for ranks in ((2, 2), (1, 1), (2, 16))] == [2, 4, 2]
+    monkeypatch.setattr(cgroups, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(cgroups, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(cgroups, "bound_cores", lambda: 96)
+    assert [environment._threads_each(*ranks) for ranks in ((2, 2), (1, 1), (2, 16))] == [2, 4, 2]

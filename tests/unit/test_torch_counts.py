@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from worker._common.sampler import torch_counts
+from worker._probe import torch_counts
 
 
 class Group:

@@ -4,19 +4,20 @@ import asyncio
 from contextlib import closing, suppress
 from functools import partial
 
-from tracker.agent import health, numa
-from tracker.agent.children import Children
-from tracker.agent.local import LocalSocket
-from tracker.agent.loop import Loop
-from tracker.agent.members import Members, Speaker
-from tracker.agent.parking import Parking
-from tracker.agent.plan import Plan
-from tracker.agent.process import Process, Start
-from tracker.agent.starts import Starts
+from tracker.agent.checks import command as health_check
+from tracker.agent.children.environment import Environment
+from tracker.agent.children.group import ChildGroup
+from tracker.agent.children.warm import WarmPool
+from tracker.agent.machine import numa
+from tracker.agent.proxy.server import Proxy, ProxyServer
+from tracker.agent.proxy.session import ProxySession
+from tracker.agent.setup.plan import Plan
+from tracker.agent.setup.spec import WorkerSpec
 from tracker.agent.supervisor import Hosted, Supervisor
-from tracker.agent.voice import Voice
-from tracker.agent.watchdog import Watchdog
-from tracker.agent.work import Work
+from tracker.agent.system.loop import Loop
+from tracker.agent.system.process import Process, Program
+from tracker.agent.system.watchdog import Watchdog
+from tracker.agent.watch.probe_socket import ProbeSocket
 from tracker.signals import Signalled
 from tracker.tasks import Tasks, in_thread
 from tracker_proto import features, reasons
@@ -41,7 +42,14 @@ _KEEPALIVE_SLACK = 1.3  # gRPC puts a ping off by up to one pause if anything ha
 
 class Agent:
     def __init__(
-        self, loop: Loop, watchdog: Watchdog, work: Work, plan: Plan, folder: str, target: Target, hosted: Hosted | None
+        self,
+        loop: Loop,
+        watchdog: Watchdog,
+        work: WorkerSpec,
+        plan: Plan,
+        folder: str,
+        target: Target,
+        hosted: Hosted | None,
     ) -> None:
         """`folder` is private to this launcher. It is empty if none could be made."""
         self._loop = loop
@@ -52,10 +60,10 @@ class Agent:
         self._target = target
         self._hosted = hosted
         self._local, self._members = _open_sockets(loop, folder, work)
-        self._parking = Parking(loop, watchdog, work) if work.is_warm and self._local else None
+        self._parking = WarmPool(loop, watchdog, work) if work.is_warm and self._local else None
         self._topology = numa.of_this_machine() if work.numa_binding else None
         self._link: Link | None = None
-        self._children: Children | None = None
+        self._children: ChildGroup | None = None
         self._leaving: list[Link] = []  # Oldest first. Those of earlier generations may still be sending lines.
 
     def redial(self) -> None:
@@ -80,7 +88,7 @@ class Agent:
     async def _run_generation(self) -> int | None:
         """The exit status, or None if the group forms again."""
         loop, work, self._children = self._loop, self._work, None
-        speaker: Speaker | None = None
+        speaker: Proxy | None = None
         if report := await self._check_health():
             return await self._decline(report)
         self._link = link = Link(
@@ -101,11 +109,11 @@ class Agent:
             return self._unseated(link.session.outcome, error)
         self._leaving.append(link)
         if self._members and features.SPEAKS in link.session.welcome.features:
-            assert isinstance(link.session, Voice)
-            speaker = Speaker(loop, link, link.session)
+            assert isinstance(link.session, ProxySession)
+            speaker = Proxy(loop, link, link.session)
         if self._members:
             self._members.speaker = speaker
-        self._children = children = Children(
+        self._children = children = ChildGroup(
             loop, link, self._local, speaker, starts := self._starts(link, dialer, speaker)
         )
         self._warn(seat)
@@ -136,7 +144,7 @@ class Agent:
         timeout = flags.get("timeout", settings.timeout)
         connect_timeout = timeout if self._plan.is_patient and not is_set("connect_timeout") else None
         return prepare(
-            join, self._target, advertise=advertise, timeout=timeout, connect_timeout=connect_timeout, kind=Voice
+            join, self._target, advertise=advertise, timeout=timeout, connect_timeout=connect_timeout, kind=ProxySession
         )
 
     def _warn(self, seat: pb.Assignment) -> None:
@@ -145,21 +153,21 @@ class Agent:
         if (rank := self._work.tty_rank) is not None and rank >= seat.world_size:
             say(f"warning: --tty {rank} names no rank of a world of {seat.world_size}")
 
-    def _starts(self, link: Link, dialer: Dialer, speaker: Speaker | None) -> Starts:
+    def _starts(self, link: Link, dialer: Dialer, speaker: Proxy | None) -> Environment:
         ours = {
             "agent": self._local.listener.path if self._local else "",
             "local": self._members.listener.path if self._members and speaker else "",
             "preload": ",".join(self._parking.packages if self._parking else ()),
         }
-        return Starts(self._work, link, dialer, self._folder, ours, self._topology, self._hosts_tracker)
+        return Environment(self._work, link, dialer, self._folder, ours, self._topology, self._hosts_tracker)
 
-    def _start_process(self, seat: int, start: Start) -> Process:
+    def _start_process(self, seat: int, start: Program) -> Process:
         return (self._parking and self._parking.take(seat, start)) or Process(self._watchdog, start)
 
     async def _check_health(self) -> pb.Exit | None:
         if not (command := self._work.health_check):
             return None
-        return await health.check(self._loop, self._watchdog, command, limit(self._work.health_check_timeout))
+        return await health_check.check(self._loop, self._watchdog, command, limit(self._work.health_check_timeout))
 
     async def _decline(self, report: pb.Exit) -> int:
         session, hosted = self._session(), self._hosted
@@ -220,10 +228,10 @@ class Agent:
         await self._loop.until(lambda: work.done() or self._loop.signals)
 
 
-def _open_sockets(loop: Loop, folder: str, work: Work) -> tuple[LocalSocket | None, Members | None]:
+def _open_sockets(loop: Loop, folder: str, work: WorkerSpec) -> tuple[ProbeSocket | None, ProxyServer | None]:
     try:
         if folder:
-            return LocalSocket(loop, folder, work.seats) if work.probes else None, Members(loop, folder, work.seats)
+            return ProbeSocket(loop, folder, work.seats) if work.probes else None, ProxyServer(loop, folder, work.seats)
     except OSError as error:
         say(f"warning: no probes, because no local socket can be made ({error}); set TMPDIR to a writable folder")
     return None, None

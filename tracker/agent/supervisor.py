@@ -4,9 +4,9 @@ import signal
 import time
 from typing import Protocol
 
-from tracker.agent.children import Children
-from tracker.agent.loop import Loop
-from tracker.agent.work import Work
+from tracker.agent.children.group import ChildGroup
+from tracker.agent.setup.spec import WorkerSpec
+from tracker.agent.system.loop import Loop
 from tracker_proto import features
 from tracker_proto.errors import PeerFailed
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -35,7 +35,7 @@ class Hosted(Protocol):
 
 
 class Supervisor:
-    def __init__(self, loop: Loop, link: Link, children: Children, work: Work, hosted: Hosted | None) -> None:
+    def __init__(self, loop: Loop, link: Link, children: ChildGroup, work: WorkerSpec, hosted: Hosted | None) -> None:
         self._loop = loop
         self._link = link
         self._session = link.session

@@ -94,12 +94,12 @@ def run(context: click.Context, /, command: tuple[str, ...], from_stdin: bool, *
       tracker run -n 8 --hosts gpu[1-4] --ssh train.py
     """
     ignore_checkpoint_signals()
-    from tracker.agent import request
+    from tracker.agent.setup.flags import carry_out, obey_stdin
 
     if from_stdin:
-        return request.obey_stdin()
+        return obey_stdin()
     if not command:
         raise click.UsageError("Missing argument 'COMMAND...'.", context)
     given = flags.given(options)
     given |= torchrun_flags.from_variables(context.command, given)
-    return request.carry_out(command, torchrun_flags.translate(given))
+    return carry_out(command, torchrun_flags.translate(given))

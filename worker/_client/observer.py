@@ -11,8 +11,8 @@ from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common import stacks
 from worker._common.procfs import Usage
 from worker._common.ranks import as_spans
-from worker._common.sampler.waits import COMPUTING_OPS, Frame
 from worker._common.text import cut, cut_middle, encodable
+from worker._probe.waits import COMPUTING_OPS, Frame
 
 SILENT_SECONDS = 2.5
 _BUSY_CPU_SHARE = 0.04  # An idle rank still uses up to a hundredth of a core, which /proc counts in steps of that size.

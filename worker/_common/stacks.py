@@ -5,8 +5,8 @@ import os
 from collections.abc import Sequence
 
 from tracker_proto import limits
-from worker._common.sampler.waits import Frame, is_users
 from worker._common.text import cut, cut_middle, encodable
+from worker._probe.waits import Frame, is_users
 
 _USERS_FRAMES, _LIBRARY_FRAMES = 12, 8
 _PLUMBING = ("/threading.py", "/contextlib.py", "<frozen ", "/worker/_c", "/torch/distributed/c10d_logger.py")

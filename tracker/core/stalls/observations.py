@@ -14,7 +14,7 @@ from tracker.core.model.member import Member, Seat
 from tracker.core.stalls.diagnosis import UNKNOWN, Doing, Observation, Wait
 from tracker_proto.errors import ProtocolError
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._common.sampler.waits import STORE_OP
+from worker._probe.waits import STORE_OP
 
 OUR_GROUP = "the tracker's"
 MEMBERS_LOOKED_AT = 256

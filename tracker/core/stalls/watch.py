@@ -17,7 +17,7 @@ from tracker.core.stalls.diagnosis import UNKNOWN, Diagnosis, Doing, Kind, Obser
 from tracker.core.stalls.observations import OUR_GROUP, Look, Observations
 from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._common.sampler.waits import SETUP_OPS, STORE_OP
+from worker._probe.waits import SETUP_OPS, STORE_OP
 
 _CHECK_SECONDS = 0.25
 _RANKS_PER_SECOND = 10_000  # A check takes time in step with the job's size, so large jobs are checked less often.

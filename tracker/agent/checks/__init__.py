@@ -1,0 +1,1 @@
+"""Tests of this machine, which run before it joins a generation."""

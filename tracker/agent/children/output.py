@@ -1,0 +1,63 @@
+"""A child's lines on their way to the outbox."""
+
+import collections
+import time
+from collections.abc import Callable
+from functools import partial
+
+from tracker.agent.system.loop import Loop
+from tracker.agent.system.pipes import PipeReader
+from tracker.agent.system.process import Process
+from tracker_proto import limits
+from worker._client.outbox import STREAM_SHIFT, Line, Outbox
+from worker._common import console
+from worker._common.text import LEVEL_NUMBERS, QUIET
+
+_INFO = LEVEL_NUMBERS["info"]
+
+
+class Output:
+    """One child's stdout and stderr."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        process: Process,
+        seat: int,
+        outbox: Outbox,
+        is_quiet: Callable[[int], bool],
+        on_data: Callable[[], None],
+        is_prompt: Callable[[str], bool],
+    ) -> None:
+        self.recent: collections.deque[Line] = collections.deque(maxlen=limits.LAST_LINES)
+        self._seat = seat
+        self._outbox = outbox
+        self._on_data = on_data
+        self._readers = []
+        for stream, pipe in enumerate(process.outputs, 1):
+            level = _INFO | (stream | QUIET * is_quiet(stream)) << STREAM_SHIFT
+            self._readers.append(PipeReader(loop, pipe, partial(self._put, level), self._is_full, is_prompt))
+
+    @property
+    def is_open(self) -> bool:
+        return any(reader.is_open for reader in self._readers)
+
+    def catch_up(self, *, ends_line: bool = False) -> None:
+        for reader in self._readers:
+            reader.catch_up()
+            if ends_line:
+                reader.end_line()
+
+    def close(self) -> None:
+        for reader in self._readers:
+            reader.close()
+
+    def _is_full(self) -> bool:
+        return (self._outbox.is_full and not self._outbox.is_stalled) or console.is_full()
+
+    def _put(self, level: int, lines: list[str]) -> None:
+        self._on_data()
+        now = time.time()
+        dated = [(line, now, level, self._seat, "") for line in lines]
+        self._outbox.put_all(dated)
+        self.recent.extend(dated[-limits.LAST_LINES :])

@@ -1,0 +1,210 @@
+"""--warm: the next generation's processes, started early and parked with their imports done.
+
+A parked process is the user's own command. Our `sitecustomize` holds it before the first line of the script, so nothing
+of the script can run early. worker/_probe/parked.py is its side, and decides whether it still equals a cold one.
+"""
+
+import asyncio
+import contextlib
+import marshal
+import os
+import re
+import shutil
+import signal
+import socket
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from tracker.agent.children.child import Child
+from tracker.agent.machine import cgroups
+from tracker.agent.setup.spec import WorkerSpec
+from tracker.agent.system.loop import Loop
+from tracker.agent.system.process import Process, Program
+from tracker.agent.system.watchdog import Watchdog
+from tracker.agent.watch.probe_peer import Import, ProbePeer
+from tracker.tasks import Tasks
+from tracker_proto import limits
+from worker._common import console
+from worker._common.console import say
+from worker._common.reports import describe_status
+
+FRAMEWORKS = (
+    *("torch", "torchvision", "torchaudio", "transformers", "accelerate", "lightning", "pytorch_lightning", "datasets"),
+    *("jax", "jaxlib", "flax", "optax", "tensorflow", "keras", "xgboost", "sklearn", "pandas", "scipy", "numpy"),
+)
+_CHECK_SECONDS = 0.25
+_PROBE_SECONDS = 10.0
+_LEAST_FREE_BYTES = 1024 * limits.MIB
+_PYTHON = re.compile(r"(python|pypy)[0-9.]*t?")
+_NOT_PYTHON = "the command is not Python 3.10 or later itself, with its probe, but a shell or another wrapper"
+# A module that joins the job as it is imported must fail to, and not take a running rank's place.
+_NO_WAY_IN = {"MASTER_ADDR": "", "MASTER_PORT": "", "TRACKER_SEAT": "parked"}
+
+
+class _Parked:
+    def __init__(self, loop: Loop, watchdog: Watchdog, start: Program) -> None:
+        """Raises OSError."""
+        self.start = start
+        self.sent = 0
+        """How many imports it has been given."""
+        self.is_busy = False
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            variables = {
+                name: value
+                for name, value in {**start.environment, **_NO_WAY_IN}.items()
+                if value or name not in _NO_WAY_IN
+            }
+            variables["TRACKER_PARKED"] = str(theirs.fileno())
+            self.process = Process(watchdog, replace(start, environment=variables), pass_fds=[theirs.fileno()])
+        loop.watch(self.process.pid, self.process.exited)
+
+    async def connect(self) -> None:
+        self.replies, self._writer = await asyncio.open_unix_connection(sock=self._socket)
+
+    def send(self, *message: Any) -> None:
+        self._writer.write(marshal.dumps(message, 2))  # Every Python reads this version.
+
+    def hang_up(self) -> None:
+        self._writer.close()
+
+    def kill(self) -> None:
+        self.process.signal_group(signal.SIGKILL)
+        self.process.release()
+        for pipe in self.process.outputs:
+            os.close(pipe)
+
+
+class WarmPool:
+    def __init__(self, loop: Loop, watchdog: Watchdog, work: WorkerSpec) -> None:
+        self.packages = work.preload or FRAMEWORKS
+        self._loop = loop
+        self._watchdog = watchdog
+        self._work = work
+        self._parked: dict[int, _Parked] = {}
+        self._safe_imports: dict[int, int] = {}  # By seat, where only its first so many can be done early.
+        self._tasks = Tasks(console.report_crash)  # The job goes on, cold.
+        self._said: set[str] = set()
+        self._has_begun = False
+
+    async def keep_up_with(self, running: Mapping[int, Child], start_of: Callable[[int], Program]) -> None:
+        """Runs for one generation. A seat's successor starts only once the seat's own imports have come to rest."""
+        self._has_begun, began = True, time.monotonic()
+        while True:
+            await asyncio.sleep(_CHECK_SECONDS)
+            probes = {seat: child.view.own_probe for seat, child in running.items()}
+            if any(probe and not probe.has_settled for probe in probes.values()):
+                continue
+            for seat, probe in probes.items():
+                if sum(parked.is_busy for parked in self._parked.values()) >= max(cgroups.bound_cores() // 2, 1):
+                    break
+                if probe and seat in running:
+                    await self._advance(seat, probe, start_of(seat))
+                elif time.monotonic() - began > _PROBE_SECONDS:
+                    self._cannot(seat, _NOT_PYTHON)
+
+    def take(self, seat: int, start: Program) -> Process | None:
+        """None if the seat must start cold."""
+        parked = self._parked.pop(seat, None)
+        if (
+            parked
+            and parked.process.status is None
+            and replace(start, environment={}) == replace(parked.start, environment={})
+        ):
+            parked.send("start", list(start.command), dict(start.environment))
+            return parked.process
+        if parked:
+            parked.kill()
+        if self._has_begun and self._safe_imports.get(seat) != 0:
+            why = (
+                "its command or its CPUs have changed"
+                if parked
+                else "the last generation ended before one could be parked"
+            )
+            self._say_once(f"a process starts cold, because {why if _is_python(start.command[0]) else _NOT_PYTHON}")
+        return None
+
+    def close(self) -> None:
+        self._tasks.cancel()
+        while self._parked:
+            self._parked.popitem()[1].kill()
+
+    async def _advance(self, seat: int, probe: ProbePeer, start: Program) -> None:
+        parked, command = self._parked.get(seat), start.command
+        imports = probe.imports[: self._safe_imports.get(seat)]
+        if self._safe_imports.get(seat) == 0 or (parked and (parked.is_busy or parked.sent >= len(imports))):
+            return
+        named = [] if parked or seat in self._safe_imports else self._work.preload
+        if not parked:
+            if not (
+                _is_python(command[0]) and probe.arguments[len(probe.arguments) - len(command) + 1 :] == [*command[1:]]
+            ):
+                self._cannot(seat, _NOT_PYTHON)
+                return
+            if start.has_terminal:
+                self._cannot(seat, "--tty gives a rank a new terminal each time")
+                return
+            if cgroups.free_memory() < _LEAST_FREE_BYTES:
+                self._say_once("no more processes are parked, because this machine is short of memory")
+                return
+            try:
+                parked = _Parked(self._loop, self._watchdog, start)
+            except OSError as error:
+                self._cannot(seat, f"no process can be started ({error.strerror})")
+                return
+            try:
+                await parked.connect()
+            except asyncio.CancelledError:
+                parked.kill()
+                raise
+            self._parked[seat] = parked
+            self._tasks.spawn(self._hear(seat, parked))
+        unseen: list[Import] = [(name, [], probe.first_paths) for name in named]
+        parked.send("import", parked.sent, imports[parked.sent :], unseen)
+        parked.sent, parked.is_busy = len(imports), True
+
+    async def _hear(self, seat: int, parked: _Parked) -> None:
+        with contextlib.suppress(OSError):
+            async for line in parked.replies:
+                verb, number, why = line.decode(errors="replace").rstrip("\n").split(" ", 2)
+                parked.is_busy = False
+                if verb == "cold":
+                    self._say_once(f"a process starts cold, because {why}")
+                elif verb == "unsafe":
+                    self._give_up(seat, parked, int(number), why)
+                elif all(not one.is_busy for one in self._parked.values()) and len(self._parked) == self._work.seats:
+                    say("the next generation's processes are parked, with their imports done")
+        parked.hang_up()
+        if self._parked.get(seat) is parked:
+            await self._loop.until(lambda: parked.process.status is not None, 1)
+            self._give_up(
+                seat, parked, 0, f"a parked process has ended ({describe_status(parked.process.status or 0)})"
+            )
+
+    def _give_up(self, seat: int, parked: _Parked, safe_imports: int, why: str) -> None:
+        if self._parked.get(seat) is parked:
+            self._parked.pop(seat).kill()
+        self._safe_imports[seat] = safe_imports
+        self._say_once(f"restarts will be {'only partly warm' if safe_imports else 'cold'}, because {why}")
+
+    def _cannot(self, seat: int, why: str) -> None:
+        self._safe_imports[seat] = 0
+        self._say_once(f"restarts will be cold, because {why}")
+
+    def _say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            say(text)
+
+
+def _is_python(program: str) -> bool:
+    """An interpreter, or a script of one. Anything else might do its work at once, if it were started early."""
+    if _PYTHON.fullmatch(os.path.basename(program)):
+        return True
+    try:
+        with open(shutil.which(program) or program, "rb") as file:
+            return bool(re.match(rb"#!.*[/ ]python[0-9.]*\s", file.readline(256)))
+    except OSError:
+        return False

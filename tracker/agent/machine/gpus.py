@@ -1,0 +1,66 @@
+"""The GPUs that this launcher can see. No framework is imported, and no device is opened."""
+
+import glob
+import hashlib
+import math
+import os
+import re
+import subprocess
+
+from tracker.agent.machine import cgroups
+from worker._common import machine
+
+_DRIVER_SECONDS = 30.0
+_NVIDIAS, _OTHERS = "/dev/nvidia[0-9]*", "/dev/dri/renderD*"
+
+
+def count_processes(kind: str) -> int:
+    """For -n gpu, xpu, cpu or auto."""
+    gpus = 0 if kind == "cpu" else _count_gpus()
+    if kind in ("gpu", "xpu") and not gpus:
+        hidden = next((f"{name} is {os.environ[name]!r}" for name in machine.GPU_VARIABLES if name in os.environ), "")
+        raise ValueError(f"-n {kind} finds no GPU: {hidden or 'no driver lists one'}; give a number, or -n auto")
+    return gpus or math.ceil(min(cgroups.bound_cores(), cgroups.cpu_quota()))
+
+
+def fingerprint() -> str:
+    """Under Slurm's cgroups, two tasks may each call another GPU number 0, and then only their access differs."""
+    allowed = [path for path in sorted(glob.glob(_NVIDIAS) + glob.glob(_OTHERS)) if os.access(path, os.R_OK)]
+    return hashlib.sha256(repr((machine.visible_gpus(), allowed)).encode()).hexdigest()[:16]
+
+
+def pci_addresses() -> list[str]:
+    """Of the visible NVIDIA GPUs, in their order, as sysfs spells them."""
+    listed = _ask_nvidia("--query-gpu=index,uuid,pci.bus_id", "--format=csv,noheader")
+    rows = re.findall(r"^(\d+), *(\S+), *\w*(\w{4}:\w\w:\w\w\.\w)", listed, re.MULTILINE)
+    if (visible := machine.visible_gpus()) is None:
+        return [address.lower() for _, _, address in rows]
+    return [
+        address.lower() for name in visible for index, uuid, address in rows if name == index or uuid.startswith(name)
+    ]
+
+
+def _count_gpus() -> int:
+    if (visible := machine.visible_gpus()) is not None:
+        return len(visible)
+    return len(re.findall(r"^GPU \d", _ask_nvidia("-L"), re.MULTILINE)) or _count_amds()
+
+
+def _ask_nvidia(*arguments: str) -> str:
+    try:
+        quiet = subprocess.DEVNULL
+        return subprocess.check_output(
+            ["nvidia-smi", *arguments], stdin=quiet, stderr=quiet, timeout=_DRIVER_SECONDS, text=True
+        )
+    except subprocess.TimeoutExpired:
+        raise ValueError(
+            f"nvidia-smi did not answer within {_DRIVER_SECONDS:g} s; check this machine's driver"
+        ) from None
+    except (OSError, subprocess.CalledProcessError):
+        return ""
+
+
+def _count_amds() -> int:
+    """The driver lists CPUs too, with no SIMD units."""
+    nodes = map(cgroups.read, glob.glob("/sys/class/kfd/kfd/topology/nodes/*/properties"))
+    return sum(bool(re.search(r"^simd_count [1-9]", node, re.MULTILINE)) for node in nodes)

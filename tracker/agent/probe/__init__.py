@@ -1,1 +1,0 @@
-"""The probe. The agent puts this folder on its children's PYTHONPATH, so that Python loads `sitecustomize`."""

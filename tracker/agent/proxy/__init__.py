@@ -1,0 +1,1 @@
+"""Passes the children's own calls to the tracker, so that a machine needs only one connection."""

@@ -1,0 +1,238 @@
+"""The socket at which this launcher's children join the group. worker/_client/local.py is the other end."""
+
+import asyncio
+import math
+import os
+import time
+from collections.abc import Callable
+from functools import partial
+
+from google.protobuf.message import DecodeError
+
+from tracker.agent.proxy.connection import ChildConnection
+from tracker.agent.proxy.session import ProxySession
+from tracker.agent.system.listener import Listener
+from tracker.agent.system.loop import Loop
+from tracker.tasks import Tasks, in_thread
+from tracker_proto import limits
+from tracker_proto.errors import TrackerError
+from tracker_proto.v1 import tracker_pb2 as pb
+from worker._client import exits
+from worker._client.actions import Tell
+from worker._client.link import Link
+from worker._client.local import PAGE, SHORTCUT, STATUS, frame
+from worker._common import console, procfs
+from worker._common.timeouts import limit
+
+_LONGEST_PING_GAP = 1.0
+_ANSWER_SECONDS = 0.5
+_EMPTY = frame(b"")
+_SILENCE = "silence: its connection was lost and did not return in {:g} s (killed, frozen or cut off)"
+
+
+class ProxyServer:
+    """Lasts as long as the launcher. Each generation has its own link."""
+
+    def __init__(self, loop: Loop, folder: str, seats: int) -> None:
+        """Raises OSError."""
+        self.listener = Listener(loop, os.path.join(folder, "members"), seats, partial(ChildConnection, self.greet))
+        self.speaker: Proxy | None = None
+
+    def greet(self, connection: ChildConnection, hello: bytes) -> None:
+        method, _, ticket = hello.decode(errors="replace").partition(" ")
+        seat = self.speaker.voice.seat_of(ticket) if self.speaker else None
+        # A child that has been let in cannot do without its two connections for lines and the roster.
+        is_full = method in ("Session", SHORTCUT) and self.listener.open > self.listener.most / 3
+        if self.speaker is None or seat is None or is_full:
+            connection.close()  # It will dial the tracker, which says what is wrong.
+            return
+        if method == "Session":
+            connection.on_frame = partial(self.speaker.hear_join, connection, seat)
+        elif method == SHORTCUT:
+            self.speaker.open_shortcut(connection, seat)
+        else:
+            connection.on_frame = partial(self.speaker.hear_call, connection, seat, method)
+        connection.send(_EMPTY)
+
+
+class Proxy:
+    """Connects one generation's children to its `ProxySession`."""
+
+    def __init__(self, loop: Loop, link: Link, voice: ProxySession) -> None:
+        self.voice = voice
+        self._loop = loop
+        self._link = link
+        self._world_size = link.seat().world_size
+        self._streams: dict[int, ChildConnection] = {}
+        self._shortcuts: dict[int, ChildConnection] = {}
+        self._waiting: dict[int, ChildConnection] = {}  # The shortcuts that are owed a result.
+        self._latest_data, self._latest_enter = b"", pb.Enter()
+        self._answers: dict[int, asyncio.Future[pb.Activity]] = {}
+        self._silent_since: dict[int, float] = {}
+        self._dropped_at: dict[int, float] = {}
+        self._roster: asyncio.Future[list[bytes]] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._tasks = Tasks(console.report_crash)
+
+    def tell(self, tell: Tell) -> None:
+        """From any thread."""
+        data = frame(tell.data)
+        for seat in tell.seats:
+            if (tell.is_result or tell.is_alarm) and (shortcut := self._waiting.pop(seat, None)):
+                shortcut.send(data if tell.is_result else _EMPTY)
+                if tell.is_result:
+                    continue
+            if stream := self._streams.get(seat):
+                stream.send(data)
+
+    async def keep_watch(self, is_running: Callable[[int], bool]) -> None:
+        """A child that has joined and then is frozen or gone fails, as it would if it had its own connection."""
+        timeouts, resume = self.voice.timeouts, limit(self.voice.welcome.resume_timeout)
+        while True:
+            await asyncio.sleep(min(timeouts.heartbeat / 4, _LONGEST_PING_GAP))
+            now, pids = time.monotonic(), {seat: stream.pid for seat, stream in self._streams.items() if stream.is_open}
+            for seat in pids:
+                self._streams[seat].send(_EMPTY)
+            stopped = [seat for seat, pid in pids.items() if procfs.is_stopped(pid)]
+            self._silent_since = {seat: self._silent_since.get(seat, now) for seat in stopped}
+            silent = {seat: since + timeouts.heartbeat for seat, since in self._silent_since.items()} | self._dropped_at
+            for seat, since in silent.items():
+                if now - since > resume and is_running(seat):
+                    self._dropped_at.pop(seat, None)
+                    self._silent_since[seat] = math.inf
+                    report = exits.failure(_SILENCE.format(resume))
+                    report.seat, report.is_childs = seat, True
+                    self._link.report(report, since)
+
+    def catch_up(self, seat: int) -> None:
+        """Takes in what a child said before it exited."""
+        if stream := self._streams.get(seat):
+            stream.read_all()
+        self._dropped_at.pop(seat, None)
+
+    async def stack_of(self, seat: int) -> pb.Activity | None:
+        """From the library itself, for a child that has no probe."""
+        if not (stream := self._streams.get(seat)) or not stream.is_open:
+            return None
+        self._answers[seat] = answer = self._loop.events.create_future()
+        stream.send(frame(pb.Down(look=pb.Look(request=1)).SerializeToString()))
+        await asyncio.wait([answer], timeout=_ANSWER_SECONDS)
+        return answer.result() if answer.done() else None
+
+    def hear_join(self, connection: ChildConnection, seat: int, data: bytes) -> None:
+        join = pb.Up.FromString(data).join
+        if earlier := self._streams.get(seat):
+            earlier.read_all()  # Its process may have just gone.
+        if refusal := self.voice.refusal_of(join):
+            connection.send(
+                b"".join(
+                    frame(one.SerializeToString())
+                    for one in (pb.Down(welcome=self.voice.welcome), pb.Down(refusal=refusal))
+                )
+            )
+            return
+        self._streams[seat] = connection
+        self._close_shortcut(seat)
+        self._dropped_at.pop(seat, None)
+        connection.on_frame, connection.on_close = partial(self._hear, seat), partial(self._dropped, connection, seat)
+        self._link.apply(self.voice.child_joined, seat, join)
+
+    def open_shortcut(self, connection: ChildConnection, seat: int) -> None:
+        self._close_shortcut(seat)
+        self._shortcuts[seat] = connection
+        connection.on_frame = partial(self._hear_shortcut, connection, seat)
+
+    def hear_call(self, connection: ChildConnection, seat: int, method: str, data: bytes) -> None:
+        async def answer() -> None:
+            try:
+                pages, status = await self._pages(seat, method, data), ""
+            except (TrackerError, DecodeError) as error:
+                pages, status = [], f"INVALID_ARGUMENT {error}"
+            connection.send(b"".join([*(frame(PAGE + page) for page in pages), frame(STATUS + status.encode())]))
+
+        self._tasks.spawn(answer())
+
+    def _hear(self, seat: int, data: bytes) -> None:
+        message = pb.Up.FromString(data)
+        if message.HasField("seen"):
+            if (answer := self._answers.pop(seat, None)) and message.seen.seats:
+                answer.set_result(message.seen.seats[0])
+            return
+        if shortcut := self._shortcuts.get(seat):
+            shortcut.read_all()  # What the child said there, it said earlier.
+        # Its session takes over an arrival that we have already, and will get the result.
+        if not message.HasField("enter") or self._waiting.pop(seat, None) is None:
+            self._check(message)
+            self._link.apply(self.voice.child_said, seat, message)
+            self.schedule()
+
+    def _hear_shortcut(self, connection: ChildConnection, seat: int, data: bytes) -> None:
+        if data != self._latest_data:  # At a barrier, siblings all say the same.
+            self._check(message := pb.Up.FromString(data))
+            self._latest_data, self._latest_enter = data, message.enter
+        self._waiting[seat] = connection
+        self._link.apply(self.voice.child_entered, seat, self._latest_enter)
+        self.schedule()
+
+    def _close_shortcut(self, seat: int) -> None:
+        self._waiting.pop(seat, None)
+        if shortcut := self._shortcuts.pop(seat, None):
+            shortcut.close()
+
+    def schedule(self) -> None:
+        """A timer that is too early is left to run. Most arrivals are sent long before theirs."""
+        due = self.voice.due
+        if due < (self._timer.when() if self._timer else math.inf):
+            if self._timer:
+                self._timer.cancel()
+            self._timer = self._loop.events.call_at(due, self._speak)
+
+    def _speak(self) -> None:
+        self._timer = None
+        self._link.apply(self.voice.speak)
+        self.schedule()
+
+    def _dropped(self, connection: ChildConnection, seat: int) -> None:
+        if self._streams.get(seat) is connection:
+            del self._streams[seat]
+            self._close_shortcut(seat)
+            if seat in self.voice.children:
+                self._dropped_at[seat] = time.monotonic()
+            self._link.apply(self.voice.child_dropped, seat)
+
+    async def _pages(self, seat: int, method: str, data: bytes) -> list[bytes]:
+        """Raises TrackerError."""
+        if method == "Log":
+            batch = pb.LogBatch.FromString(data)
+            batch.child, batch.child_seat = batch.incarnation, seat
+            if not await in_thread(self._link.send_lines, batch, math.inf):
+                raise TrackerError("the tracker has not taken these lines")
+            return [b""]
+        if method == "Roster":
+            if self._roster is None or (self._roster.done() and self._roster.exception()):
+                self._roster = in_thread(self._fetch_roster)
+            return await asyncio.shield(self._roster)
+        if method == "OpenXgboost":
+            return [(await in_thread(self._open_xgboost, seat)).SerializeToString()]
+        raise TrackerError(f"a launcher does not pass on {method[:40]!r}")
+
+    def _fetch_roster(self) -> list[bytes]:
+        return self._link.call(
+            lambda to, caller: [page.SerializeToString() for page in to.pages("Roster", caller, pb.RosterPage)]
+        )
+
+    def _open_xgboost(self, seat: int) -> pb.XgboostPass:
+        caller = pb.Caller(incarnation=self.voice.join.incarnation, seat=seat)
+        granted = self._link.call(lambda to, _: to.call("OpenXgboost", caller, pb.XgboostPass))
+        assert self._link.connection is not None
+        granted.host = granted.host or self._link.connection.endpoint.host
+        return granted
+
+    def _check(self, message: pb.Up) -> None:
+        """The tracker would end the whole launcher's stream for it."""
+        if message.HasField("enter"):
+            limits.check_enter(message.enter)
+            if message.enter.root >= self._world_size:
+                raise ValueError("the root is not a rank")
+        elif message.HasField("call"):
+            limits.check_store_call(message.call)

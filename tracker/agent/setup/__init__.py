@@ -1,0 +1,1 @@
+"""From the command line and the surroundings to what this launcher runs, hosts and joins."""

@@ -1,0 +1,260 @@
+"""Who hosts the tracker, how many launchers make the world, and which of them this is.
+
+`decide` is pure. Every launcher of a job runs it alone, on what it was told and what it sees, and all must come to the
+same layout. Where one cannot be sure of that, it raises ValueError with the remedy.
+"""
+
+import enum
+import re
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tracker.agent.setup.host_match import Machine, Match
+from tracker_proto import limits
+from tracker_proto.addresses import DEFAULT_PORT, Address, is_loopback, short_name
+from worker._common.schedulers.found import Allocation, Identity
+from worker._common.text import count
+
+_TORCHS_MASTER_PORT = 29500
+_JOBS_PORTS = range(20_000, 29_000)  # Below torch's, and those that the system gives out.
+_POD = re.compile(r".+-[0-9]+-[0-9]+")
+
+
+class Role(enum.Enum):
+    ALONE = "hosts a tracker for its own children"
+    SERVES = "hosts one, because it was told to"
+    FOLLOWS = "joins the address that it was given"
+    HOSTS = "hosts one for all"
+    HOSTS_IF_FIRST = "hosts one for all, unless another launcher on this machine already does"
+    JOINS = "joins the launcher that hosts"
+
+
+@dataclass(frozen=True)
+class LayoutFlags:
+    """What the flags say."""
+
+    serves: bool = False
+    has_address: bool = False
+    is_standalone: bool = False
+    expects_others: bool = False
+    """--world-size is more than this launcher brings."""
+    port: int | None = None
+    nodes: tuple[int, int] | None = None
+    node_rank: int | None = None
+    endpoint: Address | None = None
+    master_addr: str | None = None
+    master_port: int | None = None
+    is_host: bool | None = None
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    machine: Machine
+    task: Identity | None = None
+    allocation: Allocation | None = None
+    source: str = ""
+    """Of the allocation."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    role: Role
+    launchers: int = 1
+    least: int | None = None
+    """If fewer launchers will do."""
+    source: str = ""
+    """Of that number."""
+    tracker: Address | None = None
+    guesses: Sequence[Address] = ()
+    known_as: str | None = None
+    """The name by which the others find this machine."""
+    hosts: Sequence[str] = ()
+    place: int | None = None
+    """This machine's, among those."""
+    task_id: str = ""
+    is_torchruns: bool = False
+    """Each launcher is a node of its own, and shares nothing with the others but its command line."""
+    warning: str = ""
+
+
+def decide(wishes: LayoutFlags, around: Surroundings) -> Layout:
+    task, nodes = around.task, wishes.nodes
+    task_id = str(wishes.node_rank) if wishes.node_rank is not None else task.task_id if task else ""
+    if wishes.node_rank is not None and nodes and wishes.node_rank >= nodes[1]:
+        raise ValueError(f"--node-rank {wishes.node_rank} does not fit --nnodes {nodes[1]}; they count from 0")
+    if wishes.is_standalone and nodes and nodes[0] > 1:
+        raise ValueError(f"--standalone is for one machine, and --nnodes asks for {nodes[0]}; leave one of them out")
+    if wishes.is_standalone:
+        return _alone(around, "--standalone")
+    if wishes.serves or wishes.has_address:
+        least, most = nodes or (None, (task and task.size) or 1)
+        role, source = (
+            Role.SERVES if wishes.serves else Role.FOLLOWS,
+            "--nnodes" if nodes else task.source if task else "",
+        )
+        return Layout(role, most, least, source, task_id=task_id)
+    if nodes and nodes[1] == 1:
+        return _alone(around, "--nnodes 1")
+    if nodes and (wishes.endpoint or wishes.master_addr or (wishes.node_rank is not None and not around.allocation)):
+        return replace(_as_torchrun(wishes, around, nodes[1], task_id), least=nodes[0])
+    if around.allocation:
+        return _in_allocation(wishes, around, around.allocation, task_id)
+    if nodes:
+        raise ValueError(f"--nnodes {nodes[1]} needs a place to meet; add --rdzv-endpoint HOST:PORT, or --hosts A,B")
+    if task and (task.size or 1) > 1 and not wishes.expects_others:
+        warning = f"nothing names a tracker, so each of {task.size} launchers hosts its own group; set TRACKER_HOSTS"
+        return Layout(Role.ALONE, task_id=task_id, warning=warning)
+    return Layout(Role.ALONE, task_id=task_id)
+
+
+def _alone(around: Surroundings, because: str) -> Layout:
+    size = around.task.size if around.task and around.task.size else 0
+    if size > 1 and around.task:
+        return Layout(
+            Role.ALONE, warning=f"{around.task.source} says {size} launchers, but with {because} each trains alone"
+        )
+    if around.allocation and (machines := len(set(around.allocation.hosts))) > 1:
+        return Layout(
+            Role.ALONE, warning=f"{around.source} lists {machines} hosts, but with {because} this one trains alone"
+        )
+    return Layout(Role.ALONE)
+
+
+def _as_torchrun(wishes: LayoutFlags, around: Surroundings, launchers: int, task_id: str) -> Layout:
+    """In the static form, MASTER_PORT is rank 0's, so the tracker takes the port a hundred above: 29600 by default."""
+    master_port = wishes.master_port or _TORCHS_MASTER_PORT
+    beside = Address(wishes.master_addr or "127.0.0.1", master_port + (100 if master_port < 65436 else -100))
+    meeting = wishes.endpoint or beside
+    meeting, machine, task, warning = (
+        meeting._replace(port=wishes.port or meeting.port),
+        around.machine,
+        around.task,
+        "",
+    )
+    is_nowhere = meeting.host in ("0.0.0.0", "::")
+    is_spread = around.allocation and task and task.size == launchers and len(set(around.allocation.hosts)) > 1
+    if (
+        is_spread
+        and is_loopback(meeting.host)
+        and not all(map(is_loopback, around.allocation.hosts if around.allocation else ()))
+    ):
+        raise ValueError(
+            f"{meeting.host} is another machine on each of the hosts in {around.source}; "
+            "give the first one's name, or leave out --rdzv-endpoint and --master-addr"
+        )
+    node_rank = wishes.node_rank
+    if node_rank == 0 and launchers > 1 and machine.leads_elsewhere(meeting.host) and not is_nowhere:
+        if task and task.size == launchers and not task.is_first:  # $SLURM_PROCID was expanded by the batch script.
+            node_rank, task_id = None, task.task_id
+            warning = f"--node-rank is 0 on a machine that is not {meeting.host}, so the task's own number is used"
+        else:
+            warning = f"--node-rank 0 hosts the job, but {meeting.host} is not an address of this machine"
+    if node_rank is not None:
+        role = Role.HOSTS if node_rank == 0 else Role.JOINS
+    elif wishes.is_host is not None:
+        role = Role.HOSTS if wishes.is_host else Role.JOINS
+    else:
+        role = Role.HOSTS_IF_FIRST if is_nowhere or machine.match(meeting.host) else Role.JOINS
+    return Layout(
+        role,
+        launchers,
+        source="--nnodes",
+        tracker=meeting,
+        known_as=None if is_nowhere else meeting.host,
+        place=None if role is Role.JOINS else 0,
+        task_id=task_id,
+        is_torchruns=True,
+        warning=warning,
+    )
+
+
+def _in_allocation(wishes: LayoutFlags, around: Surroundings, allocation: Allocation, task_id: str) -> Layout:
+    machine, task, source = around.machine, around.task, around.source
+    is_numbered = bool(task and task.size) or (task_id.isdecimal() and not (task and task.scope))
+    # Where launchers are numbered, a host may be listed once for each that it runs.
+    hosts = list(allocation.hosts) if is_numbered else machine.distinct(allocation.hosts)
+    listed = len(hosts) if allocation.is_one_each else 1
+    launchers, counted_by = (task.size, task.source) if task and task.size else (listed, source)
+    least = None
+    if wishes.nodes:
+        if launchers > 1 and not wishes.nodes[0] <= launchers <= wishes.nodes[1]:
+            raise ValueError(
+                f"--nnodes asks for {wishes.nodes[1]} launchers, but {counted_by} says {launchers}; leave it out"
+            )
+        if launchers == 1 and not allocation.is_one_each and not task and len(hosts) > 1:
+            raise ValueError(
+                f"--nnodes asks for {wishes.nodes[1]} launchers, and this is the only one; put srun before it"
+            )
+        (least, launchers), counted_by = wishes.nodes, "--nnodes"
+    if launchers == 1 and not wishes.expects_others:
+        if len(set(hosts)) == 1 or (task and task.size):
+            return Layout(Role.ALONE, task_id=task_id)
+        warning = f"{source} lists {count(len(hosts), 'host')}, but only this one trains; put srun before the command"
+        return Layout(Role.ALONE, task_id=task_id, warning=warning)
+
+    port = wishes.port or _port_of(allocation.job)
+    layout = Layout(Role.JOINS, launchers, least, counted_by, Address(hosts[0], port), task_id=task_id)
+    layout = replace(layout, hosts=hosts if allocation.is_one_each else ())
+    if allocation.job and not wishes.port:  # Where a launcher of the first release hosts.
+        layout = replace(layout, guesses=[Address(hosts[0], DEFAULT_PORT)])
+    if task and task.node and task.node[0] in hosts:
+        return _hosting(layout, hosts[0]) if task.node == (hosts[0], 0) else layout
+    if is_numbered:
+        return _by_number(layout, machine, hosts, allocation, Identity(task_id, None).is_first)
+    layout = _by_place(layout, around, hosts)
+    if allocation.may_be_batch_script and not wishes.nodes and not wishes.expects_others:
+        return replace(layout, least=1)
+    return layout
+
+
+def _by_number(layout: Layout, machine: Machine, hosts: list[str], allocation: Allocation, is_first: bool) -> Layout:
+    """Task 0 hosts, wherever it is. So the others may have to look for it."""
+    assert layout.tracker is not None
+    distinct = list(dict.fromkeys(hosts))
+    if allocation.task_0_is_first or len(distinct) == 1:
+        return _hosting(layout, hosts[0]) if is_first else layout
+    if not is_first:
+        others = [Address(host, layout.tracker.port) for host in distinct[1 : limits.CANDIDATES]]
+        return replace(layout, guesses=[*others, *layout.guesses])
+    places = machine.places(distinct)
+    if places and places[0] >= limits.CANDIDATES:
+        raise ValueError(f"Task 0 is on {distinct[places[0]]}, where the others will not look; list that host first")
+    if places or not machine.leads_elsewhere(hosts[0]):
+        return _hosting(layout, distinct[places[0] if places else 0])
+    return _hosting(layout, None)
+
+
+def _by_place(layout: Layout, around: Surroundings, hosts: list[str]) -> Layout:
+    machine, task = around.machine, around.task
+    places = machine.places(hosts)
+    if len(places) > 1 and not all(map(is_loopback, hosts)):
+        local = min((hosts[place] for place in places), key=lambda host: not is_loopback(host))
+        other = next(hosts[place] for place in places if hosts[place] != local)
+        raise ValueError(
+            f"{around.source} lists both {local} and {other}, and here both mean this machine; "
+            f"replace {local} by a name or an address that means the same everywhere"
+        )
+    if len(places) > 1:
+        return replace(_hosting(layout, hosts[0]), role=Role.HOSTS_IF_FIRST)
+    if not places and task and task.is_first:  # A pod that the list knows by a service's name.
+        is_another_pod = _POD.fullmatch(short_name(hosts[0])) and (
+            _POD.fullmatch(short_name(task.scope)) or machine.leads_elsewhere(hosts[0])
+        )
+        places = [] if is_another_pod else [0]
+    layout = replace(layout, place=places[0] if places else None)
+    if places != [0]:
+        return layout
+    if is_loopback(hosts[0]) and machine.match(hosts[-1]) is Match.NONE:
+        warning = f"{around.source} starts with {hosts[0]}, by which no other host can find this one; give its name"
+        return replace(_hosting(layout, None), warning=warning)
+    return _hosting(layout, hosts[0])
+
+
+def _hosting(layout: Layout, known_as: str | None) -> Layout:
+    return replace(layout, role=Role.HOSTS, known_as=known_as)
+
+
+def _port_of(job: str) -> int:
+    """Jobs that share a machine must not share a port."""
+    return _JOBS_PORTS[zlib.crc32(job.encode()) % len(_JOBS_PORTS)] if job else DEFAULT_PORT

@@ -1,0 +1,1 @@
+"""Sees where each child is, through its probe, /proc and py-spy."""

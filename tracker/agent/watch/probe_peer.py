@@ -1,0 +1,105 @@
+"""One Python process whose probe has called in."""
+
+import contextlib
+import os
+import re
+import signal
+from collections.abc import Callable
+from typing import Any
+
+from tracker.agent.watch.probe_socket import ProbeConnection
+from tracker_proto import limits
+from tracker_proto.v1 import tracker_pb2 as pb
+from worker._client.observer import Sample, read_raised
+from worker._probe.waits import Frame
+
+Import = tuple[str, list[str], list[str]]
+"""A module, the variables that were changed before its import, and the folders that were put first on the path."""
+_MOST_IMPORTS = 100_000
+_FRAME = re.compile(r'  File "(.*)", line (\d{1,9}) in (.*)')
+_THREAD = re.compile(r"^(?=(?:Current t|T)hread 0x)", re.MULTILINE)
+_FATAL = "Fatal Python error"
+_OUR_OWN = re.compile(r"/worker/_probe/|/worker/_common/threads\.py")
+
+
+class ProbePeer:
+    def __init__(
+        self, connection: ProbeConnection, hello: dict[str, Any], on_news: Callable[["ProbePeer", bool], None]
+    ) -> None:
+        """`on_news` is also told whether a routine sample has come."""
+        self.connection = connection
+        self.pid = connection.pid or int(hello["pid"])
+        self.is_helper = bool(hello["is_helper"])
+        self.sample = Sample()
+        self.has_ended = self.has_answered = False
+        self.has_failed = False
+        """It has run its last handler after an uncaught exception, so its status is certain."""
+        self.uncaught: pb.Raised | None = None
+        self.imports: list[Import] = []
+        """With --warm, like the next three."""
+        self.first_paths: list[str] = []
+        self.arguments: list[str] = []
+        self.has_settled = False
+        """It has imported nothing since its last sample."""
+        # In a pid namespace of its own, its thread's number means nothing here.
+        self._thread = int(hello["thread"]) if connection.pid == hello["pid"] else 0
+        self._on_news = on_news
+        self._text = ""
+
+    @property
+    def crash(self) -> str:
+        """What faulthandler wrote as the process died."""
+        _, fatal, rest = self._text.partition(_FATAL)
+        blocks = _THREAD.split(fatal + rest.partition("Extension modules:")[0])
+        current_first = sorted(blocks[1:], key=lambda block: not block.startswith("Current"))
+        return "".join(
+            [
+                blocks[0],
+                *(block for block in current_first if block.startswith("Current") or not _OUR_OWN.search(block)),
+            ]
+        ).strip()
+
+    @property
+    def dumped_stack(self) -> list[Frame]:
+        """The main thread's, which faulthandler writes last."""
+        return [(file, int(line), name) for file, line, name in _FRAME.findall(_THREAD.split(self._text)[-1])]
+
+    def ask(self, for_blame: bool) -> None:
+        self.has_answered = False
+        self.connection.send(b"!" if for_blame else b"?")
+
+    def ask_by_signal(self) -> None:
+        """For one that does not answer. It goes to the probe's thread, and so interrupts no call of the script's."""
+        if self._thread > 0 and self.connection.is_open and os.path.exists(f"/proc/{self.pid}/task/{self._thread}"):
+            self._text = ""
+            with contextlib.suppress(OSError):
+                os.kill(self._thread, signal.SIGURG)
+
+    def hear(self, message: dict[str, Any]) -> None:
+        if message.get("has_ended"):
+            self.sample.raised, self.sample.is_leaving, self.sample.wait = read_raised(message["raised"]), True, None
+            self.has_ended = self.has_answered = True
+        else:
+            self.sample = Sample.read(message, self.sample.stack)
+            self.has_answered |= bool(message["is_answer"])
+            if "imports" in message:
+                self._hear_imports(message)
+        if self.sample.raised and self.sample.raised.is_uncaught:
+            self.uncaught = self.sample.raised
+            self.has_failed = bool(message.get("keeps_status"))
+        self._on_news(self, not (self.has_ended or message["is_answer"]))
+
+    def _hear_imports(self, message: dict[str, Any]) -> None:
+        new = message["imports"][: _MOST_IMPORTS - len(self.imports)]
+        self.imports += [(str(name), [*map(str, changed)], [*map(str, paths)]) for name, changed, paths in new]
+        self.first_paths, self.arguments = ([*map(str, message[key])] for key in ("first_paths", "arguments"))
+        self.has_settled = not new and not any("importlib._bootstrap" in file for file, _, _ in self.sample.stack)
+
+    def hear_text(self, line: str) -> None:
+        if line.startswith(_FATAL):
+            self._text = ""
+        self._text = f"{self._text}{line}\n"[: limits.TRACEBACK_CHARS]
+
+    def hung_up(self) -> None:
+        self.has_ended = self.has_answered = True
+        self._on_news(self, False)

@@ -1,0 +1,180 @@
+"""What the agent can see of one seat: the probes of its processes, and behind them /proc and py-spy."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tracker.agent.system.loop import Loop
+from tracker.agent.watch import py_spy
+from tracker.agent.watch.probe_peer import ProbePeer
+from tracker.agent.watch.probe_socket import ProbeConnection
+from tracker_proto import limits
+from tracker_proto.v1 import tracker_pb2 as pb
+from worker._client import exits
+from worker._client.observer import Observer, Sample
+from worker._common import procfs, stacks
+from worker._common.reports import describe_status
+from worker._probe.waits import Frame, find_wait
+
+_ANSWER_SECONDS = 0.5
+_DUMP_SECONDS = 0.1
+_SPY_GAP = 5.0
+_MOST_OTHERS = 64
+_WRAPPER_SECONDS = 5.0  # How long after its Python a wrapper may exit, and still be taken to have failed because of it.
+
+
+class WatchedSeat:
+    def __init__(
+        self,
+        loop: Loop,
+        clock: Callable[[], float],
+        seat: int,
+        pid: int,
+        report_after: float,
+        on_failed: Callable[[], None],
+    ) -> None:
+        """`on_failed` is called when the seat's own process is sure to exit with an uncaught exception."""
+        self._on_failed = on_failed
+        self.observer = Observer(seat, pid, report_after, clock())
+        self._loop = loop
+        self._clock = clock
+        self._pid = pid
+        self._report_after = report_after
+        self._family = [pid]
+        self._probed: list[ProbePeer] = []
+        self._main: ProbePeer | None = None
+        self._main_ended_at = self._leaving_since = self._raised_at = math.inf
+        self._spied_at = -math.inf
+
+    @property
+    def own_probe(self) -> ProbePeer | None:
+        """That of the very process which the launcher started."""
+        return next((probed for probed in self._probed if probed.pid == self._pid), None)
+
+    def greet(self, connection: ProbeConnection, hello: dict[str, Any]) -> ProbePeer | None:
+        if len(self._probed) >= limits.PROBED_PROCESSES or (hello["is_helper"] and connection.is_scarce):
+            return None
+        self._probed.append(probed := ProbePeer(connection, hello, self._hear))
+        self._hear(probed, False)
+        return probed
+
+    def read_usage(self, tree: procfs.ProcessTree) -> None:
+        now = self._clock()
+        if is_needed := self.observer.needs_usage(now):
+            self._family = tree.family(self._pid, limits.PROBED_PROCESSES)
+        self.observer.use(procfs.usage_of(self._family if is_needed else []), now)
+
+    def is_due_for_spy(self) -> bool:
+        """Only a process that has come to rest, or has stopped answering, is worth py-spy's 30 ms."""
+        now, observer = self._clock(), self.observer
+        if not py_spy.program() or now - self._spied_at < max(_SPY_GAP, observer.quiet_for(now) / 2):
+            return False
+        if self._has_probe:
+            return observer.is_unresponsive(now) and observer.quiet_for(now) > 0
+        return observer.quiet_for(now) >= self._report_after
+
+    async def spy(self) -> bool:
+        self._spied_at, heard = self._clock(), self.observer.sample
+        pid = self._main.pid if self._main and self._has_probe else next(filter(procfs.is_python, self._family), None)
+        stack = await py_spy.main_stack(self._loop, pid) if pid else []
+        if stack and self.observer.sample is heard:
+            self._take_stack(stack)
+        return bool(stack)
+
+    async def refresh(self, for_blame: bool) -> None:
+        """Makes what the observer has as fresh as it can be."""
+        loop, main = self._loop, self._main if self._has_probe else None
+        for probed in self._probed:
+            probed.ask(for_blame)
+        if main and not self.observer.is_unresponsive(self._clock()):
+            await loop.until(lambda: main.has_answered, _ANSWER_SECONDS)
+        if main and main.has_answered:
+            await loop.until(lambda: all(probed.has_answered for probed in self._others()), _ANSWER_SECONDS)
+        elif not await self.spy() and main and self.observer.is_unresponsive(self._clock()):
+            main.ask_by_signal()
+            await loop.until(lambda: False, _DUMP_SECONDS)
+            if stack := main.dumped_stack:
+                self._take_stack(stack)
+
+    def stacks(self) -> tuple[list[Frame], list[tuple[str, list[Frame]]]]:
+        """The main one, and the others with their titles."""
+        sample = self.observer.sample
+        others = [("Another thread", stack) for stack in sample.threads]
+        others += [("One of its processes", probed.sample.stack) for probed in self._others()]
+        return sample.stack, others
+
+    def catch_up(self) -> None:
+        for probed in list(self._probed):
+            probed.connection.read()
+
+    def exit_report(self, status: int) -> tuple[pb.Exit, float]:
+        """With the seconds since its first sign."""
+        now, main = self._clock(), self._main
+        if main and main.pid != self._pid and now - self._main_ended_at > _WRAPPER_SECONDS:
+            main = None
+        age = max(now - self._leaving_since, 0) if main else 0
+        if not status:
+            return pb.Exit(), age
+        if main and main.uncaught:
+            return exits.failure(main.uncaught.cause, main.uncaught.traceback, status), max(now - self._raised_at, 0)
+        # A signal is its own first sign, whatever the process was about.
+        return exits.failure(describe_status(status), main.crash if main else "", status), age * (status > 0)
+
+    def close(self) -> None:
+        for probed in list(self._probed):
+            probed.connection.close()
+
+    @property
+    def _has_probe(self) -> bool:
+        return self._main is not None and not self._main.has_ended
+
+    def _others(self) -> list[ProbePeer]:
+        if not stacks.waits_for_processes(self.observer.sample.stack):
+            return []
+        return [probed for probed in self._probed if probed is not self._main][:_MOST_OTHERS]
+
+    def _hear(self, probed: ProbePeer, is_routine: bool) -> None:
+        now, observer = self._clock(), self.observer
+        if not probed.connection.is_open:
+            self._probed.remove(probed)
+        if probed is not self._main and self._outranks_main(probed):
+            self._main, observer.pid = probed, probed.pid
+            self._main_ended_at = self._leaving_since = self._raised_at = math.inf
+        if probed is self._main:
+            sample = probed.sample
+            observer.hear(sample, now, is_routine=is_routine, is_probed=not probed.has_ended)
+            self._leaving_since = min(self._leaving_since, now) if sample.is_leaving else math.inf
+            if probed.uncaught:
+                self._raised_at = min(self._raised_at, now - probed.uncaught.age)
+            if probed.has_failed and probed.connection.is_open and probed.pid == self._pid:
+                self._on_failed()
+            if not probed.connection.is_open:
+                self._main_ended_at = now
+                if not sample.is_leaving or probed.pid != self._pid:  # The seat goes on in another program.
+                    observer.lose_probe()
+                    observer.pid = self._pid
+        if not is_routine:
+            self._loop.changed()
+
+    def _outranks_main(self, probed: ProbePeer) -> bool:
+        """A seat may run a wrapper, the script, and the script's own tools. The script is the one that communicates."""
+        main = self._main
+        if probed.is_helper or probed.has_ended:
+            return False
+        if main is None or main.has_ended:
+            return main is None or main.pid != self._pid or probed.pid == self._pid
+        return (bool(probed.sample.counts), probed.sample.has_framework) > (
+            bool(main.sample.counts),
+            main.sample.has_framework,
+        )
+
+    def _take_stack(self, stack: list[Frame]) -> None:
+        observer, now = self.observer, self._clock()
+        if self._has_probe:
+            observer.sample = dataclasses.replace(observer.sample, stack=stack)
+            return
+        # With no counts, a process that is quiet and where it was has not moved.
+        still = observer.quiet_for(now) if observer.sample.stack in ([], stack) else 0
+        wait = pb.Wait(op=op) if (op := find_wait(stack)[1]) else None
+        observer.hear(Sample(stack, [], wait, still, still, still), now, is_routine=False, is_probed=False)

@@ -1,0 +1,137 @@
+"""Watches one generation's seats, and tells the tracker only what changes."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from tracker.agent.proxy.server import Proxy
+from tracker.agent.system.loop import Loop
+from tracker.agent.watch.probe_socket import ProbeSocket
+from tracker.agent.watch.seat import WatchedSeat
+from tracker.tasks import Tasks, in_thread
+from tracker_proto import features
+from tracker_proto.seats import seat_ticket
+from tracker_proto.v1 import tracker_pb2 as pb
+from worker._client.link import Link
+from worker._common import console, procfs, stacks
+
+_CHECK_SECONDS = 1.0
+_FIRST_CHECK_SECONDS = 0.3
+_LONGEST_STEP = 2.0  # Any more than this passed while the agent was suspended, and its children with it.
+_TREE_CHECKS = 3
+_PROMPT_SECONDS, _LOOK_SECONDS = 0.25, 1.3
+_SPIES_AT_ONCE = 4
+_SEATS_PER_MESSAGE = 64
+
+
+class Watcher:
+    def __init__(self, loop: Loop, local: ProbeSocket | None, link: Link, speaker: Proxy | None) -> None:
+        self._loop = loop
+        self._local = local
+        self._link = link
+        self._speaker = speaker
+        self._views: dict[int, WatchedSeat] = {}
+        self._tasks = Tasks(console.report_crash)  # The job goes on without.
+        self._tree = procfs.ProcessTree()
+        self._now, self._read_at = 0.0, time.monotonic()
+        if features.WATCH in link.session.welcome.features:
+            self._tasks.spawn(self._check_forever())
+
+    def add(self, seat: int, pid: int, on_failed: Callable[[], None]) -> WatchedSeat:
+        view = self._views[seat] = WatchedSeat(
+            self._loop, self.now, seat, pid, self._link.session.welcome.report_after, on_failed
+        )
+        if self._local:
+            self._local.greeters[self._ticket(seat)] = view.greet
+        return view
+
+    def remove(self, seat: int) -> None:
+        """After taking in all that its processes have sent."""
+        if not (view := self._views.pop(seat, None)):
+            return
+        if self._local:
+            self._local.catch_up()
+            del self._local.greeters[self._ticket(seat)]
+        view.catch_up()
+        view.close()
+
+    def look(self, look: pb.Look) -> None:
+        self._tasks.spawn(self._answer(look))
+
+    def close(self) -> None:
+        self._tasks.cancel()
+        for seat in list(self._views):
+            self.remove(seat)
+
+    def now(self) -> float:
+        earlier, self._read_at = self._read_at, time.monotonic()
+        self._now += min(self._read_at - earlier, _LONGEST_STEP)
+        return self._now
+
+    def _ticket(self, seat: int) -> str:
+        return seat_ticket(self._link.session.join.incarnation, self._link.seat().rank + seat)
+
+    async def _check_forever(self) -> None:
+        checks = stream = 0
+        spies = Tasks(console.report_crash)
+        await asyncio.sleep(_FIRST_CHECK_SECONDS)
+        while True:
+            views, is_new_stream, stream = (
+                list(self._views.values()),
+                stream != self._link.stream_number,
+                self._link.stream_number,
+            )
+            if checks % _TREE_CHECKS == 0 and any(view.observer.needs_usage(self.now()) for view in views):
+                self._tree.refresh()
+            for view in views:
+                view.read_usage(self._tree)
+                if is_new_stream:
+                    view.observer.forget_told()
+                if len(spies.running) < _SPIES_AT_ONCE and view.is_due_for_spy():
+                    spies.spawn(view.spy())
+            self._tell(0, [change for view in views if (change := view.observer.change(self.now()))])
+            checks += 1
+            await asyncio.sleep(_CHECK_SECONDS)
+
+    async def _answer(self, look: pb.Look) -> None:
+        """Those that are quick to answer are told at once, so that one that is stuck delays no verdict."""
+        views = [self._views[seat] for seat in look.seats or self._views if seat in self._views]
+        self._tree.refresh()
+        pending = {self._tasks.spawn(view.refresh(look.for_blame)): view for view in views}
+        for seconds, is_last in ((_PROMPT_SECONDS, False), (_LOOK_SECONDS - _PROMPT_SECONDS, True)):
+            if pending:
+                await asyncio.wait(pending, timeout=seconds)
+            ready = [pending.pop(task) for task in list(pending) if task.done() or is_last]
+            self._tell(look.request, await self._describe(ready, look.brief), more=bool(pending))
+            if not pending:
+                return
+
+    async def _describe(self, views: list[WatchedSeat], brief: bool) -> list[pb.Activity]:
+        seen = [(view.observer.activity(self.now()), *view.stacks()) for view in views]
+        for view in views:
+            view.observer.forget_told()  # The tracker takes this answer for the latest, however the seat goes on.
+
+        def describe() -> list[pb.Activity]:
+            for activity, main, others in seen:
+                if not (brief and activity.state == pb.Activity.WAITING):
+                    activity.stack, activity.more_stacks = stacks.describe(main), stacks.describe_others(others)
+            return [activity for activity, _, _ in seen]
+
+        activities = await in_thread(describe)  # It reads source files, which may be on a filesystem that hangs.
+        await asyncio.gather(*(self._ask_library(activity) for activity, main, _ in seen if not main))
+        return activities
+
+    async def _ask_library(self, activity: pb.Activity) -> None:
+        if (
+            self._speaker
+            and activity.state != pb.Activity.STOPPED
+            and (own := await self._speaker.stack_of(activity.seat))
+        ):
+            activity.where, activity.stack, activity.more_stacks = own.where, own.stack, own.more_stacks
+
+    def _tell(self, request: int, activities: list[pb.Activity], more: bool = False) -> None:
+        for start in range(0, len(activities) or bool(request), _SEATS_PER_MESSAGE):
+            end = start + _SEATS_PER_MESSAGE
+            self._link.tell_seen(
+                pb.Seen(request=request, seats=activities[start:end], more=more or end < len(activities))
+            )

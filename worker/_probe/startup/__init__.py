@@ -1,0 +1,1 @@
+"""The launcher puts this folder on its children's PYTHONPATH, so that Python loads `sitecustomize`."""
