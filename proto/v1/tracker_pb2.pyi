@@ -38,6 +38,36 @@ else:
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _FailureKind:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _FailureKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_FailureKind.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    KIND_UNKNOWN: _FailureKind.ValueType  # 0
+    """An earlier release has reported it, or nothing has failed."""
+    KIND_EXCEPTION: _FailureKind.ValueType  # 1
+    KIND_EXIT: _FailureKind.ValueType  # 2
+    KIND_SIGNAL: _FailureKind.ValueType  # 3
+    KIND_HANG: _FailureKind.ValueType  # 4
+    KIND_SILENCE: _FailureKind.ValueType  # 5
+    KIND_PREEMPTED: _FailureKind.ValueType  # 6
+    """Its launcher was told to go."""
+
+class FailureKind(_FailureKind, metaclass=_FailureKindEnumTypeWrapper):
+    """What sort of failure it is. It is decided where the failure happened, and never from the words of its cause."""
+
+KIND_UNKNOWN: FailureKind.ValueType  # 0
+"""An earlier release has reported it, or nothing has failed."""
+KIND_EXCEPTION: FailureKind.ValueType  # 1
+KIND_EXIT: FailureKind.ValueType  # 2
+KIND_SIGNAL: FailureKind.ValueType  # 3
+KIND_HANG: FailureKind.ValueType  # 4
+KIND_SILENCE: FailureKind.ValueType  # 5
+KIND_PREEMPTED: FailureKind.ValueType  # 6
+"""Its launcher was told to go."""
+global___FailureKind = FailureKind
+
 @typing.final
 class Empty(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -320,6 +350,29 @@ class Join(google.protobuf.message.Message):
 global___Join = Join
 
 @typing.final
+class Preparing(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOIN_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    seconds: builtins.float
+    """How long this holds. The launcher repeats it sooner, for as long as it prepares."""
+    @property
+    def join(self) -> global___Join:
+        """As it will be."""
+
+    def __init__(
+        self,
+        *,
+        join: global___Join | None = ...,
+        seconds: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["join", b"join"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["join", b"join", "seconds", b"seconds"]) -> None: ...
+
+global___Preparing = Preparing
+
+@typing.final
 class Declining(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -568,6 +621,7 @@ class Exit(google.protobuf.message.Message):
     LAST_LINES_FIELD_NUMBER: builtins.int
     WAS_ASKED_FIELD_NUMBER: builtins.int
     IS_CHILDS_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
     seat: builtins.int
     """Counted from the member's first seat."""
     cause: builtins.str
@@ -583,6 +637,7 @@ class Exit(google.protobuf.message.Message):
     """Its launcher had asked it to end. A cause then means that it had to be killed."""
     is_childs: builtins.bool
     """A launcher passes on what the child itself has reported."""
+    kind: global___FailureKind.ValueType
     @property
     def last_lines(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Line]:
         """The last that this sender has for the seat, delivered or not."""
@@ -599,8 +654,9 @@ class Exit(google.protobuf.message.Message):
         last_lines: collections.abc.Iterable[global___Line] | None = ...,
         was_asked: builtins.bool = ...,
         is_childs: builtins.bool = ...,
+        kind: global___FailureKind.ValueType = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["age", b"age", "cause", b"cause", "is_childs", b"is_childs", "last_lines", b"last_lines", "seat", b"seat", "status", b"status", "time", b"time", "traceback", b"traceback", "was_asked", b"was_asked"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age", b"age", "cause", b"cause", "is_childs", b"is_childs", "kind", b"kind", "last_lines", b"last_lines", "seat", b"seat", "status", b"status", "time", b"time", "traceback", b"traceback", "was_asked", b"was_asked"]) -> None: ...
 
 global___Exit = Exit
 
@@ -977,6 +1033,7 @@ class Welcome(google.protobuf.message.Message):
     RESUME_TIMEOUT_FIELD_NUMBER: builtins.int
     FEATURES_FIELD_NUMBER: builtins.int
     REPORT_AFTER_FIELD_NUMBER: builtins.int
+    HEARTBEAT_TIMEOUT_FIELD_NUMBER: builtins.int
     instance: builtins.str
     job: builtins.str
     version: builtins.str
@@ -985,6 +1042,7 @@ class Welcome(google.protobuf.message.Message):
     resume_timeout: builtins.float
     report_after: builtins.float
     """A seat that has not moved for this long is reported."""
+    heartbeat_timeout: builtins.float
     @property
     def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
@@ -997,8 +1055,9 @@ class Welcome(google.protobuf.message.Message):
         resume_timeout: builtins.float = ...,
         features: collections.abc.Iterable[builtins.str] | None = ...,
         report_after: builtins.float = ...,
+        heartbeat_timeout: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["durable", b"durable", "features", b"features", "instance", b"instance", "job", b"job", "report_after", b"report_after", "resume_timeout", b"resume_timeout", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["durable", b"durable", "features", b"features", "heartbeat_timeout", b"heartbeat_timeout", "instance", b"instance", "job", b"job", "report_after", b"report_after", "resume_timeout", b"resume_timeout", "version", b"version"]) -> None: ...
 
 global___Welcome = Welcome
 

@@ -66,6 +66,7 @@ class JobRuntime:
             version=__version__,
             durable=bool(journal),
             resume_timeout=on_wire(config.rules.resume_timeout),
+            heartbeat_timeout=on_wire(config.rules.heartbeat_timeout),
             features=features.ALL,
             report_after=config.rules.report_after,
         )

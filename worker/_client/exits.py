@@ -9,11 +9,14 @@ from worker._common.reports import describe_status
 from worker._common.text import cut, cut_middle, encodable
 
 
-def failure(cause: str, trace: str = "", status: int = 0) -> pb.Exit:
+def failure(
+    cause: str, trace: str = "", status: int = 0, kind: "pb.FailureKind.ValueType" = pb.KIND_UNKNOWN
+) -> pb.Exit:
     return pb.Exit(
         cause=encodable(cut(cause, limits.CAUSE_CHARS)),
         traceback=encodable(cut_middle(trace, limits.TRACEBACK_CHARS)),
         status=status,
+        kind=kind,
     )
 
 
