@@ -4,7 +4,8 @@ PIP := -m pip install --quiet --disable-pip-version-check
 PROTOC := .venv-protoc/bin
 PYTEST := $(BIN)/python -m pytest -n 2
 
-RELEASE := b01de22
+RELEASES := b01de22 0716cd0
+LATEST := .venv-$(lastword $(RELEASES))/ready
 
 .PHONY: demo test test-public-grpc test-all test-deploy lint proto proto-check simulate bench bench-hangs bench-quick
 
@@ -19,7 +20,7 @@ test-public-grpc: .venv/dev
 	$(PYTEST) -n 4 --public-grpc $(addprefix tests/jobs/test_,absent_tracker.py collectives.py faults.py joining.py)
 
 # Needs root, and the programs that .ci/run installs. A skipped test fails here.
-test-all: .venv-pythons/ready .venv/frameworks .venv-$(RELEASE)/ready
+test-all: .venv-pythons/ready .venv/frameworks $(RELEASES:%=.venv-%/ready)
 	$(PYTEST) -n 3 tests/system --no-skips
 
 # The recipes, on a real Kubernetes control plane, Compose and buildah. Needs root, and etcd.
@@ -48,13 +49,13 @@ simulate: .venv/dev
 	PYTHONPATH=tests $(BIN)/python -m support.simulation --schedules 100000
 	PYTHONPATH=tests $(BIN)/python -m support.simulation --schedules 20000 --healing
 
-bench: .venv-ft/ready .venv/frameworks .venv-$(RELEASE)/ready
+bench: .venv-ft/ready .venv/frameworks $(LATEST)
 	$(BIN)/python -m benchmarks --plot docs/formation.png
 
 bench-hangs: .venv/frameworks
 	$(BIN)/python -m benchmarks.hangs
 
-bench-quick: .venv/frameworks .venv-$(RELEASE)/ready
+bench-quick: .venv/frameworks $(LATEST)
 	mkdir -p build
 	$(BIN)/python -m benchmarks --quick --plot build/formation.png
 
@@ -73,9 +74,9 @@ bench-quick: .venv/frameworks .venv-$(RELEASE)/ready
 	touch $@
 
 # An earlier release, from this repository's history.
-.venv-$(RELEASE)/ready:
+$(RELEASES:%=.venv-%/ready): .venv-%/ready:
 	$(PYTHON) -m venv $(@D)
-	git archive --prefix=$(@D)/source/ $(RELEASE) | tar -x
+	git archive --prefix=$(@D)/source/ $* | tar -x
 	$(@D)/bin/python $(PIP) './$(@D)/source[web,etcd,reflection]' grpcio-health-checking
 	touch $@
 
