@@ -13,13 +13,27 @@ _TURN_SECONDS = 0.005
 
 
 class Tasks:
+    """As in `async with Tasks(…) as tasks`, none outlives the block. One that crashes does not end the others."""
+
     def __init__(self, on_crash: Callable[[BaseException], object]) -> None:
         self.running: set[asyncio.Task[object]] = set()
         self._on_crash = on_crash
+        self._is_closed = False
+
+    async def __aenter__(self) -> "Tasks":
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._is_closed = True
+        self.cancel()
+        if self.running:
+            await asyncio.wait(self.running)
 
     def spawn(self, work: Coroutine[Any, Any, object]) -> "asyncio.Task[object]":
         self.running.add(task := asyncio.create_task(work))
         task.add_done_callback(self._ended)
+        if self._is_closed:
+            task.cancel()
         return task
 
     def cancel(self) -> None:

@@ -4,6 +4,7 @@ import pytest
 
 from support.simulated_world import World
 from support.simulation import simulate
+from tracker.agent import ending
 from tracker.agent.proxy import session
 from tracker.core import job
 from tracker.core.blame import ordering, suspects
@@ -90,7 +91,7 @@ def an_agent_repeats_nothing_after_a_drop(patch):
 
 
 def an_agent_waits_for_all_its_children(patch):
-    patch.setattr(session.ProxySession, "speak", lambda self, now: setattr(self, "due", math.inf) or self._take())
+    patch.setattr(session.ProxySession, "flush", lambda self, now: setattr(self, "flush_at", math.inf) or self._take())
 
 
 @pytest.mark.parametrize(
@@ -118,7 +119,8 @@ def test_a_planted_bug_is_caught(monkeypatch, plant, symptom):
 
 def test_every_healing_schedule_finishes():
     seen = set().union(*(simulate(seed, healing=True) for seed in range(100)))
-    assert seen >= {"growth", "struck out", "Excluded", "Readmitted", "WoundDown", "Blamed"}
+    assert seen >= {"growth", "struck out", "Excluded", "Readmitted", "WoundDown", "Blamed", "Stalled", "hang"}
+    assert seen >= {phase.name for phase in ending.Phase}
 
 
 def no_fence_holds(patch):
@@ -129,6 +131,18 @@ def an_operators_wish_spends_a_restart(patch):
     after(patch, job.Job, "_plan_end", lambda _, self, *why: setattr(self.history, "restarts", self.generation + 1))
 
 
+def a_launcher_lets_its_children_save_unasked(patch):
+    patch.setattr(ending.Ending, "_ask", ending.Ending._save)
+
+
+def a_launcher_takes_no_notice_of_its_suspension(patch):
+    patch.setattr(ending.Ending, "_hear_suspension", lambda self, seconds: None)
+
+
+def a_launcher_without_an_outcome_exits_0(patch):
+    patch.setattr(ending.Ending, "exit_status", property(lambda self: int(self._tracker.outcome is not None)))
+
+
 def a_pause_never_ends(patch):
     patch.setattr(lobby.Lobby, "_stop_backing_off", lambda self: None)
 
@@ -137,6 +151,9 @@ def a_pause_never_ends(patch):
     ("plant", "symptom"),
     [
         (no_fence_holds, "stale generation saved"),
+        (a_launcher_lets_its_children_save_unasked, "stale generation saved"),
+        (a_launcher_takes_no_notice_of_its_suspension, "stale generation saved"),
+        (a_launcher_without_an_outcome_exits_0, "exited 0 in mid-job"),
         (an_operators_wish_spends_a_restart, "spent without a failure"),
         (a_pause_never_ends, "did not end"),
     ],

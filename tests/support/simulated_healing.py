@@ -5,17 +5,16 @@ A scheduler brings every host back, and restarts never run out. So once the faul
 
 import heapq
 
-from support.simulated_members import Launcher, Worker
+from support.simulated_launcher import Launcher
+from support.simulated_members import Worker
 from support.simulated_world import FAULTS_END, START, World
 from tracker.core.model import events
 from tracker.core.model.rules import Rules
-from tracker_proto.seats import seat_ticket
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._client.session import State
 
 _GRACE = 3.0
 _PLANNED = ("restart", "exclude", "readmit", "reset")
-_FAILURES = ("kill", "raise", "partition", "depart", "crash", "pause")
+_FAILURES = ("kill", "raise", "partition", "depart", "crash", "pause", "suspend", "hang")
 
 
 class Trainer(Worker):
@@ -46,58 +45,14 @@ class Absent:
 
 
 class Agent(Launcher):
-    """Ends its children as tracker/agent/supervisor.py does."""
+    make_child = Trainer
 
     def __init__(self, world, task_id, seats, **fields):
-        super().__init__(world, task_id, seats, grace=_GRACE, **fields)
-        self.is_asking = self.is_ending = self.departs = False
+        kills_after = world.random.choice([0, 0, world.rules.heartbeat_timeout])
+        super().__init__(world, task_id, seats, grace=_GRACE, kills_after=kills_after, **fields)
 
     def successor(self):
         return Absent()
-
-    def begin(self):
-        for rank in range(self.seat.rank, self.seat.rank + self.join.seats):
-            self.children.append(Trainer(self.world, "", self, role=pb.Join.CHILD, ticket=seat_ticket(self.id, rank)))
-            self.world.after(self.world.random.uniform(0, 0.5), self.children[-1].start)
-
-    def depart(self):
-        if self.seat and self.is_working() and not self.is_ending:
-            self.at_fault = self.departs = True
-            self.apply(self.session.depart, pb.Exit(cause="its launcher got SIGTERM", status=-15))
-            self._ask_children()
-
-    def child_exited(self, child, status):
-        if not self.is_ending:
-            super().child_exited(child, status)
-        elif self.alive:
-            self.report(self.world.now, seat=self.children.index(child), was_asked=True)
-            self.world.after(0, self._changed)
-
-    def _changed(self):
-        session = self.session
-        if not (self.alive and self.seat and any(child.alive for child in self.children)):
-            if self.alive and self.departs:
-                self.leave()
-            super()._changed()
-        elif session.state is State.CLOSED or session.grace is False:
-            self.at_fault |= not session.outcome
-            self.end(1)
-        elif (session.wind_down or session.outcome) and not self.is_asking:
-            self.is_asking = True
-            self.apply(session.ask_grace)
-        elif session.grace and not self.is_ending:
-            self._ask_children()
-
-    def _ask_children(self):
-        self.is_ending = True
-        for child in self.children:
-            self.world.after(self.world.random.choice([0, 0.1, _GRACE]), self._save_and_end, child)
-
-    def _save_and_end(self, child):
-        if child.alive:
-            if not self.departs:  # A launcher that is told to go lets its children save, whatever it knows.
-                self.world.check_save(self.seat.generation)
-            child.end(0)
 
 
 class HealingWorld(World):
@@ -108,7 +63,7 @@ class HealingWorld(World):
         self.seats |= {f"spare-{n}": 1 for n in range(spares)}
         self.is_gentle = rng.random() < 0.3
         self.bad_host = None if self.is_gentle else rng.choice([None, *self.seats])
-        self.failures, self.latest_generation, self.seen = 0, 0, set()
+        self.failures = 0
         return Rules(
             world_size=size,
             min_workers=rng.choice([size, rng.randint(1, size)]),
@@ -118,6 +73,8 @@ class HealingWorld(World):
             timeout=120,
             last_call=1,
             heartbeat_timeout=4,
+            hang_warn=5,
+            hang_timeout=2,
         )
 
     def run(self):
@@ -152,7 +109,11 @@ class HealingWorld(World):
         elif fault in ("exclude", "readmit"):
             self.intervene(**{fault: self.random.choice(list(self.seats))})
         elif fault == "depart" and isinstance(victim, Agent):
-            victim.depart()
+            victim.signal()
+        elif fault == "suspend" and isinstance(victim, Agent):
+            victim.suspend(self.random.choice([1.5, 6, 15]))
+        elif fault == "hang" and isinstance(victim, Trainer):
+            victim.at_fault, victim.hung_until = True, self.now + self.random.choice([8, 40])
         else:
             super().apply_fault(fault, victim)
 
@@ -170,13 +131,11 @@ class HealingWorld(World):
         self.seen.add(type(notice).__name__)
         if isinstance(notice, events.Restarting) and notice.cause.joiners:
             self.seen.add("growth")
+        if isinstance(notice, events.Blamed) and notice.failure.cause.startswith("hung"):
+            self.seen.add("hang")
         if isinstance(notice, events.Excluded) and "blamed" in notice.why:
             self.seen.add("struck out")
 
     def check_seat(self, member, seat):
         super().check_seat(member, seat)
-        self.latest_generation = max(self.latest_generation, seat.generation)
         assert seat.generation - seat.planned_ends <= self.failures, "a restart was spent without a failure"
-
-    def check_save(self, generation):
-        assert generation == self.latest_generation or self.tracker_was_away, "a stale generation saved"

@@ -1,10 +1,8 @@
-"""Workers and launchers for the simulation. Each drives a real session, as worker/_client/link.py does with threads."""
+"""Workers for the simulation. Each drives a real session, as worker/_client/link.py does with threads."""
 
 import math
 
-from tracker.agent.proxy.session import ProxySession
 from tracker_proto.errors import PeerFailed, TrackerError, TrackerLost, WaitTimeout
-from tracker_proto.seats import seat_ticket
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client import actions
 from worker._client.requests import grace_for
@@ -31,7 +29,7 @@ class Member:
         )
         self.alive, self.at_fault, self.leaving, self.failed_at = True, False, False, None
         self.session = self.stream = self.seat = None
-        self.cut_off_until, self._tick_at = 0.0, math.inf
+        self.cut_off_until, self.frozen_until, self._tick_at = 0.0, 0.0, math.inf
         world.members.append(self)
 
     @property
@@ -43,6 +41,12 @@ class Member:
         """The launcher that speaks for this member, if one does."""
         return self.parent if self.world.agents_speak else None
 
+    def puts_off(self, action, *arguments):
+        """Whatever a frozen process would do, it does when it wakes, in the same order."""
+        if is_frozen := self.world.now < self.frozen_until:
+            self.world.at(self.frozen_until, action, *arguments)
+        return is_frozen
+
     def start(self):
         if self.alive:
             timeouts = Timeouts(form=30, connect=15, heartbeat=self.world.rules.heartbeat_timeout, reconnect=8)
@@ -51,7 +55,7 @@ class Member:
 
     def apply(self, step, *arguments):
         world = self.world
-        if not self.alive:
+        if not self.alive or self.puts_off(self.apply, step, *arguments):
             return
         for action in step(*arguments, world.now):
             match action:
@@ -146,7 +150,7 @@ class Worker(Member):
 
     def __init__(self, *arguments, **fields):
         super().__init__(*arguments, **fields)
-        self._request = None
+        self._request, self.has_finished, self.hung_until = None, False, 0.0
 
     def successor(self):
         return Worker(self.world, self.join.task_id)
@@ -225,10 +229,13 @@ class Worker(Member):
         world = self.world
         if request is not self._request or not self.is_working() or self.session.outcome:
             return
+        if world.now < self.hung_until:
+            world.at(self.hung_until, self._proceed, request, answer)
+            return
         try:
             message, timeout = self._steps.send(answer)
         except StopIteration:
-            self._request = None
+            self._request, self.has_finished = None, True
             self.leave()
             return
         asked_at = world.now
@@ -243,76 +250,3 @@ class Worker(Member):
         self._request = request = actions.Request(message, answered, timeout)
         if self.is_working():
             self.apply(self.session.ask, request)
-
-
-class Launcher(Member):
-    def __init__(self, world, task_id, seats, **fields):
-        super().__init__(world, task_id, role=pb.Join.LAUNCHER, seats=seats, **fields)
-        self.children, self._speak_at = [], math.inf
-        self.make_session = ProxySession if world.agents_speak else Session
-
-    def admit(self, child):
-        """From here to `lose_child`, this stands in for tracker/agent/members.py."""
-        if self.alive and child.alive:
-            join = pb.Up.FromString(child.session.opening("127.0.0.1", self.world.now)).join
-            if refusal := self.session.refusal_of(join):
-                child.hear(pb.Down(welcome=self.session.welcome))
-                child.hear(pb.Down(refusal=refusal))
-            else:
-                self.apply(self.session.child_joined, self.children.index(child), join)
-
-    def hear_child(self, child, message):
-        if not message.HasField("seen"):
-            self.apply(self.session.child_said, self.children.index(child), message)
-            self._schedule()
-
-    def _schedule(self):
-        if self.alive and self.session.due < self._speak_at:
-            self._speak_at = self.session.due
-            self.world.after(max(self._speak_at - self.world.now, 0) + 0.001, self._speak)
-
-    def _speak(self):
-        self._speak_at = math.inf
-        self.apply(self.session.speak)
-        self._schedule()
-
-    def lose_child(self, child):
-        self.apply(self.session.child_dropped, self.children.index(child))
-
-    def successor(self):
-        return Launcher(self.world, self.join.task_id, self.join.seats)
-
-    def is_working(self):
-        return any(child.is_working() for child in self.children)
-
-    def begin(self):
-        for rank in range(self.seat.rank, self.seat.rank + self.join.seats):
-            self.children.append(Worker(self.world, "", self, role=pb.Join.CHILD, ticket=seat_ticket(self.id, rank)))
-            self.world.after(self.world.random.uniform(0, 0.5), self.children[-1].start)
-
-    def child_exited(self, child, status):
-        if self.alive and not self.leaving:
-            since = child.failed_at or self.world.now  # The probe dates an exception.
-            self.report(
-                since, seat=self.children.index(child), cause=f"status {status}" if status else "", status=status
-            )
-
-    def fail(self, cause, at_fault=True):
-        """A launcher runs none of the user's code."""
-
-    def interrupt(self):
-        """Nor does it make any call."""
-
-    def leave(self):
-        super().leave()
-        self._end_children()
-
-    def end(self, status):
-        super().end(status)
-        self._end_children()
-
-    def _end_children(self):
-        for child in self.children:
-            if child.alive:
-                self.world.blame_is_unknowable |= child.has_failed and not self.session.outcome
-                child.end(-15)

@@ -40,7 +40,7 @@ class Network:
 
     def dial(self, member):
         world = self.world
-        if not member.alive or member.session.state is State.CLOSED:
+        if not member.alive or member.session.state is State.CLOSED or member.puts_off(self.dial, member):
             return
         if world.now < member.cut_off_until or (world.tracker and world.tracker.is_paused):
             world.after(0.5, self._failed, member, True)
@@ -60,7 +60,7 @@ class Network:
         world.at(stream.clear_at[direction], lambda: stream.open and action(stream, *arguments))
 
     def heard(self, stream, down):
-        if stream is stream.member.stream:
+        if stream is stream.member.stream and not stream.member.puts_off(self.heard, stream, down):
             stream.member.hear(down)
 
     def cut(self, stream, tracker_notices_after=0.0, member_notices_after=0.0):
@@ -71,6 +71,8 @@ class Network:
 
     def _ended(self, stream):
         member = stream.member
+        if member.puts_off(self._ended, stream):
+            return
         if member.session.state in (State.JOINING, State.SEATED, State.ENDED):
             member.apply(member.session.dropped)
         else:

@@ -5,7 +5,8 @@ import itertools
 import random
 from collections import defaultdict
 
-from support.simulated_members import Launcher, Worker
+from support.simulated_launcher import Launcher
+from support.simulated_members import Worker
 from support.simulated_tracker import Network, Tracker
 from tracker.core.model import events
 from tracker.core.model.rules import Rules
@@ -39,6 +40,7 @@ class World:
         self.drained = self.troubled = self.tracker_was_away = self.blame_is_unknowable = False
         self.agreed, self.holders, self.totals = {}, {}, defaultdict(set)
         self.generations_formed, self.refusals, self.last_refusal = [], 0, ""
+        self.seen = set()
         self.start_tracker()
 
     # ---- The schedule ----
@@ -178,6 +180,9 @@ class World:
         # A member that was away for two failures hears only the later one.
         if not any(generation > seat.generation for generation in self.generations_formed):
             self.agree("the cause", seat.generation, (failure.rank, failure.host, failure.cause))
+
+    def check_save(self, generation):
+        assert all(generation >= formed for formed in self.generations_formed), "a stale generation saved"
 
     def check_total(self, seat, total):
         assert total not in self.totals[seat.generation] and total <= seat.world_size, (

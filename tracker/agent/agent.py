@@ -1,69 +1,67 @@
 """Joins each generation of the job, and runs this machine's share of it."""
 
 import asyncio
-from contextlib import closing, suppress
+import contextlib
+import math
 from functools import partial
 
-from tracker.agent.checks import command as health_check
-from tracker.agent.children.environment import Environment
+from tracker.agent.checks import announce
+from tracker.agent.checks.command import check_health
+from tracker.agent.children.environment import Environment, Sockets
 from tracker.agent.children.group import ChildGroup
 from tracker.agent.children.warm import WarmPool
-from tracker.agent.machine import numa
+from tracker.agent.ending import Ending
+from tracker.agent.machine.numa import Topology
 from tracker.agent.proxy.server import Proxy, ProxyServer
 from tracker.agent.proxy.session import ProxySession
 from tracker.agent.setup.plan import Plan
-from tracker.agent.setup.spec import WorkerSpec
 from tracker.agent.supervisor import Hosted, Supervisor
 from tracker.agent.system.loop import Loop
-from tracker.agent.system.process import Process, Program
-from tracker.agent.system.watchdog import Watchdog
+from tracker.agent.system.process import Process, Program, Runner
 from tracker.agent.watch.probe_socket import ProbeSocket
+from tracker.agent.watch.watcher import Watcher
 from tracker.signals import Signalled
 from tracker.tasks import Tasks, in_thread
 from tracker_proto import features, reasons
 from tracker_proto.errors import TrackerError
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._client.dial import Dialer, dial_within
-from worker._client.joining import joining, prepare
+from worker._client.dial import Dialer
+from worker._client.joining import introduce, joining, open_session
 from worker._client.link import Link
 from worker._client.session import Session
 from worker._client.target import Target
-from worker._client.transport import CallError
 from worker._common import console
 from worker._common.console import say
 from worker._common.reports import describe_check, rejected
 from worker._common.settings import is_set, settings
 from worker._common.timeouts import limit
 
-_START_SECONDS = 0.05
 _DECLINE_SECONDS = 60.0
-_KEEPALIVE_SLACK = 1.3  # gRPC puts a ping off by up to one pause if anything has arrived during it.
 
 
 class Agent:
     def __init__(
         self,
         loop: Loop,
-        watchdog: Watchdog,
-        work: WorkerSpec,
+        runner: Runner,
         plan: Plan,
         folder: str,
         target: Target,
         hosted: Hosted | None,
+        topology: Topology | None,
     ) -> None:
         """`folder` is private to this launcher. It is empty if none could be made."""
         self._loop = loop
-        self._watchdog = watchdog
-        self._work = work
+        self._runner = runner
+        self._spec = plan.spec
         self._plan = plan
         self._folder = folder
         self._target = target
         self._hosted = hosted
-        self._local, self._members = _open_sockets(loop, folder, work)
-        self._parking = WarmPool(loop, watchdog, work) if work.is_warm and self._local else None
-        self._topology = numa.of_this_machine() if work.numa_binding else None
+        self._topology = topology
+        self._probes, self._proxy_server = _open_sockets(loop, folder, plan.spec.seats, plan.spec.probes)
+        self._pool: WarmPool | None = None
         self._link: Link | None = None
-        self._children: ChildGroup | None = None
         self._leaving: list[Link] = []  # Oldest first. Those of earlier generations may still be sending lines.
 
     def redial(self) -> None:
@@ -74,29 +72,33 @@ class Agent:
     async def run(self) -> int:
         """Returns the exit status."""
         try:
-            while (status := await self._run_generation()) is None:
-                await self._leave(self._leaving[-1], wait_for_lines=False)
-                self._leaving = [link for link in self._leaving if not link.closed.is_set]
-            return status
+            async with contextlib.AsyncExitStack() as stack:
+                if self._spec.is_warm and self._probes:
+                    tasks = await stack.enter_async_context(Tasks(console.report_crash))  # The job goes on, cold.
+                    self._pool = WarmPool(self._loop, self._runner, tasks, self._spec)
+                    stack.callback(self._pool.close)
+                while (status := await self._run_generation()) is None:
+                    await self._leave(self._leaving[-1], wait_for_lines=False)
+                    self._leaving = [link for link in self._leaving if not link.closed.is_set]
+                return status
         finally:
-            if self._parking:
-                self._parking.close()
-            self._watchdog.flush()
             for link in self._leaving:
                 await self._leave(link, wait_for_lines=True)
 
     async def _run_generation(self) -> int | None:
-        """The exit status, or None if the group forms again."""
-        loop, work, self._children = self._loop, self._work, None
-        speaker: Proxy | None = None
-        if report := await self._check_health():
-            return await self._decline(report)
+        """Returns the exit status, or None if the group forms again."""
+        loop, join = self._loop, self._next_join()
+        if self._spec.health_check:
+            with announce.preparing(self._target, join):
+                report = await self._check_health()
+            if report:
+                return await self._decline(join, report)
+        looks: asyncio.Queue[pb.Look] = asyncio.Queue()  # One may come before the loop has seen the assignment.
         self._link = link = Link(
-            self._session(),
+            self._session(join),
             dialer := Dialer(self._target),
             on_change=loop.wake,
-            on_look=self._look,
-            on_tell=lambda tell: speaker.tell(tell) if speaker else None,
+            on_look=lambda look: loop.events.call_soon_threadsafe(looks.put_nowait, look),
             say=self._say_unless_hosting,
         )
         try:
@@ -104,106 +106,75 @@ class Agent:
                 await loop.until(lambda: link.settled.is_set or loop.signals)
                 if not link.settled.is_set:
                     raise Signalled(loop.signals[0])
-                seat = link.seat()
+                self._warn(link.seat())
         except TrackerError as error:
             return self._unseated(link.session.outcome, error)
         self._leaving.append(link)
-        if self._members and features.SPEAKS in link.session.welcome.features:
-            assert isinstance(link.session, ProxySession)
-            speaker = Proxy(loop, link, link.session)
-        if self._members:
-            self._members.speaker = speaker
-        self._children = children = ChildGroup(
-            loop, link, self._local, speaker, starts := self._starts(link, dialer, speaker)
-        )
-        self._warn(seat)
-        if link.session.was_spare and (report := await self._check_health()):  # It may have waited for days.
-            children.fail(0, report)
-        else:
-            await children.start(self._start_process)
-        background = Tasks(console.report_crash)
-        if speaker:
-            background.spawn(speaker.keep_watch(children.running.__contains__))
-        if self._parking:
-            background.spawn(self._parking.keep_up_with(children.running, starts.of))
-        await Supervisor(loop, link, children, work, self._hosted).run()
-        background.cancel()
-        if link.is_restarting and not loop.signals:
-            return None
-        return _exit_status(link.session.outcome, range(seat.rank, seat.rank + work.seats), children.statuses)
+        ending = await self._supervise(link, dialer, looks)
+        return None if ending.rejoins else ending.exit_status
 
-    def _session(self) -> Session:
-        flags, work, hosted = self._plan.flags, self._work, self._hosted
-        join = pb.Join(role=pb.Join.LAUNCHER, seats=work.seats, grace=work.grace, free_port=work.master_port or 0)
+    async def _supervise(self, link: Link, dialer: Dialer, looks: "asyncio.Queue[pb.Look]") -> Ending:
+        loop = self._loop
+        async with Tasks(console.report_crash) as tasks:  # They only watch, so the job goes on without one.
+            proxy = self._open_proxy(link, tasks)
+            watcher = Watcher(loop, self._runner, tasks, self._probes, link, proxy)
+            tasks.spawn(watcher.answer(looks))
+            environment = self._environment(link, dialer, proxy)
+            children = ChildGroup(loop, link.outbox, watcher, proxy, environment, self._start_process)
+            supervisor = Supervisor(loop, link, children, self._hosted, self._spec.is_remote)
+            with contextlib.closing(watcher), contextlib.closing(children):
+                if link.session.was_spare and (report := await self._check_health()):  # It may have waited for days.
+                    supervisor.exited(0, report)
+                else:
+                    await supervisor.start_children()
+                if proxy:
+                    tasks.spawn(proxy.keep_watch(children.running.__contains__))
+                if self._pool:
+                    tasks.spawn(self._pool.keep_up_with(children.running, environment.program))
+                await supervisor.run()
+        return supervisor.ending
+
+    # ---- Joining ----
+
+    def _next_join(self) -> pb.Join:
+        spec, hosted = self._spec, self._hosted
+        join = pb.Join(role=pb.Join.LAUNCHER, seats=spec.seats, grace=spec.grace, free_port=spec.master_port or 0)
         join.MergeFrom(self._plan.join)
         join.tracker_process = hosted.process if hosted else ""
         join.previous = self._link.session.join.incarnation if self._link else ""
-        join.kills_after = _KEEPALIVE_SLACK * settings.heartbeat_timeout if work.kills_when_lost else 0
+        join.kills_after = math.inf if spec.kills_when_lost else 0  # The dialer will say how soon.
         # A hosted tracker's --advertise may carry a port, and is what peers dial for this machine in any case.
-        advertise = "" if hosted and "advertise" in flags else flags.get("advertise")
-        timeout = flags.get("timeout", settings.timeout)
-        connect_timeout = timeout if self._plan.is_patient and not is_set("connect_timeout") else None
-        return prepare(
-            join, self._target, advertise=advertise, timeout=timeout, connect_timeout=connect_timeout, kind=ProxySession
-        )
+        advertise = self._plan.tracker.advertise
+        return introduce(join, advertise="" if hosted and advertise else advertise)
+
+    def _session(self, join: pb.Join) -> Session:
+        timeout = settings.timeout if self._plan.tracker.timeout is None else self._plan.tracker.timeout
+        connect_timeout = None
+        if not is_set("connect_timeout") and (self._plan.is_patient or self._link):
+            # After a generation, the link may have been cut just now. That gets as long to heal as any other cut.
+            connect_timeout = timeout if self._plan.is_patient else settings.reconnect_timeout
+        return open_session(join, self._target, timeout=timeout, connect_timeout=connect_timeout, kind=ProxySession)
+
+    async def _check_health(self) -> pb.Exit | None:
+        if not (command := self._spec.health_check):
+            return None
+        return await check_health(self._loop, self._runner, command, limit(self._spec.health_check_timeout))
+
+    async def _decline(self, join: pb.Join, report: pb.Exit) -> int:
+        if not (self._hosts_tracker or self._spec.is_remote):
+            console.quote(f"tracker: {join.machine} stays out: {describe_check(report)}")
+        seconds = min(self._session(join).timeouts.connect, _DECLINE_SECONDS)
+        await self._unless_signalled(in_thread(announce.decline, self._target, join, report, seconds))
+        if self._hosted and self._plan.is_private:
+            self._hosted.begin_stop("because its only machine has failed its health check")
+        say(str(rejected(reasons.UNHEALTHY, f"{report.cause}, so this machine does not join")))
+        return 1
 
     def _warn(self, seat: pb.Assignment) -> None:
         if seat.warning:
             say(f"warning: {seat.warning}")
-        if (rank := self._work.tty_rank) is not None and rank >= seat.world_size:
+        if (rank := self._spec.tty_rank) is not None and rank >= seat.world_size:
             say(f"warning: --tty {rank} names no rank of a world of {seat.world_size}")
-
-    def _starts(self, link: Link, dialer: Dialer, speaker: Proxy | None) -> Environment:
-        ours = {
-            "agent": self._local.listener.path if self._local else "",
-            "local": self._members.listener.path if self._members and speaker else "",
-            "preload": ",".join(self._parking.packages if self._parking else ()),
-        }
-        return Environment(self._work, link, dialer, self._folder, ours, self._topology, self._hosts_tracker)
-
-    def _start_process(self, seat: int, start: Program) -> Process:
-        return (self._parking and self._parking.take(seat, start)) or Process(self._watchdog, start)
-
-    async def _check_health(self) -> pb.Exit | None:
-        if not (command := self._work.health_check):
-            return None
-        return await health_check.check(self._loop, self._watchdog, command, limit(self._work.health_check_timeout))
-
-    async def _decline(self, report: pb.Exit) -> int:
-        session, hosted = self._session(), self._hosted
-
-        def tell_tracker() -> None:
-            seconds = min(session.timeouts.connect, _DECLINE_SECONDS)
-            with suppress(TrackerError, CallError), closing(dial_within(seconds, self._target)) as connection:
-                connection.call("Decline", pb.Declining(join=session.join, report=report), pb.Empty, seconds)
-
-        if not (self._hosts_tracker or self._work.is_remote):
-            console.quote(f"tracker: {session.join.machine} stays out: {describe_check(report)}")
-        await self._unless_signalled(in_thread(tell_tracker))
-        if hosted and self._plan.is_private:
-            hosted.begin_stop("because its only machine has failed its health check")
-        say(str(rejected(reasons.UNHEALTHY, f"{report.cause}, so this machine does not join")))
-        return 1
-
-    @property
-    def _hosts_tracker(self) -> bool:
-        return self._hosted is not None and self._hosted.leads
-
-    def _say_unless_hosting(self, text: str) -> None:
-        if not self._hosts_tracker and not (
-            self._work.is_remote and self._link and self._link.session.welcome.instance
-        ):
-            say(text)
-
-    def _look(self, look: pb.Look) -> None:
-        """On the link's thread. It may come before the loop has seen the assignment."""
-        self._loop.events.call_soon_threadsafe(self._look_when_started, look)
-
-    def _look_when_started(self, look: pb.Look) -> None:
-        if self._children:
-            self._children.sampling.look(look)
-        else:
-            self._loop.events.call_later(_START_SECONDS, self._look_when_started, look)
 
     def _unseated(self, outcome: pb.Down | None, error: TrackerError) -> int:
         if outcome and outcome.refusal.unneeded:
@@ -217,6 +188,40 @@ class Agent:
             self._hosted.begin_stop("because its launcher has given up")
         return 1
 
+    @property
+    def _hosts_tracker(self) -> bool:
+        return self._hosted is not None and self._hosted.leads
+
+    def _say_unless_hosting(self, text: str) -> None:
+        is_heard_there = self._spec.is_remote and self._link and self._link.session.welcome.instance
+        if not (self._hosts_tracker or is_heard_there):
+            say(text)
+
+    # ---- The children ----
+
+    def _open_proxy(self, link: Link, tasks: Tasks) -> Proxy | None:
+        if not (server := self._proxy_server):
+            return None
+        assert isinstance(link.session, ProxySession)
+        is_known = features.SPEAKS in link.session.welcome.features
+        server.proxy = Proxy(self._loop, tasks, link, link.session) if is_known else None
+        return server.proxy
+
+    def _environment(self, link: Link, dialer: Dialer, proxy: Proxy | None) -> Environment:
+        sockets = Sockets(
+            probes=self._probes.listener.path if self._probes else "",
+            proxy=self._proxy_server.listener.path if self._proxy_server and proxy else "",
+        )
+        preload = self._pool.packages if self._pool else ()
+        return Environment(
+            self._spec, link, dialer, self._folder, sockets, preload, self._topology, self._hosts_tracker
+        )
+
+    def _start_process(self, seat: int, program: Program) -> Process:
+        return (self._pool and self._pool.take(seat, program)) or self._runner.start(program)
+
+    # ---- Leaving ----
+
     async def _leave(self, link: Link, wait_for_lines: bool) -> None:
         if not self._loop.signals:
             await self._unless_signalled(in_thread(partial(link.leave, wait_for_lines=wait_for_lines)))
@@ -224,24 +229,14 @@ class Agent:
             await in_thread(partial(link.leave, hurried=True))
 
     async def _unless_signalled(self, work: "asyncio.Future[None]") -> None:
-        work.add_done_callback(lambda work: self._loop.wake())
+        work.add_done_callback(lambda work: self._loop.changed())
         await self._loop.until(lambda: work.done() or self._loop.signals)
 
 
-def _open_sockets(loop: Loop, folder: str, work: WorkerSpec) -> tuple[ProbeSocket | None, ProxyServer | None]:
+def _open_sockets(loop: Loop, folder: str, seats: int, probes: bool) -> tuple[ProbeSocket | None, ProxyServer | None]:
     try:
         if folder:
-            return ProbeSocket(loop, folder, work.seats) if work.probes else None, ProxyServer(loop, folder, work.seats)
+            return ProbeSocket(loop, folder, seats) if probes else None, ProxyServer(loop, folder, seats)
     except OSError as error:
         say(f"warning: no probes, because no local socket can be made ({error}); set TMPDIR to a writable folder")
     return None, None
-
-
-def _exit_status(outcome: pb.Down | None, ranks: range, statuses: dict[int, int]) -> int:
-    if outcome is None:  # The tracker is lost, so only the children can tell.
-        status = next(filter(None, statuses.values()), 0)
-    elif outcome.HasField("failure") and not outcome.failure.no_culprit and outcome.failure.rank in ranks:
-        status = statuses.get(outcome.failure.rank - ranks.start) or outcome.failure.status or 1
-    else:
-        status = 0 if outcome.HasField("finished") else 1
-    return 128 - status if status < 0 else status

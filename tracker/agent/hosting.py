@@ -3,10 +3,11 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
 from typing import Any
 
 from tracker.embedded import Tracker
-from tracker.options import Succession
+from tracker.options import Options, Succession
 from tracker.server import files
 from tracker.server.listen import literal_hosts
 from tracker.state.journal import JournalLost
@@ -20,10 +21,11 @@ class HostedTracker(Tracker):
     _is_command = True
     process = ""
 
-    def __init__(self, flags: dict[str, Any]) -> None:
+    def __init__(self, options: Options) -> None:
         self.on_move: Callable[[], None] = lambda: None
-        self._flags = flags
-        super().__init__(flags["world_size"], **{name: value for name, value in flags.items() if name != "world_size"})
+        self._options = options
+        keywords = dict(vars(options))
+        super().__init__(keywords.pop("world_size"), **keywords)
 
     @property
     def leads(self) -> bool:
@@ -34,9 +36,9 @@ class HostedTracker(Tracker):
         self.run()
         content = self._wait().content
         # The advertised name may not lead back here, but a certificate must be checked against it.
-        bound = literal_hosts(self._flags.get("host"))[0]
+        bound = literal_hosts(self._options.host)[0]
         direct = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound, bound)
-        address = content.addresses[0] if "tls_cert" in self._flags else Address(direct, self.port)
+        address = content.addresses[0] if self._options.tls_cert else Address(direct, self.port)
         return Target(
             str(address), token=content.token, job=content.job, instance=content.instance, source="this launcher"
         )
@@ -84,17 +86,15 @@ class HostedTracker(Tracker):
 class StandbyTracker(HostedTracker):
     """One in every launcher. Whichever leads leaves its address in etcd, and each copies that to a file of its own."""
 
-    def __init__(self, flags: dict[str, Any], folder: str) -> None:
+    def __init__(self, options: Options, folder: str, defers: bool) -> None:
         if not folder:
             raise ValueError("--state etcd://… needs a temporary folder; set TMPDIR to a writable one")
         self._file = os.path.join(folder, "address")
         self._leader: AddressFile | None = None
         self._has_leader: Future[None] = Future()
-        self._succession = Succession(self._follow, defers=flags.get("_defers", False))
+        self._succession = Succession(self._follow, defers)
         self.process = self._succession.process
-        super().__init__(
-            {**{name: one for name, one in flags.items() if name != "_defers"}, "_succession": self._succession}
-        )
+        super().__init__(replace(options, _succession=self._succession))
 
     @property
     def leads(self) -> bool:
@@ -104,7 +104,7 @@ class StandbyTracker(HostedTracker):
         wait([self._has_leader, self.run()], return_when=FIRST_COMPLETED)
         if not self._has_leader.done():
             self._done.result()
-        return Target(address_file=self._file, job=self._flags.get("job"))
+        return Target(address_file=self._file, job=self._options.job)
 
     def stop(self) -> None:
         """Leaves the job to the others."""

@@ -1,4 +1,4 @@
-"""Starts the agent, and the tracker if this launcher hosts it."""
+"""`tracker run` from its start to its exit: makes the plan, hosts the tracker if it should, and runs the agent."""
 
 import contextlib
 import os
@@ -6,20 +6,21 @@ import shlex
 import shutil
 import signal
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from tracker.agent.agent import Agent
-from tracker.agent.machine import cgroups
-from tracker.agent.setup.plan import Plan
-from tracker.agent.setup.spec import WorkerSpec
+from tracker.agent.machine import cgroups, numa
+from tracker.agent.setup import surroundings
+from tracker.agent.setup.flags import LaunchFlags
+from tracker.agent.setup.plan import Plan, make_plan
 from tracker.agent.system import terminal
 from tracker.agent.system.loop import Loop
-from tracker.agent.system.watchdog import Watchdog
+from tracker.agent.system.process import Runner
 from tracker.signals import Signalled
 from worker._client.target import Target
 from worker._common.console import say
-from worker._common.settings import DECLARED
+from worker._common.settings import DECLARED, check_all
 from worker._common.text import count
 
 if TYPE_CHECKING:  # A launcher that only joins loads no server.
@@ -29,24 +30,51 @@ if TYPE_CHECKING:  # A launcher that only joins loads no server.
 _LONGEST_FOLDER = 60  # A socket's whole path must fit in about a hundred bytes.
 
 
-def launch(work: WorkerSpec, plan: Plan, remotes: "RemoteLaunchers | None" = None) -> int:
-    """Returns the exit status. Raises Signalled. With `remotes`, this machine may have no seats of its own."""
-    if "heartbeat_timeout" in plan.flags:
-        DECLARED["heartbeat_timeout"].var.set(plan.flags["heartbeat_timeout"])
-    if (cores := cgroups.bound_cores()) < min(work.seats, os.cpu_count() or 1):
+def run(words: Sequence[str], flags: LaunchFlags) -> int:
+    """Returns the exit status. Raises Signalled, or ValueError for what the user must change."""
+    surroundings.forget_outer_job()
+    check_all()
+    if flags.serve and flags.address is not None:
+        raise ValueError("--serve hosts the tracker, and --address joins another; give one")
+    listed, source = flags.listed_hosts()
+    around = surroundings.gather([host.name for host in listed], source, flags.has_address)
+    if not flags.ssh:
+        return _launch(make_plan(words, flags, listed, around))
+    from tracker.agent import remote
+
+    return _launch(*remote.plan_first(words, flags, listed, around))
+
+
+def run_from_stdin() -> int:
+    """The far end of --ssh."""
+    from tracker.agent import remote
+
+    return _launch(remote.plan_far())
+
+
+def _launch(plan: Plan, remotes: "RemoteLaunchers | None" = None) -> int:
+    """With `remotes`, this machine may have no seats of its own."""
+    spec = plan.spec
+    if plan.tracker.heartbeat_timeout is not None:
+        DECLARED["heartbeat_timeout"].var.set(plan.tracker.heartbeat_timeout)
+    if (cores := cgroups.bound_cores()) < min(spec.seats, os.cpu_count() or 1):
         say(
-            f"warning: {work.seats} ranks share {count(cores, 'CPU')}, to which this launcher is bound; "
+            f"warning: {spec.seats} ranks share {count(cores, 'CPU')}, to which this launcher is bound; "
             "give mpirun --bind-to none, or srun --cpus-per-task"
         )
-    plan.flags["_command"] = shlex.join(work.command)
-    with _private_folder() as folder, terminal.restoring_modes(), _tracker(plan, folder) as (hosted, target):
-        loop = Loop()
-        watchdog = Watchdog(loop, folder)
-        agent = Agent(loop, watchdog, work, plan, folder, target, hosted) if work.seats else None
+    plan.tracker._command = shlex.join(spec.command)
+    topology = numa.of_this_machine() if spec.numa_binding else None
+    with (
+        _private_folder() as folder,
+        terminal.restoring_modes(),
+        Runner(loop := Loop(), folder) as runner,
+        _tracker(plan, folder) as (hosted, target),
+    ):
+        agent = Agent(loop, runner, plan, folder, target, hosted, topology) if spec.seats else None
         if hosted and agent:
             hosted.on_move = agent.redial
         if remotes and hosted:
-            status = loop.run(remotes.run_beside(agent, loop, watchdog, hosted))
+            status = loop.run(remotes.run_beside(agent, loop, runner, hosted))
         else:
             assert agent is not None
             status = loop.run(agent.run())
@@ -77,7 +105,7 @@ def _host(plan: Plan, folder: str) -> tuple["HostedTracker | None", Target | Non
     from tracker.agent.hosting import HostedTracker, StandbyTracker
     from tracker.server.listen import PortTaken
 
-    hosted = StandbyTracker(plan.flags, folder) if plan.stands_by else HostedTracker(plan.flags)
+    hosted = StandbyTracker(plan.tracker, folder, plan.defers) if plan.stands_by else HostedTracker(plan.tracker)
     try:
         return hosted, hosted.start()
     except BaseException as error:

@@ -4,6 +4,7 @@ A far shell may be any shell, and anyone may read a command line. So ssh only st
 command, the flags and the token follow as one line of JSON. That stdin then stays open for as long as we live.
 """
 
+import contextlib
 import json
 import os
 import re
@@ -13,21 +14,30 @@ import signal
 import subprocess
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from tracker.agent.agent import Agent
 from tracker.agent.hosting import HostedTracker
+from tracker.agent.machine import gpus
+from tracker.agent.setup.flags import LaunchFlags
+from tracker.agent.setup.layout import Layout, Role, Surroundings
+from tracker.agent.setup.plan import Plan, size_world
+from tracker.agent.setup.spec import WorkerSpec, make_spec
 from tracker.agent.system.loop import Loop
 from tracker.agent.system.pipes import PipeReader
-from tracker.agent.system.process import Process, Program
-from tracker.agent.system.watchdog import Watchdog
-from tracker.tasks import Tasks, in_thread
+from tracker.agent.system.process import Process, Program, Runner
+from tracker.options import Options
+from tracker_proto.addresses import Address, is_loopback
+from tracker_proto.v1 import tracker_pb2 as pb
+from worker._client.target import Target
 from worker._common import console
 from worker._common.console import say
 from worker._common.hostfile import Host
 from worker._common.settings import settings
 from worker._common.text import inert
+from worker._common.threads import Background
 
 _OPTIONS = ("-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=15", "-o", "ServerAliveInterval=10")
 _FORWARDED = re.compile(
@@ -39,26 +49,93 @@ _LAST_WORDS = 5
 _EXIT_SECONDS = 5.0
 
 
+def plan_first(
+    words: Sequence[str], flags: LaunchFlags, listed: Sequence[Host], around: Surroundings
+) -> tuple[Plan, "RemoteLaunchers"]:
+    """For the launcher that the user has started. Raises ValueError."""
+    if not around.allocation or flags.address is not None or flags.standalone:
+        raise ValueError("--ssh needs the job's hosts, and no address; give --hosts or --hostfile")
+    by_name = {host.name: host for host in listed}
+    names = around.machine.distinct(around.allocation.hosts)
+    hosts = [by_name.get(name) or Host(name, 1, name) for name in names]
+    own = next(iter(around.machine.places(names)), None)
+    least, most = flags.nodes or (len(hosts), len(hosts))
+    if not least <= len(hosts) <= most:
+        raise ValueError(f"--nnodes asks for {most} launchers, but {around.source} lists {len(hosts)} hosts")
+    # One that is not listed, such as a login node, hosts the tracker and runs nothing.
+    spec = WorkerSpec(words, 0, flags.grace) if own is None else make_spec(words, flags, hosts[own].slots)
+    seats = spec.seats or (flags.procs if isinstance(flags.procs, int) else hosts[0].slots)
+    options = replace(flags.tracker, port=flags.tracker.port or 0)
+    size_world(options, Layout(Role.HOSTS, len(hosts), least, around.source, hosts=names), seats)
+    options._launcher_weight = 0 if flags.tracker.world_size else seats
+    options._known_as = names[own] if own is not None and not is_loopback(names[own]) else None
+    weights = [seats if options._launcher_weight or flags.procs else host.slots for host in hosts]
+    others = [_FarHost(host, place, weights[place]) for place, host in enumerate(hosts) if place != own]
+    surplus = sum(weights) - (options.min_workers or options.world_size)
+    plan = Plan(spec, options, pb.Join(place=0 if own is None else own + 1, devices=gpus.fingerprint()))
+    return plan, RemoteLaunchers(others, {"words": list(words), "given": flags.as_json()}, surplus, spec.grace)
+
+
+def plan_far() -> Plan:
+    """For a launcher that ssh has started. From now on, it ends when its stdin does. Raises ValueError."""
+    order = json.loads(sys.stdin.buffer.readline() or "null")
+    if not isinstance(order, dict):
+        raise ValueError("--from-stdin is only for `tracker run --ssh`")
+    try:
+        os.chdir(order["folder"])
+    except OSError as error:
+        raise ValueError(
+            f"The folder {order['folder']} cannot be entered here ({error.strerror}); it must be on every host"
+        ) from None
+    os.environ.update(order["variables"], PWD=order["folder"])
+    flags = LaunchFlags.parse(order["given"])
+    spec = make_spec(order["words"], flags, order["slots"])
+    # The address from which ssh has come is sure to lead back, unless it came through another machine.
+    caller = os.environ.get("SSH_CONNECTION", "").split()[:1]
+    addresses = [*(str(Address(host, order["port"])) for host in caller), *order["addresses"]]
+    target = Target(
+        ",".join(addresses), token=order["token"], job=order["job"], instance=order["instance"], source="--ssh"
+    )
+    Background("lifeline", _end_with_stdin, console.report_crash).start()
+    return Plan(
+        replace(spec, kills_when_lost=True, is_remote=True, tty_rank=None),
+        Options(0, timeout=flags.tracker.timeout, heartbeat_timeout=flags.tracker.heartbeat_timeout),
+        pb.Join(place=order["place"] + 1, devices=gpus.fingerprint()),
+        hosts_tracker=False,
+        joins=target,
+    )
+
+
+def _end_with_stdin() -> None:
+    while os.read(sys.stdin.fileno(), 4096):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+class _FarHost(NamedTuple):
+    host: Host
+    place: int
+    weight: int
+    """What it counts towards the size of the group."""
+
+
 class RemoteLaunchers:
-    def __init__(
-        self, hosts: Sequence[tuple[int, Host]], order: dict[str, Any], spare_hosts: int, grace: float
-    ) -> None:
-        """`hosts` have their places in the list. The job can do without `spare_hosts` of them."""
+    def __init__(self, hosts: Sequence[_FarHost], order: dict[str, Any], surplus: int, grace: float) -> None:
+        """The first group can form without `surplus` of the listed seats."""
         self._ssh = shlex.split(settings.ssh)
         if not shutil.which(self._ssh[0]):
             raise ValueError(f"--ssh needs the program {self._ssh[0]!r}; install it, or set TRACKER_SSH")
         self._hosts = hosts
         self._order = order
-        self._spare_hosts = spare_hosts
+        self._surplus = surplus
         self._grace = grace
         self._running: dict[Process, PipeReader] = {}
-        self._tasks = Tasks(console.report_crash)
 
-    async def run_beside(self, agent: Agent | None, loop: Loop, watchdog: Watchdog, hosted: HostedTracker) -> int:
+    async def run_beside(self, agent: Agent | None, loop: Loop, runner: Runner, hosted: HostedTracker) -> int:
         """Returns the agent's exit status, or without one the job's."""
-        for place, host in self._hosts:
-            self._start(loop, watchdog, hosted, place, host)
         try:
+            for far in self._hosts:
+                self._start(loop, runner, hosted, far)
             status = await agent.run() if agent else None
             await loop.until(lambda: loop.signals or not self._running or hosted.has_closed)
             if loop.signals:
@@ -69,38 +146,38 @@ class RemoteLaunchers:
             return (0 if hosted.has_finished else 1) if status is None else status
         finally:
             for process, output in self._running.items():
-                process.signal_group(signal.SIGKILL)
+                process.kill()
                 output.close()
 
-    def _start(self, loop: Loop, watchdog: Watchdog, hosted: HostedTracker, place: int, host: Host) -> None:
+    def _start(self, loop: Loop, runner: Runner, hosted: HostedTracker, far: _FarHost) -> None:
         python = shlex.quote(sys.executable)
         script = f"test -x {python} && exec {python} -m tracker run --from-stdin; exec tracker run --from-stdin"
-        command = [*self._ssh, *_OPTIONS, "--", host.login, f"sh -c {shlex.quote(script)}"]
-        process = Process(watchdog, Program(command, os.environ, stdin=subprocess.PIPE), merges_output=True)
+        command = [*self._ssh, *_OPTIONS, "--", far.host.login, f"sh -c {shlex.quote(script)}"]
+        process = runner.start(Program(command, stdin=subprocess.PIPE, merges_output=True))
         words: list[str] = []
-        self._running[process] = PipeReader(
-            loop, process.outputs[0], partial(_relay, host.name, words), console.is_full
-        )
-        loop.watch(process.pid, partial(self._exited, hosted, host.name, process, words))
+        relay = partial(_relay, far.host.name, words)
+        self._running[process] = PipeReader(loop, process.outputs[0], relay, console.is_full)
+        process.on_exit = partial(self._exited, hosted, far, process, words)
         variables = {name: value for name, value in os.environ.items() if _FORWARDED.fullmatch(name)}
-        order = {**self._order, **hosted.invitation(), "place": place, "slots": host.slots}
+        order = {**self._order, **hosted.invitation(), "place": far.place, "slots": far.host.slots}
         line = json.dumps({**order, "folder": os.getcwd(), "variables": variables})
-        self._tasks.spawn(_send(process, f"{line}\n".encode()))
+        Background("order", partial(_send, process, f"{line}\n".encode()), console.report_crash).start()
 
-    def _exited(self, hosted: HostedTracker, host: str, process: Process, words: list[str], status: int) -> None:
-        process.exited(status)
+    def _exited(self, hosted: HostedTracker, far: _FarHost, process: Process, words: list[str], status: int) -> None:
+        """The tracker cannot know that a host will never come. Once a group has formed, it alone decides."""
         self._running.pop(process).close()
-        process.signal_group(signal.SIGKILL)  # A proxy command of ssh's.
-        process.release()
-        if hosted.has_ended or (status == 1 and hosted.has_formed) or status == 0:  # The tracker has said why.
+        process.kill()  # ssh may have left a proxy command.
+        if hosted.has_ended or status == 0 or (status == 1 and hosted.has_formed):  # The tracker has said why.
             return
         said = " ".join(words) or f"it ended with status {status}"
         how = "cannot be reached" if status == _UNREACHABLE else "has no launcher"
-        self._spare_hosts -= 1
-        if self._spare_hosts < 0:
-            hosted.begin_stop(f"because {host} {how}: {said}")
+        self._surplus -= far.weight
+        if hosted.has_formed:
+            say(f"{far.host.name} {how} any more: {said}")
+        elif self._surplus < 0:
+            hosted.begin_stop(f"because {far.host.name} {how}: {said}")
         else:
-            say(f"going on without {host}, which {how}: {said}")
+            say(f"going on without {far.host.name}, which {how}: {said}")
 
 
 def _relay(host: str, last_words: list[str], lines: list[str]) -> None:
@@ -109,13 +186,8 @@ def _relay(host: str, last_words: list[str], lines: list[str]) -> None:
         console.keep(f"{inert(host)}: {inert(line)}\n")
 
 
-async def _send(process: Process, data: bytes) -> None:
-    def write() -> None:
-        assert process.stdin is not None
-        try:
-            process.stdin.write(data)
-            process.stdin.flush()
-        except OSError:  # ssh has ended, and says why.
-            pass
-
-    await in_thread(write)
+def _send(process: Process, data: bytes) -> None:
+    assert process.stdin is not None
+    with contextlib.suppress(OSError):  # ssh has ended, and says why.
+        process.stdin.write(data)
+        process.stdin.flush()

@@ -94,12 +94,13 @@ def run(context: click.Context, /, command: tuple[str, ...], from_stdin: bool, *
       tracker run -n 8 --hosts gpu[1-4] --ssh train.py
     """
     ignore_checkpoint_signals()
-    from tracker.agent.setup.flags import carry_out, obey_stdin
+    from tracker.agent import main
+    from tracker.agent.setup.flags import LaunchFlags
 
     if from_stdin:
-        return obey_stdin()
+        return main.run_from_stdin()
     if not command:
         raise click.UsageError("Missing argument 'COMMAND...'.", context)
     given = flags.given(options)
     given |= torchrun_flags.from_variables(context.command, given)
-    return carry_out(command, torchrun_flags.translate(given))
+    return main.run(command, LaunchFlags.parse(torchrun_flags.translate(given)))

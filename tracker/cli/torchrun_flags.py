@@ -81,7 +81,7 @@ def from_variables(command: click.Command, given: dict[str, Any]) -> dict[str, A
 
 
 def translate(given: dict[str, Any]) -> dict[str, Any]:
-    """Replaces torchrun's flags by ours, and by the fields of `layout.LayoutFlags`. Raises ValueError."""
+    """Replaces torchrun's flags by the fields of `LaunchFlags`. Raises ValueError."""
     theirs = {name: given[name] for name in ONLY_TORCHRUNS if given.get(name, "") != ""}
     ours = {name: value for name, value in given.items() if name not in ONLY_TORCHRUNS}
     for name, instead in _REFUSED.items():

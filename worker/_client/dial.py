@@ -36,6 +36,7 @@ _PROBE_SECONDS = 5.0
 _GUESS_SECONDS = 2.0
 _STANDBY_SECONDS = 0.5
 _STANDBY_HEARTBEAT = 6.0
+_KEEPALIVE_SLACK = 1.3  # gRPC puts a ping off by up to one pause if anything has arrived during it.
 
 
 class Dialer:
@@ -44,6 +45,7 @@ class Dialer:
         self.found: Discovery | None = None
         self.credentials = Credentials("", "", "")
         self._pinned = False
+        self._heartbeat = limit(settings.heartbeat_timeout)
         self._guess_from = time.monotonic() + _GUESS_SECONDS
 
     def reach(self, session: Session) -> Connection:
@@ -53,7 +55,16 @@ class Dialer:
         found = self.locate()
         if not session.assignment:
             session.located(found.addresses, found.source)
+        if session.join.kills_after and not session.assignment:
+            self._follow_heartbeat(found)
+            session.join.kills_after = _KEEPALIVE_SLACK * self._heartbeat
         return self.dial(found)
+
+    def _follow_heartbeat(self, found: Discovery) -> None:
+        """A launcher that kills its children when it is cut off must notice a cut as soon as the tracker does."""
+        connection = self.dial(found)
+        self._heartbeat = min(self._heartbeat, limit(self._probe(connection).heartbeat_timeout))
+        connection.close()
 
     @property
     def source(self) -> str:
@@ -140,29 +151,38 @@ class Dialer:
         return _race([partial(self._open, address, endpoint, probe or len(endpoints) > 1) for endpoint in endpoints])
 
     def _open(self, address: Address, endpoint: Address, probe: bool) -> Connection:
-        heartbeat = limit(settings.heartbeat_timeout)
+        heartbeat = self._heartbeat
         if self.found and len(self.found.addresses) > 1 and not (self.found._file or self.target.instance):
             heartbeat = min(heartbeat, _STANDBY_HEARTBEAT)  # Leave a frozen leader soon: there may be a standby.
         connection = Connection(address, endpoint, self.credentials, heartbeat)
         if probe:
-            try:
-                connection.call("Probe", pb.Empty(), pb.Welcome, _PROBE_SECONDS)
-            except CallError as error:
-                raise self.explain(connection, error) from None
+            self._probe(connection)
         return connection
+
+    def _probe(self, connection: Connection) -> pb.Welcome:
+        try:
+            return connection.call("Probe", pb.Empty(), pb.Welcome, _PROBE_SECONDS)
+        except CallError as error:
+            raise self.explain(connection, error) from None
 
 
 def dial_within(seconds: float, target: Target) -> Connection:
     """For a caller that takes no seat."""
+    import tenacity  # No worker needs it.
+
     dialer, retry = Dialer(target), Retry()
-    deadline = time.monotonic() + seconds
-    while True:
-        try:
-            return dialer.dial(dialer.locate(), probe=True)
-        except DialError as failure:
-            if not retry.failed(failure, now := time.monotonic()) or now >= deadline:
-                raise _with_source(failure.error, dialer) from None
-        time.sleep(retry.pause())
+    attempts = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(
+            lambda error: isinstance(error, DialError) and retry.failed(error, time.monotonic())
+        ),
+        stop=tenacity.stop_after_delay(seconds),
+        wait=lambda state: retry.pause(),
+        reraise=True,
+    )
+    try:
+        return attempts(lambda: dialer.dial(dialer.locate(), probe=True))
+    except DialError as failure:
+        raise _with_source(failure.error, dialer) from None
 
 
 def _with_source(error: TrackerError, dialer: Dialer) -> TrackerError:

@@ -29,6 +29,11 @@ def prepare(
     connect_timeout: float | None = None,
     kind: type[Session] = Session,
 ) -> Session:
+    introduce(join, advertise=advertise, labels=labels)
+    return open_session(join, target, timeout=timeout, connect_timeout=connect_timeout, kind=kind)
+
+
+def introduce(join: pb.Join, *, advertise: str | None, labels: Mapping[str, str] | None = None) -> pb.Join:
     """Completes `join` from this machine and the settings."""
     host = _host(settings.advertise if advertise is None else advertise)
     join.incarnation, join.pid = os.urandom(16).hex(), os.getpid()
@@ -37,6 +42,13 @@ def prepare(
     labels = settings.labels if labels is None else labels
     join.labels.update({str(key): str(value) for key, value in (labels or {}).items()})
     limits.check_join(join)
+    return join
+
+
+def open_session(
+    join: pb.Join, target: Target, *, timeout: float | None, connect_timeout: float | None, kind: type[Session]
+) -> Session:
+    """Its timeouts run from now. Those that are None come from the settings."""
     limits.check_name("job", (settings.job if target.job is None else target.job) or "")
     chose_timeout = connect_timeout is not None or is_set("connect_timeout")
     timeout = settings.timeout if timeout is None else timeout

@@ -42,7 +42,6 @@ class Link:
         *,
         on_change: Callable[[], None] = lambda: None,
         on_look: Callable[[pb.Look], object] = lambda look: None,
-        on_tell: Callable[[Tell], None] = lambda tell: None,
         say: Callable[[str], None] = console.say,
     ) -> None:
         """The callables run on the link's threads, and must not block."""
@@ -52,9 +51,10 @@ class Link:
         self.settled = Latch()
         """Set once the session is seated or closed."""
         self.closed = Latch()
+        self.on_tell: Callable[[Tell], None] = lambda tell: None
+        """For a launcher that passes news on to its children."""
         self._on_change = on_change
         self._on_look = on_look
-        self._on_tell = on_tell
         self._say = say
         self._lock = threading.Lock()  # Around the session, between the link's own threads.
         self._work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -198,6 +198,11 @@ class Link:
             if actions := step(*arguments, time.monotonic()):
                 self._perform(actions)
 
+    def read(self, take_from: Callable[[Session, float], _T]) -> _T:
+        """For the agent's loop. The session does not change meanwhile."""
+        with self._lock:
+            return take_from(self.session, time.monotonic())
+
     def _perform(self, actions: list[Action]) -> None:
         for action in actions:
             if isinstance(action, Reply):
@@ -206,7 +211,7 @@ class Link:
                 assert self._stream is not None
                 self._stream.send(action.data)
             elif isinstance(action, Tell):
-                self._on_tell(action)
+                self.on_tell(action)
             elif isinstance(action, Changed):
                 self._changed()
             elif isinstance(action, Dial):

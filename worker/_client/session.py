@@ -72,8 +72,6 @@ class Session:
         """Why a launcher is asked to end its children."""
         self.grace: bool | None = None
         """The answer to `ask_grace`."""
-        self.was_cut_off = False
-        """Since its last stream, the tracker has been silent, so the job may have gone on without this member."""
         self._actions: list[Action] = []
         self._said: list[pb.Up] = []  # Repeated on every stream, ahead of the exits.
         self._requests = Requests(self._actions)
@@ -108,11 +106,16 @@ class Session:
             return self.timeouts.reconnect
         return limit(self.welcome.resume_timeout) if self.welcome.instance else 0
 
+    @property
+    def is_tracker_down(self) -> bool:
+        """The latest dial was turned away, so the tracker is not merely paused or cut off."""
+        return self._retry.last is not None and not self._retry.last.silent
+
     def may_be_given_up(self, now: float) -> bool:
         """Whether a tracker could by now take this member for dead. One that is known to be absent could not."""
         if self.state is not State.RECONNECTING:
             return self.error is not None and self.outcome is None
-        is_absent = self.welcome.durable and self._retry.last is not None and not self._retry.last.silent
+        is_absent = self.welcome.durable and self.is_tracker_down
         return not is_absent and now - self._away_since >= limit(self.welcome.resume_timeout)
 
     def why_unusable(self) -> Exception:
@@ -190,7 +193,6 @@ class Session:
 
     def dial_failed(self, failure: DialError, now: float) -> list[Action]:
         is_worth_retrying = self._retry.failed(failure, now)
-        self.was_cut_off |= failure.silent
         if self.state is State.CONNECTING and not is_worth_retrying:
             self._close(self._unreachable(now))
         elif self.state is State.LOST and failure.silent:  # It may be only paused, and would take absence for death.
@@ -287,7 +289,7 @@ class Session:
     def _welcomed(self, welcome: pb.Welcome, now: float) -> None:
         if self.state is State.LOST:
             self._actions.append(Say("the tracker is back"))
-        self.welcome, self.error, self.was_cut_off = welcome, None, False
+        self.welcome, self.error = welcome, None
         self._retry.succeeded()
         if self.assignment:
             self._become(State.SEATED)

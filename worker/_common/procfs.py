@@ -1,8 +1,9 @@
 """What Linux says of processes. Elsewhere it says nothing."""
 
+import contextlib
 import os
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
@@ -30,10 +31,21 @@ def _usage(pid: int) -> Usage | None:
     )
 
 
-def hold_only_zombies(groups: Container[int]) -> bool:
-    """Whether those process groups do. False where that cannot be known."""
-    members = [fields for pid in _pids() if (fields := _stat(pid)) and int(fields[2]) in groups]
-    return bool(members) and all(fields[0] == b"Z" for fields in members)
+def by_session() -> dict[int, list[int]] | None:
+    """Every process, by the id of its session. None where they cannot be listed."""
+    if not os.path.exists(f"/proc/{os.getpid()}/stat"):
+        return None
+    sessions = defaultdict(list)
+    for pid in _pids():
+        with contextlib.suppress(OSError):
+            sessions[os.getsid(pid)].append(pid)
+    return dict(sessions)
+
+
+def zombie_orphans() -> set[int]:
+    """The dead children of this process that are in other sessions than its own."""
+    own_pid, own_session, stats = os.getpid(), os.getsid(0), ((pid, _stat(pid)) for pid in _pids())
+    return {pid for pid, stat in stats if stat[:2] == [b"Z", b"%d" % own_pid] and int(stat[3]) != own_session}
 
 
 def reads_stdin(pid: int) -> bool | None:

@@ -1,63 +1,98 @@
-"""One seat's process."""
+"""One seat's process, with all that it starts.
 
-import contextlib
-import os
+Behind a shell or another wrapper, the rank's script is a process further down, which its probe makes known. Every other
+process of the family is a helper, such as a data loader.
+"""
+
+import math
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 from tracker.agent.children.output import Output
 from tracker.agent.system.loop import Loop
-from tracker.agent.system.process import Process
-from tracker.agent.watch.watcher import Watcher
+from tracker.agent.system.process import Process, send
+from tracker.agent.watch.seat import WatchedSeat
 from worker._client.outbox import Outbox
 from worker._common import procfs
+
+_FLUSH_SECONDS, _FINISHED_FLUSH_SECONDS = 0.05, 0.5  # For a helper such as `tee`, to pass on the rank's last output.
+_IDLE_EXIT_SECONDS = 1.0
+
+Sessions = Mapping[int, Sequence[int]] | None
 
 
 class Child:
     def __init__(
-        self,
-        loop: Loop,
-        process: Process,
-        seat: int,
-        outbox: Outbox,
-        sampling: Watcher,
-        is_quiet: Callable[[int], bool],
-        on_failed: Callable[["Child"], None],
+        self, loop: Loop, process: Process, view: WatchedSeat, outbox: Outbox, is_quiet: Callable[[int], bool]
     ) -> None:
         self.process = process
-        self.seat = seat
-        self.view = sampling.add(seat, process.pid, lambda: on_failed(self))
-        self.output = Output(
-            loop, process, seat, outbox, is_quiet, lambda: self.view.observer.printed(sampling.now()), self._is_prompt
-        )
-        self._script = process.pid  # Behind a shell or another wrapper, the rank is a process further down.
-        self._are_helpers_spared = False
-
-    @property
-    def has_ended(self) -> bool:
-        """The rank itself, whatever helpers it has left behind."""
-        return self.process.status is not None and not self.process.holds(self._script)
+        self.view = view
+        self.output = Output(loop, process, view.seat, outbox, is_quiet, view.printed, self._is_prompt)
+        self.rank_runs = True
+        self._clock = loop.clock
+        self._script = process.pid
+        self._helpers_due = math.inf
+        self._spares_helpers = False
+        self._held_signal = 0
+        self._exit_usage: procfs.Usage | None = None
+        self._exit_moved_at = math.inf
 
     def exited(self, status: int) -> None:
-        self.process.exited(status)
-        self.output.catch_up(ends_line=True)  # What it started may keep the pipe open.
+        self.output.catch_up(ends_line=True)  # What it has started may keep the pipe open.
+        if status == 0 and not self._spares_helpers:
+            self._helpers_due = self._clock.now() + _FINISHED_FLUSH_SECONDS
 
-    def ask_to_end(self, number: int) -> None:
+    def terminate(self, number: int, sessions: Sessions) -> None:
         """A rank cannot save once its data loaders are dead, so SIGTERM spares them. Ctrl-C reaches all, as usual."""
-        self._script = self.view.observer.pid
-        self._are_helpers_spared = number == signal.SIGTERM
-        if self._are_helpers_spared:
-            for pid in filter(self.process.holds, {self.process.pid, self._script}):
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.kill(pid, number)
+        self._find_script()
+        family, self._spares_helpers = self.process.family(sessions), number == signal.SIGTERM
+        if self._spares_helpers and self.view.is_exiting and self.process.status is None:
+            # Python flushes the script's files last of all, so a signal now would lose what they still buffer.
+            self._held_signal, self._exit_moved_at = number, self._clock.now()
         else:
-            self.process.signal_group(number)
-        self.process.signal_group(signal.SIGCONT)  # A stopped process acts on nothing but SIGKILL.
+            self._signal(number, self._rank(family) if self._spares_helpers else family)
+        self._signal(signal.SIGCONT, family)  # A stopped process acts on nothing but SIGKILL.
 
-    def end_helpers(self) -> None:
-        if self._are_helpers_spared:
-            self._are_helpers_spared = False
-            self.process.signal_group(signal.SIGTERM)
+    def kill(self, sessions: Sessions) -> None:
+        self._find_script()
+        self._signal(signal.SIGKILL, self.process.family(sessions))
+
+    def follow(self, sessions: Sessions) -> bool:
+        """Sends the signals that have been put off until now. Returns whether any of its processes is left."""
+        family, now = self.process.family(sessions), self._clock.now()
+        rank = self._rank(family)
+        self.rank_runs = bool(rank)
+        if self._held_signal and not self._is_exit_moving(now):
+            self._signal(self._held_signal, rank)
+            self._held_signal = 0
+        if self._spares_helpers and not rank:
+            self._helpers_due = self._helpers_due if self._helpers_due < math.inf else now + _FLUSH_SECONDS
+            if now >= self._helpers_due:
+                self._spares_helpers = False
+                self._signal(signal.SIGTERM, family)
+        return bool(family or rank)
+
+    def _find_script(self) -> None:
+        if self.process.status is None:
+            self._script = self.view.observer.pid
+            self.process.adopt(self._script)  # Its wrapper may have given it a session of its own.
+
+    def _rank(self, family: Sequence[int]) -> set[int]:
+        """The script and its outermost wrapper, as far as they still run."""
+        return {self._script}.intersection(family) | ({self.process.pid} if self.process.status is None else set())
+
+    def _is_exit_moving(self, now: float) -> bool:
+        """An exit that waits, as for a thread that never ends, is not worth the whole grace."""
+        usage = procfs.usage_of([self._script]).get(self._script)
+        if usage is None or usage.state == "Z":
+            return False
+        if usage != self._exit_usage or usage.state in "RD":
+            self._exit_usage, self._exit_moved_at = usage, now
+        return now - self._exit_moved_at < _IDLE_EXIT_SECONDS
+
+    def _signal(self, number: int, pids: Sequence[int] | set[int]) -> None:
+        for pid in pids:
+            send(pid, number)
 
     def _is_prompt(self, unfinished: str) -> bool:
         """Any other line is held back until it is whole."""

@@ -5,7 +5,8 @@ import json
 import math
 import os
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from tracker.agent.machine import cgroups
 from tracker.agent.machine.numa import Topology
@@ -30,46 +31,54 @@ _MPIS = {
 }
 
 
+class Sockets(NamedTuple):
+    """The paths at which a child calls its launcher. Without one, it gets no probe, or dials the tracker itself."""
+
+    probes: str
+    proxy: str
+
+
 class Environment:
     def __init__(
         self,
-        work: WorkerSpec,
+        spec: WorkerSpec,
         link: Link,
         dialer: Dialer,
         folder: str,
-        settings_: Mapping[str, str],
+        sockets: Sockets,
+        preload: Sequence[str],
         topology: Topology | None,
         shares_stdout: bool,
     ) -> None:
-        """Without an `agent` among the settings, a child gets no probe."""
-        self._work = work
+        """With `shares_stdout`, the tracker prints the job's lines where this launcher does."""
+        self._spec = spec
         self._link = link
         self._seat = link.seat()
         self._folder = folder
         self._dialer = dialer
-        self._given = settings_
+        self._sockets = sockets
+        self._preload = preload
         self._topology = topology
         self._shares_stdout = shares_stdout
-        self._threads = _threads_each(work.seats, self._seat.local_world_size)
+        self._threads = _threads_each(spec.seats, self._seat.local_world_size)
 
-    def of(self, index: int) -> Program:
-        work, seat, local_rank = self._work, self._seat, self._seat.local_rank + index
-        command = [word.replace("${local_rank}", str(local_rank)) for word in work.command]
+    def program(self, index: int) -> Program:
+        spec, seat, local_rank = self._spec, self._seat, self._seat.local_rank + index
+        command = [word.replace("${local_rank}", str(local_rank)) for word in spec.command]
         cpus = None
-        if self._topology and work.numa_binding:
-            cpus = self._topology.cpus_for(work.numa_binding, local_rank, seat.local_world_size)
-        has_terminal = seat.rank + index == work.tty_rank
-        stdin = subprocess.DEVNULL if work.is_remote or (work.tty_rank is not None and not has_terminal) else None
+        if self._topology and spec.numa_binding:
+            cpus = self._topology.cpus_for(spec.numa_binding, local_rank, seat.local_world_size)
+        has_terminal = seat.rank + index == spec.tty_rank
+        stdin = subprocess.DEVNULL if spec.is_remote or (spec.tty_rank is not None and not has_terminal) else None
         return Program(command, self._environment(index), cpus, stdin, has_terminal)
 
-    def fresh(self, index: int) -> Program:
+    def forget_error(self, index: int) -> None:
         with contextlib.suppress(OSError):
             os.unlink(self._error_file(index))
-        return self.of(index)
 
     def is_quiet(self, index: int, stream: int) -> bool:
-        is_mirrored = self._shares_stdout and self._seat.rank + index == self._work.tty_rank
-        return is_mirrored or self._work.is_quiet(self._seat.local_rank + index, stream)
+        is_mirrored = self._shares_stdout and self._seat.rank + index == self._spec.tty_rank
+        return is_mirrored or self._spec.is_quiet(self._seat.local_rank + index, stream)
 
     def recorded_error(self, index: int) -> tuple[str, str] | None:
         """The cause and traceback that torch's `@record` has left, if it has."""
@@ -87,10 +96,12 @@ class Environment:
         defaults = {"PYTHONUNBUFFERED": 1, "TORCH_NCCL_ASYNC_ERROR_HANDLING": 1}
         if self._threads:
             defaults["OMP_NUM_THREADS"] = self._threads
-        torchruns, socket_ = self._torchruns(index), self._given["agent"]
+        torchruns, socket_ = self._torchruns(index), self._sockets.probes
         mpis = {name: torchruns[ours] for ours, names in _MPIS.items() for name in names if name in os.environ}
         named = self._settings(self._seat.rank + index) | {
-            **self._given,
+            "agent": socket_,
+            "local": self._sockets.proxy,
+            "preload": ",".join(self._preload),
             "ptracer": os.getpid() if socket_ and py_spy.needs_permission() else "",
         }
         ours = {DECLARED[name].var.name: value for name, value in named.items()}
@@ -100,7 +111,7 @@ class Environment:
         return {name: value for name, value in merged.items() if value or name not in ours}
 
     def _torchruns(self, index: int) -> dict[str, object]:
-        work, seat, welcome, connection = self._work, self._seat, self._link.session.welcome, self._link.connection
+        spec, seat, welcome, connection = self._spec, self._seat, self._link.session.welcome, self._link.connection
         rank, local_rank, master = seat.rank + index, seat.local_rank + index, seat.leader_host
         if connection and is_loopback(master) and not is_loopback(connection.endpoint.host):
             master = connection.address.host  # Node 0 was told that it is localhost.
@@ -111,7 +122,7 @@ class Environment:
             "LOCAL_WORLD_SIZE": seat.local_world_size,
             "GROUP_RANK": seat.node_rank,
             "GROUP_WORLD_SIZE": seat.node_count,
-            "ROLE_NAME": work.role,
+            "ROLE_NAME": spec.role,
             "ROLE_RANK": rank,
             "ROLE_WORLD_SIZE": seat.world_size,
             "MASTER_ADDR": master,
@@ -123,7 +134,7 @@ class Environment:
             "TORCHELASTIC_ERROR_FILE": self._error_file(index),
             "TORCHELASTIC_SIGNALS_TO_HANDLE": _SIGNALS,
         }
-        if work.has_virtual_local_rank:
+        if spec.has_virtual_local_rank:
             visible = machine.visible_gpus()
             own = str(local_rank) if visible is None else "".join(visible[local_rank : local_rank + 1])
             variables |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": own}

@@ -10,9 +10,7 @@ import marshal
 import os
 import re
 import shutil
-import signal
 import socket
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -21,12 +19,10 @@ from tracker.agent.children.child import Child
 from tracker.agent.machine import cgroups
 from tracker.agent.setup.spec import WorkerSpec
 from tracker.agent.system.loop import Loop
-from tracker.agent.system.process import Process, Program
-from tracker.agent.system.watchdog import Watchdog
+from tracker.agent.system.process import Process, Program, Runner
 from tracker.agent.watch.probe_peer import Import, ProbePeer
 from tracker.tasks import Tasks
 from tracker_proto import limits
-from worker._common import console
 from worker._common.console import say
 from worker._common.reports import describe_status
 
@@ -44,22 +40,21 @@ _NO_WAY_IN = {"MASTER_ADDR": "", "MASTER_PORT": "", "TRACKER_SEAT": "parked"}
 
 
 class _Parked:
-    def __init__(self, loop: Loop, watchdog: Watchdog, start: Program) -> None:
+    def __init__(self, runner: Runner, program: Program) -> None:
         """Raises OSError."""
-        self.start = start
+        self.program = program
         self.sent = 0
-        """How many imports it has been given."""
+        """The number of imports that it has been given."""
         self.is_busy = False
         self._socket, theirs = socket.socketpair()
         with theirs:
             variables = {
                 name: value
-                for name, value in {**start.environment, **_NO_WAY_IN}.items()
+                for name, value in {**program.environment, **_NO_WAY_IN}.items()
                 if value or name not in _NO_WAY_IN
             }
             variables["TRACKER_PARKED"] = str(theirs.fileno())
-            self.process = Process(watchdog, replace(start, environment=variables), pass_fds=[theirs.fileno()])
-        loop.watch(self.process.pid, self.process.exited)
+            self.process = runner.start(replace(program, environment=variables, inherits=[theirs.fileno()]))
 
     async def connect(self) -> None:
         self.replies, self._writer = await asyncio.open_unix_connection(sock=self._socket)
@@ -71,27 +66,26 @@ class _Parked:
         self._writer.close()
 
     def kill(self) -> None:
-        self.process.signal_group(signal.SIGKILL)
-        self.process.release()
+        self.process.kill()
         for pipe in self.process.outputs:
             os.close(pipe)
 
 
 class WarmPool:
-    def __init__(self, loop: Loop, watchdog: Watchdog, work: WorkerSpec) -> None:
-        self.packages = work.preload or FRAMEWORKS
+    def __init__(self, loop: Loop, runner: Runner, tasks: Tasks, spec: WorkerSpec) -> None:
+        self.packages = spec.preload or FRAMEWORKS
         self._loop = loop
-        self._watchdog = watchdog
-        self._work = work
+        self._runner = runner
+        self._spec = spec
         self._parked: dict[int, _Parked] = {}
         self._safe_imports: dict[int, int] = {}  # By seat, where only its first so many can be done early.
-        self._tasks = Tasks(console.report_crash)  # The job goes on, cold.
+        self._tasks = tasks
         self._said: set[str] = set()
         self._has_begun = False
 
-    async def keep_up_with(self, running: Mapping[int, Child], start_of: Callable[[int], Program]) -> None:
+    async def keep_up_with(self, running: Mapping[int, Child], program_of: Callable[[int], Program]) -> None:
         """Runs for one generation. A seat's successor starts only once the seat's own imports have come to rest."""
-        self._has_begun, began = True, time.monotonic()
+        self._has_begun, began = True, self._loop.clock.now()
         while True:
             await asyncio.sleep(_CHECK_SECONDS)
             probes = {seat: child.view.own_probe for seat, child in running.items()}
@@ -101,19 +95,19 @@ class WarmPool:
                 if sum(parked.is_busy for parked in self._parked.values()) >= max(cgroups.bound_cores() // 2, 1):
                     break
                 if probe and seat in running:
-                    await self._advance(seat, probe, start_of(seat))
-                elif time.monotonic() - began > _PROBE_SECONDS:
+                    await self._advance(seat, probe, program_of(seat))
+                elif self._loop.clock.now() - began > _PROBE_SECONDS:
                     self._cannot(seat, _NOT_PYTHON)
 
-    def take(self, seat: int, start: Program) -> Process | None:
+    def take(self, seat: int, program: Program) -> Process | None:
         """None if the seat must start cold."""
         parked = self._parked.pop(seat, None)
         if (
             parked
             and parked.process.status is None
-            and replace(start, environment={}) == replace(parked.start, environment={})
+            and replace(program, environment={}) == replace(parked.program, environment={})
         ):
-            parked.send("start", list(start.command), dict(start.environment))
+            parked.send("start", list(program.command), dict(program.environment))
             return parked.process
         if parked:
             parked.kill()
@@ -123,34 +117,33 @@ class WarmPool:
                 if parked
                 else "the last generation ended before one could be parked"
             )
-            self._say_once(f"a process starts cold, because {why if _is_python(start.command[0]) else _NOT_PYTHON}")
+            self._say_once(f"a process starts cold, because {why if _is_python(program.command[0]) else _NOT_PYTHON}")
         return None
 
     def close(self) -> None:
-        self._tasks.cancel()
         while self._parked:
             self._parked.popitem()[1].kill()
 
-    async def _advance(self, seat: int, probe: ProbePeer, start: Program) -> None:
-        parked, command = self._parked.get(seat), start.command
+    async def _advance(self, seat: int, probe: ProbePeer, program: Program) -> None:
+        parked, command = self._parked.get(seat), program.command
         imports = probe.imports[: self._safe_imports.get(seat)]
         if self._safe_imports.get(seat) == 0 or (parked and (parked.is_busy or parked.sent >= len(imports))):
             return
-        named = [] if parked or seat in self._safe_imports else self._work.preload
+        named = [] if parked or seat in self._safe_imports else self._spec.preload
         if not parked:
             if not (
                 _is_python(command[0]) and probe.arguments[len(probe.arguments) - len(command) + 1 :] == [*command[1:]]
             ):
                 self._cannot(seat, _NOT_PYTHON)
                 return
-            if start.has_terminal:
+            if program.has_terminal:
                 self._cannot(seat, "--tty gives a rank a new terminal each time")
                 return
             if cgroups.free_memory() < _LEAST_FREE_BYTES:
                 self._say_once("no more processes are parked, because this machine is short of memory")
                 return
             try:
-                parked = _Parked(self._loop, self._watchdog, start)
+                parked = _Parked(self._runner, program)
             except OSError as error:
                 self._cannot(seat, f"no process can be started ({error.strerror})")
                 return
@@ -174,7 +167,7 @@ class WarmPool:
                     self._say_once(f"a process starts cold, because {why}")
                 elif verb == "unsafe":
                     self._give_up(seat, parked, int(number), why)
-                elif all(not one.is_busy for one in self._parked.values()) and len(self._parked) == self._work.seats:
+                elif all(not one.is_busy for one in self._parked.values()) and len(self._parked) == self._spec.seats:
                     say("the next generation's processes are parked, with their imports done")
         parked.hang_up()
         if self._parked.get(seat) is parked:

@@ -5,9 +5,9 @@ import hashlib
 import math
 import os
 import re
-import subprocess
 
 from tracker.agent.machine import cgroups
+from tracker.agent.system.process import Program, run_now
 from worker._common import machine
 
 _DRIVER_SECONDS = 30.0
@@ -47,17 +47,14 @@ def _count_gpus() -> int:
 
 
 def _ask_nvidia(*arguments: str) -> str:
+    lines: list[str] = []
     try:
-        quiet = subprocess.DEVNULL
-        return subprocess.check_output(
-            ["nvidia-smi", *arguments], stdin=quiet, stderr=quiet, timeout=_DRIVER_SECONDS, text=True
-        )
-    except subprocess.TimeoutExpired:
-        raise ValueError(
-            f"nvidia-smi did not answer within {_DRIVER_SECONDS:g} s; check this machine's driver"
-        ) from None
-    except (OSError, subprocess.CalledProcessError):
+        status = run_now(Program(["nvidia-smi", *arguments]), lines.extend, _DRIVER_SECONDS)
+    except OSError:
         return ""
+    if status is None:
+        raise ValueError(f"nvidia-smi did not answer within {_DRIVER_SECONDS:g} s; check this machine's driver")
+    return "" if status else "\n".join(lines)
 
 
 def _count_amds() -> int:

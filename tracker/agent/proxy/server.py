@@ -21,7 +21,7 @@ from worker._client import exits
 from worker._client.actions import Tell
 from worker._client.link import Link
 from worker._client.local import PAGE, SHORTCUT, STATUS, frame
-from worker._common import console, procfs
+from worker._common import procfs
 from worker._common.timeouts import limit
 
 _LONGEST_PING_GAP = 1.0
@@ -36,30 +36,30 @@ class ProxyServer:
     def __init__(self, loop: Loop, folder: str, seats: int) -> None:
         """Raises OSError."""
         self.listener = Listener(loop, os.path.join(folder, "members"), seats, partial(ChildConnection, self.greet))
-        self.speaker: Proxy | None = None
+        self.proxy: Proxy | None = None
 
     def greet(self, connection: ChildConnection, hello: bytes) -> None:
         method, _, ticket = hello.decode(errors="replace").partition(" ")
-        seat = self.speaker.voice.seat_of(ticket) if self.speaker else None
+        seat = self.proxy.session.seat_of(ticket) if self.proxy else None
         # A child that has been let in cannot do without its two connections for lines and the roster.
         is_full = method in ("Session", SHORTCUT) and self.listener.open > self.listener.most / 3
-        if self.speaker is None or seat is None or is_full:
+        if self.proxy is None or seat is None or is_full:
             connection.close()  # It will dial the tracker, which says what is wrong.
             return
         if method == "Session":
-            connection.on_frame = partial(self.speaker.hear_join, connection, seat)
+            connection.on_frame = partial(self.proxy.hear_join, connection, seat)
         elif method == SHORTCUT:
-            self.speaker.open_shortcut(connection, seat)
+            self.proxy.open_shortcut(connection, seat)
         else:
-            connection.on_frame = partial(self.speaker.hear_call, connection, seat, method)
+            connection.on_frame = partial(self.proxy.hear_call, connection, seat, method)
         connection.send(_EMPTY)
 
 
 class Proxy:
     """Connects one generation's children to its `ProxySession`."""
 
-    def __init__(self, loop: Loop, link: Link, voice: ProxySession) -> None:
-        self.voice = voice
+    def __init__(self, loop: Loop, tasks: Tasks, link: Link, session: ProxySession) -> None:
+        self.session = session
         self._loop = loop
         self._link = link
         self._world_size = link.seat().world_size
@@ -72,9 +72,10 @@ class Proxy:
         self._dropped_at: dict[int, float] = {}
         self._roster: asyncio.Future[list[bytes]] | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._tasks = Tasks(console.report_crash)
+        self._tasks = tasks
+        link.on_tell = self._tell
 
-    def tell(self, tell: Tell) -> None:
+    def _tell(self, tell: Tell) -> None:
         """From any thread."""
         data = frame(tell.data)
         for seat in tell.seats:
@@ -87,10 +88,13 @@ class Proxy:
 
     async def keep_watch(self, is_running: Callable[[int], bool]) -> None:
         """A child that has joined and then is frozen or gone fails, as it would if it had its own connection."""
-        timeouts, resume = self.voice.timeouts, limit(self.voice.welcome.resume_timeout)
+        timeouts, resume = self.session.timeouts, limit(self.session.welcome.resume_timeout)
         while True:
             await asyncio.sleep(min(timeouts.heartbeat / 4, _LONGEST_PING_GAP))
-            now, pids = time.monotonic(), {seat: stream.pid for seat, stream in self._streams.items() if stream.is_open}
+            now, pids = (
+                self._loop.clock.now(),
+                {seat: stream.pid for seat, stream in self._streams.items() if stream.is_open},
+            )
             for seat in pids:
                 self._streams[seat].send(_EMPTY)
             stopped = [seat for seat, pid in pids.items() if procfs.is_stopped(pid)]
@@ -100,9 +104,9 @@ class Proxy:
                 if now - since > resume and is_running(seat):
                     self._dropped_at.pop(seat, None)
                     self._silent_since[seat] = math.inf
-                    report = exits.failure(_SILENCE.format(resume))
+                    report = exits.failure(_SILENCE.format(resume), kind=pb.KIND_SILENCE)
                     report.seat, report.is_childs = seat, True
-                    self._link.report(report, since)
+                    self._link.report(report, time.monotonic() - (now - since))
 
     def catch_up(self, seat: int) -> None:
         """Takes in what a child said before it exited."""
@@ -123,11 +127,11 @@ class Proxy:
         join = pb.Up.FromString(data).join
         if earlier := self._streams.get(seat):
             earlier.read_all()  # Its process may have just gone.
-        if refusal := self.voice.refusal_of(join):
+        if refusal := self.session.refusal_of(join):
             connection.send(
                 b"".join(
                     frame(one.SerializeToString())
-                    for one in (pb.Down(welcome=self.voice.welcome), pb.Down(refusal=refusal))
+                    for one in (pb.Down(welcome=self.session.welcome), pb.Down(refusal=refusal))
                 )
             )
             return
@@ -135,7 +139,7 @@ class Proxy:
         self._close_shortcut(seat)
         self._dropped_at.pop(seat, None)
         connection.on_frame, connection.on_close = partial(self._hear, seat), partial(self._dropped, connection, seat)
-        self._link.apply(self.voice.child_joined, seat, join)
+        self._link.apply(self.session.child_joined, seat, join)
 
     def open_shortcut(self, connection: ChildConnection, seat: int) -> None:
         self._close_shortcut(seat)
@@ -163,7 +167,7 @@ class Proxy:
         # Its session takes over an arrival that we have already, and will get the result.
         if not message.HasField("enter") or self._waiting.pop(seat, None) is None:
             self._check(message)
-            self._link.apply(self.voice.child_said, seat, message)
+            self._link.apply(self.session.child_said, seat, message)
             self.schedule()
 
     def _hear_shortcut(self, connection: ChildConnection, seat: int, data: bytes) -> None:
@@ -171,7 +175,7 @@ class Proxy:
             self._check(message := pb.Up.FromString(data))
             self._latest_data, self._latest_enter = data, message.enter
         self._waiting[seat] = connection
-        self._link.apply(self.voice.child_entered, seat, self._latest_enter)
+        self._link.apply(self.session.child_entered, seat, self._latest_enter)
         self.schedule()
 
     def _close_shortcut(self, seat: int) -> None:
@@ -181,24 +185,24 @@ class Proxy:
 
     def schedule(self) -> None:
         """A timer that is too early is left to run. Most arrivals are sent long before theirs."""
-        due = self.voice.due
+        due = self.session.flush_at
         if due < (self._timer.when() if self._timer else math.inf):
             if self._timer:
                 self._timer.cancel()
-            self._timer = self._loop.events.call_at(due, self._speak)
+            self._timer = self._loop.events.call_at(due, self._flush)
 
-    def _speak(self) -> None:
+    def _flush(self) -> None:
         self._timer = None
-        self._link.apply(self.voice.speak)
+        self._link.apply(self.session.flush)
         self.schedule()
 
     def _dropped(self, connection: ChildConnection, seat: int) -> None:
         if self._streams.get(seat) is connection:
             del self._streams[seat]
             self._close_shortcut(seat)
-            if seat in self.voice.children:
-                self._dropped_at[seat] = time.monotonic()
-            self._link.apply(self.voice.child_dropped, seat)
+            if seat in self.session.children:
+                self._dropped_at[seat] = self._loop.clock.now()
+            self._link.apply(self.session.child_dropped, seat)
 
     async def _pages(self, seat: int, method: str, data: bytes) -> list[bytes]:
         """Raises TrackerError."""
@@ -222,7 +226,7 @@ class Proxy:
         )
 
     def _open_xgboost(self, seat: int) -> pb.XgboostPass:
-        caller = pb.Caller(incarnation=self.voice.join.incarnation, seat=seat)
+        caller = pb.Caller(incarnation=self.session.join.incarnation, seat=seat)
         granted = self._link.call(lambda to, _: to.call("OpenXgboost", caller, pb.XgboostPass))
         assert self._link.connection is not None
         granted.host = granted.host or self._link.connection.endpoint.host

@@ -52,8 +52,8 @@ class ProxySession(Session):
     def __init__(self, join: pb.Join, timeouts: Timeouts, retry: Retry, now: float) -> None:
         super().__init__(join, timeouts, retry, now)
         self.children: dict[int, _Child] = {}
-        self.due = math.inf
-        """When `speak` is."""
+        self.flush_at = math.inf
+        """When arrivals are sent without waiting any longer for the other children, or time out."""
         self._departures: dict[int, int] = {}
         self._unsent: dict[int, _Arrival] = {}
         self._sent: dict[int, _Arrival] = {}
@@ -131,9 +131,9 @@ class ProxySession(Session):
         self._sent.pop(seat, None)
         self._unsent[seat] = _Arrival(enter, enter.round, deadline)
         if len(self._unsent) + len(self._sent) < len(self.children):
-            self.due = min(self.due, deadline, now + PARTIAL_SECONDS)
+            self.flush_at = min(self.flush_at, deadline, now + PARTIAL_SECONDS)
             return []
-        self.due = min(self.due, deadline)
+        self.flush_at = min(self.flush_at, deadline)
         self._send_arrivals()
         return self._take()
 
@@ -142,7 +142,7 @@ class ProxySession(Session):
             self._forget(seat, now)
         return self._take()
 
-    def speak(self, now: float) -> list[Action]:
+    def flush(self, now: float) -> list[Action]:
         """Sends the arrivals that have waited for their siblings, and says which have timed out."""
         self._send_arrivals()
         overdue: dict[tuple[int, float], int] = {}
@@ -153,7 +153,7 @@ class ProxySession(Session):
         for (round_, timeout), seats in overdue.items():
             enter = pb.Enter(round=round_, timeout=timeout)
             self._speak(pb.Up(arrivals=pb.Arrivals(enter=enter, seats=pack_seats(seats), timed_out=True)))
-        self.due = min((one.deadline for one in self._sent.values() if not one.is_overdue), default=math.inf)
+        self.flush_at = min((one.deadline for one in self._sent.values() if not one.is_overdue), default=math.inf)
         return self._take()
 
     # ---- From the tracker ----
@@ -173,7 +173,7 @@ class ProxySession(Session):
         self._unsent, self._sent = self._sent | self._unsent, {}
         for arrival in self._unsent.values():
             arrival.is_overdue = False
-        self._actions[:] = self.speak(now)  # Which takes all the actions so far.
+        self._actions[:] = self.flush(now)  # Which takes all the actions so far.
         for call in self._calls.values():
             self._send_call(call, now)
 

@@ -1,22 +1,34 @@
+"""What to run on this machine, and how."""
+
+import os
+import shlex
+import shutil
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+
+from tracker.agent.machine import gpus
+from tracker.agent.setup.flags import LaunchFlags
+from tracker_proto.addresses import split_list
+from worker._common import machine
+from worker._common.variables import read
+
+_TOOLS_RECEIPTS = ("pipx_metadata.json", "uv-receipt.toml")
 
 
 @dataclass(frozen=True)
 class WorkerSpec:
-    """What to run on this machine, and how."""
-
     command: Sequence[str]
     seats: int
-    grace: float = 10.0
+    grace: float
     probes: bool = True
     health_check: str | None = None
-    health_check_timeout: float = 60.0
+    health_check_timeout: float = LaunchFlags.health_check_timeout
     is_warm: bool = False
     preload: Sequence[str] = ()
     kills_when_lost: bool = False
     master_port: int | None = None
-    role: str = "default"
+    role: str = LaunchFlags.role
     numa_binding: str | None = None
     has_virtual_local_rank: bool = False
     tty_rank: int | None = None
@@ -31,3 +43,76 @@ class WorkerSpec:
         """As under torchrun, a stream stays off the console if it is only redirected, or its rank is filtered out."""
         redirected, teed = (streams.get(str(local_rank), streams.get("", 0)) for streams in (self.redirects, self.tee))
         return bool(stream & redirected & ~teed or (self.shown_ranks and local_rank not in self.shown_ranks))
+
+
+def make_spec(words: Sequence[str], flags: LaunchFlags, slots: int) -> WorkerSpec:
+    """`slots` is the number of processes if -n does not say. Raises ValueError."""
+    modules = split_list(flags.preload)
+    if bad := [name for name in modules if not all(part.isidentifier() for part in name.split("."))]:
+        raise ValueError(f"--preload takes the names of modules, as in torch,transformers; not {bad[0]!r}")
+    is_warm = bool(flags.warm or modules)
+    if is_warm and flags.no_probe:
+        raise ValueError("--warm parks processes through the probe; leave out --no-probe")
+    seats = gpus.count_processes(flags.procs) if isinstance(flags.procs, str) else flags.procs or slots
+    if flags.virtual_local_rank and (visible := machine.visible_gpus()) is not None and len(visible) < seats:
+        raise ValueError(f"--virtual-local-rank gives each of {seats} processes a GPU, but {len(visible)} are visible")
+    no_python = flags.no_python and not flags.run_path
+    return WorkerSpec(
+        _complete(words, is_module=flags.module, no_python=no_python, is_torchruns=flags.is_torchruns),
+        seats,
+        flags.grace,
+        probes=not flags.no_probe,
+        health_check=flags.health_check,
+        health_check_timeout=flags.health_check_timeout,
+        is_warm=is_warm,
+        preload=modules,
+        kills_when_lost=flags.on_lost_tracker == "kill",
+        master_port=flags.master_port,
+        role=flags.role,
+        numa_binding=flags.numa_binding,
+        has_virtual_local_rank=flags.virtual_local_rank,
+        tty_rank=flags.tty,
+        shown_ranks=flags.shown_ranks,
+        redirects=flags.redirects,
+        tee=flags.tee,
+    )
+
+
+def _complete(words: Sequence[str], *, is_module: bool, no_python: bool, is_torchruns: bool) -> list[str]:
+    """Puts Python before a script. `is_torchruns` says that the flags were written for torchrun, which always does."""
+    program = words[0]
+    if is_module and no_python:
+        raise ValueError("-m runs a module with Python, and --no-python runs a program without; give one")
+    if is_module:
+        return [_python(), "-u", "-m", *words]
+    is_script = program.lower().endswith(".py") and os.path.isfile(program)
+    if not no_python and (is_script if is_torchruns else is_script and not _can_run_itself(program)):
+        return [_python(), "-u", *words]
+    if shutil.which(program):
+        return list(words)
+    if is_torchruns and not no_python and os.path.exists(program):
+        return [_python(), "-u", *words]
+    if len(program.split()) > 1 and shutil.which(program.split()[0]):
+        raise ValueError(f"There is no program {program!r}; give the command without quotes around it")
+    if os.path.isfile(program):
+        quoted = shlex.quote(program)
+        raise ValueError(f"{program} is not executable, or not on PATH; put its interpreter first: python {quoted}")
+    raise ValueError(
+        f"There is no {'script' if program.endswith('.py') else 'program'} {program!r}; check its spelling and PATH"
+    )
+
+
+def _can_run_itself(script: str) -> bool:
+    if not (path := shutil.which(script)):
+        return False
+    with open(path, "rb") as file:
+        return file.read(2) == b"#!"
+
+
+def _python() -> str:
+    """Our own, as with torchrun, unless we were installed as a tool, apart from the user's packages."""
+    is_tool = any(os.path.exists(os.path.join(sys.prefix, receipt)) for receipt in _TOOLS_RECEIPTS)
+    python = read("PYTHON_EXEC") or (is_tool and (shutil.which("python") or shutil.which("python3"))) or sys.executable
+    if not shutil.which(python):
+        raise ValueError(f"PYTHON_EXEC names no program: {python!r}")
+    return python

@@ -1,96 +1,111 @@
-"""The agent's one loop. Signals, exits of processes and news from other threads all arrive on it."""
+"""The launcher's one loop. Signals, exits of processes and news from other threads all arrive on it."""
 
 import asyncio
 import contextlib
 import math
 import os
 import signal
-import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from tracker.signals import (
-    CHECKPOINT_SIGNALS,
-    ending_signals,
-    ignore_checkpoint_signals,
-    on_ending_signals,
-    raise_signalled,
-)
+from tracker.agent.system.clock import READ_SECONDS, Clock
+from tracker.signals import CHECKPOINT_SIGNALS, ending_signals, is_echo
+from worker._common import console, procfs
 
 _T = TypeVar("_T")
-_RECHECK_SECONDS = 0.5
 
 
 class Loop:
     def __init__(self) -> None:
         self.events = asyncio.new_event_loop()
+        self.clock = Clock()
         self.signals: list[int] = []
-        """Those that ask the agent to end."""
-        self._running: dict[int, Callable[[int], None]] = {}
-        self._checkpointers: set[int] = set()
+        """The signals that have asked the launcher to end, without their echoes. A second one asks it to hurry."""
+        self.on_checkpoint_signal: Callable[[int], None] = lambda number: None
+        self._signalled_at = -math.inf
+        self._on_exit: dict[int, Callable[[int], None]] = {}
+        self._is_reaping_due = False
         self._changed = asyncio.Event()
 
     def run(self, main: Coroutine[Any, Any, _T]) -> _T:
-        events, handled = self.events, [*ending_signals(), *CHECKPOINT_SIGNALS, signal.SIGCHLD]
-        task = events.create_task(main)
+        """Can be called only once."""
+        events, task = self.events, self.events.create_task(main)
         crashes: list[BaseException] = []
 
         def crashed(loop: object, context: dict[str, Any]) -> None:
-            """A callback has raised. Going on without it could mean waiting for ever."""
-            crashes.append(context.get("exception") or RuntimeError(context["message"]))
-            task.cancel()
+            error = context.get("exception") or RuntimeError(context["message"])
+            if "handle" in context:  # A callback has raised. Going on without it could mean waiting for ever.
+                crashes.append(error)
+                task.cancel()
+            else:  # Nobody has looked at this result, so nothing depends on it.
+                console.report_crash(error)
 
+        handlers = {one: signal.getsignal(one) for one in (*ending_signals(), *CHECKPOINT_SIGNALS, signal.SIGCHLD)}
         events.set_exception_handler(crashed)
-        for number in handled:
+        for number in handlers:
             events.add_signal_handler(number, self._signalled, number)
+        events.call_soon(self._tick)
         try:
             return events.run_until_complete(task)
         except asyncio.CancelledError:
             raise crashes[0] from None
         finally:
-            ignore_checkpoint_signals()
-            on_ending_signals(raise_signalled)
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
             signal.set_wakeup_fd(-1)
 
     def changed(self) -> None:
+        """Makes every wait look again at what it waits for."""
         self._changed.set()
 
     def wake(self) -> None:
-        """From any thread: what `until` waits for may have come about."""
+        """Like `changed`, from any thread."""
         self.events.call_soon_threadsafe(self._changed.set)
 
-    async def until(
-        self, done: Callable[[], object], seconds: float = math.inf, every: float = _RECHECK_SECONDS
-    ) -> bool:
-        deadline = time.monotonic() + seconds
-        while not done() and (left := deadline - time.monotonic()) > 0:
-            self._changed.clear()
-            recheck = self.events.call_later(min(left, every), self._changed.set)
-            await self._changed.wait()
-            recheck.cancel()
-        return bool(done())
+    async def next_change(self, seconds: float = math.inf) -> None:
+        """Returns when anything may have changed, which is at least a few times a second."""
+        self._changed.clear()
+        timer = self.events.call_later(seconds, self._changed.set) if seconds < READ_SECONDS else None
+        await self._changed.wait()
+        if timer:
+            timer.cancel()
 
-    def watch(self, pid: int, on_exit: Callable[[int], None], *, checkpoints: bool = False) -> None:
-        """`on_exit` gets the status, with -n for signal n. With `checkpoints`, SIGUSR1 and SIGUSR2 are passed on."""
-        self._running[pid] = on_exit
-        if checkpoints:
-            self._checkpointers.add(pid)
+    async def until(self, is_done: Callable[[], object], seconds: float = math.inf) -> bool:
+        deadline = self.clock.now() + seconds
+        while not is_done() and (left := deadline - self.clock.now()) > 0:
+            await self.next_change(left)
+        return bool(is_done())
+
+    def watch(self, pid: int, on_exit: Callable[[int], None]) -> None:
+        """Reaps this child of ours when it exits. `on_exit` gets its status, with -n for signal n."""
+        self._on_exit[pid] = on_exit
+
+    def _tick(self) -> None:
+        self.clock.now()
+        self._changed.set()
+        self.events.call_later(READ_SECONDS, self._tick)
 
     def _signalled(self, number: int) -> None:
-        if number == signal.SIGCHLD:
-            self._reap()
-        elif number in CHECKPOINT_SIGNALS:
-            for pid in self._checkpointers:  # Not to its group: a process's helpers do not expect these.
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.kill(pid, number)
-        else:
-            self.signals.append(number)
-        self._changed.set()
+        if number in CHECKPOINT_SIGNALS:
+            self.on_checkpoint_signal(number)
+        elif number != signal.SIGCHLD:
+            earlier, self._signalled_at = self._signalled_at, self.clock.now()
+            if not (self.signals and is_echo(number, self._signalled_at - earlier, "SLURM_JOB_ID" in os.environ)):
+                self.signals.append(number)
+            self._changed.set()
+        elif not self._is_reaping_due:  # Thousands may exit at once, and one pass serves them all.
+            self._is_reaping_due = True
+            self.events.call_soon(self._reap)
 
     def _reap(self) -> None:
-        """Any child at all: as a container's first process, the agent inherits orphans."""
-        with contextlib.suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                self._checkpointers.discard(ended[0])
-                if on_exit := self._running.pop(ended[0], None):
-                    on_exit(os.waitstatus_to_exitcode(ended[1]))
+        """Waits for each child by its id, so that the status of one that other code has started is left for it."""
+        self._is_reaping_due = False
+        for pid in list(self._on_exit):
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                self._on_exit.pop(pid)(os.waitstatus_to_exitcode(status))
+        if os.getpid() == 1:  # A container's first process inherits the orphans, and nobody else would reap them.
+            for pid in procfs.zombie_orphans() - self._on_exit.keys():
+                with contextlib.suppress(ChildProcessError):
+                    os.waitpid(pid, os.WNOHANG)
+        self._changed.set()

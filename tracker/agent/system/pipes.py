@@ -8,7 +8,6 @@ import math
 import os
 import struct
 import termios
-import time
 from collections.abc import Callable
 
 from tracker.agent.system.loop import Loop
@@ -22,7 +21,7 @@ _RECHECK_SECONDS = 0.2
 
 class LineSplitter:
     def __init__(self) -> None:
-        self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+        self._decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
         self._text = ""  # What a terminal would show of the unfinished line.
         self._cut = 0
         self._returned = False  # A carriage return came last, so any text starts a new frame.
@@ -41,7 +40,7 @@ class LineSplitter:
         return "" if self._is_bar else self._text
 
     def feed(self, data: bytes, now: float) -> list[str]:
-        decoded = self._decoder.decode(data)
+        decoded = _escaped(self._decoder.decode(data))
         *whole, rest = decoded.split("\n")
         is_plain = "\r" not in decoded and len(decoded) <= limits.LOG_LINE_CHARS
         drawn = 1 if is_plain else len(whole)  # The first may end a line that began earlier.
@@ -57,7 +56,7 @@ class LineSplitter:
         return lines
 
     def finish(self) -> list[str]:
-        self._draw(self._decoder.decode(b"", final=True))
+        self._draw(_escaped(self._decoder.decode(b"", final=True)))
         return self._take_line() if self._text else []
 
     def _draw(self, text: str) -> None:
@@ -78,6 +77,14 @@ class LineSplitter:
         line, shown = self._line(), self._shown
         self._text, self._cut, self._returned, self._is_bar, self._shown = "", 0, False, False, None
         return [] if line == shown else [line]
+
+
+def _escaped(text: str) -> str:
+    r"""Shows each byte that was not UTF-8 as `\xff`. Decoding with `backslashreplace` is the same, and far slower."""
+    if text.isascii():
+        return text
+    parts = (part.encode(errors="backslashreplace").replace(rb"\udc", rb"\x").decode() for part in text.split(r"\udc"))
+    return r"\udc".join(parts)
 
 
 class PipeReader:
@@ -117,7 +124,7 @@ class PipeReader:
             self.is_open = False
             self._loop.events.remove_reader(self._pipe)
             os.close(self._pipe)
-            self._loop.wake()
+            self._loop.changed()
 
     def _listen(self) -> None:
         if self.is_open:
@@ -135,7 +142,7 @@ class PipeReader:
                 self.close()
 
     def _feed(self, data: bytes) -> None:
-        lines = self._splitter.feed(data, time.monotonic())
+        lines = self._splitter.feed(data, self._loop.clock.now())
         if data or lines:
             self._put(lines)
         if (self._splitter.holds_frame or self._splitter.unfinished) and not self._timer:

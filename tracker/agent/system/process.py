@@ -1,42 +1,52 @@
-"""Starting a process so that it cannot outlive the launcher, and signalling it."""
+"""The launcher's one way to run a program. Each leads a session of its own, which cannot outlive the launcher.
+
+The unit is the session and not the process group, because `timeout` and a shell with job control make groups of their
+own. Only Linux can list a session's processes, so elsewhere its first group stands for it.
+"""
 
 import contextlib
 import os
+import signal
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from tracker.agent.system import terminal
+from tracker.agent.system.loop import Loop
+from tracker.agent.system.pipes import PipeReader
 from tracker.agent.system.watchdog import Watchdog
+from tracker.signals import Signalled
 from worker._common import procfs
 
 
 @dataclass(frozen=True)
 class Program:
     command: Sequence[str]
-    environment: Mapping[str, str]
+    environment: Mapping[str, str] = field(default_factory=lambda: os.environ)
     cpus: frozenset[int] | None = None
-    stdin: int | None = None
+    stdin: int | None = subprocess.DEVNULL
+    """None means the launcher's own."""
     has_terminal: bool = False
+    merges_output: bool = False
+    inherits: Sequence[int] = ()
+    """The descriptors that stay open in it."""
 
 
 class Process:
-    def __init__(
-        self, watchdog: Watchdog, start: Program, *, merges_output: bool = False, pass_fds: Sequence[int] = ()
-    ) -> None:
-        """Raises OSError. The process leads a group of its own, whose id is its pid."""
-        pipes = [terminal.open_mirrored() if start.has_terminal else os.pipe()]
+    def __init__(self, loop: Loop, watchdog: Watchdog, program: Program) -> None:
+        """Raises OSError."""
+        pipes = [terminal.open_mirrored() if program.has_terminal else os.pipe()]
         try:
-            pipes += [] if merges_output or start.has_terminal else [os.pipe()]
+            pipes += [] if program.merges_output or program.has_terminal else [os.pipe()]
             watchdog.starting(pipes[0][1])
-            with _on_cpus(start.cpus):
+            with _on_cpus(program.cpus):
                 self._popen = subprocess.Popen(
-                    start.command,
-                    env=start.environment,
-                    stdin=start.stdin,
+                    program.command,
+                    env=program.environment,
+                    stdin=program.stdin,
                     stdout=pipes[0][1],
                     stderr=pipes[-1][1],
-                    pass_fds=pass_fds,
+                    pass_fds=program.inherits,
                     start_new_session=True,
                 )
         except OSError:
@@ -47,45 +57,104 @@ class Process:
             for _, writer in pipes:
                 os.close(writer)
         self.outputs = [reader for reader, _ in pipes]
-        """Its stdout, and its stderr if that is apart."""
-        self.has_terminal = start.has_terminal
+        """The pipe of its stdout, and that of its stderr if the two are apart."""
         self.stdin = self._popen.stdin
         self.pid = self._popen.pid
+        self.on_exit: Callable[[int], None] = lambda status: None
         self._watchdog = watchdog
-        self._is_released = False
+        self._sessions = {self.pid}
         watchdog.add(self.pid)
+        loop.watch(self.pid, self._exited)
 
     @property
     def status(self) -> int | None:
         return self._popen.returncode
 
-    @property
-    def has_group(self) -> bool:
-        """Zombies do not count. In a container whose first process reaps nothing, they stay for ever."""
-        return self.signal_group(0) and (self.status is None or not procfs.hold_only_zombies({self.pid}))
+    def adopt(self, pid: int) -> None:
+        """Counts the session of this descendant as the process's own too."""
+        with contextlib.suppress(OSError):
+            if self._sessions and (session := os.getsid(pid)) not in (*self._sessions, os.getsid(0), 0):
+                self._sessions.add(session)
+                self._watchdog.add(session)
 
-    def exited(self, status: int) -> None:
-        self._popen.returncode = status
+    def family(self, by_session: Mapping[int, Sequence[int]] | None) -> list[int]:
+        """Its living processes, out of a fresh `procfs.by_session()`. As for `os.kill`, -n stands for group n."""
+        if by_session is None:
+            return [-session for session in self._sessions if send(-session, 0)]
+        pids = (pid for session in self._sessions for pid in by_session.get(session, ()))
+        # A zombie is dead, and where nothing reaps it, it stays for ever. Our own child counts until we have reaped it.
+        return [pid for pid in pids if pid == self.pid or not procfs.is_zombie(pid)]
 
-    def holds(self, pid: int) -> bool:
-        try:
-            return not self._is_released and os.getpgid(pid) == self.pid and not procfs.is_zombie(pid)
-        except OSError:
-            return False
-
-    def signal_group(self, number: int) -> bool:
-        try:
-            if not self._is_released:
-                os.killpg(self.pid, number)
-        except (ProcessLookupError, PermissionError):
-            return False
-        return not self._is_released
+    def kill(self) -> None:
+        """Kills its whole family, without waiting."""
+        for pid in [*(-session for session in self._sessions), *self.family(procfs.by_session())]:
+            send(pid, signal.SIGKILL)
+        self.release()
 
     def release(self) -> None:
-        """The id of a group that has ended may be given to a stranger."""
-        if not self._is_released:
-            self._is_released = True
-            self._watchdog.forget(self.pid)
+        """Forgets its sessions, because the id of one that has ended may be given to a stranger."""
+        while self._sessions:
+            self._watchdog.forget(self._sessions.pop())
+
+    def _exited(self, status: int) -> None:
+        self._popen.returncode = status
+        self.on_exit(status)
+
+
+class Runner:
+    def __init__(self, loop: Loop, folder: str = "") -> None:
+        """`folder` is removed once the launcher has gone, however it goes."""
+        self._loop = loop
+        self._watchdog = Watchdog(loop, folder)
+
+    def __enter__(self) -> "Runner":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._watchdog.close()
+
+    def start(self, program: Program) -> Process:
+        """Raises OSError."""
+        return Process(self._loop, self._watchdog, program)
+
+    async def run(self, program: Program, on_lines: Callable[[list[str]], None], seconds: float) -> int | None:
+        """Returns its status, or None if the time ran out or the launcher was told to end. Raises OSError.
+
+        `on_lines` gets its stdout. Nothing of it is left running afterwards.
+        """
+        process, loop = self.start(program), self._loop
+        readers = [PipeReader(loop, process.outputs[0], on_lines)]
+        readers += [PipeReader(loop, stderr, lambda lines: None) for stderr in process.outputs[1:]]
+        try:
+            await loop.until(lambda: process.status is not None or loop.signals, seconds)
+            return process.status
+        finally:
+            process.kill()
+            for reader in readers:
+                reader.close()
+
+
+def run_now(program: Program, on_lines: Callable[[list[str]], None], seconds: float) -> int | None:
+    """Like `Runner.run`, for the time before the launcher's loop runs. It also raises Signalled."""
+    loop = Loop()
+
+    async def run() -> int | None:
+        with Runner(loop) as runner:
+            return await runner.run(program, on_lines, seconds)
+
+    status = loop.run(run())
+    if loop.signals:
+        raise Signalled(loop.signals[0])
+    return status
+
+
+def send(pid: int, number: int) -> bool:
+    """Sends a signal. Returns False if the process has gone, or is not ours to signal."""
+    try:
+        os.kill(pid, number)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Ends the children's process groups if the launcher dies, even of SIGKILL."""
+"""Kills the sessions of the launcher's processes if the launcher dies, even of SIGKILL."""
 
 import contextlib
 import os
@@ -10,22 +10,30 @@ from worker._common.output import write_bytes
 
 # The pipe closes when the launcher goes, however it goes. A shell starts a hundred times faster than Python.
 # A child that was just being started has no known id yet. On Linux it is found by the pipe that is its output.
+# A session's other groups are found in /proc, in several passes, because a process may fork while it is looked for.
 _SCRIPT = r"""
 trap '' HUP INT QUIT TERM USR1 USR2 ALRM XCPU
+folder=$1 sessions=
 while read -r verb more; do
     pipe=
     case $verb in
         starting) pipe=$more ;;
-        also) groups="$groups $more" ;;
-        only) groups=$more ;;
+        also) sessions="$sessions $more" ;;
+        only) sessions=$more ;;
     esac
 done
 for link in ${pipe:+$(find /proc/[0-9]*/fd/[12] -lname "pipe:\[$pipe\]")}; do
     link=${link#/proc/}
-    groups="$groups -${link%%/*}"
+    sessions="$sessions ${link%%/*}"
 done
-for group in $groups; do kill -s KILL -- "$group"; done
-[ -z "$1" ] || { rm -f "$1"/*; rmdir "$1"; }
+for session in $sessions; do kill -s KILL -- "-$session"; done
+for pass in ${sessions:+1 2 3}; do
+    for process in /proc/[0-9]*; do
+        read -r stat < "$process/stat" && set -- ${stat##*) } || continue
+        case " $sessions " in *" ${4:-none} "*) kill -s KILL "${process#/proc/}" ;; esac
+    done
+done
+[ -z "$folder" ] || { rm -f "$folder"/*; rmdir "$folder"; }
 """
 
 
@@ -34,27 +42,33 @@ class Watchdog:
         """It also removes the launcher's private `folder`."""
         self._folder = folder
         self._loop = loop
-        self._groups: set[int] = set()
-        self._is_stale = False
+        self._sessions: set[int] = set()
+        self._is_stale = self._is_closed = False
         self._start()
 
     def starting(self, output: int) -> None:
         self._tell("starting", [os.fstat(output).st_ino])
 
-    def add(self, group: int) -> None:
-        self._groups.add(group)
-        self._tell("also", [-group])
+    def add(self, session: int) -> None:
+        self._sessions.add(session)
+        self._tell("also", [session])
 
-    def forget(self, group: int) -> None:
+    def forget(self, session: int) -> None:
         """Thousands may end at once, so the shell is told once for all of them."""
-        self._groups.discard(group)
+        self._sessions.discard(session)
         if not self._is_stale:
             self._is_stale = True
-            self._loop.events.call_soon(self.flush)
+            self._loop.events.call_soon(self._flush)
 
-    def flush(self) -> None:
+    def close(self) -> None:
+        """Sets the shell to its work, as the launcher's death would."""
+        self._flush()
+        self._is_closed = True
+        os.close(self._pipe)
+
+    def _flush(self) -> None:
         self._is_stale = False
-        self._tell("only", [-group for group in self._groups])
+        self._tell("only", self._sessions)
 
     def _start(self) -> None:
         reader, self._pipe = os.pipe()
@@ -72,11 +86,12 @@ class Watchdog:
 
     def _replace(self, status: int) -> None:
         self._shell.returncode = status
-        if status < 0:  # Some signal that it does not ignore.
+        if status < 0 and not self._is_closed:  # It has got some signal that it does not ignore.
             os.close(self._pipe)
             self._start()
-            self.flush()
+            self._flush()
 
     def _tell(self, verb: str, numbers: Iterable[int]) -> None:
-        with contextlib.suppress(BrokenPipeError):
-            write_bytes(self._pipe, f"{' '.join([verb, *map(str, numbers)])}\n".encode())
+        if not self._is_closed:
+            with contextlib.suppress(BrokenPipeError):
+                write_bytes(self._pipe, f"{' '.join([verb, *map(str, numbers)])}\n".encode())

@@ -4,15 +4,13 @@ import functools
 import json
 import os
 import shutil
-import subprocess
 import sys
-import tempfile
 
-from tracker.agent.system.loop import Loop
-from tracker_proto import limits
+from tracker.agent.system.process import Program, Runner
 from worker._probe.waits import Frame
 
 _SECONDS = 10.0
+_MOST_LINES = 500_000
 
 
 @functools.cache
@@ -29,23 +27,15 @@ def needs_permission() -> bool:
         return False
 
 
-async def main_stack(loop: Loop, pid: int) -> list[Frame]:
+async def main_stack(runner: Runner, pid: int) -> list[Frame]:
     """Empty if it cannot be had. Pausing the process would fail if it is stopped, and interrupt its waits."""
     if not (spy := program()):
         return []
+    lines: list[str] = []
     command = [spy, "dump", "--nonblocking", "--json", "--full-filenames", "--pid", str(pid)]
     try:
-        with tempfile.TemporaryFile() as output:
-            quiet = subprocess.DEVNULL
-            process = subprocess.Popen(command, stdin=quiet, stdout=output, stderr=quiet, start_new_session=True)
-            loop.watch(process.pid, lambda status: setattr(process, "returncode", status))
-            try:
-                await loop.until(lambda: process.returncode is not None, _SECONDS)
-            finally:
-                if process.returncode is None:
-                    os.kill(process.pid, 9)
-            output.seek(0)
-            threads = json.loads(output.read(16 * limits.MIB))
+        await runner.run(Program(command), lambda more: lines.extend(more[: _MOST_LINES - len(lines)]), _SECONDS)
+        threads = json.loads("".join(lines))
         main = next((thread for thread in threads if thread.get("thread_name") == "MainThread"), threads[-1])
         return [(frame["filename"], frame["line"], frame["name"]) for frame in main["frames"]]
     except (OSError, ValueError, LookupError):

@@ -1,20 +1,20 @@
 """What the agent can see of one seat: the probes of its processes, and behind them /proc and py-spy."""
 
+import asyncio
 import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
 
 from tracker.agent.system.loop import Loop
+from tracker.agent.system.process import Runner
 from tracker.agent.watch import py_spy
 from tracker.agent.watch.probe_peer import ProbePeer
 from tracker.agent.watch.probe_socket import ProbeConnection
 from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._client import exits
 from worker._client.observer import Observer, Sample
 from worker._common import procfs, stacks
-from worker._common.reports import describe_status
 from worker._probe.waits import Frame, find_wait
 
 _ANSWER_SECONDS = 0.5
@@ -24,21 +24,28 @@ _MOST_OTHERS = 64
 _WRAPPER_SECONDS = 5.0  # How long after its Python a wrapper may exit, and still be taken to have failed because of it.
 
 
+@dataclasses.dataclass(frozen=True)
+class LastSigns:
+    """What the probe has seen of a process's end. Times are in seconds before now."""
+
+    leaving_for: float = 0
+    uncaught: pb.Raised | None = None
+    raised_for: float = 0
+    crash: str = ""
+    """What faulthandler has written."""
+
+
 class WatchedSeat:
     def __init__(
-        self,
-        loop: Loop,
-        clock: Callable[[], float],
-        seat: int,
-        pid: int,
-        report_after: float,
-        on_failed: Callable[[], None],
+        self, loop: Loop, runner: Runner, seat: int, pid: int, report_after: float, on_failed: Callable[[], None]
     ) -> None:
         """`on_failed` is called when the seat's own process is sure to exit with an uncaught exception."""
+        self.seat = seat
+        self.observer = Observer(seat, pid, report_after, loop.clock.now())
         self._on_failed = on_failed
-        self.observer = Observer(seat, pid, report_after, clock())
         self._loop = loop
-        self._clock = clock
+        self._runner = runner
+        self._clock = loop.clock.now
         self._pid = pid
         self._report_after = report_after
         self._family = [pid]
@@ -49,8 +56,18 @@ class WatchedSeat:
 
     @property
     def own_probe(self) -> ProbePeer | None:
-        """That of the very process which the launcher started."""
+        """The probe of the very process that the launcher has started."""
         return next((probed for probed in self._probed if probed.pid == self._pid), None)
+
+    @property
+    def is_exiting(self) -> bool:
+        """Whether the script is over, or has failed, so that no signal could make it save anything."""
+        self.catch_up()
+        main = self._main
+        return main is not None and main.connection.is_open and (main.has_ended or main.uncaught is not None)
+
+    def printed(self) -> None:
+        self.observer.printed(self._clock())
 
     def greet(self, connection: ProbeConnection, hello: dict[str, Any]) -> ProbePeer | None:
         if len(self._probed) >= limits.PROBED_PROCESSES or (hello["is_helper"] and connection.is_scarce):
@@ -77,7 +94,7 @@ class WatchedSeat:
     async def spy(self) -> bool:
         self._spied_at, heard = self._clock(), self.observer.sample
         pid = self._main.pid if self._main and self._has_probe else next(filter(procfs.is_python, self._family), None)
-        stack = await py_spy.main_stack(self._loop, pid) if pid else []
+        stack = await py_spy.main_stack(self._runner, pid) if pid else []
         if stack and self.observer.sample is heard:
             self._take_stack(stack)
         return bool(stack)
@@ -93,7 +110,7 @@ class WatchedSeat:
             await loop.until(lambda: all(probed.has_answered for probed in self._others()), _ANSWER_SECONDS)
         elif not await self.spy() and main and self.observer.is_unresponsive(self._clock()):
             main.ask_by_signal()
-            await loop.until(lambda: False, _DUMP_SECONDS)
+            await asyncio.sleep(_DUMP_SECONDS)
             if stack := main.dumped_stack:
                 self._take_stack(stack)
 
@@ -108,18 +125,11 @@ class WatchedSeat:
         for probed in list(self._probed):
             probed.connection.read()
 
-    def exit_report(self, status: int) -> tuple[pb.Exit, float]:
-        """With the seconds since its first sign."""
+    def last_signs(self) -> LastSigns:
         now, main = self._clock(), self._main
-        if main and main.pid != self._pid and now - self._main_ended_at > _WRAPPER_SECONDS:
-            main = None
-        age = max(now - self._leaving_since, 0) if main else 0
-        if not status:
-            return pb.Exit(), age
-        if main and main.uncaught:
-            return exits.failure(main.uncaught.cause, main.uncaught.traceback, status), max(now - self._raised_at, 0)
-        # A signal is its own first sign, whatever the process was about.
-        return exits.failure(describe_status(status), main.crash if main else "", status), age * (status > 0)
+        if not main or (main.pid != self._pid and now - self._main_ended_at > _WRAPPER_SECONDS):
+            return LastSigns()
+        return LastSigns(max(now - self._leaving_since, 0), main.uncaught, max(now - self._raised_at, 0), main.crash)
 
     def close(self) -> None:
         for probed in list(self._probed):

@@ -1,11 +1,12 @@
 """Watches one generation's seats, and tells the tracker only what changes."""
 
 import asyncio
-import time
+import itertools
 from collections.abc import Callable
 
 from tracker.agent.proxy.server import Proxy
 from tracker.agent.system.loop import Loop
+from tracker.agent.system.process import Runner
 from tracker.agent.watch.probe_socket import ProbeSocket
 from tracker.agent.watch.seat import WatchedSeat
 from tracker.tasks import Tasks, in_thread
@@ -17,7 +18,6 @@ from worker._common import console, procfs, stacks
 
 _CHECK_SECONDS = 1.0
 _FIRST_CHECK_SECONDS = 0.3
-_LONGEST_STEP = 2.0  # Any more than this passed while the agent was suspended, and its children with it.
 _TREE_CHECKS = 3
 _PROMPT_SECONDS, _LOOK_SECONDS = 0.25, 1.3
 _SPIES_AT_ONCE = 4
@@ -25,73 +25,74 @@ _SEATS_PER_MESSAGE = 64
 
 
 class Watcher:
-    def __init__(self, loop: Loop, local: ProbeSocket | None, link: Link, speaker: Proxy | None) -> None:
+    def __init__(
+        self, loop: Loop, runner: Runner, tasks: Tasks, probes: ProbeSocket | None, link: Link, proxy: Proxy | None
+    ) -> None:
         self._loop = loop
-        self._local = local
+        self._runner = runner
+        self._tasks = tasks
+        self._probes = probes
         self._link = link
-        self._speaker = speaker
+        self._proxy = proxy
         self._views: dict[int, WatchedSeat] = {}
-        self._tasks = Tasks(console.report_crash)  # The job goes on without.
         self._tree = procfs.ProcessTree()
-        self._now, self._read_at = 0.0, time.monotonic()
+        self._now = loop.clock.now
         if features.WATCH in link.session.welcome.features:
-            self._tasks.spawn(self._check_forever())
+            tasks.spawn(self._check_forever())
 
     def add(self, seat: int, pid: int, on_failed: Callable[[], None]) -> WatchedSeat:
-        view = self._views[seat] = WatchedSeat(
-            self._loop, self.now, seat, pid, self._link.session.welcome.report_after, on_failed
-        )
-        if self._local:
-            self._local.greeters[self._ticket(seat)] = view.greet
+        report_after = self._link.session.welcome.report_after
+        view = self._views[seat] = WatchedSeat(self._loop, self._runner, seat, pid, report_after, on_failed)
+        if self._probes:
+            self._probes.greeters[self._ticket(seat)] = view.greet
         return view
 
     def remove(self, seat: int) -> None:
         """After taking in all that its processes have sent."""
         if not (view := self._views.pop(seat, None)):
             return
-        if self._local:
-            self._local.catch_up()
-            del self._local.greeters[self._ticket(seat)]
+        if self._probes:
+            self._probes.catch_up()
+            del self._probes.greeters[self._ticket(seat)]
         view.catch_up()
         view.close()
 
-    def look(self, look: pb.Look) -> None:
-        self._tasks.spawn(self._answer(look))
+    async def answer(self, looks: "asyncio.Queue[pb.Look]") -> None:
+        while True:
+            self._tasks.spawn(self._answer(await looks.get()))
 
     def close(self) -> None:
-        self._tasks.cancel()
         for seat in list(self._views):
             self.remove(seat)
-
-    def now(self) -> float:
-        earlier, self._read_at = self._read_at, time.monotonic()
-        self._now += min(self._read_at - earlier, _LONGEST_STEP)
-        return self._now
 
     def _ticket(self, seat: int) -> str:
         return seat_ticket(self._link.session.join.incarnation, self._link.seat().rank + seat)
 
     async def _check_forever(self) -> None:
-        checks = stream = 0
-        spies = Tasks(console.report_crash)
+        stream, has_crashed = 0, False
         await asyncio.sleep(_FIRST_CHECK_SECONDS)
-        while True:
-            views, is_new_stream, stream = (
-                list(self._views.values()),
-                stream != self._link.stream_number,
-                self._link.stream_number,
-            )
-            if checks % _TREE_CHECKS == 0 and any(view.observer.needs_usage(self.now()) for view in views):
-                self._tree.refresh()
-            for view in views:
-                view.read_usage(self._tree)
-                if is_new_stream:
-                    view.observer.forget_told()
-                if len(spies.running) < _SPIES_AT_ONCE and view.is_due_for_spy():
-                    spies.spawn(view.spy())
-            self._tell(0, [change for view in views if (change := view.observer.change(self.now()))])
-            checks += 1
-            await asyncio.sleep(_CHECK_SECONDS)
+        async with Tasks(console.report_crash) as spies:
+            for number in itertools.count():
+                earlier, stream = stream, self._link.stream_number
+                try:
+                    self._check(spies, is_new_stream=stream != earlier, reads_tree=number % _TREE_CHECKS == 0)
+                except Exception as error:  # The next check may well work, and the job depends on none.
+                    if not has_crashed:
+                        console.report_crash(error)
+                    has_crashed = True
+                await asyncio.sleep(_CHECK_SECONDS)
+
+    def _check(self, spies: Tasks, is_new_stream: bool, reads_tree: bool) -> None:
+        views = list(self._views.values())
+        if reads_tree and any(view.observer.needs_usage(self._now()) for view in views):
+            self._tree.refresh()
+        for view in views:
+            view.read_usage(self._tree)
+            if is_new_stream:
+                view.observer.forget_told()
+            if len(spies.running) < _SPIES_AT_ONCE and view.is_due_for_spy():
+                spies.spawn(view.spy())
+        self._tell(0, [change for view in views if (change := view.observer.change(self._now()))])
 
     async def _answer(self, look: pb.Look) -> None:
         """Those that are quick to answer are told at once, so that one that is stuck delays no verdict."""
@@ -107,7 +108,7 @@ class Watcher:
                 return
 
     async def _describe(self, views: list[WatchedSeat], brief: bool) -> list[pb.Activity]:
-        seen = [(view.observer.activity(self.now()), *view.stacks()) for view in views]
+        seen = [(view.observer.activity(self._now()), *view.stacks()) for view in views]
         for view in views:
             view.observer.forget_told()  # The tracker takes this answer for the latest, however the seat goes on.
 
@@ -122,11 +123,7 @@ class Watcher:
         return activities
 
     async def _ask_library(self, activity: pb.Activity) -> None:
-        if (
-            self._speaker
-            and activity.state != pb.Activity.STOPPED
-            and (own := await self._speaker.stack_of(activity.seat))
-        ):
+        if self._proxy and activity.state != pb.Activity.STOPPED and (own := await self._proxy.stack_of(activity.seat)):
             activity.where, activity.stack, activity.more_stacks = own.where, own.stack, own.more_stacks
 
     def _tell(self, request: int, activities: list[pb.Activity], more: bool = False) -> None:

@@ -1,0 +1,332 @@
+"""How one generation ends on this machine: whether the children save or are killed, and whether the launcher waits.
+
+It has no I/O and no clock. The supervisor gives it events and performs its actions, and so does the simulator.
+
+One rule shapes it: an old generation must never save over a new one. What the launcher reads from the tracker may be
+old, as after a cut link or a freeze. So where the group forms again, the children may save only on a fresh answer from
+the tracker, which then holds the next group back for the length of the grace.
+"""
+
+import enum
+import math
+import signal
+from collections.abc import Callable
+from collections.abc import Set as AbstractSet
+
+from tracker.agent.ending_events import (
+    Action,
+    AskGrace,
+    Counted,
+    Depart,
+    Event,
+    Exited,
+    GotSignal,
+    Heard,
+    Kill,
+    Report,
+    Say,
+    StopTracker,
+    Suspended,
+    TellOutcome,
+    Terminate,
+    Terms,
+)
+from tracker_proto.v1 import tracker_pb2 as pb
+from worker._client import exits
+from worker._common.ranks import name_ranks
+from worker._common.reports import describe_wind_down
+from worker._common.text import count
+
+_ANSWER_SECONDS = 5.0
+_PROMPT_SECONDS = 0.5  # A shorter wait for the children is not worth a word.
+_QUIET_SECONDS = 10.0  # Nor is a shorter one for the other machines.
+_DYING_SECONDS = 30.0  # A killed process may take this long to give its GPU back.
+
+
+class Phase(enum.Enum):
+    RUNNING = "The children work, or have ended by themselves while the job goes on"
+    ASKING = "The launcher has asked the tracker whether the children may still save"
+    SAVING = "The children have got their signal, and have the grace to end"
+    KILLING = "The children have got SIGKILL, and are not gone yet"
+    WAITING = "No child is left, and the launcher waits for the generation's outcome"
+    OVER = "The launcher joins the next generation, or exits"
+
+
+TRANSITIONS = {
+    Phase.RUNNING: (Phase.ASKING, Phase.SAVING, Phase.KILLING),
+    Phase.ASKING: (Phase.SAVING, Phase.KILLING),
+    Phase.SAVING: (Phase.KILLING, Phase.WAITING),
+    Phase.KILLING: (Phase.WAITING,),
+    Phase.WAITING: (Phase.OVER,),
+    Phase.OVER: (),
+}
+
+
+class Ending:
+    def __init__(self, terms: Terms) -> None:
+        self.phase = Phase.RUNNING
+        self._terms = terms
+        self._seats = range(len(terms.ranks))
+        self._tracker = Heard()
+        self._children = Counted(set(self._seats), set(self._seats))
+        self._signals: list[int] = []
+        self._statuses: dict[int, int] = {}  # By seat, in order of exit, for those that have ended by themselves.
+        self._now = 0.0
+        self._entered_at = self._deadline = math.inf  # Both are of the present phase.
+        self._idle_since = math.inf
+        self._was_suspended = self._is_on_loan = False
+        self._suspended_while_asking = 0.0
+        self._untold: set[int] = set()  # The seats of a planned end that the tracker has yet to hear of.
+        self._in_time: list[int] = []
+        self._late: list[int] = []
+        self._cut_short_by = 0
+        self._said: set[str] = set()
+        self._has_told_outcome = False
+        self._actions: list[Action] = []
+
+    @property
+    def rejoins(self) -> bool:
+        outcome = self._tracker.outcome
+        return outcome is not None and outcome.failure.restarting and not self._signals
+
+    @property
+    def exit_status(self) -> int:
+        """For a launcher that does not rejoin."""
+        outcome, ranks = self._tracker.outcome, self._terms.ranks
+        if outcome is None:  # Only the children can tell, and only those that were left to end by themselves.
+            status = next(filter(None, self._statuses.values()), 0 if self._have_all_exited else 1)
+        elif outcome.HasField("failure") and not outcome.failure.no_culprit and outcome.failure.rank in ranks:
+            status = self._statuses.get(outcome.failure.rank - ranks.start) or outcome.failure.status or 1
+        else:
+            status = 0 if outcome.HasField("finished") else 1
+        return 128 - status if status < 0 else status
+
+    def handle(self, event: Event, now: float) -> list[Action]:
+        """Time passes only with events, so a `Heard` must come a few times a second, even with no news."""
+        self._now = now
+        match event:
+            case Heard():
+                self._tracker = event
+            case Counted():
+                self._children = event
+            case GotSignal(number):
+                self._hear_signal(signal.Signals(number))
+            case Exited(seat, report, age) if self.phase is Phase.RUNNING:  # Any later exit is our own doing.
+                self._statuses[seat] = report.status
+                self._actions.append(Report(seat, report, age))
+            case Suspended(seconds):
+                self._hear_suspension(seconds)
+                return []  # What was heard before it is too old to act on.
+        before = None
+        while self.phase is not before:
+            before = self.phase
+            _STEPS[before](self)
+        actions, self._actions = self._actions, []
+        return actions
+
+    def _hear_signal(self, number: signal.Signals) -> None:
+        self._signals.append(number)
+        # After a failure, Ctrl-C means "hurry". In a planned end, it may be the same one that began it elsewhere.
+        is_impatient = number in (signal.SIGINT, signal.SIGQUIT) and self.phase is Phase.SAVING and not self._is_planned
+        if len(self._signals) > 1 or is_impatient:
+            self._cut_short_by = number
+        if len(self._signals) > 1:
+            return
+        if self._terms.owns_tracker:
+            self._actions.append(StopTracker(f"by {number.name}"))
+            return
+        cause = f"its launcher got {number.name}"
+        self._actions.append(Depart(exits.failure(cause, status=-number, kind=pb.KIND_PREEMPTED)))
+        for seat in self._unfinished if not self._terms.has_planned_ends else ():
+            self._actions.append(Report(seat, exits.failure(cause, status=-number, kind=pb.KIND_PREEMPTED)))
+
+    def _hear_suspension(self, seconds: float) -> None:
+        """A tracker elsewhere has gone on meanwhile, and the time for which it holds the next group back has run."""
+        if self._tracker.is_hosted and self._terms.owns_tracker:
+            return
+        self._was_suspended = True
+        if self.phase is Phase.ASKING:
+            self._suspended_while_asking += seconds
+        elif self.phase is Phase.SAVING and self._is_on_loan:
+            self._deadline -= seconds
+
+    # ---- One step for each phase ----
+
+    def _run(self) -> None:
+        tracker, has_failed = self._tracker, any(self._statuses.values())
+        if self._signals:
+            self._untold = set(self._unfinished)
+            self._save(self._signals[0])
+        elif outcome := tracker.outcome:
+            self._tell_outcome()
+            if outcome.failure.restarting or outcome.failure.generation > self._terms.generation:
+                self._ask()
+            else:
+                self._save()
+        elif tracker.wind_down:
+            self._actions.append(Say(f"asking every rank to end: {tracker.wind_down}", is_story=True))
+            self._untold = set(self._unfinished)
+            self._ask()
+        elif self._must_keep_promise:
+            for seat in self._unfinished if not has_failed else ():
+                report = exits.failure("its launcher lost the tracker, and killed it", status=1, kind=pb.KIND_SILENCE)
+                self._actions.append(Report(seat, report))
+            self._kill_at_once("the tracker is lost, and because of --on-lost-tracker kill")
+        elif tracker.lost:
+            self._run_without_tracker(has_failed)
+        elif self._have_all_exited:
+            self._idle_since = min(self._idle_since, self._now)
+            if self._now - self._idle_since >= _QUIET_SECONDS:
+                self._say_once("this machine's processes have ended; waiting for the rest of the job")
+
+    def _run_without_tracker(self, has_failed: bool) -> None:
+        if self._have_all_exited:
+            self._save()  # They may have left helpers behind.
+        elif not has_failed:
+            self._say_once(f"{self._tracker.lost}. This machine's processes go on.")
+        elif self._may_go_on_without_us:
+            self._kill_at_once("the tracker is lost, and one of them has failed")
+        else:
+            self._say_once("ending this machine's processes, because the tracker is lost and one of them has failed")
+            self._save()
+
+    def _await_answer(self) -> None:
+        tracker = self._tracker
+        if tracker.grace and self._suspended_while_asking <= self._terms.grace:
+            self._save(is_on_loan=True)
+        elif tracker.grace is not None or self._cut_short_by:
+            self._kill_at_once("their generation is over")
+        elif tracker.is_down and not self._was_suspended:
+            # It has died just after it spoke, so what it said is fresh, and no later generation exists.
+            self._save(is_on_loan=True)
+        elif tracker.is_down and not tracker.lost:
+            self._deadline = self._now + _ANSWER_SECONDS  # It has a journal, and will answer when it is back.
+        elif tracker.is_closed or self._must_keep_promise or self._now >= self._deadline:
+            self._kill_at_once("the tracker does not say whether they may")
+
+    def _await_saves(self) -> None:
+        self._tell_ends(self._untold - self._children.families)
+        if not self._children.families:
+            self._become(Phase.WAITING)
+        elif self._is_on_loan and self._tracker.grace is False:
+            self._kill_at_once("their generation is over")
+        elif self._cut_short_by or self._now >= self._deadline:
+            self._kill()
+        elif self._children.ranks and self._now - self._entered_at >= _PROMPT_SECONDS and "grace" not in self._said:
+            self._said.add("grace")
+            keys = "Ctrl-C twice" if self._is_planned and not self._signals else "Ctrl-C"
+            workers = count(len(self._children.ranks), "worker")
+            self._actions.append(Say(f"giving {workers} {self._terms.grace:g} s to end; {keys} kills at once"))
+
+    def _await_deaths(self) -> None:
+        waited, left = self._now - self._entered_at, self._children.families
+        if not left or (self._signals and waited >= _PROMPT_SECONDS):
+            self._become(Phase.WAITING)
+        elif waited >= _DYING_SECONDS:
+            ranks = name_ranks(self._terms.ranks[seat] for seat in left)
+            self._say_once(f"warning: a process of {ranks} outlives SIGKILL; it may be stuck in a driver or on a disk")
+            self._become(Phase.WAITING)
+
+    def _await_outcome(self) -> None:
+        tracker, timeout = self._tracker, self._terms.reconnect_timeout
+        # A launcher that has got a signal stays only to host the tracker, which other ranks need while they save.
+        if not (tracker.outcome or tracker.is_closed or len(self._signals) > tracker.is_hosted):
+            if not tracker.lost:
+                return
+            if self._may_go_on_without_us:
+                self._say_once(f"waiting up to {timeout:g} s for the tracker, to join its next generation")
+                self._deadline = min(self._deadline, self._now + timeout)
+                if self._now < self._deadline:
+                    return
+        self._become(Phase.OVER)
+        self._tell_outcome()
+        if tracker.lost and not self._signals:
+            self._actions.append(Say(f"leaving without the job's outcome. {tracker.lost}"))
+        if self._in_time or self._late:
+            summary = describe_wind_down(self._in_time, self._late, self._terms.grace)
+            self._actions.append(Say(summary, is_story=True))
+
+    # ---- Transitions ----
+
+    def _ask(self) -> None:
+        if self._terms.has_planned_ends:
+            self._actions.append(AskGrace())
+            self._become(Phase.ASKING, _ANSWER_SECONDS)
+        else:
+            self._save()
+
+    def _save(self, number: int = signal.SIGTERM, *, is_on_loan: bool = False) -> None:
+        """The grace `is_on_loan` where the next generation waits for it, and so only for a limited time."""
+        self._is_on_loan = is_on_loan
+        self._actions.append(Terminate(number))
+        self._become(Phase.SAVING, self._terms.grace - self._suspended_while_asking)
+
+    def _kill_at_once(self, why: str) -> None:
+        if self._children.ranks:
+            harm = "so that they save nothing over a later generation"
+            self._actions.append(Say(f"killed this machine's processes at once, {harm}: {why}"))
+        self._kill()
+        self._in_time, self._late = [], []  # They have had no grace to speak of.
+
+    def _kill(self) -> None:
+        self._actions.append(Kill())
+        self._tell_ends(set(self._untold))
+        self._become(Phase.KILLING)
+
+    def _become(self, phase: Phase, seconds: float = math.inf) -> None:
+        assert phase in TRANSITIONS[self.phase], f"a launcher went from {self.phase.name} to {phase.name}"
+        self.phase, self._entered_at, self._deadline = phase, self._now, self._now + seconds
+
+    # ---- What it tells ----
+
+    def _tell_ends(self, seats: AbstractSet[int]) -> None:
+        self._untold -= seats
+        for seat in sorted(seats):
+            is_late = seat in self._children.ranks
+            (self._late if is_late else self._in_time).append(self._terms.ranks[seat])
+            if self._terms.has_planned_ends:
+                self._actions.append(Report(seat, pb.Exit(was_asked=True, cause="it had to be killed" * is_late)))
+
+    def _tell_outcome(self) -> None:
+        if self._tracker.outcome and not self._has_told_outcome:
+            self._has_told_outcome = True
+            self._actions.append(TellOutcome(self._tracker.outcome))
+
+    def _say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._actions.append(Say(text))
+
+    # ---- What follows from the facts ----
+
+    @property
+    def _unfinished(self) -> list[int]:
+        return [seat for seat in self._seats if seat not in self._statuses]
+
+    @property
+    def _have_all_exited(self) -> bool:
+        return len(self._statuses) == len(self._seats)
+
+    @property
+    def _is_planned(self) -> bool:
+        return bool(self._untold or self._in_time or self._late)
+
+    @property
+    def _must_keep_promise(self) -> bool:
+        """With --on-lost-tracker kill, the tracker counts on the children being dead when it gives this launcher up."""
+        return self._terms.kills_when_lost and self._tracker.may_be_given_up and not self._have_all_exited
+
+    @property
+    def _may_go_on_without_us(self) -> bool:
+        """For a tracker that is lost: it may be only cut off, and be forming the next generation."""
+        return not self._tracker.is_down and (self._terms.may_form_again or bool(self._tracker.wind_down))
+
+
+_STEPS: dict[Phase, Callable[[Ending], None]] = {
+    Phase.RUNNING: Ending._run,
+    Phase.ASKING: Ending._await_answer,
+    Phase.SAVING: Ending._await_saves,
+    Phase.KILLING: Ending._await_deaths,
+    Phase.WAITING: Ending._await_outcome,
+    Phase.OVER: lambda ending: None,
+}

@@ -1,0 +1,158 @@
+"""What goes into a generation's `Ending`, and what comes out."""
+
+from collections.abc import Set as AbstractSet
+from dataclasses import dataclass
+
+from tracker_proto import features
+from tracker_proto.v1 import tracker_pb2 as pb
+from worker._client.session import Session, State
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What holds for the whole generation."""
+
+    ranks: range
+    generation: int = 0
+    grace: float = 10.0
+    reconnect_timeout: float = 60.0
+    may_form_again: bool = False
+    kills_when_lost: bool = False
+    owns_tracker: bool = False
+    """The tracker runs in this launcher, and has no standby. So the job ends with this launcher."""
+    has_planned_ends: bool = True
+    """The tracker is recent enough to know them."""
+
+    @classmethod
+    def of(cls, session: Session, owns_tracker: bool) -> "Terms":
+        seat, join = session.assignment, session.join
+        assert seat is not None
+        return cls(
+            range(seat.rank, seat.rank + join.seats),
+            seat.generation,
+            join.grace,
+            session.timeouts.reconnect,
+            seat.may_form_again,
+            join.kills_after > 0,
+            owns_tracker,
+            features.PLANNED_ENDS in session.welcome.features,
+        )
+
+
+# ---- Events ----
+
+
+@dataclass(frozen=True)
+class Heard:
+    """All that the launcher's session knows of the tracker at this moment."""
+
+    outcome: pb.Down | None = None
+    wind_down: str | None = None
+    grace: bool | None = None
+    lost: str = ""
+    """Says why, while the tracker has been away for too long."""
+    is_down: bool = False
+    """Its port is closed. Unlike silence, that proves that it is forming no group without us."""
+    is_closed: bool = False
+    may_be_given_up: bool = False
+    is_hosted: bool = False
+    """It leads from this launcher's own process."""
+
+    @classmethod
+    def of(cls, session: Session, is_hosted: bool, now: float) -> "Heard":
+        """`now` is by the session's clock."""
+        return cls(
+            session.outcome,
+            session.wind_down,
+            session.grace,
+            str(session.error) if session.error and not session.outcome else "",
+            session.is_tracker_down,
+            session.state is State.CLOSED,
+            session.may_be_given_up(now),
+            is_hosted,
+        )
+
+
+@dataclass(frozen=True)
+class GotSignal:
+    number: int
+
+
+@dataclass(frozen=True)
+class Exited:
+    """A seat's process has exited, is sure to, or could not be started."""
+
+    seat: int
+    report: pb.Exit
+    age: float = 0
+    """The seconds since the first sign of it."""
+
+
+@dataclass(frozen=True)
+class Counted:
+    """Which seats still have processes."""
+
+    ranks: AbstractSet[int]
+    """The seats in which the rank itself still runs."""
+    families: AbstractSet[int]
+    """The seats in which it, or anything that it has started, still runs."""
+
+
+@dataclass(frozen=True)
+class Suspended:
+    """The launcher has not run for this long, which its clock has left out."""
+
+    seconds: float
+
+
+Event = Heard | GotSignal | Exited | Counted | Suspended
+
+
+# ---- Actions ----
+
+
+@dataclass(frozen=True)
+class Terminate:
+    number: int
+
+
+@dataclass(frozen=True)
+class Kill:
+    pass
+
+
+@dataclass(frozen=True)
+class AskGrace:
+    pass
+
+
+@dataclass(frozen=True)
+class Depart:
+    report: pb.Exit
+
+
+@dataclass(frozen=True)
+class StopTracker:
+    how: str
+
+
+@dataclass(frozen=True)
+class Report:
+    seat: int
+    report: pb.Exit
+    age: float = 0
+
+
+@dataclass(frozen=True)
+class Say:
+    text: str
+    is_story: bool = False
+    """The tracker says the same, so it is left out where both write to one stderr."""
+
+
+@dataclass(frozen=True)
+class TellOutcome:
+    outcome: pb.Down
+
+
+Action = Terminate | Kill | AskGrace | Depart | StopTracker | Report | Say | TellOutcome
