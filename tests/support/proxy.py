@@ -8,7 +8,7 @@ import threading
 class Proxy:
     def __init__(self, port, cut_after_bytes=None):
         """`cut_after_bytes` cuts each connection in the middle of whatever it is sending at that point."""
-        self.cuts = 0
+        self.cuts, self.drops_requests = 0, False
         self._port = port
         self._budget = cut_after_bytes
         self._sockets = []
@@ -40,14 +40,15 @@ class Proxy:
                 for one in (near, far):
                     one.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self._sockets += [near, far]
-                for pair in ((near, far), (far, near)):
+                for pair in ((near, far, True), (far, near, False)):
                     threading.Thread(target=self._pump, args=pair, daemon=True).start()
 
-    def _pump(self, source, sink):
+    def _pump(self, source, sink, is_request):
         passed = 0
         with contextlib.suppress(OSError):
             while data := source.recv(65536):
-                sink.sendall(data)
+                if not (is_request and self.drops_requests):
+                    sink.sendall(data)
                 if self._budget and (passed := passed + len(data)) > self._budget:
                     self.cuts += 1
                     break

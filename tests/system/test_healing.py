@@ -101,3 +101,36 @@ def test_a_warm_restart_of_ddp_goes_on_in_the_parked_processes(lab):
     eventually(lambda: job.out.count("] step") > steps + 2)
     assert {worker["pid"] for worker in lab.status()["workers"]} <= parked
     assert "cold" not in job.err
+
+
+def test_a_launcher_that_is_cut_off_while_its_ranks_save_rejoins(lab, network):
+    one, two = network.host("one", "10.77.0.1"), network.host("two", "10.77.0.2")
+    tracker = lab.serve(2, host=None, prefix=one, env=QUICK)
+    slow = SAVES.replace("lambda *_: (", "lambda *_: (print('saving'), time.sleep(3), ")
+    command = "run", "--grace", 5, "--address-file", lab.address_file, lab.plain(slow)
+    launchers = [lab.tracker(*command, prefix=host, env=QUICK) for host in (one, two)]
+    eventually(lambda: tracker.out.count("] up") == 2)
+    lab.ask("restart", prefix=one).ends()
+    tracker.expect(r"two\] saving")
+    network.cut("two")
+    launchers[1].expect("waiting up to 60 s for the tracker")
+    network.heal("two")
+    eventually(lambda: tracker.out.count("] up") == 4)
+    lab.touch()
+    assert [process.wait() for process in (tracker, *launchers)] == [0, 0, 0]
+
+
+def test_a_launcher_kills_by_the_trackers_timeouts_and_rejoins(lab, network):
+    """By its own, it would take ten minutes to notice."""
+    one, two = network.host("one", "10.77.0.1"), network.host("two", "10.77.0.2")
+    tracker = lab.serve(1, "--max-restarts", 1, "--heartbeat-timeout", 3, "--resume-timeout", 1, host=None, prefix=one)
+    command = "run", "--on-lost-tracker", "kill", "--address-file", lab.address_file, lab.plain(SAVES)
+    launcher = lab.tracker(*command, prefix=two, env={"TRACKER_HEARTBEAT_TIMEOUT": 600})
+    stale = int(tracker.expect(r"up two 1 (\d+)")[1])
+    network.cut("two")
+    launcher.expect("waiting up to 60 s for the tracker")
+    assert not is_alive(stale)
+    network.heal("two")
+    eventually(lambda: tracker.out.count("] up") == 2)
+    lab.touch()
+    assert [tracker.wait(), launcher.wait()] == [0, 0]

@@ -176,6 +176,17 @@ def test_a_host_that_cannot_be_reached_is_named_in_sshs_words(lab, ssh):
     assert (world([job]), "going on without login" in job.err) == (ONE_WORLD, True)
 
 
+def test_a_spare_takes_the_place_of_a_far_launcher_that_is_told_to_go(lab, hosts, ssh):
+    code = "print(os.getppid()); until('go')"
+    flags = "--hosts", "master,gpu1", "--world-size", 1, "--spares", 1, "--max-restarts", 1
+    job = ssh(*flags, sys.executable, lab.script(code), on=2)
+    eventually(lambda: job.messages and len(lab.json("status", prefix=hosts[2])["workers"]) == 2)
+    os.kill(int(job.messages[0][1]), signal.SIGTERM)
+    eventually(lambda: len(job.messages) == 2)
+    lab.touch()
+    assert "the job has finished" in job.ends().err
+
+
 @pytest.mark.parametrize("end", ["Ctrl-C", "kill", "cut"])
 def test_the_far_ranks_end_with_the_first_machine(lab, network, ssh, end):
     code = "import os, time; print(os.getpid()); time.sleep(600)"

@@ -32,7 +32,10 @@ TaskPlugin=task/affinity
 SlurmdParameters=config_overrides
 GresTypes=gpu
 NodeName=n[1-4] CPUs={cpus} Gres=gpu:8
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
 PartitionName=all Nodes=ALL Default=YES OverSubscribe=FORCE:4
+PartitionName=urgent Nodes=ALL PriorityTier=2
 """
 
 
@@ -141,3 +144,20 @@ def test_srun_needs_no_other_set_up_and_a_failure_is_named(lab, slurm):
     script = lab.script("with bootstrap() as group: assert group.rank != 5 and group.world_size == 8; group.barrier()")
     job = lab.start("srun", "--nodes=4", "tracker", "run", "-n", 2, "--", sys.executable, script, **slurm)
     assert "First failure: rank 5 on n3" in job.ends(1).err
+
+
+def test_ranks_get_their_grace_when_slurm_preempts_the_job(lab, slurm):
+    script = lab.plain("""
+        import os, signal, time
+        asked = []
+        signal.signal(signal.SIGTERM, lambda *_: asked.append(True))
+        print("up", flush=True)
+        while not asked: time.sleep(0.05)
+        time.sleep(4)
+        open(f"saved{os.environ['RANK']}", "w")
+        """)
+    job = lab.start("srun", "--nodes=2", "--exclusive", "tracker", "run", "--grace", 25, script, **slurm)
+    eventually(lambda: len(job.messages) == 2)
+    lab.start("srun", "--partition=urgent", "--nodes=4", "--exclusive", "true", **slurm).ends()
+    job.wait()
+    assert "PREEMPTION" in job.err and sorted(path.name for path in lab.folder.glob("saved*")) == ["saved0", "saved1"]

@@ -35,6 +35,11 @@ def test_a_progress_bar_gives_one_frame_a_second_and_its_last():
     assert split(*frames, b"\ndone", seconds_apart=1 / 32) == ["0%", "32%", "64%", "96%", "100%", "done"]
 
 
+@given(st.lists(st.sampled_from([b"\\", b"udc", rb"\udcff", b"\xff", b"\xed\xb3\xbf", "雪".encode(), b"\xe9\x9b"])))
+def test_invalid_bytes_read_as_pythons_own_escapes(pieces):
+    assert split(*pieces, b"\n") == [b"".join(pieces).decode(errors="backslashreplace")]
+
+
 def test_invalid_bytes_are_shown_and_an_endless_line_is_cut():
     assert split(b"\xff\n\xc3") == ["\\xff", "\\xc3"]
     assert split(*[b"x" * limits.LOG_LINE_CHARS] * 3) == ["x" * limits.LOG_LINE_CHARS + "… [131,072 characters cut]"]

@@ -1,0 +1,137 @@
+"""What the launcher must never do to a job. tests/core/test_ending.py has its decisions in full."""
+
+import os
+import signal
+import sys
+import time
+
+import pytest
+
+from support.lab import TRACKER, eventually, is_alive
+from support.proxy import Proxy
+
+SAVES = """
+    import os, signal, sys, time
+    def save(*_):
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        print("saving", flush=True)
+        while not os.path.exists("disk is ready"): time.sleep(0.02)
+        print("saved", file=open("checkpoint", "a"), flush=True)
+        sys.exit()
+    signal.signal(signal.SIGTERM, save)
+    print("up", os.getpid(), flush=True)
+    time.sleep(600)
+    """
+
+
+@pytest.mark.parametrize("wrapper", ["timeout 600", "setsid -w"])
+def test_a_script_in_a_group_of_its_own_saves_and_is_gone_before_the_next_generation(lab, wrapper):
+    script = lab.plain("""
+        import fcntl, os, signal, subprocess, sys, time
+        rank, restarts = os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]
+        fcntl.flock(lock := open(f"lock{rank}", "w"), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if restarts == "1": sys.exit()
+        if rank == "1":
+            while not os.path.exists("up"): time.sleep(0.02)
+            sys.exit(3)
+        stubborn = "trap '' TERM; touch up; exec sleep 600"
+        loader = subprocess.Popen(["timeout", "600", "sh", "-c", stubborn], pass_fds=[lock.fileno()])
+        signal.signal(signal.SIGTERM, lambda *_: (print("saved beside", loader.poll()), sys.exit()))
+        time.sleep(600)
+        """)
+    command = "bash", "-c", f"{wrapper} {sys.executable} {script}; exit"
+    job = lab.tracker("run", "-n", 2, "--max-restarts", 1, "--grace", 2, *command).ends()
+    assert (0, "saved beside None") in job.messages
+
+
+def test_such_a_script_does_not_outlive_a_launcher_that_is_killed(lab):
+    job = lab.tracker("run", "bash", "-c", f"timeout 600 {sys.executable} {lab.plain(SAVES)}; exit")
+    script = int(job.expect(r"up (\d+)")[1])
+    job.kill()
+    eventually(lambda: not is_alive(script))
+
+
+def test_a_rank_that_raises_gets_to_flush_its_files(lab):
+    script = lab.plain("""
+        import os, time
+        class Heap:
+            def __del__(self, clock=time.monotonic, exists=os.path.exists):
+                while not exists("blamed"): pass
+                until = clock() + 0.3
+                while clock() < until: pass
+                self.results.close()
+        heap = Heap()
+        heap.results = open("results", "w")
+        heap.results.write("line\\n" * 100)
+        raise KeyError
+        """)
+    job = lab.tracker("run", "--grace", 60, script)
+    job.expect("First failure")
+    lab.touch("blamed")
+    job.ends(1)
+    assert (lab.folder / "results").read_text() == "line\n" * 100
+
+
+def test_an_exit_that_only_waits_does_not_use_up_the_grace(lab):
+    lab.run(1, "import atexit; atexit.register(time.sleep, 600)\nwith bootstrap(): 1 / 0", "--grace", 600).ends(1)
+
+
+def test_the_two_sigterms_of_timeout_leave_the_ranks_their_grace(lab):
+    job = lab.start("timeout", 600, TRACKER, "run", "--grace", 60, lab.plain(SAVES))
+    job.expect(r"\] up")
+    job.signal(signal.SIGALRM)
+    job.expect("giving 1 worker")
+    lab.touch("disk is ready")
+    assert job.ends(124).err.endswith("rank 0 ended in time\n")
+
+
+def test_under_slurm_only_ctrl_c_cuts_the_grace_short_and_the_message_says_so(lab):
+    job = lab.tracker("run", "--grace", 60, lab.plain(SAVES), env={"SLURM_JOB_ID": 5})
+    script = int(job.expect(r"up (\d+)")[1])
+    for pause in (2.2, 0.3):
+        job.signal(signal.SIGTERM)
+        time.sleep(pause)
+    assert is_alive(script)
+    job.signal(signal.SIGINT)
+    assert job.ends(143).err.endswith("rank 0 was killed, because SIGINT cut the grace short\n")
+
+
+def test_ranks_save_if_the_tracker_is_killed_just_after_it_has_asked_them_to(lab):
+    """The launcher's question never reaches it."""
+    tracker = lab.serve(1, "--state", "journal")
+    with Proxy(lab.port) as proxy:
+        env = {"TRACKER_ADDRESS": proxy.address, "TRACKER_TOKEN": lab.published.token}
+        launcher = lab.tracker("run", lab.plain(SAVES), env=env)
+        tracker.expect(r"\] up")
+        proxy.drops_requests = True
+        lab.ask("restart").ends()
+        launcher.expect("asking every rank to end")
+        tracker.kill()
+    lab.touch("disk is ready")
+    lab.await_file("checkpoint")
+
+
+def test_a_child_that_was_suspended_with_its_launcher_is_not_silent(lab):
+    code = "with bootstrap() as group: print('up', os.getpid()); until('go')"
+    job = lab.run(1, code, "--heartbeat-timeout", 2, "--resume-timeout", 1)
+    child = int(job.expect(r"up (\d+)")[1])
+    os.kill(child, signal.SIGSTOP)
+    time.sleep(0.7)  # The launcher sees that.
+    job.signal(signal.SIGSTOP)
+    time.sleep(3)
+    job.signal(signal.SIGCONT)
+    time.sleep(0.3)
+    os.kill(child, signal.SIGCONT)
+    lab.touch()
+    job.ends()
+
+
+def test_a_health_check_that_outlasts_the_last_call_is_waited_for(lab):
+    tracker = lab.serve(2, "--min-workers", 1, "--last-call", 0)
+    check, where = "until [ -e healthy ]; do sleep 0.05; done", ("--address-file", lab.address_file)
+    lab.run(1, "print(os.environ['WORLD_SIZE'])", *where, "--health-check", check)
+    tracker.expect("checks")
+    lab.run(1, "print(os.environ['WORLD_SIZE'])", *where)
+    lab.await_joined(1)
+    lab.touch("healthy")
+    assert sorted(tracker.ends().messages) == [(0, "2"), (1, "2")]
