@@ -4,8 +4,7 @@ PIP := -m pip install --quiet --disable-pip-version-check
 PROTOC := .venv-protoc/bin
 PYTEST := $(BIN)/python -m pytest -n 2
 
-RELEASES := b01de22 0716cd0
-LATEST := .venv-$(lastword $(RELEASES))/ready
+RELEASES := .venv-b01de22/ready .venv-0716cd0/ready
 
 .PHONY: demo test test-public-grpc test-all test-deploy lint proto proto-check simulate bench bench-hangs bench-quick
 
@@ -20,7 +19,7 @@ test-public-grpc: .venv/dev
 	$(PYTEST) -n 4 --public-grpc $(addprefix tests/jobs/test_,absent_tracker.py collectives.py faults.py joining.py)
 
 # Needs root, and the programs that .ci/run installs. A skipped test fails here.
-test-all: .venv-pythons/ready .venv/frameworks $(RELEASES:%=.venv-%/ready)
+test-all: .venv-pythons/ready .venv/frameworks $(RELEASES)
 	$(PYTEST) -n 3 tests/system --no-skips
 
 # The recipes, on a real Kubernetes control plane, Compose and buildah. Needs root, and etcd.
@@ -49,13 +48,13 @@ simulate: .venv/dev
 	PYTHONPATH=tests $(BIN)/python -m support.simulation --schedules 100000
 	PYTHONPATH=tests $(BIN)/python -m support.simulation --schedules 20000 --healing
 
-bench: .venv-ft/ready .venv/frameworks $(LATEST)
+bench: .venv-ft/ready .venv/frameworks $(RELEASES)
 	$(BIN)/python -m benchmarks --plot docs/formation.png
 
 bench-hangs: .venv/frameworks
 	$(BIN)/python -m benchmarks.hangs
 
-bench-quick: .venv/frameworks $(LATEST)
+bench-quick: .venv/frameworks $(RELEASES)
 	mkdir -p build
 	$(BIN)/python -m benchmarks --quick --plot build/formation.png
 
@@ -74,7 +73,7 @@ bench-quick: .venv/frameworks $(LATEST)
 	touch $@
 
 # An earlier release, from this repository's history.
-$(RELEASES:%=.venv-%/ready): .venv-%/ready:
+$(RELEASES): .venv-%/ready:
 	$(PYTHON) -m venv $(@D)
 	git archive --prefix=$(@D)/source/ $* | tar -x
 	$(@D)/bin/python $(PIP) './$(@D)/source[web,etcd,reflection]' grpcio-health-checking

@@ -128,6 +128,8 @@ class Suite:
         yield faster(work, children, "JAX", jax, 1)
         yield within(work, children, "TCPStore", store, 2)
         yield within(f"Barrier of {size} separate workers", ours, "JAX", jax, 1.5)
+        (turns,) = interleave(self._size(3), module("benchmarks.shortcut", self._size(200)))
+        yield faster("Barrier of 8 children", turns["with"], "without its shortcut", turns["without"], 1.25)
         ours, jax, store = self._times(5, *(crowd(name, 1, "get", self._size(3000)) for name in names))
         yield within("Store `get`", ours, "JAX", jax, 1.5, "µs")
         yield within("Store `get`", ours, "TCPStore", store, None, "µs")
