@@ -11,7 +11,7 @@ from tracker_proto import features
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker import _process
 from worker._client.link import Link
-from worker._client.observer import Observer, Sample
+from worker._client.observer import Observer, Sample, describe_stopped
 from worker._common import console, procfs, stacks
 from worker._common.threads import Background
 from worker._probe.frames import stack_of, without_gc
@@ -53,6 +53,8 @@ class Watcher:
                 return
             sampler.tick()
             message, now = sampler.sample(for_blame=bool(look and look.for_blame)), time.monotonic()
+            for subject, error in message.get("stopped", {}).items():
+                console.say(describe_stopped(subject, error))
             observer.hear(Sample.read(message, []), now, is_routine=look is None)
             if look:
                 self._answer(link, look, observer.activity(now))

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from worker._probe import torch_counts
+from worker._probe.readers import flight_recorder
 
 
 class Group:
@@ -35,8 +35,8 @@ def entries(monkeypatch):
 
 def test_the_oldest_operation_that_the_device_has_not_completed_is_the_wait(entries):
     entries += [entry("nccl:barrier", 10, state="completed"), entry("nccl:all_reduce", 11), entry("nccl:broadcast", 12)]
-    assert torch_counts.completions() == (["10"], True)
-    assert torch_counts.pending() == {
+    assert flight_recorder.completions() == (["10"], True)
+    assert flight_recorder.pending() == {
         "op": "all_reduce",
         "group": "7",
         "members": [4, 6],
@@ -48,4 +48,4 @@ def test_the_oldest_operation_that_the_device_has_not_completed_is_the_wait(entr
 @pytest.mark.parametrize("name", ["nccl:recv 0<-1", "nccl:send 0->1"])
 def test_a_peer_is_named_by_its_rank_in_the_job(entries, name):
     entries.append(entry(name, 11, is_p2p=True))
-    assert torch_counts.pending() == {"op": name[5:9], "peer": 6}
+    assert flight_recorder.pending() == {"op": name[5:9], "peer": 6}

@@ -1,10 +1,10 @@
-"""From one seat's samples, its use of the machine and its output, to the Activity that the tracker is told. No I/O."""
+"""Turns one seat's samples, use of the machine and output into the Activity that the tracker is told, with no I/O."""
 
 import collections
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -20,6 +20,8 @@ _BUSY_BYTES_PER_SECOND = 32 * limits.KIB
 _PACE_SAMPLES = 60
 _PACE_STEP = 0.15
 _State = pb.Activity
+_T = TypeVar("_T")
+WRONG_DATA = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
 
 
 @dataclass
@@ -37,24 +39,38 @@ class Sample:
     has_framework: bool = False
     is_leaving: bool = False
     raised: pb.Raised | None = None
+    shows_waits: bool = True
+    """False if a reader that finds waits has stopped. That the sample has no wait then proves nothing."""
 
     @classmethod
     def read(cls, message: Mapping[str, Any], earlier_stack: list[Frame]) -> "Sample":
-        """Raises LookupError, TypeError, ValueError, OverflowError or AttributeError for a message that is wrong."""
-        wait = message["wait"]
+        """A value that is missing or wrong counts as not known, and the rest of the sample is kept."""
+
+        def take(key: str, read: Callable[[Any], _T], unknown: _T) -> _T:
+            try:
+                return read(message[key])
+            except WRONG_DATA:
+                return unknown
+
         return cls(
-            _stack(message["stack"]) if "stack" in message else earlier_stack,
-            [_stack(stack) for stack in message["threads"]],
-            _wait(wait) if wait else None,
-            _seconds(wait["age"]) if wait else 0,
-            _seconds(message["still"]),
-            _seconds(message["standing"]),
-            {_name(name): _count(number) for name, number in list(message["counts"].items())[: limits.SEEN_GROUPS]},
-            min(_seconds(message["waiting_share"]), 1),
-            bool(message["has_framework"]),
-            bool(message["is_leaving"]),
-            read_raised(message["raised"]),
+            stack=take("stack", _stack, []) if "stack" in message else earlier_stack,
+            threads=take("threads", lambda threads: [_stack(stack) for stack in threads], []),
+            wait=take("wait", _wait, None),
+            waited=take("wait", lambda wait: _seconds(wait["age"]), 0.0),
+            still=take("still", _seconds, 0.0),
+            standing=take("standing", _seconds, 0.0),
+            counts=take("counts", _counts, {}),
+            waiting_share=min(take("waiting_share", _seconds, 0.0), 1),
+            has_framework=take("has_framework", bool, False),
+            is_leaving=take("is_leaving", bool, False),
+            raised=take("raised", read_raised, None),
+            shows_waits="standing" in message and "still" in message,
         )
+
+
+def describe_stopped(subject: str, error: str) -> str:
+    """Words the notice that one of the probe's readers has stopped."""
+    return f"the probe has stopped reading {_name(subject)}, after {_name(error)}. The job goes on"
 
 
 def read_raised(raised: Mapping[str, Any] | None) -> pb.Raised | None:
@@ -85,7 +101,7 @@ class Observer:
 
     def hear(self, sample: Sample, now: float, *, is_routine: bool, is_probed: bool = True) -> None:
         """A probe reports every second, so its silence means something. Samples from outside come when they come."""
-        self.sample, self._heard_at, self._is_sampled, self._is_probed = sample, now, True, is_probed
+        self.sample, self._heard_at, self._is_sampled, self._is_probed = sample, now, sample.shows_waits, is_probed
         if is_routine:
             self._pace.append((sample.waiting_share, sample.still))
 
@@ -101,7 +117,7 @@ class Observer:
         return not self._is_probed or max(sample.still, sample.standing, sample.waited) + now - self._heard_at >= 1
 
     def use(self, family: Mapping[int, Usage], now: float) -> None:
-        """The usage of the seat's process and its descendants, by pid. Empty if it was not read."""
+        """Takes the usage of the seat's process and its descendants, by pid. It is empty if it was not read."""
         (read_at, earlier), self._usage = self._usage, (now, family)
         if (known := family.keys() & earlier.keys()) and (seconds := now - read_at) > 0:
             cpu = sum(family[pid].cpu_seconds - earlier[pid].cpu_seconds for pid in known)
@@ -151,7 +167,7 @@ class Observer:
         return activity
 
     def change(self, now: float) -> pb.Activity | None:
-        """What the tracker does not know yet. A rank that keeps moving, or keeps still, has nothing to tell."""
+        """Returns what the tracker does not know yet. A rank that keeps moving, or keeps still, has nothing to tell."""
         share, told = self._waiting_share(), self._told_share
         if share is None or told is None or abs(share - told) > _PACE_STEP:
             self._told_share = share
@@ -193,7 +209,7 @@ class Observer:
         return _State.OUTSIDE, max(sample.still, sample.standing) + lag
 
     def _waiting_share(self) -> float | None:
-        """Only over a minute of steps. One long wait is a stall, or a checkpoint."""
+        """It is known only after a minute of steps. One long wait is a stall or a checkpoint, and gives no share."""
         if len(self._pace) < _PACE_SAMPLES or max(still for _, still in self._pace) > _PACE_SAMPLES / 2:
             return None
         return sum(share for share, _ in self._pace) / _PACE_SAMPLES
@@ -219,13 +235,16 @@ def _name(text: str, most: int = limits.NAME_BYTES) -> str:
     return encodable(text[:most]).replace("\0", "")
 
 
+def _counts(counts: Mapping[str, int]) -> dict[str, int]:
+    return {_name(name): _count(number) for name, number in list(counts.items())[: limits.SEEN_GROUPS]}
+
+
 def _count(number: int) -> int:
     if not 0 <= number < 2**63:
         raise ValueError(number)
     return int(number)
 
 
-def _seconds(number: float) -> float:
-    if not 0 <= number < 1e9:
-        raise ValueError(number)
-    return float(number)
+def _seconds(number: float | None) -> float:
+    """A time that cannot be true, such as infinity, counts as none. A long one could have the rank killed."""
+    return float(number) if number is not None and 0 <= number < 1e9 else 0.0

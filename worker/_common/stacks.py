@@ -15,7 +15,7 @@ _PROCESS_WAITS = ("/torch/utils/data/", "/multiprocessing/", "/subprocess.py", "
 
 
 def where(stack: Sequence[Frame]) -> str:
-    """The user's innermost line. In a program that is installed as a package, just the innermost."""
+    """Names the user's innermost line or, in a program that is installed as a package, the innermost of all."""
     if not stack:
         return ""
     file, line, function = next((frame for frame in stack if is_users(frame[0])), None) or (_telling(stack) or stack)[0]
@@ -38,14 +38,14 @@ def describe(stack: Sequence[Frame]) -> str:
 
 
 def describe_others(titled: Sequence[tuple[str, Sequence[Frame]]]) -> str:
-    """Each distinct stack once, and those with the user's own code innermost first."""
+    """Shows each distinct stack once, beginning with those that stand in the user's own code."""
     ordered = sorted(titled, key=lambda one: next((n for n, frame in enumerate(one[1]) if is_users(frame[0])), 1000))
     texts = dict.fromkeys(f"{title}:\n  " + describe(stack).replace("\n", "\n  ") for title, stack in ordered if stack)
     return cut_middle("\n".join(texts), limits.TRACEBACK_CHARS // 2)
 
 
 def is_in_debugger(stack: Sequence[Frame]) -> bool:
-    """Stopped in one. A script that only runs under one has the debugger's frames above its own."""
+    """Whether it is stopped in one. A script that only runs under a debugger has those frames outside its own."""
     own = next((depth for depth, frame in enumerate(stack) if is_users(frame[0])), len(stack))
     return any(mark in frame[0] for frame in stack[:own] for mark in _DEBUGGERS)
 

@@ -23,7 +23,7 @@ def stack_of(thread: int) -> list[Frame]:
 
 
 def frames_of(thread: int) -> list[FrameType]:
-    """The innermost first. Do not keep them: they keep their variables alive."""
+    """Returns them innermost first. Do not keep them: they keep their variables alive."""
     frames = without_gc(_walk, thread)
     return frames if len(frames) <= _DEEPEST else frames[: _DEEPEST // 2] + frames[-_DEEPEST // 2 :]
 
@@ -41,7 +41,7 @@ def _walk(thread: int) -> list[FrameType]:
 
 
 def mark(frame: FrameType) -> bool:
-    """True the first time for each call. Keeping the frame, to compare it, would keep its tensors alive.
+    """Returns True once for each call. Keeping the frame, to compare it, would keep its tensors alive.
 
     The flag means something only to a debugger that steps through this very frame, so then it is left alone.
     """

@@ -1,227 +1,193 @@
-"""The thread that tells the agent what this process does. Whatever goes wrong here, the script must not notice.
-
-Each message is one line of JSON. Any other line on the socket is faulthandler's. The agent sends single bytes.
-"""
+"""The thread that tells the launcher what this process does. Whatever goes wrong here, the script must not notice."""
 
 from __future__ import annotations
 
-import _json
 import _signal  # type: ignore[import-not-found]
-import _socket
 import _thread
 import atexit
-import faulthandler
 import os
-import select
 import sys
-import time
+from time import monotonic
 
-from .sampler import Sampler
+from . import dumps, fork_warning
+from .channel import Channel
+from .sampler import READERS, Sampler, describe_error
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from collections.abc import Callable
 
-    from .imports import ImportLog
+    from .readers.base import Reader, View
 
 _LOOK_FOR_BLAME = b"!"  # Any other byte asks for a plain look.
-_DUMP_SIGNAL = _signal.SIGURG  # It is harmless to a process that has no handler.
-_FORK_WARNING = r"This process \(pid=\d+\) is multi-threaded, use of fork"
-_KNOWN_HOOKS = ("torch.distributed.distributed_c10d", "worker._process")  # Each only calls the one before it.
 _TICK_SECONDS = 0.25
 _TICKS_PER_SAMPLE = 4
-_EXIT_SECONDS = 1.0
+_THREAD_SECONDS = 1.0
 _PR_SET_PTRACER = 0x59616D61
-_NO_SIGPIPE = getattr(_socket, "MSG_NOSIGNAL", 0)
-_monotonic = time.monotonic
-_reporter: _Reporter | None = None
-_imports: ImportLog | None = None
 
 
 class _Reporter:
-    def __init__(self, is_helper: bool) -> None:
-        """A helper, such as a data loader, speaks only when it is asked."""
+    def __init__(self, readers: list[Callable[[View], Reader]], is_helper: bool) -> None:
+        """A helper, such as a data loader, speaks only when it is asked, and dumps no stacks."""
         self._is_helper = is_helper
         self._pid = os.getpid()
-        self._sampler = Sampler()
         self._sent_stack: object = None
-        self._socket = _socket.socket(_socket.AF_UNIX)
         self._running = _thread.allocate_lock()
+        self._dumps: dumps.Dumps | None = None
+        self._channel = Channel(os.environ["TRACKER_AGENT"])
         try:
-            self._socket.settimeout(_EXIT_SECONDS)
-            self._socket.connect(os.environ["TRACKER_AGENT"])
-            self._socket.settimeout(None)
-            self._inode = os.fstat(self._socket.fileno()).st_ino
+            self._sampler = Sampler(readers)
+            self._dumps = None if is_helper else dumps.Dumps(self._channel.descriptor)
             self._start_thread()
         except BaseException:
-            self._socket.close()
+            self.disown()
             raise
-        if not faulthandler.is_enabled():  # Otherwise the user has it write to stderr, which is relayed.
-            faulthandler.enable(self._socket.fileno(), all_threads=True)
-        faulthandler.register(_DUMP_SIGNAL, self._socket.fileno(), all_threads=True)
 
     @property
     def is_running(self) -> bool:
         return self._running.locked()
 
     def finish(self) -> None:
-        """At exit. The thread ends before the interpreter does, and the socket stays open for a crash after that."""
-        if self._pid == os.getpid() and self._is_ours():
-            self._socket.shutdown(_socket.SHUT_RD)
-            if self._running.acquire(True, _EXIT_SECONDS):
-                raised = self._sampler.raised(in_full=False)
-                last = {"has_ended": True, "raised": raised, "keeps_status": _keeps_status(sys.excepthook)}
-                self._send(last, _socket.MSG_DONTWAIT)
-        self._socket.detach()
+        """The thread ends before the interpreter does. The socket stays open, for a crash after that."""
+        if self._pid == os.getpid() and self._channel.is_ours:
+            self._channel.stop_receiving()
+            if self._running.acquire(True, _THREAD_SECONDS):
+                self._channel.send({"has_ended": True, "raised": self._sampler.sample().get("raised")}, may_wait=False)
 
     def disown(self) -> None:
-        """In a forked child, whose crash must not pass for its parent's."""
-        if self._is_ours():
-            with open(os.devnull, "wb") as nothing:
-                os.dup2(nothing.fileno(), self._socket.fileno(), inheritable=False)
-        self._socket.detach()
+        """A forked child calls this, since its crash must not pass for its parent's."""
+        self._silence_dumps()
+        self._channel.close()
+
+    def _silence_dumps(self) -> None:
+        if self._dumps:
+            self._dumps.silence()
 
     def _start_thread(self) -> None:
         # With the script's signals blocked, or they might be delivered here, and not wake its main thread.
-        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals() - {_DUMP_SIGNAL, _signal.SIGSEGV})
+        heard = {_signal.SIGSEGV} if self._is_helper else {_signal.SIGSEGV, dumps.SIGNAL}
+        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals() - heard)
         try:
             self._running.acquire()
             started = _thread.allocate_lock()
             started.acquire()
             _thread.start_new_thread(self._run, (started,))  # Unlike a Thread, `threading` does not list it.
-            started.acquire(True, _EXIT_SECONDS)
+            started.acquire(True, _THREAD_SECONDS)
         finally:
             _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
 
     def _run(self, started: _thread.LockType) -> None:
         try:
-            hello = {"seat": os.environ.get("TRACKER_SEAT"), "pid": self._pid, "is_helper": self._is_helper}
             try:
-                self._send({**hello, "thread": _thread.get_native_id()})
+                hello = {"seat": os.environ.get("TRACKER_SEAT"), "pid": self._pid, "is_helper": self._is_helper}
+                self._channel.send({**hello, "thread": _thread.get_native_id()})
             finally:
                 started.release()
             self._report_forever()
-        except BaseException:  # Python would print it.
-            pass
+            if not self._channel.is_ours:
+                self._silence_dumps()
+        except BaseException as error:  # Python would print it among the script's output.
+            self._give_up(error)
         finally:
             self._running.release()
 
-    def _report_forever(self) -> None:
-        asked, ticks, sampled_at = select.poll(), 0, _monotonic()
-        asked.register(self._socket, select.POLLIN)
-        while True:
-            is_asked = asked.poll(None if self._is_helper else 1000 * _TICK_SECONDS)
-            if not self._is_ours() or not (request := self._socket.recv(4096) if is_asked else b"-"):
-                return
-            self._sampler.tick()
-            ticks += 1
-            if is_asked or ticks >= _TICKS_PER_SAMPLE or _monotonic() - sampled_at > _TICKS_PER_SAMPLE * _TICK_SECONDS:
-                ticks, sampled_at = 0, _monotonic()
-                sample = self._sampler.sample(with_threads=bool(is_asked), for_blame=_LOOK_FOR_BLAME in request)
-                if sample["stack"] == self._sent_stack:
-                    del sample["stack"]
-                self._sent_stack = sample.get("stack", self._sent_stack)
-                imports = _imports.report() if _imports and not self._is_helper else {}
-                self._send({**sample, **imports, "is_answer": bool(is_asked)})
-
-    def _send(self, message: dict[str, Any], flags: int = 0) -> None:
-        if self._is_ours():
-            self._socket.sendall(f"\n{_as_json(message)}\n".encode(), flags | _NO_SIGPIPE)
-
-    def _is_ours(self) -> bool:
-        """A script may close every descriptor, and then get this number for a file of its own."""
+    def _give_up(self, error: BaseException) -> None:
+        """It hangs up, so that the launcher turns to /proc and py-spy, and does not take the process for frozen."""
         try:
-            return os.fstat(self._socket.fileno()).st_ino == self._inode
-        except OSError:
-            return False
+            self._silence_dumps()
+            self._channel.send({"gave_up": describe_error(error)}, may_wait=False)
+            self._channel.close()
+        except BaseException:
+            pass
+
+    def _report_forever(self) -> None:
+        ticks, sampled_at = 0, monotonic()
+        while (request := self._channel.receive(None if self._is_helper else _TICK_SECONDS)) is not None:
+            is_urgent = self._sampler.tick()
+            ticks += 1
+            is_due = ticks >= _TICKS_PER_SAMPLE or monotonic() - sampled_at > _TICKS_PER_SAMPLE * _TICK_SECONDS
+            if request or is_urgent or is_due:
+                ticks, sampled_at = 0, monotonic()
+                self._report(request)
+
+    def _report(self, request: bytes) -> None:
+        sample = self._sampler.sample(with_threads=bool(request), for_blame=_LOOK_FOR_BLAME in request)
+        if (stack := sample.pop("stack", [])) != self._sent_stack:
+            sample["stack"] = self._sent_stack = stack
+        sample.update(is_answer=bool(request), takes_signal=bool(self._dumps and self._dumps.takes_signal))
+        self._channel.send(sample)
 
 
-def start(is_parked: bool) -> None:
-    global _imports
+_reporter: _Reporter | None = None
+
+
+def load(parked_on: str) -> Callable[[], None] | None:
+    """Makes every import that the probe will need, and returns the function that starts it."""
     arguments = " ".join(sys.orig_argv)
     if "multiprocessing.resource_tracker" in arguments:
-        return
+        return None
     is_helper = "from multiprocessing." in arguments
-    atexit.register(_at_exit)
-    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+    readers: list[Callable[[View], Reader]] = [*READERS]
+    log = None
     if (packages := os.environ.get("TRACKER_PRELOAD")) and not is_helper:
-        from .imports import ImportLog
+        from .readers.imports import ImportLog, Imports
 
-        _imports = ImportLog(packages)
-    if not is_parked:
-        _call_in(is_helper)
+        log = ImportLog(packages)
+        readers.append(lambda view: Imports(view, log))
+    if parked_on:
+        from . import parked
+    _quietly(_let_py_spy_in)
+
+    def start() -> None:
+        atexit.register(_quietly, _at_exit)
+        os.register_at_fork(before=lambda: _quietly(_before_fork), after_in_child=lambda: _quietly(_after_fork))
+        if log:
+            log.begin()
+        if parked_on:
+            assert log is not None
+            parked.wait(int(parked_on), log)
+        _quietly(lambda: _call_in(readers, is_helper))
+
+    return start
 
 
-def park(descriptor: int) -> None:
-    from . import parked
-
-    assert _imports is not None
-    parked.wait(descriptor, _imports)
+def _quietly(step: Callable[[], None]) -> None:
+    """Runs a step on the script's own thread. If it fails, the launcher falls back on /proc and py-spy."""
     try:
-        _call_in(is_helper=False)
+        step()
     except Exception:
         pass
 
 
-def _call_in(is_helper: bool) -> None:
+def _call_in(readers: list[Callable[[View], Reader]], is_helper: bool) -> None:
     global _reporter
-    _reporter = _Reporter(is_helper)
-    if tracer := os.environ.get("TRACKER_PTRACER"):  # Yama lets only ancestors trace us, and py-spy is a sibling.
+    _reporter = _Reporter(readers, is_helper)
+
+
+def _let_py_spy_in() -> None:
+    """Yama lets only ancestors trace us, and py-spy is a sibling."""
+    if tracer := os.environ.get("TRACKER_PTRACER"):
         ctypes = __import__("ctypes")
         ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(int(tracer)), 0, 0, 0)
 
 
 def _at_exit() -> None:
-    try:
-        if _reporter:
-            _reporter.finish()
-    except Exception:
-        pass
+    if _reporter:
+        _reporter.finish()
 
 
 def _before_fork() -> None:
-    """From Python 3.12, a fork warns of other threads. Where ours is the only other, that warning is hidden."""
-    if sys.version_info < (3, 12):
-        return
-    try:
-        threads = len(os.listdir("/proc/self/task")) if os.path.isdir("/proc/self/task") else 2
-        is_ours = threads == 2 and _reporter is not None and _reporter.is_running
-        # Not through `filterwarnings`, after which warnings that are shown once would be shown again.
-        filters: Any = __import__("warnings").filters
-        entry = ("ignore", __import__("re").compile(_FORK_WARNING), DeprecationWarning, None, 0)
-        filters[:] = [entry] * is_ours + [other for other in filters if other != entry]
-    except Exception:
-        pass
-
-
-def _keeps_status(hook: Any) -> bool:
-    """Whether an uncaught exception is sure to end in status 1. A hook of the script's own may exit with another."""
-    if hook is sys.__excepthook__:
-        return True
-    if getattr(hook, "__module__", "") not in _KNOWN_HOOKS:
-        return False
-    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
-    return any(_keeps_status(cell.cell_contents) for name, cell in cells.items() if name.endswith("_hook"))
+    fork_warning.before_fork(_reporter is not None and _reporter.is_running)
 
 
 def _after_fork() -> None:
     global _reporter
-    try:
-        inherited, _reporter = _reporter, None
-        if inherited:
-            inherited.disown()
-        # Any other child may be about to exec, or to do what only a process with one thread may.
-        if "/multiprocessing/" in sys._getframe(1).f_code.co_filename:
-            _reporter = _Reporter(is_helper=True)
-    except Exception:
-        pass
-
-
-def _as_json(value: Any) -> str:
-    if isinstance(value, str):
-        return _json.encode_basestring_ascii(value)
-    if isinstance(value, dict):
-        return "{" + ",".join([f"{_as_json(key)}:{_as_json(item)}" for key, item in value.items()]) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ",".join(map(_as_json, value)) + "]"
-    return str(value).lower() if isinstance(value, int | float) else "null"
+    inherited, _reporter = _reporter, None
+    if inherited:
+        inherited.disown()
+    # Any other child may be about to exec, or to do what only a process with one thread may.
+    forker = sys._getframe()
+    while forker.f_globals is globals() and forker.f_back:
+        forker = forker.f_back
+    if "/multiprocessing/" in forker.f_code.co_filename:
+        _call_in([*READERS], is_helper=True)

@@ -40,7 +40,7 @@ def is_users(file: str) -> bool:
 
 
 def find_wait(stack: list[Frame]) -> tuple[int, str]:
-    """The depth and the name of the outermost known wait beneath the user's own code, or (0, "")."""
+    """Returns the depth and name of the outermost known wait beneath the user's own code, or (0, "")."""
     found = 0, ""
     for depth, (file, _, function) in enumerate(stack):
         if op := _op_of(file, function):

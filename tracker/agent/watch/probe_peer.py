@@ -10,11 +10,11 @@ from typing import Any
 from tracker.agent.watch.probe_socket import ProbeConnection
 from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._client.observer import Sample, read_raised
+from worker._client.observer import Sample, describe_stopped, read_raised
 from worker._probe.waits import Frame
 
 Import = tuple[str, list[str], list[str]]
-"""A module, the variables that were changed before its import, and the folders that were put first on the path."""
+"""A module, and the variables and folders that the script had set before importing it. Only probes look inside."""
 _MOST_IMPORTS = 100_000
 _FRAME = re.compile(r'  File "(.*)", line (\d{1,9}) in (.*)')
 _THREAD = re.compile(r"^(?=(?:Current t|T)hread 0x)", re.MULTILINE)
@@ -31,12 +31,17 @@ class ProbePeer:
         self.pid = connection.pid or int(hello["pid"])
         self.is_helper = bool(hello["is_helper"])
         self.sample = Sample()
-        self.has_ended = self.has_answered = False
+        self.has_answered = False
+        self.is_exiting = False
+        """The main script has ended. The process may still join threads, run exit handlers or tear down."""
+        self.has_ended = False
+        """Its probe will say no more: it has run its last exit handler, or has hung up."""
         self.has_failed = False
-        """It has run its last handler after an uncaught exception, so its status is certain."""
+        """It stays False. Only the exit status tells, because even a finaliser can still call `os._exit(0)`."""
         self.uncaught: pb.Raised | None = None
+        """The exception that has ended the script. It is the cause only if the process then exits with a failure."""
         self.imports: list[Import] = []
-        """With --warm, like the next three."""
+        """It is filled only with --warm, like `arguments` and `has_settled`."""
         self.first_paths: list[str] = []
         self.arguments: list[str] = []
         self.has_settled = False
@@ -44,6 +49,7 @@ class ProbePeer:
         # In a pid namespace of its own, its thread's number means nothing here.
         self._thread = int(hello["thread"]) if connection.pid == hello["pid"] else 0
         self._on_news = on_news
+        self._takes_signal = True
         self._text = ""
 
     @property
@@ -61,7 +67,7 @@ class ProbePeer:
 
     @property
     def dumped_stack(self) -> list[Frame]:
-        """The main thread's, which faulthandler writes last."""
+        """The main thread's stack, which faulthandler writes last."""
         return [(file, int(line), name) for file, line, name in _FRAME.findall(_THREAD.split(self._text)[-1])]
 
     def ask(self, for_blame: bool) -> None:
@@ -69,30 +75,40 @@ class ProbePeer:
         self.connection.send(b"!" if for_blame else b"?")
 
     def ask_by_signal(self) -> None:
-        """For one that does not answer. It goes to the probe's thread, and so interrupts no call of the script's."""
-        if self._thread > 0 and self.connection.is_open and os.path.exists(f"/proc/{self.pid}/task/{self._thread}"):
+        """Asks a probe that cannot answer. The signal goes to its thread, and so interrupts no call of the script's."""
+        may_ask = self._takes_signal and self._thread > 0 and self.connection.is_open
+        if may_ask and os.path.exists(f"/proc/{self.pid}/task/{self._thread}"):
             self._text = ""
             with contextlib.suppress(OSError):
                 os.kill(self._thread, signal.SIGURG)
 
     def hear(self, message: dict[str, Any]) -> None:
+        if "gave_up" in message:
+            self.connection.say_once(describe_stopped("a process altogether", message["gave_up"]))
+            return
         if message.get("has_ended"):
             self.sample.raised, self.sample.is_leaving, self.sample.wait = read_raised(message["raised"]), True, None
-            self.has_ended = self.has_answered = True
+            self.is_exiting = self.has_ended = self.has_answered = True
         else:
-            self.sample = Sample.read(message, self.sample.stack)
-            self.has_answered |= bool(message["is_answer"])
-            if "imports" in message:
-                self._hear_imports(message)
+            self._hear_sample(message)
         if self.sample.raised and self.sample.raised.is_uncaught:
             self.uncaught = self.sample.raised
-            self.has_failed = bool(message.get("keeps_status"))
         self._on_news(self, not (self.has_ended or message["is_answer"]))
+
+    def _hear_sample(self, message: dict[str, Any]) -> None:
+        self.has_answered |= bool(message["is_answer"])
+        self.sample = Sample.read(message, self.sample.stack)
+        self.is_exiting |= bool(message.get("is_exiting"))
+        self._takes_signal = bool(message.get("takes_signal"))
+        for subject, error in message.get("stopped", {}).items():
+            self.connection.say_once(describe_stopped(subject, error))
+        if "imports" in message:
+            self._hear_imports(message)
 
     def _hear_imports(self, message: dict[str, Any]) -> None:
         new = message["imports"][: _MOST_IMPORTS - len(self.imports)]
         self.imports += [(str(name), [*map(str, changed)], [*map(str, paths)]) for name, changed, paths in new]
-        self.first_paths, self.arguments = ([*map(str, message[key])] for key in ("first_paths", "arguments"))
+        self.arguments = [*map(str, message["arguments"])]
         self.has_settled = not new and not any("importlib._bootstrap" in file for file, _, _ in self.sample.stack)
 
     def hear_text(self, line: str) -> None:

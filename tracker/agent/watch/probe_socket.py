@@ -10,10 +10,12 @@ from typing import Any, Protocol
 from tracker.agent.system.listener import Listener, pid_of
 from tracker.agent.system.loop import Loop
 from tracker_proto import limits
+from worker._client.observer import WRONG_DATA
+from worker._common.console import say
 
 _HELLO_SECONDS = 20.0
 _READS_AT_ONCE = 8
-_WRONG = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
+_MOST_NOTICES = 32
 
 
 class Peer(Protocol):
@@ -35,6 +37,7 @@ class ProbeSocket:
         """By ticket. A connection's first message must show one, so only this launcher's children get in."""
         self.loop = loop
         self.connections: set[ProbeConnection] = set()
+        self._said: set[str] = set()
         self.listener = Listener(loop, os.path.join(folder, "agent"), seats, self._accepted)
 
     def catch_up(self) -> None:
@@ -43,12 +46,18 @@ class ProbeSocket:
         for connection in [connection for connection in self.connections if connection.peer is None]:
             connection.read()
 
+    def say_once(self, notice: str) -> None:
+        """What goes wrong in one probe usually goes wrong in all, and in each generation."""
+        if notice not in self._said and len(self._said) < _MOST_NOTICES:
+            self._said.add(notice)
+            say(notice)
+
     def _accepted(self, listener: Listener, accepted: socket.socket) -> None:
         self.connections.add(ProbeConnection(self, accepted))
 
 
 class ProbeConnection:
-    """Lines of JSON, and lines of text. One that is wrong or too long is dropped, and the next is read as usual."""
+    """Reads lines of JSON and of text. One that is wrong or too long is dropped, and the next is read as usual."""
 
     def __init__(self, local: ProbeSocket, accepted: socket.socket) -> None:
         self.peer: Peer | None = None
@@ -71,6 +80,9 @@ class ProbeConnection:
         with contextlib.suppress(OSError):
             self._socket.send(data)
 
+    def say_once(self, notice: str) -> None:
+        self._local.say_once(notice)
+
     def read(self) -> None:
         for _ in range(_READS_AT_ONCE):
             try:
@@ -85,7 +97,7 @@ class ProbeConnection:
             *lines, self._unread = (self._unread + data).split(b"\n")
             for line in lines:
                 if not self._is_skipping and self.is_open and 0 < len(line) <= limits.PROBE_MESSAGE_BYTES:
-                    with contextlib.suppress(*_WRONG):
+                    with contextlib.suppress(*WRONG_DATA):
                         self._hear(line)
                 self._is_skipping = False
             if len(self._unread) > limits.PROBE_MESSAGE_BYTES:

@@ -1,0 +1,82 @@
+"""The exception that the thread is handling or has ended with, and since when."""
+
+from __future__ import annotations
+
+import os
+import sys
+from time import monotonic
+
+from .. import script
+from ..frames import without_gc
+from .base import Reader, View
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_TEXT_CHARS = 64 * 1024
+
+
+class Exceptions(Reader):
+    """It installs no hook, which libraries would notice, and keeps no exception, which would keep its tensors."""
+
+    subject = "exceptions"
+
+    def __init__(self, view: View) -> None:
+        super().__init__(view)
+        self._identity: tuple[int, type] | None = None
+        self._since = 0.0
+
+    def tick(self) -> None:
+        self._current()
+
+    def report(self, sample: dict[str, Any]) -> None:
+        error, is_uncaught = self._current()
+        if error is None:
+            return
+        raised = {"age": monotonic() - self._since, "is_uncaught": is_uncaught, "cause": type(error).__name__}
+        sample["raised"] = raised
+        # The text runs the user's own code, so a process that may be healthy is asked for it only after a failure.
+        if self.view.wants_blame or is_uncaught:
+            try:
+                message = str(error).strip().partition("\n")[0][:_TEXT_CHARS]
+                raised["cause"] = cause = f"{type(error).__name__}: {message}".removesuffix(": ")
+                text, half = _traceback(error, cause), _TEXT_CHARS // 2
+                raised["traceback"] = text if len(text) < _TEXT_CHARS else text[:half] + text[-half:]
+            except BaseException:  # The user's `__str__` has raised. The exception's type must do.
+                pass
+
+    def _current(self) -> tuple[BaseException | None, bool]:
+        """Only the exception in flight is remembered, so one that was handled earlier never dates a later one."""
+        error = uncaught = script.uncaught(self.view.thread)
+        if error is None:
+            handled: Any = without_gc(sys._current_exceptions).get(self.view.thread)
+            handled = handled[1] if isinstance(handled, tuple) else handled  # It is a tuple before Python 3.12.
+            error = handled if isinstance(handled, Exception) else None
+        identity = (id(error), type(error)) if error is not None else None
+        if identity != self._identity:
+            self._identity, self._since = identity, monotonic()
+        return error, uncaught is not None
+
+
+def _traceback(error: BaseException, cause: str) -> str:
+    """Python's own formatter imports many modules, so it is not used if one might be the user's `tokenize.py`."""
+    if not _is_standard_library_shadowed():
+        return "".join(__import__("traceback").format_exception(error))
+    lines, trace = ["Traceback (most recent call last):"], error.__traceback__
+    while trace:
+        code = trace.tb_frame.f_code
+        lines.append(f'  File "{code.co_filename}", line {trace.tb_lineno}, in {code.co_name}')
+        trace = trace.tb_next
+    return "\n".join([*lines, cause, ""])
+
+
+def _is_standard_library_shadowed() -> bool:
+    for folder in list(sys.path):
+        if folder == os.path.dirname(os.__file__):
+            break
+        names = os.listdir(folder or ".") if os.path.isdir(folder or ".") else ()
+        modules = {name.removesuffix(".py") for name in names} & sys.stdlib_module_names
+        if modules - sys.modules.keys():
+            return True
+    return False

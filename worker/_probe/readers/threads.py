@@ -1,0 +1,28 @@
+"""The stacks of the other threads that run the user's code."""
+
+from __future__ import annotations
+
+import _thread
+import sys
+
+from ..frames import stack_of, without_gc
+from ..waits import is_users
+from .base import Reader
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_MOST_THREADS = 16
+
+
+class Threads(Reader):
+    subject = "other threads' stacks"
+
+    def report(self, sample: dict[str, Any]) -> None:
+        if self.view.wants_threads:
+            others = set(without_gc(sys._current_frames)) - {self.view.thread, _thread.get_ident()}
+            stacks = (stack_of(thread) for thread in sorted(others)[: 8 * _MOST_THREADS])
+            sample["threads"] = [stack for stack in stacks if any(is_users(frame[0]) for frame in stack)][
+                :_MOST_THREADS
+            ]
