@@ -30,6 +30,12 @@ if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
 PER_GENERATION = ("MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", "TRACKER_SEAT")
 
 
+def write(lab, files):
+    for name, text in files.items():
+        (lab.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        lab.plain(text, name)
+
+
 def start(lab, heavy=HEAVY, before="", after="", wrapper=(), **options):
     lab.plain(heavy, "heavy.py")
     script = lab.plain(SCRIPT.format(before=before, after=after))
@@ -58,6 +64,10 @@ def test_a_script_cannot_tell_a_parked_process_from_a_cold_one(lab):
     ("changes", "why"),
     [
         ({"before": "os.environ['XLA_FLAGS'] = 'x'"}, "XLA_FLAGS is set before heavy is imported"),
+        (
+            {"before": "import importlib.util; importlib.util.find_spec('heavy'); os.environ['XLA_FLAGS'] = 'x'"},
+            "XLA_FLAGS is set before heavy is imported",
+        ),
         ({"heavy": f"{HEAVY}os.environ['MASTER_ADDR']"}, r"heavy cannot be imported early \(KeyError"),
         ({"heavy": f"{HEAVY}import sys\nif 'MASTER_ADDR' not in os.environ: os._exit(5)"}, "has ended .exit status 5"),
         (
@@ -75,28 +85,78 @@ def test_where_parking_is_not_safe_it_says_why(lab, changes, why):
 
 
 @pytest.mark.parametrize(
-    ("heavy", "why"),
+    ("edited", "why"),
     [
-        (f"{HEAVY}os.environ.get('TORCHELASTIC_RESTART_COUNT')", "TORCHELASTIC_RESTART_COUNT has changed"),
-        (HEAVY, "heavy.py has changed since it was imported"),
+        (None, "TORCHELASTIC_RESTART_COUNT has changed"),
+        *((name, f"{name} has changed") for name in ("heavy/model.py", "heavy/sizes.yaml", "heavy/new.py", "train.py")),
     ],
 )
-def test_a_parked_process_that_has_gone_stale_starts_afresh(lab, heavy, why):
-    job = start(lab, heavy)
+def test_a_parked_process_that_has_gone_stale_starts_afresh(lab, edited, why):
+    read = "" if edited else "os.environ.get('TORCHELASTIC_RESTART_COUNT')"
+    write(
+        lab, {"heavy/__init__.py": f"{HEAVY}from . import model\n{read}", "heavy/model.py": "", "heavy/sizes.yaml": ""}
+    )
+    job = start(lab)
     job.expect("are parked")
-    if heavy == HEAVY:
-        lab.touch("heavy.py")
+    if edited:
+        lab.touch(edited)
     assert [one["is_warm"] for one in both_generations(lab, job)] == [False, False]
     assert why in job.err
 
 
-def test_a_package_is_imported_early_as_far_as_that_is_safe(lab):
-    (lab.folder / "heavy").mkdir()
-    lab.plain(HEAVY, "heavy/__init__.py")
-    lab.plain("import os; MODE = os.environ.get('MODE')", "heavy/late.py")
-    job = start(lab, after="os.environ['MODE'] = 'fast'; import heavy.late; assert heavy.late.MODE == 'fast'")
-    job.expect("(?s)only partly warm, because MODE is set before heavy.late.*are parked")
+@pytest.mark.parametrize("name", ["CUDA_VISIBLE_DEVICES", "SET_BY_HEAVY"])
+def test_an_import_that_follows_a_change_of_a_variable_is_left_to_the_script(lab, name):
+    driver = (
+        f"import ctypes; getenv = ctypes.CDLL(None).getenv; getenv.restype = ctypes.c_char_p; SAW = getenv(b'{name}')"
+    )
+    write(lab, {"heavy/__init__.py": HEAVY, "heavy/driver.py": driver})
+    job = start(lab, after=f"os.environ['{name}'] = '3'; import heavy.driver; assert heavy.driver.SAW == b'3'")
+    job.expect(f"(?s)only partly warm, because {name} is set before heavy.driver.*are parked")
     assert [one["is_warm"] for one in both_generations(lab, job)] == [False, True]
+
+
+NOTES_ITS_RUN = "import os; print(os.environ['TORCHELASTIC_RESTART_COUNT'], file=open('ran', 'a'), flush=True)"
+FLAX = "site-packages/flax.py"  # One of the frameworks that are preloaded unasked.
+
+
+@pytest.mark.parametrize(
+    ("files", "imports", "said"),
+    [
+        # A package may look the user's module up, as transformers does.
+        (
+            {"datasets.py": NOTES_ITS_RUN, FLAX: f"{HEAVY}import importlib.util; importlib.util.find_spec('datasets')"},
+            "import datasets",
+            "are parked",
+        ),
+        ({"datasets/coco.py": NOTES_ITS_RUN, FLAX: HEAVY}, "import datasets.coco", "are parked"),
+        ({"editable/optax.py": NOTES_ITS_RUN, FLAX: HEAVY}, "import optax", "are parked"),
+        (
+            {"editable/sitecustomize.py": f"import sys\nif 'train.py' in sys.argv[0]: {NOTES_ITS_RUN}", FLAX: HEAVY},
+            "",
+            "are parked",
+        ),
+        (
+            {"wave.py": NOTES_ITS_RUN, FLAX: f"{HEAVY}try: import wave\nexcept: pass"},
+            "",
+            "cold, because flax cannot be imported early: it would run your own .*wave.py",
+        ),
+        (
+            {"later/plugin.py": NOTES_ITS_RUN, FLAX: f"{HEAVY}try: import plugin\nexcept ImportError: pass"},
+            "sys.path.append('later')",
+            "cold, because .* your own .*plugin.py",
+        ),
+    ],
+    ids=["same name", "namespace", "editable", "sitecustomize", "pulled in", "appended"],
+)
+def test_no_module_of_the_users_runs_early_unasked(lab, files, imports, said):
+    write(lab, files)
+    script = lab.plain(SCRIPT.format(before=imports, after="").replace("import heavy", "import flax as heavy"))
+    env = {"PYTHONPATH": f"{lab.folder}/site-packages:{lab.folder}/editable"}
+    job = lab.tracker("run", "--max-restarts", 1, "--warm", sys.executable, script, env=env)
+    job.expect(said)
+    assert (lab.folder / "ran").read_text() == "0\n"
+    assert [one["is_warm"] for one in both_generations(lab, job)] == [False, said == "are parked"]
+    assert (lab.folder / "ran").read_text() == "0\n1\n"
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, None])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import harmless
+from support import harmless, probed
 from support.lab import ROOT
 from support.network import need
 
@@ -16,8 +16,13 @@ def python(request):
 
 
 @pytest.mark.parametrize("name", harmless.SCRIPTS)
-def test_a_healthy_script_prints_and_exits_as_it_would_without(lab, python, name):
+def test_a_script_prints_writes_and_exits_as_under_plain_python(lab, python, name):
     harmless.check(lab, name, python)
+
+
+@pytest.mark.parametrize("name", probed.ENDINGS)
+def test_a_script_is_said_to_end_only_when_it_does(lab, python, name):
+    probed.check_ending(lab, name, python)
 
 
 def test_it_finds_the_line_and_the_exception(lab, python):
