@@ -37,7 +37,8 @@ def write(lab, files):
 
 
 def start(lab, heavy=HEAVY, before="", after="", wrapper=(), **options):
-    lab.plain(heavy, "heavy.py")
+    if heavy:
+        lab.plain(heavy, "heavy.py")
     script = lab.plain(SCRIPT.format(before=before, after=after))
     command = *wrapper, sys.executable, script, "an argument"
     return lab.tracker("run", "--max-restarts", 1, "--preload", "heavy", *command, **options)
@@ -93,13 +94,13 @@ def test_where_parking_is_not_safe_it_says_why(lab, changes, why):
 )
 def test_a_parked_process_that_has_gone_stale_starts_afresh(lab, edited, why):
     read = "" if edited else "os.environ.get('TORCHELASTIC_RESTART_COUNT')"
-    write(
-        lab, {"heavy/__init__.py": f"{HEAVY}from . import model\n{read}", "heavy/model.py": "", "heavy/sizes.yaml": ""}
-    )
-    job = start(lab)
+    files = {"__init__.py": f"{HEAVY}from . import model\n{read}", "model.py": "", "sizes.yaml": ""}
+    library = lab.folder.with_name(f"library of {lab.folder.name}")  # It is not in the script's folder.
+    write(lab, {library / "heavy" / name: text for name, text in files.items()})
+    job = start(lab, heavy="", env={"PYTHONPATH": library})
     job.expect("are parked")
     if edited:
-        lab.touch(edited)
+        lab.touch(edited if edited == "train.py" else library / edited)
     assert [one["is_warm"] for one in both_generations(lab, job)] == [False, False]
     assert why in job.err
 
