@@ -55,21 +55,38 @@ def test_a_rank_that_raises_gets_to_flush_its_files(lab):
     script = lab.plain("""
         import os, time
         class Heap:
-            def __del__(self, clock=time.monotonic, exists=os.path.exists):
-                while not exists("blamed"): pass
+            def __del__(self, clock=time.monotonic, stat=os.stat, mkdir=os.mkdir):
+                mkdir("tearing down")
+                while not stat("blamed").st_size: pass
                 until = clock() + 0.3
                 while clock() < until: pass
                 self.results.close()
+        if os.environ["RANK"] == "1":
+            while not os.path.exists("tearing down"): time.sleep(0.02)
+            os._exit(1)
         heap = Heap()
         heap.results = open("results", "w")
         heap.results.write("line\\n" * 100)
         raise KeyError
         """)
-    job = lab.tracker("run", "--grace", 60, script)
-    job.expect("First failure")
     lab.touch("blamed")
+    job = lab.tracker("run", "-n", 2, "--grace", 60, script)
+    job.expect("First failure: rank 0")
+    (lab.folder / "blamed").write_text("yes")
     job.ends(1)
     assert (lab.folder / "results").read_text() == "line\n" * 100
+
+
+def test_a_rank_that_raises_and_then_hangs_in_its_teardown_has_failed(lab):
+    script = lab.plain("""
+        import time
+        class Communicator:
+            def __del__(self, sleep=time.sleep): sleep(600)
+        held = Communicator()
+        raise KeyError("batch")
+        """)
+    sooner = "import tracker.agent.watch.seat as it; it._TEARDOWN_SECONDS = 0.1; import tracker.__main__"
+    assert "KeyError: 'batch'" in lab.start(sys.executable, "-c", sooner, "run", script).ends(1).err
 
 
 def test_an_exit_that_only_waits_does_not_use_up_the_grace(lab):

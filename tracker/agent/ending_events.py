@@ -80,7 +80,7 @@ class GotSignal:
 
 @dataclass(frozen=True)
 class Exited:
-    """A seat's process has exited, is sure to, or could not be started."""
+    """A seat's process has exited, hangs on its way out, or could not be started."""
 
     seat: int
     report: pb.Exit

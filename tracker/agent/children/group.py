@@ -104,7 +104,7 @@ class ChildGroup:
         self._report(child, status)
 
     def _failed(self, seat: int) -> None:
-        """Tearing a large interpreter down takes seconds, and the status is certain already."""
+        """Tearing an interpreter down can hang, as in a destructor of NCCL's."""
         if child := self.running.get(seat):
             child.output.catch_up()
             self._report(child, _UNCAUGHT)

@@ -20,7 +20,7 @@ from tracker.agent.machine import cgroups
 from tracker.agent.setup.spec import WorkerSpec
 from tracker.agent.system.loop import Loop
 from tracker.agent.system.process import Process, Program, Runner
-from tracker.agent.watch.probe_peer import Import, ProbePeer
+from tracker.agent.watch.probe_peer import ProbePeer
 from tracker.tasks import Tasks
 from tracker_proto import limits
 from worker._common.console import say
@@ -129,7 +129,6 @@ class WarmPool:
         imports = probe.imports[: self._safe_imports.get(seat)]
         if self._safe_imports.get(seat) == 0 or (parked and (parked.is_busy or parked.sent >= len(imports))):
             return
-        named = [] if parked or seat in self._safe_imports else self._spec.preload
         if not parked:
             if not (
                 _is_python(command[0]) and probe.arguments[len(probe.arguments) - len(command) + 1 :] == [*command[1:]]
@@ -154,8 +153,7 @@ class WarmPool:
                 raise
             self._parked[seat] = parked
             self._tasks.spawn(self._hear(seat, parked))
-        unseen: list[Import] = [(name, [], probe.first_paths) for name in named]
-        parked.send("import", parked.sent, imports[parked.sent :], unseen)
+        parked.send("import", parked.sent, imports[parked.sent :], list(self._spec.preload))
         parked.sent, parked.is_busy = len(imports), True
 
     async def _hear(self, seat: int, parked: _Parked) -> None:

@@ -36,13 +36,10 @@ class ProbePeer:
         """The main script has ended. The process may still join threads, run exit handlers or tear down."""
         self.has_ended = False
         """Its probe will say no more: it has run its last exit handler, or has hung up."""
-        self.has_failed = False
-        """It stays False. Only the exit status tells, because even a finaliser can still call `os._exit(0)`."""
         self.uncaught: pb.Raised | None = None
         """The exception that has ended the script. It is the cause only if the process then exits with a failure."""
         self.imports: list[Import] = []
         """It is filled only with --warm, like `arguments` and `has_settled`."""
-        self.first_paths: list[str] = []
         self.arguments: list[str] = []
         self.has_settled = False
         """It has imported nothing since its last sample."""

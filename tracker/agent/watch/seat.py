@@ -19,6 +19,7 @@ from worker._probe.waits import Frame, find_wait
 
 _ANSWER_SECONDS = 0.5
 _DUMP_SECONDS = 0.1
+_TEARDOWN_SECONDS = 10.0  # Until then only the exit status counts, since even a finaliser may still make it 0.
 _SPY_GAP = 5.0
 _MOST_OTHERS = 64
 _WRAPPER_SECONDS = 5.0  # How long after its Python a wrapper may exit, and still be taken to have failed because of it.
@@ -39,7 +40,7 @@ class WatchedSeat:
     def __init__(
         self, loop: Loop, runner: Runner, seat: int, pid: int, report_after: float, on_failed: Callable[[], None]
     ) -> None:
-        """`on_failed` is called when the seat's own process is sure to exit with an uncaught exception."""
+        """`on_failed` is called long after an uncaught exception has ended the script, in case its exit hangs."""
         self.seat = seat
         self.observer = Observer(seat, pid, report_after, loop.clock.now())
         self._on_failed = on_failed
@@ -157,8 +158,8 @@ class WatchedSeat:
             self._leaving_since = min(self._leaving_since, now) if sample.is_leaving else math.inf
             if probed.uncaught:
                 self._raised_at = min(self._raised_at, now - probed.uncaught.age)
-            if probed.has_failed and probed.connection.is_open and probed.pid == self._pid:
-                self._on_failed()
+            if probed.uncaught and probed.has_ended and probed.connection.is_open and probed.pid == self._pid:
+                self._loop.events.call_later(_TEARDOWN_SECONDS, self._on_failed)
             if not probed.connection.is_open:
                 self._main_ended_at = now
                 if not sample.is_leaving or probed.pid != self._pid:  # The seat goes on in another program.
