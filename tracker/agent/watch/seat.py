@@ -182,7 +182,7 @@ class WatchedSeat:
 
     def _take_stack(self, stack: list[Frame]) -> None:
         observer, now = self.observer, self._clock()
-        if self._has_probe:
+        if self._has_probe or observer.sample.is_leaving:  # What the probe said last still holds.
             observer.sample = dataclasses.replace(observer.sample, stack=stack)
             return
         # With no counts, a process that is quiet and where it was has not moved.
