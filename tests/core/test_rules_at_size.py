@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tracker.core import queries, recovery
 from tracker.core.forming import ranks
-from tracker.core.model import events
+from tracker.core.model import events, notices
 from tracker.core.model.member import Member
 from tracker.core.model.rules import Rules
 from tracker_proto import features, limits
@@ -57,7 +57,7 @@ def test_a_thousand_consequences_fold_into_a_short_list():
     for task in set(range(1000)) - {617}:
         send(job, str(task), 1.05, exit={"cause": f"peer of {task} has gone"})
     job.handle(events.Tick(), 5)
-    report = describe_failure(job.failure)
+    report = describe_failure(job.life.failure)
     assert report.startswith("First failure: rank 617 on h617")
     assert len(report.splitlines()) == 8
 
@@ -106,15 +106,15 @@ def test_work_grows_with_launchers_and_not_with_their_seats():
 
 def test_a_crowd_that_retries_a_barrier_costs_linear_work_and_is_reported():
     def retry(size):
-        job, notices = numbered(size), []
+        job, noticed = numbered(size), []
         for second in range(0, 70, 10):
             for task in range(1, size):  # Each times out at a moment of its own, and tries again at once.
                 now = second + task / size / 10
-                notices += job.handle(events.Tick(), now).notices
+                noticed += job.handle(events.Tick(), now).notices
                 send(job, str(task), now, enter={"timeout": 9.9})
             for tenth in range(2, 100):
-                notices += job.handle(events.Tick(), second + tenth / 10).notices
-        (overdue,) = (notice for notice in notices if isinstance(notice, events.RoundOverdue))
+                noticed += job.handle(events.Tick(), second + tenth / 10).notices
+        (overdue,) = (notice for notice in noticed if isinstance(notice, notices.RoundOverdue))
         assert list(overdue.round.missing) == [0]
 
     assert calls_of(retry, 1500) / 1500 < 1.1 * calls_of(retry, 300) / 300

@@ -14,7 +14,7 @@
 import shlex
 
 from tracker.core import queries, recovery
-from tracker.core.model import events
+from tracker.core.model import events, notices
 from tracker.core.model.decisions import Action
 from tracker.core.model.rules import Rules
 from tracker.telling.console import describe_restart
@@ -202,27 +202,27 @@ class _Stage:
                 if message.HasField("assignment"):
                     self.joins[members[0]].generation = message.assignment.generation
                 return f"to {', '.join(members)}: {_words(message)}"
-            case events.Forming(progress):
+            case notices.Forming(progress):
                 return f"forming: {describe_progress(progress)}"
-            case events.RoundOverdue(open_round):
+            case notices.RoundOverdue(open_round):
                 return f"stalled: {describe_round(open_round)}"
-            case events.Stalled(stall):
+            case notices.Stalled(stall):
                 return describe_stall(stall)
-            case events.Moving(seconds):
+            case notices.Moving(seconds):
                 return f"moving again after {seconds:.0f} s"
-            case events.Straggling(rank, _, own, others):
+            case notices.Straggling(rank, _, own, others):
                 return f"straggler: rank {rank} waits {own:.0%}, and the others {others:.0%}"
-            case events.Restarting():
+            case notices.Restarting():
                 return f"restarting: {describe_restart(effect)}"
-            case events.Excluded(host, why):
+            case notices.Excluded(host, why):
                 return f"excluded {host}: {why}"
-            case events.NotGrowing(why):
+            case notices.NotGrowing(why):
                 return f"not growing: {why}"
-            case events.WoundDown(in_time, late, grace) if in_time or late:
+            case notices.WoundDown(in_time, late, grace) if in_time or late:
                 return describe_wind_down(in_time, late, grace)
-            case events.Ended(ending):
+            case notices.Ended(ending):
                 return f"ended: {ending.WhichOneof('kind')}"
-            case events.Drained():
+            case notices.Drained():
                 return "the tracker may exit"
         return None
 

@@ -5,7 +5,8 @@ from functools import partial
 from typing import NamedTuple
 
 from tracker.core.generation import Generation
-from tracker.core.job import Job, Phase
+from tracker.core.job import Job
+from tracker.core.lifecycle import Phase
 from tracker.core.model.decisions import Decision
 from tracker.core.model.events import Intervened
 from tracker.core.model.member import Member, Seat
@@ -58,7 +59,7 @@ def ending(job: Job) -> pb.Down | None:
 
 def running_generation(job: Job) -> int | None:
     """None while there is no group."""
-    return job.generation if job.group else None
+    return job.life.generation if job.group else None
 
 
 def group_size(job: Job) -> int:
@@ -98,7 +99,7 @@ def has_ended(job: Job, rank: int) -> bool:
 
 def last_stacks(job: Job) -> list[pb.StackGroup]:
     """Taken at the latest failure, before the others were ended."""
-    return list(job.last_stacks)
+    return list(job.life.last_stacks)
 
 
 def roster_pages(job: Job) -> Sequence[bytes]:
@@ -115,7 +116,7 @@ def has_member_from(job: Job, origin: str) -> bool:
 
 def decision(job: Job, event: Intervened) -> Decision:
     """What the job would do about it."""
-    return job.decide(event)
+    return job.life.decide(event)
 
 
 def summary(job: Job) -> pb.JobStatus:
@@ -128,15 +129,15 @@ def summary(job: Job) -> pb.JobStatus:
         progress = job.ending.join_timeout if job.ending and timed_out else job.lobby.progress()
     return pb.JobStatus(
         phase=job.phase.value,
-        generation=job.generation,
+        generation=job.life.generation,
         progress=progress,
-        failure=job.failure,
+        failure=job.life.failure,
         stopped=job.ending.stopped if job.ending else "",
         waiting=job.group.rounds.describe() if job.group else None,
         stall=job.group.watch.stall if job.group else None,
         stragglers=job.group.watch.stragglers if job.group else (),
-        is_closed=job.is_closed,
-        restarts=job.history.restarts,
+        is_closed=job.life.is_closed,
+        restarts=job.life.history.restarts,
         excluded=job.lobby.excluded,
         unhealthy={host: describe_check(report) for host, report in job.lobby.unhealthy.items()},
         winding_down=job.group.wind_down.why if job.group and job.group.wind_down and not job.ending else "",

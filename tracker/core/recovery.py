@@ -6,7 +6,7 @@ waits in the lobby or in a barrier, is said again by the members when they recon
 
 from collections.abc import Mapping
 
-from tracker.core import job as job_module
+from tracker.core import lifecycle
 from tracker.core.blame import suspects as suspects_module
 from tracker.core.blame.ordering import DROP_HEAD_START
 from tracker.core.generation import Generation
@@ -26,27 +26,27 @@ IDENTITY_KEY = "identity"
 def restore(rules: Rules, records: Mapping[str, bytes] | None, now: float) -> Job:
     """The job where the records leave off. With no records that is its beginning, and None means no journal at all."""
     job, records = Job(rules, now, journalled=records is not None), records or {}
-    saved = journal.Job.FromString(records.get(job_module.KEY, b""))
-    job.generation = saved.generation
-    job.earlier_ranks = dict(saved.ranks)
-    job.failure = saved.failure if saved.HasField("failure") else None
-    job.ending = saved.ending if saved.HasField("ending") else None
-    job.planned_end = saved.planned_end if saved.HasField("planned_end") else None
-    job.history = saved.history if saved.HasField("history") else journal.History(restarts=saved.generation)
-    job.lobby.excluded, job.formed_at = {one.host: one.why for one in job.history.excluded}, saved.formed_at
+    saved = journal.Job.FromString(records.get(lifecycle.KEY, b""))
+    job.life.generation = saved.generation
+    job.life.earlier_ranks = dict(saved.ranks)
+    job.life.failure = saved.failure if saved.HasField("failure") else None
+    job.life.ending = saved.ending if saved.HasField("ending") else None
+    job.life.planned_end = saved.planned_end if saved.HasField("planned_end") else None
+    job.life.history = saved.history if saved.HasField("history") else journal.History(restarts=saved.generation)
+    job.lobby.excluded, job.life.formed_at = {one.host: one.why for one in job.life.history.excluded}, saved.formed_at
     members = [Member.decode(data) for data in under(members_module.PREFIX, records).values()]
     for member in members:
         member.weight, member.generation = rules.weight_of(member.join), saved.generation
-    job.is_closed = saved.is_closed
+    job.life.is_closed = saved.is_closed
     if members:
-        group = job.seat([member for member in members if not member.is_child])
+        group = job.life.seat([member for member in members if not member.is_child])
         _restore_group(job, group, members, records)
         if saved.HasField("winding_down"):
             group.begin_wind_down(saved.winding_down)
     if job.ending:
         job.leavers.drain([member for member in members if member.has_stream and not member.left])
     elif not members:
-        job.lobby.open(job.earlier_ranks)
+        job.lobby.open(job.life.earlier_ranks)
     return job
 
 

@@ -4,7 +4,7 @@ import hmac
 from typing import Any
 
 from tracker.config import Config
-from tracker.core.model.events import Refused
+from tracker.core.model.notices import Refused
 from tracker.server.calls import Call, end, origin_of
 from tracker.server.runtime import JobRuntime
 from tracker_proto import channel as wire

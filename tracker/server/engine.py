@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from tracker.core import recovery
-from tracker.core.model.events import Changes, Dropped, Event, Joined, Notice, Paused, Stop, Tick
+from tracker.core.model.events import Changes, Dropped, Event, Joined, Paused, Stop, Tick
+from tracker.core.model.notices import Notice
 from tracker.core.model.rules import Rules
 from tracker.state.journal import Writes
 from tracker_proto import features

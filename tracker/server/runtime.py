@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tracker.config import Config
 from tracker.core import queries
-from tracker.core.model.events import Drained, Formed, Logged, Notice, Stop, Tick
+from tracker.core.model.events import Logged, Stop, Tick
+from tracker.core.model.notices import Drained, Formed, Notice
 from tracker.core.recovery import IDENTITY_KEY
 from tracker.logs import sinks
 from tracker.logs.batch import Sender

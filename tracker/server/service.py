@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 
 from tracker.config import Config
 from tracker.core import queries
-from tracker.core.model.events import Began, Ended, Formed, Notice
+from tracker.core.model.events import Began
+from tracker.core.model.notices import Ended, Formed, Notice
 from tracker.core.recovery import IDENTITY_KEY
 from tracker.extras import extra
 from tracker.logs import sinks

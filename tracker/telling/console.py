@@ -3,9 +3,8 @@
 import time
 
 from tracker.core.model.decisions import Action
-from tracker.core.model.events import (
+from tracker.core.model.notices import (
     Blamed,
-    Declined,
     Ended,
     Excluded,
     Formed,
@@ -20,6 +19,7 @@ from tracker.core.model.events import (
     RoundOverdue,
     Stalled,
     Straggling,
+    Unhealthy,
     WindingDown,
     WoundDown,
 )
@@ -78,8 +78,8 @@ class Reporter:
                 say(f"{host} may join again")
             case NotGrowing(why):
                 say(f"not growing the group: {why}")
-            case Declined(join, report):
-                quote(f"tracker: {inert(join.machine)} stays out: {describe_check(report)}")
+            case Unhealthy(host, report):
+                quote(f"tracker: {inert(host)} stays out: {describe_check(report)}")
             case Ended(ending):
                 self.sum_up_refusals()
                 verdict = "the job has failed" if ending.HasField("failure") else error_of(ending)

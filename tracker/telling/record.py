@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from tracker.config import Config
-from tracker.core.model.events import (
+from tracker.core.model.notices import (
     Blamed,
-    Declined,
     Ended,
     Excluded,
     Formed,
@@ -20,6 +19,7 @@ from tracker.core.model.events import (
     Restarting,
     Stalled,
     Straggling,
+    Unhealthy,
 )
 from tracker.records.events import ENDED, FORMAT, Event
 from tracker.records.writer import Writer
@@ -112,8 +112,8 @@ class Chronicle:
                 self._add("excluded", f"{host} is excluded, because {why}", host=host)
             case Readmitted(host):
                 self._add("readmitted", f"{host} may join again", host=host)
-            case Declined(join, report):
-                self._add("unhealthy", f"{join.machine} stays out: {describe_check(report)}", host=join.machine)
+            case Unhealthy(host, report):
+                self._add("unhealthy", f"{host} stays out: {describe_check(report)}", host=host)
             case Restarting(cause):
                 self._state["phase"] = "forming"
                 self._add("restarting", f"Restarting: {describe_restart(notice)}")

@@ -1,16 +1,18 @@
-"""Everything before a rank: who holds a seat in a forming group, and who waits for one.
+"""Who holds a seat in a forming group, and who waits for one. The quorum says when the group forms.
 
 Nothing here is journalled. A waiting member has been promised nothing, and joins again after any drop.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from tracker.core.forming import admission, missing, ranks
+from tracker.core.forming.quorum import Hold, Quorum, Stage
 from tracker.core.healing.leavers import longest_grace
-from tracker.core.model.context import NEVER, Context, Timer
-from tracker.core.model.events import Declined, Forming, Refused
+from tracker.core.model.context import Alarm, Context, Timer
+from tracker.core.model.events import Declined
 from tracker.core.model.member import Member, Seating, requested_ranks
+from tracker.core.model.notices import Forming, Refused, Unhealthy
 from tracker.core.model.rules import Rules
 from tracker_proto import features, limits, reasons
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -32,23 +34,24 @@ class Lobby:
         """The running group is winding down, or has a failure or a drop that is not yet decided."""
         self.is_due_to_grow = False
         self.excluded: Mapping[str, str] = {}
-        """Why, by host."""
+        """Why each host is left out."""
         self.unhealthy: dict[str, pb.Exit] = {}
         self.seating = Seating()
         self.spares = Seating()
-        self.forming = False
         self.may_restart = False
         self.opened_at = self._last_seated_at = context.now
         self._earlier: Mapping[str, int] = {}
         self._claimants: dict[str, Member] = {}  # By task id, or by incarnation for those without.
         self._waiting: dict[str, tuple[Member, Timer]] = {}
-        self._timers: dict[str, Timer] = {}
+        self._quorum = Quorum(context, rules, lambda: self.seating.weight, self._form)
+        self._deadline, self._next_report, self._kept_seats, self._growth = (Alarm(context) for _ in range(4))
         self._seats_kept_for_survivors = False
         self._survivors: dict[str, int] = {}  # The seats of those who are expected back, by their last incarnation.
-        self._survivors_seats, self._survivors_due = 0, 0.0
-        self._enough, self._last_call = rules.world_size, rules.last_call
-        self._is_fenced = self._is_backing_off = self._is_due = False
         self._first_timeout: pb.Progress | None = None
+
+    @property
+    def forming(self) -> bool:
+        return self._quorum.stage is not Stage.CLOSED
 
     def open(
         self, earlier: Mapping[str, int], survivors: Sequence[Member] = (), pause: float = 0, has_last_call: bool = True
@@ -59,35 +62,31 @@ class Lobby:
         """
         grace = longest_grace(survivors)
         self._survivors = {member.id: member.weight for member in survivors}
-        self._survivors_seats, self._survivors_due = sum(self._survivors.values()), self._context.now + grace
+        survivors_seats = sum(self._survivors.values())
         self.seating = Seating()
-        self.forming, self.is_due_to_grow, self._is_due, self._is_backing_off = True, False, False, pause > 0
+        self.is_due_to_grow = False
         self.opened_at = self._context.now
         self._earlier = earlier
         self._first_timeout = None
         self._seats_kept_for_survivors = bool(self.spares.members)
-        self._enough = self._rules.world_size
-        self._timers.get("growth", NEVER).cancel()
+        self._growth.cancel()
         if not self._rules.timeout_per_join:
             self.start_deadline()
-        self._arm("report", _FIRST_REPORT, partial(self._report, _FIRST_REPORT))
-        self._arm("spares", grace + self._last_call, self._release_kept_seats)
-        self._arm("back-off", pause, self._stop_backing_off)
+        self._next_report.set(_FIRST_REPORT, partial(self._report, _FIRST_REPORT))
+        self._kept_seats.set(grace + self._quorum.last_call, self._release_kept_seats)
+        self._quorum.open(survivors_seats, grace, pause)
         for claimant in list(self._claimants.values()):
             self._reconsider(claimant)
-        self._seat_spares(self._rules.world_size - self._survivors_seats - self.seating.weight)
+        self._seat_spares(self._rules.world_size - survivors_seats - self.seating.weight)
         if self.forming and not has_last_call:
-            self._enough = max(min(self._survivors_seats + self.seating.weight, self._enough), self._rules.min_workers)
-            self._form_if_enough()
+            self._quorum.skip_last_call()
 
     def start_deadline(self) -> None:
-        self._arm("deadline", self._rules.timeout, self._time_out)
+        self._deadline.set(self._rules.timeout, self._time_out)
 
     def hold(self, is_fenced: bool) -> None:
         """While it is fenced, a group that is ready waits."""
-        self._is_fenced = is_fenced
-        if self._is_due and self.forming:
-            self._form()
+        self._quorum.hold(Hold.FENCE, is_fenced)
 
     def exclude(self, hosts: Mapping[str, str]) -> None:
         self.excluded = hosts
@@ -99,15 +98,13 @@ class Lobby:
 
     def do_without(self, declined: Declined) -> None:
         """The seats that were kept for it go to the spares."""
-        self._context.emit(declined)
+        self._context.emit(Unhealthy(declined.join.machine, declined.report))
         if len(self.unhealthy) < limits.UNHEALTHY_HOSTS:
             self.unhealthy[declined.join.machine] = declined.report
         if self.forming and (seats := self._survivors.pop(declined.join.previous, 0)):
-            self._survivors_seats, before = self._survivors_seats - seats, self.seating.weight
+            before = self.seating.weight
             self._seat_spares(seats)
-            if self.forming and self._enough < self._rules.world_size:
-                self._enough = max(self._enough - seats + self.seating.weight - before, self._rules.min_workers)
-                self._form_if_enough()
+            self._quorum.do_without(seats, self.seating.weight - before)
 
     def take_growth(self) -> int:
         """How many seats the running group would gain by forming again."""
@@ -142,7 +139,7 @@ class Lobby:
         self.unhealthy.pop(member.join.machine, None)
         join, member.weight = member.join, self._rules.weight_of(member.join)
         if join.HasField("last_call") and join.last_call >= 0:
-            self._last_call = join.last_call
+            self._quorum.last_call = join.last_call
         rival = self.seating.by_task.get(join.task_id) or self.spares.by_task.get(join.task_id)
         if rival and join.task_scope and rival.join.task_scope not in ("", join.task_scope):
             join.task_id += f"@{join.task_scope}"
@@ -162,7 +159,7 @@ class Lobby:
 
     def progress(self) -> pb.Progress:
         progress = missing.progress(self.seating, self._rules, self._earlier, self._context.now - self.opened_at)
-        progress.is_fenced = self._is_due and self._is_fenced
+        progress.is_fenced = self._quorum.is_held_by(Hold.FENCE)
         return progress
 
     def _consider(self, member: Member, may_wait: bool) -> None:
@@ -217,7 +214,7 @@ class Lobby:
 
     def _await_growth(self, spare: Member) -> None:
         if spare.weight <= self._room_to_grow():
-            self._arm("growth", self._last_call, partial(setattr, self, "is_due_to_grow", True))
+            self._growth.set(self._quorum.last_call, partial(setattr, self, "is_due_to_grow", True))
 
     def _restarts_help(self) -> bool:
         return self._rules.max_restarts > 0 if self.forming else self.may_restart or self.restart_is_near
@@ -248,20 +245,7 @@ class Lobby:
         self._first_timeout = None
         if self._rules.timeout_per_join:
             self.start_deadline()
-        self._form_if_enough()
-
-    def _form_if_enough(self) -> None:
-        if self.seating.weight >= self._enough:
-            self._form()
-        elif self._rules.min_workers < self._rules.world_size:
-            grace = (
-                max(self._survivors_due - self._context.now, 0) if self.seating.weight < self._survivors_seats else 0
-            )
-            self._arm("last call", grace + self._last_call, self._form)
-
-    def _stop_backing_off(self) -> None:
-        self._is_backing_off = False
-        self.hold(self._is_fenced)
+        self._quorum.seats_taken()
 
     def _seat_spares(self, seats: int) -> None:
         for spare in list(self.spares.members.values()):
@@ -285,9 +269,7 @@ class Lobby:
             self.spares.remove(member)
         elif member.id in self.seating.members:
             self.seating.remove(member)
-            if self._is_due:  # The group was ready with it, and may not be without.
-                self._is_due = False
-                self._arm("last call", self._last_call, self._form)
+            self._quorum.seats_freed()
             return True
         return False
 
@@ -298,8 +280,8 @@ class Lobby:
             self._seat_spares(member.weight)
 
     def _give_up(self, member: Member) -> None:
-        if self._is_due and self._is_backing_off:  # Our own pause must make nobody time out.
-            self._stop_backing_off()
+        if self._quorum.is_held_by(Hold.BACK_OFF):  # Our own pause must make nobody time out.
+            self._quorum.stop_backing_off()
             if not self.find(member.id):
                 return
         # Workers that time out one after another must not be told that the earlier ones are missing.
@@ -311,8 +293,7 @@ class Lobby:
             self._offer_seat_of(member)
 
     def _form(self) -> None:
-        self._is_due = self.seating.weight >= self._rules.min_workers and (self._is_fenced or self._is_backing_off)
-        while not self._is_due and self.seating.weight >= self._rules.min_workers:
+        while self.seating.weight >= self._rules.min_workers:
             size = self.seating.seats
             members = ranks.in_order(self.seating.members.values(), self._rules.sort_by)
             if first_ranks := ranks.assign(members, size, self._earlier):
@@ -329,16 +310,16 @@ class Lobby:
             self.refuse(highest, pb.Refusal(reason=reasons.BAD_RANK, detail=detail))
 
     def _time_out(self) -> None:
-        self._form()
-        if self._is_due:
+        self._quorum.form_unless_held()
+        if self._quorum.stage is Stage.HELD:
             self.start_deadline()
         elif self.forming:
             self.timed_out = self._first_timeout or self.progress()
 
     def _report(self, gap: float) -> None:
         longer = min(2 * gap, _LONGEST_REPORT_GAP)
-        self._arm("report", longer, partial(self._report, longer))
-        if self._is_due and self._is_backing_off:
+        self._next_report.set(longer, partial(self._report, longer))
+        if self._quorum.is_held_by(Hold.BACK_OFF):
             return
         progress = self.progress()
         self._context.emit(Forming(progress))
@@ -349,14 +330,10 @@ class Lobby:
             brief.progress.ClearField("short")
             self._context.send(self.seating.members.values(), brief)
 
-    def _arm(self, name: str, seconds: float, action: Callable[[], None]) -> None:
-        self._timers.get(name, NEVER).cancel()
-        self._timers[name] = self._context.after(seconds, action)
-
     def _stop_forming(self) -> None:
-        self.forming = False
-        for timer in self._timers.values():
-            timer.cancel()
+        self._quorum.close()
+        for alarm in (self._deadline, self._next_report, self._kept_seats, self._growth):
+            alarm.cancel()
 
 
 def _claim_key(member: Member) -> str:

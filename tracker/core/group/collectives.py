@@ -12,8 +12,8 @@ from functools import partial
 from tracker.core.group.arrivals import Arrivals
 from tracker.core.group.seats import Seats
 from tracker.core.model.context import NEVER, Context
-from tracker.core.model.events import RoundOver, RoundOverdue
 from tracker.core.model.member import Member
+from tracker.core.model.notices import RoundOver, RoundOverdue
 from tracker_proto import limits
 from tracker_proto.seats import pack_seats, seats_in
 from tracker_proto.v1 import tracker_pb2 as pb

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 
 from tracker.core.model.context import Context
-from tracker.core.model.events import Drained
 from tracker.core.model.member import Member
+from tracker.core.model.notices import Drained
 
 DRAIN_SECONDS = 3.0
 

@@ -5,8 +5,8 @@ Nobody is blamed for what happens in that time: a rank that ends makes its peers
 
 from tracker.core.group.seats import Seats
 from tracker.core.model.context import Context
-from tracker.core.model.events import WoundDown
 from tracker.core.model.member import Member, Seat
+from tracker.core.model.notices import WoundDown
 from tracker_proto import features
 from tracker_proto.v1 import tracker_pb2 as pb
 

@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from tracker.core.model.events import Notice, Send, Step
+from tracker.core.model.events import Send, Step
 from tracker.core.model.member import Member
+from tracker.core.model.notices import Notice
 from tracker_proto.v1 import tracker_pb2 as pb
 
 _NOTABLE_PAUSE = 1.0
@@ -106,3 +107,18 @@ class Context:
     def recent_pause(self) -> Pause | None:
         """Just after a pause, what the tracker reads may have happened at any time during it."""
         return self._pause if self.now - self._pause.end < _CATCHING_UP_SECONDS else None
+
+
+class Alarm:
+    """A timer that can be set again, which cancels what it was set for."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._timer = NEVER
+
+    def set(self, seconds: float, action: Callable[[], None]) -> None:
+        self._timer.cancel()
+        self._timer = self._context.after(seconds, action)
+
+    def cancel(self) -> None:
+        self._timer.cancel()

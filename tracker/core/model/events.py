@@ -1,9 +1,9 @@
-"""The core's vocabulary. An event goes in, and a step comes out."""
+"""An event goes into the core, and a step comes out."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from tracker.core.model.decisions import Decision
+from tracker.core.model.notices import Notice
 from tracker_proto.v1 import tracker_pb2 as pb
 
 
@@ -33,7 +33,7 @@ class Logged:
     member: str
     lines: Mapping[int, Sequence[pb.Line]]
     sender: str = ""
-    """If it only passed them on."""
+    """Who wrote the lines, if the member only passed them on."""
 
 
 @dataclass(slots=True)
@@ -58,7 +58,7 @@ class Intervened:
 
 @dataclass(slots=True)
 class Declined:
-    """A machine has failed its health check. This is also the notice of that."""
+    """A launcher will not join, because its machine has failed its health check."""
 
     join: pb.Join
     report: pb.Exit
@@ -66,7 +66,7 @@ class Declined:
 
 @dataclass(slots=True)
 class Began:
-    """For `Rules.timeout_per_join`."""
+    """Starts the forming timeout, where `Rules.timeout_per_join` has put it off."""
 
 
 @dataclass(slots=True)
@@ -82,136 +82,6 @@ class Send:
     members: Sequence[str]
     message: pb.Down
 
-
-@dataclass(slots=True)
-class Refused:
-    who: str
-    reason: str
-    detail: str
-
-
-@dataclass(slots=True)
-class Forming:
-    progress: pb.Progress
-
-
-@dataclass(slots=True)
-class Formed:
-    world_size: int
-    generation: int
-    seconds: float
-    hosts: Sequence[tuple[str, range]] = field(default=(), repr=False)
-    """Each member's, with its ranks."""
-
-
-@dataclass(slots=True)
-class RoundOverdue:
-    round: pb.OpenRound
-
-
-@dataclass(slots=True)
-class Stalled:
-    stall: pb.Stall
-
-
-@dataclass(slots=True)
-class Moving:
-    """A stall that was told is over."""
-
-    stalled_seconds: float
-
-
-@dataclass(slots=True)
-class Straggling:
-    """Shares are of the last minute, spent waiting."""
-
-    rank: int
-    host: str
-    own_share: float
-    others_share: float
-
-
-@dataclass(slots=True)
-class RoundOver:
-    what: str
-    seconds: float
-    last_rank: int
-    last_host: str
-
-
-@dataclass(slots=True)
-class Blamed:
-    failure: pb.Failure
-
-
-@dataclass(slots=True)
-class WindingDown:
-    why: str
-
-
-@dataclass(slots=True)
-class WoundDown:
-    in_time: Sequence[int]
-    late: Sequence[int]
-    grace: float
-
-
-@dataclass(slots=True)
-class Restarting:
-    """`decision` is None after a planned end, which `cause` then explains."""
-
-    cause: pb.Failure
-    decision: Decision | None
-    restarts: int
-    max_restarts: int
-
-
-@dataclass(slots=True)
-class Excluded:
-    host: str
-    why: str
-
-
-@dataclass(slots=True)
-class Readmitted:
-    host: str
-
-
-@dataclass(slots=True)
-class NotGrowing:
-    why: str
-
-
-@dataclass(slots=True)
-class Ended:
-    ending: pb.Down
-
-
-@dataclass(slots=True)
-class Drained:
-    """The job has ended, and nobody is left to tell or to hear from."""
-
-
-Notice = (
-    Refused
-    | Forming
-    | Formed
-    | RoundOverdue
-    | RoundOver
-    | Stalled
-    | Moving
-    | Straggling
-    | Blamed
-    | Ended
-    | Drained
-    | Declined
-    | WindingDown
-    | WoundDown
-    | Restarting
-    | Excluded
-    | Readmitted
-    | NotGrowing
-)
 
 Changes = dict[str, Callable[[], bytes] | None]
 """Records to journal, where None erases. Each is encoded at the commit, so one that changes often is encoded once."""

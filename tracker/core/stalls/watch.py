@@ -10,7 +10,7 @@ import statistics
 from tracker.core.group.collectives import Rounds
 from tracker.core.group.seats import Seats
 from tracker.core.model.context import NEVER, Context
-from tracker.core.model.events import Moving, Stalled, Straggling
+from tracker.core.model.notices import Moving, Stalled, Straggling
 from tracker.core.model.rules import Rules
 from tracker.core.stalls import diagnosis, wording
 from tracker.core.stalls.diagnosis import UNKNOWN, Diagnosis, Doing, Kind, Observation

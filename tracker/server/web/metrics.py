@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from tracker.core import queries
-from tracker.core.model.events import Blamed, Formed, Notice, Refused, RoundOver
+from tracker.core.model.notices import Blamed, Formed, Notice, Refused, RoundOver
 from tracker.server.auth import Auth
 from tracker.tasks import paced
 from tracker_proto import reasons

@@ -13,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from tracker.config import Config
 from tracker.core import queries
-from tracker.core.model.events import Notice, Refused, RoundOver
+from tracker.core.model.notices import Notice, Refused, RoundOver
 from tracker.records.html import STYLE as _SHARED_STYLE
 from tracker.server import listen, tls
 from tracker.server.auth import Auth, bearer

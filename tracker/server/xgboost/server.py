@@ -8,7 +8,8 @@ from typing import Any
 
 from tracker.config import Config
 from tracker.core import queries
-from tracker.core.model.events import Blamed, Ended, Formed, Notice, Received, Refused
+from tracker.core.model.events import Received
+from tracker.core.model.notices import Blamed, Ended, Formed, Notice, Refused
 from tracker.logs.batch import Sender
 from tracker.server import listen
 from tracker.server.auth import Auth

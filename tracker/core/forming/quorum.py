@@ -1,0 +1,109 @@
+"""When a group forms: once it is full, or at the last call if it has its minimum; and then only if nothing holds it."""
+
+import enum
+from collections.abc import Callable
+
+from tracker.core.model.context import Alarm, Context
+from tracker.core.model.rules import Rules
+
+
+class Stage(enum.Enum):
+    CLOSED = enum.auto()
+    """No group is forming."""
+    GATHERING = enum.auto()
+    """Too few have joined, or the last call is not over."""
+    HELD = enum.auto()
+    """The group would form now, but for a `Hold`."""
+
+
+STAGE_TRANSITIONS = {
+    Stage.CLOSED: {Stage.GATHERING},
+    Stage.GATHERING: {Stage.HELD, Stage.CLOSED},
+    Stage.HELD: {Stage.GATHERING, Stage.CLOSED},
+}
+
+
+class Hold(enum.Enum):
+    FENCE = enum.auto()
+    """Processes of the last generation may still save."""
+    BACK_OFF = enum.auto()
+    """Failures have come in quick succession."""
+
+
+class Quorum:
+    def __init__(self, context: Context, rules: Rules, seated: Callable[[], int], form: Callable[[], None]) -> None:
+        """`seated` counts the seats that are taken. `form` gives their holders ranks, and closes this if it can."""
+        self._context = context
+        self._rules = rules
+        self._seated = seated
+        self._form = form
+        self.stage = Stage.CLOSED
+        self.last_call = rules.last_call
+        self._holds: set[Hold] = set()
+        self._enough = rules.world_size
+        self._survivors_seats, self._survivors_due = 0, 0.0
+        self._last_call, self._back_off = Alarm(context), Alarm(context)
+
+    def is_held_by(self, hold: Hold) -> bool:
+        return self.stage is Stage.HELD and hold in self._holds
+
+    def open(self, survivors_seats: int, grace: float, pause: float) -> None:
+        """The last call is put off by `grace` while the survivors of the last generation are not back."""
+        self._become(Stage.GATHERING)
+        self._enough = self._rules.world_size
+        self._survivors_seats, self._survivors_due = survivors_seats, self._context.now + grace
+        self.hold(Hold.BACK_OFF, pause > 0)
+        self._back_off.set(pause, self.stop_backing_off)
+
+    def close(self) -> None:
+        self._become(Stage.CLOSED)
+        self._last_call.cancel()
+        self._back_off.cancel()
+
+    def hold(self, hold: Hold, applies: bool) -> None:
+        (self._holds.add if applies else self._holds.discard)(hold)
+        if self.stage is Stage.HELD:
+            self.form_unless_held()
+
+    def stop_backing_off(self) -> None:
+        self.hold(Hold.BACK_OFF, False)
+
+    def skip_last_call(self) -> None:
+        """The group forms as soon as the survivors have joined those who are seated now."""
+        self._expect(min(self._survivors_seats + self._seated(), self._enough))
+
+    def do_without(self, seats: int, refilled: int) -> None:
+        """A survivor with this many seats will not be back, and spares have taken `refilled` of them."""
+        self._survivors_seats -= seats
+        if self.stage is not Stage.CLOSED and self._enough < self._rules.world_size:
+            self._expect(self._enough - seats + refilled)
+
+    def seats_taken(self) -> None:
+        if self._seated() >= self._enough:
+            self.form_unless_held()
+        elif self._rules.min_workers < self._rules.world_size:
+            grace = max(self._survivors_due - self._context.now, 0) if self._seated() < self._survivors_seats else 0
+            self._last_call.set(grace + self.last_call, self.form_unless_held)
+
+    def seats_freed(self) -> None:
+        if self.stage is Stage.HELD:  # The group was ready with them, and may not be without.
+            self._become(Stage.GATHERING)
+            self._last_call.set(self.last_call, self.form_unless_held)
+
+    def form_unless_held(self) -> None:
+        """Nobody else is waited for. It still takes `min_workers` to form."""
+        if self._seated() < self._rules.min_workers:
+            self._become(Stage.GATHERING)
+        elif self._holds:
+            self._become(Stage.HELD)
+        else:
+            self._become(Stage.GATHERING)
+            self._form()
+
+    def _expect(self, seats: int) -> None:
+        self._enough = max(seats, self._rules.min_workers)
+        self.seats_taken()
+
+    def _become(self, stage: Stage) -> None:
+        assert stage is self.stage or stage in STAGE_TRANSITIONS[self.stage], f"from {self.stage} to {stage}"
+        self.stage = stage

@@ -1,0 +1,282 @@
+"""A job's life: forming, running, then finished or failed; or forming again.
+
+forming ──► running ──► finished
+   ▲ │         │
+   │ └─────────┼──────► failed      timed out, stopped, or no restarts left
+   └───────────┘                    a failure with restarts left, growth, or an operator's wish
+"""
+
+import enum
+from collections import Counter
+
+from tracker.core.blame import causes
+from tracker.core.forming.lobby import Lobby
+from tracker.core.generation import Generation
+from tracker.core.healing import policy
+from tracker.core.healing.fences import Fences
+from tracker.core.healing.leavers import Leavers
+from tracker.core.healing.policy import Fault, Standing
+from tracker.core.model.context import Context
+from tracker.core.model.decisions import Action, Decision, Reason
+from tracker.core.model.events import Intervened
+from tracker.core.model.member import Member, Seat
+from tracker.core.model.notices import Blamed, Ended, Excluded, Formed, NotGrowing, Readmitted, Restarting, WindingDown
+from tracker.core.model.rules import Rules
+from tracker_proto.v1 import journal_pb2 as journal
+from tracker_proto.v1 import tracker_pb2 as pb
+
+KEY = "job"
+
+
+class Phase(enum.Enum):
+    FORMING = "forming"
+    RUNNING = "running"
+    FINISHED = "finished"
+    FAILED = "failed"
+
+
+class Lifecycle:
+    def __init__(self, context: Context, rules: Rules, lobby: Lobby, leavers: Leavers, fences: Fences) -> None:
+        self._context = context
+        self._rules = rules
+        self._lobby = lobby
+        self._leavers = leavers
+        self._fences = fences
+        self.generation = 0
+        self.group: Generation | None = None
+        self.formed_at = context.now
+        self.history = journal.History()
+        self.failure: pb.Failure | None = None
+        self.planned_end: pb.Failure | None = None
+        """Why the last generation ended, if nobody failed in it."""
+        self.last_stacks: list[pb.StackGroup] = []
+        """The stacks of the ranks that outlived the latest failure."""
+        self.ending: pb.Down | None = None
+        self.is_closed = False
+        """Whether joiners are turned away from now on."""
+        self.earlier_ranks: dict[str, int] = {}
+
+    @property
+    def phase(self) -> Phase:
+        if self.ending:
+            return Phase.FINISHED if self.ending.HasField("finished") else Phase.FAILED
+        return Phase.RUNNING if self.group else Phase.FORMING
+
+    def seat(self, owners: list[Member]) -> Generation:
+        self.group = Generation(self._context, self._rules, self.generation, self.history.restarts, owners)
+        self._lobby.may_restart = self.history.restarts < self._rules.max_restarts
+        return self.group
+
+    def decide(self, event: Intervened) -> Decision:
+        """What the job would do about an operator's wish. This changes nothing."""
+        now, wish = self._standing(), event.wish
+        if wish.HasField("close"):
+            return Decision(Action.KEEP, Reason.ASKED)
+        if self.ending:
+            return Decision(Action.REFUSE, Reason.NOT_RUNNING)
+        asker = f"`tracker {'restart' if wish.HasField('restart') else 'exclude'}` from {event.origin}"
+        if wish.HasField("exclude"):
+            return policy.on_exclude(self._rules, self.history, now, wish.exclude, asker)
+        if wish.HasField("readmit"):
+            return policy.on_readmit(self.history, wish.readmit, asker)
+        return policy.on_restart(now, asker)
+
+    def close(self) -> None:
+        self.is_closed = True
+        self._context.save(KEY, self._encode)
+        self._lobby.dismiss_spares(are_unneeded=True)
+
+    def depart(self, group: Generation, launcher: Member, report: pb.Exit) -> None:
+        if self.ending or not (ranks := group.seats.undecided(launcher)):
+            return
+        group.depart(launcher)
+        self._fences.grant_grace(launcher)
+        if not (group.wind_down or group.inquiry.is_open):
+            failure = pb.Failure(rank=ranks[0], host=launcher.join.machine, cause=report.cause, status=report.status)
+            failure.since = self._context.now
+            self._wind_down(group, pb.Down(failure=failure))
+
+    def advance(self) -> None:
+        """Runs after every event and timer. The lobby and the generation only record what they have come to."""
+        lobby = self._lobby
+        if self.group and not self.ending:
+            self._advance_group(self.group)
+        if self.ending:
+            return
+        lobby.hold(bool(self._fences))
+        if owners := lobby.formed:  # Spares can fill a group in the instant of a restart.
+            lobby.formed, self.formed_at = None, self._context.now
+            self._context.save(KEY, self._encode)
+            (formed := self.seat(owners)).start()
+            hosts = [(owner.join.machine, owner.ranks) for owner in formed.seats.owners]
+            self._context.emit(Formed(len(formed.seats), self.generation, self._context.now - lobby.opened_at, hosts))
+        elif lobby.timed_out:
+            self._end(pb.Down(join_timeout=lobby.timed_out))
+        group = self.group
+        lobby.restart_is_near = group is not None and bool(group.wind_down or (group.in_doubt and lobby.may_restart))
+
+    def stop(self, outcome: pb.Down, is_planned: bool) -> None:
+        group = self.group
+        if not (is_planned and group) or group.inquiry.is_open:
+            self._end(outcome)
+        elif not group.wind_down:
+            self._wind_down(group, outcome)
+        elif not group.wind_down.outcome.HasField("stopped"):
+            group.wind_down.outcome = outcome
+            self._context.save(KEY, self._encode)
+
+    def intervene(self, event: Intervened) -> None:
+        decision = self.decide(event)
+        self._remember(policy.applied(decision, self.history))
+        if not (group := self.group):
+            return
+        if decision.action is Action.FORM_AGAIN:
+            self._plan_end(group, decision.why)
+        elif decision.action is Action.EXCLUDE and decision.host in self._standing().seats:
+            self._plan_end(group, f"without {decision.host}, {decision.why}")
+
+    def tell_outcome(self, members: list[Member], outcome: pb.Down) -> None:
+        finished = outcome.HasField("finished")
+        self._context.send((member for member in members if member.is_launcher or not finished), outcome)
+
+    def _advance_group(self, group: Generation) -> None:
+        group.release_store_calls()
+        if verdict := group.verdict():
+            self._blame(group, verdict)
+            return
+        if not group.unfinished:
+            self._end(pb.Down(finished=pb.Empty()))
+            return
+        if self._lobby.is_due_to_grow and not group.in_doubt and (seats := self._lobby.take_growth()):
+            decision = policy.on_joiners(self._standing(), seats)
+            if decision.action is Action.FORM_AGAIN:
+                self._plan_end(group, decision.why, seats)
+            elif not group.wind_down:
+                self._context.emit(NotGrowing(decision.why))
+        if group.wind_down and group.wind_down.is_over:
+            outcome, summary = group.wind_down.outcome, group.wind_down.close()
+            if outcome.HasField("stopped"):
+                self._end(outcome)
+            elif outcome.failure.is_planned:
+                self._form_again(group, outcome.failure, None)
+            else:
+                self._blame(group, outcome.failure)
+            self._context.emit(summary)
+
+    def _plan_end(self, group: Generation, why: str, joiners: int = 0) -> None:
+        cause = f"nobody failed, but the group forms again {why}"
+        planned = pb.Failure(cause=cause, is_planned=True, no_culprit=True, joiners=joiners)
+        self._wind_down(group, pb.Down(failure=planned))
+
+    def _wind_down(self, group: Generation, outcome: pb.Down) -> None:
+        wind_down = group.begin_wind_down(outcome)
+        self._context.save(KEY, self._encode)
+        if not wind_down.is_over:
+            self._context.emit(WindingDown(wind_down.why))
+
+    def _blame(self, group: Generation, failure: pb.Failure) -> None:
+        self.failure, self.last_stacks = failure, group.inquiry.look.stack_groups()
+        fault = _fault(group, failure, self._context.now - self.formed_at)
+        decision, history = policy.after_failure(self._rules, self.history, self._standing(), fault)
+        failure.generation, failure.time = self.generation, self._context.now
+        failure.restarting = decision.action is not Action.GIVE_UP and not self.is_closed
+        self._context.emit(Blamed(failure))
+        self._remember(history)
+        if failure.restarting:
+            self._form_again(group, failure, decision)
+        else:
+            self.planned_end = None
+            self._end(pb.Down(failure=failure))
+
+    def _remember(self, history: journal.History) -> None:
+        before, after = self._lobby.excluded, {one.host: one.why for one in history.excluded}
+        self.history = history
+        self._context.save(KEY, self._encode)
+        for host in sorted(before.keys() ^ after.keys()):
+            self._context.emit(Excluded(host, after[host]) if host in after else Readmitted(host))
+        self._lobby.exclude(after)
+
+    def _form_again(self, group: Generation, cause: pb.Failure, decision: Decision | None) -> None:
+        cause.restarting, cause.generation, cause.time = True, self.generation, self._context.now
+        self.planned_end = cause if cause.is_planned else None
+        self._context.emit(Restarting(cause, decision, self.history.restarts, self._rules.max_restarts))
+        present = [member for member in group.members.values() if not member.left]
+        self.tell_outcome(present, pb.Down(failure=cause))
+        self._leavers.retired.update((member.id, member) for member in present if member.dropped_at is None)
+        self._fences.await_kills(group.seats.owners)
+        returning = [owner for owner in group.seats.owners if self._is_expected_back(owner)]
+        group.end()
+        group.discard()
+        self.earlier_ranks = {owner.join.task_id: owner.rank for owner in group.seats.owners if owner.join.task_id}
+        self.group, self._lobby.restart_is_near = None, False
+        self.generation += 1
+        self._context.save(KEY, self._encode)
+        # A last call is for whoever may still come. That is nobody after our own decision, or if they can join later.
+        is_settled = decision is None or decision.action is Action.EXCLUDE or self._rules.grow
+        self._lobby.hold(bool(self._fences))
+        self._lobby.open(self.earlier_ranks, returning, decision.pause if decision else 0, has_last_call=not is_settled)
+
+    def _is_expected_back(self, owner: Member) -> bool:
+        if owner.id not in self._leavers.retired or owner.departs or owner.join.machine in self._lobby.excluded:
+            return False
+        return owner.is_launcher or owner.seats != [Seat.FAILED]
+
+    def _end(self, ending: pb.Down) -> None:
+        self.ending = ending
+        self._context.save(KEY, self._encode)
+        self._context.emit(Ended(ending))
+        unranked = self._lobby.close(succeeded=self.phase is Phase.FINISHED)
+        self._context.send(unranked, ending)
+        present = [member for member in self.group.members.values() if not member.left] if self.group else []
+        if self.group:
+            self.group.end()
+        self.tell_outcome(present, ending)
+        connected = [member for member in present if member.dropped_at is None and member.has_stream]
+        if self.phase is Phase.FINISHED:
+            self._leavers.drain_finished(connected)
+        else:
+            self._leavers.drain(connected)
+
+    def _standing(self) -> Standing:
+        group, lobby = self.group, self._lobby
+        seats: Counter[str] = Counter()
+        for owner in group.seats.owners if group else lobby.seating.members.values():
+            seats[owner.join.machine] += owner.weight if owner.dropped_at is None and not owner.departs else 0
+        spares = [(spare.join.machine, spare.weight) for spare in lobby.spares.members.values()]
+        return Standing(seats, spares, _obstacle(group))
+
+    def _encode(self) -> bytes:
+        wind_down = self.group.wind_down if self.group and not self.ending else None
+        return journal.Job(
+            generation=self.generation,
+            ending=self.ending,
+            failure=self.failure,
+            ranks=self.earlier_ranks,
+            history=self.history,
+            winding_down=wind_down.outcome if wind_down else None,
+            planned_end=self.planned_end,
+            formed_at=self.formed_at,
+            is_closed=self.is_closed,
+        ).SerializeToString()
+
+
+def _fault(group: Generation, failure: pb.Failure, lasted: float) -> Fault:
+    is_nobodys = failure.no_culprit or group.seats.owner_of[failure.rank].departs
+    symptom = policy.symptom(failure.cause)
+    # A bare exit status says too little: a peer's death may have caused it.
+    is_telling = bool(failure.traceback) and not causes.of_failure(failure)
+    is_shared = is_telling and any(
+        other.failure.host != failure.host and policy.symptom(other.failure.cause) == symptom
+        for other in group.suspects.by_rank.values()
+    )
+    return Fault("" if is_nobodys else failure.host, failure.rank, failure.cause, is_shared, lasted)
+
+
+def _obstacle(group: Generation | None) -> Reason | None:
+    if group is None or group.over:
+        return Reason.NOT_RUNNING
+    if group.wind_down or group.inquiry.is_open:
+        return Reason.BUSY
+    if group.unfinished < len(group.seats):
+        return Reason.FINISHING
+    return None if all(owner.has_stream for owner in group.seats.owners) else Reason.DEAF

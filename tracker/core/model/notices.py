@@ -1,0 +1,146 @@
+"""What the core has noticed. These are facts, and `tracker.telling` puts them into words."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tracker.core.model.decisions import Decision
+from tracker_proto.v1 import tracker_pb2 as pb
+
+
+@dataclass(slots=True)
+class Refused:
+    who: str
+    reason: str
+    detail: str
+
+
+@dataclass(slots=True)
+class Forming:
+    progress: pb.Progress
+
+
+@dataclass(slots=True)
+class Formed:
+    world_size: int
+    generation: int
+    seconds: float
+    hosts: Sequence[tuple[str, range]] = field(default=(), repr=False)
+    """The host and the ranks of each member."""
+
+
+@dataclass(slots=True)
+class RoundOverdue:
+    round: pb.OpenRound
+
+
+@dataclass(slots=True)
+class Stalled:
+    stall: pb.Stall
+
+
+@dataclass(slots=True)
+class Moving:
+    """A stall that was told is over."""
+
+    stalled_seconds: float
+
+
+@dataclass(slots=True)
+class Straggling:
+    """One rank keeps the others waiting. Each share is the part of the last minute that was spent waiting."""
+
+    rank: int
+    host: str
+    own_share: float
+    others_share: float
+
+
+@dataclass(slots=True)
+class RoundOver:
+    what: str
+    seconds: float
+    last_rank: int
+    last_host: str
+
+
+@dataclass(slots=True)
+class Blamed:
+    failure: pb.Failure
+
+
+@dataclass(slots=True)
+class WindingDown:
+    why: str
+
+
+@dataclass(slots=True)
+class WoundDown:
+    in_time: Sequence[int]
+    late: Sequence[int]
+    grace: float
+
+
+@dataclass(slots=True)
+class Restarting:
+    """`decision` is None after a planned end, which `cause` then explains."""
+
+    cause: pb.Failure
+    decision: Decision | None
+    restarts: int
+    max_restarts: int
+
+
+@dataclass(slots=True)
+class Excluded:
+    host: str
+    why: str
+
+
+@dataclass(slots=True)
+class Readmitted:
+    host: str
+
+
+@dataclass(slots=True)
+class Unhealthy:
+    """A machine has failed its health check, and stays out."""
+
+    host: str
+    report: pb.Exit
+
+
+@dataclass(slots=True)
+class NotGrowing:
+    why: str
+
+
+@dataclass(slots=True)
+class Ended:
+    ending: pb.Down
+
+
+@dataclass(slots=True)
+class Drained:
+    """The job has ended, and nobody is left to tell or to hear from."""
+
+
+Notice = (
+    Refused
+    | Forming
+    | Formed
+    | RoundOverdue
+    | RoundOver
+    | Stalled
+    | Moving
+    | Straggling
+    | Blamed
+    | Ended
+    | Drained
+    | Unhealthy
+    | WindingDown
+    | WoundDown
+    | Restarting
+    | Excluded
+    | Readmitted
+    | NotGrowing
+)
