@@ -7,7 +7,7 @@ from worker._common.reports import missing_of
 
 
 def as_json(status: pb.JobStatus) -> dict[str, Any]:
-    failure, waiting, stall = status.failure, status.waiting, status.stall
+    waiting, stall = status.waiting, status.stall
     return {
         "job": status.job or None,
         "phase": status.phase,
@@ -22,16 +22,7 @@ def as_json(status: pb.JobStatus) -> dict[str, Any]:
             worker_as_json(one.rank if one.HasField("rank") else None, one.task_id, one.host, one.pid, one.state)
             for one in status.workers
         ],
-        "failure": {
-            "rank": None if failure.no_culprit else failure.rank,
-            "host": None if failure.no_culprit else failure.host,
-            "cause": failure.cause,
-            "traceback": failure.traceback,
-            "last_lines": list(failure.last_lines),
-            "consequences": list(failure.consequences),
-        }
-        if status.HasField("failure")
-        else None,
+        "failure": failure_as_json(status.failure) if status.HasField("failure") else None,
         "stall": {
             "ranks": list(stall.ranks),
             "seconds": round(stall.seconds, 1),
@@ -44,6 +35,18 @@ def as_json(status: pb.JobStatus) -> dict[str, Any]:
         "waiting": {"what": waiting.what, "arrived": waiting.arrived, "missing": list(waiting.missing)}
         if status.HasField("waiting")
         else None,
+    }
+
+
+def failure_as_json(failure: pb.Failure) -> dict[str, Any]:
+    """The job's record has the same keys."""
+    return {
+        "rank": None if failure.no_culprit else failure.rank,
+        "host": None if failure.no_culprit else failure.host,
+        "cause": failure.cause,
+        "traceback": failure.traceback,
+        "last_lines": list(failure.last_lines),
+        "consequences": list(failure.consequences),
     }
 
 

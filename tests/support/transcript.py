@@ -11,13 +11,14 @@
 > wait 3                                also: pause 3, stop, status, restart (from the journal)
 """
 
+import math
 import shlex
 
 from tracker.core import queries, recovery
 from tracker.core.model import events, notices
 from tracker.core.model.decisions import Action
 from tracker.core.model.rules import Rules
-from tracker.telling.console import describe_restart
+from tracker.telling.describe import describe
 from tracker_proto import features
 from tracker_proto.errors import ProtocolError
 from tracker_proto.seats import seat_ticket
@@ -213,7 +214,7 @@ class _Stage:
             case notices.Straggling(rank, _, own, others):
                 return f"straggler: rank {rank} waits {own:.0%}, and the others {others:.0%}"
             case notices.Restarting():
-                return f"restarting: {describe_restart(effect)}"
+                return describe(effect, math.inf).text
             case notices.Excluded(host, why):
                 return f"excluded {host}: {why}"
             case notices.NotGrowing(why):

@@ -29,7 +29,7 @@ class Auth:
     def tokens(self, is_member: bool = True) -> list[str]:
         own = [self._user_token, self.runtime.identity.token if self.runtime else ""]
         own += [self._config.options._members_token] * is_member
-        records = self.runtime.chronicle.token if self.runtime else ""
+        records = self.runtime.recorder.token if self.runtime else ""
         return [*filter(None, [*([self._config.token] if self._config.token else own), records])]
 
     def accepts(self, token: str, is_member: bool = False) -> bool:

@@ -17,7 +17,9 @@ from tracker.logs.relay import Relay
 from tracker.server.engine import TICK_SECONDS, Engine
 from tracker.state.journal import Journal, JournalLost
 from tracker.tasks import Tasks, first_of, in_thread
-from tracker.telling.record import Chronicle
+from tracker.telling.describe import describe
+from tracker.telling.record import Recorder
+from tracker.telling.sink import Sink
 from tracker_proto import __version__, features
 from tracker_proto.v1 import journal_pb2
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -51,8 +53,10 @@ class JobRuntime:
         journal: Journal | None,
         records: Mapping[str, bytes],
         log_file: sinks.LogFile | None,
+        told: Sequence[Sink],
         observers: Sequence[Callable[[Notice], None]],
     ) -> None:
+        """`told` get each notice with its words, as the record does. `observers` get every notice, to act on it."""
         self.config = config
         self.identity = identity
         self.host = host
@@ -83,7 +87,8 @@ class JobRuntime:
         show = sinks.Callback(options.on_log, say) if options.on_log else sinks.Stdout(options.log_format, say)
         rank_files = sinks.RankFiles(options.log_dir, say) if options.log_dir else None
         self.relay = Relay(Flow(config.pipeline, say), show, log_file, rank_files, journal, records)
-        self.chronicle = Chronicle(config, self.relay.flow.hide)
+        self.recorder = Recorder(config, self.relay.flow.hide)
+        self._sinks = [self.recorder, *told]
         self._relay_ended = asyncio.wrap_future(self.relay.finished)
         self._relay_ended.add_done_callback(self._stop_if_relay_failed)
         self._duties.spawn(self._tick_forever())
@@ -110,7 +115,9 @@ class JobRuntime:
             self.drained.set()
         elif isinstance(notice, Formed) and notice.generation:
             self.relay.keep_cursors_of(queries.log_senders(self.job))
-        self.chronicle.notice(notice)
+        if words := describe(notice, self.config.slow_seconds):
+            for sink in self._sinks:
+                sink.tell(notice, words)
         for observer in self._observers:
             observer(notice)
 

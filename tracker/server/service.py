@@ -26,7 +26,7 @@ from tracker.server.xgboost.server import XgboostServer
 from tracker.state.journal import JournalLost
 from tracker.state.opening import open_journal
 from tracker.tasks import Tasks, first_of, in_thread
-from tracker.telling.console import Reporter
+from tracker.telling.console import Console
 from tracker_proto.address_file import AddressFile
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common import console
@@ -74,12 +74,12 @@ class Service:
         self._on_lingering = on_lingering
         self._journal = open_journal(os.fspath(options.state or ""))
         self._address_file = options.address_file and os.path.abspath(os.path.expanduser(options.address_file))
-        self._reporter = Reporter(config.slow_seconds)
+        self._console = Console()
         # RabitTracker's errors are raised, and it has no flags that a message could name.
-        self._observers: list[Callable[[Notice], None]] = [] if options._like_rabit else [self._reporter.notice]
+        self._told = [] if options._like_rabit else [self._console]
+        self._observers: list[Callable[[Notice], None]] = [self._note]
         self._log_file: sinks.LogFile | None = None
         self._runtime: JobRuntime | None = None
-        self._observers.append(self._note)
         self.has_formed = False
         self.ending: pb.Down | None = None
         self._stop_reason = ""
@@ -113,7 +113,7 @@ class Service:
         with contextlib.suppress(_Abandoned):
             async with contextlib.AsyncExitStack() as opened:
                 opened.push_async_callback(in_thread, console.drain)
-                opened.callback(self._reporter.sum_up_refusals)
+                opened.callback(self._console.sum_up_refusals)
                 if self._is_command:
                     opened.callback(Tasks(console.report_crash).spawn(garbage.collect(self._count_streams)).cancel)
                 records = await self._open_files(opened)
@@ -213,7 +213,7 @@ class Service:
         identity.process = succession.process if succession else ""
         if journal:
             await self._on_disk(journal.commit, {IDENTITY_KEY: identity.SerializeToString()})
-        runtime = JobRuntime(config, identity, host, journal, records, self._log_file, self._observers)
+        runtime = JobRuntime(config, identity, host, journal, records, self._log_file, self._told, self._observers)
         self._runtime = self._auth.runtime = runtime
         published = None
         try:
@@ -237,7 +237,7 @@ class Service:
         finally:
             self._auth.runtime = None
             runtime.close()
-            await in_thread(runtime.chronicle.close, _HURRIED_SECONDS if self._hurrying.is_set() else _RECORD_SECONDS)
+            await in_thread(runtime.recorder.close, _HURRIED_SECONDS if self._hurrying.is_set() else _RECORD_SECONDS)
             if published and queries.ending(runtime.job) and (runtime.drained.is_set() or not journal):
                 await self._mark_ended(published, queries.phase(runtime.job).value)
 
@@ -248,9 +248,7 @@ class Service:
         state = status.phase if has_ended else "listening"
         content = AddressFile(addresses, runtime.identity.instance, config.job, own_token, state)
         if not has_ended:
-            runtime.chronicle.open(
-                content, self._port, status, [*self._auth.tokens(), runtime.chronicle.token], resumed
-            )
+            runtime.recorder.open(content, self._port, status, [*self._auth.tokens(), runtime.recorder.token], resumed)
         if settings.address_file and not path and self._is_command:
             say("warning: TRACKER_ADDRESS_FILE is set, but only --address-file writes that file")
         if path:

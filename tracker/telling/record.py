@@ -23,16 +23,16 @@ from tracker.core.model.notices import (
 )
 from tracker.records.events import ENDED, FORMAT, Event
 from tracker.records.writer import Writer
-from tracker.telling.console import describe_restart, describe_straggler
+from tracker.status_json import failure_as_json
+from tracker.telling.describe import Words
 from tracker_proto import __version__, limits
 from tracker_proto.address_file import AddressFile
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._common.reports import describe_check, describe_failure, describe_stall, error_of
 
 _SHORTEST_SECRET = 4  # Hiding any shorter one would garble the text, and give the token away.
 
 
-class Chronicle:
+class Recorder:
     def __init__(self, config: Config, hide: Callable[[str], str]) -> None:
         self.token = os.urandom(24).hex()
         """Lets this user's commands in. It is worth nothing once this process has gone, however it goes."""
@@ -74,58 +74,36 @@ class Chronicle:
             version=__version__,
         )
 
-    def notice(self, notice: Notice) -> None:
+    def tell(self, notice: Notice, words: Words) -> None:
+        text = words.sentence
         match notice:
             case Formed(size, generation, _, hosts):
                 self._state = {"phase": "running", "generation": generation, "world_size": size}
-                self._add(
-                    "formed",
-                    "",
-                    hosts=[[host, ranks.start, len(ranks)] for host, ranks in hosts[: limits.RECORDED_HOSTS]],
-                )
+                rows = [[host, ranks.start, len(ranks)] for host, ranks in hosts[: limits.RECORDED_HOSTS]]
+                self._add("formed", text, hosts=rows)
             case Blamed(failure):
-                self._add(
-                    "failure",
-                    describe_failure(failure),
-                    since=time.time() - max(failure.time - failure.since, 0),
-                    rank=None if failure.no_culprit else failure.rank,
-                    host=None if failure.no_culprit else failure.host,
-                    cause=failure.cause,
-                    traceback=failure.traceback,
-                    last_lines=list(failure.last_lines),
-                    consequences=list(failure.consequences),
-                )
+                since = time.time() - max(failure.time - failure.since, 0)
+                self._add("failure", text, since=since, **failure_as_json(failure))
             case Stalled(stall):
                 host = stall.host if stall.ranks else None
-                self._add(
-                    "stall",
-                    describe_stall(stall),
-                    since=time.time() - stall.seconds,
-                    ranks=list(stall.ranks),
-                    host=host,
-                )
+                self._add("stall", text, since=time.time() - stall.seconds, ranks=list(stall.ranks), host=host)
             case Moving():
-                self._add("moving", "")
+                self._add("moving", text)
             case Straggling(rank, host):
-                self._add("straggler", describe_straggler(notice), rank=rank, host=host)
-            case Excluded(host, why):
-                self._add("excluded", f"{host} is excluded, because {why}", host=host)
+                self._add("straggler", text, rank=rank, host=host)
+            case Excluded(host):
+                self._add("excluded", text, host=host)
             case Readmitted(host):
-                self._add("readmitted", f"{host} may join again", host=host)
-            case Unhealthy(host, report):
-                self._add("unhealthy", f"{host} stays out: {describe_check(report)}", host=host)
+                self._add("readmitted", text, host=host)
+            case Unhealthy(host):
+                self._add("unhealthy", text, host=host)
             case Restarting(cause):
                 self._state["phase"] = "forming"
-                self._add("restarting", f"Restarting: {describe_restart(notice)}")
+                self._add("restarting", text)
                 self._state["generation"] = cause.generation + 1
             case Ended(ending):
                 self._state["phase"] = "finished" if ending.HasField("finished") else "failed"
-                self._add(
-                    "ended",
-                    "The job has failed"
-                    if ending.HasField("failure")
-                    else str(error_of(ending) or "The job has finished"),
-                )
+                self._add("ended", text)
 
     def close(self, seconds: float) -> None:
         """Waits this long for the last events to be written."""

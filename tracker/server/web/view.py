@@ -74,7 +74,7 @@ async def job_view(runtime: JobRuntime) -> dict[str, Any]:
         "states": tally,
         "hosts": hosts,
         "hidden": tally.total() - sum(len(seats) for _, seats in hosts),
-        **_story_view(runtime.chronicle.events, status.phase, is_cause),
+        **_story_view(runtime.recorder.events, status.phase, is_cause),
     }
 
 
