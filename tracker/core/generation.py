@@ -13,9 +13,12 @@ from tracker.core.group.seats import UNDECIDED, Seats
 from tracker.core.group.store import Store
 from tracker.core.healing.wind_down import WindDown
 from tracker.core.model.context import Context
+from tracker.core.model.events import StacksWanted
 from tracker.core.model.member import Member, Seat
+from tracker.core.model.notices import StacksTaken
 from tracker.core.model.rules import Rules
-from tracker.core.stalls.observations import Observations
+from tracker.core.stalls import stacks
+from tracker.core.stalls.observations import Look, Observations
 from tracker.core.stalls.watch import Watch
 from tracker_proto import reasons
 from tracker_proto.errors import ProtocolError
@@ -54,7 +57,7 @@ class Generation:
         return bool(self.suspects.by_rank or self.suspects.drops)
 
     def verdict(self) -> pb.Failure | None:
-        """After every event and timer."""
+        """The generation's first failure, once it is known. This is asked after every event and timer."""
         if self.wind_down:
             return None
         if not self.inquiry.is_open and (self.suspects.by_rank or self.watch.hung):
@@ -127,7 +130,7 @@ class Generation:
             self.rounds.enter_seats(launcher, seats, enter, arrivals.values)
 
     def _hear_visit(self, launcher: Member, visit: pb.Visit) -> None:
-        """It is repeated on every stream, and may skip visits that the last stream lost."""
+        """A visit is repeated on every stream, and may skip visits that the last stream lost."""
         rank = launcher.rank + visit.seat
         if visit.departures > launcher.departures.get(visit.seat, 0):
             self._reopen(rank)
@@ -180,6 +183,17 @@ class Generation:
         for rank, latest in lines.items():
             self.suspects.last_lines.add_relayed(rank, sender, latest)
 
+    def take_stacks(self, wanted: StacksWanted) -> None:
+        ranks = sorted(set(wanted.ranks)) or range(len(self.seats))
+        if ranks[-1] >= len(self.seats):
+            raise ProtocolError(f"there is no rank {ranks[-1]} in a group of {len(self.seats)}")
+
+        def answer(look: Look) -> None:
+            groups = [*stacks.grouped(look), *stacks.excuses(look, ranks, self.seats, wanted.timeout)]
+            self._context.emit(StacksTaken(wanted.asker, groups))
+
+        self.seen.look_for_operator(ranks, wanted.timeout, answer)
+
     def exit(self, member: Member, report: pb.Exit) -> None:
         rank, at = member.rank + report.seat, ordering.date_of(report, self._context)
         if self.over or self.seats[rank] in (Seat.FINISHED, Seat.STOPPED):
@@ -227,6 +241,7 @@ class Generation:
 
     def discard(self) -> None:
         self.store.discard()
+        self.seen.discard()
         self.suspects.discard()
         for key in [*(member.key for member in self.members.values()), collectives.KEY]:
             self._context.erase(key)

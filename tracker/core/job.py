@@ -17,10 +17,12 @@ from tracker.core.model.events import (
     Logged,
     Paused,
     Received,
+    StacksWanted,
     Step,
     Stop,
 )
 from tracker.core.model.member import Member
+from tracker.core.model.notices import StacksTaken
 from tracker.core.model.rules import Rules
 from tracker_proto.errors import ProtocolError
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -84,6 +86,8 @@ class Job:
                 self.life.close()
             case Intervened():
                 self.life.intervene(event)
+            case StacksWanted():
+                self._take_stacks(event)
             case Declined(join) if not self.ending:
                 self.fences.lower(join.previous)
                 self.lobby.do_without(event)
@@ -164,3 +168,13 @@ class Job:
                 self.leavers.await_return(member)
         if member_id in self.leavers.retired:
             self.leavers.left(member_id)
+
+    def _take_stacks(self, wanted: StacksWanted) -> None:
+        if (self.ending or not self.group) and (last := self.life.last_stacks):
+            ranks = set(wanted.ranks)
+            groups = [group for group in last if not ranks or not ranks.isdisjoint(group.ranks)]
+            self.context.emit(StacksTaken(wanted.asker, groups))
+        elif self.group:
+            self.group.take_stacks(wanted)
+        else:
+            raise ProtocolError("no group has formed yet; `tracker status` shows who is missing")

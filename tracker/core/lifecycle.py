@@ -22,6 +22,7 @@ from tracker.core.model.events import Intervened
 from tracker.core.model.member import Member, Seat
 from tracker.core.model.notices import Blamed, Ended, Excluded, Formed, NotGrowing, Readmitted, Restarting, WindingDown
 from tracker.core.model.rules import Rules
+from tracker.core.stalls import stacks
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
 
@@ -175,7 +176,7 @@ class Lifecycle:
             self._context.emit(WindingDown(wind_down.why))
 
     def _blame(self, group: Generation, failure: pb.Failure) -> None:
-        self.failure, self.last_stacks = failure, group.inquiry.look.stack_groups()
+        self.failure, self.last_stacks = failure, stacks.grouped(group.inquiry.look)
         fault = _fault(group, failure, self._context.now - self.formed_at)
         decision, history = policy.after_failure(self._rules, self.history, self._standing(), fault)
         failure.generation, failure.time = self.generation, self._context.now

@@ -11,7 +11,6 @@ from tracker.core.model.decisions import Decision
 from tracker.core.model.events import Intervened
 from tracker.core.model.member import Member, Seat
 from tracker.core.stalls.diagnosis import UNKNOWN, Doing
-from tracker.core.stalls.observations import group_stacks as group_stacks
 from tracker_proto.seats import seat_task_id
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.reports import describe_check
@@ -86,20 +85,6 @@ def log_senders(job: Job) -> set[str]:
 def speaker(job: Job, rank: int) -> Seated | None:
     """The rank's own process if it has joined, or else its launcher."""
     return _seated(job.group.seats.speaker(rank)) if job.group and 0 <= rank < group_size(job) else None
-
-
-def stack_sources(job: Job, rank: int) -> list[tuple[Seated, bool]]:
-    """Who can give a rank's stack, each with whether it takes a Look."""
-    return [(_seated(one), one.is_watcher) for one in job.group.seen.sources(rank)] if job.group else []
-
-
-def has_ended(job: Job, rank: int) -> bool:
-    return job.group is None or job.group.seats[rank] is not Seat.OPEN
-
-
-def last_stacks(job: Job) -> list[pb.StackGroup]:
-    """Taken at the latest failure, before the others were ended."""
-    return list(job.life.last_stacks)
 
 
 def roster_pages(job: Job) -> Sequence[bytes]:

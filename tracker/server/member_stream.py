@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Callable
 
 from google.protobuf.message import DecodeError
 
@@ -35,13 +34,13 @@ class MemberStream:
         self._closing = False
         self._fault = ""
 
-    async def serve(self, transfers: TransferLimit, on_seen: Callable[[str, pb.Seen], None]) -> None:
+    async def serve(self, transfers: TransferLimit) -> None:
         runtime = self._runtime
         welcome = pb.Down(welcome=runtime.welcome)
         self.deliver(welcome, welcome.SerializeToString())
         if not runtime.engine.connect(self, origin_of(self._call)):
             return
-        reader = asyncio.create_task(self._read(on_seen))
+        reader = asyncio.create_task(self._read())
         try:
             await self._write(transfers)
         except (grpc.aio.InternalError, asyncio.InvalidStateError):  # The connection went while we wrote.
@@ -85,7 +84,7 @@ class MemberStream:
                     await self._call.write(data)
             self._unsent_bytes -= len(data)
 
-    async def _read(self, on_seen: Callable[[str, pb.Seen], None]) -> None:
+    async def _read(self) -> None:
         member_id = self.join.incarnation
         try:
             while (data := await self._call.read()) is not grpc.aio.EOF and not self._closing:
@@ -96,7 +95,6 @@ class MemberStream:
                     kind, message = "seen", pb.Up(seen=pb.Seen(request=message.stack.request, seats=[stack]))
                 if kind == "seen":
                     await self._redact_seen(message.seen)
-                    on_seen(member_id, message.seen)
                 elif kind in ("exit", "depart"):
                     await redact_report(self._runtime, getattr(message, kind))
                 else:

@@ -9,7 +9,6 @@ from tracker.logs.batch import Sender
 from tracker.server.calls import Call, callers_fault, end, read
 from tracker.server.member_stream import MemberStream, redact_report
 from tracker.server.runtime import JobRuntime
-from tracker.server.stacks import Stacks
 from tracker.server.transfers import TransferLimit
 from tracker.state.journal import JournalLost
 from tracker_proto import limits
@@ -22,8 +21,7 @@ _BATCHES_IN_MEMORY = 16
 
 
 class MembersApi:
-    def __init__(self, stacks: Stacks, open_xgboost: Callable[[queries.Seated], Awaitable[pb.XgboostPass]]) -> None:
-        self._stacks = stacks
+    def __init__(self, open_xgboost: Callable[[queries.Seated], Awaitable[pb.XgboostPass]]) -> None:
         self._open_xgboost = open_xgboost
         self._writes = TransferLimit(_WRITES_IN_FLIGHT)
         self._reads = TransferLimit(_BATCHES_IN_MEMORY)
@@ -39,7 +37,7 @@ class MembersApi:
             raise ProtocolError(f"role {join.role} cannot join over gRPC")
         join.host = join.host or runtime.host
         if runtime.serving:
-            await MemberStream(runtime, call, join).serve(self._writes, self._stacks.hear)
+            await MemberStream(runtime, call, join).serve(self._writes)
 
     async def decline(self, runtime: JobRuntime, call: Call) -> None:
         declining = pb.Declining.FromString(await read(call))

@@ -12,7 +12,6 @@ from tracker.logs.record import Record
 from tracker.logs.render import json_line
 from tracker.server.calls import Call, origin_of, read
 from tracker.server.runtime import JobRuntime
-from tracker.server.stacks import Stacks
 from tracker.tasks import paced
 from tracker_proto import limits
 from tracker_proto.errors import ProtocolError
@@ -27,8 +26,7 @@ _LONGEST_STACKS_WAIT = 600.0
 
 
 class OperatorsApi:
-    def __init__(self, stacks: Stacks, stop: Callable[[str], None]) -> None:
-        self._stacks = stacks
+    def __init__(self, stop: Callable[[str], None]) -> None:
         self._stop = stop
 
     async def probe(self, runtime: JobRuntime, call: Call) -> None:
@@ -53,7 +51,7 @@ class OperatorsApi:
     async def stacks(self, runtime: JobRuntime, call: Call) -> None:
         request = pb.StacksRequest.FromString(await read(call))
         timeout = request.timeout if 0 < request.timeout < _LONGEST_STACKS_WAIT else _LONGEST_STACKS_WAIT
-        for group in await self._stacks.collect(runtime, request.ranks, timeout):
+        for group in await runtime.stacks(request.ranks, timeout):
             await call.write(group.SerializeToString())
 
     async def status(self, runtime: JobRuntime, call: Call) -> None:

@@ -1,14 +1,15 @@
 """One job in one tracker's charge, from its first event to its last log line. That time is called a term."""
 
 import asyncio
+import itertools
 import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
 
 from tracker.config import Config
 from tracker.core import queries
-from tracker.core.model.events import Logged, Stop, Tick
-from tracker.core.model.notices import Drained, Formed, Notice
+from tracker.core.model.events import Logged, StacksWanted, Stop, Tick
+from tracker.core.model.notices import Drained, Formed, Notice, StacksTaken
 from tracker.core.recovery import IDENTITY_KEY
 from tracker.logs import sinks
 from tracker.logs.batch import Sender
@@ -21,6 +22,7 @@ from tracker.telling.describe import describe
 from tracker.telling.record import Recorder
 from tracker.telling.sink import Sink
 from tracker_proto import __version__, features
+from tracker_proto.errors import ProtocolError
 from tracker_proto.v1 import journal_pb2
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.console import say
@@ -77,7 +79,10 @@ class JobRuntime:
         )
         self._journal = journal
         self._observers = observers
+        self._askers = itertools.count()
+        self._stacks: dict[int, asyncio.Future[Sequence[pb.StackGroup]]] = {}
         self._epoch = time.time() - time.monotonic()
+        self._closed = asyncio.Event()
         self._commit_wanted = asyncio.Event()
         self._crash: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._duties = Tasks(self._crashed)
@@ -113,6 +118,9 @@ class JobRuntime:
     def notify(self, notice: Notice) -> None:
         if isinstance(notice, Drained):
             self.drained.set()
+        elif isinstance(notice, StacksTaken):
+            if answer := self._stacks.get(notice.asker):
+                answer.set_result(notice.groups)
         elif isinstance(notice, Formed) and notice.generation:
             self.relay.keep_cursors_of(queries.log_senders(self.job))
         if words := describe(notice, self.config.slow_seconds):
@@ -127,6 +135,18 @@ class JobRuntime:
         summary = queries.summary(self.job)
         summary.job = self.identity.job
         return summary
+
+    async def stacks(self, ranks: Sequence[int], timeout: float) -> Sequence[pb.StackGroup]:
+        """Raises ProtocolError if there are no such ranks, or if the term ends first."""
+        asker = next(self._askers)
+        self._stacks[asker] = answer = asyncio.get_running_loop().create_future()
+        try:
+            self.engine.handle(StacksWanted(asker, ranks, timeout))
+            if not await first_of(answer, self._closed.wait()):
+                raise ProtocolError("the tracker has left the job before the ranks answered")
+            return answer.result()
+        finally:
+            del self._stacks[asker]
 
     async def relay_lines(self, member_id: str, sender: Sender, batch: pb.LogBatch) -> None:
         """Returns once they are written. Raises ProtocolError or JournalLost."""
@@ -168,6 +188,7 @@ class JobRuntime:
 
     def close(self) -> None:
         self.serving, self.over = False, True
+        self._closed.set()
         for recipient in list(self.engine.recipients.values()):
             recipient.hang_up()
         self.relay.abandon()

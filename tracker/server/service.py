@@ -21,7 +21,6 @@ from tracker.server.auth import Auth
 from tracker.server.members_api import MembersApi
 from tracker.server.operators_api import OperatorsApi
 from tracker.server.runtime import JobRuntime, identity_of
-from tracker.server.stacks import Stacks
 from tracker.server.xgboost.server import XgboostServer
 from tracker.state.journal import JournalLost
 from tracker.state.opening import open_journal
@@ -163,10 +162,7 @@ class Service:
         needs_own = not (config.token or options.no_auth)
         self._auth = Auth(config, await self._on_disk(files.user_token, self._is_command) if needs_own else "")
         self._xgboost = XgboostServer(config, self._auth)
-        stacks = Stacks()
-        server = grpc_server.build(
-            config, self._auth, MembersApi(stacks, self._xgboost.admit), OperatorsApi(stacks, self.wind_down)
-        )
+        server = grpc_server.build(config, self._auth, MembersApi(self._xgboost.admit), OperatorsApi(self.wind_down))
         # Workers look for a restarted tracker where they last saw it. A standby has an address of its own.
         saved = identity_of(records or {}, config, None if self._journal and self._journal.shared else self._journal)
         same_port = saved.port and (saved.port in config.ports or 0 in config.ports)

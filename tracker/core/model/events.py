@@ -65,6 +65,15 @@ class Declined:
 
 
 @dataclass(slots=True)
+class StacksWanted:
+    """An operator asks where these ranks are, or all if none is named. `StacksTaken` answers with the same `asker`."""
+
+    asker: int
+    ranks: Sequence[int]
+    timeout: float
+
+
+@dataclass(slots=True)
 class Began:
     """Starts the forming timeout, where `Rules.timeout_per_join` has put it off."""
 
@@ -74,7 +83,7 @@ class Tick:
     """Only time has passed."""
 
 
-Event = Joined | Received | Dropped | Logged | Paused | Stop | Intervened | Declined | Began | Tick
+Event = Joined | Received | Dropped | Logged | Paused | Stop | Intervened | Declined | StacksWanted | Began | Tick
 
 
 @dataclass(slots=True)

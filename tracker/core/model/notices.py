@@ -64,6 +64,12 @@ class RoundOver:
 
 
 @dataclass(slots=True)
+class StacksTaken:
+    asker: int
+    groups: Sequence[pb.StackGroup]
+
+
+@dataclass(slots=True)
 class Blamed:
     failure: pb.Failure
 
@@ -133,6 +139,7 @@ Notice = (
     | Stalled
     | Moving
     | Straggling
+    | StacksTaken
     | Blamed
     | Ended
     | Drained

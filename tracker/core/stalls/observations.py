@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable
 
 from tracker.core.group.collectives import Rounds
 from tracker.core.group.seats import UNDECIDED, Seats
@@ -26,22 +26,24 @@ _CAN_WAIT = (Doing.MOVING, Doing.OUTSIDE, Doing.WAITING, Doing.UNKNOWN)
 
 @dataclasses.dataclass(eq=False)
 class Look:
-    """One round of asking for stacks."""
+    """One round of asking for stacks, for the tracker itself or for an operator."""
 
     unanswered: dict[Member, list[int]]
     at: float
     is_partial: bool = False
+    on_over: Callable[["Look"], None] | None = None
+    """It takes the answers to an operator."""
     request: pb.Look = dataclasses.field(default_factory=pb.Look)
     answers: dict[int, pb.Activity] = dataclasses.field(default_factory=dict)
     answered: list[Member] = dataclasses.field(default_factory=list)
     is_over: bool = False
+    was_cut_short: bool = False
+    """Its generation was replaced before all had answered."""
     timer: Timer = dataclasses.field(default_factory=lambda: NEVER)
 
-    def stack_groups(self) -> list[pb.StackGroup]:
-        return group_stacks(self.answers)
-
     def stack(self, rank: int) -> str:
-        return _all_stacks(self.answers.get(rank, pb.Activity()))
+        answer = self.answers.get(rank, pb.Activity())
+        return "\n".join(filter(None, (answer.stack, answer.more_stacks)))
 
 
 class Observations:
@@ -76,36 +78,63 @@ class Observations:
 
     def look(self, ranks: Iterable[int], *, for_blame: bool = False, at_all: bool = False) -> Look:
         """Asks about these ranks, in their order. Unless `at_all`, only as many members as make a fair sample."""
-        asked: defaultdict[Member, list[int]] = defaultdict(list)
-        is_partial = False
-        for rank in ranks:
-            for member in self.sources(rank):
-                if at_all or member in asked or len(asked) < MEMBERS_LOOKED_AT:
-                    asked[member].append(rank)
-                else:
-                    is_partial = True
-            if is_partial:
-                break
-        number, look = next(self._numbers), Look(dict(asked), self._context.now, is_partial, is_over=not asked)
-        look.request = pb.Look(request=number, for_blame=for_blame, brief=len(asked) > MEMBERS_LOOKED_AT)
-        self._ask(list(asked), look.request)
-        if asked:
-            self._looks[number] = look
-            seconds = _ANSWER_SECONDS + len(asked) / _ANSWERS_PER_SECOND
-            look.timer = self._context.after(seconds, lambda: self._end_look(number))
+        look = self._plan_look(ranks, math.inf if at_all else MEMBERS_LOOKED_AT)
+        look.request.for_blame, look.request.brief = for_blame, len(look.unanswered) > MEMBERS_LOOKED_AT
+        self._begin_look(look, _ANSWER_SECONDS + len(look.unanswered) / _ANSWERS_PER_SECOND)
         return look
+
+    def look_for_operator(self, ranks: Iterable[int], seconds: float, on_over: Callable[[Look], None]) -> None:
+        look = self._plan_look(ranks, math.inf)
+        look.on_over = on_over
+        self._begin_look(look, seconds)
 
     def ask_again(self, member: Member) -> None:
         """A question may have been lost with its earlier stream, and then it would seem silent."""
         for look in self._looks.values():
             if member in look.unanswered:
-                self._ask([member], look.request)
+                self._ask([member], look)
 
-    def _ask(self, members: list[Member], request: pb.Look) -> None:
-        self._context.send((one for one in members if one.is_watcher), pb.Down(look=request))
-        self._context.send((one for one in members if not one.is_watcher), pb.Down(stack_request=request.request))
+    def discard(self) -> None:
+        for number, look in list(self._looks.items()):
+            look.was_cut_short = True
+            self._end_look(number)
 
-    def sources(self, rank: int) -> list[Member]:
+    def _plan_look(self, ranks: Iterable[int], most_members: float) -> Look:
+        asked: defaultdict[Member, list[int]] = defaultdict(list)
+        is_partial = False
+        for rank in ranks:
+            for member in self._sources(rank):
+                if member in asked or len(asked) < most_members:
+                    asked[member].append(rank)
+                else:
+                    is_partial = True
+            if is_partial:
+                break
+        return Look(dict(asked), self._context.now, is_partial)
+
+    def _begin_look(self, look: Look, seconds: float) -> None:
+        look.request.request = number = next(self._numbers)
+        self._looks[number] = look
+        if look.unanswered:
+            self._ask(list(look.unanswered), look)
+            look.timer = self._context.after(seconds, lambda: self._end_look(number))
+        else:
+            self._end_look(number)
+
+    def _ask(self, members: list[Member], look: Look) -> None:
+        """Only an operator's look names seats. A stall's wants to know of the culprit's neighbours too."""
+        whole = []
+        for member in (one for one in members if one.is_watcher):
+            if look.on_over and len(ranks := look.unanswered[member]) < member.join.seats:
+                narrow = pb.Down(look=look.request)
+                narrow.look.seats.extend(rank - member.rank for rank in ranks)
+                self._context.send([member], narrow)
+            else:
+                whole.append(member)
+        self._context.send(whole, pb.Down(look=look.request))
+        self._context.send((one for one in members if not one.is_watcher), pb.Down(stack_request=look.request.request))
+
+    def _sources(self, rank: int) -> list[Member]:
         """Who can give a rank's stack: its launcher, and its own library unless a probe does it better."""
         owner, speaker = self._seats.owner_of[rank], self._seats.speaker(rank)
         sources = [owner] if owner.is_launcher and owner.is_watcher else []
@@ -166,28 +195,14 @@ class Observations:
         look = self._looks.pop(number)
         look.is_over = True
         look.timer.cancel()
+        if look.on_over:  # An operator's timeout may be very short, so a missing answer says nothing of the rank.
+            look.on_over(look)
+            return
         for member, ranks in look.unanswered.items():
             for rank in ranks:
                 # What it last said may be long out of date. It is put right by whatever it says next.
                 if member.is_watcher and rank in self.told and not member.is_child and rank not in look.answers:
                     self.told[rank] = Observation(Doing.SILENT, -math.inf, is_sampled=True)
-
-
-def group_stacks(answers: Mapping[int, pb.Activity]) -> list[pb.StackGroup]:
-    """Ranks whose main stacks are alike. Those that wait for nobody come first, and among equals the fewest."""
-    alike: defaultdict[str, list[int]] = defaultdict(list)
-    for rank in sorted(answers):
-        if answers[rank].stack:
-            alike[answers[rank].stack].append(rank)
-    groups = sorted(alike.values(), key=lambda ranks: (answers[ranks[0]].state == pb.Activity.WAITING, len(ranks)))
-    return [
-        pb.StackGroup(ranks=ranks, text=_all_stacks(answers[ranks[0]]), where=answers[ranks[0]].where, answered=True)
-        for ranks in groups
-    ]
-
-
-def _all_stacks(answer: pb.Activity) -> str:
-    return "\n".join(filter(None, (answer.stack, answer.more_stacks)))
 
 
 def _waiting(one: Observation, wait: Wait, since: float) -> Observation:
