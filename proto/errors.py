@@ -62,6 +62,9 @@ class PeerFailed(TrackerError):
 
     Where no rank is known to be at fault, `rank` is -1 and `host` is empty. So they are when nobody has failed, and
     the group is only `restarting`, to grow or at an operator's wish.
+
+    `kind` is one of: exception, exit, signal, hang, silence, preempted. Later releases may add more. It is empty when
+    nobody has failed, or when the kind is not known.
     """
 
     def __init__(
@@ -73,6 +76,7 @@ class PeerFailed(TrackerError):
         traceback: str = "",
         restarting: bool = False,
         last_lines: Sequence[str] = (),
+        kind: str = "",
     ) -> None:
         super().__init__(message)
         self.rank = rank
@@ -81,6 +85,7 @@ class PeerFailed(TrackerError):
         self.traceback = traceback
         self.restarting = restarting
         self.last_lines = list(last_lines)
+        self.kind = kind
 
 
 class PeerLeft(TrackerError):

@@ -125,7 +125,7 @@ class Handler(rendezvous.RendezvousHandler):
     def _end_generation(self, group: Group) -> None:
         """The agent restarts because of another node's failure, or because a worker of its own has failed."""
         link, session = group._link, group._link.session
-        link.report(exits.failure("a process under torchrun failed; its agent's output says which"))
+        link.report(exits.failure("a process under torchrun failed; its agent's output says which", kind=pb.KIND_EXIT))
         while not (session.error or link.closed.wait(0.02)):
             pass
         group.close()
@@ -146,7 +146,9 @@ def _torchruns_max_restarts() -> int | None:
 def _report_of(error: Any) -> pb.Exit:
     rank, failure = error.get_first_failure()
     cause = f"torchrun's rank {rank} (pid {failure.pid}): {describe_status(failure.exitcode)}"
-    return exits.failure(cause, str(error).strip(), failure.exitcode)
+    # The message is a dictionary where `@record` has caught an exception.
+    kind = pb.KIND_EXCEPTION if isinstance(failure.message, dict) else pb.KIND_EXIT
+    return exits.failure(cause, str(error).strip(), failure.exitcode, pb.KIND_SIGNAL if failure.exitcode < 0 else kind)
 
 
 def _as_torchs(error: TrackerError) -> Any:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tracker_proto import kinds
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.reports import missing_of
 
@@ -43,6 +44,7 @@ def failure_as_json(failure: pb.Failure) -> dict[str, Any]:
     return {
         "rank": None if failure.no_culprit else failure.rank,
         "host": None if failure.no_culprit else failure.host,
+        "kind": kinds.name_of(failure.kind) or None,
         "cause": failure.cause,
         "traceback": failure.traceback,
         "last_lines": list(failure.last_lines),

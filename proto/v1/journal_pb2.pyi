@@ -80,6 +80,7 @@ class Job(google.protobuf.message.Message):
     PLANNED_END_FIELD_NUMBER: builtins.int
     FORMED_AT_FIELD_NUMBER: builtins.int
     IS_CLOSED_FIELD_NUMBER: builtins.int
+    REFORMING_FIELD_NUMBER: builtins.int
     generation: builtins.int
     formed_at: builtins.float
     is_closed: builtins.bool
@@ -105,6 +106,10 @@ class Job(google.protobuf.message.Message):
     def planned_end(self) -> tracker_proto.v1.tracker_pb2.Failure:
         """Of the last generation, if nobody failed in it."""
 
+    @property
+    def reforming(self) -> global___Reforming:
+        """While a group forms again."""
+
     def __init__(
         self,
         *,
@@ -117,11 +122,78 @@ class Job(google.protobuf.message.Message):
         planned_end: tracker_proto.v1.tracker_pb2.Failure | None = ...,
         formed_at: builtins.float = ...,
         is_closed: builtins.bool = ...,
+        reforming: global___Reforming | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ending", b"ending", "failure", b"failure", "history", b"history", "planned_end", b"planned_end", "winding_down", b"winding_down"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ending", b"ending", "failure", b"failure", "formed_at", b"formed_at", "generation", b"generation", "history", b"history", "is_closed", b"is_closed", "planned_end", b"planned_end", "ranks", b"ranks", "winding_down", b"winding_down"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["ending", b"ending", "failure", b"failure", "history", b"history", "planned_end", b"planned_end", "reforming", b"reforming", "winding_down", b"winding_down"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ending", b"ending", "failure", b"failure", "formed_at", b"formed_at", "generation", b"generation", "history", b"history", "is_closed", b"is_closed", "planned_end", b"planned_end", "ranks", b"ranks", "reforming", b"reforming", "winding_down", b"winding_down"]) -> None: ...
 
 global___Job = Job
+
+@typing.final
+class Reforming(google.protobuf.message.Message):
+    """What a group that forms again waits for."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class SurvivorsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    NOT_BEFORE_FIELD_NUMBER: builtins.int
+    PAUSE_FIELD_NUMBER: builtins.int
+    SURVIVORS_FIELD_NUMBER: builtins.int
+    GRACE_FIELD_NUMBER: builtins.int
+    not_before: builtins.float
+    """The end of its back-off, in seconds since 1970."""
+    pause: builtins.float
+    """The length of that, which bounds it on another tracker's clock."""
+    grace: builtins.float
+    """The longest that one of them may take to end its children."""
+    @property
+    def survivors(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """The seats of those who are expected back, by their last incarnation."""
+
+    def __init__(
+        self,
+        *,
+        not_before: builtins.float = ...,
+        pause: builtins.float = ...,
+        survivors: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        grace: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["grace", b"grace", "not_before", b"not_before", "pause", b"pause", "survivors", b"survivors"]) -> None: ...
+
+global___Reforming = Reforming
+
+@typing.final
+class Fence(google.protobuf.message.Message):
+    """Key `fence/INCARNATION`: that launcher's children may still save."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SECONDS_FIELD_NUMBER: builtins.int
+    seconds: builtins.float
+    """A tracker that resumes the job waits for all of it again, since clocks may differ."""
+    def __init__(
+        self,
+        *,
+        seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["seconds", b"seconds"]) -> None: ...
+
+global___Fence = Fence
 
 @typing.final
 class History(google.protobuf.message.Message):
@@ -156,27 +228,31 @@ class History(google.protobuf.message.Message):
 
         HOST_FIELD_NUMBER: builtins.int
         RANK_FIELD_NUMBER: builtins.int
-        SYMPTOM_FIELD_NUMBER: builtins.int
+        SYMPTOM_TEXT_FIELD_NUMBER: builtins.int
         STRIKES_FIELD_NUMBER: builtins.int
         HAS_EXCLUDED_FIELD_NUMBER: builtins.int
         IS_PROGRAMS_FIELD_NUMBER: builtins.int
+        SYMPTOM_FIELD_NUMBER: builtins.int
         host: builtins.str
         rank: builtins.int
-        symptom: builtins.str
+        symptom_text: builtins.str
+        """Only earlier releases write it, in place of `symptom`."""
         strikes: builtins.int
         has_excluded: builtins.bool
         is_programs: builtins.bool
+        symptom: builtins.str
         def __init__(
             self,
             *,
             host: builtins.str = ...,
             rank: builtins.int = ...,
-            symptom: builtins.str = ...,
+            symptom_text: builtins.str = ...,
             strikes: builtins.int = ...,
             has_excluded: builtins.bool = ...,
             is_programs: builtins.bool = ...,
+            symptom: builtins.str = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["has_excluded", b"has_excluded", "host", b"host", "is_programs", b"is_programs", "rank", b"rank", "strikes", b"strikes", "symptom", b"symptom"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["has_excluded", b"has_excluded", "host", b"host", "is_programs", b"is_programs", "rank", b"rank", "strikes", b"strikes", "symptom", b"symptom", "symptom_text", b"symptom_text"]) -> None: ...
 
     RESTARTS_FIELD_NUMBER: builtins.int
     QUICK_FAILURES_FIELD_NUMBER: builtins.int

@@ -68,6 +68,30 @@ KIND_PREEMPTED: FailureKind.ValueType  # 6
 """Its launcher was told to go."""
 global___FailureKind = FailureKind
 
+class _Consequence:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ConsequenceEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Consequence.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    CONSEQUENCE_UNKNOWN: _Consequence.ValueType  # 0
+    CONSEQUENCE_NONE: _Consequence.ValueType  # 1
+    """The failure is the rank's own."""
+    CONSEQUENCE_LOST_PEER: _Consequence.ValueType  # 2
+    CONSEQUENCE_TIMEOUT: _Consequence.ValueType  # 3
+
+class Consequence(_Consequence, metaclass=_ConsequenceEnumTypeWrapper):
+    """Whether a rank has failed only because of another. A sender that has seen the rank's output may say so. Otherwise the
+    tracker decides it from the report's text, before `redact` has touched that.
+    """
+
+CONSEQUENCE_UNKNOWN: Consequence.ValueType  # 0
+CONSEQUENCE_NONE: Consequence.ValueType  # 1
+"""The failure is the rank's own."""
+CONSEQUENCE_LOST_PEER: Consequence.ValueType  # 2
+CONSEQUENCE_TIMEOUT: Consequence.ValueType  # 3
+global___Consequence = Consequence
+
 @typing.final
 class Empty(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -622,6 +646,8 @@ class Exit(google.protobuf.message.Message):
     WAS_ASKED_FIELD_NUMBER: builtins.int
     IS_CHILDS_FIELD_NUMBER: builtins.int
     KIND_FIELD_NUMBER: builtins.int
+    CONSEQUENCE_FIELD_NUMBER: builtins.int
+    SYMPTOM_FIELD_NUMBER: builtins.int
     seat: builtins.int
     """Counted from the member's first seat."""
     cause: builtins.str
@@ -638,6 +664,9 @@ class Exit(google.protobuf.message.Message):
     is_childs: builtins.bool
     """A launcher passes on what the child itself has reported."""
     kind: global___FailureKind.ValueType
+    consequence: global___Consequence.ValueType
+    symptom: builtins.str
+    """The tracker sets it: a short digest of what stays the same when one fault strikes again."""
     @property
     def last_lines(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Line]:
         """The last that this sender has for the seat, delivered or not."""
@@ -655,8 +684,10 @@ class Exit(google.protobuf.message.Message):
         was_asked: builtins.bool = ...,
         is_childs: builtins.bool = ...,
         kind: global___FailureKind.ValueType = ...,
+        consequence: global___Consequence.ValueType = ...,
+        symptom: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["age", b"age", "cause", b"cause", "is_childs", b"is_childs", "kind", b"kind", "last_lines", b"last_lines", "seat", b"seat", "status", b"status", "time", b"time", "traceback", b"traceback", "was_asked", b"was_asked"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age", b"age", "cause", b"cause", "consequence", b"consequence", "is_childs", b"is_childs", "kind", b"kind", "last_lines", b"last_lines", "seat", b"seat", "status", b"status", "symptom", b"symptom", "time", b"time", "traceback", b"traceback", "was_asked", b"was_asked"]) -> None: ...
 
 global___Exit = Exit
 
@@ -788,6 +819,7 @@ class Activity(google.protobuf.message.Message):
     RAISED_FIELD_NUMBER: builtins.int
     STACK_FIELD_NUMBER: builtins.int
     MORE_STACKS_FIELD_NUMBER: builtins.int
+    WHERE_DIGEST_FIELD_NUMBER: builtins.int
     seat: builtins.int
     state: global___Activity.State.ValueType
     age: builtins.float
@@ -809,6 +841,8 @@ class Activity(google.protobuf.message.Message):
     """Only in answer to a Look."""
     more_stacks: builtins.str
     """Of its other threads, and of the processes that it waits for."""
+    where_digest: builtins.str
+    """The tracker sets it, so that lines can be compared after `redact` has changed `where`."""
     @property
     def wait(self) -> global___Wait: ...
     @property
@@ -835,9 +869,10 @@ class Activity(google.protobuf.message.Message):
         raised: global___Raised | None = ...,
         stack: builtins.str = ...,
         more_stacks: builtins.str = ...,
+        where_digest: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_waiting_share", b"_waiting_share", "raised", b"raised", "wait", b"wait", "waiting_share", b"waiting_share"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_waiting_share", b"_waiting_share", "age", b"age", "counts", b"counts", "is_leaving", b"is_leaving", "is_sampled", b"is_sampled", "more_stacks", b"more_stacks", "pid", b"pid", "quiet", b"quiet", "raised", b"raised", "seat", b"seat", "stack", b"stack", "standing", b"standing", "state", b"state", "wait", b"wait", "waiting_share", b"waiting_share", "where", b"where"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_waiting_share", b"_waiting_share", "age", b"age", "counts", b"counts", "is_leaving", b"is_leaving", "is_sampled", b"is_sampled", "more_stacks", b"more_stacks", "pid", b"pid", "quiet", b"quiet", "raised", b"raised", "seat", b"seat", "stack", b"stack", "standing", b"standing", "state", b"state", "wait", b"wait", "waiting_share", b"waiting_share", "where", b"where", "where_digest", b"where_digest"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_waiting_share", b"_waiting_share"]) -> typing.Literal["waiting_share"] | None: ...
 
 global___Activity = Activity
@@ -910,10 +945,15 @@ class Raised(google.protobuf.message.Message):
     TRACEBACK_FIELD_NUMBER: builtins.int
     AGE_FIELD_NUMBER: builtins.int
     IS_UNCAUGHT_FIELD_NUMBER: builtins.int
+    CONSEQUENCE_FIELD_NUMBER: builtins.int
+    SYMPTOM_FIELD_NUMBER: builtins.int
     cause: builtins.str
     traceback: builtins.str
     age: builtins.float
     is_uncaught: builtins.bool
+    consequence: global___Consequence.ValueType
+    symptom: builtins.str
+    """As in Exit."""
     def __init__(
         self,
         *,
@@ -921,8 +961,10 @@ class Raised(google.protobuf.message.Message):
         traceback: builtins.str = ...,
         age: builtins.float = ...,
         is_uncaught: builtins.bool = ...,
+        consequence: global___Consequence.ValueType = ...,
+        symptom: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["age", b"age", "cause", b"cause", "is_uncaught", b"is_uncaught", "traceback", b"traceback"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age", b"age", "cause", b"cause", "consequence", b"consequence", "is_uncaught", b"is_uncaught", "symptom", b"symptom", "traceback", b"traceback"]) -> None: ...
 
 global___Raised = Raised
 
@@ -1149,6 +1191,8 @@ class Progress(google.protobuf.message.Message):
     WAITED_FIELD_NUMBER: builtins.int
     IS_FENCED_FIELD_NUMBER: builtins.int
     SHORT_FIELD_NUMBER: builtins.int
+    PREPARING_FIELD_NUMBER: builtins.int
+    PREPARING_COUNT_FIELD_NUMBER: builtins.int
     joined: builtins.int
     world_size: builtins.int
     missing_kind: builtins.str
@@ -1158,11 +1202,16 @@ class Progress(google.protobuf.message.Message):
     waited: builtins.float
     is_fenced: builtins.bool
     """The group is ready, but processes of the last generation may still run."""
+    preparing_count: builtins.int
     @property
     def missing(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
     def short(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """By listed host that has only some of its share, how many it lacks."""
+
+    @property
+    def preparing(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The first few hosts whose launchers are running their checks."""
 
     def __init__(
         self,
@@ -1175,8 +1224,10 @@ class Progress(google.protobuf.message.Message):
         waited: builtins.float = ...,
         is_fenced: builtins.bool = ...,
         short: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        preparing: collections.abc.Iterable[builtins.str] | None = ...,
+        preparing_count: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["is_fenced", b"is_fenced", "joined", b"joined", "missing", b"missing", "missing_count", b"missing_count", "missing_kind", b"missing_kind", "short", b"short", "waited", b"waited", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_fenced", b"is_fenced", "joined", b"joined", "missing", b"missing", "missing_count", b"missing_count", "missing_kind", b"missing_kind", "preparing", b"preparing", "preparing_count", b"preparing_count", "short", b"short", "waited", b"waited", "world_size", b"world_size"]) -> None: ...
 
 global___Progress = Progress
 
@@ -1438,6 +1489,9 @@ class Failure(google.protobuf.message.Message):
     GENERATION_FIELD_NUMBER: builtins.int
     TIME_FIELD_NUMBER: builtins.int
     SINCE_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
+    CONSEQUENCE_FIELD_NUMBER: builtins.int
+    SYMPTOM_FIELD_NUMBER: builtins.int
     rank: builtins.int
     host: builtins.str
     cause: builtins.str
@@ -1455,6 +1509,10 @@ class Failure(google.protobuf.message.Message):
     """Of the verdict, in seconds since 1970."""
     since: builtins.float
     """Of the first sign."""
+    kind: global___FailureKind.ValueType
+    consequence: global___Consequence.ValueType
+    symptom: builtins.str
+    """As in Exit. Empty where the kind says all."""
     @property
     def last_lines(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -1481,8 +1539,11 @@ class Failure(google.protobuf.message.Message):
         generation: builtins.int = ...,
         time: builtins.float = ...,
         since: builtins.float = ...,
+        kind: global___FailureKind.ValueType = ...,
+        consequence: global___Consequence.ValueType = ...,
+        symptom: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cause", b"cause", "consequences", b"consequences", "generation", b"generation", "host", b"host", "is_planned", b"is_planned", "joiners", b"joiners", "last_lines", b"last_lines", "no_culprit", b"no_culprit", "others", b"others", "rank", b"rank", "restarting", b"restarting", "since", b"since", "status", b"status", "time", b"time", "traceback", b"traceback"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cause", b"cause", "consequence", b"consequence", "consequences", b"consequences", "generation", b"generation", "host", b"host", "is_planned", b"is_planned", "joiners", b"joiners", "kind", b"kind", "last_lines", b"last_lines", "no_culprit", b"no_culprit", "others", b"others", "rank", b"rank", "restarting", b"restarting", "since", b"since", "status", b"status", "symptom", b"symptom", "time", b"time", "traceback", b"traceback"]) -> None: ...
 
 global___Failure = Failure
 

@@ -3,20 +3,27 @@ import dataclasses
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tracker.core.blame import causes
 from tracker.core.healing import policy
 from tracker.core.healing.policy import Fault, Standing
 from tracker.core.model.decisions import Action, Reason
 from tracker.core.model.rules import Rules
 from tracker_proto.v1 import journal_pb2 as journal
+from tracker_proto.v1 import tracker_pb2 as pb
 
 RULES = Rules(world_size=8, min_workers=1, max_restarts=1000)
+
+
+def symptom_of(cause):
+    causes.classify(report := pb.Exit(cause=cause), [])
+    return report.symptom
 
 
 def play(faults_of, hosts=8, rounds=30, rules=RULES):
     """`faults_of` gets the hosts in rank order, and gives a rank and a cause."""
     history, alive, decisions = journal.History(), [f"gpu{n}" for n in range(hosts)], []
     while len(decisions) < rounds and (found := faults_of(alive)):
-        fault = Fault(alive[found[0]], *found, is_shared=False, lasted=1)
+        fault = Fault(alive[found[0]], found[0], symptom_of(found[1]), is_shared=False, lasted=1)
         decision, history = policy.after_failure(rules, history, Standing(dict.fromkeys(alive, 1)), fault)
         alive = [host for host in alive if decision.action is not Action.EXCLUDE or host != decision.host]
         decisions.append(decision)
@@ -46,9 +53,9 @@ def test_no_series_of_failures_costs_more_than_half_of_the_hosts(faults, after):
 
 
 def test_two_bad_hosts_with_faults_of_their_own_both_go():
-    causes = {"gpu1": "CUDA error", "gpu6": "killed by SIGBUS"}
-    _, alive = play(lambda alive: next(((n, causes[host]) for n, host in enumerate(alive) if host in causes), None))
-    assert sorted(set(causes) - set(alive)) == ["gpu1", "gpu6"]
+    faults = {"gpu1": "CUDA error", "gpu6": "killed by SIGBUS"}
+    _, alive = play(lambda alive: next(((n, faults[host]) for n, host in enumerate(alive) if host in faults), None))
+    assert sorted(set(faults) - set(alive)) == ["gpu1", "gpu6"]
 
 
 def test_pauses_double_up_to_a_limit_and_a_long_run_resets_them():

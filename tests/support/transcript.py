@@ -15,6 +15,7 @@ import math
 import shlex
 
 from tracker.core import queries, recovery
+from tracker.core.blame import causes
 from tracker.core.model import events, notices
 from tracker.core.model.decisions import Action
 from tracker.core.model.rules import Rules
@@ -145,6 +146,7 @@ class _Stage:
             activity = pb.Activity(
                 seat=seat, state=state.upper(), wait=wait, raised=raised, pid=1, is_sampled=True, **fields
             )
+            causes.classify_raised(activity.raised)
             activity.counts.update({group: number for group, number in counts.items() if number})
             self.seen[who][seat] = activity, timed, self.now - 0.001
             said += self._handle(events.Received(who, pb.Up(seen=pb.Seen(seats=[self._aged(who, seat)]))))
@@ -184,7 +186,10 @@ class _Stage:
             "departs": "depart",
             "asks": "ask_grace",
         }[verb]
-        return events.Received(who, pb.Up(**{kind: fields}))
+        message = pb.Up(**{kind: fields})
+        if kind == "exit":
+            causes.classify(message.exit, [line.text for line in message.exit.last_lines])
+        return events.Received(who, message)
 
     def _handle(self, event):
         try:

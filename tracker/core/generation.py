@@ -202,16 +202,15 @@ class Generation:
             self._stop_seat(member, rank, report)
             return
         if report.was_asked:  # The group was failing already, so its launcher's departure began no planned end.
-            report = pb.Exit(cause="its launcher has ended it")
+            report = pb.Exit(cause="its launcher has ended it", kind=pb.KIND_PREEMPTED)
         sender = f"{member.id}/{report.seat}" if report.is_childs else member.id
         self.suspects.last_lines.add_reported(rank, sender, report.last_lines)
         if report.cause:
-            self.suspects.add(
-                rank, pb.Failure(cause=report.cause, traceback=report.traceback, status=report.status), at
-            )
-        elif self.seats[rank] in UNDECIDED and not (
-            member.is_child or report.is_childs
-        ):  # Only its exit status can clear a child.
+            failure = pb.Failure(cause=report.cause, traceback=report.traceback, status=report.status)
+            failure.kind, failure.consequence, failure.symptom = report.kind, report.consequence, report.symptom
+            self.suspects.add(rank, failure, at)
+        elif self.seats[rank] in UNDECIDED and not (member.is_child or report.is_childs):
+            # Only its exit status can clear a child.
             self._leave_seat(rank, Seat.FINISHED, min(at, self.seats.left_at.get(rank, at)))
             self.unfinished -= 1
             if child := self.seats.children.get(rank):  # Nothing more depends on its return.
@@ -227,7 +226,9 @@ class Generation:
         self._save(member)
         self.store.forget(member)
         for rank in self.seats.undecided(member):
-            self.exit(member, pb.Exit(seat=rank - member.rank, cause="its launcher left" if member.is_launcher else ""))
+            report = pb.Exit(cause="its launcher left", kind=pb.KIND_EXIT) if member.is_launcher else pb.Exit()
+            report.seat = rank - member.rank
+            self.exit(member, report)
 
     def end(self) -> None:
         """Stops every wait. The members stay, so that one who reconnects can hear the outcome."""

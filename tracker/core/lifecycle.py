@@ -9,7 +9,6 @@ forming ──► running ──► finished
 import enum
 from collections import Counter
 
-from tracker.core.blame import causes
 from tracker.core.forming.lobby import Lobby
 from tracker.core.generation import Generation
 from tracker.core.healing import policy
@@ -25,6 +24,7 @@ from tracker.core.model.rules import Rules
 from tracker.core.stalls import stacks
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common import consequences
 
 KEY = "job"
 
@@ -94,7 +94,7 @@ class Lifecycle:
         self._fences.grant_grace(launcher)
         if not (group.wind_down or group.inquiry.is_open):
             failure = pb.Failure(rank=ranks[0], host=launcher.join.machine, cause=report.cause, status=report.status)
-            failure.since = self._context.now
+            failure.kind, failure.since = pb.KIND_PREEMPTED, self._context.now
             self._wind_down(group, pb.Down(failure=failure))
 
     def advance(self) -> None:
@@ -262,15 +262,19 @@ class Lifecycle:
 
 
 def _fault(group: Generation, failure: pb.Failure, lasted: float) -> Fault:
-    is_nobodys = failure.no_culprit or group.seats.owner_of[failure.rank].departs
-    symptom = policy.symptom(failure.cause)
+    is_preempted = failure.kind == pb.KIND_PREEMPTED or group.seats.owner_of[failure.rank].departs
+    host, symptom = "" if failure.no_culprit or is_preempted else failure.host, _symptom(failure)
     # A bare exit status says too little: a peer's death may have caused it.
-    is_telling = bool(failure.traceback) and not causes.of_failure(failure)
+    is_telling = bool(failure.traceback) and not consequences.is_one(failure.consequence)
     is_shared = is_telling and any(
-        other.failure.host != failure.host and policy.symptom(other.failure.cause) == symptom
+        other.failure.host != failure.host and _symptom(other.failure) == symptom
         for other in group.suspects.by_rank.values()
     )
-    return Fault("" if is_nobodys else failure.host, failure.rank, failure.cause, is_shared, lasted)
+    return Fault(host, failure.rank, symptom, is_shared, lasted)
+
+
+def _symptom(failure: pb.Failure) -> str:
+    return failure.symptom or f"kind {failure.kind}"
 
 
 def _obstacle(group: Generation | None) -> Reason | None:

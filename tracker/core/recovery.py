@@ -7,6 +7,7 @@ waits in the lobby or in a barrier, is said again by the members when they recon
 from collections.abc import Mapping
 
 from tracker.core import lifecycle
+from tracker.core.blame import causes
 from tracker.core.blame import suspects as suspects_module
 from tracker.core.blame.ordering import DROP_HEAD_START
 from tracker.core.generation import Generation
@@ -34,6 +35,8 @@ def restore(rules: Rules, records: Mapping[str, bytes] | None, now: float) -> Jo
     job.life.planned_end = saved.planned_end if saved.HasField("planned_end") else None
     job.life.history = saved.history if saved.HasField("history") else journal.History(restarts=saved.generation)
     job.lobby.excluded, job.life.formed_at = {one.host: one.why for one in job.life.history.excluded}, saved.formed_at
+    if (streak := job.life.history.streak).symptom_text:
+        streak.symptom, streak.symptom_text = causes.as_symptom(streak.symptom_text), ""
     members = [Member.decode(data) for data in under(members_module.PREFIX, records).values()]
     for member in members:
         member.weight, member.generation = rules.weight_of(member.join), saved.generation
@@ -80,6 +83,9 @@ def _restore_blame(group: Generation, members: list[Member], records: Mapping[st
     shift = min(context.now - latest, 0)  # The clock of a standby may be behind the old leader's.
     for suspect in suspects:
         suspect.at += shift
+        if not (suspect.failure.kind or suspect.failure.consequence):  # An earlier release has kept only the text.
+            suspect.failure.kind = pb.KIND_SILENCE if suspect.vanished else pb.KIND_UNKNOWN
+            causes.classify(suspect.failure, suspect.failure.last_lines)
         group.suspects.keep(suspect)
     last_tracker = journal.Identity.FromString(records.get(IDENTITY_KEY, b"")).process
     for member in members:

@@ -17,7 +17,7 @@ from worker._common.text import LEVEL_NUMBERS, LEVELS, cut
 
 Step = Callable[[Record], Record | None]
 REDACTED = "[redacted]"
-_REDACTED_WHOLE = f"{REDACTED} (all of it, because the pattern took too long)"
+REDACTED_WHOLE = f"{REDACTED} (all of it, because the pattern took too long)"
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Redact(_Matching):
         try:
             return self._regex.replace(text, REDACTED)
         except TimeoutError:  # Any part of it could be the secret.
-            return _REDACTED_WHOLE
+            return REDACTED_WHOLE
 
     def _hide_within(self, value: Any) -> Any:
         if isinstance(value, dict):

@@ -1,5 +1,6 @@
 """Reading a record. A line is one event, and the first says what the job is."""
 
+import enum
 import json
 import mmap
 import os
@@ -28,6 +29,15 @@ _REQUIRED: dict[str, dict[str, tuple[type, ...]]] = {
     "excluded": {"host": _TEXT, "text": _TEXT},
 }
 _LATEST_TIME = 1e11
+
+
+class Outcome(str, enum.Enum):
+    """How a job has ended. Its phase is `failed` for all but the first."""
+
+    FINISHED = "finished"
+    FAILED = "failed"
+    STOPPED = "stopped"
+    TIMED_OUT = "timed_out"
 
 
 class Damaged(ValueError):
@@ -81,6 +91,7 @@ def _parse(line: bytes) -> Event | None:
         required = {**_COMMON, **_REQUIRED.get(event["event"], {})}
         is_sound = all(isinstance(event[key], kinds) for key, kinds in required.items())
         is_sound &= isinstance(event.get("text", ""), str) and 0 <= event["time"] < _LATEST_TIME
+        is_sound &= all(isinstance(event.get(key), str | None) for key in ("kind", "outcome"))
         is_sound &= all([type(part) for part in row] == [str, int, int] for row in event.get("hosts", ()))
         return event if is_sound else None
     except (ValueError, TypeError, LookupError, RecursionError):

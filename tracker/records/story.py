@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from tracker.records.events import ENDED, Event
+from tracker.records.events import ENDED, Event, Outcome
 
 Story = dict[str, Any]
 _TOLD = (
@@ -24,6 +24,7 @@ _FAILURES_KEYS = (
     "generation",
     "rank",
     "host",
+    "kind",
     "cause",
     "traceback",
     "last_lines",
@@ -49,6 +50,7 @@ def tell(events: Sequence[Event], phase: str, until: float) -> Story:
     return {
         **{key: first.get(key) or None for key in ("id", "job", "command", "folder", "host", "version")},
         "phase": phase,
+        "outcome": _outcome(last),
         "started": first["time"],
         "ended": end if last["phase"] in ENDED else None,
         "seconds": end - first["time"],
@@ -67,6 +69,14 @@ def tell(events: Sequence[Event], phase: str, until: float) -> Story:
         ],
         "timeline": timeline,
     }
+
+
+def _outcome(last: Event) -> str | None:
+    if last["phase"] not in ENDED:
+        return None
+    # Releases up to 0716cd0 wrote no outcome, so in their records only the words can tell.
+    was_stopped = last["phase"] == "failed" and " was stopped " in last.get("text", "")
+    return str(last.get("outcome") or (Outcome.STOPPED.value if was_stopped else last["phase"]))
 
 
 def _timeline(events: Sequence[Event], end: float) -> list[dict[str, Any]]:

@@ -4,14 +4,17 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from tracker.records.events import Outcome
 from tracker.records.story import Story
 from worker._common.dates import date
 from worker._common.ranks import name_ranks
 from worker._common.text import count, inert, inert_lines, some
 
-_OUTCOMES = {
-    "finished": "has finished",
-    "failed": "has failed",
+_STATES = {
+    Outcome.FINISHED: "has finished",
+    Outcome.FAILED: "has failed",
+    Outcome.STOPPED: "was stopped",
+    Outcome.TIMED_OUT: "has failed, because its group did not form in time",
     "lost": "has lost its tracker, so its end is not known",
     "unreachable": "has a tracker that does not answer",
 }
@@ -20,10 +23,8 @@ _SHOWN_HOSTS = 8
 
 def headline(story: Story) -> str:
     name = f"{story['id']} ({story['job']})" if story["job"] else story["id"]
-    was_stopped = story["phase"] == "failed" and story["events"] and " was stopped " in story["events"][-1]["text"]
-    return inert(
-        f"Job {name} {'was stopped' if was_stopped else _OUTCOMES.get(story['phase'], 'is ' + story['phase'])}"
-    )
+    state = _STATES.get(story["outcome"]) or _STATES.get(story["phase"], f"is {story['phase']}")
+    return inert(f"Job {name} {state}")
 
 
 def facts(story: Story) -> list[tuple[str, str]]:

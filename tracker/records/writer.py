@@ -18,7 +18,7 @@ from worker._common.console import say
 from worker._common.output import write_bytes
 from worker._common.threads import Background, Latch
 
-_OUR_OWN = ("event", "phase", "id", "addresses")
+_OUR_OWN = ("event", "phase", "id", "addresses", "kind", "outcome")
 _DETAILS = {"text": "(left out, since the record is full)", "hosts": [], "traceback": "", "last_lines": []}
 
 

@@ -1,7 +1,7 @@
 """One member's stream: what it says goes to the core, and what the core says is queued for it."""
 
 import asyncio
-import time
+import itertools
 
 from google.protobuf.message import DecodeError
 
@@ -9,20 +9,28 @@ from tracker.core.model.events import Received
 from tracker.server.calls import Call, end, origin_of
 from tracker.server.runtime import JobRuntime
 from tracker.server.transfers import TransferLimit
-from tracker_proto import limits
+from tracker_proto import features, limits
 from tracker_proto.errors import ProtocolError
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common import console
 from worker._common.rpc import grpc
-from worker._common.text import cut, cut_middle
 
 _FINAL_KINDS = ("join_timeout", "refusal", "goodbye")
-_STACK_FIELDS, _RAISED_FIELDS = ("where", "stack", "more_stacks"), ("cause", "traceback")
 _LARGE_BYTES = 32 * limits.KIB
 
 
 class MemberStream:
-    __slots__ = ("_call", "_closing", "_fault", "_runtime", "_unsent", "_unsent_bytes", "_wake", "join")
+    __slots__ = (
+        "_call",
+        "_closing",
+        "_fault",
+        "_relayed_lines",
+        "_runtime",
+        "_unsent",
+        "_unsent_bytes",
+        "_wake",
+        "join",
+    )
 
     def __init__(self, runtime: JobRuntime, call: Call, join: pb.Join) -> None:
         self._runtime = runtime
@@ -33,6 +41,7 @@ class MemberStream:
         self._wake: asyncio.Future[None] | None = None
         self._closing = False
         self._fault = ""
+        self._relayed_lines: dict[int, list[str]] = {}
 
     async def serve(self, transfers: TransferLimit) -> None:
         runtime = self._runtime
@@ -61,6 +70,14 @@ class MemberStream:
             self.hang_up(f"over {limits.UNSENT_BYTES // limits.MIB} MiB of replies are unread; ask for less at once")
         self._closing |= message.WhichOneof("kind") in _FINAL_KINDS
         self._wake_writer()
+
+    def note_lines(self, batch: pb.LogBatch) -> None:
+        """The first release's reports have no last lines, so these must tell whether a rank was only a victim."""
+        if features.REPORTS not in self.join.features:
+            for seat, message in zip(batch.seats or itertools.repeat(0), batch.messages, strict=False):
+                lines = self._relayed_lines.setdefault(seat, [])
+                lines.append(message[: limits.LAST_LINE_CHARS])
+                del lines[: -limits.LAST_LINES]
 
     def hang_up(self, fault: str = "") -> None:
         self._closing, self._fault = True, self._fault or fault
@@ -94,9 +111,9 @@ class MemberStream:
                     stack = pb.Activity(stack=message.stack.text)
                     kind, message = "seen", pb.Up(seen=pb.Seen(request=message.stack.request, seats=[stack]))
                 if kind == "seen":
-                    await self._redact_seen(message.seen)
+                    await self._runtime.intake.seen(message.seen)
                 elif kind in ("exit", "depart"):
-                    await redact_report(self._runtime, getattr(message, kind))
+                    await self._take_in(getattr(message, kind))
                 else:
                     _check(kind, message)
                 if not self._closing:
@@ -111,29 +128,8 @@ class MemberStream:
         finally:
             self.hang_up()
 
-    async def _redact_seen(self, seen: pb.Seen) -> None:
-        fields = [
-            (part, name)
-            for activity in seen.seats
-            for part, names in ((activity, _STACK_FIELDS), (activity.raised, _RAISED_FIELDS))
-            for name in names
-            if getattr(part, name)
-        ]
-        texts = await self._runtime.redact(*(getattr(part, name) for part, name in fields))
-        for (part, name), text in zip(fields, texts, strict=True):
-            setattr(part, name, cut_middle(text, limits.TRACEBACK_CHARS + 100))
-
-
-async def redact_report(runtime: JobRuntime, report: pb.Exit) -> None:
-    started = time.monotonic()
-    del report.last_lines[: -limits.LAST_LINES]
-    lines = (line.text for line in report.last_lines)
-    cause, traceback, *texts = await runtime.redact(report.cause, report.traceback, *lines)
-    report.cause = cut(cause, limits.CAUSE_CHARS + 100)
-    report.traceback = cut_middle(traceback, limits.TRACEBACK_CHARS + 100)
-    for line, text in zip(report.last_lines, texts, strict=True):
-        line.text = cut(text, limits.LAST_LINE_CHARS)
-    report.age += time.monotonic() - started
+    async def _take_in(self, report: pb.Exit) -> None:
+        await self._runtime.intake.report(report, self._relayed_lines.get(report.seat, ()))
 
 
 def _check(kind: str | None, message: pb.Up) -> None:

@@ -7,7 +7,7 @@ from tracker.core import queries
 from tracker.core.model.events import Declined
 from tracker.logs.batch import Sender
 from tracker.server.calls import Call, callers_fault, end, read
-from tracker.server.member_stream import MemberStream, redact_report
+from tracker.server.member_stream import MemberStream
 from tracker.server.runtime import JobRuntime
 from tracker.server.transfers import TransferLimit
 from tracker.state.journal import JournalLost
@@ -43,7 +43,7 @@ class MembersApi:
         declining = pb.Declining.FromString(await read(call))
         with callers_fault():
             limits.check_join(declining.join)
-        await redact_report(runtime, declining.report)
+        await runtime.intake.report(declining.report)
         if runtime.serving:
             runtime.engine.handle(Declined(declining.join, declining.report))
         await call.write(b"")
@@ -73,6 +73,8 @@ class MembersApi:
             await asyncio.shield(written)
         except JournalLost as error:
             await end(call, grpc.StatusCode.UNAVAILABLE, str(error))
+        if isinstance(stream := runtime.engine.recipients.get(member.id), MemberStream):
+            stream.note_lines(batch)
         await call.write(b"")
 
     async def roster(self, runtime: JobRuntime, call: Call) -> None:

@@ -16,6 +16,7 @@ from tracker.logs.batch import Sender
 from tracker.logs.pipeline import Flow
 from tracker.logs.relay import Relay
 from tracker.server.engine import TICK_SECONDS, Engine
+from tracker.server.intake import Intake
 from tracker.state.journal import Journal, JournalLost
 from tracker.tasks import Tasks, first_of, in_thread
 from tracker.telling.describe import describe
@@ -92,6 +93,7 @@ class JobRuntime:
         show = sinks.Callback(options.on_log, say) if options.on_log else sinks.Stdout(options.log_format, say)
         rank_files = sinks.RankFiles(options.log_dir, say) if options.log_dir else None
         self.relay = Relay(Flow(config.pipeline, say), show, log_file, rank_files, journal, records)
+        self.intake = Intake(self.relay.flow)
         self.recorder = Recorder(config, self.relay.flow.hide)
         self._sinks = [self.recorder, *told]
         self._relay_ended = asyncio.wrap_future(self.relay.finished)
@@ -155,11 +157,6 @@ class JobRuntime:
         last_lines = await asyncio.wrap_future(self.relay.submit(sender, batch))
         if self.serving:
             self.engine.handle(Logged(member_id, last_lines, sender.id))
-
-    async def redact(self, *texts: str) -> Sequence[str]:
-        """On a thread, because a user's pattern may take long over a worker's text."""
-        flow = self.relay.flow
-        return await in_thread(lambda: [flow.hide(text) for text in texts]) if flow.redacts else texts
 
     def remember_xgboost_port(self, port: int) -> None:
         self.identity.xgboost_port = port

@@ -21,7 +21,7 @@ from tracker.core.model.notices import (
     Straggling,
     Unhealthy,
 )
-from tracker.records.events import ENDED, FORMAT, Event
+from tracker.records.events import ENDED, FORMAT, Event, Outcome
 from tracker.records.writer import Writer
 from tracker.status_json import failure_as_json
 from tracker.telling.describe import Words
@@ -30,6 +30,12 @@ from tracker_proto.address_file import AddressFile
 from tracker_proto.v1 import tracker_pb2 as pb
 
 _SHORTEST_SECRET = 4  # Hiding any shorter one would garble the text, and give the token away.
+_OUTCOMES = {
+    "finished": Outcome.FINISHED,
+    "failure": Outcome.FAILED,
+    "stopped": Outcome.STOPPED,
+    "join_timeout": Outcome.TIMED_OUT,
+}
 
 
 class Recorder:
@@ -103,7 +109,7 @@ class Recorder:
                 self._state["generation"] = cause.generation + 1
             case Ended(ending):
                 self._state["phase"] = "finished" if ending.HasField("finished") else "failed"
-                self._add("ended", text)
+                self._add("ended", text, outcome=_OUTCOMES[ending.WhichOneof("kind") or ""].value)
 
     def close(self, seconds: float) -> None:
         """Waits this long for the last events to be written."""

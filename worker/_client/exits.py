@@ -27,9 +27,9 @@ def failure_of(error: BaseException | None) -> pb.Exit | None:
             return None
         status = error.code & 0xFF if isinstance(error.code, int) else 1
         said = "" if isinstance(error.code, int) else f": {as_text(error.code)}"
-        return failure(describe_status(status) + said, status=status)
+        return failure(describe_status(status) + said, status=status, kind=pb.KIND_EXIT)
     if error is None or isinstance(error, GeneratorExit):
         return None
     first_line = as_text(error).strip().partition("\n")[0]
     cause = f"{type(error).__name__}: {first_line}".removesuffix(": ")
-    return failure(cause, "".join(traceback.format_exception(error)))
+    return failure(cause, "".join(traceback.format_exception(error)), kind=pb.KIND_EXCEPTION)

@@ -4,6 +4,7 @@ import re
 import signal
 from collections.abc import Sequence
 
+from tracker_proto import kinds
 from tracker_proto.errors import JoinTimeout, PeerFailed, PeerLeft, Rejected, TrackerError, TrackerLost, WaitTimeout
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.ranks import name_ranks
@@ -39,7 +40,7 @@ def missing_of(progress: pb.Progress) -> list[str | int]:
 
 
 def describe_check(report: pb.Exit) -> str:
-    """How a health check failed."""
+    """Says how a health check failed."""
     return "\n".join([inert(report.cause), *(f"    {inert(line.text)}" for line in report.last_lines)])
 
 
@@ -114,7 +115,7 @@ def error_of(outcome: pb.Down) -> TrackerError | None:
             first = outcome.failure
             culprit = (-1, "") if first.no_culprit else (first.rank, first.host)
             facts = (*culprit, first.cause, first.traceback, first.restarting, first.last_lines)
-            return PeerFailed(describe_failure(first), *facts)
+            return PeerFailed(describe_failure(first), *facts, kinds.name_of(first.kind))
         case "stopped":
             return TrackerLost(f"The job was stopped {inert(outcome.stopped)}")
         case "join_timeout":

@@ -12,6 +12,9 @@ _COLOUR_CODES = re.compile(r"\x1b\[[0-9;]*[mK]")
 # Controls, the Unicode line separators, and the marks that reverse the direction of text.
 _ACTIVE = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _LINE_END = re.compile(r"\r*\n|\r")
+_NOTE = r"… \[([0-9][0-9,]{0,15}) characters cut\]"
+_CUT_NOTE, _MIDDLE_NOTE = re.compile(rf"{_NOTE}\Z"), re.compile(rf"\n{_NOTE}\n")
+_LONGEST_NOTE = 40
 
 
 def natural_key(text: str) -> list[str | int]:
@@ -25,14 +28,27 @@ def encodable(text: str) -> str:
 
 
 def cut(text: str, length: int) -> str:
-    return text if len(text) <= length else f"{text[:length]}… [{len(text) - length:,} characters cut]"
+    """A text may be cut again on its way. The note then counts all that is missing from the original."""
+    if len(text) <= length:
+        return text
+    note = _CUT_NOTE.search(text, max(len(text) - _LONGEST_NOTE, 0))
+    kept, earlier = (note.start(), _counted(note)) if note else (len(text), 0)
+    return text if kept <= length else f"{text[:length]}… [{kept - length + earlier:,} characters cut]"
 
 
 def cut_middle(text: str, length: int) -> str:
-    """For tracebacks, whose two ends both matter."""
+    """For tracebacks, whose two ends both matter. Like `cut`, it counts what an earlier cut has taken."""
     if len(text) <= length:
         return text
-    return f"{text[: length // 2]}\n… [{len(text) - length:,} characters cut]\n{text[-length // 2 :]}"
+    start, end = length // 2, len(text) - (length - length // 2)
+    earlier = 0
+    if note := _MIDDLE_NOTE.search(text, max(start - _LONGEST_NOTE, 0), end + _LONGEST_NOTE):
+        start, end, earlier = min(start, note.start()), max(end, note.end()), _counted(note) - len(note[0])
+    return f"{text[:start]}\n… [{end - start + earlier:,} characters cut]\n{text[end:]}"
+
+
+def _counted(note: re.Match[str]) -> int:
+    return int(note[1].replace(",", ""))
 
 
 def inert(text: str) -> str:

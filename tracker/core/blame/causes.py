@@ -1,52 +1,51 @@
-"""The errors that a rank gets only because of another: its peer has gone, or never came.
+"""Turns the text of a report into the values that the core decides on: its kind, its consequence and its symptom.
 
-Only the frameworks' own words count. A bare ConnectionResetError may as well come from a file server.
+The server has this done before `redact` touches the text. From then on, the text is only shown.
 """
 
-import enum
+import hashlib
 import re
-import signal
+from collections.abc import Sequence
 
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common import consequences
+
+_PARTICULARS = re.compile(r"0x[0-9a-f]+|\d+")
+_SYMPTOM_CHARS = 200
+# A symptom is journalled, and its text may hold a secret. A digest this short is shared by countless texts.
+_SYMPTOM_BYTES = 2
+_DECIDED = frozenset(pb.Consequence.values()) - {pb.CONSEQUENCE_UNKNOWN}
 
 
-class Consequence(enum.Enum):
-    LOST_PEER = enum.auto()
-    TIMEOUT = enum.auto()
+def classify(report: pb.Exit | pb.Failure, last_lines: Sequence[str]) -> None:
+    """Fills in what the sender has left open. A clean end stays as it is."""
+    if not report.cause:
+        return
+    report.kind = report.kind or _kind_of(report)
+    if report.consequence not in _DECIDED:
+        report.consequence = consequences.of_report(report, last_lines)
+    report.symptom = _symptom_of(report.cause, str(report.status) if report.kind == pb.KIND_EXIT else "")
 
 
-_PATTERNS = {
-    Consequence.TIMEOUT: re.compile(
-        r"Timed out waiting \d+ms for \w+ operation"  # gloo
-        r"|Watchdog caught collective operation timeout|ran for \d+ milliseconds before timing out"  # NCCL
-        r"|failed to pass monitoredBarrier|Application timeout caused pair closure"
-        r"|^Dist(Store|Network)Error: .*(?i:timed out|timeout)"
-        r"|^WaitTimeout: .*Absent: "
-        r"|^(Jax|Xla)RuntimeError: .*DEADLINE_EXCEEDED"
-    ),
-    Consequence.LOST_PEER: re.compile(
-        r"(?i:gloo).*(Connection (closed|reset|refused)|Read error|Broken pipe|Socket (unexpectedly )?closed)"
-        r"|ncclRemoteError|remote process exited|NCCL communicator was aborted"
-        r"|^Dist(Store|Network)Error: |^Peer(Left|Failed): "
-        r"|^(Jax|Xla)RuntimeError: .*UNAVAILABLE|JAX distributed service detected fatal errors"
-        r"|^XGBoostError: .*/collective/"
-    ),
-}
-_NOISE = re.compile(r"\[/\S+:\d+\] | \[[0-9a-f.:]+\]:\d+|\. This is typically caused.*")
+def classify_raised(raised: pb.Raised) -> None:
+    if raised.consequence not in _DECIDED:
+        raised.consequence = consequences.of_text(raised.cause)
+    raised.symptom = _symptom_of(raised.cause, "")
 
 
-def of_text(text: str) -> Consequence | None:
-    return next((kind for kind, pattern in _PATTERNS.items() if pattern.search(text)), None)
+def as_symptom(text: str) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=_SYMPTOM_BYTES).hexdigest()
 
 
-def of_failure(failure: pb.Failure) -> Consequence | None:
-    """NCCL's watchdog and JAX abort the process, and no probe saw a plain exit status. Then the output must tell."""
-    if failure.status == -signal.SIGABRT or (failure.status > 0 and not failure.traceback):
-        last_words = failure.last_lines if failure.status < 0 else failure.last_lines[-3:]
-        return next(filter(None, map(of_text, last_words)), None)
-    return of_text(failure.cause)
+def _symptom_of(cause: str, status: str) -> str:
+    """Steps, addresses and other numbers differ each time that one fault strikes."""
+    return as_symptom(_PARTICULARS.sub("", cause[: 10 * _SYMPTOM_CHARS])[:_SYMPTOM_CHARS] + status)
 
 
-def gist(cause: str) -> str:
-    """Without what differs from rank to rank and tells a reader nothing, so that alike errors fold into one line."""
-    return _NOISE.sub("", cause) if of_text(cause) else cause
+def _kind_of(report: pb.Exit | pb.Failure) -> "pb.FailureKind.ValueType":
+    """For a report of an earlier release. A wrapper's other statuses may come with the stack of a crash."""
+    if report.status < 0:
+        return pb.KIND_SIGNAL
+    if report.traceback and report.status in (0, 1):
+        return pb.KIND_EXCEPTION
+    return pb.KIND_EXIT if report.status else pb.KIND_UNKNOWN

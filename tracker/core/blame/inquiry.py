@@ -10,7 +10,6 @@ import math
 from collections.abc import Iterator
 
 from tracker.core.blame import causes, ordering
-from tracker.core.blame.causes import Consequence
 from tracker.core.blame.suspects import Suspects
 from tracker.core.group.seats import UNDECIDED, Seats
 from tracker.core.model.context import NEVER, Context
@@ -22,6 +21,7 @@ from tracker.core.stalls.observations import Look, Observations
 from tracker_proto.addresses import is_loopback
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common import consequences
 from worker._common.ranks import name_ranks
 from worker._common.text import count
 
@@ -67,7 +67,7 @@ class Inquiry:
 
     def conclude_hang(self, stall: pb.Stall, look: Look) -> None:
         self.is_open, self.look = True, look
-        first = self._hung(stall) if stall.ranks else self._nobody(0, _hung_for(stall), stall.stack)
+        first = self._hung(stall) if stall.ranks else self._nobody(0, pb.KIND_HANG, _hung_for(stall), stall.stack)
         first.failure.since = self._context.now - stall.seconds
         self._conclude(first)
 
@@ -86,7 +86,7 @@ class Inquiry:
         """None while there is more to learn."""
         if first.vanished:
             return first if first.failure.no_culprit else self._unless_our_link(first)
-        if causes.of_failure(first.failure):
+        if ordering.is_victim(first):
             return self._explain(first)
         # An exception in flight may be one that the script handles, so it is never the cause by itself. But if it is
         # about to escape, it is the earlier failure.
@@ -98,19 +98,19 @@ class Inquiry:
 
     def _explain(self, victim: journal.Suspect) -> journal.Suspect | None:
         suspects = list(self._suspects.by_rank.values())
-        real = [suspect for suspect in suspects if not causes.of_failure(suspect.failure)]
+        real = [suspect for suspect in suspects if not ordering.is_victim(suspect)]
         if prompt := [suspect for suspect in real if suspect.at <= victim.at + ordering.SETTLE_SECONDS]:
             return ordering.first_of(prompt)
         if not self._has_looked_at_all():
             return None
         raising = dict(self._raising())
-        victims = {rank for rank, raised in raising.items() if causes.of_text(raised.cause)}
+        victims = {rank for rank, raised in raising.items() if consequences.is_one(raised.consequence)}
         leaving = {rank for rank in self._leaving() if rank not in victims}
         if failing := leaving & raising.keys():  # As in `finally: destroy_process_group()`.
             return ordering.first_of([self._add_raised(rank, raising[rank]) for rank in failing])
         if (leaving or raising.keys() - victims) and self._may_hold():
             return None
-        has_timed_out = any(causes.of_failure(one.failure) is Consequence.TIMEOUT for one in suspects)
+        has_timed_out = any(one.failure.consequence == pb.CONSEQUENCE_TIMEOUT for one in suspects)
         if has_timed_out:  # A rank that has finished may have had no part in that collective.
             explanation = self._stuck(victims, has_timed_out) or self._left_early(victim, leaving)
         else:
@@ -129,7 +129,7 @@ class Inquiry:
         how = "left early, with status 0," if gone else "left its group"
         too = f" So did {name_ranks(ranks[1:])}" if ranks[1:] else ""
         cause = f"{how} while {name_ranks([victim.failure.rank])} still waited for it{'.' * bool(too)}{too}"
-        return self._suspects.add(ranks[0], pb.Failure(cause=cause), victim.at)
+        return self._suspects.add(ranks[0], pb.Failure(cause=cause, kind=pb.KIND_EXIT), victim.at)
 
     def _stuck(self, victims: set[int], has_timed_out: bool) -> journal.Suspect | None:
         """Puts the victims back into the waits that they have just come out of, and asks who held them up."""
@@ -159,7 +159,7 @@ class Inquiry:
             f"the {count(len(remote), 'other machine')} fell silent at once, so the fault is probably in the tracker's "
             f"own machine, {self._rules.own_machine}, or in its link"
         )
-        return self._nobody(first.failure.rank, cause, "")
+        return self._nobody(first.failure.rank, pb.KIND_SILENCE, cause, "")
 
     def _has_heard_from_afar(self, first: journal.Suspect) -> bool:
         reported = (rank for rank, one in self._suspects.by_rank.items() if not one.vanished and one.at >= first.at)
@@ -189,18 +189,22 @@ class Inquiry:
         return self._context.awake - self._held_since < _HOLD_SECONDS
 
     def _add_raised(self, rank: int, raised: pb.Raised) -> journal.Suspect:
-        failure = pb.Failure(cause=raised.cause, traceback=raised.traceback)
+        failure = pb.Failure(cause=raised.cause, traceback=raised.traceback, kind=pb.KIND_EXCEPTION)
+        failure.consequence, failure.symptom = raised.consequence, raised.symptom
         return self._suspects.add(rank, failure, self.look.at - raised.age)
 
     def _hung(self, stall: pb.Stall) -> journal.Suspect:
         suspect = self._suspects.add(stall.ranks[0], pb.Failure(), self._context.now)
         suspect.failure.cause, suspect.failure.traceback = _hung_for(stall), stall.stack or suspect.failure.traceback
         suspect.failure.since = self._context.now - stall.seconds
+        suspect.failure.kind, suspect.failure.consequence = pb.KIND_HANG, pb.CONSEQUENCE_NONE
+        suspect.failure.symptom = causes.as_symptom(self._seen.told.get(stall.ranks[0], UNKNOWN).line)
         return suspect
 
-    def _nobody(self, rank: int, cause: str, stack: str) -> journal.Suspect:
-        host = self._seats.host(rank)
-        return journal.Suspect(failure=pb.Failure(rank=rank, host=host, cause=cause, traceback=stack, no_culprit=True))
+    def _nobody(self, rank: int, kind: "pb.FailureKind.ValueType", cause: str, stack: str) -> journal.Suspect:
+        failure = pb.Failure(rank=rank, host=self._seats.host(rank), kind=kind, cause=cause, traceback=stack)
+        failure.no_culprit = True
+        return journal.Suspect(failure=failure)
 
     def _conclude(self, first: journal.Suspect) -> None:
         self.verdict = failure = ordering.verdict(first, self._suspects.by_rank.values())

@@ -4,13 +4,14 @@ One failure makes others within milliseconds, and the reports reach the tracker 
 by its report but by its first sign, on the tracker's clock, and the earliest is the cause.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Collection
 
-from tracker.core.blame import causes
 from tracker.core.model.context import Context
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common import consequences
 from worker._common.ranks import name_ranks
 from worker._common.text import cut, some
 
@@ -20,6 +21,7 @@ DROP_HEAD_START = 0.1
 """A death reaches the tracker and the dead worker's peers in the same instant, so their errors may be read first."""
 _OLDEST_REPORT = 1e6
 _CONSEQUENCES_SHOWN = 5
+_NOISE = re.compile(r"\[/\S+:\d+\] | \[[0-9a-f.:]+\]:\d+|\. This is typically caused.*")
 
 
 def date_of(report: pb.Exit, context: Context) -> float:
@@ -61,7 +63,7 @@ def verdict(first: journal.Suspect, suspects: Collection[journal.Suspect]) -> pb
 def _fold(suspects: list[journal.Suspect]) -> list[str]:
     ranks_by_cause: defaultdict[str, list[int]] = defaultdict(list)
     for suspect in suspects:
-        ranks_by_cause[cut(causes.gist(suspect.failure.cause), 200)].append(suspect.failure.rank)
+        ranks_by_cause[cut(_gist(suspect), 200)].append(suspect.failure.rank)
     folded = list(ranks_by_cause.items())
     lines = [f"{name_ranks(ranks)}: {cause}" for cause, ranks in folded[:_CONSEQUENCES_SHOWN]]
     if others := [rank for _, ranks in folded[_CONSEQUENCES_SHOWN:] for rank in ranks]:
@@ -69,9 +71,18 @@ def _fold(suspects: list[journal.Suspect]) -> list[str]:
     return lines
 
 
+def _gist(suspect: journal.Suspect) -> str:
+    """Leaves out what differs from rank to rank and tells a reader nothing, so that alike errors fold into one line."""
+    return _NOISE.sub("", suspect.failure.cause) if is_victim(suspect) else suspect.failure.cause
+
+
 def _order(suspect: journal.Suspect) -> tuple[float, int]:
     return suspect.at, suspect.failure.rank
 
 
 def is_killed(suspect: journal.Suspect) -> bool:
-    return suspect.failure.status < 0 and not causes.of_failure(suspect.failure)
+    return suspect.failure.status < 0 and not is_victim(suspect)
+
+
+def is_victim(suspect: journal.Suspect) -> bool:
+    return consequences.is_one(suspect.failure.consequence)

@@ -12,6 +12,7 @@ from tracker.core.model.member import Member, Seat
 from tracker.core.model.rules import Rules
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common import consequences
 
 PREFIX = "suspect/"
 
@@ -27,9 +28,12 @@ class Suspects:
         self.drops: dict[Member, Timer] = {}
 
     def add(self, rank: int, failure: pb.Failure, at: float, vanished: bool = False) -> journal.Suspect:
-        """A seat's first report gives the cause. A later one can only show that it is older than we knew."""
+        """A seat's first report gives the cause. A later one can make it older, or explain a bare status."""
         if suspect := self.by_rank.get(rank):
             suspect.at = min(suspect.at, at)
+            if suspect.failure.kind == failure.kind == pb.KIND_EXIT and consequences.is_one(failure.consequence):
+                # A child cannot see its own output, but its launcher can.
+                suspect.failure.consequence = failure.consequence
         else:
             failure.rank, failure.host = rank, self._seats.host(rank)
             suspect = journal.Suspect(
@@ -78,7 +82,8 @@ class Suspects:
         if member.is_unheard:
             cause = "not heard from since the tracker was away"
         for rank in self._seats.undecided(member):
-            self.add(rank, pb.Failure(cause=cause, no_culprit=member.is_unheard), self._context.now, vanished=True)
+            failure = pb.Failure(kind=pb.KIND_SILENCE, cause=cause, no_culprit=member.is_unheard)
+            self.add(rank, failure, self._context.now, vanished=True)
 
     def _earlier_sign(self, rank: int, vanished: bool) -> float:
         """The drop that came before a failure, or the leaving that broke a collective: peers saw those at once."""

@@ -6,7 +6,6 @@ for as long as that failure recurs. So a bug costs one host at most, and cannot 
 """
 
 import dataclasses
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -18,7 +17,6 @@ from worker._common.text import count, some
 
 _QUICK_SECONDS = 60.0
 _LONGEST_PAUSE = 30.0
-_PARTICULARS = re.compile(r"0x[0-9a-f]+|\d+")
 
 
 @dataclass(frozen=True)
@@ -26,17 +24,18 @@ class Fault:
     host: str
     """Empty if no host is at fault, as when a scheduler has taken one away."""
     rank: int
-    cause: str
+    symptom: str
+    """It is the same whenever one fault strikes again."""
     is_shared: bool
     """A rank on another host has failed for the same cause."""
     lasted: float
-    """From the group's forming."""
+    """How long the group had run."""
 
 
 @dataclass(frozen=True)
 class Standing:
     seats: Mapping[str, int]
-    """By host, those of the group that can be expected back."""
+    """How many of the group's seats on each host can be expected back."""
     spares: Sequence[tuple[str, int]] = ()
     obstacle: Reason | None = None
     """What rules out a planned end just now."""
@@ -108,13 +107,8 @@ def applied(decision: Decision, history: journal.History) -> journal.History:
     return after
 
 
-def symptom(cause: str) -> str:
-    """What stays the same when one fault strikes again."""
-    return cause if cause.startswith("exit status") else _PARTICULARS.sub("", cause)[:200]
-
-
 def _extend(before: journal.History.Streak, fault: Fault) -> journal.History.Streak:
-    streak = journal.History.Streak(host=fault.host, rank=fault.rank, symptom=symptom(fault.cause), strikes=1)
+    streak = journal.History.Streak(host=fault.host, rank=fault.rank, symptom=fault.symptom, strikes=1)
     is_alike = streak.symptom == before.symptom
     if fault.host == before.host:
         streak.strikes, streak.is_programs = before.strikes + 1, before.is_programs and is_alike

@@ -51,6 +51,12 @@ class Observation:
     quiet_since: float = math.inf
     standing_since: float = math.inf
     is_sampled: bool = False
+    where_digest: str = ""
+
+    @property
+    def line(self) -> str:
+        """What to compare in place of `where`, since `redact` can make two lines read alike."""
+        return self.where_digest or self.where
 
 
 UNKNOWN = Observation(Doing.UNKNOWN, -math.inf)
@@ -202,10 +208,10 @@ def _standing(seen: Observations, size: int, cutoff: float) -> Diagnosis | None:
     if len(seen) < size or any(one.doing is Doing.MOVING or not one.is_sampled for one in live.values()):
         return None
     standing = [rank for rank, one in live.items() if one.standing_since <= cutoff]
-    places = Counter(live[rank].where for rank in standing)
+    places = Counter(live[rank].line for rank in standing)
     if not places or (len(standing) < len(live) and max(places.values()) <= len(live) / 2):
         return None
-    odd = _minority(sorted(live), lambda rank: live[rank].where if live[rank].standing_since <= cutoff else rank)
+    odd = _minority(sorted(live), lambda rank: live[rank].line if live[rank].standing_since <= cutoff else rank)
     since = max(*(live[rank].standing_since for rank in standing), *(one.since for one in live.values()))
     return Diagnosis(Kind.ODD_STACK if odd else Kind.ALL_STAND, odd, _without(live, odd), since, is_certain=not odd)
 

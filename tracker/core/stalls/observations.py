@@ -181,6 +181,7 @@ class Observations:
             began(activity.quiet),
             began(activity.standing),
             activity.is_sampled,
+            activity.where_digest,
         )
         self.pids[rank] = activity.pid
         if one.doing is Doing.WAITING:

@@ -11,9 +11,10 @@ from tracker.core import queries
 from tracker.core.model.notices import Blamed, Formed, Notice, Refused, RoundOver
 from tracker.server.auth import Auth
 from tracker.tasks import paced
-from tracker_proto import reasons
+from tracker_proto import kinds, reasons
 
 _PHASES = ("forming", "running", "finished", "failed")
+_UNKNOWN_KIND = "unknown"
 _WAIT_BUCKETS = (0.001, 0.01, 0.1, 1, 10, 60, 600, 3600)
 
 
@@ -26,6 +27,9 @@ class Metrics(Collector):
             "tracker_formation_seconds", "How long the latest group took to form", registry=registry
         )
         self._failures = Counter("tracker_failures", "Generations that failed", registry=registry)
+        self._kinds = Counter(
+            "tracker_failures_by_kind", "Generations that failed, by kind", ["kind"], registry=registry
+        )
         self._refusals = Counter("tracker_refusals", "Callers turned away", ["reason"], registry=registry)
         self._waits = Histogram(
             "tracker_barrier_wait_seconds",
@@ -35,6 +39,8 @@ class Metrics(Collector):
         )
         for reason in reasons.REJECTIONS:
             self._refusals.labels(reason)
+        for kind in (*kinds.NAMES.values(), _UNKNOWN_KIND):
+            self._kinds.labels(kind)
         registry.register(self)
 
     async def render(self) -> bytes:
@@ -50,6 +56,7 @@ class Metrics(Collector):
                 self._formation.set(notice.seconds)
             case Blamed():
                 self._failures.inc()
+                self._kinds.labels(kinds.name_of(notice.failure.kind) or _UNKNOWN_KIND).inc()
             case Refused():
                 self._refusals.labels(notice.reason).inc()
             case RoundOver():

@@ -200,8 +200,9 @@ class XgboostServer:
             sender = Sender(f"{member.id}/xgboost", range(rank, rank + 1), member.machine, member.generation)
             await runtime.relay_lines(member.id, sender, batch)
         elif kind == wire.ERROR and rank in ring.sources:
-            (cause,) = await runtime.redact(f"XGBoost signalled an error: {encodable(command.get('msg', str))}")
-            report = pb.Exit(seat=rank - member.ranks.start, cause=cut(cause, limits.CAUSE_CHARS), is_childs=True)
+            cause = f"XGBoost signalled an error: {encodable(command.get('msg', str))}"
+            report = pb.Exit(seat=rank - member.ranks.start, kind=pb.KIND_EXCEPTION, cause=cause, is_childs=True)
+            await runtime.intake.report(report)
             runtime.engine.handle(Received(member.id, pb.Up(exit=report)))
         elif kind == wire.SHUTDOWN and member.role == pb.Join.XGBOOST:  # For another, only its own exit counts.
             ring.unmodified.pop(rank, None)

@@ -1,0 +1,10 @@
+"""The kinds of failure, by the names that users see."""
+
+from tracker_proto.v1 import tracker_pb2 as pb
+
+NAMES = {number: name.removeprefix("KIND_").lower() for name, number in pb.FailureKind.items() if number}
+
+
+def name_of(kind: "pb.FailureKind.ValueType") -> str:
+    """It is empty where nothing has failed, and for a kind that only a later release knows."""
+    return NAMES.get(kind, "")

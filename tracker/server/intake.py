@@ -1,0 +1,61 @@
+"""What happens to members' text on its way to the core: it is classified, then redacted, and then cut to size."""
+
+import hashlib
+import time
+from collections.abc import Sequence
+
+from tracker.core.blame import causes
+from tracker.logs.ops import REDACTED_WHOLE
+from tracker.logs.pipeline import Flow
+from tracker.tasks import in_thread
+from tracker_proto import limits
+from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common.text import cut, cut_middle
+
+_STACK_FIELDS, _RAISED_FIELDS = ("where", "stack", "more_stacks"), ("cause", "traceback")
+_SLACK_CHARS = 100  # The sender's own cut has added a note, and redaction can make a text longer.
+_RESPITE_SECONDS = 10.0
+
+
+class Intake:
+    def __init__(self, flow: Flow) -> None:
+        self._flow = flow
+        self._tries_lines_from = 0.0
+
+    async def report(self, report: pb.Exit, relayed_lines: Sequence[str] = ()) -> None:
+        """`relayed_lines` stand in for the last lines of a sender whose reports have none."""
+        started = time.monotonic()
+        del report.last_lines[: -limits.LAST_LINES]
+        lines = [line.text for line in report.last_lines]
+        causes.classify(report, lines or relayed_lines)
+        # Ranks tend to print alike, and a launcher's reports come one after another. Not each may take a second.
+        tried = lines[::-1] if started >= self._tries_lines_from else []
+        cause, traceback, *texts = await self._redact([report.cause, report.traceback, *tried])
+        if REDACTED_WHOLE in texts:
+            self._tries_lines_from = time.monotonic() + _RESPITE_SECONDS
+        report.cause = cut(cause, limits.CAUSE_CHARS + _SLACK_CHARS)
+        report.traceback = cut_middle(traceback, limits.TRACEBACK_CHARS + _SLACK_CHARS)
+        for line, text in zip(report.last_lines, texts[::-1] or [REDACTED_WHOLE] * len(lines), strict=True):
+            line.text = cut(text, limits.LAST_LINE_CHARS)
+        report.age += time.monotonic() - started
+
+    async def seen(self, seen: pb.Seen) -> None:
+        for activity in seen.seats:
+            if activity.raised.cause:
+                causes.classify_raised(activity.raised)
+            if activity.where and self._flow.redacts:
+                activity.where_digest = hashlib.blake2b(activity.where.encode(), digest_size=8).hexdigest()
+        fields = [
+            (part, name)
+            for activity in seen.seats
+            for part, names in ((activity, _STACK_FIELDS), (activity.raised, _RAISED_FIELDS))
+            for name in names
+            if getattr(part, name)
+        ]
+        texts = await self._redact([getattr(part, name) for part, name in fields])
+        for (part, name), text in zip(fields, texts, strict=True):
+            setattr(part, name, cut_middle(text, limits.TRACEBACK_CHARS + _SLACK_CHARS))
+
+    async def _redact(self, texts: list[str]) -> list[str]:
+        """On a thread, because a user's pattern may take long over a worker's text."""
+        return await in_thread(self._flow.hide_all, texts) if self._flow.redacts and any(texts) else texts
