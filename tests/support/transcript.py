@@ -6,7 +6,7 @@
 > a exits cause=boom                    also: a enters, a calls; the words set the message's fields
 > launchers seats=2                     launchers a, b, … join, and answer every look until `a freezes`
 > ranks 0-1,3 waiting op=all_reduce     also: moving, outside, silent, stopped, debugged
-> a departs cause=SIGTERM               also: a asks (for grace), a declines
+> a departs cause=SIGTERM               also: a asks (for grace), a declines, a prepares
 > operator exclude=host-a               also: operator restarts
 > wait 3                                also: pause 3, stop, status, restart (from the journal)
 """
@@ -174,8 +174,13 @@ class _Stage:
             return events.Joined(pb.Join.FromString(self.joins[who].SerializeToString()), origin)
         if verb == "logs":
             return events.Logged(who, {fields["rank"]: fields["last_lines"]})
+        if verb == "prepares":
+            seconds, join = fields.pop("seconds", 6), {"role": "LAUNCHER", "seats": 1, "machine": f"host-{who}"}
+            return events.Prepared(pb.Join(incarnation=who, **join | fields), "127.0.0.1", seconds)
         if verb == "declines":
-            return events.Declined(pb.Join(machine=f"host-{who}", **fields), pb.Exit(cause="its health check failed"))
+            return events.Declined(
+                pb.Join(incarnation=who, machine=f"host-{who}", **fields), pb.Exit(cause="its health check failed")
+            )
         if verb == "drops":
             return events.Dropped(who)
         kind = {

@@ -16,6 +16,7 @@ from tracker.core.model.events import (
     Joined,
     Logged,
     Paused,
+    Prepared,
     Received,
     StacksWanted,
     Step,
@@ -88,6 +89,10 @@ class Job:
                 self.life.intervene(event)
             case StacksWanted():
                 self._take_stacks(event)
+            case Prepared(join, origin, seconds) if not (self.ending or self.life.is_closed):
+                self.fences.lower(join.previous)
+                if not self.sender(join.incarnation):
+                    self.lobby.prepare(Member(join.incarnation, join, origin), seconds)
             case Declined(join) if not self.ending:
                 self.fences.lower(join.previous)
                 self.lobby.do_without(event)

@@ -13,7 +13,7 @@ from tracker.core.forming.lobby import Lobby
 from tracker.core.generation import Generation
 from tracker.core.healing import policy
 from tracker.core.healing.fences import Fences
-from tracker.core.healing.leavers import Leavers
+from tracker.core.healing.leavers import Leavers, longest_grace
 from tracker.core.healing.policy import Fault, Standing
 from tracker.core.model.context import Context
 from tracker.core.model.decisions import Action, Decision, Reason
@@ -56,12 +56,17 @@ class Lifecycle:
         self.is_closed = False
         """Whether joiners are turned away from now on."""
         self.earlier_ranks: dict[str, int] = {}
+        self.reforming = journal.Reforming()
 
     @property
     def phase(self) -> Phase:
         if self.ending:
             return Phase.FINISHED if self.ending.HasField("finished") else Phase.FAILED
         return Phase.RUNNING if self.group else Phase.FORMING
+
+    def open_lobby(self, has_last_call: bool = True) -> None:
+        self._lobby.hold(bool(self._fences))
+        self._lobby.open(self.earlier_ranks, self.reforming, has_last_call)
 
     def seat(self, owners: list[Member]) -> Generation:
         self.group = Generation(self._context, self._rules, self.generation, self.history.restarts, owners)
@@ -211,11 +216,14 @@ class Lifecycle:
         self.earlier_ranks = {owner.join.task_id: owner.rank for owner in group.seats.owners if owner.join.task_id}
         self.group, self._lobby.restart_is_near = None, False
         self.generation += 1
+        pause, survivors = decision.pause if decision else 0, {owner.id: owner.weight for owner in returning}
+        self.reforming = journal.Reforming(
+            not_before=self._context.now + pause, pause=pause, survivors=survivors, grace=longest_grace(returning)
+        )
         self._context.save(KEY, self._encode)
         # A last call is for whoever may still come. That is nobody after our own decision, or if they can join later.
         is_settled = decision is None or decision.action is Action.EXCLUDE or self._rules.grow
-        self._lobby.hold(bool(self._fences))
-        self._lobby.open(self.earlier_ranks, returning, decision.pause if decision else 0, has_last_call=not is_settled)
+        self.open_lobby(has_last_call=not is_settled)
 
     def _is_expected_back(self, owner: Member) -> bool:
         if owner.id not in self._leavers.retired or owner.departs or owner.join.machine in self._lobby.excluded:
@@ -258,6 +266,7 @@ class Lifecycle:
             planned_end=self.planned_end,
             formed_at=self.formed_at,
             is_closed=self.is_closed,
+            reforming=None if self.group else self.reforming,
         ).SerializeToString()
 
 

@@ -12,6 +12,7 @@ from tracker.core.blame import suspects as suspects_module
 from tracker.core.blame.ordering import DROP_HEAD_START
 from tracker.core.generation import Generation
 from tracker.core.group import collectives, store
+from tracker.core.healing import fences
 from tracker.core.job import Job
 from tracker.core.model import member as members_module
 from tracker.core.model.context import Context
@@ -41,6 +42,7 @@ def restore(rules: Rules, records: Mapping[str, bytes] | None, now: float) -> Jo
     for member in members:
         member.weight, member.generation = rules.weight_of(member.join), saved.generation
     job.life.is_closed = saved.is_closed
+    job.fences.restore(under(fences.PREFIX, records))
     if members:
         group = job.life.seat([member for member in members if not member.is_child])
         _restore_group(job, group, members, records)
@@ -49,7 +51,8 @@ def restore(rules: Rules, records: Mapping[str, bytes] | None, now: float) -> Jo
     if job.ending:
         job.leavers.drain([member for member in members if member.has_stream and not member.left])
     elif not members:
-        job.lobby.open(job.life.earlier_ranks)
+        job.life.reforming = saved.reforming
+        job.life.open_lobby()
     return job
 
 

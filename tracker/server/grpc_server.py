@@ -27,7 +27,7 @@ Method = Callable[[JobRuntime, Call], Awaitable[None]]
 # grpcio-health-checking would narrow the protobuf versions that we accept, for a reply of two bytes.
 _HEALTH = "grpc.health.v1.Health"
 _SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = b"\x08\x01", b"\x08\x02", b"\x08\x03"
-_FOR_MEMBERS = ("Session", "Log", "Roster", "OpenXgboost", "Decline", "Probe")
+_FOR_MEMBERS = ("Session", "Log", "Roster", "OpenXgboost", "Prepare", "Decline", "Probe")
 _LAST_REPLIES_SECONDS = 0.25
 _VERBOSITY = StrVar("GRPC_VERBOSITY", "")
 
@@ -38,6 +38,7 @@ def build(config: Config, auth: Auth, members: MembersApi, operators: OperatorsA
         "Log": members.log,
         "Roster": members.roster,
         "OpenXgboost": members.open_xgboost,
+        "Prepare": members.prepare,
         "Decline": members.decline,
         "Probe": operators.probe,
         "Status": operators.status,

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from tracker.core import queries
-from tracker.core.model.events import Declined
+from tracker.core.model.events import Declined, Prepared
 from tracker.logs.batch import Sender
-from tracker.server.calls import Call, callers_fault, end, read
+from tracker.server.calls import Call, callers_fault, end, origin_of, read
 from tracker.server.member_stream import MemberStream
 from tracker.server.runtime import JobRuntime
 from tracker.server.transfers import TransferLimit
@@ -38,6 +38,16 @@ class MembersApi:
         join.host = join.host or runtime.host
         if runtime.serving:
             await MemberStream(runtime, call, join).serve(self._writes)
+
+    async def prepare(self, runtime: JobRuntime, call: Call) -> None:
+        preparing = pb.Preparing.FromString(await read(call))
+        with callers_fault():
+            limits.check_join(preparing.join)
+        if preparing.join.role != pb.Join.LAUNCHER:
+            raise ProtocolError("only a launcher prepares")
+        if runtime.serving:
+            runtime.engine.handle(Prepared(preparing.join, origin_of(call), preparing.seconds))
+        await call.write(b"")
 
     async def decline(self, runtime: JobRuntime, call: Call) -> None:
         declining = pb.Declining.FromString(await read(call))

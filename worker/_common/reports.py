@@ -24,10 +24,15 @@ def describe_progress(progress: pb.Progress) -> str:
     text = f"{progress.joined:,} of {progress.world_size:,} joined"
     if progress.is_fenced:
         return f"{text}; processes of the last generation may still run, and are waited for"
-    if not progress.missing:
-        return text
-    plural = "s" if progress.missing_count > 1 else ""
-    return f"{text}; missing {progress.missing_kind}{plural} {some(progress.missing, progress.missing_count)}"
+    if progress.missing:
+        plural = "s" if progress.missing_count > 1 else ""
+        text += f"; missing {progress.missing_kind}{plural} {some(progress.missing, progress.missing_count)}"
+    return f"{text}; {describe_checks(progress)}" if progress.preparing else text
+
+
+def describe_checks(progress: pb.Progress) -> str:
+    hosts = some(progress.preparing, progress.preparing_count)
+    return f"{hosts} {'are running their' if progress.preparing_count > 1 else 'is running its'} checks"
 
 
 def describe_round(waiting: pb.OpenRound) -> str:

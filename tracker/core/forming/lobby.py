@@ -3,23 +3,25 @@
 Nothing here is journalled. A waiting member has been promised nothing, and joins again after any drop.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 from tracker.core.forming import admission, missing, ranks
+from tracker.core.forming.preparing import Preparing
 from tracker.core.forming.quorum import Hold, Quorum, Stage
-from tracker.core.healing.leavers import longest_grace
 from tracker.core.model.context import Alarm, Context, Timer
 from tracker.core.model.events import Declined
 from tracker.core.model.member import Member, Seating, requested_ranks
 from tracker.core.model.notices import Forming, Refused, Unhealthy
 from tracker.core.model.rules import Rules
 from tracker_proto import features, limits, reasons
+from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
 
 _FIRST_REPORT = 2.0
 _LONGEST_REPORT_GAP = 60.0
 _DOUBT_RECHECK = 0.5
+_PREPARING_LISTED = 8
 _CROWD, _LULL = 500, 0.25
 
 
@@ -43,7 +45,9 @@ class Lobby:
         self._earlier: Mapping[str, int] = {}
         self._claimants: dict[str, Member] = {}  # By task id, or by incarnation for those without.
         self._waiting: dict[str, tuple[Member, Timer]] = {}
-        self._quorum = Quorum(context, rules, lambda: self.seating.weight, self._form)
+        self._quorum = Quorum(context, rules, self)
+        self._preparing = Preparing(context, rules, self._fill_vacancies)
+        self._is_out_of_patience = False  # Checks are no longer waited for, since that would time somebody out.
         self._deadline, self._next_report, self._kept_seats, self._growth = (Alarm(context) for _ in range(4))
         self._seats_kept_for_survivors = False
         self._survivors: dict[str, int] = {}  # The seats of those who are expected back, by their last incarnation.
@@ -53,18 +57,20 @@ class Lobby:
     def forming(self) -> bool:
         return self._quorum.stage is not Stage.CLOSED
 
-    def open(
-        self, earlier: Mapping[str, int], survivors: Sequence[Member] = (), pause: float = 0, has_last_call: bool = True
-    ) -> None:
+    @property
+    def seated(self) -> int:
+        return self.seating.weight
+
+    def open(self, earlier: Mapping[str, int], reforming: journal.Reforming, has_last_call: bool) -> None:
         """Starts to form a group. Spares fill vacancies at once. Survivors get their grace and a last call to return.
 
         Without `has_last_call`, the group forms as soon as all of those are there.
         """
-        grace = longest_grace(survivors)
-        self._survivors = {member.id: member.weight for member in survivors}
+        grace, pause = reforming.grace, min(max(reforming.not_before - self._context.now, 0), reforming.pause)
+        self._survivors = dict(reforming.survivors)
         survivors_seats = sum(self._survivors.values())
         self.seating = Seating()
-        self.is_due_to_grow = False
+        self.is_due_to_grow = self._is_out_of_patience = False
         self.opened_at = self._context.now
         self._earlier = earlier
         self._first_timeout = None
@@ -93,12 +99,20 @@ class Lobby:
         for member, _ in list(self._waiting.values()) if hosts else ():
             if refusal := admission.excluded(member, hosts):
                 self.refuse(member, refusal)
-        if self.forming and not self._seats_kept_for_survivors:
-            self._seat_spares(self._rules.world_size - self.seating.weight)
+        self._fill_vacancies()
+
+    def prepare(self, launcher: Member, seconds: float) -> None:
+        launcher.weight = self._rules.weight_of(launcher.join)
+        if not admission.misfit(launcher, self._rules):
+            self._preparing.add(launcher, seconds)
+
+    def awaits_checks(self) -> bool:
+        return not self._is_out_of_patience and any(self._awaited_launchers())
 
     def do_without(self, declined: Declined) -> None:
         """The seats that were kept for it go to the spares."""
         self._context.emit(Unhealthy(declined.join.machine, declined.report))
+        self._preparing.finish(declined.join.incarnation)
         if len(self.unhealthy) < limits.UNHEALTHY_HOSTS:
             self.unhealthy[declined.join.machine] = declined.report
         if self.forming and (seats := self._survivors.pop(declined.join.previous, 0)):
@@ -108,11 +122,8 @@ class Lobby:
 
     def take_growth(self) -> int:
         """How many seats the running group would gain by forming again."""
-        self.is_due_to_grow, seats = False, self.seating.weight
-        for spare in self.spares.members.values():
-            if seats + spare.weight <= self._rules.world_size:
-                seats += spare.weight
-        return seats - self.seating.weight
+        self.is_due_to_grow = False
+        return self._spare_seats()
 
     def close(self, succeeded: bool) -> list[Member]:
         """Ends all waiting. Returns those who held a seat in a forming group, and refuses the rest."""
@@ -133,6 +144,8 @@ class Lobby:
         return self._waiting[member_id][0] if member_id in self._waiting else None
 
     def enter(self, member: Member) -> None:
+        if member.is_launcher:
+            self._preparing.finish(member.id)
         if refusal := admission.excluded(member, self.excluded) or admission.misfit(member, self._rules):
             self.refuse(member, refusal)
             return
@@ -141,7 +154,7 @@ class Lobby:
         if join.HasField("last_call") and join.last_call >= 0:
             self._quorum.last_call = join.last_call
         rival = self.seating.by_task.get(join.task_id) or self.spares.by_task.get(join.task_id)
-        if rival and join.task_scope and rival.join.task_scope not in ("", join.task_scope):
+        if rival and _is_of_other_scope(member, rival):
             join.task_id += f"@{join.task_scope}"
         timer = self._context.timeout(member.join.timeout, partial(self._give_up, member))
         self._waiting[member.id] = member, timer
@@ -160,7 +173,44 @@ class Lobby:
     def progress(self) -> pb.Progress:
         progress = missing.progress(self.seating, self._rules, self._earlier, self._context.now - self.opened_at)
         progress.is_fenced = self._quorum.is_held_by(Hold.FENCE)
+        hosts = list(dict.fromkeys(launcher.join.machine for launcher in self._awaited_launchers()))
+        progress.preparing[:], progress.preparing_count = hosts[:_PREPARING_LISTED], len(hosts)
         return progress
+
+    def form(self) -> None:
+        while self.seating.weight >= self._rules.min_workers:
+            size = self.seating.seats
+            members = ranks.in_order(self.seating.members.values(), self._rules.sort_by)
+            if first_ranks := ranks.assign(members, size, self._earlier):
+                for member, rank in first_ranks.items():
+                    member.rank = rank
+                    self._waiting.pop(member.id)[1].cancel()
+                self._stop_forming()
+                self.formed = members
+                for spare in self.spares.members.values():
+                    self._await_growth(spare)
+                return
+            highest = max(members, key=lambda member: requested_ranks(member.join).stop)
+            detail = f"rank {highest.join.rank} does not fit a group of {size} in which launchers' seats are adjacent"
+            self.refuse(highest, pb.Refusal(reason=reasons.BAD_RANK, detail=detail))
+
+    def _awaited_launchers(self) -> Iterator[Member]:
+        """Those that are running their checks, and would get a seat if they joined now."""
+        for launcher in self._preparing:
+            rival = self.seating.by_task.get(launcher.join.task_id)
+            is_taken = (rival and not _is_of_other_scope(launcher, rival)) or admission.rank_taken(
+                launcher, self.seating
+            )
+            has_room = self.seating.weight + launcher.weight <= self._rules.world_size
+            if has_room and not is_taken and launcher.join.machine not in self.excluded:
+                yield launcher
+
+    def _do_without_checks(self) -> None:
+        """Somebody's time is up. If the group can form without those that still run their checks, it does."""
+        if self.forming and self.awaits_checks() and self.seated + self._spare_seats() >= self._rules.min_workers:
+            self._is_out_of_patience = True
+            self._fill_vacancies()
+            self._quorum.form_unless_held()
 
     def _consider(self, member: Member, may_wait: bool) -> None:
         task = member.join.task_id
@@ -204,6 +254,14 @@ class Lobby:
                 smaller.append(other)
                 excess -= other.weight
         return [] if excess else smaller
+
+    def _spare_seats(self) -> int:
+        """How many of the free seats the spares could fill."""
+        seats = self.seating.weight
+        for spare in self.spares.members.values():
+            if seats + spare.weight <= self._rules.world_size:
+                seats += spare.weight
+        return seats - self.seating.weight
 
     def _room_to_grow(self) -> int:
         return self._rules.world_size - self.seating.weight if self._rules.grow and not self.forming else 0
@@ -256,7 +314,14 @@ class Lobby:
 
     def _release_kept_seats(self) -> None:
         self._seats_kept_for_survivors = False
-        self._seat_spares(self._rules.world_size - self.seating.weight)
+        self._fill_vacancies()
+
+    def _fill_vacancies(self) -> None:
+        """A survivor keeps its seats for as long as it runs its checks."""
+        if self.forming and self.spares.members and not self._seats_kept_for_survivors:
+            awaited = () if self._is_out_of_patience else self._awaited_launchers()
+            kept = sum(launcher.weight for launcher in awaited if launcher.join.previous in self._survivors)
+            self._seat_spares(self._rules.world_size - self.seating.weight - kept)
 
     def _forget(self, member: Member) -> bool:
         """True if that freed a seat."""
@@ -280,10 +345,11 @@ class Lobby:
             self._seat_spares(member.weight)
 
     def _give_up(self, member: Member) -> None:
+        self._do_without_checks()
         if self._quorum.is_held_by(Hold.BACK_OFF):  # Our own pause must make nobody time out.
             self._quorum.stop_backing_off()
-            if not self.find(member.id):
-                return
+        if not self.find(member.id):
+            return
         # Workers that time out one after another must not be told that the earlier ones are missing.
         report = self._first_timeout = self._first_timeout or self.progress()
         verdict = pb.Down(join_timeout=report)
@@ -292,24 +358,8 @@ class Lobby:
         if self._forget(member):
             self._offer_seat_of(member)
 
-    def _form(self) -> None:
-        while self.seating.weight >= self._rules.min_workers:
-            size = self.seating.seats
-            members = ranks.in_order(self.seating.members.values(), self._rules.sort_by)
-            if first_ranks := ranks.assign(members, size, self._earlier):
-                for member, rank in first_ranks.items():
-                    member.rank = rank
-                    self._waiting.pop(member.id)[1].cancel()
-                self._stop_forming()
-                self.formed = members
-                for spare in self.spares.members.values():
-                    self._await_growth(spare)
-                return
-            highest = max(members, key=lambda member: requested_ranks(member.join).stop)
-            detail = f"rank {highest.join.rank} does not fit a group of {size} in which launchers' seats are adjacent"
-            self.refuse(highest, pb.Refusal(reason=reasons.BAD_RANK, detail=detail))
-
     def _time_out(self) -> None:
+        self._do_without_checks()
         self._quorum.form_unless_held()
         if self._quorum.stage is Stage.HELD:
             self.start_deadline()
@@ -338,3 +388,8 @@ class Lobby:
 
 def _claim_key(member: Member) -> str:
     return member.join.task_id or member.id
+
+
+def _is_of_other_scope(member: Member, rival: Member) -> bool:
+    """Two scopes may each have the same task id."""
+    return bool(member.join.task_scope) and rival.join.task_scope not in ("", member.join.task_scope)

@@ -1,7 +1,7 @@
 """When a group forms: once it is full, or at the last call if it has its minimum; and then only if nothing holds it."""
 
 import enum
-from collections.abc import Callable
+from typing import Protocol
 
 from tracker.core.model.context import Alarm, Context
 from tracker.core.model.rules import Rules
@@ -28,15 +28,27 @@ class Hold(enum.Enum):
     """Processes of the last generation may still save."""
     BACK_OFF = enum.auto()
     """Failures have come in quick succession."""
+    CHECKS = enum.auto()
+    """A launcher that there is room for is running its checks."""
+
+
+class Room(Protocol):
+    """What the quorum needs of the lobby."""
+
+    @property
+    def seated(self) -> int: ...
+
+    def awaits_checks(self) -> bool: ...
+
+    def form(self) -> None:
+        """Gives ranks to those who are seated, and closes the quorum if that succeeds."""
 
 
 class Quorum:
-    def __init__(self, context: Context, rules: Rules, seated: Callable[[], int], form: Callable[[], None]) -> None:
-        """`seated` counts the seats that are taken. `form` gives their holders ranks, and closes this if it can."""
+    def __init__(self, context: Context, rules: Rules, room: Room) -> None:
         self._context = context
         self._rules = rules
-        self._seated = seated
-        self._form = form
+        self._room = room
         self.stage = Stage.CLOSED
         self.last_call = rules.last_call
         self._holds: set[Hold] = set()
@@ -61,7 +73,7 @@ class Quorum:
         self._back_off.cancel()
 
     def hold(self, hold: Hold, applies: bool) -> None:
-        (self._holds.add if applies else self._holds.discard)(hold)
+        self._note(hold, applies)
         if self.stage is Stage.HELD:
             self.form_unless_held()
 
@@ -70,7 +82,7 @@ class Quorum:
 
     def skip_last_call(self) -> None:
         """The group forms as soon as the survivors have joined those who are seated now."""
-        self._expect(min(self._survivors_seats + self._seated(), self._enough))
+        self._expect(min(self._survivors_seats + self._room.seated, self._enough))
 
     def do_without(self, seats: int, refilled: int) -> None:
         """A survivor with this many seats will not be back, and spares have taken `refilled` of them."""
@@ -79,10 +91,10 @@ class Quorum:
             self._expect(self._enough - seats + refilled)
 
     def seats_taken(self) -> None:
-        if self._seated() >= self._enough:
+        if self._room.seated >= self._enough:
             self.form_unless_held()
         elif self._rules.min_workers < self._rules.world_size:
-            grace = max(self._survivors_due - self._context.now, 0) if self._seated() < self._survivors_seats else 0
+            grace = max(self._survivors_due - self._context.now, 0) if self._room.seated < self._survivors_seats else 0
             self._last_call.set(grace + self.last_call, self.form_unless_held)
 
     def seats_freed(self) -> None:
@@ -92,13 +104,19 @@ class Quorum:
 
     def form_unless_held(self) -> None:
         """Nobody else is waited for. It still takes `min_workers` to form."""
-        if self._seated() < self._rules.min_workers:
+        if self.stage is Stage.CLOSED:
+            return
+        self._note(Hold.CHECKS, self._room.awaits_checks())
+        if self._room.seated < self._rules.min_workers:
             self._become(Stage.GATHERING)
         elif self._holds:
             self._become(Stage.HELD)
         else:
             self._become(Stage.GATHERING)
-            self._form()
+            self._room.form()
+
+    def _note(self, hold: Hold, applies: bool) -> None:
+        (self._holds.add if applies else self._holds.discard)(hold)
 
     def _expect(self, seats: int) -> None:
         self._enough = max(seats, self._rules.min_workers)

@@ -57,6 +57,15 @@ class Intervened:
 
 
 @dataclass(slots=True)
+class Prepared:
+    """A launcher is running its checks, and will then join or decline. This holds for `seconds`."""
+
+    join: pb.Join
+    origin: str
+    seconds: float
+
+
+@dataclass(slots=True)
 class Declined:
     """A launcher will not join, because its machine has failed its health check."""
 
@@ -83,7 +92,20 @@ class Tick:
     """Only time has passed."""
 
 
-Event = Joined | Received | Dropped | Logged | Paused | Stop | Intervened | Declined | StacksWanted | Began | Tick
+Event = (
+    Joined
+    | Received
+    | Dropped
+    | Logged
+    | Paused
+    | Stop
+    | Intervened
+    | Prepared
+    | Declined
+    | StacksWanted
+    | Began
+    | Tick
+)
 
 
 @dataclass(slots=True)

@@ -17,7 +17,7 @@ from tracker.server.runtime import JobRuntime
 from tracker.tasks import paced
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.ranks import name_ranks
-from worker._common.reports import describe_failure, describe_progress, describe_stall
+from worker._common.reports import describe_checks, describe_failure, describe_progress, describe_stall
 from worker._common.text import count, cut, inert, inert_lines, natural_key, some
 
 CAUSE, LATE, SLOW = "cause", "late", "slow"  # It failed first; others wait for it; it is a straggler.
@@ -201,7 +201,8 @@ def _headline(status: pb.JobStatus, blocks: Sequence[_Block], tally: Counter[str
     if status.phase == "forming":
         if (absent := progress.world_size - progress.joined) <= 0 or progress.is_fenced:
             return f"About to form again: {describe_progress(progress)}"
-        return f"Waiting for {count(absent, 'more worker')}: {progress.joined:,} of {progress.world_size:,} joined"
+        waiting = f"Waiting for {count(absent, 'more worker')}: {progress.joined:,} of {progress.world_size:,} joined"
+        return f"{waiting}; {inert(describe_checks(progress))}" if progress.preparing else waiting
     if status.phase == "finished":
         return "Every rank has finished"
     if status.stopped:
