@@ -15,7 +15,7 @@ from tracker.core.model.rules import Rules
 from tracker_proto import features, limits
 from tracker_proto.seats import pack_seats
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._common.reports import describe_failure
+from worker._common.reports import describe_failure, describe_progress
 
 
 def formed(tasks):
@@ -148,3 +148,12 @@ def test_finished_rounds_and_answered_calls_are_freed():
     assert job.group.store.values == {"n": b"5000"}
     assert (len(job.group.seats.owners[0].answers), len(job.group.rounds.arrivals)) == (1, 0)
     assert len(job.context._timers) < 1100
+
+
+def test_no_more_launchers_are_kept_as_preparing_than_could_get_a_place():
+    job = recovery.restore(Rules(20, 20, spares=2), None, 0)
+    for name in map(str, range(100)):
+        job.handle(events.Prepared(pb.Join(incarnation=name, role="LAUNCHER", seats=1, machine=name), "net", 0), 0)
+    assert describe_progress(job.lobby.progress()).endswith("7 and 14 more are running their checks")
+    job.handle(events.Tick(), 61)
+    assert not job.lobby.progress().preparing

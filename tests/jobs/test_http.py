@@ -39,6 +39,8 @@ def test_status_and_metrics_tell_the_jobs_story(lab):
         "tracker_workers finished": 1,
         "tracker_workers running": 0,
         "tracker_failures_total": 1,
+        "tracker_failures_by_kind_total exception": 1,
+        "tracker_failures_by_kind_total hang": 0,
         "tracker_refusals_total finished": 1,
         "tracker_generation": 0,
         "tracker_log_lines_total": 2,

@@ -15,7 +15,7 @@ from support.lab import HELLO, HOST, ROOT, eventually, free_port
 WAITS = "print('up'); until('go')"
 FAILS_TWICE = """
 if os.environ["TORCHELASTIC_RESTART_COUNT"] != "2":
-    print("<b>key</b> hf_secret", os.environ["TRACKER_TOKEN"], file=sys.stderr)
+    print("<b>key</b> hf_secret", os.environ["TRACKER_TOKEN"], sys.argv[-1], file=sys.stderr)
     if os.environ["RANK"] == "1": raise ValueError("<script>hf_secret \\x1b[2J")
     time.sleep(600)
 """
@@ -44,6 +44,7 @@ def test_a_second_terminal_finds_the_one_running_job(lab):
     job.ends(1)
     assert (lab.json("ls"), [one["phase"] for one in lab.json("ls", "--all")]) == ([], ["failed"])
     assert "is over; `tracker report" in lab.tracker("status", listed["id"]).ends(2).err
+    assert lab.json("report")["outcome"] == "stopped"
     assert "was stopped" in lab.tracker("report").ends().out.splitlines()[0]
 
 
@@ -77,13 +78,16 @@ def test_a_resumed_job_goes_on_in_the_same_record(lab):
 
 
 def test_the_story_of_a_bad_night(lab, records):
-    flags = "--max-restarts", 2, "--log-pipeline", r"redact('hf_\w+')", "--log-dir", "logs"
-    job = lab.tracker("run", "-n", 2, *flags, sys.executable, lab.script(FAILS_TWICE), "hf_secret").ends()
+    flags = "--max-restarts", 2, "--log-pipeline", r"redact('hf_\w+|exception|finished')", "--log-dir", "logs"
+    command = sys.executable, lab.script(FAILS_TWICE), "hf_secret", "--password", "hunter-two"
+    job = lab.tracker("run", "-n", 2, *flags, *command).ends()
     assert len(re.findall(r"^First failure: rank 1 .* \[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\]$", job.dated_err, re.M)) == 2
     told = lab.json("report")
     assert told == lab.json("report", "logs", env={"HOME": lab.folder})
     assert (told["phase"], told["blamed"], len(told["generations"])) == ("finished", {HOST: 2}, 3)
     assert [(one["generation"], one["rank"], one["host"]) for one in told["failures"]] == [(0, 1, HOST), (1, 1, HOST)]
+    assert (told["outcome"], {one["kind"] for one in told["failures"]}) == ("finished", {"exception"})
+    assert told["command"].endswith(" --password [hidden]")
     assert told["failures"][1]["lost_seconds"] > 1 > told["useful_seconds"] / told["seconds"] > 0
 
     text = lab.tracker("report", told["id"]).ends().out
@@ -101,7 +105,7 @@ def test_the_story_of_a_bad_night(lab, records):
 
     (path,) = records.iterdir()
     token = re.search(r"\[redacted\] (\w{48})", job.out)[1]
-    assert "hf_secret" not in path.read_text() and token not in path.read_text()
+    assert not any(secret in path.read_text() for secret in ("hf_secret", token, "hunter-two"))
     assert [stat.S_IMODE(one.stat().st_mode) for one in (records, path)] == [0o700, 0o600]
 
 
@@ -142,6 +146,18 @@ def test_format_1_tells_the_same_story_for_ever(lab):
     assert (told["phase"], told["job"], told["blamed"]) == ("finished", "llm-7b", {"gpu4": 2, "gpu2": 2})
     assert [failure["generation"] for failure in told["failures"]] == [0, 1, 2, 3]
     assert 0 < told["useful_seconds"] < told["seconds"]
+
+
+def test_a_secret_that_an_earlier_release_stored_is_not_shown(lab, records):
+    plant(records, "old", command="python train.py --hf-token hf_abc --max-tokens 5")
+    shown = "python train.py --hf-token [hidden] --max-tokens 5"
+    assert [lab.json("ls", "--all")[0]["command"], lab.json("report")["command"]] == [shown, shown]
+
+
+def test_a_group_that_never_formed_has_timed_out(lab):
+    lab.serve(2, "--timeout", 0.2).ends(1)
+    told = lab.json("report")
+    assert (told["phase"], told["outcome"]) == ("failed", "timed_out")
 
 
 def test_a_record_opens_under_any_name_but_that_of_a_job(lab, records):

@@ -1,5 +1,6 @@
 """Mixed jobs: each part may be of an earlier release. `make test-all` installs those from this project's history."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -9,8 +10,17 @@ from support import journalled_job
 from support.etcd import Etcd
 from support.lab import HOST, ROOT, eventually, free_port
 
-TODAY, OLD = Path(sys.executable).parent, ROOT / ".venv-b01de22/bin"
-pytestmark = pytest.mark.skipif(not OLD.exists(), reason="needs `make .venv-b01de22/ready`")
+TODAY, FIRST, LAST = Path(sys.executable).parent, ROOT / ".venv-b01de22/bin", ROOT / ".venv-0716cd0/bin"
+pytestmark = pytest.mark.skipif(
+    not (FIRST.exists() and LAST.exists()), reason="needs `make .venv-b01de22/ready .venv-0716cd0/ready`"
+)
+
+
+def named(value):
+    return (
+        ("today" if value == TODAY else value.parent.name.removeprefix(".venv-")) if isinstance(value, Path) else None
+    )
+
 
 WORK = """
 with bootstrap() as group:
@@ -42,43 +52,68 @@ def start_worker(lab, release, code, task):
     return lab.start(release / "python", lab.script(code), env=variables)
 
 
-def check_story(tracker, size):
+def check_story(lab, tracker, size, serving):
     lines = [(rank, text) for rank, text in tracker.ends().messages if text.startswith("generation")]
     assert sorted(lines) == [(rank, f"generation {n} rank={rank}") for rank in range(size) for n in range(2)]
     assert tracker.err.count("First failure") == tracker.err.count(f"First failure: rank 1 on {HOST}: KeyError") == 1
+    if serving == TODAY:
+        assert [failure["kind"] for failure in lab.json("report")["failures"]] == ["exception"]
 
 
-def test_the_release_is_what_runs(lab):
-    assert "worker/_link.py" in lab.start(OLD / "python", "-c", "import worker._link as m; print(m)").ends().out
+@pytest.mark.parametrize(("release", "module"), [(FIRST, "worker._link"), (LAST, "tracker.core.standing")], ids=named)
+def test_the_release_is_what_runs(lab, release, module):
+    found = lab.start(release / "python", "-c", f"import {module} as m; print(m.__file__)").ends().out
+    assert found.startswith(str(release.parent.resolve()))
 
 
-@pytest.mark.parametrize("serving", [TODAY, OLD], ids=["today's tracker", "its tracker"])
-def test_workers_of_both_releases_share_a_job(lab, serving):
-    tracker = serve(lab, serving, 4, "--max-restarts", 1)
-    releases = [TODAY, OLD, TODAY, OLD] if serving == TODAY else [OLD, TODAY, OLD, TODAY]
-    workers = [start_worker(lab, release, RETRIED, task) for task, release in enumerate(releases)]
-    check_story(tracker, 4)
+# Each job has all three releases in it, and the first that is listed has the rank that fails.
+@pytest.mark.parametrize(
+    ("serving", "releases"),
+    [
+        (TODAY, [FIRST, LAST, TODAY]),
+        (TODAY, [LAST, TODAY, FIRST]),
+        (FIRST, [TODAY, FIRST, LAST]),
+        (LAST, [TODAY, FIRST, LAST]),
+    ],
+    ids=named,
+)
+def test_workers_of_all_releases_share_a_job(lab, serving, releases):
+    tracker = serve(lab, serving, 3, "--max-restarts", 1)
+    workers = [start_worker(lab, release, RETRIED, task) for task, release in zip((1, 0, 2), releases, strict=True)]
+    check_story(lab, tracker, 3, serving)
     assert all("boom" in one.ends().out for one in workers)
 
 
-@pytest.mark.parametrize("serving", [TODAY, OLD], ids=["today's tracker", "its tracker"])
-@pytest.mark.parametrize("library", [TODAY, OLD], ids=["today's library", "its library"])
-def test_launchers_of_both_releases_share_a_job(lab, serving, library):
-    tracker = serve(lab, serving, 4, "--max-restarts", 1)
-    command = "run", "-n", 2, "--address-file", lab.address_file, "--", library / "python", lab.script(WORK)
+# Each pair is a launcher's release and its children's. The first pair has the rank that fails.
+@pytest.mark.parametrize(
+    ("serving", "pairs"),
+    [
+        (TODAY, [(FIRST, TODAY), (TODAY, FIRST), (LAST, LAST)]),
+        (TODAY, [(LAST, TODAY), (TODAY, LAST), (FIRST, FIRST)]),
+        (TODAY, [(TODAY, FIRST), (TODAY, TODAY)]),
+        (FIRST, [(TODAY, FIRST), (FIRST, TODAY), (TODAY, TODAY)]),
+        (LAST, [(TODAY, LAST), (LAST, TODAY), (TODAY, TODAY)]),
+    ],
+    ids=named,
+)
+def test_launchers_of_all_releases_share_a_job(lab, serving, pairs):
+    tracker = serve(lab, serving, 2 * len(pairs), "--max-restarts", 1)
+    run = "run", "-n", 2, "--address-file", lab.address_file, "--"
     launchers = [
-        lab.start(release / "tracker", *command, env={"TRACKER_TASK_ID": task})
-        for task, release in enumerate([OLD, TODAY] if library == TODAY else [TODAY, OLD])
+        lab.start(release / "tracker", *run, library / "python", lab.script(WORK), env={"TRACKER_TASK_ID": task})
+        for task, (release, library) in enumerate(pairs)
     ]
-    check_story(tracker, 4)
-    assert [one.wait() for one in launchers] == [0, 0]
+    check_story(lab, tracker, 2 * len(pairs), serving)
+    assert [one.wait() for one in launchers] == [0] * len(pairs)
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "etcd"])
-def test_its_journal_is_resumed_by_todays_tracker(lab, kind):
+@pytest.mark.parametrize(
+    ("release", "kind"), [(FIRST, "sqlite"), (FIRST, "etcd"), (LAST, "sqlite"), (LAST, "etcd")], ids=named
+)
+def test_its_journal_is_resumed_by_todays_tracker(lab, release, kind):
     flags = "--port", free_port(), "--log-file", "log", "--state", Etcd(lab, 1).url if kind == "etcd" else "journal"
-    old = serve(lab, OLD, 3, *flags)
-    workers = [start_worker(lab, release, journalled_job.CODE, task) for task, release in enumerate([OLD, TODAY, OLD])]
+    old = serve(lab, release, 3, *flags)
+    workers = [start_worker(lab, one, journalled_job.CODE, task) for task, one in enumerate([FIRST, TODAY, LAST])]
     old.expect(r"\] 5\.0$")
     if kind == "sqlite":
         assert "in use" in lab.tracker("serve", "-n", 3, *flags).ends(2).err
@@ -91,7 +126,35 @@ def test_its_journal_is_resumed_by_todays_tracker(lab, kind):
     tracker.ends()
 
 
-@pytest.mark.parametrize(("serving", "asking"), [(TODAY, OLD), (OLD, TODAY)], ids=["its commands", "its tracker"])
+def test_a_failure_in_the_last_releases_journal_and_record_is_carried_on(lab):
+    flags = "--port", free_port(), "--state", "journal", "--max-restarts", 1
+    old = serve(lab, LAST, 1, *flags)
+    start_worker(lab, LAST, "with bootstrap(): raise KeyError('first')", 0).ends(1)
+    eventually(lambda: [one["event"] for one in lab.json("report")["events"]] == ["failure", "restarting"])
+    old.kill()
+    tracker = serve(lab, TODAY, 1, *flags)
+    assert lab.status()["failure"]["cause"] == "KeyError: 'first'"
+    start_worker(lab, TODAY, "with bootstrap(): sys.exit(3)", 0).ends(3)
+    tracker.ends(1)
+    told = lab.json("report")
+    assert (told["outcome"], [failure["kind"] for failure in told["failures"]]) == ("failed", [None, "exit"])
+    its_own = json.loads(lab.start(LAST / "tracker", "report", "--json").ends().out)
+    assert (its_own["phase"], its_own["events"]) == ("failed", told["events"])
+
+
+def test_the_last_releases_record_reads_as_it_did(lab):
+    job = lab.start(LAST / "tracker", "run", "--", "sh", "-c", "echo up; exec sleep 600")
+    job.expect("up$")
+    eventually(lambda: lab.json("ls"))
+    lab.tracker("stop").ends()
+    job.ends(1)
+    then, now = (lab.start(release / "tracker", "report").ends().out for release in (LAST, TODAY))
+    assert (now, lab.json("report")["outcome"]) == (then, "stopped")
+
+
+@pytest.mark.parametrize(
+    ("serving", "asking"), [(TODAY, FIRST), (FIRST, TODAY), (TODAY, LAST), (LAST, TODAY)], ids=named
+)
 def test_commands_look_in_on_the_other_release(lab, serving, asking):
     tracker = serve(lab, serving, 1)
     one = start_worker(lab, asking, "with bootstrap() as group: log_tracker('up'); group.store.get('never')", 0)
@@ -101,19 +164,20 @@ def test_commands_look_in_on_the_other_release(lab, serving, asking):
     assert (tracker.wait(), one.wait()) == (1, 1)
 
 
-def test_its_pickled_errors_load_today(lab):
+@pytest.mark.parametrize("release", [FIRST, LAST], ids=named)
+def test_its_pickled_errors_load_today(lab, release):
     values = "[worker.PeerFailed('m', 3), worker.Peer(0, 'h', None, None, {})]"
-    lab.start(OLD / "python", "-c", f"import pickle, worker; pickle.dump({values}, open('p', 'wb'))").ends()
+    lab.start(release / "python", "-c", f"import pickle, worker; pickle.dump({values}, open('p', 'wb'))").ends()
     code = """
         import pickle
         error, peer = pickle.load(open("p", "rb"))
-        print(type(error) is worker.PeerFailed, error.rank, peer.host)
+        print(type(error) is worker.PeerFailed, error.rank, repr(error.kind), peer.host)
         """
-    assert lab.python(code).ends().out == "True 3 h\n"
+    assert lab.python(code).ends().out == "True 3 '' h\n"
 
 
 def test_a_value_that_its_tracker_would_refuse_is_refused_before_it_is_sent(lab):
-    serve(lab, OLD, 1)
+    serve(lab, FIRST, 1)
     code = (
         "with bootstrap() as group:\n    try: group.allgather(bytes(8 * 2**20))\n    except ValueError: group.barrier()"
     )

@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from tracker.records import secrets
 from tracker_proto import limits
 
 FORMAT = 1
@@ -93,6 +94,8 @@ def _parse(line: bytes) -> Event | None:
         is_sound &= isinstance(event.get("text", ""), str) and 0 <= event["time"] < _LATEST_TIME
         is_sound &= all(isinstance(event.get(key), str | None) for key in ("kind", "outcome"))
         is_sound &= all([type(part) for part in row] == [str, int, int] for row in event.get("hosts", ()))
+        if is_sound and event["event"] == "started":  # Earlier releases have stored the command as it was typed.
+            event["command"] = secrets.hide(event["command"])[0]
         return event if is_sound else None
     except (ValueError, TypeError, LookupError, RecursionError):
         return None

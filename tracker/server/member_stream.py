@@ -65,9 +65,9 @@ class MemberStream:
             return
         self._unsent.append(data)
         self._unsent_bytes += len(data)
-        if self._unsent_bytes > limits.UNSENT_BYTES:
+        if self._unsent_bytes > (most := limits.UNSENT_BYTES * self.join.seats):  # A launcher reads for each child.
             self._unsent.clear()
-            self.hang_up(f"over {limits.UNSENT_BYTES // limits.MIB} MiB of replies are unread; ask for less at once")
+            self.hang_up(f"over {most // limits.MIB:,} MiB of replies are unread; ask for less at once")
         self._closing |= message.WhichOneof("kind") in _FINAL_KINDS
         self._wake_writer()
 

@@ -141,12 +141,12 @@ class JobRuntime:
     async def stacks(self, ranks: Sequence[int], timeout: float) -> Sequence[pb.StackGroup]:
         """Raises ProtocolError if there are no such ranks, or if the term ends first."""
         asker = next(self._askers)
-        self._stacks[asker] = answer = asyncio.get_running_loop().create_future()
+        self._stacks[asker] = asyncio.get_running_loop().create_future()
         try:
             self.engine.handle(StacksWanted(asker, ranks, timeout))
-            if not await first_of(answer, self._closed.wait()):
+            if not await first_of(self._stacks[asker], self._closed.wait()):
                 raise ProtocolError("the tracker has left the job before the ranks answered")
-            return answer.result()
+            return self._stacks[asker].result()
         finally:
             del self._stacks[asker]
 

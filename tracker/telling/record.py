@@ -21,6 +21,7 @@ from tracker.core.model.notices import (
     Straggling,
     Unhealthy,
 )
+from tracker.records import secrets
 from tracker.records.events import ENDED, FORMAT, Event, Outcome
 from tracker.records.writer import Writer
 from tracker.status_json import failure_as_json
@@ -29,7 +30,8 @@ from tracker_proto import __version__, limits
 from tracker_proto.address_file import AddressFile
 from tracker_proto.v1 import tracker_pb2 as pb
 
-_SHORTEST_SECRET = 4  # Hiding any shorter one would garble the text, and give the token away.
+_SHORTEST_TOKEN = 4  # Hiding any shorter one would garble the text, and give the token away.
+_SHORTEST_VALUE = 6  # The same, and a flag that only looks secret may have a value such as `False`.
 _OUTCOMES = {
     "finished": Outcome.FINISHED,
     "failure": Outcome.FAILED,
@@ -52,13 +54,15 @@ class Recorder:
         return self._writer.events if self._writer else []
 
     def open(
-        self, published: AddressFile, port: int, status: pb.JobStatus, secrets: list[str], is_resumed: bool
+        self, published: AddressFile, port: int, status: pb.JobStatus, tokens: list[str], is_resumed: bool
     ) -> None:
+        command, values = secrets.hide(self._config.options._command)
+        stand_ins = {token: "[token]" for token in tokens if len(token) >= _SHORTEST_TOKEN}
+        stand_ins |= {value: secrets.HIDDEN for value in values if len(value) >= _SHORTEST_VALUE}
+
         def hide(text: str) -> str:
-            for secret in (
-                secret for secret in secrets if len(secret) >= _SHORTEST_SECRET
-            ):  # A script may print its variables.
-                text = text.replace(secret, "[token]")
+            for secret, stand_in in stand_ins.items():  # A script may print its variables or its arguments.
+                text = text.replace(secret, stand_in)
             return self._hide(text)
 
         options, addresses = self._config.options, [str(address) for address in published.addresses]
@@ -73,7 +77,7 @@ class Recorder:
             format=FORMAT,
             id=published.instance,
             job=published.job,
-            command=options._command,
+            command=command,
             folder=_folder(),
             host=host,
             addresses=addresses,
