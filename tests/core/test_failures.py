@@ -1,6 +1,7 @@
 """A failure's kind, consequence and symptom, from a member's report through the server's intake to the verdict."""
 
 import asyncio
+import threading
 
 import pytest
 
@@ -170,15 +171,22 @@ def test_a_symptom_that_an_earlier_release_stored_still_compares(stored, report,
 
 
 def test_a_report_has_one_time_limit_and_the_next_report_does_not_pay_it_again(monkeypatch):
-    monkeypatch.setattr(limits, "PATTERN_SECONDS", 0.05)
-    tried, hide = [], ops.Redact.hide
-    monkeypatch.setattr(ops.Redact, "hide", lambda self, text: tried.append(text) or hide(self, text))
-    taken = intake("(a|aa)+$")
+    tried, released = [], threading.Event()
+
+    def hide(self, text):
+        if text != "boom":
+            tried.append(text)
+            released.wait()
+        return text
+
+    monkeypatch.setattr(ops.Redact, "hide", hide)
+    taken = intake("hard")
     for _ in range(3):
-        report = pb.Exit(cause="boom", last_lines=[{"text": f"{'a' * 80}!{n}"} for n in range(20)])
+        report = pb.Exit(cause="boom", last_lines=[{"text": f"hard {n}"} for n in range(20)])
         asyncio.run(taken.report(report))
         assert (report.cause, {line.text for line in report.last_lines}) == ("boom", {ops.REDACTED_WHOLE})
-    assert len(tried) <= 3 + 2
+    released.set()
+    assert tried == ["hard 19"]
 
 
 def test_a_text_that_is_cut_on_each_step_of_its_way_gives_the_true_count():

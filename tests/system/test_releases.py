@@ -63,7 +63,7 @@ def check_story(lab, tracker, size, serving):
 @pytest.mark.parametrize(("release", "module"), [(FIRST, "worker._link"), (LAST, "tracker.core.standing")], ids=named)
 def test_the_release_is_what_runs(lab, release, module):
     found = lab.start(release / "python", "-c", f"import {module} as m; print(m.__file__)").ends().out
-    assert found.startswith(str(release.parent.resolve()))
+    assert Path(found.strip()).resolve().is_relative_to(release.parent.resolve())
 
 
 # Each job has all three releases in it, and the first that is listed has the rank that fails.

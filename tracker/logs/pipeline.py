@@ -1,14 +1,12 @@
 """A pipeline is a value: a sequence of ops. A `Flow` is one run of it over a stream of records."""
 
 import math
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from tracker.logs import ops as built_in
-from tracker.logs.ops import REDACTED_WHOLE, Folder, Op, Redact, Step
+from tracker.logs.ops import Folder, Op, Redact, Step
 from tracker.logs.record import Record, is_sound
-from tracker_proto import limits
 from worker._common.console import warn
 from worker._common.fields import json_fields
 
@@ -74,19 +72,6 @@ class Flow:
         for redaction in self._redactions:
             text = redaction.hide(text)
         return text
-
-    def hide_all(self, texts: Sequence[str]) -> list[str]:
-        """Gives the texts one time limit between them. Those that are not begun within it are hidden whole.
-
-        It counts this thread's own time, so that a busy machine hides nothing more than an idle one.
-        """
-        deadline, hidden = time.thread_time() + limits.PATTERN_SECONDS, {text: text for text in texts if text}
-        for original, text in hidden.items():
-            for redaction in self._redactions:
-                is_late = time.thread_time() >= deadline
-                text = REDACTED_WHOLE if is_late or text == REDACTED_WHOLE else redaction.hide(text)
-            hidden[original] = text
-        return [text and hidden[text] for text in texts]
 
     def _run(self, op: Step, step: Step, records: list[Record]) -> list[Record]:
         kept, checked = [], _is_users(op)

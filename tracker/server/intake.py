@@ -1,5 +1,6 @@
 """What happens to members' text on its way to the core: it is classified, then redacted, and then cut to size."""
 
+import asyncio
 import hashlib
 import time
 from collections.abc import Sequence
@@ -7,13 +8,14 @@ from collections.abc import Sequence
 from tracker.core.blame import causes
 from tracker.logs.ops import REDACTED_WHOLE
 from tracker.logs.pipeline import Flow
-from tracker.tasks import in_thread
+from tracker.tasks import first_of, in_thread
 from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.text import cut, cut_middle
 
 _STACK_FIELDS, _RAISED_FIELDS = ("where", "stack", "more_stacks"), ("cause", "traceback")
 _SLACK_CHARS = 100  # The sender's own cut has added a note, and redaction can make a text longer.
+_REDACTING_SECONDS = 2 * limits.PATTERN_SECONDS  # One hard text leaves time for the others.
 _RESPITE_SECONDS = 10.0
 
 
@@ -28,7 +30,7 @@ class Intake:
         del report.last_lines[: -limits.LAST_LINES]
         lines = [line.text for line in report.last_lines]
         causes.classify(report, lines or relayed_lines)
-        # Ranks tend to print alike, and a launcher's reports come one after another. Not each may take a second.
+        # Ranks print alike, and a launcher's reports are read in turn. So after hard lines, no more are tried for now.
         tried = lines[::-1] if started >= self._tries_lines_from else []
         cause, traceback, *texts = await self._redact([report.cause, report.traceback, *tried])
         if REDACTED_WHOLE in texts:
@@ -57,5 +59,15 @@ class Intake:
             setattr(part, name, cut_middle(text, limits.TRACEBACK_CHARS + _SLACK_CHARS))
 
     async def _redact(self, texts: list[str]) -> list[str]:
-        """On a thread, because a user's pattern may take long over a worker's text."""
-        return await in_thread(self._flow.hide_all, texts) if self._flow.redacts and any(texts) else texts
+        """The texts have one time limit between them, and those that are not done within it are hidden whole."""
+        if not (self._flow.redacts and any(texts)):
+            return texts
+        hidden, deadline = {"": ""}, time.monotonic() + _REDACTING_SECONDS
+
+        def hide_all() -> None:
+            for text in texts:
+                if text not in hidden and time.monotonic() < deadline:
+                    hidden[text] = self._flow.hide(text)
+
+        await first_of(in_thread(hide_all), asyncio.sleep(_REDACTING_SECONDS))
+        return [hidden.get(text, REDACTED_WHOLE) for text in texts]
