@@ -9,6 +9,7 @@ from typing import Protocol
 
 from worker._client.link import Link
 from worker._common import console
+from worker._probe.script import uncaught
 
 
 class Worker(Protocol):
@@ -85,7 +86,9 @@ def _hook_exceptions() -> None:
     main_hook, thread_hook = sys.excepthook, threading.excepthook
 
     def on_main(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        if hasattr(sys, "ps1"):  # At a prompt, an exception ends nothing.
+        # At a prompt an exception ends nothing, and neither does one that Cython only prints.
+        is_survived = error is getattr(sys, "last_value", None) and uncaught(threading.get_ident()) is None
+        if hasattr(sys, "ps1") or is_survived:
             main_hook(kind, error, trace)
             return
         _report_all(error)  # First, because printing the traceback can block.
@@ -111,10 +114,8 @@ def _hook_exit() -> None:
         # from then on only its exit code is left. Otherwise, a hook that replaced ours leaves `last_value` behind.
         if start:
             _leave_all(sys.exc_info()[1] or SystemExit(start.f_locals.get("exitcode")))
-        elif hasattr(sys, "ps1") or "IPython" in sys.modules or "pytest" in sys.modules:
-            _leave_all(None)  # These set `last_value` for exceptions that they survive.
         else:
-            _leave_all(getattr(sys, "last_value", None))
+            _leave_all(uncaught(threading.get_ident()))
 
     atexit.register(at_exit)
     if start:  # Such a child may skip atexit.

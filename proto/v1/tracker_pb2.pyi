@@ -648,6 +648,7 @@ class Exit(google.protobuf.message.Message):
     KIND_FIELD_NUMBER: builtins.int
     CONSEQUENCE_FIELD_NUMBER: builtins.int
     SYMPTOM_FIELD_NUMBER: builtins.int
+    CUT_SHORT_BY_FIELD_NUMBER: builtins.int
     seat: builtins.int
     """Counted from the member's first seat."""
     cause: builtins.str
@@ -667,6 +668,8 @@ class Exit(google.protobuf.message.Message):
     consequence: global___Consequence.ValueType
     symptom: builtins.str
     """The tracker sets it: a short digest of what stays the same when one fault strikes again."""
+    cut_short_by: builtins.int
+    """With `was_asked`: the signal that made its launcher kill it before the grace was over."""
     @property
     def last_lines(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Line]:
         """The last that this sender has for the seat, delivered or not."""
@@ -686,8 +689,9 @@ class Exit(google.protobuf.message.Message):
         kind: global___FailureKind.ValueType = ...,
         consequence: global___Consequence.ValueType = ...,
         symptom: builtins.str = ...,
+        cut_short_by: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["age", b"age", "cause", b"cause", "consequence", b"consequence", "is_childs", b"is_childs", "kind", b"kind", "last_lines", b"last_lines", "seat", b"seat", "status", b"status", "symptom", b"symptom", "time", b"time", "traceback", b"traceback", "was_asked", b"was_asked"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age", b"age", "cause", b"cause", "consequence", b"consequence", "cut_short_by", b"cut_short_by", "is_childs", b"is_childs", "kind", b"kind", "last_lines", b"last_lines", "seat", b"seat", "status", b"status", "symptom", b"symptom", "time", b"time", "traceback", b"traceback", "was_asked", b"was_asked"]) -> None: ...
 
 global___Exit = Exit
 

@@ -18,11 +18,13 @@ from tracker.agent.ending_events import (
     Say,
     StopTracker,
     Suspended,
+    Tell,
     Terminate,
     Terms,
 )
 from tracker.agent.system.clock import Clock
 from tracker.signals import is_echo
+from tracker.telling.describe import describe
 from tracker_proto.v1 import tracker_pb2 as pb
 
 TERM, INT = signal.SIGTERM, signal.SIGINT
@@ -65,7 +67,8 @@ class Launcher:
 
     @property
     def said(self):
-        return "\n".join(action.text for action in self.did(Say))
+        said = (describe(one.notice, 0) if isinstance(one, Tell) else one for one in self.did(Say | Tell))
+        return "\n".join(words.text for words in said)
 
     @property
     def phase(self):

@@ -6,9 +6,9 @@ from support.simulated_world import World
 from support.simulation import simulate
 from tracker.agent import ending
 from tracker.agent.proxy import session
-from tracker.core import job
+from tracker.core import lifecycle
 from tracker.core.blame import ordering, suspects
-from tracker.core.forming import lobby, ranks
+from tracker.core.forming import lobby, preparing, quorum, ranks
 from tracker.core.group import collectives
 from tracker.core.healing import fences
 from tracker.core.model import member
@@ -119,7 +119,17 @@ def test_a_planted_bug_is_caught(monkeypatch, plant, symptom):
 
 def test_every_healing_schedule_finishes():
     seen = set().union(*(simulate(seed, healing=True) for seed in range(100)))
-    assert seen >= {"growth", "struck out", "Excluded", "Readmitted", "WoundDown", "Blamed", "Stalled", "hang"}
+    assert seen >= {
+        "growth",
+        "struck out",
+        "Excluded",
+        "Readmitted",
+        "WoundDown",
+        "Blamed",
+        "Stalled",
+        "hang",
+        "checks",
+    }
     assert seen >= {phase.name for phase in ending.Phase}
 
 
@@ -128,7 +138,12 @@ def no_fence_holds(patch):
 
 
 def an_operators_wish_spends_a_restart(patch):
-    after(patch, job.Job, "_plan_end", lambda _, self, *why: setattr(self.history, "restarts", self.generation + 1))
+    after(
+        patch,
+        lifecycle.Lifecycle,
+        "_plan_end",
+        lambda _, self, *why: setattr(self.history, "restarts", self.generation + 1),
+    )
 
 
 def a_launcher_lets_its_children_save_unasked(patch):
@@ -143,8 +158,12 @@ def a_launcher_without_an_outcome_exits_0(patch):
     patch.setattr(ending.Ending, "exit_status", property(lambda self: int(self._tracker.outcome is not None)))
 
 
+def nobody_waits_for_checks(patch):
+    patch.setattr(preparing.Preparing, "add", lambda self, launcher, seconds: None)
+
+
 def a_pause_never_ends(patch):
-    patch.setattr(lobby.Lobby, "_stop_backing_off", lambda self: None)
+    patch.setattr(quorum.Quorum, "stop_backing_off", lambda self: None)
 
 
 @pytest.mark.parametrize(
@@ -154,6 +173,7 @@ def a_pause_never_ends(patch):
         (a_launcher_lets_its_children_save_unasked, "stale generation saved"),
         (a_launcher_takes_no_notice_of_its_suspension, "stale generation saved"),
         (a_launcher_without_an_outcome_exits_0, "exited 0 in mid-job"),
+        (nobody_waits_for_checks, "running its checks"),
         (an_operators_wish_spends_a_restart, "spent without a failure"),
         (a_pause_never_ends, "did not end"),
     ],

@@ -8,7 +8,7 @@ import heapq
 from support.simulated_launcher import Launcher
 from support.simulated_members import Worker
 from support.simulated_world import FAULTS_END, START, World
-from tracker.core.model import events
+from tracker.core.model import events, notices
 from tracker.core.model.rules import Rules
 from tracker_proto.v1 import tracker_pb2 as pb
 
@@ -54,6 +54,21 @@ class Agent(Launcher):
     def successor(self):
         return Absent()
 
+    def start(self):
+        """Some run a health check first, which may outlast the last call."""
+        self._prepare(self.world.now + self.world.random.choice([0, 0, 0, 0.5, 4]))
+
+    def _prepare(self, until):
+        world = self.world
+        if world.now >= until:
+            super().start()
+        elif self.alive:
+            if tracker := world.tracker:
+                tracker.run(None, lambda _: tracker.engine.handle(events.Prepared(self.join, "net", 3)))
+                if not tracker.is_paused and world.is_gentle and world.lacks_members:
+                    world.awaited.add(self)
+            world.after(min(until - world.now, 1), self._prepare, until)
+
 
 class HealingWorld(World):
     def make_rules(self):
@@ -63,7 +78,7 @@ class HealingWorld(World):
         self.seats |= {f"spare-{n}": 1 for n in range(spares)}
         self.is_gentle = rng.random() < 0.3
         self.bad_host = None if self.is_gentle else rng.choice([None, *self.seats])
-        self.failures = 0
+        self.failures, self.awaited = 0, set()
         return Rules(
             world_size=size,
             min_workers=rng.choice([size, rng.randint(1, size)]),
@@ -126,14 +141,31 @@ class HealingWorld(World):
         for host in self.seats:
             self.intervene(readmit=host)
 
+    @property
+    def lacks_members(self):
+        job = self.tracker.engine.job
+        return job.lobby.forming and not job.lobby.excluded and job.lobby.seating.weight < self.rules.min_workers
+
+    def check_waited_for_checks(self, size):
+        """No group forms short while a launcher that would fit is running its checks."""
+        if not self.tracker.engine.job.lobby.excluded:
+            left_out = [
+                one for one in self.awaited if not one.session and size + one.join.seats <= self.rules.world_size
+            ]
+            assert not left_out, "a group formed without a launcher that was running its checks"
+            self.seen |= {"checks"} if self.awaited else set()
+        self.awaited.clear()
+
     def noticed(self, notice):
+        if isinstance(notice, notices.Formed):
+            self.check_waited_for_checks(notice.world_size)
         super().noticed(notice)
         self.seen.add(type(notice).__name__)
-        if isinstance(notice, events.Restarting) and notice.cause.joiners:
+        if isinstance(notice, notices.Restarting) and notice.cause.joiners:
             self.seen.add("growth")
-        if isinstance(notice, events.Blamed) and notice.failure.cause.startswith("hung"):
+        if isinstance(notice, notices.Blamed) and notice.failure.kind == pb.KIND_HANG:
             self.seen.add("hang")
-        if isinstance(notice, events.Excluded) and "blamed" in notice.why:
+        if isinstance(notice, notices.Excluded) and "blamed" in notice.why:
             self.seen.add("struck out")
 
     def check_seat(self, member, seat):

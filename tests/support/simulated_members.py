@@ -209,7 +209,8 @@ class Worker(Member):
             if is_counted and self.world.random.random() < 0.5:
                 other = pb.Enter(**{**fields, "value": b"next", "round": self._round})
                 answer = yield pb.Up(enter=other), math.inf
-                assert not isinstance(answer, pb.Down), "another round's values"
+                is_answered = isinstance(answer, pb.Down) and answer.round.problem.kind != pb.Problem.PEER_LEFT
+                assert not is_answered, "another round's values"
             timeout = math.inf if is_counted else self._timeout()
             answer = yield pb.Up(enter=pb.Enter(round=self._round, **fields)), timeout
             assert type(answer) is not TrackerError, "a retry was refused"

@@ -1,6 +1,7 @@
 """The network, and the process around the real engine, for the simulation."""
 
 from tracker.core import queries
+from tracker.core.blame import causes
 from tracker.core.model import events
 from tracker.server.engine import Engine
 from tracker_proto import features
@@ -144,11 +145,13 @@ class Tracker:
     def received(self, stream, message):
         if not stream.is_closing:
             self.world.note("tracker gets", stream.join.incarnation, message)
+            if message.HasField("exit"):  # As tracker/server/intake.py does.
+                causes.classify(message.exit, [line.text for line in message.exit.last_lines])
             self.engine.handle(events.Received(stream.join.incarnation, message))
 
     def _seats(self):
         job = self.engine.job
-        return job.phase, job.generation, list(queries.workers(job))
+        return job.phase, job.life.generation, list(queries.workers(job))
 
     def _tick(self, _):
         self.engine.handle(events.Tick())

@@ -8,7 +8,7 @@ from collections import defaultdict
 from support.simulated_launcher import Launcher
 from support.simulated_members import Worker
 from support.simulated_tracker import Network, Tracker
-from tracker.core.model import events
+from tracker.core.model import notices
 from tracker.core.model.rules import Rules
 
 START = 1000.0
@@ -151,15 +151,15 @@ class World:
 
     def noticed(self, notice):
         match notice:
-            case events.Drained():
+            case notices.Drained():
                 self.drained = True
-            case events.Formed():
+            case notices.Formed():
                 self.generations_formed.append(notice.generation)
-            case events.Refused():
+            case notices.Refused():
                 self.refusals, self.last_refusal = self.refusals + 1, notice.reason
-            case events.Blamed():
+            case notices.Blamed():
                 self.check_blame(notice.failure)
-            case events.Ended(ending):
+            case notices.Ended(ending):
                 assert not ending.HasField("stopped"), f"the job was stopped {ending.stopped}"
 
     # ---- What must hold ----

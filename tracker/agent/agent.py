@@ -20,8 +20,10 @@ from tracker.agent.system.loop import Loop
 from tracker.agent.system.process import Process, Program, Runner
 from tracker.agent.watch.probe_socket import ProbeSocket
 from tracker.agent.watch.watcher import Watcher
+from tracker.core.model.notices import Unhealthy
 from tracker.signals import Signalled
 from tracker.tasks import Tasks, in_thread
+from tracker.telling.console import show
 from tracker_proto import features, reasons
 from tracker_proto.errors import TrackerError
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -32,7 +34,7 @@ from worker._client.session import Session
 from worker._client.target import Target
 from worker._common import console
 from worker._common.console import say
-from worker._common.reports import describe_check, rejected
+from worker._common.reports import rejected
 from worker._common.settings import is_set, settings
 from worker._common.timeouts import limit
 
@@ -162,7 +164,7 @@ class Agent:
 
     async def _decline(self, join: pb.Join, report: pb.Exit) -> int:
         if not (self._hosts_tracker or self._spec.is_remote):
-            console.quote(f"tracker: {join.machine} stays out: {describe_check(report)}")
+            show(Unhealthy(join.machine, report))
         seconds = min(self._session(join).timeouts.connect, _DECLINE_SECONDS)
         await self._unless_signalled(in_thread(announce.decline, self._target, join, report, seconds))
         if self._hosted and self._plan.is_private:

@@ -27,14 +27,14 @@ from tracker.agent.ending_events import (
     Say,
     StopTracker,
     Suspended,
+    Tell,
     TellOutcome,
     Terminate,
     Terms,
 )
+from tracker.core.model.notices import WindingDown, WoundDown
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._client import exits
 from worker._common.ranks import name_ranks
-from worker._common.reports import describe_wind_down
 from worker._common.text import count
 
 _ANSWER_SECONDS = 5.0
@@ -136,9 +136,9 @@ class Ending:
             self._actions.append(StopTracker(f"by {number.name}"))
             return
         cause = f"its launcher got {number.name}"
-        self._actions.append(Depart(exits.failure(cause, status=-number, kind=pb.KIND_PREEMPTED)))
+        self._actions.append(Depart(pb.Exit(cause=cause, status=-number, kind=pb.KIND_PREEMPTED)))
         for seat in self._unfinished if not self._terms.has_planned_ends else ():
-            self._actions.append(Report(seat, exits.failure(cause, status=-number, kind=pb.KIND_PREEMPTED)))
+            self._actions.append(Report(seat, pb.Exit(cause=cause, status=-number, kind=pb.KIND_PREEMPTED)))
 
     def _hear_suspension(self, seconds: float) -> None:
         """A tracker elsewhere has gone on meanwhile, and the time for which it holds the next group back has run."""
@@ -164,12 +164,12 @@ class Ending:
             else:
                 self._save()
         elif tracker.wind_down:
-            self._actions.append(Say(f"asking every rank to end: {tracker.wind_down}", is_story=True))
+            self._actions.append(Tell(WindingDown(tracker.wind_down)))
             self._untold = set(self._unfinished)
             self._ask()
         elif self._must_keep_promise:
             for seat in self._unfinished if not has_failed else ():
-                report = exits.failure("its launcher lost the tracker, and killed it", status=1, kind=pb.KIND_SILENCE)
+                report = pb.Exit(cause="its launcher lost the tracker, and killed it", status=1, kind=pb.KIND_SILENCE)
                 self._actions.append(Report(seat, report))
             self._kill_at_once("the tracker is lost, and because of --on-lost-tracker kill")
         elif tracker.lost:
@@ -243,8 +243,7 @@ class Ending:
         if tracker.lost and not self._signals:
             self._actions.append(Say(f"leaving without the job's outcome. {tracker.lost}"))
         if self._in_time or self._late:
-            summary = describe_wind_down(self._in_time, self._late, self._terms.grace)
-            self._actions.append(Say(summary, is_story=True))
+            self._actions.append(Tell(WoundDown(self._in_time, self._late, self._terms.grace, self._cut_short_by)))
 
     # ---- Transitions ----
 
@@ -285,7 +284,9 @@ class Ending:
             is_late = seat in self._children.ranks
             (self._late if is_late else self._in_time).append(self._terms.ranks[seat])
             if self._terms.has_planned_ends:
-                self._actions.append(Report(seat, pb.Exit(was_asked=True, cause="it had to be killed" * is_late)))
+                report = pb.Exit(cause="it had to be killed", cut_short_by=self._cut_short_by) if is_late else pb.Exit()
+                report.was_asked = True
+                self._actions.append(Report(seat, report))
 
     def _tell_outcome(self) -> None:
         if self._tracker.outcome and not self._has_told_outcome:

@@ -3,6 +3,7 @@
 from collections.abc import Set as AbstractSet
 from dataclasses import dataclass
 
+from tracker.core.model.notices import Notice
 from tracker_proto import features
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.session import Session, State
@@ -146,8 +147,13 @@ class Report:
 @dataclass(frozen=True)
 class Say:
     text: str
-    is_story: bool = False
-    """The tracker says the same, so it is left out where both write to one stderr."""
+
+
+@dataclass(frozen=True)
+class Tell:
+    """The tracker tells this too, so like the outcome it is left out where both write to one stderr."""
+
+    notice: Notice
 
 
 @dataclass(frozen=True)
@@ -155,4 +161,4 @@ class TellOutcome:
     outcome: pb.Down
 
 
-Action = Terminate | Kill | AskGrace | Depart | StopTracker | Report | Say | TellOutcome
+Action = Terminate | Kill | AskGrace | Depart | StopTracker | Report | Say | Tell | TellOutcome

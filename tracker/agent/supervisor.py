@@ -7,6 +7,7 @@ from tracker.agent import ending_events as events
 from tracker.agent.children.group import ChildGroup
 from tracker.agent.ending import Ending, Phase
 from tracker.agent.system.loop import Loop
+from tracker.telling.console import show
 from tracker_proto.errors import PeerFailed
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.link import Link
@@ -100,7 +101,9 @@ class Supervisor:
             case events.Report(seat, report, age):
                 report.seat = seat
                 self._link.report(report, time.monotonic() - age)
-            case events.Say(text, is_story) if tells_story or not is_story:
+            case events.Say(text):
                 console.say(text)
+            case events.Tell(notice) if tells_story:
+                show(notice)
             case events.TellOutcome(outcome) if tells_story and (error := error_of(outcome)):
                 console.quote(dated(str(error) if isinstance(error, PeerFailed) else f"tracker: {error}"))

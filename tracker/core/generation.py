@@ -199,6 +199,7 @@ class Generation:
         if self.over or self.seats[rank] in (Seat.FINISHED, Seat.STOPPED):
             return
         if self.wind_down and (report.cause or report.was_asked):
+            self.wind_down.cut_short_by = report.cut_short_by or self.wind_down.cut_short_by
             self._stop_seat(member, rank, report)
             return
         if report.was_asked:  # The group was failing already, so its launcher's departure began no planned end.

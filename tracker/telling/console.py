@@ -1,9 +1,10 @@
 """The tracker's own lines on stderr."""
 
+import math
 import time
 
 from tracker.core.model.notices import Ended, Notice, Refused
-from tracker.telling.describe import Words
+from tracker.telling.describe import Words, describe
 from worker._common.console import quote, say
 from worker._common.dates import dated
 from worker._common.text import count
@@ -21,8 +22,7 @@ class Console:
             return
         if isinstance(notice, Ended):
             self.sum_up_refusals()
-        text = words.text if words.is_finding else f"tracker: {words.text}"
-        quote(dated(text) if words.is_dated else text)
+        _write(words)
 
     def sum_up_refusals(self) -> None:
         if self._refusals > _REFUSALS_SHOWN:
@@ -35,3 +35,14 @@ class Console:
             self._window_end = time.monotonic() + _REFUSAL_WINDOW
         self._refusals += 1
         return self._refusals <= _REFUSALS_SHOWN
+
+
+def show(notice: Notice) -> None:
+    """For a launcher whose stderr is not the tracker's."""
+    if words := describe(notice, math.inf):
+        _write(words)
+
+
+def _write(words: Words) -> None:
+    text = words.text if words.is_finding else f"tracker: {words.text}"
+    quote(dated(text) if words.is_dated else text)

@@ -79,8 +79,8 @@ def describe(notice: Notice, slow_seconds: float) -> Words | None:
             return _finding(describe_failure(failure))
         case WindingDown(why):
             return _line(f"asking every rank to end: {why}")
-        case WoundDown(in_time, late, grace) if in_time or late:
-            return _line(describe_wind_down(in_time, late, grace))
+        case WoundDown(in_time, late, grace, cut_short_by) if in_time or late:
+            return _line(describe_wind_down(in_time, late, grace, cut_short_by))
         case Restarting():
             return _line(f"restarting: {_why_restarting(notice)}")
         case Excluded(host, why):

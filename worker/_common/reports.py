@@ -14,10 +14,11 @@ _TORCHS_PREFIX = re.compile(r"^\[rank\d+\]: ")
 
 
 def describe_status(status: int) -> str:
-    if status >= 0:
-        return f"exit status {status}"
-    names = {int(member): member.name for member in signal.Signals}
-    return f"killed by {names.get(-status, f'signal {-status}')}"
+    return f"exit status {status}" if status >= 0 else f"killed by {_name_signal(-status)}"
+
+
+def _name_signal(number: int) -> str:
+    return next((member.name for member in signal.Signals if member == number), f"signal {number}")
 
 
 def describe_progress(progress: pb.Progress) -> str:
@@ -49,10 +50,13 @@ def describe_check(report: pb.Exit) -> str:
     return "\n".join([inert(report.cause), *(f"    {inert(line.text)}" for line in report.last_lines)])
 
 
-def describe_wind_down(in_time: Sequence[int], late: Sequence[int], grace: float) -> str:
+def describe_wind_down(in_time: Sequence[int], late: Sequence[int], grace: float, cut_short_by: int = 0) -> str:
     if not late:
         return f"{name_ranks(in_time)} ended in time"
     others = f"{name_ranks(in_time)} ended in time" if in_time else "no rank ended in time"
+    if cut_short_by:
+        were = "was" if len(late) == 1 else "were"
+        return f"{others}; {name_ranks(late)} {were} killed, because {_name_signal(cut_short_by)} cut the grace short"
     return f"{others}; {name_ranks(late)} did not end within the {grace:g} s of --grace"
 
 

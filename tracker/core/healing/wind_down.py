@@ -17,6 +17,7 @@ class WindDown:
     def __init__(self, context: Context, seats: Seats, outcome: pb.Down) -> None:
         """`outcome` is what every member hears afterwards."""
         self.outcome = outcome
+        self.cut_short_by = 0
         self._context = context
         self._seats = seats
         self._launchers = [owner for owner in seats.owners if _obeys(owner) and not owner.left]
@@ -48,7 +49,8 @@ class WindDown:
     def close(self) -> WoundDown:
         self._timer.cancel()
         in_time = {rank for rank in self._ranks if self._seats[rank] in (Seat.STOPPED, Seat.FINISHED)}
-        return WoundDown(sorted(in_time), [rank for rank in self._ranks if rank not in in_time], self._grace)
+        late = [rank for rank in self._ranks if rank not in in_time]
+        return WoundDown(sorted(in_time), late, self._grace, self.cut_short_by)
 
     @property
     def _message(self) -> pb.Down:

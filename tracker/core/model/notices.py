@@ -84,6 +84,8 @@ class WoundDown:
     in_time: Sequence[int]
     late: Sequence[int]
     grace: float
+    cut_short_by: int = 0
+    """The signal that made a launcher kill ranks before the grace was over, if one did."""
 
 
 @dataclass(slots=True)
