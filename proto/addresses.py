@@ -4,13 +4,16 @@ import ipaddress
 import re
 from typing import NamedTuple
 
+from tracker_proto import limits
+
 DEFAULT_PORT = 29600
 
 _HOST_AND_PORT = re.compile(r"(?:\[(?P<bracketed>[^\]]+)\]|(?P<plain>[^:]+))(?::(?P<port>.*))?")
 _NAME = re.compile(r"(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?", re.ASCII)
 _ONLY_DIGITS_AND_DOTS = re.compile(r"[\d.]+")
 _SEPARATORS = re.compile(r"[,;\s]+")
-_SPACED_COLON = re.compile(r"[ \t]+:[ \t]*(?=\d)|(?<!:):[ \t]+(?=\d)")
+# A run of spaces is tried only from its start. Otherwise the time would grow with the square of its length.
+_SPACED_COLON = re.compile(r"(?<![ \t])[ \t]+:[ \t]*(?=\d)|(?<!:):[ \t]+(?=\d)")
 
 
 class Address(NamedTuple):
@@ -23,6 +26,8 @@ class Address(NamedTuple):
 
 def as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     """The address that `host` spells, with IPv4-mapped ones unwrapped. None for a name."""
+    if ":" not in host and not host[:1].isdigit():  # Being refused by `ipaddress` takes twenty times as long.
+        return None
     try:
         ip = ipaddress.ip_address(host)
     except ValueError:
@@ -41,19 +46,23 @@ def short_name(host: str) -> str:
 
 
 def split_list(text: str) -> list[str]:
-    return [entry for entry in _SEPARATORS.split(_SPACED_COLON.sub(":", text)) if entry]
+    """Raises ValueError if the list is longer than any list of hosts may be."""
+    pieces = _SEPARATORS.split(_SPACED_COLON.sub(":", text), maxsplit=limits.HOST_LIST + 1)
+    if len(entries := list(filter(None, pieces))) > limits.HOST_LIST:
+        raise ValueError(f"it lists more than {limits.HOST_LIST:,} entries")
+    return entries
 
 
 def parse_address(text: str, default_port: int = DEFAULT_PORT) -> Address:
     """Raises ValueError, with the fix, for anything but `host[:port]`."""
     text = text.strip()
     if "://" in text:
-        raise ValueError(f"{text!r} is a URL; write just HOST:PORT")
+        raise ValueError(f"{text[:100]!r} is a URL; write just HOST:PORT")
     if text.count(":") > 1 and as_ip(text):
         return Address(text.lower(), default_port)
     match = _HOST_AND_PORT.fullmatch(text)
     host = (match["bracketed"] or match["plain"]) if match else ""
-    is_name = _NAME.fullmatch(host) and not _ONLY_DIGITS_AND_DOTS.fullmatch(host)
+    is_name = len(host) <= limits.NAME_BYTES and _NAME.fullmatch(host) and not _ONLY_DIGITS_AND_DOTS.fullmatch(host)
     if match is None or not (is_name or as_ip(host)):
         raise ValueError(f"{text[:100]!r} is not an address; write HOST, HOST:PORT or [IPV6]:PORT")
     port = match["port"]

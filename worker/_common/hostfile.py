@@ -1,24 +1,38 @@
 """Host files: `gpu1 slots=8` for Open MPI and DeepSpeed, a line for each slot for PBS and LSF, or LSF's `gpu1 8`."""
 
+import io
 import os
 import re
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tracker_proto import limits
 from worker._common import hostlist
 
-_COMMENT = re.compile(r"#.*")
-_WORD = re.compile(r"(?:[^\[\],;\s]|\[[^\[\]]*\])+|\S")
-_SEPARATORS = (",", ";")
-_SPACED_EQUALS = re.compile(r"[ \t]*=[ \t]*")
+_WORD = re.compile(rf"{hostlist.ENTRY}|[\[\]]")
+_ONLY_A_NAME = re.compile(r"[a-zA-Z][\w.-]*\n?")
+# A run of spaces is tried only from its start. Otherwise the time would grow with the square of its length.
+_SPACED_EQUALS = re.compile(r"(?:(?<![ \t])[ \t]+)?=[ \t]*")
+_HOST_AND_NUMBER = re.compile(r"[^:]+:\d+")
 _SLOTS = ("slots", "slot", "cpu", "count")
+_IGNORED = re.compile(r"max[-_]?slots")
 
 
 class Host(NamedTuple):
     name: str
     slots: int
     login: str
-    """For ssh: the name, after any user."""
+    """What ssh is given: the name, with any `user@` before it."""
+
+
+@dataclass(slots=True)
+class _Entry:
+    """A word that names hosts, such as `me@gpu[1-4]`, with the line on which it first appears."""
+
+    word: str
+    line: int
+    slots: int
 
 
 def read(path: str) -> list[Host]:
@@ -36,37 +50,70 @@ def read(path: str) -> list[Host]:
 
 
 def parse(text: str) -> list[Host]:
-    """In the order in which they first appear. A host that appears again adds its slots."""
+    """Returns the hosts in the order in which they first appear. A host that appears again adds its slots."""
     hosts: dict[str, Host] = {}
-    for number, line in enumerate(text.splitlines(), 1):
+    for entry in _counted_entries(text):
+        user, at, listed = entry.word.rpartition("@")
         try:
-            for host in _parse_line(_SPACED_EQUALS.sub("=", _COMMENT.sub("", line))):
-                earlier = hosts.get(host.name.lower(), host._replace(slots=0))
-                hosts[host.name.lower()] = earlier._replace(slots=earlier.slots + host.slots)
+            names = hostlist.expand_entry(listed)
         except ValueError as error:
-            raise ValueError(f"line {number}: {error}") from None
-        if len(hosts) > limits.HOST_LIST:
-            raise ValueError(f"it lists more than {limits.HOST_LIST:,} hosts")
+            raise ValueError(f"line {entry.line}: {error}") from None
+        for name in names:
+            if earlier := hosts.get(name.lower()):
+                hosts[name.lower()] = earlier._replace(slots=earlier.slots + entry.slots)
+            else:
+                hosts[name.lower()] = Host(name, entry.slots, user + at + name)
     if not hosts:
         raise ValueError("it lists no host")
     return list(hosts.values())
 
 
-def _parse_line(line: str) -> list[Host]:
-    hosts: list[Host] = []
-    latest: list[Host] = []
-    for word in (word.strip("\"'") for word in _WORD.findall(line) if word not in _SEPARATORS):
+def _counted_entries(text: str) -> list[_Entry]:
+    """Checks the file's size in hosts, and expands nothing. An entry that is repeated, as by PBS, counts once."""
+    entries: dict[str, _Entry] = {}
+    total = 0
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+        try:
+            for word, slots in [(line.rstrip(), 1)] if _ONLY_A_NAME.fullmatch(line) else _parse_line(line):
+                if earlier := entries.get(word):
+                    earlier.slots += slots
+                else:
+                    hostlist.check_count(total := total + _count(word))
+                    entries[word] = _Entry(word, number, slots)
+        except ValueError as error:
+            raise ValueError(f"line {number}: {error}") from None
+    return list(entries.values())
+
+
+def _count(word: str) -> int:
+    user, _, listed = word.rpartition("@")
+    if user:
+        limits.check_name("the user", user)
+    return hostlist.count_entry(listed)
+
+
+def _parse_line(line: str) -> Iterator[tuple[str, int]]:
+    """Yields each word that names hosts, with its slots."""
+    latest, slots = None, 1
+    line = line.partition("#")[0]
+    for found in _WORD.finditer(_SPACED_EQUALS.sub("=", line) if "=" in line else line):
+        word = found[0].strip("\"'")
         key, equals, value = ("slots", "=", word) if word.isdecimal() else word.lower().partition("=")
         if not equals:
-            if re.fullmatch(r"[^:]+:\d+", word):
+            if _HOST_AND_NUMBER.fullmatch(word):
                 raise ValueError(f"in {word[:100]!r} the number could be a port or a count; write HOST slots=N")
-            user, at, names = word.rpartition("@")
-            hosts += latest
-            latest = [Host(name, 1, f"{user}{at}{name}") for name in hostlist.expand(names)]
-        elif not latest or not re.fullmatch(r"slots?|cpu|count|max[-_]?slots", key):
+            if latest is not None:
+                yield latest, slots
+            latest, slots = word, 1
+        elif latest is not None and key in _SLOTS:
+            slots = _slots(value)
+        elif latest is None or not _IGNORED.fullmatch(key):
             raise ValueError(f"{word[:100]!r} is not understood; write HOST or HOST slots=N")
-        elif key in _SLOTS:
-            if not (value.isdecimal() and int(value[:9]) > 0):
-                raise ValueError(f"slots must be a number above 0, not {value[:100]!r}")
-            latest = [host._replace(slots=int(value[:9])) for host in latest]
-    return hosts + latest
+    if latest is not None:
+        yield latest, slots
+
+
+def _slots(text: str) -> int:
+    if not (text.isdecimal() and len(text) < 10 and 0 < int(text) <= limits.WORLD_SIZE):
+        raise ValueError(f"slots must be a number above 0 and at most {limits.WORLD_SIZE:,}, not {text[:100]!r}")
+    return int(text)

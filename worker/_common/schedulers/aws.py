@@ -52,7 +52,10 @@ def _sagemakers_hosts() -> list[str]:
     import json  # Few workers need it.
 
     with reading(_SAGEMAKERS):
-        hosts = json.loads(variable(_SAGEMAKERS))
+        try:
+            hosts = json.loads(variable(_SAGEMAKERS))
+        except RecursionError:
+            hosts = None
         if not (isinstance(hosts, list) and all(isinstance(host, str) for host in hosts)):
             raise ValueError('it must be a JSON list, as in ["algo-1", "algo-2"]')
     return hosts
