@@ -1,5 +1,7 @@
 """Every limit, in one place. docs/limits.md says what happens past each."""
 
+from typing import SupportsIndex
+
 from tracker_proto.v1 import tracker_pb2 as pb
 
 KIB = 1024
@@ -44,6 +46,7 @@ LOG_BATCH_LINES = 16 * KIB
 LOG_HELD_LINES = 100_000
 LOG_HISTORY_CHARS = 8 * MIB
 PATTERN_SECONDS = 1.0
+PATTERN_SIZE = 200_000
 UNPRINTED_CHARS = 4 * MIB
 
 RECORDS = 1000
@@ -58,6 +61,14 @@ _WITH_ANY_KEYS = (pb.StoreCall.WAIT, pb.StoreCall.CHECK, pb.StoreCall.COUNT, pb.
 _NAMES_OF_A_JOIN = [
     field.name for field in pb.Join.DESCRIPTOR.fields if isinstance(getattr(pb.Join(), field.name), str)
 ]
+
+
+def whole_number(what: str, value: object, least: int, most: int) -> int:
+    """Returns `value` as a plain int. Raises ValueError, with both bounds, if it is not a whole number within them."""
+    if isinstance(value, SupportsIndex) and not isinstance(value, bool) and least <= value.__index__() <= most:
+        return value.__index__()
+    shown = "one of over 30 digits" if isinstance(value, int) and abs(value) >= 10**30 else repr(value)
+    raise ValueError(f"{what} must be a whole number from {least:,} to {most:,}, not {shown}")
 
 
 def check_name(what: str, name: str) -> None:

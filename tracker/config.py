@@ -12,10 +12,13 @@ from tracker.logs.pipeline import Pipeline
 from tracker.options import Options
 from tracker_proto import limits
 from tracker_proto.addresses import DEFAULT_PORT, split_list
+from tracker_proto.limits import whole_number
 from worker._common import hostlist
 from worker._common.settings import settings
 from worker._common.timeouts import limit
 from worker._common.tokens import check_token
+
+_MOST_TIMES = 2**32 - 1  # What the protocol's counts can hold.
 
 
 class Config:
@@ -44,11 +47,13 @@ class Config:
         if len(set(paths)) < len(paths):
             raise ValueError("--address-file, --log-file and --state must be different files")
         for flag, port in (("--http-port", options.http_port), ("--xgboost-port", options.xgboost_port)):
-            _within(flag, port or 0, 0, 65535)
+            whole_number(flag, port or 0, 0, 65535)
+        if (mode := options.address_file_mode) is not None:
+            whole_number("--address-file-mode (0o777 at most)", mode, 0, 0o777)
 
 
 def _rules(options: Options) -> Rules:
-    size = _within("The world size (-n)", options.world_size, 1, limits.WORLD_SIZE)
+    size = whole_number("The world size (-n)", options.world_size, 1, limits.WORLD_SIZE)
     keys = split_list(options.sort_by) if isinstance(options.sort_by, str) else options.sort_by
     heartbeat = settings.heartbeat_timeout if options.heartbeat_timeout is None else options.heartbeat_timeout
     if not options.last_call >= 0:
@@ -60,30 +65,26 @@ def _rules(options: Options) -> Rules:
         raise ValueError(f"--hosts is malformed: {error}") from None
     return Rules(
         world_size=size,
-        min_workers=size if options.min_workers is None else _within("--min-workers", options.min_workers, 1, size),
+        min_workers=size
+        if options.min_workers is None
+        else whole_number("--min-workers", options.min_workers, 1, size),
         launcher_weight=options._launcher_weight,
         size_source=options._size_source,
-        spares=_within("--spares", options.spares, 0, limits.WORLD_SIZE),
-        max_restarts=_within("--max-restarts", options.max_restarts, 0, 2**31),
-        exclude_after=_within("--exclude-after", options.exclude_after, 0, 2**31),
+        spares=whole_number("--spares", options.spares, 0, limits.WORLD_SIZE),
+        max_restarts=whole_number("--max-restarts", options.max_restarts, 0, _MOST_TIMES),
+        exclude_after=whole_number("--exclude-after", options.exclude_after, 0, _MOST_TIMES),
         grow=bool(options.grow),
         sort_by=tuple(key.lower() if key.lower() in ("task", "host") else key for key in keys),
         hosts=tuple(hosts),
         timeout=limit(settings.timeout if options.timeout is None else options.timeout),
         timeout_per_join=options._like_rabit,
-        last_call=options.last_call,
+        last_call=options.last_call and limit(options.last_call),
         heartbeat_timeout=limit(heartbeat),
         resume_timeout=limit(options.resume_timeout),
         hang_warn=limit(options.hang_warn),
         hang_timeout=limit(options.hang_timeout),
         own_machine=socket.gethostname(),
     )
-
-
-def _within(what: str, value: int, least: int, most: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= most:
-        raise ValueError(f"{what} must be a whole number from {least} to {most:,}, not {value!r}")
-    return int(value)
 
 
 def _ports(options: Options) -> range:
@@ -97,7 +98,7 @@ def _ports(options: Options) -> range:
 
 def _linger(value: float | str) -> float:
     text = str(value).strip().lower()
-    if not re.fullmatch(r"forever|inf|[0-9]*\.?[0-9]+(e-?[0-9]+)?", text):
+    if not re.fullmatch(r"forever|inf|[0-9]*\.?[0-9]+(e[-+]?[0-9]+)?", text):
         raise ValueError(f"--linger takes seconds or 'forever', not {value!r}")
     return math.inf if text == "forever" else float(text)
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from numbers import Integral
 
-from tracker_proto import reasons
+from tracker_proto import limits, reasons
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker import _process
 from worker._client.joining import prepare
@@ -88,13 +88,17 @@ def _check_types(kind: type, **arguments: object) -> None:
 
 
 def _request(rank: int | None, world_size: int | None, peer_port: int | None) -> pb.Join:
-    if rank is not None and not 0 <= rank < 2**31:
-        raise rejected(reasons.BAD_RANK, f"ranks count from 0 to the world size less one, not {rank}")
-    if world_size is not None and not 1 <= world_size < 2**31:
-        raise ValueError(f"world_size must be at least 1, not {world_size}")
-    if peer_port is not None and not 0 <= peer_port <= 65535:
-        raise ValueError(f"peer_port must be from 0 to 65535, not {peer_port}")
-    return pb.Join(seats=1, rank=rank, world_size=world_size or 0, port=peer_port or 0)
+    join = pb.Join(seats=1)
+    if rank is not None:
+        try:
+            join.rank = limits.whole_number("rank", rank, 0, limits.WORLD_SIZE - 1)
+        except ValueError as error:
+            raise rejected(reasons.BAD_RANK, str(error)) from None
+    if world_size is not None:
+        join.world_size = limits.whole_number("world_size", world_size, 1, limits.WORLD_SIZE)
+    if peer_port is not None:
+        join.port = limits.whole_number("peer_port", peer_port, 0, 65535)
+    return join
 
 
 def _identify(join: pb.Join, task_id: str | int | None, is_first: bool, finds_launcher: bool) -> None:

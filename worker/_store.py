@@ -1,11 +1,14 @@
 """The group's key-value store, as a worker sees it."""
 
 from collections.abc import Callable, Iterable
+from typing import SupportsIndex
 
 from tracker_proto import features, limits
+from tracker_proto.errors import WaitTimeout
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.link import Link
 from worker._common.reports import error_of_problem
+from worker._common.text import some
 from worker._common.timeouts import limit
 
 _Call = pb.StoreCall
@@ -27,7 +30,7 @@ class Store:
 
     def add(self, key: str, amount: int = 1) -> int:
         """Returns the new total, which is stored as decimal digits. An absent key counts as 0."""
-        return self._ask(_Call(op=_Call.ADD, keys=[_key(key)], amount=amount)).number
+        return self._ask(_Call(op=_Call.ADD, keys=[_key(key)], amount=_amount(amount))).number
 
     def compare_set(self, key: str, expected: bytes | str, desired: bytes | str) -> bytes:
         """Sets the key if it holds `expected`, and returns what it holds now. An absent key counts as empty."""
@@ -60,8 +63,21 @@ class Store:
         limits.check_store_call(call)
         reply = self._link.ask(pb.Up(call=call), limit(timeout)).reply
         if reply.HasField("problem"):
-            raise error_of_problem(reply.problem)
+            raise _error_of(reply)
         return reply
+
+
+def _error_of(reply: pb.StoreReply) -> Exception:
+    if not (absent := reply.problem.keys):
+        return error_of_problem(reply.problem)
+    named = some([*map(repr, absent)], total=reply.number)
+    return WaitTimeout(f"Timed out waiting for the store: nobody has set {named}", absent)
+
+
+def _amount(amount: int) -> int:
+    if not isinstance(amount, SupportsIndex):
+        raise TypeError(f"The amount to add must be an int, not {type(amount).__name__}")
+    return limits.whole_number("The amount to add", int(amount), -(2**63), 2**63 - 1)
 
 
 def _key(key: str) -> str:

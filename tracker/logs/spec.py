@@ -13,6 +13,7 @@ from typing import Any
 
 from tracker.logs import ops as built_in
 from tracker.logs.ops import Op, Step
+from tracker.logs.patterns import Pattern, check_size
 from tracker.logs.pipeline import Pipeline
 
 _LONGEST_SPEC = 64 * 1024
@@ -34,7 +35,12 @@ def all_ops(module: ModuleType | str = built_in) -> dict[str, type]:
 def parse(spec: str, ops: Mapping[str, type] | None = None) -> Pipeline:
     """`ops` adds to the built-in ones. Raises ValueError."""
     available = {**all_ops(), **(ops or {})}
-    return Pipeline(tuple(_build(*call, available) for call in _calls(spec)))
+    steps, size = [], 0
+    for call in _calls(spec):
+        steps.append(step := _build(*call, available))
+        size += sum(held.size for held in getattr(step, "__dict__", {}).values() if isinstance(held, Pattern))
+        check_size("Together, the pipeline's patterns", size)
+    return Pipeline(tuple(steps))
 
 
 def load(spec: str, modules: Iterable[str]) -> Pipeline:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 
 from tracker.core.model.context import NEVER, Context, Timer
 from tracker.core.model.member import Member
@@ -47,7 +48,8 @@ class Store:
             self._queued += 1
 
     def call(self, member: Member, call: pb.StoreCall) -> None:
-        for answered in [id_ for id_ in member.answers if id_ < call.oldest_open]:
+        # A member sends its calls in the order of their ids, so the answers that it no longer needs come first.
+        for answered in list(takewhile(lambda id_: id_ < call.oldest_open, member.answers)):
             del member.answers[answered]
         try:
             reply = member.answers.get(call.id) or self._answer(member, call)
@@ -185,9 +187,10 @@ class Store:
 
     def _time_out(self, waiter: _Waiter) -> None:
         self._unpark(waiter)
-        absent = [key for key in waiter.call.keys if key in waiter.absent]
+        absent = [key for key in dict.fromkeys(waiter.call.keys) if key in waiter.absent]
         problem = pb.Problem(kind=pb.Problem.TIMEOUT, keys=absent[: limits.LISTED_ABSENT])
-        self._context.send([waiter.member], pb.Down(reply=pb.StoreReply(id=waiter.call.id, problem=problem)))
+        reply = pb.StoreReply(id=waiter.call.id, problem=problem, number=len(absent))
+        self._context.send([waiter.member], pb.Down(reply=reply))
 
 
 def _place(queue: str, number: int) -> str:

@@ -1,5 +1,6 @@
 """What the variables of schedulers and launchers say: where the tracker is, and who this process is."""
 
+from tracker_proto import limits
 from tracker_proto.errors import DiscoveryError
 from worker._common.schedulers import aws, batch, kubernetes, mpi, slurm, torchrun, tpu
 from worker._common.schedulers.found import Identity
@@ -17,7 +18,13 @@ _LAUNCHERS = (torchrun.identity, mpi.identity, slurm.identity, tpu.identity, kub
 
 
 def identity() -> Identity | None:
-    return next(filter(None, (launcher() for launcher in _LAUNCHERS)), None)
+    found = next(filter(None, (launcher() for launcher in _LAUNCHERS)), None)
+    if found and found.size and found.size > limits.WORLD_SIZE:
+        raise DiscoveryError(
+            f"{found.source} gives a world of {found.size:,}, and the limit is {limits.WORLD_SIZE:,}; "
+            "correct it, or set TRACKER_DETECT=off"
+        )
+    return found
 
 
 def is_launched() -> bool:
