@@ -105,7 +105,9 @@ class Collectives:
     def _wait_for_turn(self, timeout: float) -> float:
         """Returns what is left of the timeout."""
         started = time.monotonic()
-        while not self._lock.acquire(timeout=min(timeout, _RECHECK_SECONDS)):
+        # Only the main thread has signal handlers to run. Thousands of others that woke as often would starve it.
+        pause = _RECHECK_SECONDS if threading.current_thread() is threading.main_thread() else threading.TIMEOUT_MAX
+        while not self._lock.acquire(timeout=min(timeout, pause)):
             if time.monotonic() - started >= timeout:
                 raise WaitTimeout(f"Timed out after {timeout:.3g} s behind another thread's collective")
         return max(timeout - (time.monotonic() - started), 0.01)

@@ -1,15 +1,18 @@
 """A session's unanswered store calls and its one collective, with their deadlines. No I/O."""
 
+import heapq
 import itertools
 import math
 from dataclasses import dataclass
 
+from tracker_proto import limits
 from tracker_proto.errors import TrackerError, WaitTimeout
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.actions import Action, Reply, Request, Say, Send
 
 _READS = (pb.StoreCall.GET, pb.StoreCall.WAIT)
 _FIRST_REMINDER = 60.0
+_REMINDER_GAP = 10.0  # One line stands for all the threads that began to wait at about the same time.
 _AT_ONCE = 0.01  # A timeout of 0 would mean none.
 
 
@@ -60,6 +63,9 @@ class Requests:
         self._connected = False
         self._ids = itertools.count(1)
         self._calls: dict[int, _Wait] = {}
+        self._agenda: list[tuple[float, int]] = []
+        """A heap of the calls' ids, by when each is due. Answered calls stay in it until it is swept."""
+        self._reminded_at = -math.inf
         self._changes: dict[int, None] = {}
         self._collective: _Collective | None = None
 
@@ -84,7 +90,7 @@ class Requests:
                 self._actions.append(Send(request.message.SerializeToString()))
 
     def fail(self, error: Exception) -> None:
-        for wait in self._waits():
+        for wait in filter(None, [*self._calls.values(), self._collectives_wait]):
             self._give_up(wait, error)
 
     def connected(self, now: float) -> None:
@@ -120,23 +126,38 @@ class Requests:
             self._actions.append(Reply(wait.request, down))
 
     def tick(self, now: float) -> None:
-        for wait in self._waits():
-            if now >= wait.deadline and wait.overdue:
-                self._give_up(wait, _unanswered(wait.request))
-            elif now >= wait.deadline:  # Counted from now: if this process was suspended, the answer may be in.
-                wait.deadline, wait.overdue = now + grace_for(wait.request.timeout), True
-            elif now >= wait.due:
+        """Visits only the waits that are due, since thousands of threads may each have one."""
+        agenda = self._agenda
+        while agenda and (agenda[0][0] <= now or agenda[0][1] not in self._calls):
+            if wait := self._calls.get(id_ := heapq.heappop(agenda)[1]):
+                self._attend(wait, now)
+                heapq.heappush(agenda, (wait.due, id_))
+        if (wait := self._collectives_wait) and wait.due <= now:
+            self._attend(wait, now)
+        wait = self._collectives_wait
+        self.due = min(agenda[0][0] if agenda else math.inf, wait.due if wait else math.inf)
+
+    def _attend(self, wait: _Wait, now: float) -> None:
+        if now >= wait.deadline and wait.overdue:
+            self._give_up(wait, _unanswered(wait.request))
+        elif now >= wait.deadline:  # Counted from now: if this process was suspended, the answer may be in.
+            wait.deadline, wait.overdue = now + grace_for(wait.request.timeout), True
+        else:
+            wait.reminder = 2 * (now - wait.since)
+            if now >= self._reminded_at + _REMINDER_GAP:
+                self._reminded_at = now
                 where = f"{_describe(wait.request.message)} after {(now - wait.since) // 60:.0f} min"
                 self._actions.append(Say(f"still waiting in {where}; see `tracker status` and `tracker stacks`"))
-                wait.reminder = 2 * (now - wait.since)
-        self.due = min((wait.due for wait in self._waits()), default=math.inf)
 
     def _call(self, wait: _Wait, call: pb.StoreCall, now: float) -> None:
         call.id = id_ = next(self._ids)
         if call.op not in _READS:  # A long wait must not make the tracker keep later answers.
             self._changes[id_] = None
         call.oldest_open = next(iter(self._changes), id_)
+        if len(self._agenda) > 2 * len(self._calls) + 64:
+            self._agenda = sorted(entry for entry in self._agenda if entry[1] in self._calls)
         self._calls[id_] = wait
+        heapq.heappush(self._agenda, (wait.due, id_))
         if self._connected:
             self._actions.append(wait.encode(now))
 
@@ -165,9 +186,9 @@ class Requests:
         self._actions.append(Reply(wait.request, error))
         self.abandon(wait.request)
 
-    def _waits(self) -> list[_Wait]:
-        collective = self._collective
-        return [*self._calls.values(), *([collective.wait] if collective and collective.wait else [])]
+    @property
+    def _collectives_wait(self) -> _Wait | None:
+        return self._collective.wait if self._collective else None
 
 
 def _is_retry(enter: pb.Enter, earlier: pb.Enter) -> bool:
@@ -193,5 +214,5 @@ def _unanswered(request: Request) -> WaitTimeout:
     return WaitTimeout(
         f"Timed out after {request.timeout:.3g} s in {_describe(request.message)}. "
         "The tracker has not said what is missing; it may be paused or cut off.",
-        request.message.call.keys,
+        request.message.call.keys[: limits.LISTED_ABSENT],
     )

@@ -1,7 +1,15 @@
-"""Who has not joined yet, where that can be known."""
+"""Who has not joined yet, where that can be known.
 
+This is asked at every report and status, and a million may be absent. So only the first are named, and the rest are
+counted without being visited.
+"""
+
+import heapq
+import weakref
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
+from itertools import compress, islice
+from typing import NamedTuple
 
 from tracker.core.model.member import Seating
 from tracker.core.model.rules import Rules
@@ -10,46 +18,77 @@ from tracker_proto.addresses import short_name
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.text import natural_key
 
+_short_names: weakref.WeakKeyDictionary[Rules, dict[str, str]] = weakref.WeakKeyDictionary()
+
+
+class _Absent(NamedTuple):
+    kind: str = ""
+    names: Iterable[str] = ()
+    total: int = 0
+
 
 def progress(seating: Seating, rules: Rules, earlier: Mapping[str, int], waited: float) -> pb.Progress:
-    lacking, share = _lacking(seating, rules)
-    empty = [host for host, number in lacking.items() if number == share]
-    short = [(host, number) for host, number in lacking.items() if number < share]
-    kind, missing = ("host", empty or list(lacking)) if lacking else _absent(seating, rules, earlier)
+    absent, short = _absent_hosts(seating, rules)
+    if not absent.total:
+        absent = _absent_members(seating, rules, earlier)
     return pb.Progress(
         joined=seating.seats,
         world_size=rules.world_size + seating.seats - seating.weight,
-        missing_kind=kind if missing else "",
-        missing=missing[: limits.LISTED_ABSENT],
-        missing_count=len(missing),
+        missing_kind=absent.kind if absent.total else "",
+        missing=islice(absent.names, limits.LISTED_ABSENT),
+        missing_count=absent.total,
         waited=waited,
-        short=dict(short[: limits.LISTED_ABSENT]),
+        short=dict(islice(short.items(), limits.LISTED_ABSENT)),
     )
 
 
-def _absent(seating: Seating, rules: Rules, earlier: Mapping[str, int]) -> tuple[str, list[str]]:
+def _absent_members(seating: Seating, rules: Rules, earlier: Mapping[str, int]) -> _Absent:
     if earlier and seating.by_task.keys() <= earlier.keys():
-        return "task", sorted(earlier.keys() - seating.by_task.keys(), key=natural_key)
+        tasks = earlier.keys() - seating.by_task.keys()
+        return _Absent("task", heapq.nsmallest(limits.LISTED_ABSENT, tasks, key=natural_key), len(tasks))
     sizes = {member.weight for member in seating.members.values()}
     if len(sizes) == 1 and len(seating.by_task) == len(seating.members):
         numbers = {int(task) if task.isascii() and task.isdigit() else -1 for task in seating.by_task}
         expected = range(rules.world_size // sizes.pop())
         if all(number in expected for number in numbers):
-            return "task", [str(number) for number in expected if number not in numbers]
+            return _absent_numbers("task", expected, numbers)
     if 0 < seating.seats == len(seating.by_requested_rank):
-        return "rank", [str(rank) for rank in range(rules.world_size) if rank not in seating.by_requested_rank]
-    return "", []
+        return _absent_numbers("rank", range(rules.world_size), seating.by_requested_rank)
+    return _Absent()
 
 
-def _lacking(seating: Seating, rules: Rules) -> tuple[dict[str, int], int]:
-    """By listed host, how far it is below an even share; and that share."""
+def _absent_numbers(kind: str, expected: range, present: Collection[int]) -> _Absent:
+    names = (str(number) for number in expected if number not in present)
+    return _Absent(kind, names, len(expected) - sum(number in expected for number in present))
+
+
+def _absent_hosts(seating: Seating, rules: Rules) -> tuple[_Absent, dict[str, int]]:
+    """Returns the listed hosts from which nobody has come, and how far each of the others is below an even share.
+
+    If somebody has come from every host, those below their share count as the absent ones.
+    """
     if not rules.hosts:
-        return {}, 0
+        return _Absent(), {}
+    hosts, seats = _short_names_of(rules), _seats_by_short_name(seating, rules)
+    share = max(rules.world_size // len(hosts), 1)
+    present = {host: seats[hosts[host]] for host in compress(hosts, map(seats.__contains__, hosts.values()))}
+    short = {host: share - taken for host, taken in present.items() if taken < share}
+    if len(present) == len(hosts):
+        return _Absent("host", short, len(short)), short
+    return _Absent("host", (host for host in hosts if host not in present), len(hosts) - len(present)), short
+
+
+def _short_names_of(rules: Rules) -> dict[str, str]:
+    """Returns each listed host's short name. They are worked out once for a job."""
+    if (names := _short_names.get(rules)) is None:
+        names = _short_names[rules] = dict(zip(rules.hosts, map(short_name, rules.hosts), strict=True))
+    return names
+
+
+def _seats_by_short_name(seating: Seating, rules: Rules) -> Counter[str]:
     seats: Counter[str] = Counter()
     for member in seating.members.values():
         listed = rules.hosts[member.join.place - 1 : member.join.place] if member.join.place else ()
         for name in {short_name(name) for name in (member.join.machine, member.join.host, member.origin, *listed)}:
             seats[name] += member.weight
-    hosts = list(dict.fromkeys(rules.hosts))
-    share = max(rules.world_size // len(hosts), 1)
-    return {host: share - seats[short_name(host)] for host in hosts if seats[short_name(host)] < share}, share
+    return seats
