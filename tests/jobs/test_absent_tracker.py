@@ -1,6 +1,7 @@
 """Blame while the tracker is down or paused."""
 
 import signal
+import time
 
 import pytest
 
@@ -51,7 +52,7 @@ HOLDS_THE_GIL = """
 import ctypes
 with bootstrap() as group:
     print("in", flush=True)
-    if group.rank == 1: ctypes.PyDLL(None).sleep(9)
+    if group.rank == 1: ctypes.PyDLL(None).system(b"until [ -e go ]; do sleep 0.1; done")
     try: group.barrier()
     except worker.PeerFailed as error: print(error.rank)
 """
@@ -73,5 +74,8 @@ def test_under_a_launcher_such_a_worker_goes_on(lab):
     launcher = lab.run(2, HOLDS_THE_GIL, "--address-file", lab.address_file)
     tracker.expect(r"rank 1 \S+ in")
     tracker.kill()
-    lab.serve(2, *STATE, "--resume-timeout", 1, env=QUICK).ends()
+    tracker = lab.serve(2, *STATE, "--resume-timeout", 1, env=QUICK)
+    time.sleep(3.5)  # Both timeouts pass, after which a worker without a launcher is given up.
+    lab.touch()
+    tracker.ends()
     launcher.ends()

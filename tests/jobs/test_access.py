@@ -97,10 +97,14 @@ def test_a_job_runs_over_tls(lab, pems, flags, variables):
         ),
     ],
 )
-def test_a_tls_mismatch_is_named_without_waiting_for_the_timeout(lab, pems, flags, variables, words):
-    lab.serve(1, *flags)
-    assert f"TLS mismatch: {words}" in lab.worker(env={**variables, "TRACKER_CONNECT_TIMEOUT": 0}).ends(1).err
-    assert f"TLS mismatch: {words}" in lab.ask("doctor", env=variables).ends(1).out
+def test_a_tls_mismatch_is_named_without_waiting_for_the_timeout(lab, embed, pems, flags, variables, words):
+    files = {
+        flag[2:].replace("-", "_"): str(lab.folder / name) for flag, name in zip(flags[::2], flags[1::2], strict=True)
+    }
+    embed(1, address_file=lab.address_file, **files)
+    refused, doctor = lab.worker(env={**variables, "TRACKER_CONNECT_TIMEOUT": 0}), lab.ask("doctor", env=variables)
+    assert f"TLS mismatch: {words}" in refused.ends(1).err
+    assert f"TLS mismatch: {words}" in doctor.ends(1).out
 
 
 def test_a_key_of_another_certificate_is_named(lab, pems):
@@ -147,7 +151,7 @@ def test_the_library_refuses_oversized_names_before_it_dials():
 def test_streams_that_do_not_join_are_limited_in_number_and_time(embed, monkeypatch):
     tracker = embed(1)
     monkeypatch.setattr(limits, "UNJOINED_STREAMS", 2)
-    monkeypatch.setattr(limits, "UNJOINED_SECONDS", 3)
+    monkeypatch.setattr(limits, "UNJOINED_SECONDS", 2)
     silent = [Raw(tracker).open() for _ in range(3)]
     codes = sorted(error_of(one.hear, "welcome").partition(":")[0] for one in silent)
     assert codes == ["DEADLINE_EXCEEDED", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED"]
@@ -178,4 +182,5 @@ def test_a_resent_join_is_the_same_worker(embed):
     resender.send(exit={"cause": "boom"})
     eventually(lambda: group._link.session.error)
     group.close()
+    resender.send(leave={})
     assert isinstance(tracker.done.exception(PATIENCE), worker.PeerFailed)

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import worker
-from support.lab import HELLO, PATIENCE, eventually, form, free_port, in_threads
+from support.lab import HELLO, PATIENCE, PROMPTLY, eventually, form, free_port, in_threads
 from worker import bootstrap
 from worker._common import console
 
@@ -45,8 +45,8 @@ def test_it_binds_exactly_what_was_asked(lab, host):
     assert lab.worker().ends().err == ""
 
 
-def test_a_worker_needs_no_ipv6(lab):
-    lab.serve(1)
+def test_a_worker_needs_no_ipv6(lab, embed):
+    embed(1, address_file=lab.address_file)
     no_ipv6 = """
 import socket
 class Only4(socket.socket):
@@ -93,7 +93,7 @@ def test_advertise_takes_an_interface_or_a_subnet(embed, choice):
 
 
 def test_the_candidate_that_is_this_run_is_used(lab, embed):
-    lab.serve(1)
+    embed(1, address_file=lab.address_file)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         others = [free_port(), silent.getsockname()[1], embed(1).port]
         lab.address_file.write_text("".join(f"127.0.0.1:{port}," for port in others) + lab.address_file.read_text())
@@ -113,17 +113,21 @@ def test_a_file_that_is_still_being_written_is_waited_for(lab):
 
 
 def test_a_files_error_is_raised_at_the_connect_timeout(lab):
-    with pytest.raises(worker.AddressFileUnreadable):
-        bootstrap(address_file=lab.address_file, connect_timeout=0.3)
+    def error():
+        """None if the machine was too busy for the file to be tried within the timeout."""
+        with pytest.raises(worker.TrackerError) as caught:
+            bootstrap(address_file=lab.address_file, connect_timeout=0.2)
+        return None if "No answer" in str(caught.value) else caught.type
+
+    assert eventually(error) is worker.AddressFileUnreadable
     lab.address_file.touch()
-    with pytest.raises(worker.AddressFileEmpty):
-        bootstrap(address_file=lab.address_file, connect_timeout=0.3)
+    assert eventually(error) is worker.AddressFileEmpty
 
 
 def test_workers_of_the_next_attempt_wait_for_their_own_tracker(lab):
     attempt = {"SLURM_JOB_ID": 7, "SLURM_RESTART_COUNT": 1}
     old = lab.serve(1, env={"SLURM_JOB_ID": 7})
-    lab.worker(env=attempt).expect("waiting for the tracker.*stale")
+    lab.worker(PROMPTLY + HELLO, env=attempt).expect("waiting for the tracker.*stale")
     new = lab.serve(1, "--linger", "forever", env=attempt)
     new.expect("ack:0")
     old.signal(15)

@@ -47,8 +47,8 @@ def test_every_line_reaches_a_slow_pipe_whole(lab, is_blocking):
     assert read_slowly(*piped(lambda **options: lab.tracker("logs", "--file", "log", **options))) == EXPECTED
 
 
-def test_a_full_stderr_holds_up_no_workers_error_or_exit(lab):
-    lab.serve(3)
+def test_a_full_stderr_holds_up_no_workers_error_or_exit(lab, embed):
+    embed(3, address_file=lab.address_file)
     with full_pipe() as full:
         waiter = "try:\n    with bootstrap() as group: group.barrier()\nexcept worker.PeerFailed: os._exit(7)"
         stuck = "bootstrap(on_failure='exit'); time.sleep(600)"
@@ -65,14 +65,14 @@ def test_a_worker_that_cannot_print_its_traceback_is_named_all_the_same(lab):
 
 
 @pytest.mark.parametrize("hosts", [True, False])
-def test_a_full_stderr_keeps_no_launcher_from_ending_its_children(lab, hosts):
+def test_a_full_stderr_keeps_no_launcher_from_ending_its_children(lab, embed, hosts):
     code = """
         if os.environ["RANK"] == "1": until("pid"); sys.exit(3)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         with open("draft", "w") as file: file.write(str(os.getpid()))
         os.rename("draft", "pid"); time.sleep(600)
         """
-    where = () if hosts else lab.serve(2) and ("--address-file", lab.address_file)
+    where = () if hosts else embed(2, address_file=lab.address_file) and ("--address-file", lab.address_file)
     with full_pipe() as full:
         lab.run(2, code, "--grace", 1, *where, stderr=full).ends(3)
     assert not is_alive(int((lab.folder / "pid").read_text()))

@@ -1,13 +1,17 @@
 """docs/failures.md, with real processes."""
 
+import re
 import signal
+import textwrap
 import time
 
 import pytest
 
-from support.lab import HOST, IDLE, eventually
+from support.lab import HOST, IDLE, PATIENCE, PROMPTLY, eventually
 
-QUICK = {"TRACKER_HEARTBEAT_TIMEOUT": 3}
+QUICK = {"TRACKER_HEARTBEAT_TIMEOUT": 2}
+# For jobs in which only the dead lose their connections, so that nobody has to be back in time.
+NO_RETURN = ("--resume-timeout", 0.2)
 BLAMES_2 = f"First failure: rank 2 on {HOST}: "
 
 
@@ -35,7 +39,7 @@ def test_everyone_names_the_same_exception_with_its_traceback_and_last_lines(lab
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_killed_or_frozen_worker_is_named(lab, number):
-    tracker = lab.serve(3, env=QUICK)
+    tracker = lab.serve(3, *NO_RETURN) if number == signal.SIGKILL else lab.serve(3, "--resume-timeout", 1, env=QUICK)
     workers = lab.idle_group(3)
     workers[2].signal(number)
     for process in (tracker, *workers[:2]):
@@ -44,7 +48,7 @@ def test_a_killed_or_frozen_worker_is_named(lab, number):
 
 
 def test_the_death_is_blamed_rather_than_the_errors_it_causes(lab):
-    tracker = lab.serve(3)
+    tracker = lab.serve(3, "--resume-timeout", 1)
     lab.workers(
         3,
         """
@@ -62,7 +66,7 @@ def test_the_death_is_blamed_rather_than_the_errors_it_causes(lab):
 
 
 def test_a_forked_child_does_not_keep_its_dead_parent_alive(lab):
-    tracker = lab.serve(1, "--heartbeat-timeout", 600)
+    tracker = lab.serve(1, "--heartbeat-timeout", 600, *NO_RETURN)
     lab.worker("bootstrap()\nif os.fork(): os.kill(os.getpid(), 9)\nuntil('go'); os._exit(0)")
     try:
         assert "First failure: rank 0" in tracker.ends(1).err
@@ -88,53 +92,56 @@ def test_a_forked_child_does_not_keep_its_dead_parent_alive(lab):
         ),
     ],
 )
-def test_how_a_process_ends_decides_the_outcome(lab, code, cause):
-    tracker = lab.serve(1)
+def test_how_a_process_ends_decides_the_outcome(lab, embed, code, cause):
+    tracker = embed(1, address_file=lab.address_file)
     lab.worker(code)
-    assert tracker.wait() == bool(cause)
-    tracker.expect(f"First failure: rank 0 on {HOST}: {cause}" if cause else "the job has finished")
+    error = tracker.done.exception(PATIENCE)
+    assert re.match(f"First failure: rank 0 on {HOST}: {cause}", str(error)) if cause else error is None
 
 
 def test_a_worker_that_holds_the_gil_is_not_declared_dead(lab):
     tracker = lab.serve(1, "--heartbeat-timeout", 1.5, "--resume-timeout", 0.5)
-    lab.worker("import ctypes\nwith bootstrap() as group: ctypes.PyDLL(None).sleep(6); group.barrier()").ends()
+    lab.worker("import ctypes\nwith bootstrap() as group: ctypes.PyDLL(None).sleep(3); group.barrier()").ends()
     tracker.ends()
 
 
 def test_a_paused_tracker_blames_nobody(lab):
-    tracker = lab.serve(3, env=QUICK)
+    tracker = lab.serve(3, "--resume-timeout", 1, env=QUICK)
     workers = lab.workers(3, "with bootstrap(): print('in', flush=True); until('go')", env=QUICK)
     for one in workers:
         one.expect("^in")
     tracker.signal(signal.SIGSTOP)
-    time.sleep(8)
+    for one in workers:
+        one.expect("Lost the tracker")  # The pause has outlasted both timeouts.
     tracker.signal(signal.SIGCONT)
-    time.sleep(4)
+    for one in workers:
+        one.expect("the tracker is back")
+    time.sleep(1)  # A resume timeout that had been left running would end now.
     assert [one["state"] for one in lab.status()["workers"]] == ["running"] * 3
     lab.touch()
-    tracker.ends()
+    assert "the job has finished" in tracker.ends().err
 
 
-def test_a_worker_killed_while_the_group_forms_frees_its_seat(lab):
-    tracker = lab.serve(2)
+def test_a_worker_killed_while_the_group_forms_frees_its_seat(lab, embed):
+    tracker = embed(2, address_file=lab.address_file)
     first = lab.worker(task=1)
     lab.await_joined(1)
     first.kill()
     lab.await_joined(0)
     lab.workers(2)
-    assert len(tracker.ends().messages) == 2
+    assert (tracker.done.result(PATIENCE), len(tracker.records)) == (None, 2)
 
 
-def test_a_duplicate_id_does_not_harm_a_running_job(lab):
-    tracker = lab.serve(2)
+def test_a_duplicate_id_does_not_harm_a_running_job(lab, embed):
+    tracker = embed(2, address_file=lab.address_file)
     lab.idle_group(2)
     assert "Rejected (duplicate)" in lab.worker(task=1).ends(1).err
     lab.touch()
-    tracker.ends()
+    assert tracker.done.result(PATIENCE) is None
 
 
-def test_on_failure_exits_native_code_or_calls_back(lab):
-    lab.serve(3)
+def test_on_failure_exits_native_code_or_calls_back(lab, embed):
+    embed(3, address_file=lab.address_file)
     stuck = lab.worker("import ctypes\nbootstrap(on_failure='exit'); ctypes.CDLL(None).sleep(600)", task=0)
     told = lab.worker("bootstrap(on_failure=lambda error: open(f'told {error.rank}', 'w')); until('told 2')", task=1)
     lab.worker("bootstrap(); 1 / 0", task=2)
@@ -143,7 +150,7 @@ def test_on_failure_exits_native_code_or_calls_back(lab):
 
 
 def test_a_lost_tracker_makes_calls_raise_and_training_goes_on(lab):
-    tracker = lab.serve(1)
+    tracker = lab.serve(1, *NO_RETURN)
     survivor = lab.worker("""
         group = bootstrap(on_failure="exit")
         print("in", flush=True)
@@ -176,15 +183,15 @@ def test_a_signal_ends_the_tracker_and_tells_the_workers(lab, number):
 
 
 @pytest.mark.parametrize("size", [None, 3, 2], ids=["connecting", "forming", "in a barrier"])
-def test_ctrl_c_ends_any_wait(lab, size):
+def test_ctrl_c_ends_any_wait(lab, embed, size):
     if size:
-        lab.serve(size)
+        embed(size, address_file=lab.address_file)
         lab.worker(IDLE)
     code = """
         signal.signal(signal.SIGINT, signal.default_int_handler)
         group = bootstrap(); print("waiting", flush=True); group.barrier()
         """
-    waiter = lab.worker(code)
+    waiter = lab.worker(code if size else PROMPTLY + textwrap.dedent(code))
     waiter.expect("waiting")
     waiter.signal(signal.SIGINT)
     assert waiter.ends(-signal.SIGINT, seconds=10).err.endswith("KeyboardInterrupt\n")
@@ -204,7 +211,7 @@ while True:
 
 
 def test_bare_workers_restart_and_keep_their_ranks(lab):
-    tracker = lab.serve(3, "--max-restarts", 1)
+    tracker = lab.serve(3, "--max-restarts", 1, *NO_RETURN)
     workers = lab.workers(3, RESILIENT)
     workers[1].expect("generation 0")
     workers[1].kill()
@@ -214,7 +221,7 @@ def test_bare_workers_restart_and_keep_their_ranks(lab):
 
 
 def test_a_spare_steps_in_and_an_unused_one_hears_finished(lab):
-    tracker = lab.serve(2, "--max-restarts", 1, "--spares", 2)
+    tracker = lab.serve(2, "--max-restarts", 1, "--spares", 2, *NO_RETURN)
     workers = lab.workers(2, RESILIENT)
     workers[1].expect("generation 0")
     spares = [lab.worker(RESILIENT, task) for task in ("s1", "s2")]
@@ -226,16 +233,19 @@ def test_a_spare_steps_in_and_an_unused_one_hears_finished(lab):
 
 
 def test_the_group_shrinks_to_min_workers(lab):
-    tracker = lab.serve(2, "--max-restarts", 1, "--min-workers", 1, "--last-call", 5)
-    workers = lab.workers(2, RESILIENT)
+    tracker = lab.serve(2, "--max-restarts", 1, "--min-workers", 1, "--last-call", 2, *NO_RETURN)
+    workers = lab.workers(2, "import worker._client.dial; print('loaded', flush=True); until('go')" + RESILIENT)
+    for one in workers:
+        one.expect("^loaded")  # However slowly they start, both then join within the last call.
+    lab.touch()
     workers[0].expect("generation 0 rank 0 of 2")
     workers[0].kill()
     assert workers[1].ends().out.endswith("generation 1 rank 0 of 1\n")
     tracker.ends()
 
 
-def test_stacks_shows_the_odd_rank_first_and_lists_the_frozen(lab):
-    lab.serve(4)
+def test_stacks_shows_the_odd_rank_first_and_lists_the_frozen(lab, embed):
+    embed(4, address_file=lab.address_file)
     workers = lab.workers(
         4,
         """

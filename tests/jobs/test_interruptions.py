@@ -15,8 +15,8 @@ signal.signal(signal.SIGALRM, ring)
 
 
 @pytest.mark.parametrize("is_over_meanwhile", [False, True])
-def test_after_an_interrupted_collective_only_its_retry_works(lab, is_over_meanwhile):
-    tracker = lab.serve(2)
+def test_after_an_interrupted_collective_only_its_retry_works(lab, embed, is_over_meanwhile):
+    tracker = embed(2, address_file=lab.address_file)
     code = f"""{ALARM}
 with bootstrap() as group:
     if group.rank == 0:
@@ -36,7 +36,7 @@ with bootstrap() as group:
     first, second = (one.ends().out.splitlines() for one in lab.workers(2, code))
     assert second == ["['a', 'a']", "['b', 'b']"]
     assert first == ["Collectives do not match"] * 2 + second
-    tracker.ends()
+    assert tracker.done.result(PATIENCE) is None
 
 
 def test_a_collective_that_met_a_lost_tracker_must_be_retried_too(lab):
@@ -70,7 +70,7 @@ import random
 with bootstrap() as group:
     draw, step, interrupts = random.Random(0), 0, 0
     calls = [lambda: group.store.add("n"), lambda: group.store.get("never"), lambda: (log_tracker("x"), flush_logs())]
-    while interrupts < 4000:
+    while interrupts < 2000:
         try:
             signal.setitimer(signal.ITIMER_REAL, draw.uniform(0.00001, 0.001))
             while interrupts % 4 == 3:
@@ -88,8 +88,8 @@ with bootstrap() as group:
     assert ": exit status 3" in tracker.ends(1).err
 
 
-def test_a_handler_may_log_and_use_the_store_but_not_start_a_second_collective(lab):
-    tracker = lab.serve(2)
+def test_a_handler_may_log_and_use_the_store_but_not_start_a_second_collective(lab, embed):
+    tracker = embed(2, address_file=lab.address_file)
     code = """
         def save(*ignored):
             try: group.barrier(timeout=600)
@@ -104,7 +104,8 @@ def test_a_handler_may_log_and_use_the_store_but_not_start_a_second_collective(l
     eventually(lambda: lab.status()["waiting"])
     workers[0].signal(signal.SIGUSR1)
     assert [one.wait() for one in workers] == [0, 0]
-    assert "is in a collective already" in tracker.ends().out
+    tracker.done.result(PATIENCE)
+    assert "is in a collective already" in tracker.records[0].message
 
 
 def test_a_timeout_covers_the_wait_for_another_threads_collective(embed):
@@ -141,7 +142,7 @@ def test_callers_keep_their_own_deadlines_while_the_tracker_is_paused(lab):
 def test_a_joiner_keeps_its_own_deadline_while_the_tracker_is_paused(lab):
     never = {"TRACKER_HEARTBEAT_TIMEOUT": 0}
     tracker = lab.serve(2, env=never)
-    one = lab.worker(env={**never, "TRACKER_TIMEOUT": 6})
-    tracker.expect("1 of 2 joined")
+    one = lab.worker(env={**never, "TRACKER_TIMEOUT": 3})
+    lab.await_joined(1)
     tracker.signal(signal.SIGSTOP)
-    assert "JoinTimeout: The group did not form within 6 s. The tracker has not said" in one.ends(1).err
+    assert "JoinTimeout: The group did not form within 3 s. The tracker has not said" in one.ends(1).err

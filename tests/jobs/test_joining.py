@@ -5,12 +5,13 @@ import time
 import pytest
 
 import worker
-from support.lab import HOST, IDLE, PATIENCE, eventually, form, free_port, in_threads, together
+from support.lab import HELLO, HOST, IDLE, PATIENCE, PROMPTLY, eventually, form, free_port, in_threads, together
 from support.raw import Raw
 from tracker import Tracker
 from tracker.server.members_api import MembersApi
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker import bootstrap, log_tracker
+from worker._client import session
 from worker._client.connection import Credentials
 from worker._client.retry import Retry
 from worker._common import console
@@ -86,7 +87,7 @@ def test_a_lingering_tracker_refuses_as_finished_until_it_is_stopped(lab):
     tracker = lab.serve(1, "--linger", "forever")
     lab.worker().ends()
     assert refusal(address=f"127.0.0.1:{lab.port}").reason == "finished"
-    assert lab.status()["phase"] == "finished"
+    assert lab.json("status", "--address-file", lab.address_file)["phase"] == "finished"
     lab.ask("stop").ends()
     tracker.ends()
 
@@ -95,7 +96,7 @@ def test_the_file_of_an_ended_job_is_read_again_for_a_new_tracker(lab):
     lab.serve(1)
     lab.worker().ends()
     eventually(lambda: lab.published.state == "finished")
-    early = lab.worker(env={"TRACKER_CONNECT_TIMEOUT": 60})
+    early = lab.worker(PROMPTLY + HELLO, env={"TRACKER_CONNECT_TIMEOUT": 60})
     early.expect("waiting for the tracker")
     assert lab.serve(1).ends().messages == [(0, "ack:0")]
 
@@ -111,16 +112,17 @@ def test_worker_args_of_a_tracker_that_has_gone_do_not_wait(embed):
 
 
 def test_a_closed_port_is_waited_for_aloud(monkeypatch, capsys):
+    monkeypatch.setattr(session, "_FIRST_REPORT", 0.1)
     monkeypatch.setenv("TRACKER_ADDRESS", f"127.0.0.1:{free_port()}")
     with pytest.raises(
         worker.TrackerUnreachable, match=r"Connection refused.*from TRACKER_ADDRESS.*TRACKER_CONNECT_TIMEOUT"
     ):
-        bootstrap(connect_timeout=2.5)
+        bootstrap(connect_timeout=1.5)
     assert "waiting for the tracker" in capsys.readouterr().err
 
 
 def test_workers_may_start_first(lab):
-    workers = lab.workers(2)
+    workers = lab.workers(2, PROMPTLY + HELLO)
     workers[0].expect("waiting for the tracker.*No such file")
     assert len(lab.serve(2).ends().messages) == 2
 
@@ -174,11 +176,11 @@ def test_another_protocol_version_is_refused(embed, monkeypatch):
 
 
 def test_the_timeout_names_the_absent_to_everyone(lab):
-    tracker = lab.serve(3, "--timeout", 5)
+    tracker = lab.serve(3, "--timeout", 2.5)
     waiting = in_threads(2, lambda n: bootstrap(address_file=lab.address_file, task_id=2 * n))
     assert [future.exception(PATIENCE).missing for future in waiting] == [["1"], ["1"]]
     assert "waiting for the group (2 s): 2 of 3 joined; missing task 1" in tracker.ends(1).err
-    assert "did not form within 5 s" in tracker.err
+    assert "did not form within 2.5 s" in tracker.err
 
 
 def test_a_worker_that_times_out_frees_its_seat(embed):
@@ -223,13 +225,14 @@ def test_stray_and_silent_connections_take_no_seat(embed):
         silent.channel.close()
 
 
-def test_the_tracker_waits_for_the_last_to_finish(lab):
-    tracker = lab.serve(2)
+def test_the_tracker_waits_for_the_last_to_finish(lab, embed):
+    tracker = embed(2, address_file=lab.address_file)
     code = "with bootstrap() as group:\n    if group.rank: until('go'); log_tracker('late')"
     lab.workers(2, code)[0].ends()
     assert [one["state"] for one in lab.status()["workers"]] == ["finished", "running"]
     lab.touch()
-    assert tracker.ends().messages == [(1, "late")]
+    tracker.done.result(PATIENCE)
+    assert [(record.rank, record.message) for record in tracker.records] == [(1, "late")]
 
 
 def test_only_a_processs_first_worker_takes_the_task_id(embed, monkeypatch):
@@ -237,11 +240,11 @@ def test_only_a_processs_first_worker_takes_the_task_id(embed, monkeypatch):
     assert [peer.task_id for peer in form(embed(2), 2)[0].peers] == ["5", None]
 
 
-def test_a_dead_proxy_diverts_nothing(lab):
+def test_a_dead_proxy_diverts_nothing(lab, embed):
     dead = dict.fromkeys(["http_proxy", "https_proxy", "grpc_proxy"], f"http://127.0.0.1:{free_port()}")
-    tracker = lab.serve(1)
+    tracker = embed(1, address_file=lab.address_file)
     lab.worker(env={**dead, "no_proxy": None}).ends()
-    tracker.ends()
+    assert tracker.done.result(PATIENCE) is None
 
 
 def test_only_the_outermost_block_leaves(embed):

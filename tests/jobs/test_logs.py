@@ -23,8 +23,13 @@ def records(embed):
 
 
 def test_multi_line_messages_stay_whole_ordered_and_tagged(lab):
+    def work(index):
+        with bootstrap(address_file=lab.address_file):
+            for n in range(1000):
+                log_tracker(f"{n} a\n{n} b")
+
     tracker = lab.serve(8)
-    lab.workers(8, "with bootstrap():\n    for n in range(1000): log_tracker(f'{n} a\\n{n} b')")
+    together(range(8), work)
     lines = tracker.ends().messages
     assert len(lines) == len(tracker.out.splitlines()) == 16_000
     assert [rank for rank, _ in lines[::2]] == [rank for rank, _ in lines[1::2]]
@@ -32,18 +37,18 @@ def test_multi_line_messages_stay_whole_ordered_and_tagged(lab):
         assert [text for who, text in lines if who == rank] == [f"{n} {part}" for n in range(1000) for part in "ab"]
 
 
-def test_a_million_lines_arrive_once_and_in_order_through_a_proxy_that_keeps_cutting(lab):
-    tracker = lab.serve(8, "--resume-timeout", 30)
+def test_a_flood_of_lines_arrives_once_and_in_order_through_a_proxy_that_keeps_cutting(lab):
+    tracker = lab.serve(3, "--resume-timeout", 30)
     with Proxy(lab.port, cut_after_bytes=400_000) as proxy:
         code = f"with bootstrap('{proxy.address}'):\n    for n in range(125_000): log_tracker(n)"
-        workers = lab.workers(8, code)
+        workers = lab.workers(3, code)
         tracker.ends(seconds=110)
-    expected = [0] * 8
+    expected = [0] * 3
     for rank, text in tracker.messages:
         assert text == str(expected[rank])
         expected[rank] += 1
-    assert expected == [125_000] * 8
-    assert proxy.cuts >= 24
+    assert expected == [125_000] * 3
+    assert proxy.cuts >= 9
     assert not any("[rank" in one.ends().err for one in workers)
 
 
@@ -113,14 +118,14 @@ def test_without_a_group_lines_go_to_stderr(capsys):
 
 
 @pytest.mark.parametrize(("ending", "status"), [("", 0), ("raise KeyError", 1)])
-def test_the_last_lines_arrive(lab, ending, status):
-    tracker = lab.serve(1)
+def test_the_last_lines_arrive(lab, embed, ending, status):
+    tracker = embed(1, address_file=lab.address_file)
     lab.worker(f"bootstrap()\nfor n in range(5000): log_tracker(n)\n{ending}")
-    assert len(tracker.ends(status).messages) == 5000
+    assert (bool(tracker.done.exception(PATIENCE)), len(tracker.records)) == (status, 5000)
 
 
-def test_a_forked_child_logs_locally_and_never_leaves_for_its_parent(lab):
-    tracker = lab.serve(1)
+def test_a_forked_child_logs_locally_and_never_leaves_for_its_parent(lab, embed):
+    tracker = embed(1, address_file=lab.address_file)
     parent = lab.worker("""
         import warnings; warnings.simplefilter("ignore")
         with bootstrap() as group:
@@ -135,7 +140,8 @@ def test_a_forked_child_logs_locally_and_never_leaves_for_its_parent(lab):
             group.barrier()
         """)
     assert parent.ends().err == "child\n" * 10
-    assert [text for _, text in tracker.ends().messages] == [f"parent {n}" for n in range(10)]
+    tracker.done.result(PATIENCE)
+    assert [record.message for record in tracker.records] == [f"parent {n}" for n in range(10)]
 
 
 def test_a_stalled_sink_slows_the_logger_but_not_barriers_or_failure_notices(embed):

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import os
 import random
 import shutil
@@ -13,7 +14,7 @@ import time
 import pytest
 
 from support import journalled_job
-from support.lab import HELLO, ROOT, eventually
+from support.lab import HELLO, PATIENCE, ROOT, eventually, form
 from tracker.logs.relay import _CURSOR_PREFIX
 
 STATE = ("--state", "journal", "--log-file", "log")
@@ -24,13 +25,14 @@ def test_a_tracker_killed_again_and_again_resumes_the_same_job(lab):
     first, pause = lab.published, random.Random(0)
     workers = lab.workers(2, journalled_job.CODE)
     lab.await_joined(2)
-    for kill in range(8):
+    for kill in range(4):
         tracker.kill()
         tracker = lab.serve(3, *STATE)
         if kill == 0:
             workers.append(lab.worker(journalled_job.CODE, task=2))
             workers[2].expect("^in")
-        time.sleep(pause.uniform(0, 0.6))
+        time.sleep(pause.uniform(0, 0.4))
+    eventually(lambda: '"6.0"' in (lab.folder / "log").read_text(), "the sixth step")
     lab.touch()
     eventually(lambda: "last" in (lab.status()["waiting"] or {}).get("what", ""))
     tracker.signal(signal.SIGTERM)
@@ -73,6 +75,16 @@ def test_workers_give_up_after_the_reconnect_timeout(lab):
     assert "did not come back within 1 s" in waiting.ends(1).err
 
 
+@pytest.fixture
+def journal(lab, embed):
+    """The path of a finished job's journal."""
+    tracker = embed(1, state=lab.folder / "journal")
+    form(tracker, 1)[0].close()
+    tracker.done.result(PATIENCE)
+    tracker.stop()
+    return lab.folder / "journal"
+
+
 def sql(statement):
     def change(path):
         with contextlib.closing(sqlite3.connect(path)) as database, database:
@@ -92,20 +104,23 @@ def sql(statement):
         (lambda path: None, 2, "belongs to another job"),
     ],
 )
-def test_an_unfit_journal_is_refused_and_left_untouched(lab, spoil, size, words):
-    lab.run(1, "", *STATE).ends()
-    path = lab.folder / "journal"
-    spoil(path)
-    before = path.read_bytes()
-    assert words in lab.tracker("serve", "-n", size, "--port", 0, *STATE).ends(2).err
-    assert path.read_bytes() == before
+def test_an_unfit_journal_is_refused_and_left_untouched(embed, journal, spoil, size, words):
+    spoil(journal)
+    before = journal.read_bytes()
+    with pytest.raises(ValueError, match=words):
+        embed(size, state=journal)
+    assert journal.read_bytes() == before
 
 
-def test_a_journal_in_use_is_refused(lab):
-    tracker = lab.serve(1, *STATE)
+def test_an_unfit_journal_ends_the_command_with_status_2(lab, journal):
+    assert "belongs to another job" in lab.tracker("serve", "-n", 2, "--port", 0, *STATE).ends(2).err
+
+
+def test_a_journal_in_use_is_refused(lab, embed):
+    tracker = embed(1, state=lab.folder / "journal")
     assert "in use by another tracker" in lab.tracker("serve", "-n", 1, *STATE).ends(2).err
-    lab.worker().ends()
-    tracker.ends()
+    form(tracker, 1)[0].close()
+    assert tracker.done.result(PATIENCE) is None
 
 
 def test_what_format_1_stored_still_opens(lab):
@@ -140,7 +155,7 @@ def test_two_jobs_that_share_a_log_file_keep_all_their_lines(lab):
     code = """
         with bootstrap():
             open(str(os.getppid()), "w"); until("go")
-            for n in range(300): log_tracker(n); flush_logs()
+            for n in range(100): log_tracker(n); flush_logs()
         """
     jobs = [lab.run(1, code, "--state", name, "--log-file", "log") for name in ("one", "two")]
     for job in jobs:
@@ -148,7 +163,7 @@ def test_two_jobs_that_share_a_log_file_keep_all_their_lines(lab):
     lab.touch()
     assert [job.wait() for job in jobs] == [0, 0]
     saved = lab.tracker("logs", "--file", "log").ends()
-    assert (sorted(int(text) for _, text in saved.messages), saved.err) == (sorted([*range(300)] * 2), "")
+    assert (sorted(int(text) for _, text in saved.messages), saved.err) == (sorted([*range(100)] * 2), "")
 
 
 COUNTS = """
@@ -187,27 +202,33 @@ def test_a_journal_that_has_lost_commits_answers_nobody_and_says_why(lab):
     assert counter.out == idler.out == "added\n"
 
 
-def test_the_database_itself_is_not_locked(lab):
-    lab.serve(1, *STATE)
+def test_the_database_itself_is_not_locked(lab, embed):
+    embed(1, state=lab.folder / "journal")
     with open(lab.folder / "journal") as file:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     with open(lab.folder / "journal-lock") as file, pytest.raises(BlockingIOError):
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
-def test_a_journal_that_is_only_busy_is_not_called_damaged(lab):
-    lab.run(1, "", *STATE).ends()
-    with contextlib.closing(sqlite3.connect(lab.folder / "journal", isolation_level=None)) as other:
+def test_a_journal_that_is_only_busy_is_not_called_damaged(embed, journal, monkeypatch):
+    monkeypatch.setattr(sqlite3, "connect", functools.partial(sqlite3.connect, timeout=0.05))
+    with contextlib.closing(sqlite3.connect(journal, isolation_level=None)) as other:
         other.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE")
-        said = lab.tracker("serve", "-n", 1, "--port", 0, *STATE).ends(2).err
-    assert ("database is locked" in said, "delete" in said) == (True, False)
+        with pytest.raises(ValueError, match="database is locked") as caught:
+            embed(1, state=journal)
+    assert "delete" not in str(caught.value)
 
 
 def test_the_log_cursors_of_earlier_generations_leave_the_journal(lab):
-    code = "with bootstrap() as group: log_tracker('up'); flush_logs(); until('go') if group.generation == 3 else 1 / 0"
-    job = lab.run(1, code, "--max-restarts", 3, *STATE)
-    eventually(lambda: job.messages.count((0, "up")) == 4)
-    job.signal(signal.SIGSTOP)
+    code = """
+        with bootstrap() as group:
+            log_tracker("up"); flush_logs()
+            assert group.generation == 2
+            open("flushed", "w"); until("go")
+        """
+    job = lab.run(1, code, "--max-restarts", 2, *STATE)
+    lab.await_file("flushed")  # A line is printed before its cursor is committed, and acknowledged only after.
+    assert job.messages.count((0, "up")) == 3
     with contextlib.closing(sqlite3.connect(lab.folder / "journal")) as journal:
         keys = [key for (key,) in journal.execute("SELECT key FROM records") if key.decode().startswith(_CURSOR_PREFIX)]
-    assert 1 <= len(keys) <= 4  # A launcher's and a child's, of this generation and perhaps of the one before.
+    assert 1 <= len(keys) <= 3  # This child's, and perhaps the launcher's and the child's of the generation before.

@@ -15,7 +15,11 @@ from pathlib import Path
 
 import psutil
 
+from tracker.status_json import as_json
+from tracker_proto.v1 import tracker_pb2 as pb
 from worker import bootstrap
+from worker._client.dial import dial_within
+from worker._client.target import Target
 from worker._common import address_file
 
 ROOT = Path(__file__).parents[2]
@@ -31,6 +35,8 @@ def until(name):
     while not os.path.exists(name): time.sleep(0.02)
 """
 HELLO = "with bootstrap() as group: log_tracker(f'ack:{group.rank}')"
+# Put before a script, it makes the worker say that it waits for the tracker without first waiting two seconds.
+PROMPTLY = "import worker._client.session; worker._client.session._FIRST_REPORT = 0.1\n"
 IDLE = """
 with bootstrap() as group:
     print("rank", group.rank, flush=True)
@@ -226,7 +232,13 @@ class Lab:
         return json.loads(self.tracker(*arguments, "--json", **options).ends().out)
 
     def status(self, **options):
-        return json.loads(self.ask("status", "--json", **options).ends().out)
+        """What `tracker status --json` prints. Tests poll it, so a process is started only if options ask for one."""
+        if options:
+            return json.loads(self.ask("status", "--json", **options).ends().out)
+        target = Target(None, str(self.address_file), accept_ended=True)
+        with contextlib.closing(dial_within(PATIENCE, target)) as connection:
+            pages = connection.pages("Status", pb.StatusRequest(), pb.JobStatus, PATIENCE)
+            return as_json(pb.JobStatus.FromString(b"".join(page.SerializeToString() for page in pages)))
 
     def await_joined(self, count, **options):
         eventually(lambda: self.status(**options)["joined"] == count, f"{count} to have joined")

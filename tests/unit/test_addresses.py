@@ -1,3 +1,5 @@
+from string import ascii_lowercase, digits
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -6,9 +8,15 @@ from tracker_proto.address_file import AddressFile
 from tracker_proto.addresses import Address, parse_address, parse_addresses
 from worker._common import address_file, hostlist
 
-names = st.from_regex(r"[a-z][a-z0-9-]{0,8}(\.[a-z]{1,5}){0,2}", fullmatch=True)
+labels = st.text(ascii_lowercase, min_size=1, max_size=5)
+names = st.builds(
+    lambda first, rest, domain: ".".join([first + rest, *domain]),
+    st.sampled_from(ascii_lowercase),
+    st.text(f"{ascii_lowercase}{digits}-", max_size=8),
+    st.lists(labels, max_size=2),
+)
 addresses = st.builds(Address, names | st.ip_addresses().map(str), st.integers(1, 65535))
-words = st.from_regex(r"[a-z0-9=#_-]{0,12}", fullmatch=True)
+words = st.text(f"{ascii_lowercase}{digits}=#_-", max_size=12)
 
 
 @given(addresses)
