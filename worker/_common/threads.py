@@ -51,6 +51,8 @@ def current_background() -> Background | None:
 
 def take(items: "queue.SimpleQueue[_T]") -> _T:
     """Like `items.get()`, which never runs the handler of a signal that comes just before it, or to another thread."""
+    if threading.current_thread() is not threading.main_thread():
+        return items.get()  # It runs no handlers, and thousands of threads that kept waking would starve the rest.
     while True:
         try:
             return items.get(timeout=_RECHECK_SECONDS)

@@ -5,7 +5,7 @@ import math
 
 def limit(seconds: float | None) -> float:
     """A timeout as a number, where none, zero or less is infinity. So is one too long for a lock or for gRPC."""
-    if seconds is not None and math.isnan(seconds):
+    if seconds is not None and not isinstance(seconds, int) and math.isnan(seconds):
         raise ValueError("a timeout must be a number of seconds, not nan")
     return seconds if seconds is not None and 0 < seconds < 1e8 else math.inf
 

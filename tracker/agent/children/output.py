@@ -36,7 +36,7 @@ class Output:
         self._readers = []
         for stream, pipe in enumerate(process.outputs, 1):
             level = _INFO | (stream | QUIET * is_quiet(stream)) << STREAM_SHIFT
-            self._readers.append(PipeReader(loop, pipe, partial(self._put, level), self._is_full, is_prompt))
+            self._readers.append(PipeReader(loop, pipe, partial(self._put, stream, level), self._is_full, is_prompt))
 
     @property
     def is_open(self) -> bool:
@@ -55,7 +55,9 @@ class Output:
     def _is_full(self) -> bool:
         return (self._outbox.is_full and not self._outbox.is_stalled) or console.is_full()
 
-    def _put(self, level: int, lines: list[str]) -> None:
+    def _put(self, stream: int, level: int, lines: list[str]) -> None:
+        if stream > 1 and self._readers[0].is_held_back:
+            self._readers[0].catch_up()  # An error must not overtake the output that was waiting for room before it.
         self._on_data()
         now = time.time()
         dated = [(line, now, level, self._seat, "") for line in lines]

@@ -97,6 +97,7 @@ class PipeReader:
         is_prompt: Callable[[str], bool] = lambda text: False,
     ) -> None:
         self.is_open = True
+        self.is_held_back = False
         self._loop = loop
         self._pipe = pipe
         self._put = put
@@ -131,7 +132,8 @@ class PipeReader:
             self._loop.events.add_reader(self._pipe, self._read)
 
     def _read(self) -> None:
-        if self._is_full():
+        self.is_held_back = self._is_full()
+        if self.is_held_back:
             self._loop.events.remove_reader(self._pipe)  # The pipe fills, and holds the process back.
             self._loop.events.call_later(_FULL_SECONDS, self._listen)
             return
