@@ -5,22 +5,33 @@ PROTOC := .venv-protoc/bin
 PYTEST := $(BIN)/python -m pytest -n 2
 
 RELEASES := .venv-b01de22/ready .venv-0716cd0/ready
+HANGS := .venv/frameworks .venv-mpich/ready .venv-old-torch/ready
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
-.PHONY: demo test test-public-grpc test-all test-deploy lint proto proto-check simulate bench bench-hangs bench-quick
+.PHONY: demo test test-public-grpc test-all test-gpu test-deploy lint proto proto-check simulate bench bench-hangs bench-quick
 
 demo: .venv/product
 	$(BIN)/tracker run -n 4 -- $(BIN)/python examples/hello.py
 
 test: .venv/dev
-	$(PYTEST) -n 4 --ignore tests/system --ignore tests/deploy
+	$(PYTEST) -n 4 --ignore tests/system --ignore tests/gpu --ignore tests/deploy
 
 # The tests of streams again, with grpcio's private layer turned off.
 test-public-grpc: .venv/dev
 	$(PYTEST) -n 4 --public-grpc $(addprefix tests/jobs/test_,absent_tracker.py collectives.py faults.py joining.py)
 
-# Needs root, and the programs that .ci/run installs. A skipped test fails here.
-test-all: .venv-pythons/ready .venv/frameworks $(RELEASES)
-	$(PYTEST) -n 3 tests/system --no-skips
+# Needs root, and the programs that .ci/run installs. A skipped test fails here. tests/gpu runs on the stand-in.
+test-all: .venv-pythons/ready $(HANGS) $(RELEASES)
+	$(PYTEST) -n 3 tests/system tests/gpu --no-skips
+
+# On real NCCL. It installs nothing, and takes the product from this checkout.
+test-gpu: export REAL_GPU := 1
+test-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/build/checkout$(if $(PYTHONPATH),:$(PYTHONPATH))
+test-gpu:
+	mkdir -p build/checkout && ln -sfn ../../proto build/checkout/tracker_proto
+	$(GPU_PYTHON) tests/gpu/check_machine.py
+	timeout --signal INT --kill-after 15 420 $(GPU_PYTHON) -m pytest -n 5 -v -rs \
+		tests/system/test_hangs.py::test_on_nccl tests/gpu
 
 # The recipes, on a real Kubernetes control plane, Compose and buildah. Needs root, and etcd.
 test-deploy: .venv-deploy/ready .venv-pythons/ready .venv/dev
@@ -51,8 +62,9 @@ simulate: .venv/dev
 bench: .venv-ft/ready .venv/frameworks $(RELEASES)
 	$(BIN)/python -m benchmarks --plot docs/formation.png
 
-bench-hangs: .venv/frameworks
-	$(BIN)/python -m benchmarks.hangs
+# For example: make bench-hangs ARGS='--repeats 1 nccl-off mpi'
+bench-hangs: $(HANGS)
+	$(BIN)/python -m benchmarks.hangs $(ARGS)
 
 bench-quick: .venv/frameworks $(RELEASES)
 	mkdir -p build
@@ -69,7 +81,7 @@ bench-quick: .venv/frameworks $(RELEASES)
 
 .venv/frameworks: .venv/dev
 	$(BIN)/python $(PIP) torch==2.13.0 xgboost-cpu jax selenium matplotlib kubernetes-validate \
-		transformers accelerate lightning uv 'dask[dataframe,distributed]'
+		transformers accelerate lightning mpi4py uv 'dask[dataframe,distributed]'
 	touch $@
 
 # An earlier release, from this repository's history.
@@ -82,6 +94,16 @@ $(RELEASES): .venv-%/ready:
 # The oldest Python that the probe serves, the first that warns at a fork, and the newest.
 .venv-pythons/ready:
 	for version in 3.10 3.12 3.15; do micromamba create -qy -p $(CURDIR)/$(@D)/$$version -c conda-forge python=$$version || exit; done
+	touch $@
+
+# The oldest torch that the probe reads.
+.venv-old-torch/ready:
+	micromamba create -qy -p $(CURDIR)/$(@D) -c conda-forge python=3.11 'pytorch-cpu=2.5.*' 'libblas=*=*openblas'
+	touch $@
+
+# Debian's MPICH would compete with its Open MPI for the name mpirun.
+.venv-mpich/ready:
+	micromamba create -qy -p $(CURDIR)/$(@D) -c conda-forge mpich
 	touch $@
 
 .venv-deploy/ready:

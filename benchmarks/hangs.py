@@ -1,210 +1,97 @@
-"""Who is named for each fault of an unmodified script, on four gloo ranks over two launchers, and how soon.
+"""Plays the table of hangs, and says for each case whether the right rank and line were named, and how soon.
 
-python -m benchmarks.hangs [--repeats N] [CASE ...]
+A NAME is a suite such as nccl-off, a job such as nccl-stalls, a case such as loader, or a suite or job with a case,
+such as nccl-off/loader. The status is 1 if any verdict was wrong.
 """
 
 import argparse
-import contextlib
-import os
-import queue
-import re
-import signal
-import socket
 import statistics
-import subprocess
 import sys
-import tempfile
-import threading
-import time
-from collections.abc import Iterator
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
-SCRIPT = Path(__file__).with_name("scripts") / "faulty_torch.py"
-THRESHOLD, TARGET = 4, 3
-STALLS = {
-    "sleep": "A sleep",
-    "lock": "A lock",
-    "gil": "The GIL held",
-    "stop": "SIGSTOP",
-    "ddp": "Stuck in DDP",
-    "subgroup": "Stuck in a subgroup",
-    "ring": "Stuck in a ring of send and recv",
-}
-ENDINGS = {
-    "mismatch": "A mismatched collective",
-    "init": "Stuck before `init_process_group`",
-    "raises": "A raise with slow clean-up",
-    "exits": "An early exit with status 0",
-}
-HEALTHY = {
-    "slow_import": "A slow import",
-    "checkpoint": "A long checkpoint",
-    "evaluation": "An evaluation on one rank",
-    "slow_rank": "A slow rank",
-    "debugger": "A rank at a breakpoint",
-}
-_BIN = Path(sys.executable).parent
-_SIZE = 4
+from benchmarks.hang_judge import Verdict
+from benchmarks.hang_model import Case, Job, Kind
+from benchmarks.hang_player import Options, play, torchrun_is_right
+from benchmarks.hang_table import JOBS, can_stage
+
+HEAD = "| Case | Fault | Right | Seconds to the report | Killed |"
 
 
-class Verdict(NamedTuple):
-    is_right: bool
-    seconds: float
-    """Past the threshold for a stall, and from the fault for a failure."""
-    text: str
+def names_of(job: Job, case: Case) -> set[str]:
+    return {job.suite, job.id, case.name, f"{job.suite}/{case.name}", f"{job.id}/{case.name}"}
 
 
-class Job:
-    """Two launchers, whose output is read as one."""
-
-    def __init__(self, tool: str, cases: list[tuple[str, int]], folder: str, *flags: object) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        self.lines: list[str] = []
-        self._unread: queue.SimpleQueue[tuple[float, str]] = queue.SimpleQueue()
-        words = [SCRIPT, *(f"{case}:{rank}" for case, rank in cases)]
-        if tool == "tracker":
-            both = _BIN / "tracker", "run", "-n", 2, "--address-file", "address"
-            hosting = "--serve", "--world-size", _SIZE, "--host", "127.0.0.1", *flags
-            commands = [[*both, *hosting, sys.executable, *words], [*both, sys.executable, *words]]
-        else:
-            both = (
-                _BIN / "torchrun",
-                "--nnodes=2",
-                "--nproc-per-node=2",
-                "--master-addr=127.0.0.1",
-                f"--master-port={port}",
-            )
-            commands = [[*both, f"--node-rank={node}", *words] for node in range(2)]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        variables = {**os.environ, "HOME": folder, "GLOO_SOCKET_IFNAME": "lo", "TRACKER_CONNECT_TIMEOUT": "60"}
-        self.launchers = [
-            subprocess.Popen(
-                list(map(str, command)), cwd=folder, env={**variables, "TRACKER_TASK_ID": str(node)}, **pipes
-            )
-            for node, command in enumerate(commands)
-        ]
-        for launcher in self.launchers:
-            threading.Thread(target=self._read, args=(launcher,), daemon=True).start()
-
-    def expect(self, pattern: str, seconds: float = 120) -> tuple[float, re.Match[str] | None]:
-        """The next line that matches, and when it came."""
-        deadline = time.monotonic() + seconds
-        with contextlib.suppress(queue.Empty):
-            while True:
-                at, line = self._unread.get(timeout=max(deadline - time.monotonic(), 0.001))
-                if found := re.search(pattern, line):
-                    return at, found
-        return time.time(), None
-
-    def begins(self, case: str) -> tuple[int, float]:
-        _, found = self.expect(rf"begins {case} (\d+) ([\d.]+)")
-        assert found, "".join(self.lines)
-        return int(found[1]), float(found[2])
-
-    def close(self) -> None:
-        for launcher in self.launchers:
-            launcher.terminate()
-        for launcher in self.launchers:
-            launcher.wait()
-
-    def _read(self, launcher: subprocess.Popen[str]) -> None:
-        for line in launcher.stdout:
-            self.lines.append(line)
-            self._unread.put((time.time(), line))
+def select(names: Sequence[str]) -> list[Job]:
+    known = {name for job in JOBS for case in job.cases for name in names_of(job, case)}
+    if unknown := set(names) - known:
+        raise ValueError(f"no suite, job or case is called {', '.join(sorted(unknown))}; --list shows them")
+    jobs = []
+    for job in JOBS:
+        cases = [case for case in job.cases if can_stage(case) and (not names or names_of(job, case) & set(names))]
+        jobs += [replace(job, cases=tuple(cases))] if cases else []
+    return jobs
 
 
-@contextlib.contextmanager
-def running(tool: str, cases: list[tuple[str, int]], *flags: object) -> Iterator[Job]:
-    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Job(tool, cases, folder, *flags)) as job:
-        yield job
+def row(job: Job, verdicts: Sequence[Verdict]) -> str:
+    case, right = verdicts[0].case, sum(not verdict.mistakes for verdict in verdicts)
+    seconds = [verdict.seconds for verdict in verdicts if verdict.seconds is not None]
+    spread = f"{statistics.median(seconds):.1f} ({min(seconds):.1f} to {max(seconds):.1f})" if seconds else "none"
+    killed = "" if case.kind is Kind.FAILURE else case.killed.value
+    return f"| {job.id}/{case.name} | {case.title} | {right} of {len(verdicts)} | {spread} | {killed} |"
 
 
-def line_of(mark: str) -> int:
-    return next(number for number, line in enumerate(SCRIPT.read_text().splitlines(), 1) if line.endswith(f"# {mark}"))
+def torchruns_cell(job: Job, case: Case, repeats: int) -> str:
+    if case.kind is Kind.HEALTHY or job.suite != "gloo" or job.python != sys.executable:
+        return " |"
+    culprits = [(2 + turn) % job.size if case.culprit is None else case.culprit for turn in range(repeats)]
+    return f" {sum(torchrun_is_right(job, case, culprit) for culprit in culprits)} of {repeats} |"
 
 
-def _stall(job: Job, tool: str, case: str, rank: int, began: float) -> Verdict:
-    if tool == "torchrun":
-        _, found = job.expect(rf"{SCRIPT.name}.*\b{line_of(case)}\b", began + THRESHOLD + TARGET - time.time())
-        return Verdict(bool(found), 0, "")
-    pattern, seconds = "^Stalled: .*", 60
-    if case == "init":  # The others have not begun to wait until they have imported torch.
-        pattern = "^Stalled: .*init_process_group.*"
-    at, found = job.expect(pattern, seconds)
-    text = found[0] if found else ""
-    is_right = bool(re.match(rf"Stalled: rank {rank} on \S+ for \d+ s at \S*{SCRIPT.name}:{line_of(case)} in ", text))
-    return Verdict(is_right, at - began - THRESHOLD, text)
+def explain(job: Job, verdict: Verdict, in_full: bool) -> Iterator[str]:
+    yield f"- {job.id}/{verdict.case.name}: {'; '.join(verdict.mistakes)}"
+    yield from (f"    {line}" for line in verdict.said.splitlines() if in_full or not line.startswith(" "))
 
 
-def stalls(tool: str, cases: list[tuple[str, int]]) -> list[Verdict]:
-    """One job, in which each culprit is released once it has been named."""
-    verdicts = []
-    with running(tool, cases, "--hang-warn", THRESHOLD) as job:
-        for case, rank in cases:
-            pid, began = job.begins(case)
-            verdicts.append(_stall(job, tool, case, rank, began))
-            os.kill(pid, signal.SIGUSR1)
-            os.kill(pid, signal.SIGCONT)
-    return verdicts
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.hangs", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME")
+    parser.add_argument("--repeats", type=int, default=5, help="each moves the faults to another rank [5]")
+    parser.add_argument("--parallel", type=int, default=2, help="how many jobs run at once [2]")
+    parser.add_argument("--patience", type=float, default=Options().report_seconds, help="seconds for a due report")
+    parser.add_argument("--thorough", action="store_true", help="hold each stall until it is killed, or past tenfold")
+    parser.add_argument("--torchrun", action="store_true", help="also play gloo's faults under torchrun")
+    parser.add_argument("--verbose", action="store_true", help="show wrong reports whole, and not only their headlines")
+    parser.add_argument("--list", action="store_true", help="only list the cases")
+    asked = parser.parse_args()
+    try:
+        jobs = select(asked.names)
+    except ValueError as error:
+        parser.error(str(error))
+    if min(asked.repeats, asked.parallel) < 1:
+        parser.error("--repeats and --parallel must be 1 or more")
+    if asked.list:
+        print(*(f"{job.id}/{case.name}: {case.title}" for job in jobs for case in job.cases), sep="\n")
+        return 0
 
+    if missing := {str(path) for job in jobs for path in job.missing}:
+        parser.error(f"{', '.join(sorted(missing))} is not installed; `make bench-hangs` installs all but Open MPI")
 
-def ending(tool: str, case: str, rank: int) -> Verdict:
-    with running(tool, [(case, rank)], "--hang-warn", THRESHOLD) as job:
-        _, began = job.begins(case)
-        if case in ("mismatch", "init"):
-            return _stall(job, tool, case, rank, began)
-        at, _ = job.expect("^First failure: .*" if tool == "tracker" else "Root Cause", 60)
-        for launcher in job.launchers:
-            launcher.wait(60)
-        output = "".join(job.lines)
-    if tool == "torchrun":  # Each of its launchers names a root cause of its own.
-        return Verdict(set(re.findall(r"Root Cause.*?rank +: (\d+)", output, re.DOTALL)) == {str(rank)}, at - began, "")
-    cause = rf"ValueError: bad shard.*\n(  .*\n)*.*line {line_of(case)}," if case == "raises" else "left early"
-    return Verdict(
-        bool(re.search(rf"^First failure: rank {rank} on \S+ {cause}", output, re.MULTILINE)), at - began, output
-    )
-
-
-def survives(cases: list[str], rank: int) -> bool:
-    """Each lasts twice the timeout."""
-    with running("tracker", [(case, rank) for case in cases], "--hang-timeout", THRESHOLD) as job:
-        if "debugger" in cases:
-            job.begins("debugger")
-            time.sleep(2 * THRESHOLD)
-            print("continue", file=job.launchers[rank // 2].stdin, flush=True)
-        return [launcher.wait(300) for launcher in job.launchers] == [0, 0]
-
-
-def table(repeats: int, chosen: list[str]) -> Iterator[str]:
-    culprits = [(2 + number) % _SIZE for number in range(repeats)]
-    stuck = [(case, rank) for case in STALLS if case in chosen for rank in culprits]
-    results: dict[tuple[str, str], list[Verdict]] = {}
-    for tool in ("tracker", "torchrun"):
-        for (case, _), verdict in zip(stuck, stalls(tool, stuck) if stuck else (), strict=True):
-            results.setdefault((tool, case), []).append(verdict)
-        results |= {(tool, case): [ending(tool, case, rank) for rank in culprits] for case in ENDINGS if case in chosen}
-    yield "| Fault | We name the rank and line | Seconds late | torchrun does |\n|---|---|---|---|"
-    for case, name in (STALLS | ENDINGS).items():
-        if case in chosen:
-            ours, theirs = (sum(one.is_right for one in results[tool, case]) for tool in ("tracker", "torchrun"))
-            seconds = [one.seconds for one in results["tracker", case]]
-            spread = f"{statistics.median(seconds):.1f} ({min(seconds):.1f} to {max(seconds):.1f})"
-            yield f"| {name} | {ours} of {repeats} | {spread} | {theirs} of {repeats} |"
-            print(
-                *(one.text for one in results["tracker", case] if not one.is_right), sep="\n", end="", file=sys.stderr
-            )
-    if healthy := [case for case in HEALTHY if case in chosen]:
-        survived = sum(survives(healthy, rank) for rank in culprits)
-        yield f"\nJobs that went through all of these and were not killed: {survived} of {repeats}."
-        yield from (f"- {HEALTHY[case]}" for case in healthy)
+    print(HEAD + " torchrun is right |" * asked.torchrun, "|---" * (5 + asked.torchrun) + "|", sep="\n")
+    turns = [Options(turn, asked.thorough, asked.patience) for turn in range(asked.repeats)]
+    wrong, pool = [], ThreadPoolExecutor(asked.parallel)
+    try:
+        for job, runs in [(job, [pool.submit(play, job, options) for options in turns]) for job in jobs]:
+            for verdicts in zip(*(run.result() for run in runs), strict=True):
+                theirs = torchruns_cell(job, verdicts[0].case, asked.repeats) if asked.torchrun else ""
+                print(row(job, verdicts) + theirs, flush=True)
+                wrong += [line for one in verdicts if one.mistakes for line in explain(job, one, asked.verbose)]
+    finally:
+        pool.shutdown(cancel_futures=True)
+    print("\nWrong:" if wrong else "\nEvery verdict was right.", *wrong, sep="\n")
+    return 1 if wrong else 0
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser()
-    parser.add_argument("cases", nargs="*", default=[*STALLS, *ENDINGS, *HEALTHY])
-    parser.add_argument("--repeats", type=int, default=5)
-    asked = parser.parse_args()
-    for row in table(asked.repeats, asked.cases):
-        print(row, flush=True)
+    sys.exit(main())

@@ -1,16 +1,45 @@
-"""JAX, started from torchrun's variables. Rank 1 hangs at the fourth step."""
+"""JAX, started from torchrun's variables, in which one rank hangs after some steps.
 
+In the case `polling`, every rank also has a thread that polls without rest, as NCCL's proxy does. So no rank is idle.
+"""
+
+import hashlib
 import os
+import threading
 import time
 
 import jax
 import numpy
+from staging import RANK, SIZE, fault, play
 
-rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+
+def step():
+    return numpy.asarray(total(numpy.ones(1)).addressable_shards[0].data)
+
+
+def sleep(culprit, name="sleep"):
+    if culprit == RANK:
+        with fault(name):
+            time.sleep(600)  # stuck
+
+
+def poll(is_over):
+    while not is_over.wait(0.008):
+        hashlib.pbkdf2_hmac("sha256", b"", b"", 5000)
+
+
+def polling(culprit):
+    is_over = threading.Event()
+    threading.Thread(target=poll, args=[is_over], daemon=True).start()
+    for _ in range(10):
+        step()
+        time.sleep(0.1)
+    sleep(culprit, "polling")
+    step()
+    is_over.set()
+
+
 leader = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
-jax.distributed.initialize(leader, size, rank, cluster_detection_method="deactivate")
+jax.distributed.initialize(leader, SIZE, RANK, cluster_detection_method="deactivate")
 total = jax.pmap(lambda x: jax.lax.psum(x, "all"), axis_name="all")
-for step in range(9):
-    if (rank, step) == (1, 3):
-        time.sleep(600)  # stuck
-    print(numpy.asarray(total(numpy.ones(1)).addressable_shards[0].data))
+play(globals(), step)

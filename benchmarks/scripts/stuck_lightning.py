@@ -1,10 +1,24 @@
-"""Lightning on a tiny model. Rank 1 hangs in its fourth step."""
+"""Lightning on a tiny model, with an epoch for each case.
+
+In `sleep`, a rank hangs in its fourth step. In `short_data`, its data ends four batches early.
+"""
 
 import os
 import time
 
 import lightning
 import torch
+from staging import CASES, RANK, begin, end, fault
+
+BATCHES = 10
+
+
+class Batches(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        is_short = CASES[trainer.current_epoch] == ("short_data", RANK)
+        yield from torch.ones(BATCHES - 4 * is_short, 2, 4)
+        if is_short:
+            begin("short_data")
 
 
 class Model(lightning.LightningModule):
@@ -13,14 +27,20 @@ class Model(lightning.LightningModule):
         self.layer = torch.nn.Linear(4, 1)
 
     def training_step(self, batch, number):
-        if (self.global_rank, number) == (1, 3):
-            time.sleep(600)  # stuck
+        if CASES[self.current_epoch] == ("sleep", RANK) and number == 3:
+            with fault("sleep"):
+                time.sleep(600)  # stuck
         return self.layer(batch).sum()
+
+    def on_train_epoch_end(self):
+        self.trainer.strategy.barrier()  # epoch's end
+        if RANK == 0:
+            end(CASES[self.current_epoch][0])
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.01)
 
 
 devices = int(os.environ["LOCAL_WORLD_SIZE"])
-trainer = lightning.Trainer(accelerator="cpu", devices=devices, strategy="ddp", max_epochs=1, logger=False)
-trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(600, 4), batch_size=2))
+trainer = lightning.Trainer(accelerator="cpu", devices=devices, strategy="ddp", max_epochs=len(CASES), logger=False)
+trainer.fit(Model(), torch.utils.data.DataLoader(Batches(), batch_size=None))

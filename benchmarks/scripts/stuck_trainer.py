@@ -1,10 +1,10 @@
-"""The transformers Trainer on a tiny model. Rank 1's data hangs at the fourth step."""
+"""The transformers Trainer on a tiny model. One rank's data hangs at the fourth step."""
 
 import itertools
-import os
 import time
 
 import torch
+from staging import CASES, RANK, begin
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 
@@ -15,7 +15,8 @@ class Tokens(torch.utils.data.Dataset):
         return 600
 
     def __getitem__(self, index):
-        if next(self.reads) == 8 and os.environ["RANK"] == "1":
+        if next(self.reads) == 8 and ("sleep", RANK) in CASES:
+            begin("sleep")
             time.sleep(600)  # stuck
         return {"input_ids": torch.arange(8), "labels": torch.arange(8)}
 

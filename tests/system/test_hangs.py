@@ -1,4 +1,4 @@
-"""Who is named when a real framework hangs, in scripts that never import us."""
+"""Who is named when a real framework hangs, in scripts that never import us. benchmarks/hang_table.py has the cases."""
 
 import importlib.util
 import re
@@ -6,49 +6,44 @@ import sys
 
 import pytest
 
-from benchmarks import hangs
-from support.lab import HOST, ROOT
+from benchmarks.hang_player import play
+from benchmarks.hang_table import JOBS, can_stage
+from support.lab import ROOT
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 
-
-def run_faulty(lab, size, case, *flags, **variables):
-    command = sys.executable, hangs.SCRIPT, case
-    return lab.tracker("run", "-n", size, *flags, *command, env={"GLOO_SOCKET_IFNAME": "lo", **variables})
-
-
-def test_each_stall_is_pinned_on_its_rank_and_line():
-    verdicts = hangs.stalls("tracker", [(case, number % 4) for number, case in enumerate(hangs.STALLS)])
-    assert [verdict.text for verdict in verdicts if not verdict.is_right] == []
+NCCL_JOBS = [job for job in JOBS if job.suite.startswith("nccl")]
+UNSTAGED = [
+    pytest.param(job, id=f"{job.id}/{case.name}", marks=pytest.mark.skip(reason=f"{case.title}: {case.not_on_a_gpu}"))
+    for job in NCCL_JOBS
+    for case in job.cases
+    if not can_stage(case)
+]
 
 
-@pytest.mark.parametrize("case", hangs.ENDINGS)
-def test_each_fault_that_cannot_heal_is_pinned_on_its_rank(case):
-    verdict = hangs.ending("tracker", case, 2)
-    assert verdict.is_right, verdict.text
+def check(job):
+    if job.missing:
+        pytest.skip(f"needs {job.missing[0]}")
+    wrong = [f"{one.case.name}: {'; '.join(one.mistakes)}\n{one.said}" for one in play(job) if one.mistakes]
+    assert not wrong, "\n\n".join(wrong)
 
 
-def test_healthy_waits_are_not_killed():
-    assert hangs.survives(list(hangs.HEALTHY), 0)
+@pytest.mark.parametrize(
+    "job", [*(job for job in NCCL_JOBS if any(map(can_stage, job.cases))), *UNSTAGED], ids=lambda job: job.id
+)
+def test_on_nccl(job):
+    """`make test-gpu` runs this on a GPU. Everywhere else it runs on the stand-in."""
+    check(job)
 
 
-def test_the_rank_that_made_torch_time_out_is_the_cause(lab):
-    job = run_faulty(lab, 2, "lock:1", TORCH_TIMEOUT=15).ends(1, 200)
-    assert re.search(
-        rf"^First failure: rank 1 on {HOST}: hung .*faulty_torch.py:{hangs.line_of('lock')} in", job.err, re.M
-    )
-    assert "rank 0: RuntimeError: Timed out waiting" in job.err
-
-
-def test_a_rank_that_waits_for_its_data_loader_shows_the_loaders_stack(lab):
-    job = run_faulty(lab, 2, "loader:1", "--hang-timeout", 4).ends(1, 200)
-    assert re.search(
-        rf"rank 1 on {HOST}: hung(.*\n)+  One of its processes:\n.*line {hangs.line_of('in the loader')},", job.err
-    )
+@pytest.mark.parametrize("job", [job for job in JOBS if job not in NCCL_JOBS], ids=lambda job: job.id)
+def test_on_cpus(job):
+    check(job)
 
 
 def test_a_straggler_is_reported_once(lab):
-    job = run_faulty(lab, 3, "slow_rank:1", LONG_SECONDS=70).ends(0, 300)
+    command = sys.executable, ROOT / "benchmarks/scripts/faulty_torch.py", "slow_rank:1"
+    job = lab.tracker("run", "-n", 3, *command, env={"GLOO_SOCKET_IFNAME": "lo", "LONG_SECONDS": 70}).ends(0, 300)
     assert re.findall(r"^(?:Straggler|Stalled): rank \d", job.err, re.M) == ["Straggler: rank 1"]
 
 
@@ -63,15 +58,6 @@ def test_workers_without_a_launcher_are_watched_inside_torch(lab):
         """
     lab.workers(3, code, env={"GLOO_SOCKET_IFNAME": "lo"})
     tracker.expect(r"^Stalled: rank 1 .*py:10 in <module>: ranks 0, 2 wait for it in all_reduce", 200)
-
-
-@pytest.mark.parametrize("framework", ["trainer", "lightning", "jax", "xgboost"])
-def test_a_stuck_rank_is_named_under(lab, framework):
-    script = ROOT / f"benchmarks/scripts/stuck_{framework}.py"
-    line = next(number for number, text in enumerate(script.read_text().splitlines(), 1) if text.endswith("# stuck"))
-    variables = {"GLOO_SOCKET_IFNAME": "lo", "JAX_PLATFORMS": "cpu", "HF_HUB_OFFLINE": 1}
-    job = lab.tracker("run", "-n", 3, "--hang-timeout", 6, sys.executable, script, env=variables).ends(1, 350)
-    assert re.search(rf"^First failure: rank 1 on {HOST}: hung for \d+ s at \S+{script.name}:{line} in ", job.err, re.M)
 
 
 def test_another_threads_collectives_do_not_hide_a_hang(lab):
