@@ -13,7 +13,7 @@ IS_GPU_REAL = os.environ.get("REAL_GPU") == "1"
 NCCL_VARIABLES = (
     {name: value for name, value in os.environ.items() if name.startswith("CUDA_")}
     if IS_GPU_REAL
-    else {"NCCL_STAND_IN": 1, "PYTHONPATH": ROOT / "tests"}
+    else {"NCCL_STAND_IN": 1, "PYTHONPATH": f"{ROOT}/tests:{os.environ.get('PYTHONPATH', '')}".rstrip(":")}
 )
 RECORDER_ON = {"TORCH_FR_BUFFER_SIZE": 2000, "TORCH_NCCL_TRACE_BUFFER_SIZE": 2000}
 RECORDER_OFF = dict.fromkeys(RECORDER_ON, 0)
