@@ -211,7 +211,7 @@ PIPELINE = Job(
             "skipped_send",
             "A send of `batch_isend_irecv` is skipped",
             culprit=1,
-            names=(frozenset({1, 2}),),
+            names=(frozenset({1, 2}), frozenset({0, 1, 2})),  # Nothing tells with whom gloo's `work.wait()` waits.
             line="transfer",
             may_guess=True,
             release=(),

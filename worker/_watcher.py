@@ -11,7 +11,8 @@ from tracker_proto import features
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker import _process
 from worker._client.link import Link
-from worker._client.observer import Observer, Sample, describe_stopped
+from worker._client.observer import Observer
+from worker._client.samples import Sample, describe_stopped
 from worker._common import console, procfs, stacks
 from worker._common.threads import Background
 from worker._probe.frames import stack_of, without_gc

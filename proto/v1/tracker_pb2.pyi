@@ -824,6 +824,15 @@ class Activity(google.protobuf.message.Message):
     STACK_FIELD_NUMBER: builtins.int
     MORE_STACKS_FIELD_NUMBER: builtins.int
     WHERE_DIGEST_FIELD_NUMBER: builtins.int
+    IN_PLACE_FIELD_NUMBER: builtins.int
+    IS_IDLE_FIELD_NUMBER: builtins.int
+    SILENT_FIELD_NUMBER: builtins.int
+    HAS_ADVANCED_FIELD_NUMBER: builtins.int
+    COUNTED_GROUPS_FIELD_NUMBER: builtins.int
+    COUNTS_BATCHES_FIELD_NUMBER: builtins.int
+    LOCK_FILE_FIELD_NUMBER: builtins.int
+    RECORDER_VARIABLE_FIELD_NUMBER: builtins.int
+    LAST_LINE_FIELD_NUMBER: builtins.int
     seat: builtins.int
     state: global___Activity.State.ValueType
     age: builtins.float
@@ -847,6 +856,22 @@ class Activity(google.protobuf.message.Message):
     """Of its other threads, and of the processes that it waits for."""
     where_digest: builtins.str
     """The tracker sets it, so that lines can be compared after `redact` has changed `where`."""
+    in_place: builtins.float
+    """How long it has neither advanced nor worked, whether it sleeps, polls or spins."""
+    is_idle: builtins.bool
+    """Its main thread uses next to no CPU."""
+    silent: builtins.float
+    """How long it has printed nothing."""
+    has_advanced: builtins.bool
+    """It has been through several steps or collectives."""
+    counts_batches: builtins.bool
+    """Batches of sends and receives raise those too."""
+    lock_file: builtins.str
+    """It waits for this one."""
+    recorder_variable: builtins.str
+    """Its flight recorder is off, and this variable turns it on."""
+    last_line: builtins.str
+    """What it printed last. Only in answer to a Look."""
     @property
     def wait(self) -> global___Wait: ...
     @property
@@ -855,6 +880,10 @@ class Activity(google.protobuf.message.Message):
 
     @property
     def raised(self) -> global___Raised: ...
+    @property
+    def counted_groups(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Those of `counts` in which every member must reach the same number."""
+
     def __init__(
         self,
         *,
@@ -874,9 +903,21 @@ class Activity(google.protobuf.message.Message):
         stack: builtins.str = ...,
         more_stacks: builtins.str = ...,
         where_digest: builtins.str = ...,
+        in_place: builtins.float = ...,
+        is_idle: builtins.bool = ...,
+        silent: builtins.float | None = ...,
+        has_advanced: builtins.bool = ...,
+        counted_groups: collections.abc.Iterable[builtins.str] | None = ...,
+        counts_batches: builtins.bool = ...,
+        lock_file: builtins.str = ...,
+        recorder_variable: builtins.str = ...,
+        last_line: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_waiting_share", b"_waiting_share", "raised", b"raised", "wait", b"wait", "waiting_share", b"waiting_share"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_waiting_share", b"_waiting_share", "age", b"age", "counts", b"counts", "is_leaving", b"is_leaving", "is_sampled", b"is_sampled", "more_stacks", b"more_stacks", "pid", b"pid", "quiet", b"quiet", "raised", b"raised", "seat", b"seat", "stack", b"stack", "standing", b"standing", "state", b"state", "wait", b"wait", "waiting_share", b"waiting_share", "where", b"where", "where_digest", b"where_digest"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_silent", b"_silent", "_waiting_share", b"_waiting_share", "raised", b"raised", "silent", b"silent", "wait", b"wait", "waiting_share", b"waiting_share"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_silent", b"_silent", "_waiting_share", b"_waiting_share", "age", b"age", "counted_groups", b"counted_groups", "counts", b"counts", "counts_batches", b"counts_batches", "has_advanced", b"has_advanced", "in_place", b"in_place", "is_idle", b"is_idle", "is_leaving", b"is_leaving", "is_sampled", b"is_sampled", "last_line", b"last_line", "lock_file", b"lock_file", "more_stacks", b"more_stacks", "pid", b"pid", "quiet", b"quiet", "raised", b"raised", "recorder_variable", b"recorder_variable", "seat", b"seat", "silent", b"silent", "stack", b"stack", "standing", b"standing", "state", b"state", "wait", b"wait", "waiting_share", b"waiting_share", "where", b"where", "where_digest", b"where_digest"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_silent", b"_silent"]) -> typing.Literal["silent"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_waiting_share", b"_waiting_share"]) -> typing.Literal["waiting_share"] | None: ...
 
 global___Activity = Activity
@@ -910,6 +951,10 @@ class Wait(google.protobuf.message.Message):
     NUMBER_FIELD_NUMBER: builtins.int
     SHAPE_FIELD_NUMBER: builtins.int
     PEER_FIELD_NUMBER: builtins.int
+    SENDS_TO_FIELD_NUMBER: builtins.int
+    RECEIVES_FROM_FIELD_NUMBER: builtins.int
+    IS_ON_GPU_FIELD_NUMBER: builtins.int
+    HAS_STARTED_FIELD_NUMBER: builtins.int
     op: builtins.str
     group: builtins.str
     """Empty if it is not known who takes part."""
@@ -919,10 +964,19 @@ class Wait(google.protobuf.message.Message):
     """Of its tensors, for the operations in which all must agree."""
     peer: builtins.int
     """For a send or a receive."""
+    is_on_gpu: builtins.bool
+    has_started: builtins.bool
+    """Whether its GPU has reached the operation, where that is known."""
     @property
     def members(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Wait.Span]:
         """Empty means every rank."""
 
+    @property
+    def sends_to(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """For a batch of them."""
+
+    @property
+    def receives_from(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
         self,
         *,
@@ -932,9 +986,16 @@ class Wait(google.protobuf.message.Message):
         number: builtins.int = ...,
         shape: builtins.str = ...,
         peer: builtins.int | None = ...,
+        sends_to: collections.abc.Iterable[builtins.int] | None = ...,
+        receives_from: collections.abc.Iterable[builtins.int] | None = ...,
+        is_on_gpu: builtins.bool = ...,
+        has_started: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_peer", b"_peer", "peer", b"peer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_peer", b"_peer", "group", b"group", "members", b"members", "number", b"number", "op", b"op", "peer", b"peer", "shape", b"shape"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_has_started", b"_has_started", "_peer", b"_peer", "has_started", b"has_started", "peer", b"peer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_has_started", b"_has_started", "_peer", b"_peer", "group", b"group", "has_started", b"has_started", "is_on_gpu", b"is_on_gpu", "members", b"members", "number", b"number", "op", b"op", "peer", b"peer", "receives_from", b"receives_from", "sends_to", b"sends_to", "shape", b"shape"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_has_started", b"_has_started"]) -> typing.Literal["has_started"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_peer", b"_peer"]) -> typing.Literal["peer"] | None: ...
 
 global___Wait = Wait
@@ -1879,12 +1940,15 @@ class Stall(google.protobuf.message.Message):
     WHERE_FIELD_NUMBER: builtins.int
     WHY_FIELD_NUMBER: builtins.int
     STACK_FIELD_NUMBER: builtins.int
+    IS_TIE_FIELD_NUMBER: builtins.int
     host: builtins.str
     """Of the first, like `where` and `stack`."""
     seconds: builtins.float
     where: builtins.str
     why: builtins.str
     stack: builtins.str
+    is_tie: builtins.bool
+    """The ranks are on different sides, and nothing says which side is at fault."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Those at fault, the likeliest first. Empty if no rank is."""
@@ -1898,8 +1962,9 @@ class Stall(google.protobuf.message.Message):
         where: builtins.str = ...,
         why: builtins.str = ...,
         stack: builtins.str = ...,
+        is_tie: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["host", b"host", "ranks", b"ranks", "seconds", b"seconds", "stack", b"stack", "where", b"where", "why", b"why"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "is_tie", b"is_tie", "ranks", b"ranks", "seconds", b"seconds", "stack", b"stack", "where", b"where", "why", b"why"]) -> None: ...
 
 global___Stall = Stall
 

@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tracker.core.stalls import wording
-from tracker.core.stalls.diagnosis import Doing, Observation, Wait, diagnose
+from tracker.core.stalls.diagnosis import diagnose
+from tracker.core.stalls.facts import Doing, Observation, Wait
 from worker._common.ranks import as_spans
 
 
@@ -15,7 +16,9 @@ def test_the_one_rank_that_does_not_wait_is_found_through_any_chain_of_waits(dat
     for index, rank in enumerate(order[1:], 1):
         other = order[data.draw(st.integers(0, index - 1))]
         pair = Wait("all_reduce", f"group {rank}", tuple(as_spans(sorted([rank, other]))))
-        seen[rank] = Observation(Doing.WAITING, 0, data.draw(st.sampled_from([pair, Wait("recv", peer=other)])))
+        seen[rank] = Observation(
+            Doing.WAITING, 0, data.draw(st.sampled_from([pair, Wait("recv", receives_from=(other,))]))
+        )
     assert diagnose(seen, len(order), 60, 60).ranks == [order[0]]
     assert diagnose(seen, len(order), 59, 60) is None
 
@@ -27,13 +30,17 @@ def test_a_rank_that_began_to_wait_a_moment_later_is_listed_with_the_others():
     assert (found.ranks, sorted(found.others)) == ([2], [0, 1, 3])
 
 
+PEERS = st.lists(st.integers(0, 6), max_size=2).map(tuple)
 WAITS = st.builds(
     Wait,
     st.sampled_from(["all_reduce", "send", "recv"]),
     st.sampled_from(["", "a", "b"]),
     st.lists(st.builds(range, st.integers(0, 6), st.integers(0, 9)), max_size=2).map(tuple),
     st.integers(0, 2),
-    peer=st.none() | st.integers(0, 6),
+    sends_to=PEERS,
+    receives_from=PEERS,
+    is_on_gpu=st.booleans(),
+    has_started=st.none() | st.booleans(),
 )
 TIMES = st.sampled_from([0, 99])
 OBSERVATIONS = st.builds(
@@ -43,6 +50,10 @@ OBSERVATIONS = st.builds(
     WAITS,
     standing_since=TIMES,
     is_sampled=st.booleans(),
+    in_place_since=TIMES,
+    is_idle=st.booleans(),
+    has_advanced=st.booleans(),
+    where=st.sampled_from(["a.py:1", "a.py:2"]),
 )
 
 

@@ -51,6 +51,49 @@ def test_such_a_script_does_not_outlive_a_launcher_that_is_killed(lab):
     eventually(lambda: not is_alive(script))
 
 
+def test_the_workers_of_a_nested_launcher_do_not_outlive_it_but_a_daemon_does(lab):
+    """torchrun gives each worker a session of its own, as a daemon does itself."""
+    script = lab.plain("""
+        import os, subprocess, sys, time, types
+        if sys.argv[1:] == ["worker"]:
+            sys.modules["torch"] = types.ModuleType("torch")
+            time.sleep(1.5)  # The probe has told of that.
+        if sys.argv[1:]:
+            print(sys.argv[1], os.getpid(), flush=True)
+        else:
+            for role in ("worker", "worker", "daemon"):
+                subprocess.Popen([sys.executable, __file__, role], start_new_session=True)
+        while not os.path.exists("go"): time.sleep(0.02)
+        """)
+    job = lab.tracker("run", script)
+    workers = job.expect(r"(?s)worker (\d+).*worker (\d+)").groups()
+    daemon = int(job.expect(r"daemon (\d+)")[1])
+    job.kill()
+    eventually(lambda: not any(is_alive(int(pid)) for pid in workers))
+    assert is_alive(daemon)
+    lab.touch()
+
+
+def test_a_thread_that_trains_on_after_the_main_one_has_raised_gets_to_save(lab):
+    script = lab.plain("""
+        import signal, threading
+        stop = threading.Event()
+        signal.signal(signal.SIGTERM, lambda *_: stop.set())
+        def train():
+            threading.main_thread().join()
+            for _ in range(10**7): pass
+            print("training", flush=True)
+            while not stop.is_set(): pass
+            print("saved")
+        threading.Thread(target=train).start()
+        raise KeyError
+        """)
+    job = lab.tracker("run", "--grace", 600, script)
+    job.expect("training")
+    job.signal(signal.SIGTERM)
+    assert (0, "saved") in job.ends(143).messages
+
+
 def test_a_rank_that_raises_gets_to_flush_its_files(lab):
     script = lab.plain("""
         import os, time

@@ -34,7 +34,8 @@ from worker._common.reports import (
 )
 
 _BYTES = ("value", "expected")
-_LISTS = ("keys", "hosts", "sort_by", "members", "features")
+_LISTS = ("keys", "hosts", "sort_by", "members", "features", "counted_groups", "sends_to", "receives_from")
+_OF_A_WAIT = {field.name for field in pb.Wait.DESCRIPTOR.fields}
 _TEXTS = (
     "task_id",
     "machine",
@@ -52,6 +53,9 @@ _TEXTS = (
     "exclude",
     "previous",
     "traceback",
+    "last_line",
+    "lock_file",
+    "recorder_variable",
 )
 
 
@@ -134,12 +138,16 @@ class _Stage:
         return self._see(f"0-{self.rules.world_size - 1}", "moving", {})
 
     def _see(self, ranks, state, fields):
-        """Unless it is `busy=1`, a rank has been quiet all along."""
-        wait = {key: fields.pop(key) for key in ("op", "group", "number", "peer", "shape", "members") if key in fields}
+        """Unless it `spins=1` in place, is `busy=1` or `prints=1`, a rank has been idle and silent all along."""
+        wait = {key: fields.pop(key) for key in _OF_A_WAIT & fields.keys()}
+        wait |= {key: list(map(int, wait[key])) for key in ("sends_to", "receives_from") if key in wait}
         wait["members"] = [{"start": rank, "stop": rank + 1} for rank in map(int, wait.get("members", ()))]
         counts = {wait.get("group", "world"): fields.pop("count", wait.get("number", 9))}
         raised = {"cause": fields.pop("raising", ""), "is_uncaught": fields.pop("uncaught", 0)}
-        timed = ["age", *([] if fields.pop("busy", 0) else ["quiet", "standing"])]
+        works, spins, prints = (fields.pop(key, 0) for key in ("busy", "spins", "prints"))
+        is_idle = fields["is_idle"] = not (works or spins)
+        lasts = {"quiet": is_idle, "standing": is_idle and not prints, "in_place": not works, "silent": not prints}
+        timed, fields["silent"] = ["age", *filter(lasts.get, lasts)], 0
         said = []
         for rank in _ranks(ranks):
             who, seat = "abcdefgh"[rank // self.seats], rank % self.seats

@@ -1,10 +1,13 @@
 """Host files, GPUs, NUMA nodes and quotas."""
 
+import os
+
 import pytest
 
+from tracker.agent import remote
 from tracker.agent.children import environment
 from tracker.agent.machine import cgroups, gpus, numa
-from worker._common import hostfile
+from worker._common import hostfile, machine
 
 
 @pytest.mark.parametrize(
@@ -49,7 +52,10 @@ def driver(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
 
 
-@pytest.mark.parametrize(("visible", "count"), [(None, 3), ("2, 0", 2), ("GPU-1abc", 1), ("0,-1,2", 1), ("0,1,\r", 2)])
+@pytest.mark.parametrize(
+    ("visible", "count"),
+    [(None, 3), ("2, 0", 2), ("GPU-1abc", 1), ("0,-1,2", 1), ("0,1,\r", 2), ("0,1,2,3,4,5,6,7", 3)],
+)
 def test_the_variables_count_before_the_driver(driver, monkeypatch, visible, count):
     if visible:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
@@ -61,6 +67,35 @@ def test_with_no_gpu_visible_auto_counts_cpus(driver, monkeypatch):
     assert gpus.count_processes("auto") == gpus.count_processes("cpu") >= 1
     with pytest.raises(ValueError, match="CUDA_VISIBLE_DEVICES is ''"):
         gpus.count_processes("gpu")
+
+
+@pytest.mark.parametrize(
+    ("variables", "visible"),
+    [
+        ({"ROCR_VISIBLE_DEVICES": "4,5,6"}, ["0", "1", "2"]),
+        ({"ROCR_VISIBLE_DEVICES": "4,5,6", "HIP_VISIBLE_DEVICES": "2,1"}, ["2", "1"]),
+        ({"HIP_VISIBLE_DEVICES": "3", "CUDA_VISIBLE_DEVICES": "0,1"}, ["3"]),
+        ({"CUDA_VISIBLE_DEVICES": "0,0"}, []),
+    ],
+)
+def test_the_variables_are_read_as_torch_reads_them(monkeypatch, variables, visible):
+    monkeypatch.setattr(os, "environ", variables)
+    monkeypatch.setattr(os.path, "exists", lambda path: False)  # NVIDIA's driver is absent.
+    assert machine.visible_gpus() == visible
+
+
+def test_without_a_driver_auto_does_not_believe_the_variable(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(1000))))
+    assert gpus.count_processes("auto") < 1000
+
+
+@pytest.mark.parametrize(
+    ("name", "is_forwarded"),
+    [("CUDA_DEVICE_MAX_CONNECTIONS", True), ("NCCL_DEBUG", True), ("CUDA_VISIBLE_DEVICES", False), ("HOME", False)],
+)
+def test_ssh_forwards_settings_but_not_the_choice_of_gpus(name, is_forwarded):
+    assert bool(remote._FORWARDED.fullmatch(name)) is is_forwarded
 
 
 def write(root, files):

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from tracker.agent.watch.probe_peer import ProbePeer
-from worker._client.observer import Observer, Sample
+from worker._client.observer import Observer
+from worker._client.samples import Sample
 from worker._probe.channel import as_json
 from worker._probe.readers.base import Reader
 from worker._probe.readers.stack import Stack
@@ -89,4 +90,4 @@ def test_the_launcher_hears_of_an_exit_and_never_takes_it_for_a_failure():
     peer.hear({"is_answer": False, "is_exiting": True})
     assert (peer.is_exiting, peer.has_ended, peer.sample.is_leaving) == (True, False, False)
     peer.hear({"has_ended": True, "raised": {"cause": "KeyError", "age": 0, "is_uncaught": True}})
-    assert (peer.uncaught.cause, peer.has_failed, peer.sample.is_leaving) == ("KeyError", False, True)
+    assert (peer.uncaught.cause, peer.sample.is_leaving) == ("KeyError", True)

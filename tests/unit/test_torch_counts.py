@@ -7,6 +7,13 @@ from types import SimpleNamespace
 import pytest
 
 from worker._probe.readers import flight_recorder
+from worker._probe.readers.flight_recorder import GLOOS, NCCLS
+
+
+def pending():
+    wait = flight_recorder.pending([NCCLS, GLOOS])
+    assert wait is None or wait.pop("is_on_gpu")
+    return wait
 
 
 class Group:
@@ -16,7 +23,8 @@ class Group:
 
 def entry(name, number, **more):
     fields = {"profiling_name": name, "collective_seq_id": number, "time_created_ns": number, "input_sizes": [[8]]}
-    return {"retired": False, "state": "scheduled", "is_p2p": False, "process_group": ["7", "tp"], **fields, **more}
+    fields |= {"retired": False, "state": "scheduled", "is_p2p": "-" in name, "process_group": ["7", "tp"]}
+    return {**fields, "p2p_seq_id": 0, **more}
 
 
 @pytest.fixture
@@ -35,17 +43,25 @@ def entries(monkeypatch):
 
 def test_the_oldest_operation_that_the_device_has_not_completed_is_the_wait(entries):
     entries += [entry("nccl:barrier", 10, state="completed"), entry("nccl:all_reduce", 11), entry("nccl:broadcast", 12)]
-    assert flight_recorder.completions() == (["10"], True)
-    assert flight_recorder.pending() == {
-        "op": "all_reduce",
-        "group": "7",
-        "members": [4, 6],
-        "number": 11,
-        "shape": "[[8]]",
-    }
+    assert flight_recorder.statuses() == {NCCLS: [("12", "10")], GLOOS: []}
+    assert pending() == {"op": "all_reduce", "group": "7", "members": [4, 6], "number": 11, "shape": "[[8]]"}
 
 
 @pytest.mark.parametrize("name", ["nccl:recv 0<-1", "nccl:send 0->1"])
 def test_a_peer_is_named_by_its_rank_in_the_job(entries, name):
-    entries.append(entry(name, 11, is_p2p=True))
-    assert flight_recorder.pending() == {"op": name[5:9], "peer": 6}
+    entries.append(entry(name, 11))
+    assert pending() == {"op": name[5:9], "peer": 6}
+
+
+@pytest.mark.parametrize("is_over", [False, True])
+def test_the_parts_of_a_batch_are_over_when_its_closing_entry_is(entries, is_over):
+    entries += [entry("nccl:send 0->1", 3), entry("nccl:recv 0<-1", 3), entry("nccl:coalesced", 3, retired=is_over)]
+    assert pending() == (None if is_over else {"op": "batch_isend_irecv", "sends_to": [6], "receives_from": [6]})
+
+
+@pytest.mark.parametrize(("state", "has_started"), [("scheduled", False), ("started", True)])
+def test_only_start_events_tell_whether_the_gpu_has_reached_an_operation(entries, monkeypatch, state, has_started):
+    entries.append(entry("nccl:all_reduce", 11, state=state))
+    assert "has_started" not in pending()
+    monkeypatch.setenv("TORCH_NCCL_ENABLE_TIMING", "1")
+    assert pending()["has_started"] is has_started

@@ -43,6 +43,7 @@ _OPTIONS = ("-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=15", "-o", "Serve
 _FORWARDED = re.compile(
     r"PATH|LD_LIBRARY_PATH|VIRTUAL_ENV|CONDA_PREFIX|TRACKER_\w*TIMEOUT|TRACKER_TLS_\w+"
     r"|(PYTHON|NCCL_|GLOO_|TORCH_|PYTORCH_|OMP_|UCX_|FI_|XLA_|JAX_)\w*"
+    r"|(?!\w+_VISIBLE_DEVICES)(CUDA_|CUBLAS_|CUDNN_|NVTE_|HIP_|HSA_|RCCL_)\w*"  # Each host chooses its own GPUs.
 )
 _UNREACHABLE = 255
 _LAST_WORDS = 5

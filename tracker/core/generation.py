@@ -165,6 +165,7 @@ class Generation:
 
     def _call_store(self, member: Member, call: pb.StoreCall) -> None:
         """A journal that has lost changes would give wrong answers until the member that knows better is back."""
+        self.seen.hear_call(member.rank + call.seat, call)
         if self.unchecked:
             self._held_calls[member, call.id] = call
         else:

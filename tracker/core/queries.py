@@ -10,7 +10,7 @@ from tracker.core.lifecycle import Phase
 from tracker.core.model.decisions import Decision
 from tracker.core.model.events import Intervened
 from tracker.core.model.member import Member, Seat
-from tracker.core.stalls.diagnosis import UNKNOWN, Doing
+from tracker.core.stalls.facts import UNKNOWN, Doing
 from tracker_proto.seats import seat_task_id
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.reports import describe_check

@@ -13,7 +13,7 @@ from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.text import cut, cut_middle
 
-_STACK_FIELDS, _RAISED_FIELDS = ("where", "stack", "more_stacks"), ("cause", "traceback")
+_STACK_FIELDS, _RAISED_FIELDS = ("where", "stack", "more_stacks", "lock_file", "last_line"), ("cause", "traceback")
 _SLACK_CHARS = 100  # The sender's own cut has added a note, and redaction can make a text longer.
 _REDACTING_SECONDS = 2 * limits.PATTERN_SECONDS  # One hard text leaves time for the others.
 _RESPITE_SECONDS = 10.0

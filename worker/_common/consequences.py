@@ -18,6 +18,7 @@ _PATTERNS = {
     pb.CONSEQUENCE_TIMEOUT: re.compile(
         r"Timed out waiting \d+ms for \w+ operation"  # gloo
         r"|Watchdog caught collective operation timeout|ran for \d+ milliseconds before timing out"  # NCCL
+        r"|retrieving ncclUniqueIds? from .*(?i:timed out|timeout)"
         r"|failed to pass monitoredBarrier|Application timeout caused pair closure"
         r"|^Dist(Store|Network)Error: .*(?i:timed out|timeout)"
         r"|^WaitTimeout: .*Absent: "
@@ -25,7 +26,7 @@ _PATTERNS = {
     ),
     pb.CONSEQUENCE_LOST_PEER: re.compile(
         r"(?i:gloo).*(Connection (closed|reset|refused)|Read error|Broken pipe|Socket (unexpectedly )?closed)"
-        r"|ncclRemoteError|remote process exited|NCCL communicator was aborted"
+        r"|ncclRemoteError|remote process exited|NCCL communicator was aborted|retrieving ncclUniqueIds? from"
         r"|^Dist(Store|Network)Error: |^Peer(Left|Failed): "
         r"|^(Jax|Xla)RuntimeError: .*UNAVAILABLE|JAX distributed service detected fatal errors"
         r"|^XGBoostError: .*/collective/"

@@ -6,7 +6,8 @@ import os
 
 from worker._common.variables import read
 
-GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
+_ROCMS = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", *_ROCMS, "ZE_AFFINITY_MASK")
 
 
 @functools.cache
@@ -27,11 +28,23 @@ def machine_id() -> str:
         return boot_id()
 
 
+def is_rocm() -> bool:
+    """Whether ROCm's variables choose the GPUs. Slurm sets them beside NVIDIA's own, whichever GPUs a node has."""
+    return any(name in os.environ for name in _ROCMS) and not os.path.exists("/dev/nvidiactl")
+
+
 def visible_gpus() -> list[str] | None:
-    """None if no variable restricts them. As for the driver, the list ends at an entry that names no device."""
-    if (name := next((name for name in GPU_VARIABLES if name in os.environ), None)) is None:
+    """The GPUs that the variables list, as torch reads them. None if no variable restricts them."""
+    names = (*_ROCMS, "CUDA_VISIBLE_DEVICES") if is_rocm() else ("CUDA_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
+    if (name := next((name for name in names if name in os.environ), None)) is None:
         return None
     entries = (entry.strip() for entry in read(name).strip("\"'").split(","))
-    return list(
-        itertools.takewhile(lambda entry: entry[:1].isdecimal() or entry.upper().startswith(("GPU-", "MIG-")), entries)
-    )
+    listed = list(itertools.takewhile(_names_device, entries))
+    if len(set(listed)) < len(listed):
+        return []
+    # The driver hides all but these, and numbers them from 0 for the other variables to choose among.
+    return [*map(str, range(len(listed)))] if name == "ROCR_VISIBLE_DEVICES" else listed
+
+
+def _names_device(entry: str) -> bool:
+    return entry[:1].isdecimal() or entry.upper().startswith(("GPU-", "MIG-"))

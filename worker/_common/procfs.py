@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _READ_CALLS = (b"0", b"63")  # On x86-64, and on ARM and RISC-V.
+# After `unshare --pid` without a /proc of its own, the numbers there are those of other processes.
+_IS_OURS = os.path.realpath("/proc/self") == f"/proc/{os.getpid()}"
 
 
 class Usage(NamedTuple):
@@ -33,7 +35,7 @@ def _usage(pid: int) -> Usage | None:
 
 def by_session() -> dict[int, list[int]] | None:
     """Every process, by the id of its session. None where they cannot be listed."""
-    if not os.path.exists(f"/proc/{os.getpid()}/stat"):
+    if not _IS_OURS:
         return None
     sessions = defaultdict(list)
     for pid in _pids():
@@ -95,7 +97,7 @@ class ProcessTree:
 
 def _pids() -> set[int]:
     try:
-        return {int(name) for name in os.listdir("/proc") if name.isdigit()}
+        return {int(name) for name in os.listdir("/proc") if name.isdigit()} if _IS_OURS else set()
     except OSError:
         return set()
 
@@ -111,6 +113,6 @@ def _stat(pid: int) -> list[bytes]:
 def _read(pid: int, name: str) -> bytes:
     try:
         with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
-            return file.read(4096)
+            return file.read(4096) if _IS_OURS else b""
     except OSError:
         return b""

@@ -11,6 +11,7 @@ from .readers.ending import Ending
 from .readers.exceptions import Exceptions
 from .readers.flight_recorder import FlightRecorder
 from .readers.frameworks import Frameworks
+from .readers.lock_files import LockFiles
 from .readers.parties import Parties
 from .readers.stack import Stack
 from .readers.threads import Threads
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
     from typing import Any
 
-READERS = (Stack, TorchCounts, FlightRecorder, Calls, Parties, Exceptions, Ending, Frameworks, Threads)
+READERS = (Stack, TorchCounts, FlightRecorder, Calls, Parties, LockFiles, Exceptions, Ending, Frameworks, Threads)
 """In the order in which they run."""
 
 _LONGEST_STEP = 1.5  # Any more than this passed while the process was stopped or suspended.

@@ -63,3 +63,7 @@ def ranks_of(group: Any) -> list[int]:
     if whole is None or os.environ.get("RANK", str(whole.rank())) != str(whole.rank()):
         return []
     return list(world.pg_group_ranks.get(group, ()))
+
+
+def torch_version() -> tuple[int, ...]:
+    return tuple(int(part) for part in str(sys.modules["torch"].__version__).split(".")[:2])

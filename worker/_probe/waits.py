@@ -14,6 +14,10 @@ SETUP_OPS = (
     "XGBoost's start",
 )
 STORE_OP = "the store"
+SOME_COLLECTIVE = "a collective"
+"""It is known to be pending, and no more."""
+SOME_WORK = "work.wait()"
+"""No recorder knows it, so it is most likely a send or a receive on gloo."""
 _COMPUTING = {
     "/jax/_src/array.py": {"_value": "a JAX computation"},
     "/jax/_src/api.py": {"block_until_ready": "a JAX computation"},

@@ -36,6 +36,8 @@ class Child:
         self._held_signal = 0
         self._exit_usage: procfs.Usage | None = None
         self._exit_moved_at = math.inf
+        self._is_ending = False
+        view.on_rank = self._follow_rank
 
     def exited(self, status: int) -> None:
         self.output.catch_up(ends_line=True)  # What it has started may keep the pipe open.
@@ -72,7 +74,15 @@ class Child:
                 self._signal(signal.SIGTERM, family)
         return bool(family or rank)
 
+    def _follow_rank(self, pid: int, runs: bool) -> None:
+        """torchrun gives each of its workers a session. The id of one that has ended may go to a stranger."""
+        if runs:
+            self.process.adopt(pid)
+        elif self.process.status is None and not self._is_ending:
+            self.process.disown(pid)
+
     def _find_script(self) -> None:
+        self._is_ending = True
         if self.process.status is None:
             self._script = self.view.observer.pid
             self.process.adopt(self._script)  # Its wrapper may have given it a session of its own.

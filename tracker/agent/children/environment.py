@@ -70,7 +70,7 @@ class Environment:
             cpus = self._topology.cpus_for(spec.numa_binding, local_rank, seat.local_world_size)
         has_terminal = seat.rank + index == spec.tty_rank
         stdin = subprocess.DEVNULL if spec.is_remote or (spec.tty_rank is not None and not has_terminal) else None
-        return Program(command, self._environment(index), cpus, stdin, has_terminal)
+        return Program(command, self._environment(index), cpus, stdin, has_terminal, inherits=_pmi_socket(spec.seats))
 
     def forget_error(self, index: int) -> None:
         with contextlib.suppress(OSError):
@@ -138,6 +138,7 @@ class Environment:
             visible = machine.visible_gpus()
             own = str(local_rank) if visible is None else "".join(visible[local_rank : local_rank + 1])
             variables |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": own}
+            variables |= {"HIP_VISIBLE_DEVICES": own} if machine.is_rocm() else {}
         return variables
 
     def _settings(self, rank: int) -> dict[str, object]:
@@ -154,6 +155,14 @@ class Environment:
             "job": link.session.welcome.job,
             "seat": seat_ticket(link.session.join.incarnation, rank),
         }
+
+
+def _pmi_socket(seats: int) -> list[int]:
+    """MPICH's `mpirun` and Slurm's PMI-2 give each task one, which `MPI_Init` needs. Only one child can have it."""
+    with contextlib.suppress(KeyError, ValueError, OSError):
+        if seats == 1 and os.get_inheritable(descriptor := int(os.environ["PMI_FD"])):  # None of our own is.
+            return [descriptor]
+    return []
 
 
 def _threads_each(own_ranks: int, local_ranks: int) -> int | None:

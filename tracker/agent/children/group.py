@@ -110,8 +110,10 @@ class ChildGroup:
             self._report(child, _UNCAUGHT)
 
     def _report(self, child: Child, status: int) -> None:
-        seat = child.view.seat
+        seat, output = child.view.seat, child.output
         if self._proxy:
             self._proxy.catch_up(seat)
         recorded = self._environment.recorded_error(seat) if status > 0 else None
-        self.on_exit(seat, *postmortem.examine(status, child.view.last_signs(), recorded, child.output.recent))
+        self.on_exit(
+            seat, *postmortem.examine(status, child.view.last_signs(), recorded, output.recent, output.abort_reason)
+        )

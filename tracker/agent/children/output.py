@@ -14,6 +14,7 @@ from worker._common import console
 from worker._common.text import LEVEL_NUMBERS, QUIET
 
 _INFO = LEVEL_NUMBERS["info"]
+_ABORT_MARK = "  what():  "
 
 
 class Output:
@@ -26,10 +27,14 @@ class Output:
         seat: int,
         outbox: Outbox,
         is_quiet: Callable[[int], bool],
-        on_data: Callable[[], None],
+        on_data: Callable[[int, str], None],
         is_prompt: Callable[[str], bool],
     ) -> None:
+        """`on_data` gets the number of new bytes, and the last whole line among them."""
         self.recent: collections.deque[Line] = collections.deque(maxlen=limits.LAST_LINES)
+        self.abort_reason = ""
+        """What C++ has said as it ended the process. Long backtraces follow it, so the last lines often lack it."""
+        self._bytes_told = 0
         self._seat = seat
         self._outbox = outbox
         self._on_data = on_data
@@ -58,7 +63,10 @@ class Output:
     def _put(self, stream: int, level: int, lines: list[str]) -> None:
         if stream > 1 and self._readers[0].is_held_back:
             self._readers[0].catch_up()  # An error must not overtake the output that was waiting for room before it.
-        self._on_data()
+        if stream == len(self._readers):
+            self.abort_reason = next((line for line in reversed(lines) if _ABORT_MARK in line), self.abort_reason)
+        earlier, self._bytes_told = self._bytes_told, sum(reader.bytes_read for reader in self._readers)
+        self._on_data(self._bytes_told - earlier, lines[-1] if lines else "")
         now = time.time()
         dated = [(line, now, level, self._seat, "") for line in lines]
         self._outbox.put_all(dated)

@@ -1,16 +1,20 @@
 """From what a process has left behind to the report of how it ended. It only decides."""
 
+import signal
 from collections.abc import Sequence
 
 from tracker.agent.watch.seat import LastSigns
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client import exits
 from worker._client.outbox import Line, as_last_lines
+from worker._common import consequences
 from worker._common.reports import describe_status
+
+_ABORTED = (-signal.SIGABRT, 128 + signal.SIGABRT)
 
 
 def examine(
-    status: int, signs: LastSigns, recorded: tuple[str, str] | None, last_lines: Sequence[Line]
+    status: int, signs: LastSigns, recorded: tuple[str, str] | None, last_lines: Sequence[Line], abort_reason: str
 ) -> tuple[pb.Exit, float]:
     """Returns the report, and the seconds since its first sign.
 
@@ -29,5 +33,7 @@ def examine(
         report = exits.failure(
             describe_status(status), signs.crash, status, pb.KIND_SIGNAL if signs.crash else pb.KIND_EXIT
         )
+    if abort_reason and status in _ABORTED:
+        report.consequence = consequences.of_text(abort_reason)
     report.last_lines.extend(as_last_lines(last_lines))
     return report, age

@@ -54,7 +54,9 @@ class _Parked:
                 if value or name not in _NO_WAY_IN
             }
             variables["TRACKER_PARKED"] = str(theirs.fileno())
-            self.process = runner.start(replace(program, environment=variables, inherits=[theirs.fileno()]))
+            self.process = runner.start(
+                replace(program, environment=variables, inherits=[*program.inherits, theirs.fileno()])
+            )
 
     async def connect(self) -> None:
         self.replies, self._writer = await asyncio.open_unix_connection(sock=self._socket)

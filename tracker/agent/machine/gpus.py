@@ -2,6 +2,7 @@
 
 import glob
 import hashlib
+import itertools
 import math
 import os
 import re
@@ -16,7 +17,7 @@ _NVIDIAS, _OTHERS = "/dev/nvidia[0-9]*", "/dev/dri/renderD*"
 
 def count_processes(kind: str) -> int:
     """For -n gpu, xpu, cpu or auto."""
-    gpus = 0 if kind == "cpu" else _count_gpus()
+    gpus = 0 if kind == "cpu" else _count_gpus(is_wanted=kind != "auto")
     if kind in ("gpu", "xpu") and not gpus:
         hidden = next((f"{name} is {os.environ[name]!r}" for name in machine.GPU_VARIABLES if name in os.environ), "")
         raise ValueError(f"-n {kind} finds no GPU: {hidden or 'no driver lists one'}; give a number, or -n auto")
@@ -25,8 +26,11 @@ def count_processes(kind: str) -> int:
 
 def fingerprint() -> str:
     """Under Slurm's cgroups, two tasks may each call another GPU number 0, and then only their access differs."""
-    allowed = [path for path in sorted(glob.glob(_NVIDIAS) + glob.glob(_OTHERS)) if os.access(path, os.R_OK)]
-    return hashlib.sha256(repr((machine.visible_gpus(), allowed)).encode()).hexdigest()[:16]
+    allowed = sorted(_readable(_NVIDIAS, _OTHERS))
+    chosen = machine.visible_gpus()
+    if machine.is_rocm():  # The list may number only what this variable has left.
+        allowed.append(os.environ.get("ROCR_VISIBLE_DEVICES", ""))
+    return hashlib.sha256(repr((chosen, allowed)).encode()).hexdigest()[:16]
 
 
 def pci_addresses() -> list[str]:
@@ -40,10 +44,24 @@ def pci_addresses() -> list[str]:
     ]
 
 
-def _count_gpus() -> int:
-    if (visible := machine.visible_gpus()) is not None:
-        return len(visible)
-    return len(re.findall(r"^GPU \d", _ask_nvidia("-L"), re.MULTILINE)) or _count_amds()
+def _count_gpus(is_wanted: bool) -> int:
+    """As for torch, the variables' list ends at the first GPU that is not there.
+
+    Where no driver that we know shows any, the list is believed only if the user has said that there are GPUs.
+    """
+    if (visible := machine.visible_gpus()) == []:
+        return 0
+    listed = len(re.findall(r"^GPU \d", _ask_nvidia("-L"), re.MULTILINE))
+    present = listed or len(_readable(_NVIDIAS)) or _count_amds()
+    if visible is None:
+        return present
+    if not present:
+        return len(visible) if is_wanted or "ZE_AFFINITY_MASK" in os.environ else 0
+    return len(list(itertools.takewhile(lambda name: not name.isdecimal() or int(name) < present, visible)))
+
+
+def _readable(*patterns: str) -> list[str]:
+    return [path for pattern in patterns for path in glob.glob(pattern) if os.access(path, os.R_OK)]
 
 
 def _ask_nvidia(*arguments: str) -> str:

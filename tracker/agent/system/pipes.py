@@ -98,6 +98,7 @@ class PipeReader:
     ) -> None:
         self.is_open = True
         self.is_held_back = False
+        self.bytes_read = 0
         self._loop = loop
         self._pipe = pipe
         self._put = put
@@ -144,6 +145,7 @@ class PipeReader:
                 self.close()
 
     def _feed(self, data: bytes) -> None:
+        self.bytes_read += len(data)
         lines = self._splitter.feed(data, self._loop.clock.now())
         if data or lines:
             self._put(lines)

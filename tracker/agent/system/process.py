@@ -71,11 +71,16 @@ class Process:
         return self._popen.returncode
 
     def adopt(self, pid: int) -> None:
-        """Counts the session of this descendant as the process's own too."""
+        """Counts the session of this descendant as the process's own too, until `disown` or `release`."""
         with contextlib.suppress(OSError):
             if self._sessions and (session := os.getsid(pid)) not in (*self._sessions, os.getsid(0), 0):
                 self._sessions.add(session)
                 self._watchdog.add(session)
+
+    def disown(self, session: int) -> None:
+        if session != self.pid and session in self._sessions:
+            self._sessions.remove(session)
+            self._watchdog.forget(session)
 
     def family(self, by_session: Mapping[int, Sequence[int]] | None) -> list[int]:
         """Its living processes, out of a fresh `procfs.by_session()`. As for `os.kill`, -n stands for group n."""

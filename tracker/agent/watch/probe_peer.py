@@ -10,7 +10,7 @@ from typing import Any
 from tracker.agent.watch.probe_socket import ProbeConnection
 from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._client.observer import Sample, describe_stopped, read_raised
+from worker._client.samples import Sample, describe_stopped, read_raised
 from worker._probe.waits import Frame
 
 Import = tuple[str, list[str], list[str]]

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from tracker.agent.system.listener import Listener, pid_of
 from tracker.agent.system.loop import Loop
 from tracker_proto import limits
-from worker._client.observer import WRONG_DATA
+from worker._client.samples import WRONG_DATA
 from worker._common.console import say
 
 _HELLO_SECONDS = 20.0

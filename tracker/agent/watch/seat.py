@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tracker.agent.system.loop import Loop
@@ -13,8 +13,9 @@ from tracker.agent.watch.probe_peer import ProbePeer
 from tracker.agent.watch.probe_socket import ProbeConnection
 from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._client.observer import Observer, Sample
-from worker._common import procfs, stacks
+from worker._client.observer import Observer
+from worker._client.samples import Sample
+from worker._common import procfs, stacks, tcp
 from worker._probe.waits import Frame, find_wait
 
 _ANSWER_SECONDS = 0.5
@@ -43,6 +44,9 @@ class WatchedSeat:
         """`on_failed` is called long after an uncaught exception has ended the script, in case its exit hangs."""
         self.seat = seat
         self.observer = Observer(seat, pid, report_after, loop.clock.now())
+        self.on_rank: Callable[[int, bool], None] = lambda pid, runs: None
+        """Told of each process that has loaded a framework, such as a worker of a nested torchrun, and of its end."""
+        self._ranks: set[int] = set()
         self._on_failed = on_failed
         self._loop = loop
         self._runner = runner
@@ -65,10 +69,12 @@ class WatchedSeat:
         """Whether the script is over, or has failed, so that no signal could make it save anything."""
         self.catch_up()
         main = self._main
-        return main is not None and main.connection.is_open and (main.has_ended or main.uncaught is not None)
+        if main is None or not main.connection.is_open:
+            return False
+        return main.has_ended or (main.uncaught is not None and main.sample.is_leaving)  # Or another thread trains on.
 
-    def printed(self) -> None:
-        self.observer.printed(self._clock())
+    def printed(self, size: int, last_line: str) -> None:
+        self.observer.printed(size, last_line, self._clock())
 
     def greet(self, connection: ProbeConnection, hello: dict[str, Any]) -> ProbePeer | None:
         if len(self._probed) >= limits.PROBED_PROCESSES or (hello["is_helper"] and connection.is_scarce):
@@ -82,6 +88,10 @@ class WatchedSeat:
         if is_needed := self.observer.needs_usage(now):
             self._family = tree.family(self._pid, limits.PROBED_PROCESSES)
         self.observer.use(procfs.usage_of(self._family if is_needed else []), now)
+
+    def read_traffic(self, by_socket: Mapping[int, int]) -> None:
+        own = {socket: by_socket[socket] for socket in tcp.sockets_of(self._family) if socket in by_socket}
+        self.observer.exertion.use_network(own, self._clock())
 
     def is_due_for_spy(self) -> bool:
         """Only a process that has come to rest, or has stopped answering, is worth py-spy's 30 ms."""
@@ -149,6 +159,10 @@ class WatchedSeat:
         now, observer = self._clock(), self.observer
         if not probed.connection.is_open:
             self._probed.remove(probed)
+        is_rank = probed.connection.is_open and probed.sample.has_framework and not probed.is_helper
+        if is_rank != (probed.pid in self._ranks):
+            self._ranks ^= {probed.pid}
+            self.on_rank(probed.pid, is_rank)
         if probed is not self._main and self._outranks_main(probed):
             self._main, observer.pid = probed, probed.pid
             self._main_ended_at = self._leaving_since = self._raised_at = math.inf
@@ -188,4 +202,9 @@ class WatchedSeat:
         # With no counts, a process that is quiet and where it was has not moved.
         still = observer.quiet_for(now) if observer.sample.stack in ([], stack) else 0
         wait = pb.Wait(op=op) if (op := find_wait(stack)[1]) else None
-        observer.hear(Sample(stack, [], wait, still, still, still), now, is_routine=False, is_probed=False)
+        observer.hear(
+            Sample(stack, [], wait, still, still, still, in_place=still, idle=still),
+            now,
+            is_routine=False,
+            is_probed=False,
+        )

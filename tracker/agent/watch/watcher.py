@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from collections.abc import Callable
 
 from tracker.agent.proxy.server import Proxy
@@ -14,11 +15,12 @@ from tracker_proto import features
 from tracker_proto.seats import seat_ticket
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.link import Link
-from worker._common import console, procfs, stacks
+from worker._common import console, procfs, stacks, tcp
 
 _CHECK_SECONDS = 1.0
 _FIRST_CHECK_SECONDS = 0.3
 _TREE_CHECKS = 3
+_TRAFFIC_CPU_SHARE, _LONGEST_TRAFFIC_GAP = 0.002, 15.0
 _PROMPT_SECONDS, _LOOK_SECONDS = 0.25, 1.3
 _SPIES_AT_ONCE = 4
 _SEATS_PER_MESSAGE = 64
@@ -36,6 +38,7 @@ class Watcher:
         self._proxy = proxy
         self._views: dict[int, WatchedSeat] = {}
         self._tree = procfs.ProcessTree()
+        self._traffic_due = 0.0
         self._now = loop.clock.now
         if features.WATCH in link.session.welcome.features:
             tasks.spawn(self._check_forever())
@@ -84,8 +87,11 @@ class Watcher:
 
     def _check(self, spies: Tasks, is_new_stream: bool, reads_tree: bool) -> None:
         views = list(self._views.values())
-        if reads_tree and any(view.observer.needs_usage(self._now()) for view in views):
+        still = [view for view in views if view.observer.needs_usage(self._now())]
+        if reads_tree and still:
             self._tree.refresh()
+        if still and self._now() >= self._traffic_due:
+            self._read_traffic(still)
         for view in views:
             view.read_usage(self._tree)
             if is_new_stream:
@@ -93,6 +99,13 @@ class Watcher:
             if len(spies.running) < _SPIES_AT_ONCE and view.is_due_for_spy():
                 spies.spawn(view.spy())
         self._tell(0, [change for view in views if (change := view.observer.change(self._now()))])
+
+    def _read_traffic(self, views: list[WatchedSeat]) -> None:
+        """Its cost grows with the machine's connections and the ranks' descriptors, so it is rationed."""
+        began, by_socket = time.thread_time(), tcp.bytes_by_socket()
+        for view in views:
+            view.read_traffic(by_socket)
+        self._traffic_due = self._now() + min((time.thread_time() - began) / _TRAFFIC_CPU_SHARE, _LONGEST_TRAFFIC_GAP)
 
     async def _answer(self, look: pb.Look) -> None:
         """Those that are quick to answer are told at once, so that one that is stuck delays no verdict."""

@@ -7,7 +7,7 @@ peer or a timeout is the cause only if no other rank can explain it.
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from tracker.core.blame import causes, ordering
 from tracker.core.blame.suspects import Suspects
@@ -16,7 +16,7 @@ from tracker.core.model.context import NEVER, Context
 from tracker.core.model.member import Member, Seat
 from tracker.core.model.rules import Rules
 from tracker.core.stalls import diagnosis, watch, wording
-from tracker.core.stalls.diagnosis import UNKNOWN, Doing, Kind, Observation, Wait
+from tracker.core.stalls.facts import UNKNOWN, Diagnosis, Doing, Kind, Observation, Wait
 from tracker.core.stalls.observations import Look, Observations
 from tracker_proto.addresses import is_loopback
 from tracker_proto.v1 import journal_pb2 as journal
@@ -24,6 +24,7 @@ from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common import consequences
 from worker._common.ranks import name_ranks
 from worker._common.text import count
+from worker._probe.waits import SOME_COLLECTIVE
 
 _RECHECK_SECONDS = 0.05
 _HOLD_SECONDS = 5.0
@@ -67,9 +68,7 @@ class Inquiry:
 
     def conclude_hang(self, stall: pb.Stall, look: Look) -> None:
         self.is_open, self.look = True, look
-        first = self._hung(stall) if stall.ranks else self._nobody(0, pb.KIND_HANG, _hung_for(stall), stall.stack)
-        first.failure.since = self._context.now - stall.seconds
-        self._conclude(first)
+        self._conclude(self._hung(stall))
 
     def _settle(self) -> None:
         self._may_hurry = False
@@ -133,16 +132,21 @@ class Inquiry:
 
     def _stuck(self, victims: set[int], has_timed_out: bool) -> journal.Suspect | None:
         """Puts the victims back into the waits that they have just come out of, and asks who held them up."""
-        seen, now = self._seen.all(), self._context.awake
-        for rank in (*victims, *self._suspects.by_rank):
-            seen[rank] = self._seen.last_waits.get(rank) or Observation(Doing.WAITING, -math.inf, Wait("a collective"))
+        victims, now = {*victims, *self._suspects.by_rank}, self._context.awake
+        seen = _back_in_their_waits(self._seen.all(), victims, self._seen.last_waits)
         found = diagnosis.diagnose(seen, len(self._seats), now, _STUCK_SECONDS)
-        if not (found and found.ranks and found.is_certain and (has_timed_out or found.kind is Kind.STOPPED)):
+        if not found or not (has_timed_out or found.kind is Kind.STOPPED):
             return None
+        found = dataclasses.replace(found, since=max(found.since, self._seen.began))
+        if found.kind not in (Kind.STOPPED, Kind.ABSENT) and any(map(_is_vague, seen.values())):
+            # Nobody is absent. What looks like a disagreement may be only what we do not know of some rank's wait.
+            found = Diagnosis(Kind.ALL_WAIT, [], sorted([*found.ranks, *found.others]), found.since)
+        if not found.ranks or found.is_tie:
+            is_alone = len([*found.ranks, *found.others]) == 1  # Then it has waited for something else than a peer.
+            return None if is_alone else self._hung(watch.describe(found, seen, self.look, self._seats, now))
         culprit = seen.get(found.ranks[0], UNKNOWN)
         if culprit.doing is Doing.ENDED or not (culprit.is_sampled or culprit.doing is Doing.STOPPED):
             return None  # It has left; or we cannot see into it, and it may be about to time out itself.
-        found = dataclasses.replace(found, since=max(found.since, self._seen.began))
         return self._hung(watch.describe(found, seen, self.look, self._seats, now))
 
     def _unless_our_link(self, first: journal.Suspect) -> journal.Suspect | None:
@@ -194,6 +198,10 @@ class Inquiry:
         return self._suspects.add(rank, failure, self.look.at - raised.age)
 
     def _hung(self, stall: pb.Stall) -> journal.Suspect:
+        if stall.is_tie or not stall.ranks:
+            nobody = self._nobody(min(stall.ranks, default=0), pb.KIND_HANG, _hung_for(stall), stall.stack)
+            nobody.failure.since = self._context.now - stall.seconds
+            return nobody
         suspect = self._suspects.add(stall.ranks[0], pb.Failure(), self._context.now)
         suspect.failure.cause, suspect.failure.traceback = _hung_for(stall), stall.stack or suspect.failure.traceback
         suspect.failure.since = self._context.now - stall.seconds
@@ -214,6 +222,33 @@ class Inquiry:
         seen = self._seen.all()
         alive = {rank: seen[rank] for rank in self.look.answers if rank in seen and self._seats[rank] in UNDECIDED}
         failure.others.extend(wording.positions(alive))
+
+
+def _back_in_their_waits(
+    seen: dict[int, Observation], victims: set[int], last_waits: Mapping[int, Observation]
+) -> dict[int, Observation]:
+    for rank in victims:
+        latest, last_wait = seen.get(rank, UNKNOWN), last_waits.get(rank)
+        if latest.doing is not Doing.WAITING:
+            is_current = last_wait is not None and last_wait.counts == latest.counts
+            seen[rank] = last_wait if last_wait and is_current else _waiting_somewhere(latest, -math.inf)
+    # On a GPU, a rank that spins, and has begun all that a victim has, is only the next to time out.
+    if vague := next((seen[rank] for rank in victims if _is_vague(seen[rank]) and seen[rank].counted_groups), None):
+        for rank, one in seen.items():
+            shared = set(one.counted_groups) & set(vague.counted_groups)
+            is_level = all(one.counts.get(group, 0) >= vague.counts.get(group, 0) for group in shared)
+            if one.doing is Doing.OUTSIDE and one.spins and is_level:
+                seen[rank] = _waiting_somewhere(one, one.in_place_since)
+    return seen
+
+
+def _waiting_somewhere(one: Observation, since: float) -> Observation:
+    wait = Wait(SOME_COLLECTIVE, is_on_gpu=bool(one.counted_groups))
+    return dataclasses.replace(one, doing=Doing.WAITING, since=since, wait=wait)
+
+
+def _is_vague(one: Observation) -> bool:
+    return one.doing is Doing.WAITING and one.wait.op == SOME_COLLECTIVE and not one.wait.group
 
 
 def _hung_for(stall: pb.Stall) -> str:

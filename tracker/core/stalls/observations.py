@@ -11,7 +11,8 @@ from tracker.core.group.seats import UNDECIDED, Seats
 from tracker.core.group.store import Store
 from tracker.core.model.context import NEVER, Context, Timer
 from tracker.core.model.member import Member, Seat
-from tracker.core.stalls.diagnosis import UNKNOWN, Doing, Observation, Wait
+from tracker.core.stalls import waits
+from tracker.core.stalls.facts import UNKNOWN, Doing, Observation, Wait
 from tracker_proto.errors import ProtocolError
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._probe.waits import STORE_OP
@@ -21,6 +22,8 @@ MEMBERS_LOOKED_AT = 256
 _ANSWER_SECONDS = 2.0
 _ANSWERS_PER_SECOND = 2000
 _OLDEST = 1e9
+_SET_UP_ROUNDS = 2
+_WRITES = (pb.StoreCall.SET, pb.StoreCall.ADD, pb.StoreCall.APPEND, pb.StoreCall.PUSH, pb.StoreCall.DELETE)
 _CAN_WAIT = (Doing.MOVING, Doing.OUTSIDE, Doing.WAITING, Doing.UNKNOWN)
 
 
@@ -58,6 +61,7 @@ class Observations:
         self.leaving: set[int] = set()
         self.pids: dict[int, int] = {}
         self.waiting_shares: dict[int, float] = {}
+        self._wrote_at: dict[int, float] = {}
         self._looks: dict[int, Look] = {}
         self._numbers = itertools.count(1)
 
@@ -75,6 +79,11 @@ class Observations:
             look.answered.append(member)
             if not look.unanswered:
                 self._end_look(seen.request)
+
+    def hear_call(self, rank: int, call: pb.StoreCall) -> None:
+        """A rank that writes to the store shows life, as one that prints does. One that only reads may be polling."""
+        if rank in self.told and call.op in _WRITES:
+            self._wrote_at[rank] = self._context.awake
 
     def look(self, ranks: Iterable[int], *, for_blame: bool = False, at_all: bool = False) -> Look:
         """Asks about these ranks, in their order. Unless `at_all`, only as many members as make a fair sample."""
@@ -147,8 +156,13 @@ class Observations:
         seen, rounds, seats = dict(self.told), self._rounds, self._seats
         for rank, one in self.told.items():
             # Samples may all fall on one line between our collectives, yet every rank has moved to complete one.
-            if one.standing_since < rounds.finished_at:
-                seen[rank] = dataclasses.replace(one, standing_since=rounds.finished_at)
+            if min(one.standing_since, one.in_place_since) < (moved_at := rounds.finished_at):
+                standing, in_place = max(one.standing_since, moved_at), max(one.in_place_since, moved_at)
+                seen[rank] = dataclasses.replace(one, standing_since=standing, in_place_since=in_place)
+        for rank, at in self._wrote_at.items():
+            if (known := seen.get(rank)) and known.silent_since < at:
+                seen[rank] = dataclasses.replace(known, silent_since=at)
+        seen |= waits.proven_by_counts(seen)
         for rank, since in (
             wait for member in self._store.waiters for wait in self._store.waiting_ranks(member).items()
         ):
@@ -166,22 +180,29 @@ class Observations:
         return seen
 
     def _note(self, rank: int, activity: pb.Activity) -> None:
-        now, wait = self._context.awake, activity.wait
+        now = self._context.awake
 
         def began(seconds: float) -> float:
             return now - seconds if 0 < seconds < _OLDEST else math.inf
 
-        members = tuple(range(span.start, span.stop, span.step or 1) for span in wait.members)
         self.told[rank] = one = Observation(
             Doing(activity.state),
             min(began(activity.age), now),
-            Wait(wait.op, wait.group, members, wait.number, wait.shape, wait.peer if wait.HasField("peer") else None),
+            _read_wait(activity.wait),
             dict(activity.counts),
             activity.where,
             began(activity.quiet),
             began(activity.standing),
             activity.is_sampled,
             activity.where_digest,
+            in_place_since=began(activity.in_place),
+            is_idle=activity.is_idle,
+            silent_since=began(activity.silent) if activity.HasField("silent") else -math.inf,
+            has_advanced=activity.has_advanced or self._rounds.next > _SET_UP_ROUNDS,
+            counted_groups=tuple(activity.counted_groups),
+            counts_batches=activity.counts_batches,
+            lock_file=activity.lock_file,
+            recorder_variable=activity.recorder_variable,
         )
         self.pids[rank] = activity.pid
         if one.doing is Doing.WAITING:
@@ -203,7 +224,25 @@ class Observations:
             for rank in ranks:
                 # What it last said may be long out of date. It is put right by whatever it says next.
                 if member.is_watcher and rank in self.told and not member.is_child and rank not in look.answers:
-                    self.told[rank] = Observation(Doing.SILENT, -math.inf, is_sampled=True)
+                    self.told[rank] = unheard(self.told[rank], Doing.SILENT)
+
+
+def unheard(last: Observation, doing: Doing) -> Observation:
+    """For a rank whose last word may be out of date. Its counts are kept, since they are what the others wait on."""
+    return Observation(
+        doing, -math.inf, counts=last.counts, counted_groups=last.counted_groups, is_sampled=doing is Doing.SILENT
+    )
+
+
+def _read_wait(wait: pb.Wait) -> Wait:
+    members = tuple(range(span.start, span.stop, span.step or 1) for span in wait.members)
+    sends_to, receives_from = tuple(wait.sends_to), tuple(wait.receives_from)
+    if wait.HasField("peer"):
+        sends_to, receives_from = ((wait.peer,), ()) if wait.op.startswith("send") else ((), (wait.peer,))
+    has_started = wait.has_started if wait.HasField("has_started") else None
+    return Wait(
+        wait.op, wait.group, members, wait.number, wait.shape, sends_to, receives_from, wait.is_on_gpu, has_started
+    )
 
 
 def _waiting(one: Observation, wait: Wait, since: float) -> Observation:

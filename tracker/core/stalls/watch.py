@@ -6,23 +6,28 @@ set a timeout, and then whatever could explain it earns ten times as long.
 
 import math
 import statistics
+import textwrap
+from collections import defaultdict
 
 from tracker.core.group.collectives import Rounds
 from tracker.core.group.seats import Seats
 from tracker.core.model.context import NEVER, Context
 from tracker.core.model.notices import Moving, Stalled, Straggling
 from tracker.core.model.rules import Rules
-from tracker.core.stalls import diagnosis, wording
-from tracker.core.stalls.diagnosis import UNKNOWN, Diagnosis, Doing, Kind, Observation
-from tracker.core.stalls.observations import OUR_GROUP, Look, Observations
+from tracker.core.stalls import diagnosis, facts, wording
+from tracker.core.stalls.facts import LENIENCY, UNKNOWN, Diagnosis, Doing, Kind, Observation
+from tracker.core.stalls.observations import OUR_GROUP, Look, Observations, unheard
 from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common.ranks import name_ranks
+from worker._common.text import cut
 from worker._probe.waits import SETUP_OPS, STORE_OP
 
 _CHECK_SECONDS = 0.25
 _RANKS_PER_SECOND = 10_000  # A check takes time in step with the job's size, so large jobs are checked less often.
 _LOOK_POLL_SECONDS = 0.05
-_LENIENCY = 10
+_SIDES_SHOWN = 4
+_BEYOND_EXCUSE = (Doing.ENDED, Doing.WAITING)
 _QUIET_LAG = 2.0  # A rank's use of the machine is read only once it has been still for a while.
 _MOSTLY, _STRAGGLERS_GAP = 0.5, 0.35
 _STRAGGLERS_TOLD = 8
@@ -97,7 +102,7 @@ class Watch:
                 self._context.emit(Stalled(pb.Stall.FromString(self._stall.SerializeToString())))
         self._arm()
 
-    def _diagnose(self, seen: diagnosis.Observations) -> Diagnosis | None:
+    def _diagnose(self, seen: facts.Observations) -> Diagnosis | None:
         return diagnosis.diagnose(seen, len(self._seats), self._context.awake, self._rules.stall_after)
 
     def _end_stall(self) -> None:
@@ -106,17 +111,25 @@ class Watch:
         self._stall, self._found, self._is_told = None, None, False
 
     def _is_to_tell(self, found: Diagnosis) -> bool:
-        return not self._is_told and self._context.awake - found.since >= self._rules.hang_warn
+        return not self._is_told and self._context.awake - found.since >= found.patience * self._rules.hang_warn
 
-    def _is_hung(self, found: Diagnosis, seen: diagnosis.Observations) -> bool:
-        now, timeout = self._context.awake, self._rules.hang_timeout
-        if (elapsed := now - max(found.since, self._debugged_at)) < timeout or elapsed >= _LENIENCY * timeout:
-            return elapsed >= timeout
-        # Those that wait may spin, so only a suspect that does not wait can be excused as busy.
+    def _is_hung(self, found: Diagnosis, seen: facts.Observations) -> bool:
+        elapsed, timeout = self._context.awake - max(found.since, self._debugged_at), self._rules.hang_timeout
+        return elapsed >= timeout and elapsed >= timeout * self._leniency(found, seen)
+
+    def _leniency(self, found: Diagnosis, seen: facts.Observations) -> float:
+        """How many times --hang-timeout the stall gets."""
+        if found.kind in (Kind.ALL_PRINT, Kind.ALL_SPIN):
+            return math.inf
+        if found.kind is Kind.ODD_AMONG_BUSY:
+            return LENIENCY if any(one.has_advanced for one in seen.values()) else math.inf
+        if found.kind is Kind.LATE_GPU or not (self._rounds.last or any(map(_has_communicated, seen.values()))):
+            return LENIENCY
+        # Those that wait may spin, so only a suspect that does not wait can be excused by its signs of life.
         suspects = (seen.get(rank, UNKNOWN) for rank in found.ranks if found.kind in (Kind.ABSENT, Kind.ODD_STACK))
-        quiet_from = now - max(timeout - _QUIET_LAG, 0)
-        is_busy = any(one.quiet_since > quiet_from for one in suspects if one.doing not in (Doing.ENDED, Doing.WAITING))
-        return not is_busy and (self._rounds.last is not None or any(map(_has_communicated, seen.values())))
+        alive_at = (max(one.quiet_since, one.silent_since) for one in suspects if one.doing not in _BEYOND_EXCUSE)
+        lately = self._context.awake - max(self._rules.hang_timeout - _QUIET_LAG, 0)
+        return LENIENCY if any(at > lately for at in alive_at) else 1
 
     def _find_stragglers(self) -> None:
         shares = self._seen.waiting_shares
@@ -130,29 +143,43 @@ class Watch:
                 self._context.emit(Straggling(rank, self._seats.host(rank), shares[rank], usual))
 
 
-def describe(found: Diagnosis, seen: diagnosis.Observations, look: Look, seats: Seats, now: float) -> pb.Stall:
+def describe(found: Diagnosis, seen: facts.Observations, look: Look, seats: Seats, now: float) -> pb.Stall:
     shown = (found.ranks or found.others)[0]
     answer, why = look.answers.get(shown, pb.Activity()), wording.why(found, seen)
     if found.ranks and answer.raised.cause:
         why += f". It is {'ending with' if answer.raised.is_uncaught else 'handling'} {answer.raised.cause}"
+    if found.kind is Kind.ALL_PRINT and look.answers:
+        latest = min(look.answers.values(), key=lambda one: (not one.last_line, one.silent))
+        why += f": {cut(latest.last_line, limits.LAST_LINE_CHARS)}" if latest.last_line else ""
     return pb.Stall(
         ranks=found.ranks[: limits.LISTED_ABSENT],
         host=seats.host(shown),
         seconds=now - found.since,
         where=answer.where or seen.get(shown, UNKNOWN).where,
         why=why,
-        stack=look.stack(shown),
+        stack=_sides(found, look) if found.is_tie or found.kind is Kind.MISMATCH else look.stack(shown),
+        is_tie=found.is_tie,
     )
 
 
+def _sides(found: Diagnosis, look: Look) -> str:
+    """Where ranks disagree, the fault is as likely to show in the one's stack as in the other's."""
+    alike: defaultdict[str, list[int]] = defaultdict(list)
+    for rank in found.ranks if found.is_tie else [*found.ranks, *found.others]:
+        if stack := look.stack(rank):
+            alike[stack].append(rank)
+    sides = [f"{name_ranks(ranks).capitalize()}:\n{textwrap.indent(stack, '  ')}" for stack, ranks in alike.items()]
+    return "\n".join(sides[:_SIDES_SHOWN]) if len(sides) > 1 else next(iter(alike), "")
+
+
 def _is_same(found: Diagnosis, earlier: Diagnosis | None) -> bool:
-    return earlier is not None and set(found.ranks) == set(earlier.ranks)
+    return earlier is not None and (set(found.ranks), found.patience) == (set(earlier.ranks), earlier.patience)
 
 
-def _doubted(seen: diagnosis.Observations) -> diagnosis.Observations:
+def _doubted(seen: facts.Observations) -> facts.Observations:
     if not any(one.doing is Doing.WAITING for one in seen.values()):
         return {}
-    return {rank: UNKNOWN if one.doing is Doing.MOVING else one for rank, one in seen.items()}
+    return {rank: unheard(one, Doing.UNKNOWN) if one.doing is Doing.MOVING else one for rank, one in seen.items()}
 
 
 def _has_communicated(one: Observation) -> bool:

@@ -34,6 +34,10 @@ class View:
         self.stack: list[Frame] = []
         self.stood_at = 0.0
         """When the thread last ran."""
+        self.busy_at = 0.0
+        """When it last did more than wake to poll."""
+        self.arrived_at = 0.0
+        """When it came to the stack that it still has."""
         self.moved_at = 0.0
         """When it last came out of a wait, or began or completed a collective."""
         self.op = ""
@@ -41,6 +45,8 @@ class View:
         self.entered_at = 0.0
         """When that call began."""
         self.counts: dict[str, int] = {}
+        self.counted_groups: list[str] = []
+        """The groups whose counts leave out sends and receives, so that all their members must reach the same."""
         self.is_pending = False
         """torch has begun an operation that is not over."""
 

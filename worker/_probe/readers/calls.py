@@ -12,7 +12,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_NATIVE_WAITS = {".wait(": "work.wait()", ".block_until_ready(": "a JAX computation"}
+_NATIVE_WAITS = {".wait(": waits.SOME_WORK, ".block_until_ready(": "a JAX computation"}
 
 
 class Calls(Reader):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..torch_groups import groups
+from ..torch_groups import c10d, groups, ranks_of, torch_version
 from .base import Reader, View
 
 TYPE_CHECKING = False
@@ -23,15 +23,18 @@ class TorchCounts(Reader):
         view = self.view
         counts = view.torch.read(_counts)
         if counts and counts != view.counts:
+            if counts.keys() != view.counts.keys():
+                view.counted_groups = view.torch.read(_counted_groups) or []
             view.counts, view.moved_at = counts, view.now
         self._had_groups |= counts is not None
         sample["counts"] = view.counts
+        if view.counted_groups:
+            sample.update(counted_groups=view.counted_groups, counts_batches=torch_version() < (2, 6))
         if self._had_groups and not groups():
             sample["is_leaving"] = True
 
 
 def _counts() -> dict[str, int]:
-    """Sends and receives count too."""
     begun = {}
     for group, name in groups()[:_MOST_GROUPS]:
         try:
@@ -39,3 +42,13 @@ def _counts() -> dict[str, int]:
         except Exception:  # Not every backend counts.
             continue
     return begun
+
+
+def _counted_groups() -> list[str]:
+    """Gloo and MPI count sends and receives too. NCCL and the backends that follow it do not."""
+    backends = c10d()._world.pg_backend_config  # As in `cpu:gloo,cuda:nccl`.
+    return [
+        str(name)
+        for group, name in groups()[:_MOST_GROUPS]
+        if ranks_of(group) and not all(one.endswith(("gloo", "mpi")) for one in backends.get(group, "gloo").split(","))
+    ]

@@ -1,0 +1,59 @@
+"""The bytes that a process's TCP connections have carried. Linux leaves those out of /proc/PID/io."""
+
+import contextlib
+import os
+import socket
+import struct
+from collections.abc import Iterable, Iterator
+
+# From sock_diag(7), and `struct tcp_info` in linux/tcp.h.
+_SOCK_DIAG, _BY_FAMILY, _DUMP_REQUEST, _INFO, _ESTABLISHED = 4, 20, 0x301, 2, 1
+_HEADER, _REQUEST, _ATTRIBUTE = struct.Struct("=IHHII"), struct.Struct("=BBBxI48x"), struct.Struct("=HH")
+_INODE, _ACKED_AND_RECEIVED = struct.Struct("=68xI"), struct.Struct("=120xQQ")
+_ANSWER_SECONDS = 0.5
+
+
+def sockets_of(pids: Iterable[int]) -> set[int]:
+    """The inodes of their sockets, of any kind."""
+    inodes = set()
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            for name in os.listdir(f"/proc/{pid}/fd"):
+                with contextlib.suppress(OSError):
+                    if (target := os.readlink(f"/proc/{pid}/fd/{name}")).startswith("socket:["):
+                        inodes.add(int(target[8:-1]))
+    return inodes
+
+
+def bytes_by_socket() -> dict[int, int]:
+    """For every connection of this network namespace, by inode. Empty where the system does not say."""
+    carried: dict[int, int] = {}
+    for family in (socket.AF_INET, socket.AF_INET6) if hasattr(socket, "AF_NETLINK") else ():
+        with contextlib.suppress(OSError, struct.error):
+            carried.update(map(_read_connection, _connections(family)))
+    return carried
+
+
+def _connections(family: int) -> Iterator[bytes]:
+    request = _REQUEST.pack(family, socket.IPPROTO_TCP, 1 << _INFO - 1, 1 << _ESTABLISHED)
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _SOCK_DIAG) as kernel:
+        kernel.settimeout(_ANSWER_SECONDS)
+        kernel.send(_HEADER.pack(_HEADER.size + len(request), _BY_FAMILY, _DUMP_REQUEST, 0, 0) + request)
+        while data := kernel.recv(1 << 16):
+            start = 0
+            while start < len(data):
+                size, kind = _HEADER.unpack_from(data, start)[:2]
+                if kind != _BY_FAMILY:  # The end of the dump, or an error.
+                    return
+                yield data[start + _HEADER.size : start + size]
+                start += size + -size % 4
+
+
+def _read_connection(message: bytes) -> tuple[int, int]:
+    (inode,), start = _INODE.unpack_from(message), _INODE.size
+    while start < len(message):
+        size, kind = _ATTRIBUTE.unpack_from(message, start)
+        if kind == _INFO:
+            return inode, sum(_ACKED_AND_RECEIVED.unpack_from(message, start + _ATTRIBUTE.size))
+        start += size + -size % 4
+    return inode, 0
