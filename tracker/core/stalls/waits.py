@@ -38,23 +38,31 @@ def proven_by_counts(seen: Observations) -> dict[int, Observation]:
         if one.doing is not Doing.WAITING or one.wait.op == SOME_COLLECTIVE
     ]
     members: defaultdict[str, list[int]] = defaultdict(list)
-    lowest: dict[str, float] = {}
+    lowest: dict[tuple[str, bool], int] = {}
     for rank in sorted(seen) if candidates else ():
         one = seen[rank]
         for group in one.counted_groups:
             members[group].append(rank)
             if not (one.counts_batches and one.spins):  # It may be a pipeline's first stage, and wait too.
-                lowest[group] = min(lowest.get(group, math.inf), one.counts.get(group, 0))
+                key, count = (group, _may_be_launching(one)), one.counts.get(group, 0)
+                lowest[key] = min(lowest.get(key, count), count)
     waits = {
-        group: Wait(SOME_COLLECTIVE, group, tuple(as_spans(members[group])), int(count) + 1, is_on_gpu=True)
-        for group, count in lowest.items()
+        (group, is_stale): Wait(SOME_COLLECTIVE, group, tuple(as_spans(members[group])), count + 1, is_on_gpu=True)
+        for (group, is_stale), count in lowest.items()
     }
     proven = {}
     for rank, one in candidates:
-        ahead = (group for group in one.counted_groups if one.counts.get(group, 0) > lowest.get(group, math.inf))
-        if (first := next(ahead, None)) is not None:
-            proven[rank] = dataclasses.replace(one, doing=Doing.WAITING, wait=waits[first], since=one.in_place_since)
+        # A silent rank may have begun more than it last told. So it explains only a spin that no other rank does.
+        keys = [(group, is_stale) for is_stale in {False, one.spins} for group in one.counted_groups]
+        if ahead := [key for key in keys if one.counts.get(key[0], 0) > lowest.get(key, math.inf)]:
+            wait = waits[min(ahead, key=lambda key: key[1])]
+            proven[rank] = dataclasses.replace(one, doing=Doing.WAITING, wait=wait, since=one.in_place_since)
     return proven
+
+
+def _may_be_launching(one: Observation) -> bool:
+    """A launch into a GPU's full queue spins with the GIL held, and so silences the probe."""
+    return one.doing is Doing.SILENT and one.spins and bool(one.counted_groups)
 
 
 def follow(seen: Observations, size: int, waiting: list[int], now: float) -> Diagnosis:
@@ -133,13 +141,9 @@ def _absent(graph: _WaitGraph, now: float) -> Diagnosis:
         one = graph.of(rank)
         return 0 if one.doing is Doing.MOVING else now - max(one.since, graph.since)
 
-    def may_be_waiting(one: Observation) -> bool:
-        """A launch into a GPU's full queue spins with the GIL held, and so silences the probe."""
-        return one.doing is Doing.SILENT and one.spins and bool(one.counted_groups)
-
     oldest = max(map(age, graph.absent))
     stuck = [rank for rank in graph.absent if age(rank) >= oldest / 2]
-    sure = [rank for rank in stuck if not may_be_waiting(graph.of(rank))]
+    sure = [rank for rank in stuck if not _may_be_launching(graph.of(rank))]
     ranks = [rank for rank in sure if graph.of(rank).doing in (Doing.SILENT, Doing.STOPPED)] or sure or stuck
     # A rank that we cannot see into may be waiting too.
     ranks = [rank for rank in ranks if graph.of(rank).is_sampled] or ranks

@@ -32,7 +32,7 @@ def _finding(found: Diagnosis, seen: Observations) -> str:
     match found.kind:
         case Kind.STOPPED | Kind.ABSENT:
             state = _state_of(seen.get(found.ranks[0], UNKNOWN))
-            waits = _parties(found.others, seen, lambda one: f"{probably}for it in {one.wait.op}", "wait")
+            waits = _parties(found.others, seen, lambda one: f"for it in {one.wait.op}", f"{probably}wait")
             return ", and ".join(filter(None, (state and f"it is {state}", waits)))
         case Kind.LATE_GPU:
             waits = _parties(found.others, seen, lambda one: f"for it in {one.wait.op}", "wait")
