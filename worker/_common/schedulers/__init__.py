@@ -32,3 +32,8 @@ def is_launched() -> bool:
         return identity() is not None
     except DiscoveryError:  # The variables are there, if malformed. Whoever needs their values will say so.
         return True
+
+
+def unlisted_peers() -> str:
+    """Where no source is set: a warning with its remedy, if this machine shows signs of being one of several."""
+    return batch.unlisted_peers() or tpu.unlisted_peers()

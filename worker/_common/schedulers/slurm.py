@@ -1,7 +1,10 @@
 """Slurm. A batch script and an interactive shell also have SLURM_PROCID, but only a real step's tasks are workers."""
 
+import contextlib
 import dataclasses
 import os
+import re
+from pathlib import Path
 
 from worker._common import hostlist
 from worker._common.schedulers import mpi
@@ -24,7 +27,7 @@ def find() -> Discovery | None:
     if not variable(source):
         return None
     with reading(source):
-        hosts, job = hostlist.expand(variable(source)), variable("SLURM_JOB_ID")
+        hosts, job = _nodes(source), variable("SLURM_JOB_ID")
         return on_first_host(source, hosts[0], allocation=Allocation(hosts, job=job and f"{job}.{step() or ''}"))
 
 
@@ -39,7 +42,34 @@ def step() -> str | None:
     """The id of the step that started all the workers. Open MPI's own step leaves out its first node."""
     id_ = variable("SLURM_STEP_ID")
     is_real = id_.isdecimal() and int(id_) <= _LAST_REAL_STEP and variable("SLURM_STEP_NUM_TASKS")
-    return id_ if is_real and not mpi.open_mpi() and not _is_in_interactive_shell() else None
+    return id_ if is_real and not (mpi.open_mpi() or _is_in_interactive_shell() or _is_in_batch_script()) else None
+
+
+def _is_in_batch_script() -> bool:
+    """sbatch copies the SLURM_STEP_* of a task that submits a job, and Slurm does not clear them in the new job.
+
+    Each sign of that can be hidden, as by a container or by a /proc that shows no process of root's, so any will do.
+    """
+    node = variable("SLURMD_NODENAME")
+    with contextlib.suppress(ValueError):
+        if node and node not in _nodes("SLURM_STEP_NODELIST") and node in _nodes("SLURM_JOB_NODELIST"):
+            return True
+    parent = re.search(r"^PPid:\s*(\d+)", _about(variable("SLURM_TASK_PID"), "status"), re.MULTILINE)
+    title = _about(parent[1], "cmdline") if parent else ""
+    return title.startswith(f"slurmstepd: [{variable('SLURM_JOB_ID')}.batch") or "/step_batch" in _about(
+        "self", "cgroup"
+    )
+
+
+def _nodes(name: str) -> list[str]:
+    return hostlist.expand(variable(name))
+
+
+def _about(process: str, file: str) -> str:
+    try:
+        return Path(f"/proc/{process}/{file}").read_text(errors="replace")
+    except OSError:
+        return ""
 
 
 def _is_in_interactive_shell() -> bool:

@@ -1,5 +1,8 @@
 """The TPU variables list one slice's workers. Their ports belong to the TPU runtime."""
 
+import re
+import socket
+
 from tracker_proto.addresses import as_ip, parse_address, split_list
 from tracker_proto.errors import DiscoveryError
 from worker._common import address_file
@@ -8,6 +11,7 @@ from worker._common.schedulers.found import Allocation, Discovery, Identity, num
 _PATH = "TPU_PROCESS_ADDRESSES_PATH"
 VARIABLES = (_PATH, "TPU_PROCESS_ADDRESSES", "TPU_WORKER_HOSTNAMES")
 _COORDINATOR = "MEGASCALE_COORDINATOR_ADDRESS"
+_VMS_NAME = re.compile(r"t1v-n-[0-9a-f]+-w-([0-9]+)(?:\.|$)")
 
 
 def find() -> Discovery | None:
@@ -37,6 +41,17 @@ def identity() -> Identity | None:
         None
         if slice_id is None
         else Identity(str(slice_id * size + index), slices * size, f"{source} and MEGASCALE_NUM_SLICES")
+    )
+
+
+def unlisted_peers() -> str:
+    """Outside GKE, only the metadata server lists a slice's hosts. A VM's name still ends in its number."""
+    named = _VMS_NAME.match(socket.gethostname())
+    if not (index := (variable("TPU_WORKER_ID") or (named[1] if named else "")).lstrip("0")):
+        return ""
+    return (
+        f"this is worker {index} of a TPU slice, but no variable lists the slice's hosts, so each trains alone; "
+        "for one world, give all of them the same --hosts and TRACKER_TOKEN"
     )
 
 
