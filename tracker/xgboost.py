@@ -8,7 +8,8 @@ import threading
 import weakref
 
 from tracker.embedded import Tracker
-from tracker_proto.errors import TrackerError
+from tracker.server.listen import CannotListen
+from tracker_proto.errors import JoinTimeout, TrackerError
 from worker._common.timeouts import finite, limit
 
 try:  # Dask catches this one to try its next address.
@@ -24,7 +25,10 @@ _exiting = threading.Event()
 
 
 class RabitError(TrackerError, _XGBoostError):
-    """An XGBoostError, and so a ValueError. `__cause__` holds the PeerFailed or JoinTimeout, if there is one."""
+    """An XGBoostError, and so a ValueError. `__cause__` holds the PeerFailed or JoinTimeout, if there is one.
+
+    Programs match the original's messages, so ours start with the same words.
+    """
 
 
 class _UnknownHost(RabitError, socket.gaierror):
@@ -57,7 +61,8 @@ class RabitTracker:
             self._tracker.wait_until_ready()
         except ValueError as error:
             kind = _UnknownHost if isinstance(error.__cause__, socket.gaierror | UnicodeError) else RabitError
-            raise kind(_without_flags(error).replace("--xgboost-port", "port")) from None
+            theirs = "Failed to bind socket. " if isinstance(error, CannotListen) else ""
+            raise kind(theirs + _without_flags(error).replace("--xgboost-port", "port")) from None
         self._started = False
         weakref.finalize(self, self._tracker.stop)
         atexit.unregister(_exiting.set)
@@ -79,16 +84,17 @@ class RabitTracker:
             self._done.result(finite(limit(timeout)))
         except TrackerError as error:
             if not _exiting.is_set():  # A daemon thread that prints a traceback then can abort the interpreter.
-                raise RabitError(_without_flags(error)) from error
+                theirs = "Failed to accept connection. Poll timeout. " if isinstance(error, JoinTimeout) else ""
+                raise RabitError(theirs + _without_flags(error)) from error
         except concurrent.futures.TimeoutError:
-            raise RabitError(f"Timeout: the job did not end within {timeout} s") from None
+            raise RabitError(f"Timeout waiting for the tracker. The job did not end within {timeout} s") from None
 
     def free(self) -> None:
         """Stops it. Like the original, it raises if that cuts a job short."""
         is_early = self._started and not concurrent.futures.wait([self._done], _LAST_SHUTDOWN_SECONDS).done
         self._tracker.stop()
         if is_early and not _exiting.is_set():
-            raise RabitError("The tracker was freed before its workers had finished")
+            raise RabitError("Failed to accept connection. The tracker was freed before its workers had finished")
 
 
 def _without_flags(error: Exception) -> str:

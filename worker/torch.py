@@ -45,7 +45,7 @@ class Store(dist.Store):
         self._store.set(_str(key), value)
 
     def get(self, key: _Text) -> bytes:
-        with _torchs_timeout():
+        with _torchs_timeout(self.timeout):
             return self._store.get(_str(key), self.timeout.total_seconds())
 
     def add(self, key: _Text, amount: int) -> int:
@@ -74,8 +74,9 @@ class Store(dist.Store):
         return True
 
     def wait(self, keys: Sequence[_Text], timeout: timedelta | None = None) -> None:
-        with _torchs_timeout():
-            self._store.wait(map(_str, keys), (self.timeout if timeout is None else timeout).total_seconds())
+        timeout = self.timeout if timeout is None else timeout
+        with _torchs_timeout(timeout):
+            self._store.wait(map(_str, keys), timeout.total_seconds())
 
     def check(self, keys: Sequence[_Text]) -> bool:
         return self._store._has(map(_str, keys))
@@ -98,7 +99,7 @@ class Store(dist.Store):
             if not block:
                 raise dist.QueueEmptyError("queue is empty")
             if (left := deadline - time.monotonic()) <= 0:
-                raise dist.DistStoreError(f"Timed out waiting for the queue {key!r}")
+                raise _timed_out(self.timeout, f"Timed out waiting for the queue {key!r}")
             self.wait([key], timedelta(seconds=max(left, 0.001)))  # Another rank may then be quicker.
         return reply.value
 
@@ -119,11 +120,17 @@ def _str(key: _Text) -> str:
 
 
 @contextmanager
-def _torchs_timeout() -> Iterator[None]:
+def _torchs_timeout(timeout: timedelta) -> Iterator[None]:
     try:
         yield
     except WaitTimeout as error:
-        raise dist.DistStoreError(str(error)) from error
+        raise _timed_out(timeout, str(error)) from error
+
+
+def _timed_out(timeout: timedelta, detail: str) -> Exception:
+    """Programs look for TCPStore's words."""
+    error: Exception = dist.DistStoreError(f"{detail} (wait timeout after {timeout // timedelta(milliseconds=1)}ms)")
+    return error
 
 
 def _rendezvous(url: str, timeout: timedelta | None = None, **ignored: Any) -> Iterator[tuple[Any, int, int]]:

@@ -81,16 +81,33 @@ def test_an_unfit_prefix_is_refused_and_left_untouched(lab, key, value, words):
     assert client.post("/kv/range", key_range(client.prefix), 5)["count"] == "1"
 
 
-def test_etcd_over_mutual_tls(lab):
+def mutual_tls(lab, **subject):
+    """Returns the URL of an etcd that asks for a client certificate."""
     authority = trustme.CA()
     authority.cert_pem.write_to_path(lab.folder / "ca")
-    issued = authority.issue_cert("127.0.0.1")
-    issued.cert_chain_pems[0].write_to_path(lab.folder / "cert")
-    issued.private_key_pem.write_to_path(lab.folder / "key")
+    for stem, issued in (("", authority.issue_cert("127.0.0.1")), ("own-", authority.issue_cert("us", **subject))):
+        issued.cert_chain_pems[0].write_to_path(lab.folder / f"{stem}cert")
+        issued.private_key_pem.write_to_path(lab.folder / f"{stem}key")
     etcd = Etcd(
         lab, 1, tls={"cert-file": "cert", "key-file": "key", "trusted-ca-file": "ca", "client-cert-auth": "true"}
     )
-    assert lab.run(1, HELLO, "--state", f"{etcd.url}?ca=ca&cert=cert&key=key").ends().messages == [(0, "ack:0")]
+    return f"{etcd.url}?ca={lab.folder}/ca&cert={lab.folder}/own-cert&key={lab.folder}/own-key"
+
+
+def test_etcd_over_mutual_tls(lab):
+    assert lab.run(1, HELLO, "--state", mutual_tls(lab)).ends().messages == [(0, "ack:0")]
+
+
+def test_etcds_reason_for_refusing_a_common_name_is_passed_on(lab):
+    url = mutual_tls(lab, common_name="trainer")
+    for path, body in (
+        ("user/add", {"name": "root", "password": "p"}),
+        ("user/grant", {"user": "root", "role": "root"}),
+        ("enable", {}),
+    ):
+        EtcdClient(url).post(f"/auth/{path}", body, 30)
+    said = lab.tracker("serve", "-n", 1, "--port", 0, "--state", url.replace("//", "//root:p@", 1)).ends(2).err
+    assert "(CommonName of client sending" in said and "has no common name" in said and "client port" not in said
 
 
 class Standbys:

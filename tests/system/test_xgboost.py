@@ -98,7 +98,7 @@ def test_the_stand_ins_errors_are_value_errors():
     rabit.start()
     for call, words in (
         (rabit.start, "already"),
-        (lambda: rabit.wait_for(1), "Timeout"),
+        (lambda: rabit.wait_for(1), "Timeout waiting for the tracker"),
         (rabit.wait_for, "did not form"),
     ):
         with pytest.raises(ValueError, match=words):
@@ -180,6 +180,8 @@ def test_the_stand_ins_errors_have_the_originals_types_and_name_no_flag():
     for theirs, ours in zip(list(story(xgboost.tracker.RabitTracker)), list(story(RabitTracker)), strict=True):
         assert isinstance(ours, (socket.gaierror, type(theirs))) and isinstance(ours, ValueError)
         assert not re.search(r"(?<!\w)-[-n]", str(ours))
+        matched = r"Failed to bind socket|Failed to accept connection|Poll timeout"
+        assert set(re.findall(matched, str(theirs))) == set(re.findall(matched, str(ours)))
 
 
 def test_a_program_that_ends_while_a_daemon_thread_waits_is_quiet(lab):

@@ -19,7 +19,11 @@ _WILDCARDS = ("", "::", "0.0.0.0")
 _SPARE_DESCRIPTORS = 100
 
 
-class PortTaken(ValueError):
+class CannotListen(ValueError):
+    pass
+
+
+class PortTaken(CannotListen):
     pass
 
 
@@ -60,7 +64,7 @@ def bind_plain(host: str | None, port: int, flag: str) -> socket.socket:
         return _listening_socket(literal, port)
     except OSError as error:
         reason = os.strerror(error.errno or 0)
-        raise ValueError(f"Cannot listen on port {port}: {reason}; choose another with {flag}") from None
+        raise CannotListen(f"Cannot listen on port {port}: {reason}; choose another with {flag}") from None
 
 
 def literal_hosts(host: str | None) -> list[str]:
@@ -126,5 +130,5 @@ def _bind_error(host: str, ports: Sequence[int]) -> ValueError:
     fix = "choose another with --port (0 takes any)"
     if code in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
         fix = "--host must be an address of this machine; to publish another one, use --advertise"
-    kind = PortTaken if code == errno.EADDRINUSE else ValueError
+    kind = PortTaken if code == errno.EADDRINUSE else CannotListen
     return kind(f"Cannot listen on {where} of {host or 'this machine'}: {os.strerror(code)}; {fix}")

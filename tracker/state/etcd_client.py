@@ -95,11 +95,19 @@ class EtcdClient:
             reply = None
         if response.status_code == 200 and isinstance(reply, dict) and "error" not in reply:
             return reply
-        why = str(reply.get("message") or reply.get("error")) if isinstance(reply, dict) else response.reason
+        why = str(reply.get("message") or reply.get("error")) if isinstance(reply, dict) else _plain_words(response)
         passes = response.status_code in _PASSING_STATUSES or any(words in why for words in _PASSING_ERRORS)
         if passes or not 300 <= response.status_code < 500:
             raise JournalLost(why)
         fix = "check that this is the client port of etcd 3.4 or later, and whether it uses TLS"
-        if re.search("auth|user|permission", why):
+        if "CommonName" in why:
+            fix = "with authentication on, use a client certificate that has no common name, and give etcd://USER@…"
+        elif re.search("auth|user|permission", why):
             fix = f"give etcd://USER@… and TRACKER_ETCD_PASSWORD, for a user who may read and write {self.prefix}"
         raise EtcdRefused(f"etcd at {member} refuses with HTTP {response.status_code} ({why[:200]}); {fix}")
+
+
+def _plain_words(response: requests.Response) -> str:
+    """etcd explains in plain text what it refuses before its gateway has seen it. A page of HTML is not etcd's."""
+    is_page = "html" in response.headers.get("Content-Type", "")
+    return ("" if is_page else " ".join(response.text[:500].split())) or response.reason
