@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from support.lab import HELLO, ROOT, TRACKER, eventually, free_port
+from support.lab import HELLO, HOST, ROOT, TRACKER, eventually, free_port
 
 SHOWS = "import os, sys; print(*(os.environ[name] for name in sys.argv[1].split(',')), *sys.argv[2:])"
 PLACE = "RANK,WORLD_SIZE,LOCAL_RANK,GROUP_RANK"
@@ -224,3 +224,41 @@ def test_the_docs_name_every_flag_that_is_taken_from_torchrun():
 
     page = (ROOT / "docs/torchrun.md").read_text()
     assert [name for name in ONLY_TORCHRUNS if f"`--{name.replace('_', '-')}" not in page] == []
+
+
+def test_a_joiner_says_why_it_dials_a_port_that_nobody_gave(lab):
+    port = free_port()
+    flags = f"--nnodes=2 --node-rank=1 --master-addr=127.0.1.1 --port={port} --timeout=0.3"
+    assert f"127.0.1.1:{port}: Connection refused. 127.0.1.1 is loopback" in line(lab, flags, "train.py").ends(1).err
+
+
+def test_the_prefix_template_starts_each_line_and_leaves_the_log_file_alone(lab):
+    flags = f"--nnodes=2 --port={free_port()} --role=trainer --log-file=saved --local-ranks-filter=1 -n 2"
+    template = {"TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "${role_name}${local_rank} $other ${hostname}:${rank}: "}
+    first, second = (line(lab, f"{flags} --node-rank={n} train.py RANK", env=template) for n in range(2))
+    assert sorted(first.ends().out.splitlines()) == [f"trainer1 $other {HOST}:{rank}: {rank}" for rank in (1, 3)]
+    saved = [json.loads(text)["message"] for text in (lab.folder / "saved").read_text().splitlines()]
+    assert (sorted(saved), second.wait()) == (["0", "1", "2", "3"], 0)
+    assert line(lab, "--log_line_prefix_template=<$rank> train.py RANK", env=template).ends().out == "<0>0\n"
+
+
+def test_bash_completes_flags_with_the_script_that_is_printed(lab):
+    typed = f"COMP_WORDS=(tracker run --max-r); COMP_CWORD=2; _tracker_completion {TRACKER}; echo $COMPREPLY"
+    job = lab.start("bash", "-c", f'eval "$({TRACKER} run --print-completion bash)"; {typed}')
+    assert job.ends().out == "--max-restarts\n"
+
+
+def test_a_private_run_keeps_its_address_off_a_terminal_but_not_out_of_a_file(lab):
+    master, slave = pty.openpty()
+    watched, logged = lab.tracker("run", "true", stderr=slave), lab.tracker("run", "true")
+    watched.ends()
+    seen = b""
+    while b"has finished" not in seen:
+        seen += os.read(master, 4096)
+    os.close(master)
+    os.close(slave)
+    assert (b"listening" in seen, b"export" in seen, "export TRACKER_ADDRESS" in logged.ends().err) == (
+        False,
+        False,
+        True,
+    )

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from support.lab import ROOT
+from support.lab import ROOT, free_port
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs jax")
 PSUM = """
@@ -48,3 +48,22 @@ def test_a_rank_that_exits_with_a_status_does_not_wait_for_jaxs_shutdown(lab, le
     )
     lab.run(3, code, env={"FAULTY": 1}).ends(3).expect(r"First failure: rank 1 on \S+ exit status 3")
     lab.run(3, code).ends()
+
+
+def test_a_bare_initialize_in_any_module_fails_with_the_line_to_add(lab):
+    lab.plain("import jax; jax.distributed.initialize()", "setting_up.py")
+    job = lab.tracker("run", "-n", 2, lab.plain("import setting_up"), env={"TPU_SKIP_MDS_QUERY": 1}).ends(1)
+    job.expect(r"^First failure: .*should be defined.* call worker.jax.initialize\(\) in its place")
+
+
+def test_jax_that_takes_slurms_tasks_for_its_processes_fails_with_the_line_to_add(lab):
+    slurm = {"JOB_ID": 1, "STEP_NODELIST": "localhost", "NTASKS": 3, "PROCID": 0, "LOCALID": 0}
+    variables = {f"SLURM_{name}": value for name, value in slurm.items()} | {"JAX_COORDINATOR_PORT": free_port()}
+    script = lab.plain("""
+        import os, jax
+        os.environ["SLURM_PROCID"] = str(min(int(os.environ["RANK"]), 1))  # As if ranks 1 and 2 had a second launcher.
+        jax.distributed.initialize()
+        """)
+    job = lab.tracker("run", "-n", 3, script, env=variables).ends(134)
+    assert "train.py:4: a bare jax.distributed.initialize()" in job.err
+    job.expect(r"SIGABRT. jax.distributed.initialize\(\) cannot learn the ranks; call worker.jax.initialize")

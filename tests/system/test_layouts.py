@@ -4,6 +4,8 @@ import os
 import signal
 import subprocess
 import sys
+import sysconfig
+import venv
 
 import psutil
 import pytest
@@ -94,6 +96,20 @@ def test_a_batch_script_that_starts_no_other_launcher_trains_alone_and_says_so(l
     assert (world([job]), "LSB_MCPU_HOSTS lists 2 hosts" in job.err) == (["0 1 0 master"], True)
 
 
+def test_a_host_that_starts_long_before_the_first_waits_for_it(lab, hosts):
+    words = "run", "--hosts", "master,gpu1", lab.plain(PLACE)
+    second = lab.tracker(*words, prefix=hosts[1], env=TOKEN)
+    second.expect(r"waiting for the tracker \((1[6-9]|[2-9]\d) s\)")
+    assert world([lab.tracker(*words, prefix=hosts[0], env=TOKEN), second]) == ONE_WORLD
+
+
+def test_a_joiner_that_cannot_reach_the_port_above_the_masters_says_how_to_choose_it(lab, network, hosts):
+    network.cut("master")
+    flags = "--nnodes=2 --node-rank=1 --master-addr=master --master-port=8000 --timeout=2"
+    said = lab.tracker("run", *flags.split(), "true", prefix=hosts[1]).ends(1).err
+    assert "Rank 0 needs --master-port 8000 for itself, so the tracker takes 8100" in said and "with --port" in said
+
+
 def test_slots_come_from_the_host_file(lab, hosts):
     (lab.folder / "file").write_text("master slots=1\ngpu1 slots=2\n")
     assert world(on_both(lab, hosts, "--hostfile file", TOKEN)) == ["0 3 0 master", "1 3 0 gpu1", "2 3 1 gpu1"]
@@ -149,11 +165,12 @@ def ssh(lab, hosts):
         lab.start("/usr/sbin/sshd", "-Def", os.devnull, *(f"-o{one}" for one in settings.split()), prefix=host).expect(
             "listening"
         )
-    client = (
-        f"ssh -F {os.devnull} -i {key} -oStrictHostKeyChecking=no -oUserKnownHostsFile={os.devnull} -oLogLevel=error"
+    client = f"ssh -F {lab.folder}/config"
+    (lab.folder / "config").write_text(
+        f"IdentityFile {key}\nStrictHostKeyChecking no\nUserKnownHostsFile {os.devnull}\nLogLevel error\n"
     )
-    return lambda *words, on=0: lab.tracker(
-        "run", "--ssh", *words, prefix=hosts[on], env={"TRACKER_SSH": client, **TOKEN}
+    return lambda *words, on=0, launcher=("tracker",), env=(): lab.start(
+        *launcher, "run", "--ssh", *words, prefix=hosts[on], env={"TRACKER_SSH": client, **TOKEN, **dict(env)}
     )
 
 
@@ -167,6 +184,37 @@ def test_ssh_starts_every_host_in_this_folder_with_the_same_arguments(lab, ssh, 
     lab.plain(code)
     job = ssh("--hostfile", "file", "train.py", *arguments, on=on)
     assert world([job]) == ["0 3 0 master", "1 3 0 gpu1", "2 3 1 gpu1"]
+
+
+def test_ssh_copes_with_a_crowded_home_an_install_by_pythonpath_and_a_remote_command(lab, ssh):
+    (lab.folder / "far").mkdir()
+    for name in ("worker", "tracker", "click"):
+        (lab.folder / f"far/{name}.py").write_text("raise SystemExit('a stranger was run')")
+    with open(lab.folder / "config", "a") as config:
+        config.write("RemoteCommand tmux attach\nRequestTTY force\n")
+    venv.create(lab.folder / "empty", symlinks=True)
+    (installed := lab.folder / "it's installed").mkdir()
+    for name, folder in (("tracker", "tracker"), ("worker", "worker"), ("tracker_proto", "proto")):
+        (installed / name).symlink_to(ROOT / folder)
+    path = {"PYTHONPATH": f"{installed.name}:{sysconfig.get_path('purelib')}"}
+    launcher = lab.folder / "empty/bin/python", "-m", "tracker"
+    assert world([ssh("--hosts", "master,gpu1", lab.plain(PLACE), launcher=launcher, env=path)]) == ONE_WORLD
+
+
+def test_ssh_reaches_24_hosts_through_a_jump_host(lab, ssh):
+    """They are one machine under 24 names."""
+    with open(lab.folder / "config", "a") as config:
+        config.write("Host far*\nHostName 10.77.0.2\nProxyJump master\n")
+    job = ssh("--hosts", "far[1-24]", "echo", "up", on=2)
+    assert world([job]) == ["up"] * 24
+
+
+def test_ssh_tries_again_where_a_busy_sshd_has_hung_up(lab, ssh):
+    busy = "ProxyCommand sh -c 'mkdir tried 2> /dev/null || exec ssh -F config -W 10.77.0.2:22 master'"
+    with open(lab.folder / "config", "a") as config:
+        config.write(f"Host gpu1\n{busy}\n")
+    job = ssh("--hosts", "master,gpu1", lab.plain(PLACE))
+    assert (world([job]), "_exchange_identification" in job.err) == (ONE_WORLD, True)
 
 
 def test_a_host_that_cannot_be_reached_is_named_in_sshs_words(lab, ssh):

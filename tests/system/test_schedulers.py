@@ -123,10 +123,20 @@ def test_slurms_layouts(lab, slurm):
     assert [job.wait() for job in jobs] == [0, 0]
 
 
-def test_an_interactive_shell_is_no_task_but_what_it_sruns_is(lab, slurm):
+@pytest.mark.parametrize("mpi", ["none", "pmi2"])
+def test_an_interactive_shell_is_no_task_but_what_it_sruns_is(lab, slurm, mpi):
     master, slave = pty.openpty()
     shell = lab.start(
-        "srun", "-N1", "--ntasks-per-node=2", "--pty", "bash", "--norc", stdin=slave, stdout=slave, **slurm
+        "srun",
+        f"--mpi={mpi}",
+        "-N1",
+        "--ntasks-per-node=2",
+        "--pty",
+        "bash",
+        "--norc",
+        stdin=slave,
+        stdout=slave,
+        **slurm,
     )
     hello = " ".join(map(str, EXAMPLE))
     typed = [
@@ -161,3 +171,21 @@ def test_ranks_get_their_grace_when_slurm_preempts_the_job(lab, slurm):
     lab.start("srun", "--partition=urgent", "--nodes=4", "--exclusive", "true", **slurm).ends()
     job.wait()
     assert "PREEMPTION" in job.err and sorted(path.name for path in lab.folder.glob("saved*")) == ["saved0", "saved1"]
+
+
+def test_a_launcher_that_is_refused_for_good_ends_its_step_with_the_remedy(lab, slurm):
+    homeless = "HOME=$PWD/home$SLURM_PROCID exec tracker run true"
+    job = lab.start("srun", "--nodes=3", "sh", "-c", homeless, **slurm)
+    assert job.wait() != 0
+    assert "TRACKER_TOKEN" in job.err and "ending Slurm's step 1.0" in job.err and "scancel has" not in job.err
+
+
+@pytest.mark.parametrize("nodes", ["n[3-4]", "n[1-2]"], ids=["other nodes", "the same nodes"])
+def test_a_batch_job_that_a_task_submits_goes_by_its_own_allocation(lab, slurm, nodes):
+    shows = "sh -c 'echo $WORLD_SIZE $(hostname)'"
+    script = f"#!/bin/sh\ntracker run {shows} > alone && srun --cpu-bind=none tracker run {shows} > spread\n"
+    (lab.folder / "job.sh").write_text(script)
+    submit = f"[ $SLURM_PROCID = 1 ] || sbatch --wait -N2 -w '{nodes}' job.sh"
+    lab.start("srun", "-N2", "-w", "n[1-2]", "--mpi=pmi2", "sh", "-c", submit, **slurm).ends()
+    alone, spread = (sorted(re.findall(r"\] (.*)", (lab.folder / name).read_text())) for name in ("alone", "spread"))
+    assert (alone, spread) == ([f"1 n{nodes[2]}"], [f"2 n{nodes[2]}", f"2 n{nodes[4]}"])

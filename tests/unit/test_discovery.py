@@ -6,10 +6,12 @@ import pytest
 
 import worker
 from support.lab import ROOT
+from tracker.agent.setup import surroundings
 from worker import discover
 from worker._common import interfaces as own_interfaces
 
 STEP = {"SLURM_JOB_ID": 9, "SLURM_STEP_ID": 1, "SLURM_STEP_NUM_TASKS": 4, "SLURM_STEP_NODELIST": "n[2-5]"}
+SLURMS_PMI = {"PMI_JOBID": "9.0", "PMI_RANK": 0, "PMI_SIZE": 2}
 
 
 @pytest.fixture
@@ -82,6 +84,9 @@ def test_with_nothing_set_bootstrap_lists_the_sources(environment):
         ({"OMPI_COMM_WORLD_RANK": 3, "OMPI_COMM_WORLD_SIZE": 9, **STEP, "SLURM_PROCID": 0}, "3", 9),
         ({"OMPI_COMM_WORLD_RANK": 3}, None, None),
         ({"PMI_RANK": 2, "PMI_SIZE": 3}, "2", 3),
+        ({**STEP, "SLURM_PROCID": 2, **SLURMS_PMI}, "2", 4),
+        ({"SLURM_JOB_ID": 9, **SLURMS_PMI}, None, None),
+        ({"SLURM_JOB_ID": 9, **SLURMS_PMI, "MPI_LOCALRANKID": 0}, "0", 2),
         ({**STEP, "SLURM_PROCID": 2}, "2", 4),
         ({**STEP, "SLURM_PROCID": 0, "SLURM_STEP_ID": 4294967290}, None, None),
         ({"LWS_WORKER_INDEX": 1, "LWS_GROUP_SIZE": 2}, "1", 2),
@@ -117,13 +122,36 @@ def test_detect_off_ignores_schedulers(environment):
 
 
 @pytest.mark.parametrize(
-    ("recorded", "host", "task_id", "size"), [("srun", "n2", "1", 2), ("sbatch", "n1", None, None)]
+    ("recorded", "host", "task_id", "size"),
+    [("srun", "n2", "1", 2), ("sbatch", "n1", None, None), ("inherited", "n3", None, None), ("pty", "n1", None, None)],
 )
 def test_variables_recorded_from_a_real_slurm(environment, recorded, host, task_id, size):
     lines = (ROOT / "tests/fixtures" / f"slurm-22.05-{recorded}.env").read_text().splitlines()
     environment(**dict(line.split("=", 1) for line in lines))
+    environment(SLURM_TASK_PID=2**30)  # The recorded one may be any process's here.
     found = discover()
     assert (found.addresses, found.task_id, found.world_size) == ([f"{host}:29600"], task_id, size)
+
+
+@pytest.mark.parametrize(
+    ("hostname", "variables", "words"),
+    [
+        ("n2", {"PBS_JOBID": "7.pbs", "PBS_TASKNUM": "0000000A"}, "has no PBS_NODEFILE"),
+        ("n1", {"PBS_JOBID": "7.pbs", "PBS_TASKNUM": "00000001"}, ""),
+        ("t1v-n-804806aa-w-12", {}, "worker 12 of a TPU slice"),
+        ("t1v-n-804806aa-w-0", {}, ""),
+        ("container", {"TPU_WORKER_ID": 3}, "worker 3 of a TPU slice"),
+        ("t1v-n-804806aa-w-1", {"TRACKER_DETECT": "off"}, ""),
+        ("t1v-n-804806aa-w-1", {"TRACKER_HOSTS": "a,b"}, ""),
+    ],
+)
+def test_a_host_that_seems_to_have_unlisted_peers_does_not_train_alone_in_silence(
+    environment, monkeypatch, hostname, variables, words
+):
+    environment(**variables)
+    monkeypatch.setattr(socket, "gethostname", lambda: hostname)
+    said = surroundings.gather([], "--hosts", has_address=False).unlisted_peers
+    assert words in said and bool(said) == bool(words)
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """Who hosts, how large the world is, and which machine this is. A cluster here is a table of names."""
 
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -107,6 +109,7 @@ def test_the_table(found, role, launchers):
         (layout("n1", slurm("n1,n2"), task(0, 2), is_standalone=True), "with --standalone each trains alone"),
         (layout("n1", listing("n1,n2"), nodes=(1, 1)), "with --nnodes 1 this one trains alone"),
         (layout("n1", None, task(1, 2)), "each of 2 launchers hosts its own group"),
+        (decide(LayoutFlags(), Surroundings(machine("n1"), unlisted_peers="no list")), "no list"),
         (layout("n1", listing("localhost,n2")), "starts with localhost"),
         (layout("n2", **STATIC, node_rank=0), "n1 is not an address of this machine"),
     ],
@@ -127,13 +130,28 @@ def test_what_may_be_a_mistake_is_said(found, words):
         (
             ("n2", slurm("n1,n2"), task(1, 2)),
             {**C10D, "endpoint": Address("127.0.1.1", 1)},
-            "give the first one's name",
+            "127.0.1.1 is a loopback address, .* give the first one's name",
         ),
     ],
 )
 def test_what_cannot_be_known_is_refused(arguments, wishes, words):
     with pytest.raises(ValueError, match=words):
         layout(*arguments, **wishes)
+
+
+@pytest.mark.parametrize(
+    ("found", "words"),
+    [
+        (layout("n2", **STATIC, node_rank=1, master_port=8000), "--master-port 8000 .* takes 8100; .* with --port"),
+        (layout("n2", **STATIC, node_rank=1, master_port=8000, port=9000), "^$"),
+        (layout("n2", **C10D), "^$"),
+        (layout("n2", nodes=(2, 2), master_addr="127.0.1.1", node_rank=1), "127.0.1.1 is loopback"),
+        (layout(machine("n2", n1="127.0.1.1"), **STATIC, node_rank=1), "n1 is loopback here"),
+        (layout("n2", slurm("n1,n2"), task(1, 2)), r"Each job has a port of its own, .* takes 2\d{4}; .* --port"),
+    ],
+)
+def test_an_address_that_the_user_did_not_choose_or_mean_is_explained(found, words):
+    assert re.search(words, found.why_there)
 
 
 @given(st.lists(st.tuples(st.integers(1, 8), st.sampled_from(["n{}", "N{}", "10.0.0.{}"])), min_size=2), st.booleans())

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tracker.embedded import Tracker
+from tracker.logs.prefix import PrefixedStdout
 from tracker.options import Options, Succession
 from tracker.server import files
 from tracker.server.listen import literal_hosts
@@ -15,6 +16,7 @@ from tracker_proto.address_file import AddressFile
 from tracker_proto.addresses import Address
 from tracker_proto.errors import TrackerError
 from worker._client.target import Target
+from worker._common.console import say
 
 
 class HostedTracker(Tracker):
@@ -30,6 +32,16 @@ class HostedTracker(Tracker):
     @property
     def leads(self) -> bool:
         return True
+
+    def keep_address_quiet(self) -> None:
+        """Call it before `start`."""
+        self._service.tells_address = False
+
+    def prefix_lines(self, template: str, role: str) -> None:
+        """Call it before `start`."""
+        stdout = PrefixedStdout(template, role, say)
+        self._service.divert_lines(stdout)
+        self._service.on_group = stdout.regroup
 
     def start(self) -> Target:
         """Returns how its own launcher reaches it."""

@@ -5,6 +5,7 @@ import os
 import shlex
 import shutil
 import signal
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -16,9 +17,12 @@ from tracker.agent.setup.flags import LaunchFlags
 from tracker.agent.setup.plan import Plan, make_plan
 from tracker.agent.system import terminal
 from tracker.agent.system.loop import Loop
-from tracker.agent.system.process import Runner
+from tracker.agent.system.process import Program, Runner, run_now
 from tracker.signals import Signalled
+from tracker_proto import reasons
+from tracker_proto.errors import Rejected
 from worker._client.target import Target
+from worker._common import console
 from worker._common.console import say
 from worker._common.settings import DECLARED, check_all
 from worker._common.text import count
@@ -28,6 +32,15 @@ if TYPE_CHECKING:  # A launcher that only joins loads no server.
     from tracker.agent.remote import RemoteLaunchers
 
 _LONGEST_FOLDER = 60  # A socket's whole path must fit in about a hundred bytes.
+_SCANCEL_SECONDS = 30.0
+# After any other refusal, the tracker knows that the launcher will not come, or has no use for it.
+_KEEP_THE_OTHERS_WAITING = (
+    reasons.UNAUTHENTICATED,
+    reasons.WRONG_JOB,
+    reasons.VERSION,
+    reasons.SIZE_MISMATCH,
+    reasons.DUPLICATE,
+)
 
 
 def run(words: Sequence[str], flags: LaunchFlags) -> int:
@@ -39,7 +52,7 @@ def run(words: Sequence[str], flags: LaunchFlags) -> int:
     listed, source = flags.listed_hosts()
     around = surroundings.gather([host.name for host in listed], source, flags.has_address)
     if not flags.ssh:
-        return _launch(make_plan(words, flags, listed, around))
+        return _launch_or_end_step(make_plan(words, flags, listed, around))
     from tracker.agent import remote
 
     return _launch(*remote.plan_first(words, flags, listed, around))
@@ -50,6 +63,27 @@ def run_from_stdin() -> int:
     from tracker.agent import remote
 
     return _launch(remote.plan_far())
+
+
+def _launch_or_end_step(plan: Plan) -> int:
+    """A tracker must not end its job for a caller that it has refused. Slurm knows that this one is the job's own."""
+    try:
+        return _launch(plan)
+    except Rejected as refusal:
+        if not (plan.needed_by_step and refusal.reason in _KEEP_THE_OTHERS_WAITING):
+            raise
+        say(str(refusal))
+    say(f"ending Slurm's step {plan.needed_by_step}, because its group cannot form without this launcher")
+    console.drain()
+    try:
+        status = run_now(Program(["scancel", "--signal=TERM", plan.needed_by_step]), lambda _: None, _SCANCEL_SECONDS)
+    except Signalled:  # This launcher is one of the step's tasks.
+        status = 0
+    except OSError:
+        status = None
+    if status != 0:
+        say("scancel has failed, so the others wait until --timeout; give srun --kill-on-bad-exit to end them at once")
+    return 1
 
 
 def _launch(plan: Plan, remotes: "RemoteLaunchers | None" = None) -> int:
@@ -106,6 +140,10 @@ def _host(plan: Plan, folder: str) -> tuple["HostedTracker | None", Target | Non
     from tracker.server.listen import PortTaken
 
     hosted = StandbyTracker(plan.tracker, folder, plan.defers) if plan.stands_by else HostedTracker(plan.tracker)
+    if plan.is_private and plan.tracker.host == "127.0.0.1" and sys.stderr and sys.stderr.isatty():
+        hosted.keep_address_quiet()
+    if plan.line_prefix and plan.tracker.log_format == "text":
+        hosted.prefix_lines(plan.line_prefix, plan.spec.role)
     try:
         return hosted, hosted.start()
     except BaseException as error:

@@ -1,15 +1,15 @@
 """--ssh: starts the other hosts' launchers with the system's ssh, and ends them with this one.
 
-A far shell may be any shell, and anyone may read a command line. So ssh only starts `tracker run --from-stdin`, and the
-command, the flags and the token follow as one line of JSON. That stdin then stays open for as long as we live.
+A far shell may be any shell, and anyone may read a command line. So ssh only starts `sh`, and two lines follow on its
+stdin. The first starts `tracker run --from-stdin`, and the second is the command, the flags and the token, as JSON.
+That stdin then stays open for as long as we live.
 """
 
+import collections
 import contextlib
 import json
 import os
 import re
-import shlex
-import shutil
 import signal
 import subprocess
 import sys
@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 from tracker.agent.agent import Agent
 from tracker.agent.hosting import HostedTracker
 from tracker.agent.machine import gpus
+from tracker.agent.setup import bare_calls, ssh
 from tracker.agent.setup.flags import LaunchFlags
 from tracker.agent.setup.layout import Layout, Role, Surroundings
 from tracker.agent.setup.plan import Plan, size_world
@@ -29,25 +30,26 @@ from tracker.agent.system.loop import Loop
 from tracker.agent.system.pipes import PipeReader
 from tracker.agent.system.process import Process, Program, Runner
 from tracker.options import Options
+from tracker_proto import limits
 from tracker_proto.addresses import Address, is_loopback
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.target import Target
 from worker._common import console
 from worker._common.console import say
 from worker._common.hostfile import Host
-from worker._common.settings import settings
 from worker._common.text import inert
 from worker._common.threads import Background
 
-_OPTIONS = ("-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=15", "-o", "ServerAliveInterval=10")
 _FORWARDED = re.compile(
     r"PATH|LD_LIBRARY_PATH|VIRTUAL_ENV|CONDA_PREFIX|TRACKER_\w*TIMEOUT|TRACKER_TLS_\w+"
     r"|(PYTHON|NCCL_|GLOO_|TORCH_|PYTORCH_|OMP_|UCX_|FI_|XLA_|JAX_)\w*"
     r"|(?!\w+_VISIBLE_DEVICES)(CUDA_|CUBLAS_|CUDNN_|NVTE_|HIP_|HSA_|RCCL_)\w*"  # Each host chooses its own GPUs.
 )
-_UNREACHABLE = 255
 _LAST_WORDS = 5
 _EXIT_SECONDS = 5.0
+_LOGINS_AT_ONCE = 8  # By default, sshd drops some once ten are under way, and a jump host sees all of ours.
+_LOGIN_SECONDS = 5.0  # One that takes longer is probably to a dead host, and no longer holds the others up.
+_RETRY_PAUSES = (0.5, 2.0, 5.0)
 
 
 def plan_first(
@@ -74,6 +76,8 @@ def plan_first(
     others = [_FarHost(host, place, weights[place]) for place, host in enumerate(hosts) if place != own]
     surplus = sum(weights) - (options.min_workers or options.world_size)
     plan = Plan(spec, options, pb.Join(place=0 if own is None else own + 1, devices=gpus.fingerprint()))
+    plan.line_prefix = flags.line_prefix
+    bare_calls.warn(spec.command, seats, len(hosts) > 1)
     return plan, RemoteLaunchers(others, {"words": list(words), "given": flags.as_json()}, surplus, spec.grace)
 
 
@@ -93,7 +97,7 @@ def plan_far() -> Plan:
     spec = make_spec(order["words"], flags, order["slots"])
     # The address from which ssh has come is sure to lead back, unless it came through another machine.
     caller = os.environ.get("SSH_CONNECTION", "").split()[:1]
-    addresses = [*(str(Address(host, order["port"])) for host in caller), *order["addresses"]]
+    addresses = [*(str(Address(host, order["port"])) for host in caller), *order["addresses"]][: limits.CANDIDATES]
     target = Target(
         ",".join(addresses), token=order["token"], job=order["job"], instance=order["instance"], source="--ssh"
     )
@@ -118,15 +122,16 @@ class _FarHost(NamedTuple):
     place: int
     weight: int
     """What it counts towards the size of the group."""
+    retries: int = 0
 
 
 class RemoteLaunchers:
     def __init__(self, hosts: Sequence[_FarHost], order: dict[str, Any], surplus: int, grace: float) -> None:
         """The first group can form without `surplus` of the listed seats."""
-        self._ssh = shlex.split(settings.ssh)
-        if not shutil.which(self._ssh[0]):
-            raise ValueError(f"--ssh needs the program {self._ssh[0]!r}; install it, or set TRACKER_SSH")
-        self._hosts = hosts
+        self._ssh = ssh.client()
+        self._unstarted = collections.deque(hosts)
+        self._pausing = 0
+        self._logging_in: set[Process] = set()
         self._order = order
         self._surplus = surplus
         self._grace = grace
@@ -134,11 +139,11 @@ class RemoteLaunchers:
 
     async def run_beside(self, agent: Agent | None, loop: Loop, runner: Runner, hosted: HostedTracker) -> int:
         """Returns the agent's exit status, or without one the job's."""
+        self._loop, self._runner, self._hosted = loop, runner, hosted
         try:
-            for far in self._hosts:
-                self._start(loop, runner, hosted, far)
+            self._start_more()
             status = await agent.run() if agent else None
-            await loop.until(lambda: loop.signals or not self._running or hosted.has_closed)
+            await loop.until(lambda: loop.signals or not (self._running or self._pausing) or hosted.has_closed)
             if loop.signals:
                 hosted.begin_stop(f"by {signal.Signals(loop.signals[0]).name}")
             await loop.until(lambda: len(loop.signals) > 1 or not self._running, self._grace + _EXIT_SECONDS)
@@ -146,32 +151,65 @@ class RemoteLaunchers:
                 hosted.begin_stop("because every launcher has ended")
             return (0 if hosted.has_finished else 1) if status is None else status
         finally:
+            self._unstarted.clear()
             for process, output in self._running.items():
                 process.kill()
                 output.close()
 
-    def _start(self, loop: Loop, runner: Runner, hosted: HostedTracker, far: _FarHost) -> None:
-        python = shlex.quote(sys.executable)
-        script = f"test -x {python} && exec {python} -m tracker run --from-stdin; exec tracker run --from-stdin"
-        command = [*self._ssh, *_OPTIONS, "--", far.host.login, f"sh -c {shlex.quote(script)}"]
-        process = runner.start(Program(command, stdin=subprocess.PIPE, merges_output=True))
+    def _start_more(self) -> None:
+        while self._unstarted and len(self._logging_in) < _LOGINS_AT_ONCE:
+            far = self._unstarted.popleft()
+            if not (self._loop.signals or self._hosted.has_ended):
+                self._start(far)
+
+    def _start(self, far: _FarHost) -> None:
+        loop, hosted = self._loop, self._hosted
+        process = self._runner.start(
+            Program(ssh.command(self._ssh, far.host), stdin=subprocess.PIPE, merges_output=True)
+        )
         words: list[str] = []
-        relay = partial(_relay, far.host.name, words)
+        relay = partial(self._relay, far, process, words)
         self._running[process] = PipeReader(loop, process.outputs[0], relay, console.is_full)
-        process.on_exit = partial(self._exited, hosted, far, process, words)
+        self._logging_in.add(process)
+        loop.events.call_later(_LOGIN_SECONDS, self._let_next_log_in, process)
+        process.on_exit = partial(self._exited, far, process, words)
         variables = {name: value for name, value in os.environ.items() if _FORWARDED.fullmatch(name)}
         order = {**self._order, **hosted.invitation(), "place": far.place, "slots": far.host.slots}
         line = json.dumps({**order, "folder": os.getcwd(), "variables": variables})
-        Background("order", partial(_send, process, f"{line}\n".encode()), console.report_crash).start()
+        data = os.fsencode(f"{ssh.start_line()}\n{line}\n")
+        Background("order", partial(_send, process, data), console.report_crash).start()
 
-    def _exited(self, hosted: HostedTracker, far: _FarHost, process: Process, words: list[str], status: int) -> None:
+    def _let_next_log_in(self, process: Process) -> None:
+        self._logging_in.discard(process)
+        self._start_more()
+
+    def _retry(self, far: _FarHost) -> None:
+        self._pausing -= 1
+        self._unstarted.append(far._replace(retries=far.retries + 1))
+        self._start_more()
+
+    def _relay(self, far: _FarHost, process: Process, last_words: list[str], lines: list[str]) -> None:
+        if any(line.endswith(ssh.LOGGED_IN) for line in lines):
+            lines = [line.removesuffix(ssh.LOGGED_IN) for line in lines if line != ssh.LOGGED_IN]
+            self._let_next_log_in(process)
+        last_words[:] = [*last_words, *filter(str.strip, lines)][-_LAST_WORDS:]
+        for line in lines:
+            console.keep(f"{inert(far.host.name)}: {inert(line)}\n")
+
+    def _exited(self, far: _FarHost, process: Process, words: list[str], status: int) -> None:
         """The tracker cannot know that a host will never come. Once a group has formed, it alone decides."""
+        hosted = self._hosted
         self._running.pop(process).close()
         process.kill()  # ssh may have left a proxy command.
+        self._let_next_log_in(process)
+        if status == ssh.UNREACHABLE and ssh.was_turned_away(words) and far.retries < len(_RETRY_PAUSES):
+            self._pausing += 1
+            self._loop.events.call_later(_RETRY_PAUSES[far.retries], self._retry, far)
+            return
         if hosted.has_ended or status == 0 or (status == 1 and hosted.has_formed):  # The tracker has said why.
             return
         said = " ".join(words) or f"it ended with status {status}"
-        how = "cannot be reached" if status == _UNREACHABLE else "has no launcher"
+        how = "cannot be reached" if status == ssh.UNREACHABLE else "has no launcher"
         self._surplus -= far.weight
         if hosted.has_formed:
             say(f"{far.host.name} {how} any more: {said}")
@@ -179,12 +217,6 @@ class RemoteLaunchers:
             hosted.begin_stop(f"because {far.host.name} {how}: {said}")
         else:
             say(f"going on without {far.host.name}, which {how}: {said}")
-
-
-def _relay(host: str, last_words: list[str], lines: list[str]) -> None:
-    last_words[:] = [*last_words, *filter(str.strip, lines)][-_LAST_WORDS:]
-    for line in lines:
-        console.keep(f"{inert(host)}: {inert(line)}\n")
 
 
 def _send(process: Process, data: bytes) -> None:

@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from tracker.cli import flags, torchrun_flags
+from tracker.cli import completion, flags, torchrun_flags
 from tracker.signals import ignore_checkpoint_signals
 from tracker_proto import limits
 
@@ -75,10 +75,18 @@ class _Run(flags.Grouped):
     metavar="continue|kill",
     help="What a launcher that is cut off does with its processes. [continue]",
 )
+@click.option(
+    "--print-completion",
+    type=click.Choice(completion.SHELLS, case_sensitive=False),
+    callback=completion.print_script,
+    is_eager=True,
+    expose_value=False,
+    hidden=True,
+)
 @click.option("--from-stdin", is_flag=True, hidden=True)
 @flags.finding
 @flags.serving
-@click.argument("command", nargs=-1, type=click.UNPROCESSED)
+@click.argument("command", nargs=-1, type=click.UNPROCESSED, shell_complete=completion.files)
 @click.pass_context
 def run(context: click.Context, /, command: tuple[str, ...], from_stdin: bool, **options: Any) -> int:
     """Start K processes as workers, with RANK and the rest set.

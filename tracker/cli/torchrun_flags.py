@@ -1,5 +1,6 @@
 """torchrun's command line, in our terms. docs/torchrun.md has the table."""
 
+import os
 import re
 from typing import Any
 
@@ -14,6 +15,7 @@ _VALUES = (
     *("nnodes", "node_rank", "master_addr", "rdzv_backend", "rdzv_endpoint", "rdzv_id", "rdzv_conf", "role"),
     *("monitor_interval", "start_method", "event_log_handler", "redirects", "tee", "local_ranks_filter", "local_addr"),
     *("duplicate_stdout_filters", "duplicate_stderr_filters", "logs_specs", "signals_to_handle", "shutdown_timeout"),
+    "log_line_prefix_template",
 )
 ONLY_TORCHRUNS = (*_SWITCHES, *_VALUES)
 _SHARED = {
@@ -43,8 +45,10 @@ _REFUSED = {
 _UNUSED_VARIABLES = {
     "TORCHELASTIC_ENABLE_FILE_TIMER": "--hang-timeout",
     "TORCHELASTIC_HEALTH_CHECK_PORT": "--http-port, which serves /healthz",
-    "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "--log-format json",
 }
+_PREFIX_VARIABLES = ("PET_LOG_LINE_PREFIX_TEMPLATE", "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")
+# A site may set their variables for all its jobs, so they do not show that a command line was written for torchrun.
+_AMBIENT = {"shutdown_timeout", "log_line_prefix_template"}
 
 
 def options() -> list[click.Option]:
@@ -77,6 +81,8 @@ def from_variables(command: click.Command, given: dict[str, Any]) -> dict[str, A
                 raise ValueError(f"{variable} is malformed: {error.message}") from None
     if "grace" not in given and "shutdown_timeout" not in {**given, **found}:
         found["shutdown_timeout"] = read("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
+    if "log_line_prefix_template" not in given and (holder := next(filter(read, _PREFIX_VARIABLES), None)):
+        found["log_line_prefix_template"] = os.environ[holder].strip("\ufeff\r\n")  # Its spaces count.
     return {name: value for name, value in found.items() if value not in ("", None) and value is not False}
 
 
@@ -97,7 +103,8 @@ def translate(given: dict[str, Any]) -> dict[str, Any]:
     added["shown_ranks"] = [
         int(_number("--local-ranks-filter", one)) for one in split_list(theirs.get("local_ranks_filter", ""))
     ]
-    added["is_torchruns"] = bool(theirs.keys() - {"shutdown_timeout"})
+    added["is_torchruns"] = bool(theirs.keys() - _AMBIENT)
+    added["line_prefix"] = theirs.get("log_line_prefix_template", "")
     if "shutdown_timeout" in theirs:
         added["grace"] = _number("--shutdown-timeout", theirs["shutdown_timeout"])
     if "local_addr" in theirs:
@@ -135,7 +142,8 @@ def _rendezvous(theirs: dict[str, Any]) -> dict[str, Any]:
 
 def _configuration(text: str) -> dict[str, Any]:
     added: dict[str, Any] = {}
-    for entry in filter(str.strip, text.split(",")):
+    # A YAML file or a second shell leaves its quotes in.
+    for entry in filter(str.strip, re.sub("[\"']", "", text).split(",")):
         key, _, value = (part.strip().lower() for part in entry.partition("="))
         if key in ("timeout", "join_timeout", "last_call_timeout"):
             added["last_call" if key == "last_call_timeout" else "timeout"] = _number(f"--rdzv-conf's {key}", value)

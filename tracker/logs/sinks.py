@@ -34,8 +34,8 @@ def once(report: Report) -> Report:
 
 
 class Stdout:
-    def __init__(self, log_format: str, report: Report) -> None:
-        self._render = render.renderer(log_format, sys.stdout)
+    def __init__(self, log_format: str | render.Renderer, report: Report) -> None:
+        self._render = render.renderer(log_format, sys.stdout) if isinstance(log_format, str) else log_format
         self._report = once(report)
 
     def __call__(self, records: Iterable[Record]) -> None:

@@ -6,7 +6,7 @@ import dataclasses
 import os
 import shlex
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from tracker.config import Config
@@ -15,7 +15,7 @@ from tracker.core.model.events import Began
 from tracker.core.model.notices import Ended, Formed, Notice
 from tracker.core.recovery import IDENTITY_KEY
 from tracker.extras import extra
-from tracker.logs import sinks
+from tracker.logs import Record, sinks
 from tracker.server import election, files, garbage, grpc_server, listen
 from tracker.server.auth import Auth
 from tracker.server.members_api import MembersApi
@@ -79,6 +79,9 @@ class Service:
         self._observers: list[Callable[[Notice], None]] = [self._note]
         self._log_file: sinks.LogFile | None = None
         self._runtime: JobRuntime | None = None
+        self.tells_address = True
+        self.on_group: Callable[[Iterable[range]], None] = lambda members_ranks: None
+        """Gets each member's ranks, whenever a group has formed or is resumed."""
         self.has_formed = False
         self.ending: pb.Down | None = None
         self._stop_reason = ""
@@ -91,6 +94,10 @@ class Service:
         self._stopping.set()
         if self._runtime:
             self._runtime.stop(how, is_planned)
+
+    def divert_lines(self, on_log: Callable[[Record], object]) -> None:
+        """In place of stdout. Call it before `run`."""
+        self._options.on_log = on_log
 
     def begin(self) -> None:
         if self._runtime and self._runtime.serving:
@@ -124,8 +131,10 @@ class Service:
         return len(self._runtime.engine.recipients) if self._runtime else 0
 
     def _note(self, notice: Notice) -> None:
-        self.has_formed |= isinstance(notice, Formed)
-        if isinstance(notice, Ended):
+        if isinstance(notice, Formed):
+            self.has_formed = True
+            self.on_group(ranks for _, ranks in notice.hosts)
+        elif isinstance(notice, Ended):
             self.ending = notice.ending
 
     async def _open_files(self, opened: contextlib.AsyncExitStack) -> Mapping[str, bytes] | None:
@@ -214,6 +223,7 @@ class Service:
         published = None
         try:
             self._xgboost.track_group()
+            self.on_group(member.ranks for member in queries.members(runtime.job))
             published = await self._publish(runtime, resumed=IDENTITY_KEY in records)
             if succession and journal:
                 succession.leads = True
@@ -258,7 +268,7 @@ class Service:
             if status.HasField("failure"):
                 console.quote(describe_failure(status.failure))
             say(f"the job in this journal has already {state}; to start afresh, {self._journal.how_to_reset}")
-        elif not self._options._like_rabit:
+        elif not self._options._like_rabit and (self.tells_address or resumed):
             size, weight = config.rules.world_size, config.rules.launcher_weight
             expected = count(size // weight, "launcher") if weight else f"a group of {size:,}"
             action = f"resuming the {status.phase} job" if resumed else f"waiting for {expected}"

@@ -91,6 +91,8 @@ class Dialer:
             return _race(attempts + [partial(self._guess, address, addresses[0]) for address in guesses])
         except DialError as failure:
             trace("discovery", "dial", str(failure.error))
+            if failure.step is Step.CONNECTION and self.target.why_there and not self._pinned:
+                failure.error = TrackerUnreachable(f"{failure.error}. {self.target.why_there}")
             raise
 
     def explain(self, connection: Connection, error: CallError) -> DialError:

@@ -23,3 +23,5 @@ class Target:
     """Where `address` came from, if not from the user's own argument."""
     guesses: Sequence[Address] = ()
     """Where else the tracker may be. Other jobs' trackers may be there too."""
+    why_there: str = ""
+    """Is added to the error if `address` cannot be reached."""

@@ -16,7 +16,10 @@ _ONLY_A_NAME = re.compile(r"[a-zA-Z][\w.-]*\n?")
 _SPACED_EQUALS = re.compile(r"(?:(?<![ \t])[ \t]+)?=[ \t]*")
 _HOST_AND_NUMBER = re.compile(r"[^:]+:\d+")
 _SLOTS = ("slots", "slot", "cpu", "count")
-_IGNORED = re.compile(r"max[-_]?slots")
+_USER = re.compile(r"user[-_]?name")
+_IGNORED = re.compile(
+    r"max[-_]?(slots|cpu|count)|(slots|cpu|count)[-_]max|boards|sockets([-_]per[-_]board)?|cores([-_]per[-_]socket)?"
+)
 
 
 class Host(NamedTuple):
@@ -24,6 +27,8 @@ class Host(NamedTuple):
     slots: int
     login: str
     """What ssh is given: the name, with any `user@` before it."""
+    port: int = 0
+    """Of its sshd, if the file gives one."""
 
 
 @dataclass(slots=True)
@@ -32,7 +37,8 @@ class _Entry:
 
     word: str
     line: int
-    slots: int
+    slots: int = 1
+    port: int = 0
 
 
 def read(path: str) -> list[Host]:
@@ -62,7 +68,7 @@ def parse(text: str) -> list[Host]:
             if earlier := hosts.get(name.lower()):
                 hosts[name.lower()] = earlier._replace(slots=earlier.slots + entry.slots)
             else:
-                hosts[name.lower()] = Host(name, entry.slots, user + at + name)
+                hosts[name.lower()] = Host(name, entry.slots, user + at + name, entry.port)
     if not hosts:
         raise ValueError("it lists no host")
     return list(hosts.values())
@@ -74,12 +80,12 @@ def _counted_entries(text: str) -> list[_Entry]:
     total = 0
     for number, line in enumerate(io.StringIO(text, newline=None), 1):
         try:
-            for word, slots in [(line.rstrip(), 1)] if _ONLY_A_NAME.fullmatch(line) else _parse_line(line):
-                if earlier := entries.get(word):
-                    earlier.slots += slots
+            for entry in [_Entry(line.rstrip(), number)] if _ONLY_A_NAME.fullmatch(line) else _parse_line(line, number):
+                if earlier := entries.get(entry.word):
+                    earlier.slots += entry.slots
                 else:
-                    hostlist.check_count(total := total + _count(word))
-                    entries[word] = _Entry(word, number, slots)
+                    hostlist.check_count(total := total + _count(entry.word))
+                    entries[entry.word] = entry
         except ValueError as error:
             raise ValueError(f"line {number}: {error}") from None
     return list(entries.values())
@@ -92,28 +98,38 @@ def _count(word: str) -> int:
     return hostlist.count_entry(listed)
 
 
-def _parse_line(line: str) -> Iterator[tuple[str, int]]:
-    """Yields each word that names hosts, with its slots."""
-    latest, slots = None, 1
+def _parse_line(line: str, number: int) -> Iterator[_Entry]:
+    latest = None
     line = line.partition("#")[0]
     for found in _WORD.finditer(_SPACED_EQUALS.sub("=", line) if "=" in line else line):
         word = found[0].strip("\"'")
-        key, equals, value = ("slots", "=", word) if word.isdecimal() else word.lower().partition("=")
+        key, equals, value = ("slots", "=", word) if word.isdecimal() else word.partition("=")
         if not equals:
             if _HOST_AND_NUMBER.fullmatch(word):
                 raise ValueError(f"in {word[:100]!r} the number could be a port or a count; write HOST slots=N")
-            if latest is not None:
-                yield latest, slots
-            latest, slots = word, 1
-        elif latest is not None and key in _SLOTS:
-            slots = _slots(value)
-        elif latest is None or not _IGNORED.fullmatch(key):
+            if latest:
+                yield latest
+            latest = _Entry(word, number)
+        elif not (latest and _apply(latest, key.lower(), value.strip("\"'"))):
             raise ValueError(f"{word[:100]!r} is not understood; write HOST or HOST slots=N")
-    if latest is not None:
-        yield latest, slots
+    if latest:
+        yield latest
 
 
-def _slots(text: str) -> int:
-    if not (text.isdecimal() and len(text) < 10 and 0 < int(text) <= limits.WORLD_SIZE):
-        raise ValueError(f"slots must be a number above 0 and at most {limits.WORLD_SIZE:,}, not {text[:100]!r}")
+def _apply(entry: _Entry, key: str, value: str) -> bool:
+    """Returns whether Open MPI has such a key."""
+    if key in _SLOTS:
+        entry.slots = _number("slots", value, limits.WORLD_SIZE)
+    elif key == "port":
+        entry.port = _number("port", value, 65535)
+    elif _USER.fullmatch(key) and value:
+        entry.word = f"{value}@{entry.word.rpartition('@')[2]}"
+    else:
+        return bool(_IGNORED.fullmatch(key))
+    return True
+
+
+def _number(name: str, text: str, most: int) -> int:
+    if not (text.isdecimal() and len(text) < 10 and 0 < int(text) <= most):
+        raise ValueError(f"{name} must be a number above 0 and at most {most:,}, not {text[:100]!r}")
     return int(text)

@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Sequence
 
+from tracker.agent.setup import bare_calls
 from tracker.agent.watch.seat import LastSigns
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client import exits
@@ -36,4 +37,6 @@ def examine(
     if abort_reason and status in _ABORTED:
         report.consequence = consequences.of_text(abort_reason)
     report.last_lines.extend(as_last_lines(last_lines))
+    if remedy := bare_calls.remedy([report.cause, *(line.text for line in report.last_lines)]):
+        report.cause = f"{report.cause.removesuffix('.')}. {remedy}"
     return report, age

@@ -57,6 +57,7 @@ class LaunchFlags:
     shown_ranks: Sequence[int] = ()
     redirects: Mapping[str, int] = field(default_factory=dict)
     tee: Mapping[str, int] = field(default_factory=dict)
+    line_prefix: str = ""
 
     @property
     def has_address(self) -> bool:

@@ -55,6 +55,8 @@ class Surroundings:
     allocation: Allocation | None = None
     source: str = ""
     """Of the allocation."""
+    unlisted_peers: str = ""
+    """What to say if this machine trains alone, although it seems to be one of several."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,8 @@ class Layout:
     source: str = ""
     """Of that number."""
     tracker: Address | None = None
+    why_there: str = ""
+    """What the user cannot know about that address, for when nothing answers at it."""
     guesses: Sequence[Address] = ()
     known_as: str | None = None
     """The name by which the others find this machine."""
@@ -105,7 +109,7 @@ def decide(wishes: LayoutFlags, around: Surroundings) -> Layout:
     if task and (task.size or 1) > 1 and not wishes.expects_others:
         warning = f"nothing names a tracker, so each of {task.size} launchers hosts its own group; set TRACKER_HOSTS"
         return Layout(Role.ALONE, task_id=task_id, warning=warning)
-    return Layout(Role.ALONE, task_id=task_id)
+    return Layout(Role.ALONE, task_id=task_id, warning="" if wishes.expects_others else around.unlisted_peers)
 
 
 def _alone(around: Surroundings, because: str) -> Layout:
@@ -140,7 +144,7 @@ def _as_torchrun(wishes: LayoutFlags, around: Surroundings, launchers: int, task
         and not all(map(is_loopback, around.allocation.hosts if around.allocation else ()))
     ):
         raise ValueError(
-            f"{meeting.host} is another machine on each of the hosts in {around.source}; "
+            f"{meeting.host} is a loopback address, so each of the hosts in {around.source} would dial itself; "
             "give the first one's name, or leave out --rdzv-endpoint and --master-addr"
         )
     node_rank = wishes.node_rank
@@ -161,12 +165,29 @@ def _as_torchrun(wishes: LayoutFlags, around: Surroundings, launchers: int, task
         launchers,
         source="--nnodes",
         tracker=meeting,
+        why_there=_why_at(meeting, wishes, machine),
         known_as=None if is_nowhere else meeting.host,
         place=None if role is Role.JOINS else 0,
         task_id=task_id,
         is_torchruns=True,
         warning=warning,
     )
+
+
+def _why_at(meeting: Address, wishes: LayoutFlags, machine: Machine) -> str:
+    if is_loopback(meeting.host) or (wishes.node_rank and machine.match(meeting.host) is Match.LOCALLY):
+        return (
+            f"{meeting.host} is loopback here, and leads to no other machine; "
+            "if node 0 is elsewhere, give its real address"
+        )
+    if wishes.endpoint or wishes.port:
+        return ""
+    master_port = wishes.master_port or _TORCHS_MASTER_PORT
+    return f"Rank 0 needs --master-port {master_port} for itself, so {_other_port(meeting.port)}"
+
+
+def _other_port(port: int) -> str:
+    return f"the tracker takes {port}; if a firewall closes that, open it, or give every launcher another with --port"
 
 
 def _in_allocation(wishes: LayoutFlags, around: Surroundings, allocation: Allocation, task_id: str) -> Layout:
@@ -198,6 +219,7 @@ def _in_allocation(wishes: LayoutFlags, around: Surroundings, allocation: Alloca
     layout = replace(layout, hosts=hosts if allocation.is_one_each else ())
     if allocation.job and not wishes.port:  # Where a launcher of the first release hosts.
         layout = replace(layout, guesses=[Address(hosts[0], DEFAULT_PORT)])
+        layout = replace(layout, why_there=f"Each job has a port of its own, so {_other_port(port)}")
     if task and task.node and task.node[0] in hosts:
         return _hosting(layout, hosts[0]) if task.node == (hosts[0], 0) else layout
     if is_numbered:

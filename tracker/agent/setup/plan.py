@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from tracker.agent.machine import gpus
+from tracker.agent.setup import bare_calls
 from tracker.agent.setup import layout as layouts
 from tracker.agent.setup.flags import LaunchFlags
 from tracker.agent.setup.layout import Layout, LayoutFlags, Role, Surroundings
@@ -18,6 +19,7 @@ from worker._common.console import say
 from worker._common.hostfile import Host
 from worker._common.schedulers import slurm
 from worker._common.settings import is_set, settings
+from worker._common.variables import read
 
 _ALSO_FOR_JOINERS = {"world_size", "address_file", *(name for name, flag in FLAGS.items() if flag.for_joiners)}
 _BATCH_SCRIPTS_WAIT = 5.0
@@ -41,6 +43,10 @@ class Plan:
     """The other launchers may be started by hand, minutes apart."""
     is_private: bool = False
     """No other launcher can come."""
+    needed_by_step: str = ""
+    """Slurm's JOB.STEP, if no group can form there without this launcher."""
+    line_prefix: str = ""
+    """torchrun's template for the start of each line that the tracker prints."""
 
 
 def make_plan(words: Sequence[str], flags: LaunchFlags, listed: Sequence[Host], around: Surroundings) -> Plan:
@@ -55,7 +61,11 @@ def make_plan(words: Sequence[str], flags: LaunchFlags, listed: Sequence[Host], 
         raise ValueError(f"--world-size {options.world_size} is less than the {spec.seats} processes of -n; raise it")
     if layout.warning:
         say(f"warning: {layout.warning}")
-    plan = Plan(spec, options, _join(spec, layout, around, options.world_size), is_patient=layout.is_torchruns)
+    plan = Plan(spec, options, _join(spec, layout, around, options.world_size), line_prefix=flags.line_prefix)
+    is_by_hand = layout.tracker is not None and not (around.task and around.task.size)
+    plan.is_patient = layout.is_torchruns or is_by_hand or "timeout" in flags.named
+    if layout.role is not Role.JOINS:  # Once is enough, however many launchers there are.
+        bare_calls.warn(spec.command, spec.seats, max(layout.launchers, options.world_size) > 1)
     if layout.role is Role.FOLLOWS:
         _follow(plan, flags)
         return plan
@@ -132,7 +142,8 @@ def _join(spec: WorkerSpec, layout: Layout, around: Surroundings, world_size: in
 def _follow(plan: Plan, flags: LaunchFlags) -> None:
     """For a launcher that was given the tracker's address."""
     shared = {"max_restarts"} if flags.is_torchruns else set()  # torchrun's line is the same on every machine.
-    if unused := sorted(flags.named - _ALSO_FOR_JOINERS - shared):
+    named = flags.named | ({"log_line_prefix_template"} if flags.line_prefix else set())
+    if unused := sorted(named - _ALSO_FOR_JOINERS - shared):
         names = ", ".join(map(spelled, unused))
         say(f"warning: ignoring {names}: this launcher joins a tracker, whose own flags decide")
     plan.hosts_tracker, plan.joins = False, Target(flags.address, plan.tracker.address_file, job=plan.tracker.job)
@@ -158,7 +169,15 @@ def _meet(plan: Plan, flags: LaunchFlags, layout: Layout, around: Surroundings) 
         token = options._members_token = _digest(options.job or "", secret, str(layout.tracker.port))
     if layout.role is not Role.HOSTS:
         source = "--rdzv-endpoint or --master-addr" if layout.is_torchruns else around.source
-        plan.joins = Target(str(layout.tracker), token=token, job=options.job, source=source, guesses=layout.guesses)
+        plan.joins = Target(
+            str(layout.tracker),
+            token=token,
+            job=options.job,
+            source=source,
+            guesses=layout.guesses,
+            why_there=layout.why_there,
+        )
+        plan.needed_by_step = _step_that_needs_all(flags, layout, around)
     if layout.role is Role.JOINS:
         plan.hosts_tracker, plan.defers, options.port = plan.stands_by, True, 0
         return
@@ -174,6 +193,13 @@ def _meet(plan: Plan, flags: LaunchFlags, layout: Layout, around: Surroundings) 
         )
     if token and not options.no_auth:
         say("as with torchrun, whoever knows this job's name and port can join it; set TRACKER_TOKEN to prevent that")
+
+
+def _step_that_needs_all(flags: LaunchFlags, layout: Layout, around: Surroundings) -> str:
+    is_whole_step = around.task is not None and around.task.size == layout.launchers
+    may_do_without = flags.named & {"world_size", "min_workers"} or layout.least not in (None, layout.launchers)
+    step, job = slurm.step(), read("SLURM_JOB_ID")
+    return f"{job}.{step}" if settings.detect and step and job and is_whole_step and not may_do_without else ""
 
 
 def _digest(*words: str) -> str:

@@ -12,7 +12,7 @@ from tracker.agent.setup.host_match import Machine
 from tracker.agent.setup.layout import Surroundings
 from tracker_proto.addresses import as_ip
 from worker._client import discovery
-from worker._common import console
+from worker._common import console, schedulers
 from worker._common.schedulers.found import Allocation, Identity
 from worker._common.settings import DECLARED, settings
 from worker._common.threads import Background
@@ -41,7 +41,8 @@ def gather(hosts: Sequence[str], source: str, has_address: bool) -> Surroundings
     allocation = Allocation(hosts, is_one_each=True) if hosts else None
     if not (hosts or has_address) and (found := discovery.locate(None, None)):
         allocation, source = found._allocation, found.source
-    return Surroundings(Machine(socket.gethostname(), _own_addresses, _resolve), task, allocation, source)
+    unlisted = schedulers.unlisted_peers() if settings.detect and not allocation else ""
+    return Surroundings(Machine(socket.gethostname(), _own_addresses, _resolve), task, allocation, source, unlisted)
 
 
 @functools.cache

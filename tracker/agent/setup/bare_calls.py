@@ -1,0 +1,52 @@
+"""JAX and XGBoost read none of torchrun's variables, so a script for them needs one line of ours. This says which.
+
+Without it, XGBoost trains a model in each process and raises nothing. JAX fails, or takes a scheduler's tasks, which
+are the launchers, for its processes. No variable could steer either without misleading other libraries too.
+"""
+
+import ast
+import os
+import re
+import warnings
+from collections.abc import Iterable, Sequence
+
+from tracker_proto import limits
+from worker._common.console import say
+
+_FOR_JAX = "call worker.jax.initialize() in its place, after `import worker.jax`"
+_FOR_XGBOOST = "write `with worker.xgboost.communicator():` in its place, after `import worker.xgboost`"
+_JAXS_CALL = re.compile(r"(?:^|\.)jax\.distributed\.initialize$")
+_XGBOOSTS_CALL = re.compile(r"(?:^|\.)CommunicatorContext$")
+_JAX_LACKS_RANKS = re.compile(
+    r"ValueError: (coordinator_address should be|Number of processes must be|The process id of .{,30} must be) defined"
+    r"|Aborted connect attempt as there is a request from a newer incarnation"  # Two processes have one id.
+)
+
+
+def warn(command: Sequence[str], seats: int, has_peers: bool) -> None:
+    """Reads the script, and runs none of it. With one seat a launcher, JAX's own detection may well be right."""
+    script = next((word for word in command if word.endswith(".py") and os.path.isfile(word)), None)
+    for line, name in _calls_without_arguments(script) if script and (seats > 1 or has_peers) else ():
+        if _XGBOOSTS_CALL.search(name):
+            say(f"warning: {script}:{line}: with a bare {name}(), each rank trains its own model; {_FOR_XGBOOST}")
+        elif _JAXS_CALL.search(name) and seats > 1:
+            say(f"warning: {script}:{line}: a bare {name}() cannot learn the ranks; {_FOR_JAX}")
+
+
+def remedy(last_words: Iterable[str]) -> str:
+    """For a process that has failed with these words, wherever the call was. Empty if they are about something else."""
+    lacks_ranks = any(map(_JAX_LACKS_RANKS.search, last_words))
+    return f"jax.distributed.initialize() cannot learn the ranks; {_FOR_JAX}" if lacks_ranks else ""
+
+
+def _calls_without_arguments(script: str) -> list[tuple[int, str]]:
+    try:
+        with open(script, "rb") as file:
+            source = file.read(limits.MIB)
+        if b"distributed.initialize" not in source and b"CommunicatorContext" not in source:
+            return []
+        with warnings.catch_warnings(record=True):
+            calls = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Call))
+            return sorted((call.lineno, ast.unparse(call.func)) for call in calls if not (call.args or call.keywords))
+    except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):  # The script's own Python will judge it.
+        return []

@@ -1,0 +1,60 @@
+"""What --ssh asks of the system's ssh, and of the shell at its far end."""
+
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Sequence
+
+from worker._common.hostfile import Host
+from worker._common.settings import settings
+
+UNREACHABLE = 255
+LOGGED_IN = "tracker-has-logged-in"
+"""The far shell prints it at once, perhaps after a start-up file's unfinished line."""
+
+_SHELL = f"""sh -c 'echo {LOGGED_IN}; IFS= read -r line; eval "$line"'"""
+_OPTIONS = (
+    "BatchMode=yes",
+    "ConnectTimeout=15",
+    "ServerAliveInterval=10",
+    "IgnoreUnknown=*",  # An ssh that is too old for the next one has no RemoteCommand to turn off.
+    "RemoteCommand=none",
+)
+# Python needs these to start and to find us, so they cannot wait for the order.
+_SEARCH_PATHS = ("PYTHONPATH", "LD_LIBRARY_PATH")
+_HOMES = ("PYTHONHOME", "PYTHONUSERBASE")
+
+
+def client() -> list[str]:
+    """Raises ValueError."""
+    words = shlex.split(settings.ssh)
+    if not shutil.which(words[0]):
+        raise ValueError(f"--ssh needs the program {words[0]!r}; install it, or set TRACKER_SSH")
+    return words
+
+
+def command(client: Sequence[str], host: Host) -> list[str]:
+    options = [word for option in _OPTIONS for word in ("-o", option)]
+    return [*client, "-T", *options, *(["-p", str(host.port)] if host.port else []), "--", host.login, _SHELL]
+
+
+def start_line() -> str:
+    """Runs our own Python if the far host has it, and otherwise the `tracker` on that host's PATH.
+
+    `python -m` imports from the current folder, so it must not start in a home that may hold a `worker.py`.
+    """
+    known = {name: value for name, value in os.environ.items() if value and "\n" not in value}
+    exports = [f"export {name}={shlex.quote(known[name])}" for name in _HOMES if name in known]
+    for name in filter(known.get, _SEARCH_PATHS):
+        folders = os.pathsep.join(os.path.abspath(folder) for folder in known[name].split(os.pathsep))
+        exports.append(f'export {name}={shlex.quote(folders)}"${{{name}:+:${name}}}"')
+    python, folder = shlex.quote(sys.executable), shlex.quote(os.path.dirname(sys.executable))
+    ours = "; ".join([*exports, f"cd {folder}", f"exec {python} -m tracker run --from-stdin"])
+    return f"if test -x {python}; then {ours}; fi; exec tracker run --from-stdin"
+
+
+def was_turned_away(last_words: Sequence[str]) -> bool:
+    """Whether an sshd hung up before its greeting, as a busy one does. A jump host's own failure to connect differs."""
+    said = " ".join(last_words)
+    return "_exchange_identification" in said and "open failed" not in said
