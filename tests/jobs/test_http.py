@@ -1,6 +1,8 @@
+import http.client
 import json
 import ssl
 import urllib.error
+import urllib.parse
 import urllib.request
 
 import trustme
@@ -24,6 +26,37 @@ def test_only_health_is_open(lab):
     assert fetch(f"{url}healthz") == (200, "ok\n")
     for path in ("", "api/status", "metrics", "page/job", "page/log"):
         assert [fetch(url + path, token)[0] for token in (None, "wrong", lab.published.token)] == [401, 401, 200]
+
+
+def test_logging_out_ends_every_stream_of_that_login_and_no_other(lab):
+    port = urllib.parse.urlsplit(lab.serve(1, "--http-port", 0).expect(r"status page at (\S+)")[1]).port
+
+    def ask(path, cookies=(), form=None):
+        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=30)
+        headers = {
+            "Cookie": "; ".join(cookies),
+            "Content-Type": "application/x-www-form-urlencoded",
+            "Connection": "close",
+        }
+        connection.request("GET" if form is None else "POST", path, form, headers)
+        return connection.getresponse()
+
+    def log_in():
+        headers = ask("/login", form=f"token={lab.published.token}").headers
+        return [cookie.partition(";")[0] for cookie in headers.get_all("Set-Cookie")]
+
+    own, others = log_in(), log_in()
+    assert [ask("/page/job", cookies).status for cookies in (own, own[:1], own[1:], [own[0], others[1]])] == [
+        200,
+        401,
+        401,
+        401,
+    ]
+    streams = [ask("/page/stream", cookies) for cookies in (own, own, others)]
+    ask("/logout", own, form="")
+    assert [json.loads(stream.readlines()[-1]) for stream in streams[:2]] == [{"is_logged_out": True}] * 2
+    assert [json.loads(streams[2].readline())["job"]["state"] for _ in range(2)] == ["forming"] * 2
+    assert ask("/page/job", own).status == 401
 
 
 def test_status_and_metrics_tell_the_jobs_story(lab):

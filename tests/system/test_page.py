@@ -1,90 +1,35 @@
 """The status page in a real Chromium. Screenshots are left in each test's folder."""
 
+import ctypes
 import os
-import shutil
 import signal
 
 import pytest
 import trustme
 
+from support.browser import PHONE, Keys, Page, chromium, webdriver
 from support.etcd import Etcd
 from support.lab import ROOT, eventually, free_port, in_threads, together
-from support.network import need
+from support.proxy import Proxy
 from support.raw import Raw
 from tracker import Tracker
 from tracker.logs.batch import Sender
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker import bootstrap
 
-webdriver = pytest.importorskip("selenium.webdriver")
-Keys = webdriver.Keys
 TOKEN = {"TRACKER_TOKEN": "s3cret"}
-_QUIET = (
-    "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
-)
 
 
-class Page:
-    def __init__(self, driver, folder):
-        self.driver, self._folder = driver, folder
-
-    def log_in(self, token):
-        field = self.driver.find_element("id", "token")
-        field.send_keys(token, "\n")
-
-    def texts(self, selector):
-        return self.driver.execute_script(
-            "return [...document.querySelectorAll(arguments[0])].map(e => e.textContent)", selector
-        )
-
-    def shows(self, selector, words):
-        return eventually(lambda: words in " ".join(self.texts(selector)), f"{words!r} in {selector}")
-
-    def shoot(self, name):
-        """Also checks that nothing is wider than the window."""
-        for width in (390, 1200):
-            size = {"width": width, "height": 1100, "deviceScaleFactor": 1, "mobile": False}
-            self.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
-            assert self.run("return document.documentElement.scrollWidth") <= width
-            for scheme in ("light", "dark"):
-                media = {"features": [{"name": "prefers-color-scheme", "value": scheme}]}
-                self.driver.execute_cdp_cmd("Emulation.setEmulatedMedia", media)
-                self.driver.save_screenshot(self._folder / f"{name}-{width}-{scheme}.png")
-
-    def run(self, script):
-        return self.driver.execute_script(script)
-
-    def open(self, tracker):
-        self.driver.get(tracker.expect(r"status page at (\S+)")[1])
-        self.log_in("s3cret")
-
-    def filter(self, text):
-        field = self.driver.find_element("id", "ranks")
-        field.send_keys(Keys.CONTROL, "a")
-        field.send_keys(text or Keys.BACKSPACE)
-
-    def says(self, state):
-        eventually(
-            lambda: self.texts("#phase") == [state] and self.driver.title.startswith(state), f"the page to say {state}"
-        )
+@pytest.fixture(scope="module")
+def driver():
+    with chromium() as driver:
+        yield driver
 
 
 @pytest.fixture
-def page(tmp_path):
-    need("chromium", "chromedriver")
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    for flag in [
-        *_QUIET.split(),
-        "no-proxy-server",
-        "window-size=1200,900",
-        *(["no-sandbox"] if os.geteuid() == 0 else []),
-    ]:
-        options.add_argument(f"--{flag}")
-    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
-    options.accept_insecure_certs = True
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
-        yield Page(driver, tmp_path)
+def page(driver, tmp_path):
+    yield (page := Page(driver, tmp_path))
+    page.reset()
 
 
 @pytest.fixture
@@ -128,6 +73,7 @@ def test_the_page_answers_what_the_job_is_waiting_for(page, serve):
     page.shows("#headline", "Waiting for rank 21 on gpu3: barrier 'checkpoint'")
     page.shows("#log", "slow to read")
     assert (page.texts("#hosts .late"), len(page.texts("#hosts .waiting"))) == (["21"], 31)
+    assert page.texts("#legend li") == ["1 late", "31 waiting"]
     page.shoot("straggler")
     signs = "return ['late', 'waiting'].map(s => getComputedStyle(document.querySelector('.' + s), '::before').content)"
     assert len(set(page.driver.execute_script(signs))) == 2
@@ -164,18 +110,38 @@ def test_at_ten_thousand_ranks_only_what_changed_is_drawn_again(page, serve):
     assert page.texts("#first") == ["0"]
 
 
-def test_a_stall_shows_with_its_rank_and_line(page, serve, lab):
-    arguments = serve(3, hang_warn=2).worker_args()
-    page.log_in("s3cret")
+def test_a_stall_shows_with_its_rank_and_line_and_ends_after_a_resume(page, lab):
+    flags = "--http-port", free_port(), "--hang-warn", 2, "--state", "journal"
+    tracker = lab.serve(3, *flags, env={**TOKEN, "TZ": "JST-9"})
     code = """import os, time
-def load(): time.sleep(600)  # <b>
-load() if os.environ["RANK"] == "1" else time.sleep(600)"""
-    command = "run", "-n", 3, "--address", arguments["address"], "python", lab.plain(code)
-    lab.tracker(*command, env={"TRACKER_TOKEN": "s3cret"})
+def load(): open("data").read()  # <b>
+def wait(): open("gate").read()
+load() if os.environ["RANK"] == "1" else wait()
+while True: print(time.strftime("it is %H:%M"), flush=True); sum(range(10**5)); time.sleep(0.2)"""
+    for name in ("data", "gate"):
+        os.mkfifo(lab.folder / name)
+    command = "run", "-n", 3, "--address-file", lab.address_file, "python", lab.plain(code)
+    lab.tracker(*command, env={**TOKEN, "TZ": "JST-9"})
+    page.driver.execute_cdp_cmd("Emulation.setTimezoneOverride", {"timezoneId": "America/Denver"})
+    page.open(tracker)
     page.shows("#headline", "Stalled by rank 1 on")
+    page.says("stalled")
     assert page.shows("#stall-text", "train.py:2 in load") and page.shows("#stall-text", "<b>")
     assert page.texts("#hosts .late") == ["1"]
     page.shoot("stalled")
+
+    tracker.kill()
+    page.says("unreachable")
+    for name in ("data", "gate"):
+        (lab.folder / name).write_text("")
+    lab.serve(3, *flags, env={**TOKEN, "TZ": "JST-9"})
+    page.says("running")
+    page.shows("#log", "it is")
+    assert not page.driver.find_element("id", "stall").is_displayed()
+    eventually(lambda: not page.texts(".timeline title")[-1].startswith("stalled"), "the stall to end")
+    assert page.shows(".key", "stalled") and page.shows("#events", "resumed the job")
+    assert page.shows("#zone", "JST (UTC+09:00)")
+    eventually(lambda: any(line[:5] == line[-5:] for line in page.texts("#log .info")), "the log in the tracker's zone")
 
 
 SERVES = "--http-port", 0, "--host", "127.0.0.1"
@@ -184,7 +150,9 @@ print("up", os.environ["TORCHELASTIC_RESTART_COUNT"])
 with bootstrap() as group:
     if group.rank == 3:
         until(f"go{group.generation}")
-        if open(f"go{group.generation}").read(): raise ValueError("bad shard")
+        if open(f"go{group.generation}").read():
+            for shard in range(30): log_tracker(f"reading shard {shard}")
+            raise ValueError("bad shard")
     group.barrier()
 """
 
@@ -218,11 +186,16 @@ def test_an_open_page_hears_how_the_job_ends_without_linger(page, lab, end):
         ],
     )
     assert page.driver.find_element("id", "failure").is_displayed() == (end == "failed")
+    if end == "failed":
+        assert page.shows("#failure-text", "reading shard 29")
+        assert page.run(
+            "const text = document.getElementById('failure-text'); return text.scrollHeight <= text.clientHeight"
+        )
     if end in ("failed", "stopped"):
         page.shows("#events", "generation 0: First failure: rank 3")
         assert " ".join(page.texts("#failure-text, #events")).count("Traceback (most") in (1, 2)
         page.shoot(end)
-    page.filter("0-1")
+    page.filter("1-0")
     assert {text.split()[2] for text in page.texts("#log div")} == {"0", "1"}
 
 
@@ -252,12 +225,51 @@ def test_the_log_loses_nothing_unsaid_and_the_keyboard_reaches_everything(page, 
     page.shows("#log-note", "None of the recent lines is from rank 2")
     page.filter("1 or so")
     page.shows("#log-note", "as in 0-7")
-    cookie = page.driver.get_cookies()[0]
-    page.driver.find_element("css selector", "#logout button").click()
+
+
+def test_logging_out_clears_every_tab_even_while_the_tracker_is_down(page, lab):
+    flags = "--http-port", free_port(), "--state", "journal"
+    tracker = lab.serve(1, *flags, "--job", "secret-plan", env=TOKEN)
+    lab.worker("bootstrap(); log_tracker('secret line'); until('go')", env=TOKEN)
+    page.open(tracker)
+    page.shows("#log", "secret line")
+    other = page.new_tab()
+    page.shows("#log", "secret line")
+    cookies = page.driver.get_cookies()
+    page.log_out()
     page.shows("#login", "Token")
-    page.driver.add_cookie(cookie)
+    page.driver.switch_to.window(other)
+    page.shows("#login", "Token")
+    for cookie in cookies:
+        page.driver.add_cookie(cookie)
     page.driver.refresh()
+    page.log_in("s3cret")
+
+    page.shows("#log", "secret line")
+    other = page.new_tab()
+    page.shows("#log", "secret line")
+    tracker.kill()
+    page.says("unreachable")
+    page.log_out()
+    for tab in (page.driver.current_window_handle, other):
+        page.driver.switch_to.window(tab)
+        page.shows("h1", "You have logged out")
+        assert "secret" not in page.driver.page_source
+    lab.serve(1, *flags, "--job", "secret-plan", env=TOKEN)
     page.shows("#login", "Token")
+
+
+def test_a_seventh_tab_loads_and_hears_that_the_job_was_stopped_while_forming(page, lab):
+    tracker = lab.serve(2, "--http-port", 0, "--hosts", "gpu[1-2]", env=TOKEN)
+    page.open(tracker)
+    for _ in range(6):
+        page.says("forming")
+        page.new_tab()
+    page.says("forming")
+    tracker.signal(signal.SIGTERM)
+    page.says("stopped")
+    assert page.shows("#detail", "still waiting for 2 more workers")
+    assert page.texts("#missing li") == ["host gpu1", "host gpu2"]
 
 
 def test_the_page_follows_a_freeze_a_resume_and_another_job_over_tls(page, lab):
@@ -281,6 +293,8 @@ def test_the_page_follows_a_freeze_a_resume_and_another_job_over_tls(page, lab):
     page.shows("#log", "after")
     assert [text.split()[-1] for text in page.texts("#log div")] == ["before", "file.", "after"]
     page.says("running")
+    page.driver.refresh()
+    page.shows("#log .note", "has resumed the job")
 
     tracker.kill()
     tracker = lab.serve(1, *flags, env=TOKEN)
@@ -289,6 +303,45 @@ def test_the_page_follows_a_freeze_a_resume_and_another_job_over_tls(page, lab):
     lab.serve(1, *flags, "--no-auth")
     page.says("forming")
     assert page.texts("#log div") == []
+
+
+class Tunnel(Proxy):
+    """To a port in another process's network namespace, as `ssh -L` would lead to a node's."""
+
+    def __init__(self, pid, port):
+        self._namespace = f"/proc/{pid}/ns/net"
+        super().__init__(port)
+
+    def _accept(self):
+        with open(self._namespace) as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0  # It moves only this thread.
+        super()._accept()
+
+
+def test_a_restart_that_cannot_form_names_the_host_that_did_not_come_back(page, lab, network, request):
+    hosts = [network.host(f"gpu{n}", f"10.77.0.{n}") for n in (1, 2, 3)]
+    where = "--address-file", lab.address_file
+    hosting = "--serve", "--world-size", 6, "--max-restarts", 1, "--http-port", 8080, "--resume-timeout", 1
+    code = "print('up'); until('go')"
+    joiners = [lab.run(2, code, *where, prefix=host, env=TOKEN) for host in hosts[1:]]
+    for joiner in joiners:  # So that the first group does not need the short timeout for their start.
+        joiner.expect("waiting")
+    first = lab.run(2, code, *where, *hosting, "--timeout", 4, prefix=hosts[0], env=TOKEN)
+    first.expect("status page at")
+    tunnel = Tunnel(first.pid, 8080)
+    request.addfinalizer(tunnel.__exit__)
+    page.driver.get(f"http://{tunnel.address}/")
+    page.log_in("s3cret")
+    eventually(lambda: len(page.texts("#hosts .running")) == len(page.texts("#log div")) == 6)
+    assert page.texts("#hosts .name") == ["gpu1", "gpu2", "gpu3"]
+    page.shoot("hosts")
+    joiners[1].kill()
+    page.shows("#headline", "on gpu3 failed. Waiting for 2 more workers: 4 of 6 joined")
+    assert page.shows("#detail", "restart 1 of 1") and page.texts("#missing li") == ["host gpu3"]
+    page.shoot("restarting")
+    page.shows("#headline", "on gpu3 failed, and gpu3 did not come back")
+    page.says("failed")
+    assert page.shows("#failure-text", "on gpu3") and page.texts("#missing li") == ["host gpu3"]
 
 
 def test_a_standbys_page_says_so_and_shows_the_job_once_it_leads(page, lab):
@@ -317,15 +370,14 @@ def test_among_2048_ranks_the_cause_stands_out_in_view(page, serve):
     page.shows("#headline", "Rank 1603 on")
     assert (page.texts("#hosts .cause"), page.texts("#hosts .host > span")[0]) == (["1603"], names[200])
     page.shoot("cause")
-    page.driver.execute_cdp_cmd(
-        "Emulation.setDeviceMetricsOverride", {"width": 390, "height": 800, "deviceScaleFactor": 1, "mobile": False}
-    )
-    assert page.run("return document.querySelector('#log div').getBoundingClientRect().height") < 45
+    page.resize(*PHONE)
+    assert page.box("#log div")["height"] < 45
 
 
 def test_the_report_is_one_page_that_loads_nothing(page, lab):
-    lab.tracker("report", ROOT / "tests/fixtures/format-1/record.jsonl", "--html", "report.html").ends()
+    record = ROOT / "tests/fixtures/format-1/record.jsonl"
+    lab.tracker("report", record, "--html", "report.html", env={"TZ": "JST-9"}).ends()
     page.driver.get(f"file://{lab.folder}/report.html")
-    assert page.texts(".timeline .running")[0] == "0"
+    assert (page.texts(".timeline text")[0], page.texts("#zone")) == ("0", ["All times are in JST (UTC+09:00)"])
     assert page.run("return performance.getEntriesByType('resource')") == []
     page.shoot("report")

@@ -4,9 +4,9 @@ from html import escape
 from importlib import resources
 from typing import Any
 
-from tracker.records import words
+from tracker.records import plot, words
 from tracker.records.story import Story
-from worker._common.dates import date
+from worker._common.dates import date, zone
 
 STYLE = resources.files(__package__).joinpath("story.css").read_text("utf-8")
 _HEAD = """<!doctype html>
@@ -27,22 +27,11 @@ def as_html(story: Story) -> str:
 
 
 def _timeline(story: Story) -> str:
-    spans = "".join(map(_span, story["timeline"]))
-    key = "".join(
-        f'<li><i class="{kind}"></i>{kind} {total}</li>' for kind, total in words.totals(story["timeline"]).items()
-    )
-    axis = f"<span>{date(story['started'])}</span><span>{date(story['started'] + story['seconds'])}</span>"
+    times = f"All times are in {escape(zone(story['started'], story['started'] + story['seconds']))}"
     return (
-        f'<section><div class="bar"><h2>Timeline</h2><ul class="key">{key}</ul></div>'
-        f'<div class="timeline">{spans}</div><p class="axis quiet">{axis}</p></section>'
+        f'<section><div class="bar"><h2>Timeline</h2><p id="zone" class="quiet">{times}</p></div>'
+        f"{plot.as_html(story, has_chapters=True)}</section>"
     )
-
-
-def _span(span: dict[str, Any]) -> str:
-    kind, generation, width = span["kind"], span["generation"], f"flex-grow: {1000 * (span['end'] - span['start']):.0f}"
-    label = generation if kind == "running" else ""
-    title = words.span_title(span)
-    return f'<a class="{kind}" href="#generation-{generation}" title="{title}" style="{width}">{label}</a>'
 
 
 def _chapter(generation: dict[str, Any] | None, events: list[dict[str, Any]]) -> str:

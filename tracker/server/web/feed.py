@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import re
 import time
 
 from aiohttp import web
@@ -11,20 +10,22 @@ from aiohttp import web
 from tracker.core import queries
 from tracker.server.auth import Auth
 from tracker.server.runtime import JobRuntime
-from tracker.server.web import view
+from tracker.server.web import tail, view
+from tracker.server.web.logins import Logins
 
 _SECONDS = 1.0
 _LEAST_SECONDS = 0.1
 _LAST_WORD_SECONDS = 0.5
 _MOST_PAGES = 256
-_SPAN = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
+_STREAMS_OF_A_BROWSER = 4  # It opens six connections to a server at most, and needs some for all else.
 
 
 class Feed:
-    def __init__(self, auth: Auth) -> None:
+    def __init__(self, auth: Auth, logins: Logins) -> None:
         self._auth = auth
+        self._logins = logins
         self._runtime: JobRuntime | None = None
-        self._pages: set[asyncio.Task[object]] = set()
+        self._pages: dict[asyncio.Task[object], web.Request] = {}
         self._news = asyncio.Event()
         self._is_closing = False
         self._view, self._view_until, self._view_is_final = "", 0.0, False
@@ -40,7 +41,7 @@ class Feed:
         self._is_closing = True
         self.wake()
         if self._pages:
-            await asyncio.wait(self._pages, timeout=_LAST_WORD_SECONDS)
+            await asyncio.wait(list(self._pages), timeout=_LAST_WORD_SECONDS)
 
     async def job(self, runtime: JobRuntime) -> str:
         """However many pages are open, they get at most a tenth of the tracker's time."""
@@ -51,50 +52,52 @@ class Feed:
                 self._view_until, self._view_is_final = started + 10 * (time.monotonic() - started), is_final
         return self._view
 
-    async def serve(self, request: web.Request, response: web.StreamResponse, has_login: bool) -> None:
+    async def serve(self, request: web.Request, response: web.StreamResponse) -> None:
         if len(self._pages) >= _MOST_PAGES:
             raise web.HTTPServiceUnavailable(text=f"{_MOST_PAGES} pages are open already.\n")
-        after, picked, wanted = positions(request)
-        term = request.query.get("term")
-        page = asyncio.current_task()
+        cursor, must_poll, page = tail.cursor_of(request), self._is_crowded(request), asyncio.current_task()
         assert page is not None
-        self._pages.add(page)
+        self._pages[page] = request
         try:
             await response.prepare(request)
-            while True:
-                news, is_last, runtime = self._news, self._is_closing, self._current()
-                head: dict[str, object] = {"has_login": has_login}
-                job = await self.job(runtime) if runtime else "null"
-                if runtime:
-                    if term != runtime.term:
-                        after, picked, term = 0, 0, runtime.term
-                    log = view.log_view(runtime.relay.history, after, picked, wanted)
-                    after = picked = log["end"]
-                    head |= {"instance": runtime.identity.instance, "log": {**log, "term": term}}
-                if runtime or not is_last:
-                    await response.write(f'{json.dumps(head)[:-1]},"job":{job}}}\n'.encode())
-                if is_last:
-                    return
-                with contextlib.suppress(asyncio.TimeoutError):
-                    await asyncio.wait_for(news.wait(), _SECONDS)
-                await asyncio.sleep(0 if self._is_closing else _LEAST_SECONDS)
+            await self._tell(request, response, cursor, must_poll)
         except ConnectionError:
             pass
         finally:
-            self._pages.discard(page)
+            del self._pages[page]
+
+    async def _tell(
+        self, request: web.Request, response: web.StreamResponse, cursor: tail.Cursor, must_poll: bool
+    ) -> None:
+        """A line of JSON every second, and at once when something happens. One that must poll gets only the first."""
+        term = request.query.get("term")
+        login = self._logins.name_cookie if self._logins.is_logged_in(request) else None
+        while True:
+            news, is_last, runtime = self._news, self._is_closing, self._current()
+            head: dict[str, object] = {"login": login, "must_poll": must_poll}
+            job = await self.job(runtime) if runtime else "null"
+            if login and not self._logins.is_logged_in(request):
+                await response.write(b'{"is_logged_out":true}\n')
+                return
+            if runtime:
+                log = tail.since(runtime.relay.history, cursor if term == runtime.term else cursor.at(0))
+                cursor, term = cursor.at(log["end"]), runtime.term
+                head |= {"instance": runtime.identity.instance, "log": {**log, "term": term}}
+            if runtime or not is_last:
+                await response.write(f'{json.dumps(head)[:-1]},"job":{job}}}\n'.encode())
+            if is_last or must_poll:
+                return
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(news.wait(), _SECONDS)
+            await asyncio.sleep(0 if self._is_closing else _LEAST_SECONDS)
+
+    def _is_crowded(self, request: web.Request) -> bool:
+        """Whether its browser's other tabs have all the streams that it can spare."""
+        browser = request.query.get("browser")
+        others = [other for other in self._pages.values() if other.transport and other.query.get("browser") == browser]
+        return bool(browser) and len(others) >= _STREAMS_OF_A_BROWSER
 
     def _current(self) -> JobRuntime | None:
         """One whose term is over counts only if the job ended in it."""
         last = self._runtime
         return self._auth.runtime or (last if last and queries.ending(last.job) else None)
-
-
-def positions(request: web.Request) -> tuple[int, int, list[range]]:
-    """Where the reader is in the log, for all ranks and for those that it wants; and which those are."""
-    words = request.query.get("ranks", "").replace(",", " ").split()
-    spans = [span for word in words[:256] if (span := _SPAN.fullmatch(word))]
-    after = request.query.get("after", "0")
-    picked = request.query.get("picked", after)
-    if len(spans) < len(words) or not all(re.fullmatch("[0-9]{1,18}", text) for text in (after, picked)):
-        raise web.HTTPBadRequest(text="Give ranks as numbers or ranges, as in 0-7, 12")
-    return int(after), int(picked), [range(int(span[1]), int(span[2] or span[1]) + 1) for span in spans]

@@ -18,8 +18,8 @@ from tracker.records.html import STYLE as _SHARED_STYLE
 from tracker.server import listen, tls
 from tracker.server.auth import Auth, bearer
 from tracker.server.runtime import JobRuntime
-from tracker.server.web import view
-from tracker.server.web.feed import Feed, positions
+from tracker.server.web import tail
+from tracker.server.web.feed import Feed
 from tracker.server.web.logins import Logins
 from tracker.server.web.metrics import Metrics
 from tracker.status_json import as_json, worker_as_json
@@ -28,11 +28,14 @@ from tracker_proto import limits
 from tracker_proto.addresses import Address
 
 _OPEN_PATHS = ("/healthz", "/login", "/logout")
-_STYLE, _SCRIPT, _PAGE, _LOGIN = (
-    resources.files(__package__).joinpath(name).read_text("utf-8")
-    for name in ("page.css", "page.js", "page.html", "login.html")
-)
-_STYLE = _SHARED_STYLE + _STYLE
+
+
+def _read(*names: str) -> str:
+    return "".join(resources.files(__package__).joinpath(name).read_text("utf-8") for name in names)
+
+
+_PAGE, _LOGIN = _read("page.html"), _read("login.html")
+_STYLE, _SCRIPT = _SHARED_STYLE + _read("page.css"), _read("job.js", "log.js", "tracker.js")
 
 
 def _digest(text: str) -> str:
@@ -53,8 +56,7 @@ class WebServer:
         self._auth = auth
         self._metrics = Metrics(auth)
         self._logins = Logins(auth)
-        self._feed = Feed(auth)
-        self._cookie = ""
+        self._feed = Feed(auth, self._logins)
         app = web.Application(middlewares=[self._guard], client_max_size=16 * limits.KIB)
         app.add_routes(
             [
@@ -77,7 +79,7 @@ class WebServer:
         """Returns the page's URL."""
         listener = listen.bind_plain(self._options.host, self._options.http_port or 0, "--http-port")
         port, secured = listener.getsockname()[1], tls.context(self._options)
-        self._cookie = f"tracker-{port}"  # A browser sends a host's cookies to all its ports.
+        self._logins.port = port
         await self._runner.setup()
         await web.SockSite(self._runner, listener, ssl_context=secured).start()
         return f"{'https' if secured else 'http'}://{Address(host, port)}/"
@@ -94,11 +96,7 @@ class WebServer:
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         token = bearer(request.headers.get("Authorization", ""))
-        if (
-            request.path in _OPEN_PATHS
-            or self._logins.is_valid(request.cookies.get(self._cookie, ""))
-            or self._auth.accepts(token)
-        ):
+        if request.path in _OPEN_PATHS or self._logins.is_logged_in(request) or self._auth.accepts(token):
             response = await handler(request)
         elif request.path == "/":
             response = _html(_LOGIN, 401)
@@ -113,13 +111,13 @@ class WebServer:
         if not self._auth.accepts(str((await request.post()).get("token", ""))):
             return _html(_LOGIN.replace('role="alert" hidden', 'role="alert"'), 401)
         response = web.Response(status=303, headers={"Location": "./"})
-        response.set_cookie(self._cookie, self._logins.issue(), httponly=True, samesite="Strict", secure=request.secure)
+        self._logins.log_in(request, response)
         return response
 
     async def _log_out(self, request: web.Request) -> web.Response:
-        self._logins.revoke(request.cookies.get(self._cookie, ""))
         response = web.Response(status=303, headers={"Location": "./"})
-        response.del_cookie(self._cookie)
+        await self._logins.log_out(request, response)
+        self._feed.wake()
         return response
 
     def _runtime(self) -> JobRuntime:
@@ -149,15 +147,13 @@ class WebServer:
         return web.json_response(text=await self._feed.job(self._runtime()))
 
     async def _log(self, request: web.Request) -> web.Response:
-        after, picked, wanted = positions(request)
-        log = view.log_view(self._runtime().relay.history, after, picked, wanted)
-        return web.json_response({"lines": log["picked" if wanted else "lines"], "end": log["end"]})
+        cursor = tail.cursor_of(request)
+        log = tail.since(self._runtime().relay.history, cursor)
+        return web.json_response({"lines": log["picked" if cursor.wanted else "lines"], "end": log["end"]})
 
     async def _stream(self, request: web.Request) -> web.StreamResponse:
         response = _stream("application/x-ndjson")
-        await self._feed.serve(
-            request, response, has_login=self._logins.is_valid(request.cookies.get(self._cookie, ""))
-        )
+        await self._feed.serve(request, response)
         return response
 
 

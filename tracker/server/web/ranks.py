@@ -1,0 +1,83 @@
+"""Every rank's state, by host, with those that matter marked."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from tracker.core import queries
+from worker._common.ranks import name_ranks
+from worker._common.text import inert, natural_key, some
+
+CAUSE, LATE, SLOW = "cause", "late", "slow"  # It failed first; others wait for it; it is a straggler.
+_TROUBLE = (CAUSE, LATE, "reconnecting", SLOW, "failed")  # The worst first.
+_MOST_RANKS = 16_384
+_FEW_HOSTS = 16
+_NAMED_RANKS = 1000
+
+Seat = tuple[int | None, str]
+"""A rank, once there is a group, and its state."""
+
+
+class _Block(NamedTuple):
+    trouble: int
+    host: str
+    first_rank: int | None
+    states: Sequence[str]
+
+    def seats(self) -> Iterable[Seat]:
+        if self.first_rank is None:
+            return ((None, state) for state in self.states)
+        return enumerate(self.states, self.first_rank)
+
+
+class Ranks:
+    def __init__(self, marks: Mapping[int, str]) -> None:
+        self.tally: Counter[str] = Counter()
+        self.joined: Counter[str] = Counter()
+        """By host, the seats that are taken in a forming group."""
+        self._marks = marks
+        self._blocks: list[_Block] = []
+
+    def add(self, block: queries.Block) -> None:
+        host, first, states, _ = block
+        ranks = range(0) if first is None or not self._marks else range(first, first + len(states))
+        if not self._marks.keys().isdisjoint(ranks):
+            states = [_marked(state, self._marks.get(rank)) for rank, state in zip(ranks, states, strict=True)]
+        counts = {state: states.count(state) for state in set(states)}
+        self.tally.update(counts)
+        if "joined" in counts:
+            self.joined[host] += counts["joined"]
+        trouble = next((index for index, state in enumerate(_TROUBLE) if state in counts), len(_TROUBLE))
+        self._blocks.append(_Block(trouble, host, first, states))
+
+    def name(self, wanted: str) -> str:
+        """Those in one state, as in `ranks 2-3 on gpu1`. Empty if there are none."""
+        if not self.tally[wanted]:
+            return ""
+        blocks = (block for block in self._blocks if wanted in block.states)
+        seats = ((rank or 0, block.host) for block in blocks for rank, state in block.seats() if state == wanted)
+        found = dict(itertools.islice(seats, _NAMED_RANKS))
+        hosts = [inert(host) for host in dict.fromkeys(found.values())]
+        return f"{name_ranks(found, self.tally[wanted], shown=4)} on {some(hosts, shown=3)}"
+
+    def by_host(self) -> dict[str, list[Seat]]:
+        """In natural order. Where they cannot all be in view, those in trouble come first."""
+        blocks: dict[str, list[_Block]] = {}
+        room = _MOST_RANKS
+        for block in sorted(self._blocks, key=lambda block: block.trouble):
+            if room <= 0:
+                break
+            blocks.setdefault(block.host, []).append(block)
+            room -= len(block.states)
+        is_crowded = len(blocks) > _FEW_HOSTS
+        hosts = sorted(blocks, key=lambda host: (blocks[host][0].trouble * is_crowded, natural_key(host)))
+        return {host: _in_order(blocks[host]) for host in hosts}
+
+
+def _in_order(blocks: list[_Block]) -> list[Seat]:
+    return [seat for block in sorted(blocks, key=lambda block: block.first_rank or 0) for seat in block.seats()]
+
+
+def _marked(state: str, mark: str | None) -> str:
+    return mark if mark == CAUSE or (mark and state in ("running", "waiting")) else state
