@@ -20,4 +20,7 @@ QUEUES = "queues"
 SPEAKS = "speaks"
 """A launcher may speak for its children, which then need no connection of their own."""
 
-ALL = (REPORTS, COMMITS, SPARES, FULL_VALUES, WATCH, PLANNED_ENDS, QUEUES, SPEAKS)
+PROGRESS = "progress"
+"""The tracker reads steps, paces and warnings. A member answers a Look for a profile."""
+
+ALL = (REPORTS, COMMITS, SPARES, FULL_VALUES, WATCH, PLANNED_ENDS, QUEUES, SPEAKS, PROGRESS)

@@ -9,6 +9,7 @@ import socket
 from tracker.core.model.rules import Rules
 from tracker.logs import spec
 from tracker.logs.pipeline import Pipeline
+from tracker.logs.step_pattern import StepPattern
 from tracker.options import Options
 from tracker_proto import limits
 from tracker_proto.addresses import DEFAULT_PORT, split_list
@@ -18,6 +19,7 @@ from worker._common.settings import settings
 from worker._common.timeouts import limit
 from worker._common.tokens import check_token
 
+_SHORTEST_WINDOW = 2.0  # Probes report once a second.
 _MOST_TIMES = 2**32 - 1  # What the protocol's counts can hold.
 
 
@@ -39,6 +41,8 @@ class Config:
         pipeline = options.log_pipeline
         self.pipeline = pipeline if isinstance(pipeline, Pipeline) else spec.load(pipeline or "", options.log_ops)
         self.xgboost_networks = [_network(text) for entry in options.xgboost_allow for text in split_list(entry)]
+        if options.progress:
+            StepPattern(options.progress)
         if options.log_format not in ("text", "json"):
             raise ValueError(f"--log-format must be text or json, not {options.log_format!r}")
         if bool(options.tls_cert) != bool(options.tls_key) or (options.tls_ca and not options.tls_cert):
@@ -58,6 +62,10 @@ def _rules(options: Options) -> Rules:
     heartbeat = settings.heartbeat_timeout if options.heartbeat_timeout is None else options.heartbeat_timeout
     if not options.last_call >= 0:
         raise ValueError(f"--last-call must be 0 or more seconds, not {options.last_call}")
+    if not (options.slow_window == 0 or options.slow_window >= _SHORTEST_WINDOW):
+        raise ValueError(
+            f"--slow-window must be {_SHORTEST_WINDOW:g} or more seconds, or 0 for off; not {options.slow_window}"
+        )
     try:
         listed = options.hosts if isinstance(options.hosts, str) else ",".join(options.hosts or ())
         hosts = hostlist.expand(listed) if listed else []
@@ -72,6 +80,7 @@ def _rules(options: Options) -> Rules:
         size_source=options._size_source,
         spares=whole_number("--spares", options.spares, 0, limits.WORLD_SIZE),
         max_restarts=whole_number("--max-restarts", options.max_restarts, 0, _MOST_TIMES),
+        max_repeats=whole_number("--max-repeats", options.max_repeats, 0, _MOST_TIMES),
         exclude_after=whole_number("--exclude-after", options.exclude_after, 0, _MOST_TIMES),
         grow=bool(options.grow),
         sort_by=tuple(key.lower() if key.lower() in ("task", "host") else key for key in keys),
@@ -83,6 +92,7 @@ def _rules(options: Options) -> Rules:
         resume_timeout=limit(options.resume_timeout),
         hang_warn=limit(options.hang_warn),
         hang_timeout=limit(options.hang_timeout),
+        slow_window=limit(options.slow_window),
         own_machine=socket.gethostname(),
     )
 

@@ -66,6 +66,9 @@ class Options:
     last_call: float = _flag(Rules.last_call, "SECONDS", "See --min-workers. [{}]", float)
     spares: int = _flag(Rules.spares, "S", "Let S extra workers wait for the next generation. [{}]", int)
     max_restarts: int = _flag(Rules.max_restarts, "N", "Form again after up to N failures. [{}]", int)
+    max_repeats: int = _flag(
+        Rules.max_repeats, "N", "End the job once one failure has come N times with no step gained. [off]", int
+    )
     exclude_after: int = _flag(
         Rules.exclude_after, "N", "Leave out a host that fails N times in a row; 0 is never. [{}]", int
     )
@@ -85,6 +88,12 @@ class Options:
         Rules.hang_warn, "SECONDS", "Name the rank that stalls the job this long; 0 is off. [{}]", float
     )
     hang_timeout: float | None = _flag(None, "SECONDS", "A stall this long is a failure. [off]", float)
+    progress: str | None = _flag(
+        None, "REGEX", "Read steps from lines, by the groups step and total. [guessed]", for_joiners=True
+    )
+    slow_window: float = _flag(
+        Rules.slow_window, "SECONDS", "Judge stragglers and slowdowns over this time; 0 is off. [{}]", float
+    )
     linger: float | str = _flag(0, "SECONDS|forever", "Stay up after the job has ended. [{}]")
 
     host: str | None = _flag(None, "HOST", "Listen on this address only. [all interfaces]")

@@ -6,6 +6,8 @@ from tracker_proto import kinds
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.reports import missing_of
 
+_SOURCES = {number: name.lower() for name, number in pb.Steps.Source.items() if number}
+
 
 def as_json(status: pb.JobStatus) -> dict[str, Any]:
     waiting, stall = status.waiting, status.stall
@@ -32,10 +34,33 @@ def as_json(status: pb.JobStatus) -> dict[str, Any]:
         }
         if status.HasField("stall")
         else None,
+        "progress": progress_as_json(status.steps),
+        "stragglers": list(status.stragglers),
+        "slowdown": status.slowdown or None,
+        "warnings": [
+            {"time": one.time, "host": one.host, "kind": one.kind, "text": one.text} for one in status.warnings
+        ],
         "stopped": status.stopped or None,
         "waiting": {"what": waiting.what, "arrived": waiting.arrived, "missing": list(waiting.missing)}
         if status.HasField("waiting")
         else None,
+    }
+
+
+def progress_as_json(steps: pb.Steps) -> dict[str, Any] | None:
+    if steps.source not in _SOURCES:
+        return None
+    rate = float(f"{steps.per_second:.4g}") if steps.HasField("per_second") else None
+    counts_steps = steps.source != pb.Steps.COLLECTIVES
+    return {
+        "step": steps.latest.step if counts_steps else None,
+        "total": steps.total or None,
+        "epoch": steps.latest.epoch if steps.latest.HasField("epoch") else None,
+        "epochs": steps.epochs or None,
+        "steps_per_second": rate if counts_steps else None,
+        "collectives_per_second": None if counts_steps else rate,
+        "eta_seconds": round(steps.left / rate, 1) if rate and steps.HasField("left") else None,
+        "source": _SOURCES[steps.source],
     }
 
 
@@ -49,6 +74,9 @@ def failure_as_json(failure: pb.Failure) -> dict[str, Any]:
         "traceback": failure.traceback,
         "last_lines": list(failure.last_lines),
         "consequences": list(failure.consequences),
+        "step": failure.step if failure.HasField("step") else None,
+        "repeats": failure.repeats,
+        "is_programs": failure.is_programs,
     }
 
 

@@ -6,17 +6,20 @@ import queue
 import sys
 import threading
 import time
+from collections import Counter
 
 from tracker_proto import features
+from tracker_proto.pacing import pace_interval
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker import _process
+from worker._client import spending
 from worker._client.link import Link
 from worker._client.observer import Observer
-from worker._client.samples import Sample, describe_stopped
+from worker._client.samples import Sample, Spot, describe_stopped
 from worker._common import console, procfs, stacks
 from worker._common.threads import Background
 from worker._probe.frames import stack_of, without_gc
-from worker._probe.sampler import Sampler
+from worker._probe.sampler import PROFILING, Sampler
 from worker._probe.waits import Frame, is_users
 
 _SAMPLE_SECONDS = 1.0
@@ -46,17 +49,26 @@ class Watcher:
 
     def _watch(self, link: Link, sampler: Sampler) -> None:
         observer, stream = Observer(0, os.getpid(), link.session.welcome.report_after, time.monotonic()), 0
+        asked = link.session.welcome.slow_window
+        seconds, rate = pace_interval(asked, link.seat().world_size), spending.glances_per_second(asked)
+        window = spending.Window(seconds, time.monotonic())
         while True:
-            look = None
-            with contextlib.suppress(queue.Empty):
-                look = self._looks.get(timeout=_SAMPLE_SECONDS)
+            sampler.set_glances(rate)
+            look = self._next_look(sampler, _SAMPLE_SECONDS)
             if link.closed.is_set:
                 return
+            if look and look.profile_seconds:
+                look = self._profile(link, sampler, look)
             sampler.tick()
             message, now = sampler.sample(for_blame=bool(look and look.for_blame)), time.monotonic()
             for subject, error in message.get("stopped", {}).items():
                 console.say(describe_stopped(subject, error))
-            observer.hear(Sample.read(message, []), now, is_routine=look is None)
+            observer.hear(Sample.read(message, []), now)
+            window.hear(observer.sample, now)
+            if window.is_over(now):
+                if pace := window.pace(0):
+                    link.tell_seen(pb.Seen(paces=[pace]))
+                window = spending.Window(seconds, now)
             if look:
                 self._answer(link, look, observer.activity(now))
             else:
@@ -66,6 +78,24 @@ class Watcher:
                 observer.forget_told()
             if change := observer.change(now):
                 link.tell_seen(pb.Seen(seats=[change]))
+
+    def _next_look(self, sampler: Sampler, seconds: float) -> pb.Look | None:
+        due = time.monotonic() + seconds
+        while time.monotonic() < due:
+            with contextlib.suppress(queue.Empty):
+                return self._looks.get(timeout=sampler.glance(due) + 0.001)
+        return None
+
+    def _profile(self, link: Link, sampler: Sampler, look: pb.Look) -> pb.Look | None:
+        """Another look cuts it short, and is returned."""
+        sampler.set_glances(PROFILING)
+        spots, end, other = Counter[Spot](), time.monotonic() + look.profile_seconds, None
+        while (left := end - time.monotonic()) > 0 and not (other or link.closed.is_set):
+            other = self._next_look(sampler, min(left, _SAMPLE_SECONDS))
+            sampler.tick()
+            spending.add(spots, Sample.read(sampler.sample(), []).glances)
+        link.tell_seen(pb.Seen(request=look.request, seats=[pb.Activity(profile=spending.profile(spots))]))
+        return other
 
     def _answer(self, link: Link, look: pb.Look, activity: pb.Activity) -> None:
         stack = stack_of(self._thread.ident or 0) if self._thread.is_alive() else []

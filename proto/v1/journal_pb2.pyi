@@ -254,10 +254,36 @@ class History(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["has_excluded", b"has_excluded", "host", b"host", "is_programs", b"is_programs", "rank", b"rank", "strikes", b"strikes", "symptom", b"symptom", "symptom_text", b"symptom_text"]) -> None: ...
 
+    @typing.final
+    class Recurrence(google.protobuf.message.Message):
+        """The failure that keeps coming back."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        SYMPTOM_FIELD_NUMBER: builtins.int
+        COUNT_FIELD_NUMBER: builtins.int
+        FURTHEST_FIELD_NUMBER: builtins.int
+        symptom: builtins.str
+        count: builtins.int
+        @property
+        def furthest(self) -> tracker_proto.v1.tracker_pb2.Steps:
+            """Where the furthest of them came. Its age is the time from that step to the failure."""
+
+        def __init__(
+            self,
+            *,
+            symptom: builtins.str = ...,
+            count: builtins.int = ...,
+            furthest: tracker_proto.v1.tracker_pb2.Steps | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["furthest", b"furthest"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["count", b"count", "furthest", b"furthest", "symptom", b"symptom"]) -> None: ...
+
     RESTARTS_FIELD_NUMBER: builtins.int
     QUICK_FAILURES_FIELD_NUMBER: builtins.int
     STREAK_FIELD_NUMBER: builtins.int
     EXCLUDED_FIELD_NUMBER: builtins.int
+    RECURRENCE_FIELD_NUMBER: builtins.int
     restarts: builtins.int
     quick_failures: builtins.int
     """In a row."""
@@ -265,6 +291,8 @@ class History(google.protobuf.message.Message):
     def streak(self) -> global___History.Streak: ...
     @property
     def excluded(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___History.Exclusion]: ...
+    @property
+    def recurrence(self) -> global___History.Recurrence: ...
     def __init__(
         self,
         *,
@@ -272,9 +300,10 @@ class History(google.protobuf.message.Message):
         quick_failures: builtins.int = ...,
         streak: global___History.Streak | None = ...,
         excluded: collections.abc.Iterable[global___History.Exclusion] | None = ...,
+        recurrence: global___History.Recurrence | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["streak", b"streak"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["excluded", b"excluded", "quick_failures", b"quick_failures", "restarts", b"restarts", "streak", b"streak"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["recurrence", b"recurrence", "streak", b"streak"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["excluded", b"excluded", "quick_failures", b"quick_failures", "recurrence", b"recurrence", "restarts", b"restarts", "streak", b"streak"]) -> None: ...
 
 global___History = History
 

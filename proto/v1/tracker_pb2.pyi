@@ -649,6 +649,7 @@ class Exit(google.protobuf.message.Message):
     CONSEQUENCE_FIELD_NUMBER: builtins.int
     SYMPTOM_FIELD_NUMBER: builtins.int
     CUT_SHORT_BY_FIELD_NUMBER: builtins.int
+    WAS_STARTING_FIELD_NUMBER: builtins.int
     seat: builtins.int
     """Counted from the member's first seat."""
     cause: builtins.str
@@ -670,6 +671,8 @@ class Exit(google.protobuf.message.Message):
     """The tracker sets it: a short digest of what stays the same when one fault strikes again."""
     cut_short_by: builtins.int
     """With `was_asked`: the signal that made its launcher kill it before the grace was over."""
+    was_starting: builtins.bool
+    """The tracker sets it: the traceback leads through the framework's own set-up."""
     @property
     def last_lines(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Line]:
         """The last that this sender has for the seat, delivered or not."""
@@ -690,8 +693,9 @@ class Exit(google.protobuf.message.Message):
         consequence: global___Consequence.ValueType = ...,
         symptom: builtins.str = ...,
         cut_short_by: builtins.int = ...,
+        was_starting: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["age", b"age", "cause", b"cause", "consequence", b"consequence", "cut_short_by", b"cut_short_by", "is_childs", b"is_childs", "kind", b"kind", "last_lines", b"last_lines", "seat", b"seat", "status", b"status", "symptom", b"symptom", "time", b"time", "traceback", b"traceback", "was_asked", b"was_asked"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age", b"age", "cause", b"cause", "consequence", b"consequence", "cut_short_by", b"cut_short_by", "is_childs", b"is_childs", "kind", b"kind", "last_lines", b"last_lines", "seat", b"seat", "status", b"status", "symptom", b"symptom", "time", b"time", "traceback", b"traceback", "was_asked", b"was_asked", "was_starting", b"was_starting"]) -> None: ...
 
 global___Exit = Exit
 
@@ -742,22 +746,303 @@ class Seen(google.protobuf.message.Message):
     REQUEST_FIELD_NUMBER: builtins.int
     SEATS_FIELD_NUMBER: builtins.int
     MORE_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    PACES_FIELD_NUMBER: builtins.int
+    WARNINGS_FIELD_NUMBER: builtins.int
     request: builtins.int
     """0 if unasked."""
     more: builtins.bool
     """The answer goes on in the next message."""
     @property
     def seats(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Activity]: ...
+    @property
+    def steps(self) -> global___Steps:
+        """The best count of any of its seats."""
+
+    @property
+    def paces(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Pace]: ...
+    @property
+    def warnings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Warning]: ...
     def __init__(
         self,
         *,
         request: builtins.int = ...,
         seats: collections.abc.Iterable[global___Activity] | None = ...,
         more: builtins.bool = ...,
+        steps: global___Steps | None = ...,
+        paces: collections.abc.Iterable[global___Pace] | None = ...,
+        warnings: collections.abc.Iterable[global___Warning] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["more", b"more", "request", b"request", "seats", b"seats"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["steps", b"steps"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["more", b"more", "paces", b"paces", "request", b"request", "seats", b"seats", "steps", b"steps", "warnings", b"warnings"]) -> None: ...
 
 global___Seen = Seen
+
+@typing.final
+class Steps(google.protobuf.message.Message):
+    """How far the training has come, by one count."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _Source:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _SourceEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Steps._Source.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        NONE: Steps._Source.ValueType  # 0
+        """Its seats have shown counts, but it is not clear which is the training's."""
+        COLLECTIVES: Steps._Source.ValueType  # 1
+        """Only `position` counts. It is no step."""
+        LINES: Steps._Source.ValueType  # 2
+        TQDM: Steps._Source.ValueType  # 3
+        FRAMEWORK: Steps._Source.ValueType  # 4
+        LOG_TRACKER: Steps._Source.ValueType  # 5
+        PATTERN: Steps._Source.ValueType  # 6
+
+    class Source(_Source, metaclass=_SourceEnumTypeWrapper):
+        """From the least trusted to the most."""
+
+    NONE: Steps.Source.ValueType  # 0
+    """Its seats have shown counts, but it is not clear which is the training's."""
+    COLLECTIVES: Steps.Source.ValueType  # 1
+    """Only `position` counts. It is no step."""
+    LINES: Steps.Source.ValueType  # 2
+    TQDM: Steps.Source.ValueType  # 3
+    FRAMEWORK: Steps.Source.ValueType  # 4
+    LOG_TRACKER: Steps.Source.ValueType  # 5
+    PATTERN: Steps.Source.ValueType  # 6
+
+    @typing.final
+    class Point(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        STEP_FIELD_NUMBER: builtins.int
+        EPOCH_FIELD_NUMBER: builtins.int
+        POSITION_FIELD_NUMBER: builtins.int
+        AGE_FIELD_NUMBER: builtins.int
+        step: builtins.int
+        """As the script shows it."""
+        epoch: builtins.int
+        position: builtins.int
+        """It rises with the step, and goes on where the step begins again."""
+        age: builtins.float
+        """How long ago it was reached."""
+        def __init__(
+            self,
+            *,
+            step: builtins.int = ...,
+            epoch: builtins.int | None = ...,
+            position: builtins.int = ...,
+            age: builtins.float = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["_epoch", b"_epoch", "epoch", b"epoch"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["_epoch", b"_epoch", "age", b"age", "epoch", b"epoch", "position", b"position", "step", b"step"]) -> None: ...
+        def WhichOneof(self, oneof_group: typing.Literal["_epoch", b"_epoch"]) -> typing.Literal["epoch"] | None: ...
+
+    SEAT_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    SERIES_FIELD_NUMBER: builtins.int
+    FIRST_FIELD_NUMBER: builtins.int
+    LATEST_FIELD_NUMBER: builtins.int
+    STRIDE_FIELD_NUMBER: builtins.int
+    TOTAL_FIELD_NUMBER: builtins.int
+    EPOCHS_FIELD_NUMBER: builtins.int
+    LEFT_FIELD_NUMBER: builtins.int
+    IS_EPOCH_COUNTED_FIELD_NUMBER: builtins.int
+    PER_SECOND_FIELD_NUMBER: builtins.int
+    WEIGHT_FIELD_NUMBER: builtins.int
+    seat: builtins.int
+    source: global___Steps.Source.ValueType
+    series: builtins.int
+    """Equal wherever and whenever the same count is read."""
+    stride: builtins.int
+    """The steps between its first two readings."""
+    total: builtins.int
+    epochs: builtins.int
+    left: builtins.int
+    """Steps until the job's end."""
+    is_epoch_counted: builtins.bool
+    """The script shows none, so it counts from this generation's start."""
+    per_second: builtins.float
+    """The tracker sets it."""
+    weight: builtins.int
+    """Of several counts, the one with the greatest is the job's."""
+    @property
+    def first(self) -> global___Steps.Point:
+        """Of this generation."""
+
+    @property
+    def latest(self) -> global___Steps.Point: ...
+    def __init__(
+        self,
+        *,
+        seat: builtins.int = ...,
+        source: global___Steps.Source.ValueType = ...,
+        series: builtins.int = ...,
+        first: global___Steps.Point | None = ...,
+        latest: global___Steps.Point | None = ...,
+        stride: builtins.int = ...,
+        total: builtins.int = ...,
+        epochs: builtins.int = ...,
+        left: builtins.int | None = ...,
+        is_epoch_counted: builtins.bool = ...,
+        per_second: builtins.float | None = ...,
+        weight: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_left", b"_left", "_per_second", b"_per_second", "first", b"first", "latest", b"latest", "left", b"left", "per_second", b"per_second"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_left", b"_left", "_per_second", b"_per_second", "epochs", b"epochs", "first", b"first", "is_epoch_counted", b"is_epoch_counted", "latest", b"latest", "left", b"left", "per_second", b"per_second", "seat", b"seat", "series", b"series", "source", b"source", "stride", b"stride", "total", b"total", "weight", b"weight"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_left", b"_left"]) -> typing.Literal["left"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_per_second", b"_per_second"]) -> typing.Literal["per_second"] | None: ...
+
+global___Steps = Steps
+
+@typing.final
+class Pace(google.protobuf.message.Message):
+    """Where one seat's main thread has spent a window of time, by glances at its stack."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Place(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        WHERE_FIELD_NUMBER: builtins.int
+        LINE_FIELD_NUMBER: builtins.int
+        FUNCTION_FIELD_NUMBER: builtins.int
+        SHARE_FIELD_NUMBER: builtins.int
+        MAY_WAIT_FIELD_NUMBER: builtins.int
+        where: builtins.str
+        line: builtins.int
+        """These two are equal for the same line and the same function, whatever `redact` does."""
+        function: builtins.int
+        share: builtins.float
+        may_wait: builtins.bool
+        def __init__(
+            self,
+            *,
+            where: builtins.str = ...,
+            line: builtins.int = ...,
+            function: builtins.int = ...,
+            share: builtins.float = ...,
+            may_wait: builtins.bool = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["function", b"function", "line", b"line", "may_wait", b"may_wait", "share", b"share", "where", b"where"]) -> None: ...
+
+    SEAT_FIELD_NUMBER: builtins.int
+    GLANCES_FIELD_NUMBER: builtins.int
+    WAITING_FIELD_NUMBER: builtins.int
+    GPU_WAITING_FIELD_NUMBER: builtins.int
+    PLACES_FIELD_NUMBER: builtins.int
+    COMMUNICATES_FIELD_NUMBER: builtins.int
+    HAS_ADVANCED_FIELD_NUMBER: builtins.int
+    IS_PIPELINED_FIELD_NUMBER: builtins.int
+    IS_ON_GPU_FIELD_NUMBER: builtins.int
+    seat: builtins.int
+    glances: builtins.int
+    waiting: builtins.float
+    """The share spent in calls that may wait for peers, in a typical part of the window."""
+    gpu_waiting: builtins.float
+    """The same for its GPU, where start events show it."""
+    communicates: builtins.bool
+    has_advanced: builtins.bool
+    """Its collectives went on throughout."""
+    is_pipelined: builtins.bool
+    """It mostly waits in sends and receives."""
+    is_on_gpu: builtins.bool
+    @property
+    def places(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Pace.Place]:
+        """The largest few."""
+
+    def __init__(
+        self,
+        *,
+        seat: builtins.int = ...,
+        glances: builtins.int = ...,
+        waiting: builtins.float = ...,
+        gpu_waiting: builtins.float | None = ...,
+        places: collections.abc.Iterable[global___Pace.Place] | None = ...,
+        communicates: builtins.bool = ...,
+        has_advanced: builtins.bool = ...,
+        is_pipelined: builtins.bool = ...,
+        is_on_gpu: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_gpu_waiting", b"_gpu_waiting", "gpu_waiting", b"gpu_waiting"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_gpu_waiting", b"_gpu_waiting", "communicates", b"communicates", "glances", b"glances", "gpu_waiting", b"gpu_waiting", "has_advanced", b"has_advanced", "is_on_gpu", b"is_on_gpu", "is_pipelined", b"is_pipelined", "places", b"places", "seat", b"seat", "waiting", b"waiting"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_gpu_waiting", b"_gpu_waiting"]) -> typing.Literal["gpu_waiting"] | None: ...
+
+global___Pace = Pace
+
+@typing.final
+class Warning(google.protobuf.message.Message):
+    """Something that will hurt the job, and has not ended it. Each is told once."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: builtins.int
+    SUBJECT_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    IS_JOBS_FIELD_NUMBER: builtins.int
+    HOST_FIELD_NUMBER: builtins.int
+    TIME_FIELD_NUMBER: builtins.int
+    kind: builtins.str
+    """As in `nan`."""
+    subject: builtins.str
+    """Tells two of one kind and one host apart."""
+    text: builtins.str
+    """A clause that names its host or rank."""
+    is_jobs: builtins.bool
+    """It is the same news from whichever host it comes, and is news again in the next generation."""
+    host: builtins.str
+    """The tracker sets these two."""
+    time: builtins.float
+    def __init__(
+        self,
+        *,
+        kind: builtins.str = ...,
+        subject: builtins.str = ...,
+        text: builtins.str = ...,
+        is_jobs: builtins.bool = ...,
+        host: builtins.str = ...,
+        time: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "is_jobs", b"is_jobs", "kind", b"kind", "subject", b"subject", "text", b"text", "time", b"time"]) -> None: ...
+
+global___Warning = Warning
+
+@typing.final
+class Glances(google.protobuf.message.Message):
+    """How often a thread was found under one stack."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COUNT_FIELD_NUMBER: builtins.int
+    STACK_FIELD_NUMBER: builtins.int
+    LEAF_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    MAY_WAIT_FIELD_NUMBER: builtins.int
+    count: builtins.int
+    stack: builtins.str
+    """A line for each of the user's frames, innermost first, as in `Activity.where`."""
+    leaf: builtins.str
+    """The innermost frame, if that is a library's."""
+    source: builtins.str
+    """Of the stack's first line."""
+    may_wait: builtins.bool
+    def __init__(
+        self,
+        *,
+        count: builtins.int = ...,
+        stack: builtins.str = ...,
+        leaf: builtins.str = ...,
+        source: builtins.str = ...,
+        may_wait: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count", "leaf", b"leaf", "may_wait", b"may_wait", "source", b"source", "stack", b"stack"]) -> None: ...
+
+global___Glances = Glances
 
 @typing.final
 class Activity(google.protobuf.message.Message):
@@ -833,6 +1118,7 @@ class Activity(google.protobuf.message.Message):
     LOCK_FILE_FIELD_NUMBER: builtins.int
     RECORDER_VARIABLE_FIELD_NUMBER: builtins.int
     LAST_LINE_FIELD_NUMBER: builtins.int
+    PROFILE_FIELD_NUMBER: builtins.int
     seat: builtins.int
     state: global___Activity.State.ValueType
     age: builtins.float
@@ -844,7 +1130,7 @@ class Activity(google.protobuf.message.Message):
     is_sampled: builtins.bool
     """Its stack can be read, so a wait would have been seen."""
     waiting_share: builtins.float
-    """Of the last minute, if it kept moving through it."""
+    """Only earlier releases send it, and it is not read."""
     pid: builtins.int
     where: builtins.str
     """The user's own file, line and function."""
@@ -884,6 +1170,10 @@ class Activity(google.protobuf.message.Message):
     def counted_groups(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Those of `counts` in which every member must reach the same number."""
 
+    @property
+    def profile(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Glances]:
+        """All that there is in answer to a Look with `profile_seconds`."""
+
     def __init__(
         self,
         *,
@@ -912,9 +1202,10 @@ class Activity(google.protobuf.message.Message):
         lock_file: builtins.str = ...,
         recorder_variable: builtins.str = ...,
         last_line: builtins.str = ...,
+        profile: collections.abc.Iterable[global___Glances] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_silent", b"_silent", "_waiting_share", b"_waiting_share", "raised", b"raised", "silent", b"silent", "wait", b"wait", "waiting_share", b"waiting_share"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_silent", b"_silent", "_waiting_share", b"_waiting_share", "age", b"age", "counted_groups", b"counted_groups", "counts", b"counts", "counts_batches", b"counts_batches", "has_advanced", b"has_advanced", "in_place", b"in_place", "is_idle", b"is_idle", "is_leaving", b"is_leaving", "is_sampled", b"is_sampled", "last_line", b"last_line", "lock_file", b"lock_file", "more_stacks", b"more_stacks", "pid", b"pid", "quiet", b"quiet", "raised", b"raised", "recorder_variable", b"recorder_variable", "seat", b"seat", "silent", b"silent", "stack", b"stack", "standing", b"standing", "state", b"state", "wait", b"wait", "waiting_share", b"waiting_share", "where", b"where", "where_digest", b"where_digest"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_silent", b"_silent", "_waiting_share", b"_waiting_share", "age", b"age", "counted_groups", b"counted_groups", "counts", b"counts", "counts_batches", b"counts_batches", "has_advanced", b"has_advanced", "in_place", b"in_place", "is_idle", b"is_idle", "is_leaving", b"is_leaving", "is_sampled", b"is_sampled", "last_line", b"last_line", "lock_file", b"lock_file", "more_stacks", b"more_stacks", "pid", b"pid", "profile", b"profile", "quiet", b"quiet", "raised", b"raised", "recorder_variable", b"recorder_variable", "seat", b"seat", "silent", b"silent", "stack", b"stack", "standing", b"standing", "state", b"state", "wait", b"wait", "waiting_share", b"waiting_share", "where", b"where", "where_digest", b"where_digest"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_silent", b"_silent"]) -> typing.Literal["silent"] | None: ...
     @typing.overload
@@ -1141,6 +1432,8 @@ class Welcome(google.protobuf.message.Message):
     FEATURES_FIELD_NUMBER: builtins.int
     REPORT_AFTER_FIELD_NUMBER: builtins.int
     HEARTBEAT_TIMEOUT_FIELD_NUMBER: builtins.int
+    SLOW_WINDOW_FIELD_NUMBER: builtins.int
+    PROGRESS_FIELD_NUMBER: builtins.int
     instance: builtins.str
     job: builtins.str
     version: builtins.str
@@ -1150,6 +1443,10 @@ class Welcome(google.protobuf.message.Message):
     report_after: builtins.float
     """A seat that has not moved for this long is reported."""
     heartbeat_timeout: builtins.float
+    slow_window: builtins.float
+    """A Pace covers this long. 0 if none is wanted."""
+    progress: builtins.str
+    """The pattern of --progress."""
     @property
     def features(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
@@ -1163,8 +1460,10 @@ class Welcome(google.protobuf.message.Message):
         features: collections.abc.Iterable[builtins.str] | None = ...,
         report_after: builtins.float = ...,
         heartbeat_timeout: builtins.float = ...,
+        slow_window: builtins.float = ...,
+        progress: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["durable", b"durable", "features", b"features", "heartbeat_timeout", b"heartbeat_timeout", "instance", b"instance", "job", b"job", "report_after", b"report_after", "resume_timeout", b"resume_timeout", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["durable", b"durable", "features", b"features", "heartbeat_timeout", b"heartbeat_timeout", "instance", b"instance", "job", b"job", "progress", b"progress", "report_after", b"report_after", "resume_timeout", b"resume_timeout", "slow_window", b"slow_window", "version", b"version"]) -> None: ...
 
 global___Welcome = Welcome
 
@@ -1178,11 +1477,14 @@ class Look(google.protobuf.message.Message):
     SEATS_FIELD_NUMBER: builtins.int
     FOR_BLAME_FIELD_NUMBER: builtins.int
     BRIEF_FIELD_NUMBER: builtins.int
+    PROFILE_SECONDS_FIELD_NUMBER: builtins.int
     request: builtins.int
     for_blame: builtins.bool
     """Describe any exception in flight."""
     brief: builtins.bool
     """Leave out the stacks of the seats that wait."""
+    profile_seconds: builtins.float
+    """Watch the stacks for this long, and answer with a profile."""
     @property
     def seats(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Empty means all."""
@@ -1194,8 +1496,9 @@ class Look(google.protobuf.message.Message):
         seats: collections.abc.Iterable[builtins.int] | None = ...,
         for_blame: builtins.bool = ...,
         brief: builtins.bool = ...,
+        profile_seconds: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["brief", b"brief", "for_blame", b"for_blame", "request", b"request", "seats", b"seats"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["brief", b"brief", "for_blame", b"for_blame", "profile_seconds", b"profile_seconds", "request", b"request", "seats", b"seats"]) -> None: ...
 
 global___Look = Look
 
@@ -1557,6 +1860,10 @@ class Failure(google.protobuf.message.Message):
     KIND_FIELD_NUMBER: builtins.int
     CONSEQUENCE_FIELD_NUMBER: builtins.int
     SYMPTOM_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    REPEATS_FIELD_NUMBER: builtins.int
+    IS_PROGRAMS_FIELD_NUMBER: builtins.int
+    WAS_STARTING_FIELD_NUMBER: builtins.int
     rank: builtins.int
     host: builtins.str
     cause: builtins.str
@@ -1578,6 +1885,14 @@ class Failure(google.protobuf.message.Message):
     consequence: global___Consequence.ValueType
     symptom: builtins.str
     """As in Exit. Empty where the kind says all."""
+    step: builtins.int
+    """The last that the job showed."""
+    repeats: builtins.int
+    """How often in a row this failure has come, with no step gained."""
+    is_programs: builtins.bool
+    """It recurs in a way that no host explains."""
+    was_starting: builtins.bool
+    """The ranks had not got through their framework's set-up."""
     @property
     def last_lines(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -1607,8 +1922,14 @@ class Failure(google.protobuf.message.Message):
         kind: global___FailureKind.ValueType = ...,
         consequence: global___Consequence.ValueType = ...,
         symptom: builtins.str = ...,
+        step: builtins.int | None = ...,
+        repeats: builtins.int = ...,
+        is_programs: builtins.bool = ...,
+        was_starting: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cause", b"cause", "consequence", b"consequence", "consequences", b"consequences", "generation", b"generation", "host", b"host", "is_planned", b"is_planned", "joiners", b"joiners", "kind", b"kind", "last_lines", b"last_lines", "no_culprit", b"no_culprit", "others", b"others", "rank", b"rank", "restarting", b"restarting", "since", b"since", "status", b"status", "symptom", b"symptom", "time", b"time", "traceback", b"traceback"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_step", b"_step", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_step", b"_step", "cause", b"cause", "consequence", b"consequence", "consequences", b"consequences", "generation", b"generation", "host", b"host", "is_planned", b"is_planned", "is_programs", b"is_programs", "joiners", b"joiners", "kind", b"kind", "last_lines", b"last_lines", "no_culprit", b"no_culprit", "others", b"others", "rank", b"rank", "repeats", b"repeats", "restarting", b"restarting", "since", b"since", "status", b"status", "step", b"step", "symptom", b"symptom", "time", b"time", "traceback", b"traceback", "was_starting", b"was_starting"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
 
 global___Failure = Failure
 
@@ -1827,6 +2148,9 @@ class JobStatus(google.protobuf.message.Message):
     UNHEALTHY_FIELD_NUMBER: builtins.int
     WINDING_DOWN_FIELD_NUMBER: builtins.int
     IS_CLOSED_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    SLOWDOWN_FIELD_NUMBER: builtins.int
+    WARNINGS_FIELD_NUMBER: builtins.int
     job: builtins.str
     phase: builtins.str
     generation: builtins.int
@@ -1837,6 +2161,8 @@ class JobStatus(google.protobuf.message.Message):
     winding_down: builtins.str
     """Why, while a planned end is under way."""
     is_closed: builtins.bool
+    slowdown: builtins.str
+    """In words, while one lasts."""
     @property
     def progress(self) -> global___Progress: ...
     @property
@@ -1857,6 +2183,12 @@ class JobStatus(google.protobuf.message.Message):
     def unhealthy(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """What its latest health check said, by host, until it joins."""
 
+    @property
+    def steps(self) -> global___Steps: ...
+    @property
+    def warnings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Warning]:
+        """The latest few."""
+
     def __init__(
         self,
         *,
@@ -1876,9 +2208,12 @@ class JobStatus(google.protobuf.message.Message):
         unhealthy: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         winding_down: builtins.str = ...,
         is_closed: builtins.bool = ...,
+        steps: global___Steps | None = ...,
+        slowdown: builtins.str = ...,
+        warnings: collections.abc.Iterable[global___Warning] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["failure", b"failure", "progress", b"progress", "stall", b"stall", "waiting", b"waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["complete", b"complete", "excluded", b"excluded", "failure", b"failure", "generation", b"generation", "is_closed", b"is_closed", "job", b"job", "phase", b"phase", "progress", b"progress", "restarts", b"restarts", "stall", b"stall", "stopped", b"stopped", "stragglers", b"stragglers", "unhealthy", b"unhealthy", "waiting", b"waiting", "winding_down", b"winding_down", "workers", b"workers"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["failure", b"failure", "progress", b"progress", "stall", b"stall", "steps", b"steps", "waiting", b"waiting"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["complete", b"complete", "excluded", b"excluded", "failure", b"failure", "generation", b"generation", "is_closed", b"is_closed", "job", b"job", "phase", b"phase", "progress", b"progress", "restarts", b"restarts", "slowdown", b"slowdown", "stall", b"stall", "steps", b"steps", "stopped", b"stopped", "stragglers", b"stragglers", "unhealthy", b"unhealthy", "waiting", b"waiting", "warnings", b"warnings", "winding_down", b"winding_down", "workers", b"workers"]) -> None: ...
 
 global___JobStatus = JobStatus
 
@@ -2018,6 +2353,27 @@ class StacksRequest(google.protobuf.message.Message):
 global___StacksRequest = StacksRequest
 
 @typing.final
+class ProfileRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RANKS_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    seconds: builtins.float
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Empty means all, or in a large job a fair sample."""
+
+    def __init__(
+        self,
+        *,
+        ranks: collections.abc.Iterable[builtins.int] | None = ...,
+        seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ranks", b"ranks", "seconds", b"seconds"]) -> None: ...
+
+global___ProfileRequest = ProfileRequest
+
+@typing.final
 class StackGroup(google.protobuf.message.Message):
     """Ranks whose stacks are alike, or that gave none for the same reason."""
 
@@ -2027,11 +2383,14 @@ class StackGroup(google.protobuf.message.Message):
     TEXT_FIELD_NUMBER: builtins.int
     ANSWERED_FIELD_NUMBER: builtins.int
     WHERE_FIELD_NUMBER: builtins.int
+    PROFILE_FIELD_NUMBER: builtins.int
     text: builtins.str
     answered: builtins.bool
     where: builtins.str
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def profile(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Glances]: ...
     def __init__(
         self,
         *,
@@ -2039,8 +2398,9 @@ class StackGroup(google.protobuf.message.Message):
         text: builtins.str = ...,
         answered: builtins.bool = ...,
         where: builtins.str = ...,
+        profile: collections.abc.Iterable[global___Glances] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["answered", b"answered", "ranks", b"ranks", "text", b"text", "where", b"where"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["answered", b"answered", "profile", b"profile", "ranks", b"ranks", "text", b"text", "where", b"where"]) -> None: ...
 
 global___StackGroup = StackGroup
 

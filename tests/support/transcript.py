@@ -229,9 +229,13 @@ class _Stage:
                 return describe_stall(stall)
             case notices.Moving(seconds):
                 return f"moving again after {seconds:.0f} s"
-            case notices.Straggling(rank, _, own, others):
-                return f"straggler: rank {rank} waits {own:.0%}, and the others {others:.0%}"
-            case notices.Restarting():
+            case (
+                notices.Restarting()
+                | notices.Straggling()
+                | notices.SlowedDown()
+                | notices.SlowdownOver()
+                | notices.Warned()
+            ):
                 return describe(effect, math.inf).text
             case notices.Excluded(host, why):
                 return f"excluded {host}: {why}"

@@ -19,8 +19,10 @@ from tracker.agent.supervisor import Hosted, Supervisor
 from tracker.agent.system.loop import Loop
 from tracker.agent.system.process import Process, Program, Runner
 from tracker.agent.watch.probe_socket import ProbeSocket
+from tracker.agent.watch.progress import Progress
 from tracker.agent.watch.watcher import Watcher
 from tracker.core.model.notices import Unhealthy
+from tracker.logs.step_pattern import StepPattern
 from tracker.signals import Signalled
 from tracker.tasks import Tasks, in_thread
 from tracker.telling.console import show
@@ -53,6 +55,8 @@ class Agent:
         topology: Topology | None,
     ) -> None:
         """`folder` is private to this launcher. It is empty if none could be made."""
+        if plan.tracker.progress:
+            StepPattern(plan.tracker.progress)  # A launcher that only joins refuses a bad one too.
         self._loop = loop
         self._runner = runner
         self._spec = plan.spec
@@ -63,6 +67,7 @@ class Agent:
         self._topology = topology
         self._probes, self._proxy_server = _open_sockets(loop, folder, plan.spec.seats, plan.spec.probes)
         self._pool: WarmPool | None = None
+        self._step_shapes: set[str] = set()
         self._link: Link | None = None
         self._leaving: list[Link] = []  # Oldest first. Those of earlier generations may still be sending lines.
 
@@ -119,7 +124,7 @@ class Agent:
         loop = self._loop
         async with Tasks(console.report_crash) as tasks:  # They only watch, so the job goes on without one.
             proxy = self._open_proxy(link, tasks)
-            watcher = Watcher(loop, self._runner, tasks, self._probes, link, proxy)
+            watcher = Watcher(loop, self._runner, tasks, self._probes, link, proxy, self._progress(link))
             tasks.spawn(watcher.answer(looks))
             environment = self._environment(link, dialer, proxy)
             children = ChildGroup(loop, link.outbox, watcher, proxy, environment, self._start_process)
@@ -154,7 +159,7 @@ class Agent:
         connect_timeout = None
         if not is_set("connect_timeout") and (self._plan.is_patient or self._link):
             # After a generation, the link may have been cut just now. That gets as long to heal as any other cut.
-            connect_timeout = timeout if self._plan.is_patient else settings.reconnect_timeout
+            connect_timeout = settings.reconnect_timeout if self._link else timeout
         return open_session(join, self._target, timeout=timeout, connect_timeout=connect_timeout, kind=ProxySession)
 
     async def _check_health(self) -> pb.Exit | None:
@@ -208,6 +213,14 @@ class Agent:
         is_known = features.SPEAKS in link.session.welcome.features
         server.proxy = Proxy(self._loop, tasks, link, link.session) if is_known else None
         return server.proxy
+
+    def _progress(self, link: Link) -> Progress:
+        seat, join = link.seat(), link.session.join
+        ranks, pattern = (
+            range(seat.rank, seat.rank + join.seats),
+            self._plan.tracker.progress or link.session.welcome.progress,
+        )
+        return Progress(ranks, seat.world_size, join.machine, pattern, self._step_shapes, self._loop.clock.now())
 
     def _environment(self, link: Link, dialer: Dialer, proxy: Proxy | None) -> Environment:
         sockets = Sockets(

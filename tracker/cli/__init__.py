@@ -14,7 +14,21 @@ from tracker_proto.errors import DiscoveryError, TrackerError
 from worker._common import console
 from worker._common.output import write_bytes
 
-_COMMANDS = ("serve", "run", "ls", "status", "logs", "stacks", "report", "stop", "restart", "exclude", "doctor", "env")
+_COMMANDS = (
+    "serve",
+    "run",
+    "ls",
+    "status",
+    "logs",
+    "stacks",
+    "profile",
+    "report",
+    "stop",
+    "restart",
+    "exclude",
+    "doctor",
+    "env",
+)
 
 
 class _Commands(click.Group):

@@ -44,9 +44,10 @@ serving = _together(*map(declared, FLAGS))
 
 _GROUPS = {
     "The group": "world_size hosts hostfile ssh serve address address_file job sort_by timeout",
-    "Healing": "max_restarts min_workers last_call spares grow exclude_after health_check health_check_timeout warm "
-    "preload on_lost_tracker state",
+    "Healing": "max_restarts max_repeats min_workers last_call spares grow exclude_after health_check "
+    "health_check_timeout warm preload on_lost_tracker state",
     "Hangs and deaths": "hang_warn hang_timeout no_probe heartbeat_timeout resume_timeout",
+    "Progress": "progress slow_window",
     "Logs": "log_format log_file log_dir log_pipeline log_ops",
 }
 _NETWORK = (

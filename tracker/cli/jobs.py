@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tracker.records.folder import Entry
+from tracker.records.words import duration
 from worker._common import console
 from worker._common.dates import date
 from worker._common.text import inert
@@ -21,11 +22,12 @@ def as_json(entry: Entry) -> dict[str, Any]:
         "started": first["time"],
         "command": first["command"],
         "host": first["host"],
+        "progress": entry.progress,
     }
 
 
 def table(entries: Sequence[Entry]) -> str:
-    rows = [["ID", "JOB", "PHASE", "RANKS", "STARTED", "HOST", "COMMAND"]]
+    rows = [["ID", "JOB", "PHASE", "RANKS", "STEP", "LEFT", "STARTED", "HOST", "COMMAND"]]
     for job in map(as_json, entries):
         command = (
             job["command"] if len(job["command"]) <= _COMMAND_CHARS else f"{job['command'][: _COMMAND_CHARS - 1]}…"
@@ -35,6 +37,7 @@ def table(entries: Sequence[Entry]) -> str:
             job["job"] or "-",
             job["phase"],
             f"{job['world_size']:,}",
+            *_step_and_left(job),
             date(job["started"]),
             job["host"],
             command,
@@ -42,6 +45,15 @@ def table(entries: Sequence[Entry]) -> str:
         rows.append([inert(cell) for cell in cells])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _step_and_left(job: dict[str, Any]) -> tuple[str, str]:
+    if not (progress := job["progress"]) or progress["step"] is None:
+        return "-", "-"
+    step = f"{progress['step']:,}" + (f"/{progress['total']:,}" if progress["total"] else "")
+    epoch = "" if progress["epoch"] is None else f" in epoch {progress['epoch']:,}"
+    left = progress["eta_seconds"] if job["phase"] == "running" else None
+    return step + epoch, "-" if left is None else duration(left)
 
 
 def several(what: str, entries: Sequence[Entry]) -> ValueError:

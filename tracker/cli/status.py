@@ -47,6 +47,7 @@ def _print_changes(statuses: Iterable[pb.JobStatus], render: Callable[[pb.JobSta
     for one in statuses:
         text = render(one)
         one.progress.waited = one.waiting.waited = one.stall.seconds = 0  # The passing of time alone is no news.
+        one.steps.first.age = one.steps.latest.age = one.steps.per_second = 0
         if one != shown:
             click.echo(text)
             shown = one

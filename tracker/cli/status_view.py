@@ -3,6 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from tracker.records.words import NO_STEP, progress_text
+from tracker.status_json import progress_as_json
+from tracker.telling.describe import describe_warning
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.ranks import name_ranks
 from worker._common.reports import describe_failure, describe_progress, describe_round, describe_stall
@@ -33,6 +36,10 @@ def _lines(status: pb.JobStatus) -> list[tuple[str, str]]:
         f" in generation {status.generation}, after {count(status.restarts, 'restart')}" if status.generation else ""
     )
     lines = [(f"{job} {inert(status.phase)}{generation}: {describe_progress(status.progress)}", status.phase)]
+    if progress := progress_as_json(status.steps):
+        lines.append((f"Progress: {progress_text(progress, has_ended=status.phase != 'running')}", ""))
+    elif status.phase == "running":
+        lines.append((f"Progress: {NO_STEP}", ""))
     if status.stopped:
         lines.append((f"It was stopped {inert(status.stopped)}", "failed"))
     if status.winding_down:
@@ -45,6 +52,9 @@ def _lines(status: pb.JobStatus) -> list[tuple[str, str]]:
         lines.append((describe_stall(status.stall), "failed"))
     if status.stragglers:
         lines.append((f"Keeping the others waiting: {name_ranks(status.stragglers)}", "reconnecting"))
+    if status.slowdown:
+        lines.append((inert(status.slowdown), "reconnecting"))
+    lines += [(describe_warning(warning), "reconnecting") for warning in status.warnings]
     if status.HasField("waiting"):
         lines.append((describe_round(status.waiting), "waiting"))
     lines += _table(status.workers) if len(status.workers) <= _LISTED_SINGLY else _by_state(status.workers)

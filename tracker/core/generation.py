@@ -17,6 +17,8 @@ from tracker.core.model.events import StacksWanted
 from tracker.core.model.member import Member, Seat
 from tracker.core.model.notices import StacksTaken
 from tracker.core.model.rules import Rules
+from tracker.core.progress.pacing import Pacing
+from tracker.core.progress.steps import JobSteps
 from tracker.core.stalls import stacks
 from tracker.core.stalls.observations import Look, Observations
 from tracker.core.stalls.watch import Watch
@@ -28,7 +30,9 @@ from worker._common.text import some
 
 
 class Generation:
-    def __init__(self, context: Context, rules: Rules, number: int, restarts: int, owners: list[Member]) -> None:
+    def __init__(
+        self, context: Context, rules: Rules, number: int, restarts: int, owners: list[Member], slow_by_design: set[int]
+    ) -> None:
         self._context = context
         self._rules = rules
         self._number = number
@@ -40,7 +44,9 @@ class Generation:
         self.roster = Roster(seats.owners)
         self.rounds = collectives.Rounds(context, seats)
         self.store = Store(context)
-        self.seen = Observations(context, seats, self.rounds, self.store)
+        self.steps = JobSteps(context, rules.slow_window)
+        self.pacing = Pacing(context, rules.slow_window, seats, self.steps, slow_by_design)
+        self.seen = Observations(context, seats, self.rounds, self.store, self.steps)
         self.watch = Watch(context, rules, seats, self.rounds, self.seen)
         self.suspects = Suspects(context, rules, seats, self.rounds)
         self.inquiry = Inquiry(context, rules, seats, self.suspects, self.seen)
@@ -65,7 +71,7 @@ class Generation:
                 self.inquiry.open(is_urgent=self._restarts < self._rules.max_restarts)
             elif self.watch.hung:
                 self.inquiry.conclude_hang(*self.watch.hung)
-            self.watch.stop()
+            self._stop_watching()
         self.inquiry.hurry()
         return self.inquiry.verdict
 
@@ -76,7 +82,7 @@ class Generation:
             self._assign(owner)
 
     def begin_wind_down(self, outcome: pb.Down) -> WindDown:
-        self.watch.stop()
+        self._stop_watching()
         self.wind_down = WindDown(self._context, self.seats, outcome)
         return self.wind_down
 
@@ -118,6 +124,15 @@ class Generation:
             self._call_store(member, message.call)
         else:
             self._hear_visit(member, message.visit)
+
+    def hear_seen(self, member: Member, seen: pb.Seen) -> None:
+        if max([seen.steps.seat, *(pace.seat for pace in seen.paces)]) >= member.join.seats:
+            raise ProtocolError("a count or a pace names a seat that is not this member's")
+        self.seen.hear(member, seen)
+        if seen.HasField("steps") and not self.over:
+            self.steps.hear(member.rank + seen.steps.seat, seen.steps)
+        for pace in seen.paces:
+            self.pacing.hear(member.rank + pace.seat, pace)
 
     def _hear_arrivals(self, launcher: Member, arrivals: pb.Arrivals) -> None:
         enter, seats = arrivals.enter, unpack_seats(arrivals.seats)
@@ -193,7 +208,15 @@ class Generation:
             groups = [*stacks.grouped(look), *stacks.excuses(look, ranks, self.seats, wanted.timeout)]
             self._context.emit(StacksTaken(wanted.asker, groups))
 
-        self.seen.look_for_operator(ranks, wanted.timeout, answer)
+        def answer_with_profiles(look: Look) -> None:
+            self._context.emit(
+                StacksTaken(wanted.asker, stacks.profiles(look, look.asked if look.is_partial else ranks))
+            )
+
+        if wanted.profile_seconds:
+            self.seen.profile(ranks, wanted.profile_seconds, wanted.timeout, answer_with_profiles)
+        else:
+            self.seen.look_for_operator(ranks, wanted.timeout, answer)
 
     def exit(self, member: Member, report: pb.Exit) -> None:
         rank, at = member.rank + report.seat, ordering.date_of(report, self._context)
@@ -210,6 +233,7 @@ class Generation:
         if report.cause:
             failure = pb.Failure(cause=report.cause, traceback=report.traceback, status=report.status)
             failure.kind, failure.consequence, failure.symptom = report.kind, report.consequence, report.symptom
+            failure.was_starting = report.was_starting
             self.suspects.add(rank, failure, at)
         elif self.seats[rank] in UNDECIDED and not (member.is_child or report.is_childs):
             # Only its exit status can clear a child.
@@ -236,7 +260,7 @@ class Generation:
         """Stops every wait. The members stay, so that one who reconnects can hear the outcome."""
         self.over = True
         self.inquiry.close()
-        self.watch.stop()
+        self._stop_watching()
         self.rounds.clear()
         for member in self.members.values():
             self.suspects.forget_drop(member)
@@ -248,6 +272,10 @@ class Generation:
         self.suspects.discard()
         for key in [*(member.key for member in self.members.values()), collectives.KEY]:
             self._context.erase(key)
+
+    def _stop_watching(self) -> None:
+        self.watch.stop()
+        self.pacing.stop()
 
     def _assign(self, member: Member) -> None:
         assignment = self.roster.assignment(self.seats.owner_of[member.rank], member.rank)

@@ -15,6 +15,7 @@ from tracker.core.model.events import (
     Intervened,
     Joined,
     Logged,
+    LoggedSteps,
     Paused,
     Prepared,
     Received,
@@ -25,6 +26,7 @@ from tracker.core.model.events import (
 from tracker.core.model.member import Member
 from tracker.core.model.notices import StacksTaken
 from tracker.core.model.rules import Rules
+from tracker.core.progress.count import Reading
 from tracker_proto.errors import ProtocolError
 from tracker_proto.v1 import tracker_pb2 as pb
 
@@ -75,6 +77,8 @@ class Job:
                 self._drop(member_id)
             case Logged(member_id, lines, sender) if self.group and self.seated(member_id):
                 self.group.logged(sender or member_id, lines)
+            case LoggedSteps(member_id, rank, steps) if self.group and self.seated(member_id) and not self.ending:
+                self.group.steps.hear_logged(rank, [Reading(*one) for one in steps])
             case Paused(seconds):
                 self.context.pause(seconds)
             case Stop(how, is_planned) if not self.ending:
@@ -134,7 +138,9 @@ class Job:
             if self.lobby.find(member_id) and kind not in ("exit", "seen", "depart"):
                 raise ProtocolError(f"{kind} came before the assignment")
         elif kind == "seen":
-            self.group.seen.hear(member, message.seen)
+            self.group.hear_seen(member, message.seen)
+            for warning in message.seen.warnings:
+                self.life.warnings.hear(warning, member.join.machine, self.life.generation)
         elif kind == "exit":
             if message.exit.seat >= member.join.seats:
                 raise ProtocolError(f"seat {message.exit.seat} is not this member's")
@@ -175,6 +181,8 @@ class Job:
             self.leavers.left(member_id)
 
     def _take_stacks(self, wanted: StacksWanted) -> None:
+        if wanted.profile_seconds and (self.ending or not self.group):
+            raise ProtocolError("no group is running, so there is nothing to profile; see `tracker status`")
         if (self.ending or not self.group) and (last := self.life.last_stacks):
             ranks = set(wanted.ranks)
             groups = [group for group in last if not ranks or not ranks.isdisjoint(group.ranks)]

@@ -21,6 +21,7 @@ from tracker.core.model.events import Intervened
 from tracker.core.model.member import Member, Seat
 from tracker.core.model.notices import Blamed, Ended, Excluded, Formed, NotGrowing, Readmitted, Restarting, WindingDown
 from tracker.core.model.rules import Rules
+from tracker.core.progress.warnings import Warnings
 from tracker.core.stalls import stacks
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -57,6 +58,8 @@ class Lifecycle:
         """Whether joiners are turned away from now on."""
         self.earlier_ranks: dict[str, int] = {}
         self.reforming = journal.Reforming()
+        self.warnings = Warnings(context)
+        self._slow_by_design: set[int] = set()
 
     @property
     def phase(self) -> Phase:
@@ -69,7 +72,8 @@ class Lifecycle:
         self._lobby.open(self.earlier_ranks, self.reforming, has_last_call)
 
     def seat(self, owners: list[Member]) -> Generation:
-        self.group = Generation(self._context, self._rules, self.generation, self.history.restarts, owners)
+        restarts = self.history.restarts
+        self.group = Generation(self._context, self._rules, self.generation, restarts, owners, self._slow_by_design)
         self._lobby.may_restart = self.history.restarts < self._rules.max_restarts
         return self.group
 
@@ -182,11 +186,15 @@ class Lifecycle:
 
     def _blame(self, group: Generation, failure: pb.Failure) -> None:
         self.failure, self.last_stacks = failure, stacks.grouped(group.inquiry.look)
-        fault = _fault(group, failure, self._context.now - self.formed_at)
-        decision, history = policy.after_failure(self._rules, self.history, self._standing(), fault)
+        fault, standing = _fault(group, failure, self._context.now, self.formed_at), self._standing()
+        decision, history = policy.after_failure(self._rules, self.history, standing, fault)
+        if fault.steps.source > pb.Steps.COLLECTIVES:
+            failure.step = fault.steps.latest.step
+        failure.was_starting, failure.is_programs = fault.was_starting, policy.is_programs(history, standing, fault)
+        failure.repeats = 0 if fault.is_preemption else history.recurrence.count
         failure.generation, failure.time = self.generation, self._context.now
         failure.restarting = decision.action is not Action.GIVE_UP and not self.is_closed
-        self._context.emit(Blamed(failure))
+        self._context.emit(Blamed(failure, ends_loop=decision.reason is Reason.TOO_MANY_REPEATS))
         self._remember(history)
         if failure.restarting:
             self._form_again(group, failure, decision)
@@ -270,7 +278,7 @@ class Lifecycle:
         ).SerializeToString()
 
 
-def _fault(group: Generation, failure: pb.Failure, lasted: float) -> Fault:
+def _fault(group: Generation, failure: pb.Failure, now: float, formed_at: float) -> Fault:
     is_preempted = failure.kind == pb.KIND_PREEMPTED or group.seats.owner_of[failure.rank].departs
     host, symptom = "" if failure.no_culprit or is_preempted else failure.host, _symptom(failure)
     # A bare exit status says too little: a peer's death may have caused it.
@@ -279,7 +287,10 @@ def _fault(group: Generation, failure: pb.Failure, lasted: float) -> Fault:
         other.failure.host != failure.host and _symptom(other.failure) == symptom
         for other in group.suspects.by_rank.values()
     )
-    return Fault(host, failure.rank, symptom, is_shared, lasted)
+    steps = group.steps.now()
+    steps.latest.age = max(steps.latest.age - (now - (failure.since or now)), 0)
+    was_starting = not steps.source and (failure.was_starting or group.seen.is_setting_up)
+    return Fault(host, failure.rank, symptom, is_shared, now - formed_at, steps, was_starting, is_preempted)
 
 
 def _symptom(failure: pb.Failure) -> str:

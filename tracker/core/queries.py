@@ -10,6 +10,7 @@ from tracker.core.lifecycle import Phase
 from tracker.core.model.decisions import Decision
 from tracker.core.model.events import Intervened
 from tracker.core.model.member import Member, Seat
+from tracker.core.model.notices import SlowedDown
 from tracker.core.stalls.facts import UNKNOWN, Doing
 from tracker_proto.seats import seat_task_id
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -120,13 +121,19 @@ def summary(job: Job) -> pb.JobStatus:
         stopped=job.ending.stopped if job.ending else "",
         waiting=job.group.rounds.describe() if job.group else None,
         stall=job.group.watch.stall if job.group else None,
-        stragglers=job.group.watch.stragglers if job.group else (),
+        stragglers=job.group.pacing.stragglers if job.group else (),
+        steps=job.group.steps.now() if job.group else None,
+        warnings=job.life.warnings.latest,
         is_closed=job.life.is_closed,
         restarts=job.life.history.restarts,
         excluded=job.lobby.excluded,
         unhealthy={host: describe_check(report) for host, report in job.lobby.unhealthy.items()},
         winding_down=job.group.wind_down.why if job.group and job.group.wind_down and not job.ending else "",
     )
+
+
+def slowdown(job: Job) -> SlowedDown | None:
+    return job.group.pacing.slowdown if job.group else None
 
 
 def blocks(job: Job) -> Iterator[Block]:

@@ -35,6 +35,15 @@ class Pattern:
         except RecursionError:
             raise ValueError(f"{what} nests its groups too deeply; use fewer than 100 levels") from None
 
+    @property
+    def group_names(self) -> list[str]:
+        return list(self._compiled.groupindex)
+
+    def groups_in(self, text: str) -> dict[str, str | None]:
+        """It gets no second try with more time, so an event loop may call it."""
+        found = self._compiled.search(text, concurrent=False, timeout=_QUICK_SECONDS)
+        return dict(found.groupdict()) if found else {}
+
     def is_in(self, text: str) -> bool:
         return _limited(self._compiled.search, text) is not None
 

@@ -27,8 +27,11 @@ _REQUIRED: dict[str, dict[str, tuple[type, ...]]] = {
     "formed": {"hosts": (list,)},
     "failure": {"since": _NUMBER, "rank": (int, *_MAYBE), "host": (str, *_MAYBE), "cause": _TEXT, "text": _TEXT},
     "stall": {"since": _NUMBER, "ranks": (list,), "host": (str, *_MAYBE), "text": _TEXT},
+    "progress": {"source": _TEXT, "series": (int,), "stride": (int,), "first": (dict,), "latest": (dict,)},
     "excluded": {"host": _TEXT, "text": _TEXT},
 }
+_POINT = ("time", "step", "epoch", "position")
+_PROGRESS = ("step", "total", "epoch", "epochs", "steps_per_second", "collectives_per_second", "eta_seconds")
 _LATEST_TIME = 1e11
 
 
@@ -72,6 +75,16 @@ def read(path: Path) -> tuple[list[Event], int]:
     return [event for event in parsed if event], damaged
 
 
+def as_progress(stored: object) -> dict[str, Any] | None:
+    if not (isinstance(stored, dict) and all(_is_number(stored.get(key) or 0) for key in _PROGRESS)):
+        return None
+    return {key: stored.get(key) for key in (*_PROGRESS, "source")}
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and 0 <= value < 1e30
+
+
 def _first(path: Path, line: bytes) -> Event:
     try:
         version = json.loads(line)["format"]
@@ -94,6 +107,10 @@ def _parse(line: bytes) -> Event | None:
         is_sound &= isinstance(event.get("text", ""), str) and 0 <= event["time"] < _LATEST_TIME
         is_sound &= all(isinstance(event.get(key), str | None) for key in ("kind", "outcome"))
         is_sound &= all([type(part) for part in row] == [str, int, int] for row in event.get("hosts", ()))
+        if event["event"] == "progress":
+            is_sound &= all(_is_number(event[point][key]) for point in ("first", "latest") for key in _POINT)
+            is_sound &= as_progress(event) is not None
+        is_sound &= all(isinstance(event.get(key), int | None) for key in ("step", "repeats"))
         if is_sound and event["event"] == "started":  # Earlier releases have stored the command as it was typed.
             event["command"] = secrets.hide(event["command"])[0]
         return event if is_sound else None

@@ -2,6 +2,7 @@
 
 ID.jsonl    the record. While its tracker lives, it is touched every few seconds
 ID.live     there for as long as the tracker is, and locked by it. It says how to reach that tracker
+ID.now      the progress of a job that runs
 """
 
 import contextlib
@@ -43,6 +44,14 @@ class Entry:
     @property
     def is_running(self) -> bool:
         return self.phase not in (*ENDED, LOST)
+
+    @property
+    def progress(self) -> dict[str, Any] | None:
+        """As in `tracker status --json`, a few seconds ago or at the job's end."""
+        with contextlib.suppress(OSError, ValueError):
+            if self.last["phase"] not in ENDED:
+                return events.as_progress(json.loads(self.path.with_suffix(".now").read_bytes()))
+        return events.as_progress(self.last if self.last["event"] == "progress" else self.last.get("progress"))
 
 
 def of_user() -> Path:
@@ -98,6 +107,7 @@ def prune(folder: Path, kept: int) -> None:
         for path in sorted(paths, key=_touched_at)[:-kept]:
             if not path.with_suffix(".live").exists():
                 path.unlink(missing_ok=True)
+                path.with_suffix(".now").unlink(missing_ok=True)
 
 
 def _live(record: Path) -> tuple[dict[str, Any], bool]:

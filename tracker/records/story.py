@@ -1,16 +1,22 @@
 """What a record's events add up to. This is `tracker report --json`, and the other forms are made from it."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from tracker.records.events import ENDED, Event, Outcome
+from tracker.records import timeline, training
+from tracker.records.events import ENDED, Event, Outcome, as_progress
+from tracker.records.timeline import Span
 
 Story = dict[str, Any]
 _TOLD = (
     "failure",
     "stall",
     "straggler",
+    "slowdown",
+    "slowdown_over",
+    "warning",
     "excluded",
     "readmitted",
     "unhealthy",
@@ -30,7 +36,11 @@ _FAILURES_KEYS = (
     "last_lines",
     "consequences",
     "lost_seconds",
+    "step",
+    "repeats",
+    "is_programs",
 )
+_EVENTS_KEYS = ("time", "event", "generation", "text", "lost_seconds", "stall")
 
 
 def tell(events: Sequence[Event], phase: str, until: float) -> Story:
@@ -41,12 +51,17 @@ def tell(events: Sequence[Event], phase: str, until: float) -> Story:
         {**event, "event": "resumed"} if index and event["event"] == "started" else dict(event)
         for index, event in enumerate(events)
     ]
-    timeline = _timeline(events, end)
-    for span in timeline:
+    runs = training.runs_of(events)
+    spans = timeline.spans_of(events, runs, end)
+    stalls = _stalls(spans, is_over=phase != "running")
+    breakdown = dict.fromkeys(timeline.PARTS, 0.0)
+    for span in spans:
+        breakdown[span["part"]] += span["end"] - span["start"]
         if (cause := span.pop("cause")) is not None:
             cause["lost_seconds"] = cause.get("lost_seconds", 0) + span["end"] - span["start"]
     failures = [event for event in events if event["event"] == "failure"]
-    useful = sum(span["end"] - span["start"] for span in timeline if span["kind"] == "running")
+    _blame_the_program(failures)
+    progress = next((as_progress(event) for event in reversed(events) if event["event"] == "progress"), None)
     return {
         **{key: first.get(key) or None for key in ("id", "job", "command", "folder", "host", "version")},
         "phase": phase,
@@ -54,7 +69,11 @@ def tell(events: Sequence[Event], phase: str, until: float) -> Story:
         "started": first["time"],
         "ended": end if last["phase"] in ENDED else None,
         "seconds": end - first["time"],
-        "useful_seconds": useful,
+        "useful_seconds": breakdown["training"] + breakdown["unknown"],
+        "breakdown": breakdown,
+        "progress": progress,
+        "rates": list(training.rates(runs)),
+        "stalls": stalls,
         "generations": _generations(events, end),
         "failures": [{key: event.get(key) for key in _FAILURES_KEYS} for event in failures],
         "blamed": dict(Counter(event["host"] for event in failures if event["host"]).most_common()),
@@ -62,12 +81,12 @@ def tell(events: Sequence[Event], phase: str, until: float) -> Story:
             {
                 "text": "",
                 "lost_seconds": 0,
-                **{key: event[key] for key in ("time", "event", "generation", "text", "lost_seconds") if key in event},
+                **{key: event[key] for key in _EVENTS_KEYS if key in event},
             }
             for event in events
             if event["event"] in _TOLD
         ],
-        "timeline": timeline,
+        "timeline": spans,
     }
 
 
@@ -79,28 +98,31 @@ def _outcome(last: Event) -> str | None:
     return str(last.get("outcome") or (Outcome.STOPPED.value if was_stopped else last["phase"]))
 
 
-def _timeline(events: Sequence[Event], end: float) -> list[dict[str, Any]]:
-    """Spans without gaps. A failure and a stall reach back to their first sign."""
-    spans: list[dict[str, Any]] = []
+def _stalls(spans: Sequence[Span], is_over: bool) -> list[dict[str, Any]]:
+    """A stall counts against its host only if it has ended in a failure. Any other may have been a checkpoint."""
+    stalls: list[dict[str, Any]] = []
+    for span, following in zip(spans, [*spans[1:], None], strict=True):
+        if span["kind"] == "stalled":
+            stall, kind = span["cause"], following["kind"] if following else None
+            outcome = {None: "ended" if is_over else None, "recovering": "failure", "forming": "restart"}.get(
+                kind, "moving"
+            )
+            told = {"start": span["start"], "end": outcome and span["end"], "seconds": span["end"] - span["start"]}
+            stall["stall"] = told = {
+                **told,
+                "outcome": outcome,
+                **{key: stall[key] for key in ("generation", "ranks", "host")},
+            }
+            stalls.append(told)
+    return stalls
 
-    def begin(kind: str, start: float, event: Event, cause: Event | None = None) -> None:
-        start = min(max(start, spans[-1]["start"]), end) if spans else start  # Two trackers' clocks may differ.
-        if spans:
-            spans[-1]["end"] = start
-        spans.append({"kind": kind, "start": start, "end": end, "generation": event["generation"], "cause": cause})
 
-    begin("forming" if events[0]["phase"] == "forming" else "running", events[0]["time"], events[0])
-    for event in events:
-        kind, now, time = event["event"], spans[-1]["kind"], event["time"]
-        if kind == "formed" or (kind == "moving" and now == "stalled"):
-            begin("running", time, event)
-        elif kind == "stall" and now == "running":
-            begin("stalled", event["since"], event, event)
-        elif kind == "failure":
-            begin("recovering", time if now == "stalled" else event["since"], event, event)
-        elif kind == "restarting" and now != "recovering":
-            begin("forming", time, event, event)
-    return spans
+def _blame_the_program(failures: Sequence[Event]) -> None:
+    """A loop shows only at its second failure, and was the program's from its first."""
+    for later, earlier in itertools.pairwise(reversed(failures)):
+        earlier["is_programs"] = earlier.get("is_programs") or (
+            later.get("is_programs") and later.get("repeats", 0) > 1
+        )
 
 
 def _generations(events: Sequence[Event], end: float) -> list[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """A story for people, as plain text and in the parts that the HTML report shares."""
 
 import textwrap
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,7 +19,10 @@ _STATES = {
     "lost": "has lost its tracker, so its end is not known",
     "unreachable": "has a tracker that does not answer",
 }
+_STALL_ENDS = {"moving": "by itself", "failure": "in a failure", "restart": "in a restart", "ended": "with the job"}
+NO_STEP = "the step is not known, and --progress can say how to read it"
 _SHOWN_HOSTS = 8
+_NOTABLE_SHARE = 0.1
 
 
 def headline(story: Story) -> str:
@@ -28,8 +32,6 @@ def headline(story: Story) -> str:
 
 
 def facts(story: Story) -> list[tuple[str, str]]:
-    share = story["useful_seconds"] / story["seconds"] if story["seconds"] > 0 else 0
-    blamed = [f"{host} ({count(times, 'time')})" for host, times in story["blamed"].items()]
     rows = [
         ("Command", story["command"]),
         (
@@ -37,8 +39,14 @@ def facts(story: Story) -> list[tuple[str, str]]:
             f"{date(story['started'])} on {story['host']}" + (f", in {story['folder']}" if story["folder"] else ""),
         ),
         ("Ended", story["ended"] and date(story["ended"])),
-        ("Useful", f"{share:.0%} of the time: {duration(story['useful_seconds'])} of {duration(story['seconds'])}"),
-        ("Blamed", some(blamed, shown=5)),
+        ("Progress", story["progress"] and progress_text(story["progress"], has_ended=story["phase"] != "running")),
+        ("Useful", _useful(story)),
+        (
+            "Time",
+            ", ".join(f"{part} {duration(seconds)}" for part, seconds in story["breakdown"].items() if seconds >= 0.05),
+        ),
+        ("Blamed", _blamed(story)),
+        ("Stalls", _stalls(story)),
     ]
     return [(name, inert(text)) for name, text in rows if text]
 
@@ -72,7 +80,61 @@ def chapters(story: Story) -> Iterator[tuple[dict[str, Any] | None, list[dict[st
 
 def event_lines(event: dict[str, Any]) -> list[str]:
     first, *rest = inert_lines(event["text"])
+    if stall := event.get("stall"):
+        lasted = f"It began at {date(stall['start'])}, and"
+        how = _STALL_ENDS.get(stall["outcome"])
+        ending = f"ended after {duration(stall['seconds'])}, at {date(stall['end'] or 0)}, {how}"
+        rest.insert(0, f"  {lasted} {ending if stall['end'] else 'goes on'}")
     return [f"{first} ({duration(event['lost_seconds'])} lost)" if event["lost_seconds"] >= 0.05 else first, *rest]
+
+
+def progress_text(progress: dict[str, Any], has_ended: bool = False) -> str:
+    """Takes the `progress` of `tracker status --json`."""
+    rate, left = progress["steps_per_second"], progress["eta_seconds"]
+    if progress["step"] is None:
+        return rate_text(progress["collectives_per_second"] or 0, "collective") + f"; {NO_STEP}"
+    epoch = "" if progress["epoch"] is None else f"epoch {progress['epoch']:,}{_of(progress['epochs'])}"
+    step = f"step {progress['step']:,}{_of(progress['total'])}"
+    parts = (epoch, step, rate and rate_text(rate, "step"), f"{duration(left)} left" if left and not has_ended else "")
+    return ", ".join(filter(None, parts))
+
+
+def rate_text(per_second: float, unit: str) -> str:
+    if 0 < per_second < 0.1:
+        return f"{duration(1 / per_second)} a {unit}"
+    return f"{per_second:,.0f} {unit}s a second" if per_second >= 100 else f"{per_second:.3g} {unit}s a second"
+
+
+def _of(total: int | None) -> str:
+    return f" of {total:,}" if total else ""
+
+
+def _useful(story: Story) -> str:
+    useful, whole, unknown = story["useful_seconds"], story["seconds"], story["breakdown"]["unknown"]
+    text = f"{useful / whole if whole > 0 else 0:.0%} of the time: {duration(useful)} of {duration(whole)}"
+    if unknown <= _NOTABLE_SHARE * whole:
+        return text
+    has_steps = story["progress"] and story["progress"]["step"] is not None
+    why = "" if has_steps else ". No step was recorded, so start-up and repeated work cannot be told from training"
+    return f"at most {text}{why}"
+
+
+def _blamed(story: Story) -> str:
+    hosts = Counter(one["host"] for one in story["failures"] if one["host"] and not one["is_programs"])
+    entries = [f"{host} ({count(times, 'time')})" for host, times in hosts.most_common()]
+    if loop := [one for one in story["failures"] if one["is_programs"]]:
+        when = "in the ranks' set-up" if loop[-1]["step"] is None else f"at step {loop[-1]['step']:,}"
+        entries.insert(0, f"the program ({count(len(loop), 'time')}, {when})")
+    return some(entries, shown=5)
+
+
+def _stalls(story: Story) -> str:
+    seconds: defaultdict[str, float] = defaultdict(float)
+    for stall in story["stalls"]:
+        seconds[stall["host"] or "no one host"] += stall["seconds"]
+    return some(
+        [f"{host} ({duration(seconds[host])})" for host in sorted(seconds, key=lambda host: -seconds[host])], shown=5
+    )
 
 
 def as_text(story: Story) -> str:

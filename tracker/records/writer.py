@@ -18,7 +18,7 @@ from worker._common.console import say
 from worker._common.output import write_bytes
 from worker._common.threads import Background, Latch
 
-_OUR_OWN = ("event", "phase", "id", "addresses", "kind", "outcome")
+_OUR_OWN = ("event", "phase", "id", "addresses", "kind", "outcome", "source")
 _DETAILS = {"text": "(left out, since the record is full)", "hosts": [], "traceback": "", "last_lines": []}
 
 
@@ -29,6 +29,9 @@ class Writer:
         """Without `live`, nothing goes into the user's own folder."""
         self.events: list[Event] = []
         """As they were written, after those of this job's earlier trackers."""
+        self.progress: dict[str, Any] | None = None
+        """The latest, for `tracker ls`. The record has it only now and then."""
+        self._shown: dict[str, Any] | None = None
         self.closed = Latch()
         self._own = folder.of_user() / f"{job_id}.jsonl" if live else None
         self._paths = [path for path in (self._own, copy_to and copy_to / f"record-{job_id}.jsonl") if path]
@@ -62,17 +65,25 @@ class Writer:
         with contextlib.suppress(OSError):
             if self._own and os.path.samestat(os.fstat(self._live_fd), self._own.with_suffix(".live").stat()):
                 self._own.with_suffix(".live").unlink()
+                self._own.with_suffix(".now").unlink()
         for fd in {*self._files.values(), self._live_fd} - {-1}:
             os.close(fd)
         self.closed.set()
 
     def _next(self) -> Event | None:
         while True:
+            self._show_progress()
             with contextlib.suppress(queue.Empty):
                 return self._queue.get(timeout=folder.TOUCH_SECONDS)
             for fd in self._files.values():
                 with contextlib.suppress(OSError):
                     os.utime(fd)
+
+    def _show_progress(self) -> None:
+        if self._own and (progress := self.progress) != self._shown:
+            self._shown = progress
+            with contextlib.suppress(OSError):
+                os.close(_create(self._own.with_suffix(".now"), json.dumps(progress).encode()))
 
     def _open(self, path: Path) -> None:
         if path == self._own:

@@ -44,6 +44,7 @@ def build(config: Config, auth: Auth, members: MembersApi, operators: OperatorsA
         "Status": operators.status,
         "Tail": operators.tail,
         "Stacks": operators.stacks,
+        "Profile": operators.profile,
         "Stop": operators.stop,
         "Intervene": operators.intervene,
     }

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from tracker.core.blame import causes
 from tracker.logs.ops import REDACTED_WHOLE
@@ -14,6 +15,7 @@ from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.text import cut, cut_middle
 
 _STACK_FIELDS, _RAISED_FIELDS = ("where", "stack", "more_stacks", "lock_file", "last_line"), ("cause", "traceback")
+_GLANCES_FIELDS = ("stack", "leaf", "source")
 _SLACK_CHARS = 100  # The sender's own cut has added a note, and redaction can make a text longer.
 _REDACTING_SECONDS = 2 * limits.PATTERN_SECONDS  # One hard text leaves time for the others.
 _RESPITE_SECONDS = 10.0
@@ -47,16 +49,18 @@ class Intake:
                 causes.classify_raised(activity.raised)
             if activity.where and self._flow.redacts:
                 activity.where_digest = hashlib.blake2b(activity.where.encode(), digest_size=8).hexdigest()
-        fields = [
-            (part, name)
-            for activity in seen.seats
-            for part, names in ((activity, _STACK_FIELDS), (activity.raised, _RAISED_FIELDS))
-            for name in names
-            if getattr(part, name)
-        ]
+        parts: list[tuple[Any, Sequence[str]]] = [(warning, ("text",)) for warning in seen.warnings]
+        for activity in seen.seats:
+            parts += [(activity, _STACK_FIELDS), (activity.raised, _RAISED_FIELDS)]
+            parts += [(glances, _GLANCES_FIELDS) for glances in activity.profile]
+        if self._flow.redacts:
+            parts += [(place, ("where",)) for pace in seen.paces for place in pace.places]
+        fields = [(part, name) for part, names in parts for name in names if getattr(part, name)]
         texts = await self._redact([getattr(part, name) for part, name in fields])
         for (part, name), text in zip(fields, texts, strict=True):
             setattr(part, name, cut_middle(text, limits.TRACEBACK_CHARS + _SLACK_CHARS))
+        for warning in seen.warnings:
+            warning.text = cut(warning.text, limits.CAUSE_CHARS)
 
     async def _redact(self, texts: list[str]) -> list[str]:
         """The texts have one time limit between them, and those that are not done within it are hidden whole."""

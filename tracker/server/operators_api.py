@@ -23,6 +23,7 @@ _POLL_SECONDS = 0.05
 _POLLS_PER_TICK = 20  # An empty page lets the reader's `dedupe` release what it holds.
 _STATUS_SECONDS = 0.5
 _LONGEST_STACKS_WAIT = 600.0
+_PROFILE_ANSWER_SECONDS = 5.0
 
 
 class OperatorsApi:
@@ -52,6 +53,13 @@ class OperatorsApi:
         request = pb.StacksRequest.FromString(await read(call))
         timeout = request.timeout if 0 < request.timeout < _LONGEST_STACKS_WAIT else _LONGEST_STACKS_WAIT
         for group in await runtime.stacks(request.ranks, timeout):
+            await call.write(group.SerializeToString())
+
+    async def profile(self, runtime: JobRuntime, call: Call) -> None:
+        request = pb.ProfileRequest.FromString(await read(call))
+        if not 0 < request.seconds <= limits.PROFILE_SECONDS:
+            raise ProtocolError(f"a profile takes more than 0 and at most {limits.PROFILE_SECONDS:g} seconds")
+        for group in await runtime.stacks(request.ranks, _PROFILE_ANSWER_SECONDS, request.seconds):
             await call.write(group.SerializeToString())
 
     async def status(self, runtime: JobRuntime, call: Call) -> None:

@@ -9,12 +9,13 @@ from collections.abc import Callable, Mapping, Sequence
 from tracker.config import Config
 from tracker.core import queries
 from tracker.core.model.events import Logged, StacksWanted, Stop, Tick
-from tracker.core.model.notices import Drained, Formed, Notice, StacksTaken
+from tracker.core.model.notices import Advanced, Drained, Formed, Notice, StacksTaken
 from tracker.core.recovery import IDENTITY_KEY
 from tracker.logs import sinks
 from tracker.logs.batch import Sender
 from tracker.logs.pipeline import Flow
 from tracker.logs.relay import Relay
+from tracker.server import logged_steps
 from tracker.server.engine import TICK_SECONDS, Engine
 from tracker.server.intake import Intake
 from tracker.state.journal import Journal, JournalLost
@@ -77,6 +78,8 @@ class JobRuntime:
             heartbeat_timeout=on_wire(config.rules.heartbeat_timeout),
             features=features.ALL,
             report_after=config.rules.report_after,
+            slow_window=on_wire(config.rules.slow_window),
+            progress=config.options.progress or "",
         )
         self._journal = journal
         self._observers = observers
@@ -123,6 +126,8 @@ class JobRuntime:
         elif isinstance(notice, StacksTaken):
             if answer := self._stacks.get(notice.asker):
                 answer.set_result(notice.groups)
+        elif isinstance(notice, Advanced):
+            self.recorder.advanced(notice.steps)
         elif isinstance(notice, Formed) and notice.generation:
             self.relay.keep_cursors_of(queries.log_senders(self.job))
         if words := describe(notice, self.config.slow_seconds):
@@ -136,14 +141,16 @@ class JobRuntime:
     def summary(self) -> pb.JobStatus:
         summary = queries.summary(self.job)
         summary.job = self.identity.job
+        if (slowdown := queries.slowdown(self.job)) and (words := describe(slowdown, self.config.slow_seconds)):
+            summary.slowdown = words.text
         return summary
 
-    async def stacks(self, ranks: Sequence[int], timeout: float) -> Sequence[pb.StackGroup]:
+    async def stacks(self, ranks: Sequence[int], timeout: float, profile_seconds: float = 0) -> Sequence[pb.StackGroup]:
         """Raises ProtocolError if there are no such ranks, or if the term ends first."""
         asker = next(self._askers)
         self._stacks[asker] = asyncio.get_running_loop().create_future()
         try:
-            self.engine.handle(StacksWanted(asker, ranks, timeout))
+            self.engine.handle(StacksWanted(asker, ranks, timeout, profile_seconds))
             if not await first_of(self._stacks[asker], self._closed.wait()):
                 raise ProtocolError("the tracker has left the job before the ranks answered")
             return self._stacks[asker].result()
@@ -157,6 +164,8 @@ class JobRuntime:
         last_lines = await asyncio.wrap_future(self.relay.submit(sender, batch))
         if self.serving:
             self.engine.handle(Logged(member_id, last_lines, sender.id))
+            for event in logged_steps.events_of(member_id, sender, batch) if last_lines else ():
+                self.engine.handle(event)
 
     def remember_xgboost_port(self, port: int) -> None:
         self.identity.xgboost_port = port

@@ -17,12 +17,17 @@ from tracker.core.model.notices import (
     Restarting,
     RoundOver,
     RoundOverdue,
+    SlowdownOver,
+    SlowedDown,
     Stalled,
     Straggling,
     Unhealthy,
+    Warned,
     WindingDown,
     WoundDown,
 )
+from tracker.records.words import duration, rate_text
+from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.reports import (
     describe_check,
     describe_failure,
@@ -32,7 +37,9 @@ from worker._common.reports import (
     describe_wind_down,
     error_of,
 )
-from worker._common.text import inert
+from worker._common.text import count, inert
+
+_TITLES = {"network": "Network", "mismatch": "Mismatch"}
 
 
 @dataclass(frozen=True)
@@ -70,13 +77,20 @@ def describe(notice: Notice, slow_seconds: float) -> Words | None:
             return _finding(describe_stall(stall))
         case Moving(seconds):
             return _line(f"the job is moving again, after a stall of {seconds:.0f} s", is_dated=True)
-        case Straggling(rank, host, own_share, others_share):
-            return _finding(
-                f"Straggler: rank {rank} on {inert(host)} keeps the others waiting. In the last minute they "
-                f"waited {others_share:.0%} of the time, and it waited {own_share:.0%}"
+        case Straggling():
+            return _finding(inert(_straggler(notice)))
+        case SlowedDown():
+            return _finding(inert(_slowdown(notice)))
+        case SlowdownOver(seconds, rate, counts_steps):
+            now = rate_text(rate, "step" if counts_steps else "collective")
+            return _line(f"the slowdown is over after {duration(seconds)}: the job runs at {now} again", is_dated=True)
+        case Warned(warning):
+            return _finding(describe_warning(warning))
+        case Blamed(failure, ends_loop):
+            loop = (
+                f"\n  It has come {count(failure.repeats, 'time')} with no step gained, so --max-repeats ends the job"
             )
-        case Blamed(failure):
-            return _finding(describe_failure(failure))
+            return _finding(describe_failure(failure) + loop * ends_loop)
         case WindingDown(why):
             return _line(f"asking every rank to end: {why}")
         case WoundDown(in_time, late, grace, cut_short_by) if in_time or late:
@@ -96,6 +110,29 @@ def describe(notice: Notice, slow_seconds: float) -> Words | None:
         case Ended(ending):
             return _line("the job has failed" if ending.HasField("failure") else str(error_of(ending)), is_dated=True)
     return None
+
+
+def describe_warning(warning: pb.Warning) -> str:
+    return f"{_TITLES.get(warning.kind, 'Warning')}: {inert(warning.text)}"
+
+
+def _straggler(notice: Straggling) -> str:
+    slowness, probably = notice.slowness, "" if notice.is_certain else "probably "
+    how_much = f"{slowness - 1:.0%} slower than" if slowness < 2 else f"{slowness:.2g} times as slow as"
+    how_much = how_much if slowness < 10 else "10 or more times as slow as"
+    where = f"The difference goes to {notice.where}" if notice.where else "The difference is in its GPU"
+    by_design = ". It does other work than they do, so this may be by design" * notice.is_by_design
+    who = f"rank {notice.rank} on {notice.host}"
+    return f"Straggler: {who} is {probably}{how_much} its peers, who wait for it. {where}{by_design}"
+
+
+def _slowdown(notice: SlowedDown) -> str:
+    unit = "step" if notice.counts_steps else "collective"
+    share = f"{notice.rate / notice.usual_rate:.0%} of its usual {rate_text(notice.usual_rate, unit)}"
+    text = f"Slowdown: the job runs at {rate_text(notice.rate, unit)}, {share}"
+    if not notice.where:
+        return f"{text}. No one line explains it"
+    return f"{text}. {notice.where} takes {notice.share:.0%} of the time, and usually {notice.usual_share:.0%}"
 
 
 def _line(text: str, is_dated: bool = False) -> Words:

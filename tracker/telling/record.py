@@ -17,14 +17,17 @@ from tracker.core.model.notices import (
     Notice,
     Readmitted,
     Restarting,
+    SlowdownOver,
+    SlowedDown,
     Stalled,
     Straggling,
     Unhealthy,
+    Warned,
 )
 from tracker.records import secrets
 from tracker.records.events import ENDED, FORMAT, Event, Outcome
 from tracker.records.writer import Writer
-from tracker.status_json import failure_as_json
+from tracker.status_json import failure_as_json, progress_as_json
 from tracker.telling.describe import Words
 from tracker_proto import __version__, limits
 from tracker_proto.address_file import AddressFile
@@ -32,6 +35,8 @@ from tracker_proto.v1 import tracker_pb2 as pb
 
 _SHORTEST_TOKEN = 4  # Hiding any shorter one would garble the text, and give the token away.
 _SHORTEST_VALUE = 6  # The same, and a flag that only looks secret may have a value such as `False`.
+# The gaps between recorded steps grow with the job's age, so a month has under 2,000 and a plot loses nothing.
+_PROGRESS_SECONDS, _PROGRESS_POINTS = 5.0, 200
 _OUTCOMES = {
     "finished": Outcome.FINISHED,
     "failure": Outcome.FAILED,
@@ -48,10 +53,13 @@ class Recorder:
         self._hide = hide
         self._writer: Writer | None = None
         self._state: dict[str, Any] = {}
+        self._progress: Event | None = None  # The latest, unless it is recorded already.
+        self._series: object = None
+        self._progress_due = 0.0
 
     @property
     def events(self) -> list[Event]:
-        return self._writer.events if self._writer else []
+        return [*self._writer.events, *filter(None, [self._progress])] if self._writer else []
 
     def open(
         self, published: AddressFile, port: int, status: pb.JobStatus, tokens: list[str], is_resumed: bool
@@ -84,6 +92,30 @@ class Recorder:
             version=__version__,
         )
 
+    def advanced(self, steps: pb.Steps) -> None:
+        if not self._writer or self._state["phase"] != "running":
+            return
+        now, shown, series = (
+            time.time(),
+            progress_as_json(steps),
+            (self._state["generation"], steps.source, steps.series),
+        )
+        self._writer.progress = shown
+        if not shown:
+            return
+        if series != self._series:
+            self._record_progress()
+        first, latest = (
+            {"time": now - one.age, "step": one.step, "epoch": one.epoch, "position": one.position}
+            for one in (steps.first, steps.latest)
+        )
+        facts = {"series": steps.series, "stride": steps.stride, "is_epoch_counted": steps.is_epoch_counted}
+        self._progress = self._event("progress", "", **shown, **facts, first=first, latest=latest)
+        if series != self._series or now >= self._progress_due:
+            age = now - self._writer.events[0]["time"] if self._writer.events else 0
+            self._series, self._progress_due = series, now + max(_PROGRESS_SECONDS, age / _PROGRESS_POINTS)
+            self._record_progress()
+
     def tell(self, notice: Notice, words: Words) -> None:
         text = words.sentence
         match notice:
@@ -93,7 +125,7 @@ class Recorder:
                 self._add("formed", text, hosts=rows)
             case Blamed(failure):
                 since = time.time() - max(failure.time - failure.since, 0)
-                self._add("failure", text, since=since, **failure_as_json(failure))
+                self._add("failure", text, since=since, was_starting=failure.was_starting, **failure_as_json(failure))
             case Stalled(stall):
                 host = stall.host if stall.ranks else None
                 self._add("stall", text, since=time.time() - stall.seconds, ranks=list(stall.ranks), host=host)
@@ -101,6 +133,12 @@ class Recorder:
                 self._add("moving", text)
             case Straggling(rank, host):
                 self._add("straggler", text, rank=rank, host=host)
+            case SlowedDown():
+                self._add("slowdown", text)
+            case SlowdownOver():
+                self._add("slowdown_over", text)
+            case Warned(warning):
+                self._add("warning", text, kind=warning.kind, host=warning.host)
             case Excluded(host):
                 self._add("excluded", text, host=host)
             case Readmitted(host):
@@ -113,7 +151,8 @@ class Recorder:
                 self._state["generation"] = cause.generation + 1
             case Ended(ending):
                 self._state["phase"] = "finished" if ending.HasField("finished") else "failed"
-                self._add("ended", text, outcome=_OUTCOMES[ending.WhichOneof("kind") or ""].value)
+                outcome = _OUTCOMES[ending.WhichOneof("kind") or ""].value
+                self._add("ended", text, outcome=outcome, progress=self._writer and self._writer.progress)
 
     def close(self, seconds: float) -> None:
         """Waits this long for the last events to be written."""
@@ -124,8 +163,17 @@ class Recorder:
             self._writer.closed.wait(seconds)
 
     def _add(self, event: str, text: str, **facts: object) -> None:
+        self._record_progress()
         if self._writer:
-            self._writer.add({"time": time.time(), "event": event, **self._state, **facts, "text": text})
+            self._writer.add(self._event(event, text, **facts))
+
+    def _event(self, event: str, text: str, **facts: object) -> Event:
+        return {"time": time.time(), "event": event, **self._state, **facts, "text": text}
+
+    def _record_progress(self) -> None:
+        if self._writer and self._progress:
+            self._writer.add(self._progress)
+        self._progress = None
 
 
 def _folder() -> str:

@@ -4,7 +4,6 @@ A rank advances when its step or its count of collectives rises. It works when i
 or when it moves much data. Otherwise it is in place, whether it sleeps, polls or spins.
 """
 
-import collections
 import math
 from collections.abc import Mapping
 
@@ -20,8 +19,6 @@ from worker._probe.waits import COMPUTING_OPS
 SILENT_SECONDS = 2.5
 _IDLE_SECONDS = 1.5
 _SET_UP_COLLECTIVES = 2  # A job that has got no further than this has not begun to advance.
-_PACE_SAMPLES = 60
-_PACE_STEP = 0.15
 _State = pb.Activity
 
 
@@ -37,16 +34,12 @@ class Observer:
         self._stopped_at = math.inf
         self.exertion = Exertion(now)
         self._is_traced = False
-        self._pace: collections.deque[tuple[float, float]] = collections.deque(maxlen=_PACE_SAMPLES)
         self._told: object = None
-        self._told_share: float | None = None
 
-    def hear(self, sample: Sample, now: float, *, is_routine: bool, is_probed: bool = True) -> None:
+    def hear(self, sample: Sample, now: float, *, is_probed: bool = True) -> None:
         """A probe reports every second, so its silence means something. Samples from outside come when they come."""
         self.sample, self._heard_at, self._is_sampled, self._is_probed = sample, now, sample.shows_waits, is_probed
         self.exertion.woke(sample.wakes)
-        if is_routine:
-            self._pace.append((sample.waiting_share, sample.still))
 
     def lose_probe(self) -> None:
         self._is_sampled = self._is_probed = False
@@ -91,7 +84,6 @@ class Observer:
             wait=sample.wait if state == _State.WAITING else None,
             counts=sample.counts,
             is_sampled=self._is_sampled,
-            waiting_share=self._told_share,
             pid=self.pid,
             where=stacks.where(sample.stack),
             is_leaving=sample.is_leaving,
@@ -112,9 +104,6 @@ class Observer:
 
     def change(self, now: float) -> pb.Activity | None:
         """Returns what the tracker does not know yet. A rank that keeps moving, or keeps still, has nothing to tell."""
-        share, told = self._waiting_share(), self._told_share
-        if share is None or told is None or abs(share - told) > _PACE_STEP:
-            self._told_share = share
         (state, age), sample, after = self._state(now), self.sample, self._report_after
         is_quiet = self.quiet_for(now) >= after
         is_standing = is_quiet and min(sample.standing, sample.still, now - self._printed_at) >= after
@@ -125,7 +114,7 @@ class Observer:
         details = (
             () if is_moving else (state, sample.wait, counts, is_quiet, is_standing and sample.stack, place, is_silent)
         )
-        summary = self.pid, self._is_sampled, self._told_share, sample.is_leaving, sample.counted_groups, details
+        summary = self.pid, self._is_sampled, sample.is_leaving, sample.counted_groups, details
         if summary == self._told:
             return None
         self._told = summary
@@ -172,9 +161,3 @@ class Observer:
     def _is_idle(self, now: float) -> bool:
         """A probe that is silent cannot say how busy the main thread is, and then the whole process must tell."""
         return self.quiet_for(now) > 0 if self.is_unresponsive(now) else self.sample.idle >= _IDLE_SECONDS
-
-    def _waiting_share(self) -> float | None:
-        """It is known only after a minute of steps. One long wait is a stall or a checkpoint, and gives no share."""
-        if len(self._pace) < _PACE_SAMPLES or max(still for _, still in self._pace) > _PACE_SAMPLES / 2:
-            return None
-        return sum(share for share, _ in self._pace) / _PACE_SAMPLES

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -13,6 +13,16 @@ from worker._probe.waits import Frame
 _T = TypeVar("_T")
 WRONG_DATA = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
 _PATH_CHARS = 4096
+
+
+class Spot(NamedTuple):
+    """Where a glance has found the thread."""
+
+    own: tuple[Frame, ...]
+    """The user's own frames, innermost first."""
+    leaf: Frame
+    op: str
+    """The wait that the stack shows, if any."""
 
 
 @dataclass
@@ -26,7 +36,8 @@ class Sample:
     still: float = 0
     standing: float = 0
     counts: dict[str, int] = field(default_factory=dict)
-    waiting_share: float = 0
+    glances: list[tuple[Spot, int]] = field(default_factory=list)
+    gpu_waiting: float | None = None
     has_framework: bool = False
     is_leaving: bool = False
     raised: pb.Raised | None = None
@@ -58,7 +69,8 @@ class Sample:
             still=take("still", _seconds, 0.0),
             standing=take("standing", _seconds, 0.0),
             counts=take("counts", _counts, {}),
-            waiting_share=min(take("waiting_share", _seconds, 0.0), 1),
+            glances=take("glances", _glances, []),
+            gpu_waiting=take("gpu_waiting", lambda share: min(_seconds(share), 1), None),
             has_framework=take("has_framework", bool, False),
             is_leaving=take("is_leaving", bool, False),
             raised=take("raised", read_raised, None),
@@ -103,6 +115,13 @@ def _wait(wait: Mapping[str, Any]) -> pb.Wait:
         is_on_gpu=bool(wait.get("is_on_gpu")),
         has_started=wait.get("has_started"),
     )
+
+
+def _glances(rows: Sequence[Any]) -> list[tuple[Spot, int]]:
+    return [
+        (Spot(tuple(_stack(own)), _stack([leaf])[0], _name(op)), min(_count(count), 10**6))
+        for count, own, leaf, op in rows
+    ]
 
 
 def _stack(frames: Sequence[Any]) -> list[Frame]:

@@ -51,11 +51,15 @@ def _counted(note: re.Match[str]) -> int:
     return int(note[1].replace(",", ""))
 
 
+def without_colours(text: str) -> str:
+    return _COLOUR_CODES.sub("", text)
+
+
 def inert(text: str) -> str:
     """One line that cannot act on a terminal."""
     if text.isprintable():
         return text
-    return _ACTIVE.sub(lambda match: ascii(match[0])[1:-1], _COLOUR_CODES.sub("", text))
+    return _ACTIVE.sub(lambda match: ascii(match[0])[1:-1], without_colours(text))
 
 
 def inert_lines(text: str) -> list[str]:

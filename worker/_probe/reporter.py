@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 
     from .readers.base import Reader, View
 
-_LOOK_FOR_BLAME = b"!"  # Any other byte asks for a plain look.
+GLANCES = 128
+"""A request of this byte plus N asks for N glances a second."""
+_LOOK_FOR_BLAME = b"!"  # Any other byte below that asks for a plain look.
 _TICK_SECONDS = 0.25
 _TICKS_PER_SAMPLE = 4
 _THREAD_SECONDS = 1.0
@@ -52,7 +54,8 @@ class _Reporter:
         if self._pid == os.getpid() and self._channel.is_ours:
             self._channel.stop_receiving()
             if self._running.acquire(True, _THREAD_SECONDS):
-                self._channel.send({"has_ended": True, "raised": self._sampler.sample().get("raised")}, may_wait=False)
+                sample = self._sampler.sample()
+                self._channel.send({"has_ended": True, **{key: sample.get(key) for key in ("raised", "loop")}}, False)
 
     def disown(self) -> None:
         """A forked child calls this, since its crash must not pass for its parent's."""
@@ -102,13 +105,23 @@ class _Reporter:
 
     def _report_forever(self) -> None:
         ticks, sampled_at = 0, monotonic()
-        while (request := self._channel.receive(None if self._is_helper else _TICK_SECONDS)) is not None:
+        while (request := self._next_request()) is not None:
             is_urgent = self._sampler.tick()
             ticks += 1
             is_due = ticks >= _TICKS_PER_SAMPLE or monotonic() - sampled_at > _TICKS_PER_SAMPLE * _TICK_SECONDS
             if request or is_urgent or is_due:
                 ticks, sampled_at = 0, monotonic()
                 self._report(request)
+
+    def _next_request(self) -> bytes | None:
+        """Glances until the next tick is due. Returns None once the connection is gone."""
+        due = monotonic() + _TICK_SECONDS
+        while (data := self._channel.receive(None if self._is_helper else self._sampler.glance(due))) is not None:
+            for rate in [byte - GLANCES for byte in data if byte >= GLANCES]:
+                self._sampler.set_glances(rate)
+            if (request := bytes(byte for byte in data if byte < GLANCES)) or monotonic() >= due:
+                return request
+        return None
 
     def _report(self, request: bytes) -> None:
         sample = self._sampler.sample(with_threads=bool(request), for_blame=_LOOK_FOR_BLAME in request)

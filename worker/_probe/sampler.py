@@ -11,7 +11,10 @@ from .readers.ending import Ending
 from .readers.exceptions import Exceptions
 from .readers.flight_recorder import FlightRecorder
 from .readers.frameworks import Frameworks
+from .readers.glances import Glances
+from .readers.gpu_waits import GpuWaits
 from .readers.lock_files import LockFiles
+from .readers.loops import Loops
 from .readers.parties import Parties
 from .readers.stack import Stack
 from .readers.threads import Threads
@@ -22,9 +25,15 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
     from typing import Any
 
-READERS = (Stack, TorchCounts, FlightRecorder, Calls, Parties, LockFiles, Exceptions, Ending, Frameworks, Threads)
+READERS = (
+    *(Stack, TorchCounts, FlightRecorder, Calls, Parties, LockFiles, Exceptions, Ending, Frameworks, Threads),
+    *(Glances, GpuWaits, Loops),
+)
 """In the order in which they run."""
 
+PROFILING = 127
+"""The number of glances a second that asks for whole stacks too."""
+_GOLDEN = 0.6180339887
 _LONGEST_STEP = 1.5  # Any more than this passed while the process was stopped or suspended.
 _MOST_ERRORS = 3  # In a row. A single one may only mean that the script changed something while it was being read.
 
@@ -34,6 +43,8 @@ class Sampler:
         """Follows the calling thread, which must be the main one."""
         self._view = View()
         self._read_at = monotonic()
+        self._glances_per_second = 0
+        self._glance_at = self._jitter = 0.0
         self._readers: list[Reader] = []
         self._errors: dict[Callable[..., None], int] = {}
         self._untold: dict[str, str] = {}
@@ -42,6 +53,22 @@ class Sampler:
                 self._readers.append(make(self._view))
             except Exception as error:
                 self._untold[getattr(make, "subject", "one of its subjects")] = describe_error(error)
+
+    def set_glances(self, per_second: int) -> None:
+        self._glances_per_second, self._view.is_profiling = per_second, per_second == PROFILING
+
+    def glance(self, until: float) -> float:
+        """Takes a glance if one is due. Returns the seconds until the next one, or until the time `until`."""
+        now = monotonic()
+        if not self._glances_per_second:
+            return max(until - now, 0)
+        if now >= self._glance_at:
+            for reader in [reader for reader in self._readers if type(reader).glance is not Reader.glance]:
+                self._run(reader, reader.glance)
+            # Even gaps could fall in with the rhythm of the script's steps, and then always find it in one place.
+            self._jitter = (self._jitter + _GOLDEN) % 1
+            self._glance_at = now + (0.5 + self._jitter) / self._glances_per_second
+        return max(min(self._glance_at, until) - now, 0)
 
     def tick(self) -> bool:
         """Call it a few times a second. It returns whether there is news that should not wait for the next sample."""

@@ -5,14 +5,9 @@ from __future__ import annotations
 Frame = tuple[str, int, str]  # File, line and function. Stacks list the innermost first.
 
 _TORCH_OPS = ("all_", "reduce", "broadcast", "gather", "scatter", "barrier", "monitored_barrier", "send", "recv")
-SETUP_OPS = (
-    "init_process_group",
-    "new_group",
-    "new_subgroups",
-    "split_group",
-    "jax.distributed.initialize",
-    "XGBoost's start",
-)
+FIRST_OPS = ("init_process_group", "jax.distributed.initialize", "XGBoost's start")
+"""No training comes before these."""
+SETUP_OPS = (*FIRST_OPS, "new_group", "new_subgroups", "split_group")
 STORE_OP = "the store"
 SOME_COLLECTIVE = "a collective"
 """It is known to be pending, and no more."""

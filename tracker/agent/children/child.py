@@ -37,7 +37,7 @@ class Child:
         self._exit_usage: procfs.Usage | None = None
         self._exit_moved_at = math.inf
         self._is_ending = False
-        view.on_rank = self._follow_rank
+        view.on_rank, view.take_lines = self._follow_rank, self.output.take_lines
 
     def exited(self, status: int) -> None:
         self.output.catch_up(ends_line=True)  # What it has started may keep the pipe open.

@@ -1,6 +1,7 @@
 """A child's lines on their way to the outbox."""
 
 import collections
+import os
 import time
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +16,8 @@ from worker._common.text import LEVEL_NUMBERS, QUIET
 
 _INFO = LEVEL_NUMBERS["info"]
 _ABORT_MARK = "  what():  "
+_UNREAD_LINES = 1000
+_LONGEST_FRAME_GAP = 30.0  # In a file, a frame a second from every rank would bury all else.
 
 
 class Output:
@@ -34,18 +37,29 @@ class Output:
         self.recent: collections.deque[Line] = collections.deque(maxlen=limits.LAST_LINES)
         self.abort_reason = ""
         """What C++ has said as it ended the process. Long backtraces follow it, so the last lines often lack it."""
+        self._unread: collections.deque[Line] = collections.deque(maxlen=_UNREAD_LINES)
         self._bytes_told = 0
         self._seat = seat
         self._outbox = outbox
         self._on_data = on_data
         self._readers = []
+        frame_gap = 0 if os.isatty(1) else _LONGEST_FRAME_GAP
         for stream, pipe in enumerate(process.outputs, 1):
             level = _INFO | (stream | QUIET * is_quiet(stream)) << STREAM_SHIFT
-            self._readers.append(PipeReader(loop, pipe, partial(self._put, stream, level), self._is_full, is_prompt))
+            self._readers.append(
+                PipeReader(loop, pipe, partial(self._put, stream, level), self._is_full, is_prompt, frame_gap)
+            )
 
     @property
     def is_open(self) -> bool:
         return any(reader.is_open for reader in self._readers)
+
+    def take_lines(self) -> list[tuple[str, float]]:
+        """The latest lines since the last call, and then any new frame of a bar. Each comes with its age."""
+        now = time.time()
+        lines = [(line[0], now - line[1]) for line in self._unread]
+        self._unread.clear()
+        return lines + [frame for reader in self._readers if (frame := reader.take_frame())]
 
     def catch_up(self, *, ends_line: bool = False) -> None:
         for reader in self._readers:
@@ -70,4 +84,5 @@ class Output:
         now = time.time()
         dated = [(line, now, level, self._seat, "") for line in lines]
         self._outbox.put_all(dated)
+        self._unread.extend(dated[-_UNREAD_LINES:])
         self.recent.extend(dated[-limits.LAST_LINES :])

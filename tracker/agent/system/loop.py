@@ -51,6 +51,7 @@ class Loop:
             raise crashes[0] from None
         finally:
             for number, handler in handlers.items():
+                events.remove_signal_handler(number)  # Or collecting this loop would reset a later loop's handler.
                 signal.signal(number, handler)
             signal.set_wakeup_fd(-1)
 

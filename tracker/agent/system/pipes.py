@@ -1,4 +1,4 @@
-"""A process's output as lines. Of a progress bar drawn with carriage returns, one frame a second is kept."""
+"""A process's output as lines. Of a progress bar drawn with carriage returns, one frame a second is kept at most."""
 
 import asyncio
 import codecs
@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import math
 import os
+import re
 import struct
 import termios
 from collections.abc import Callable
@@ -14,13 +15,17 @@ from tracker.agent.system.loop import Loop
 from tracker_proto import limits
 
 _FRAME_SECONDS = 1.0
+_UP = "\x1b[A"
+_BACK_DOWN = re.compile(r"(?<=\x1b\[A)\n+")  # tqdm goes down a line for each frame of an inner bar, and up again.
 _READ_BYTES = 64 * limits.KIB
 _FULL_SECONDS = 0.02
 _RECHECK_SECONDS = 0.2
 
 
 class LineSplitter:
-    def __init__(self) -> None:
+    def __init__(self, longest_frame_gap: float = 0) -> None:
+        """The gaps between frames double up to `longest_frame_gap`. A bar's last frame is always kept."""
+        self._frame_gap, self._longest_frame_gap = _FRAME_SECONDS, max(longest_frame_gap, _FRAME_SECONDS)
         self._decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
         self._text = ""  # What a terminal would show of the unfinished line.
         self._cut = 0
@@ -32,7 +37,11 @@ class LineSplitter:
     @property
     def holds_frame(self) -> bool:
         """A progress bar has a frame that has not been given out."""
-        return self._is_bar and bool(self._text.strip()) and self._line() != self._shown
+        return self._is_bar and bool(self._text.replace(_UP, "").strip()) and self._line() != self._shown
+
+    @property
+    def frame(self) -> str:
+        return self._text if self._is_bar else ""
 
     @property
     def unfinished(self) -> str:
@@ -41,6 +50,10 @@ class LineSplitter:
 
     def feed(self, data: bytes, now: float) -> list[str]:
         decoded = _escaped(self._decoder.decode(data))
+        if self._text.endswith(_UP) and decoded.startswith("\n"):
+            decoded = "\r" + decoded.lstrip("\n")
+        if _UP in decoded:
+            decoded = _BACK_DOWN.sub("\r", decoded)
         *whole, rest = decoded.split("\n")
         is_plain = "\r" not in decoded and len(decoded) <= limits.LOG_LINE_CHARS
         drawn = 1 if is_plain else len(whole)  # The first may end a line that began earlier.
@@ -51,7 +64,8 @@ class LineSplitter:
         lines += whole[drawn:]
         self._draw(rest)
         if now >= self._next_frame_at and self.holds_frame:
-            self._next_frame_at, self._shown = now + _FRAME_SECONDS, self._line()
+            self._next_frame_at, self._shown = now + self._frame_gap, self._line()
+            self._frame_gap = min(2 * self._frame_gap, self._longest_frame_gap)
             lines.append(self._shown)
         return lines
 
@@ -95,6 +109,7 @@ class PipeReader:
         put: Callable[[list[str]], None],
         is_full: Callable[[], bool] = lambda: False,
         is_prompt: Callable[[str], bool] = lambda text: False,
+        longest_frame_gap: float = 0,
     ) -> None:
         self.is_open = True
         self.is_held_back = False
@@ -104,7 +119,8 @@ class PipeReader:
         self._put = put
         self._is_full = is_full
         self._is_prompt = is_prompt
-        self._splitter = LineSplitter()
+        self._splitter = LineSplitter(longest_frame_gap)
+        self._fed_at: float | None = None
         self._timer: asyncio.TimerHandle | None = None
         os.set_blocking(pipe, False)
         self._listen()
@@ -115,6 +131,11 @@ class PipeReader:
             (waiting,) = struct.unpack("i", fcntl.ioctl(self._pipe, termios.FIONREAD, bytes(4)))
             if waiting:
                 self._feed(os.read(self._pipe, waiting))
+
+    def take_frame(self) -> tuple[str, float] | None:
+        """The frame that a bar shows and its age, if it has been drawn since the last call."""
+        fed_at, self._fed_at = self._fed_at, None
+        return (self._splitter.frame, self._loop.clock.now() - fed_at) if fed_at and self._splitter.frame else None
 
     def end_line(self) -> None:
         self._put(self._splitter.finish())
@@ -146,7 +167,8 @@ class PipeReader:
 
     def _feed(self, data: bytes) -> None:
         self.bytes_read += len(data)
-        lines = self._splitter.feed(data, self._loop.clock.now())
+        lines = self._splitter.feed(data, now := self._loop.clock.now())
+        self._fed_at = now if data else self._fed_at
         if data or lines:
             self._put(lines)
         if (self._splitter.holds_frame or self._splitter.unfinished) and not self._timer:

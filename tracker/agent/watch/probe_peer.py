@@ -8,9 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 from tracker.agent.watch.probe_socket import ProbeConnection
+from tracker.core.progress.count import Reading
 from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.samples import Sample, describe_stopped, read_raised
+from worker._probe.reporter import GLANCES
 from worker._probe.waits import Frame
 
 Import = tuple[str, list[str], list[str]]
@@ -31,6 +33,8 @@ class ProbePeer:
         self.pid = connection.pid or int(hello["pid"])
         self.is_helper = bool(hello["is_helper"])
         self.sample = Sample()
+        self.loop: Reading | None = None
+        """The step of a framework's own loop."""
         self.has_answered = False
         self.is_exiting = False
         """The main script has ended. The process may still join threads, run exit handlers or tear down."""
@@ -71,6 +75,9 @@ class ProbePeer:
         self.has_answered = False
         self.connection.send(b"!" if for_blame else b"?")
 
+    def set_glances(self, per_second: int) -> None:
+        self.connection.send(bytes([GLANCES + per_second]))
+
     def ask_by_signal(self) -> None:
         """Asks a probe that cannot answer. The signal goes to its thread, and so interrupts no call of the script's."""
         may_ask = self._takes_signal and self._thread > 0 and self.connection.is_open
@@ -83,6 +90,7 @@ class ProbePeer:
         if "gave_up" in message:
             self.connection.say_once(describe_stopped("a process altogether", message["gave_up"]))
             return
+        self.loop = _read_loop(message.get("loop") or {}) or self.loop
         if message.get("has_ended"):
             self.sample.raised, self.sample.is_leaving, self.sample.wait = read_raised(message["raised"]), True, None
             self.is_exiting = self.has_ended = self.has_answered = True
@@ -116,3 +124,11 @@ class ProbePeer:
     def hung_up(self) -> None:
         self.has_ended = self.has_answered = True
         self._on_news(self, False)
+
+
+def _read_loop(loop: dict[str, Any]) -> Reading | None:
+    """A loop is at step 0 before it has loaded its checkpoint, so that says nothing."""
+    known = {key: value for key, value in loop.items() if type(value) is int and 0 <= value <= limits.LARGEST_STEP}
+    if not known.get("step"):
+        return None
+    return Reading(known["step"], known.get("total", 0), known.get("epoch"), known.get("epochs", 0), True)

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,11 +12,14 @@ from tracker.agent.system.process import Runner
 from tracker.agent.watch import py_spy
 from tracker.agent.watch.probe_peer import ProbePeer
 from tracker.agent.watch.probe_socket import ProbeConnection
+from tracker.core.progress.count import Reading
 from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._client import spending
 from worker._client.observer import Observer
-from worker._client.samples import Sample
+from worker._client.samples import Sample, Spot
 from worker._common import procfs, stacks, tcp
+from worker._probe.sampler import PROFILING
 from worker._probe.waits import Frame, find_wait
 
 _ANSWER_SECONDS = 0.5
@@ -46,6 +50,12 @@ class WatchedSeat:
         self.observer = Observer(seat, pid, report_after, loop.clock.now())
         self.on_rank: Callable[[int, bool], None] = lambda pid, runs: None
         """Told of each process that has loaded a framework, such as a worker of a nested torchrun, and of its end."""
+        self.take_lines: Callable[[], list[tuple[str, float]]] = list
+        """Gives what it has printed since the last call, each line with its age."""
+        self.window: spending.Window | None = None
+        self.glances_per_second = 0
+        self.heard_at = loop.clock.now()
+        self._profiles: list[Counter[Spot]] = []
         self._ranks: set[int] = set()
         self._on_failed = on_failed
         self._loop = loop
@@ -63,6 +73,10 @@ class WatchedSeat:
     def own_probe(self) -> ProbePeer | None:
         """The probe of the very process that the launcher has started."""
         return next((probed for probed in self._probed if probed.pid == self._pid), None)
+
+    @property
+    def loop(self) -> Reading | None:
+        return self._main.loop if self._main else None
 
     @property
     def is_exiting(self) -> bool:
@@ -125,6 +139,19 @@ class WatchedSeat:
             if stack := main.dumped_stack:
                 self._take_stack(stack)
 
+    async def profile(self, seconds: float) -> Counter[Spot]:
+        """Each end asks for a sample, so that no glance from before or after is counted."""
+        await self._drain_glances()
+        self._profiles.append(spots := Counter[Spot]())
+        self._set_glances()
+        try:
+            await asyncio.sleep(seconds)
+            await self._drain_glances()
+            return spots
+        finally:
+            self._profiles = [other for other in self._profiles if other is not spots]
+            self._set_glances()
+
     def stacks(self) -> tuple[list[Frame], list[tuple[str, list[Frame]]]]:
         """The main one, and the others with their titles."""
         sample = self.observer.sample
@@ -150,6 +177,16 @@ class WatchedSeat:
     def _has_probe(self) -> bool:
         return self._main is not None and not self._main.has_ended
 
+    async def _drain_glances(self) -> None:
+        if (main := self._main) and self._has_probe:
+            main.ask(for_blame=False)
+            await self._loop.until(lambda: main.has_answered, _ANSWER_SECONDS)
+
+    def _set_glances(self) -> None:
+        for probed in self._probed:
+            if not probed.is_helper:
+                probed.set_glances((probed is self._main) * (PROFILING if self._profiles else self.glances_per_second))
+
     def _others(self) -> list[ProbePeer]:
         if not stacks.waits_for_processes(self.observer.sample.stack):
             return []
@@ -166,9 +203,11 @@ class WatchedSeat:
         if probed is not self._main and self._outranks_main(probed):
             self._main, observer.pid = probed, probed.pid
             self._main_ended_at = self._leaving_since = self._raised_at = math.inf
+            self._set_glances()
         if probed is self._main:
             sample = probed.sample
-            observer.hear(sample, now, is_routine=is_routine, is_probed=not probed.has_ended)
+            observer.hear(sample, now, is_probed=not probed.has_ended)
+            self._spend(sample, now)
             self._leaving_since = min(self._leaving_since, now) if sample.is_leaving else math.inf
             if probed.uncaught:
                 self._raised_at = min(self._raised_at, now - probed.uncaught.age)
@@ -181,6 +220,14 @@ class WatchedSeat:
                     observer.pid = self._pid
         if not is_routine:
             self._loop.changed()
+
+    def _spend(self, sample: Sample, now: float) -> None:
+        self.heard_at = now
+        if self.window:
+            self.window.hear(sample, now)
+        for spots in self._profiles:
+            spending.add(spots, sample.glances)
+        sample.glances = []
 
     def _outranks_main(self, probed: ProbePeer) -> bool:
         """A seat may run a wrapper, the script, and the script's own tools. The script is the one that communicates."""
@@ -202,9 +249,4 @@ class WatchedSeat:
         # With no counts, a process that is quiet and where it was has not moved.
         still = observer.quiet_for(now) if observer.sample.stack in ([], stack) else 0
         wait = pb.Wait(op=op) if (op := find_wait(stack)[1]) else None
-        observer.hear(
-            Sample(stack, [], wait, still, still, still, in_place=still, idle=still),
-            now,
-            is_routine=False,
-            is_probed=False,
-        )
+        observer.hear(Sample(stack, [], wait, still, still, still, in_place=still, idle=still), now, is_probed=False)

@@ -9,11 +9,14 @@ from tracker.agent.proxy.server import Proxy
 from tracker.agent.system.loop import Loop
 from tracker.agent.system.process import Runner
 from tracker.agent.watch.probe_socket import ProbeSocket
+from tracker.agent.watch.progress import Progress
 from tracker.agent.watch.seat import WatchedSeat
 from tracker.tasks import Tasks, in_thread
-from tracker_proto import features
+from tracker_proto import features, limits
+from tracker_proto.pacing import pace_interval
 from tracker_proto.seats import seat_ticket
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._client import spending
 from worker._client.link import Link
 from worker._common import console, procfs, stacks, tcp
 
@@ -28,7 +31,14 @@ _SEATS_PER_MESSAGE = 64
 
 class Watcher:
     def __init__(
-        self, loop: Loop, runner: Runner, tasks: Tasks, probes: ProbeSocket | None, link: Link, proxy: Proxy | None
+        self,
+        loop: Loop,
+        runner: Runner,
+        tasks: Tasks,
+        probes: ProbeSocket | None,
+        link: Link,
+        proxy: Proxy | None,
+        progress: Progress,
     ) -> None:
         self._loop = loop
         self._runner = runner
@@ -36,16 +46,22 @@ class Watcher:
         self._probes = probes
         self._link = link
         self._proxy = proxy
+        self._progress = progress
+        self._window_seconds = pace_interval(link.session.welcome.slow_window, link.seat().world_size)
+        self._glances_per_second = spending.glances_per_second(link.session.welcome.slow_window)
         self._views: dict[int, WatchedSeat] = {}
         self._tree = procfs.ProcessTree()
         self._traffic_due = 0.0
         self._now = loop.clock.now
         if features.WATCH in link.session.welcome.features:
             tasks.spawn(self._check_forever())
+        if self._glances_per_second:
+            tasks.spawn(self._pace_forever())
 
     def add(self, seat: int, pid: int, on_failed: Callable[[], None]) -> WatchedSeat:
         report_after = self._link.session.welcome.report_after
         view = self._views[seat] = WatchedSeat(self._loop, self._runner, seat, pid, report_after, on_failed)
+        view.glances_per_second, view.window = self._glances_per_second, self._new_window()
         if self._probes:
             self._probes.greeters[self._ticket(seat)] = view.greet
         return view
@@ -59,10 +75,12 @@ class Watcher:
             del self._probes.greeters[self._ticket(seat)]
         view.catch_up()
         view.close()
+        self._tell_progress([view], is_urgent=True)
 
     async def answer(self, looks: "asyncio.Queue[pb.Look]") -> None:
         while True:
-            self._tasks.spawn(self._answer(await looks.get()))
+            look = await looks.get()
+            self._tasks.spawn(self._profile(look) if look.profile_seconds else self._answer(look))
 
     def close(self) -> None:
         for seat in list(self._views):
@@ -98,7 +116,47 @@ class Watcher:
                 view.observer.forget_told()
             if len(spies.running) < _SPIES_AT_ONCE and view.is_due_for_spy():
                 spies.spawn(view.spy())
+        if is_new_stream:
+            self._progress.forget_told()
+        self._tell_progress(views)
         self._tell(0, [change for view in views if (change := view.observer.change(self._now()))])
+
+    def _tell_progress(self, views: list[WatchedSeat], is_urgent: bool = False) -> None:
+        if features.PROGRESS not in self._link.session.welcome.features:
+            return
+        try:
+            self._progress.read(views, self._now())
+            if news := self._progress.news(self._now(), is_urgent):
+                self._link.tell_seen(news)
+        except Exception as error:  # A rank's end is being reported, and no guess at its step may stop that.
+            console.report_crash(error)
+
+    def _new_window(self) -> spending.Window | None:
+        return spending.Window(self._window_seconds, self._now()) if self._glances_per_second else None
+
+    async def _pace_forever(self) -> None:
+        """In a large job each launcher has its own phase, so that the tracker hears an even stream."""
+        seat, is_large = self._link.seat(), self._window_seconds > self._link.session.welcome.slow_window
+        await asyncio.sleep(self._window_seconds * seat.rank / seat.world_size * is_large)
+        while True:
+            await asyncio.sleep(self._window_seconds)
+            ended = {number: view.window for number, view in self._views.items() if view.window}
+            for view in self._views.values():
+                view.window = self._new_window()
+            paces = await in_thread(_paces, ended)
+            for start in range(0, len(paces), _SEATS_PER_MESSAGE):
+                self._link.tell_seen(pb.Seen(paces=paces[start : start + _SEATS_PER_MESSAGE]))
+
+    async def _profile(self, look: pb.Look) -> None:
+        views, seconds = self._asked_for(look), min(look.profile_seconds, limits.PROFILE_SECONDS)
+        spent = await asyncio.gather(*(view.profile(seconds) for view in views))
+        profiles = await in_thread(lambda: [spending.profile(spots) for spots in spent])
+        self._tell(
+            look.request, [pb.Activity(seat=view.seat, profile=one) for view, one in zip(views, profiles, strict=True)]
+        )
+
+    def _asked_for(self, look: pb.Look) -> list[WatchedSeat]:
+        return [self._views[seat] for seat in look.seats or self._views if seat in self._views]
 
     def _read_traffic(self, views: list[WatchedSeat]) -> None:
         """Its cost grows with the machine's connections and the ranks' descriptors, so it is rationed."""
@@ -109,7 +167,8 @@ class Watcher:
 
     async def _answer(self, look: pb.Look) -> None:
         """Those that are quick to answer are told at once, so that one that is stuck delays no verdict."""
-        views = [self._views[seat] for seat in look.seats or self._views if seat in self._views]
+        views = self._asked_for(look)
+        self._tell_progress(views, is_urgent=True)
         self._tree.refresh()
         pending = {self._tasks.spawn(view.refresh(look.for_blame)): view for view in views}
         for seconds, is_last in ((_PROMPT_SECONDS, False), (_LOOK_SECONDS - _PROMPT_SECONDS, True)):
@@ -145,3 +204,7 @@ class Watcher:
             self._link.tell_seen(
                 pb.Seen(request=request, seats=activities[start:end], more=more or end < len(activities))
             )
+
+
+def _paces(windows: dict[int, spending.Window]) -> list[pb.Pace]:
+    return [pace for seat, window in windows.items() if (pace := window.pace(seat))]

@@ -11,6 +11,9 @@ from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common import consequences
 
 _PARTICULARS = re.compile(r"0x[0-9a-f]+|\d+")
+_SET_UP = re.compile(
+    r'(?:distributed_c10d|jax/_src/distributed)\.py", line \d+, in (?:init_process_group|initialize)$', re.M
+)
 _SYMPTOM_CHARS = 200
 # A symptom is journalled, and its text may hold a secret. A digest this short is shared by countless texts.
 _SYMPTOM_BYTES = 2
@@ -21,7 +24,7 @@ def classify(report: pb.Exit | pb.Failure, last_lines: Sequence[str]) -> None:
     """Fills in what the sender has left open. A clean end stays as it is."""
     if not report.cause:
         return
-    report.kind = report.kind or _kind_of(report)
+    report.kind, report.was_starting = report.kind or _kind_of(report), bool(_SET_UP.search(report.traceback))
     if report.consequence not in _DECIDED:
         report.consequence = consequences.of_report(report, last_lines)
     report.symptom = _symptom_of(report.cause, str(report.status) if report.kind == pb.KIND_EXIT else "")

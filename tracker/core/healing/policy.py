@@ -9,10 +9,12 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from tracker.core.healing import recurrence
 from tracker.core.model.decisions import Action, Decision, Reason
 from tracker.core.model.rules import Rules
 from tracker_proto.addresses import short_name
 from tracker_proto.v1 import journal_pb2 as journal
+from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.text import count, some
 
 _QUICK_SECONDS = 60.0
@@ -30,6 +32,9 @@ class Fault:
     """A rank on another host has failed for the same cause."""
     lasted: float
     """How long the group had run."""
+    steps: pb.Steps = dataclasses.field(default_factory=pb.Steps)
+    was_starting: bool = False
+    is_preemption: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,12 @@ class Standing:
 def after_failure(
     rules: Rules, history: journal.History, standing: Standing, fault: Fault
 ) -> tuple[Decision, journal.History]:
+    history = journal.History.FromString(history.SerializeToString())
+    if not fault.is_preemption:  # It says nothing of the program, and so interrupts no loop.
+        got_nowhere = fault.was_starting or fault.lasted < _QUICK_SECONDS
+        history.recurrence.CopyFrom(recurrence.extend(history.recurrence, fault.symptom, fault.steps, got_nowhere))
+        if 0 < rules.max_repeats <= history.recurrence.count:
+            return Decision(Action.GIVE_UP, Reason.TOO_MANY_REPEATS), history
     if history.restarts >= rules.max_restarts:
         return Decision(Action.GIVE_UP, Reason.NO_RESTARTS_LEFT), history
     before = history.streak
@@ -51,14 +62,26 @@ def after_failure(
     streak, decision = before, Decision(Action.FORM_AGAIN, Reason.FAILED)
     if fault.host:  # Any other says nothing of any host, and so interrupts no streak.
         streak = _extend(before, fault)
+        streak.is_programs |= is_programs(history, standing, fault)
         decision = _judge(rules, history, standing, streak, fault.is_shared)
         streak.has_excluded = decision.action is Action.EXCLUDE
+    decision = _noting_repeats(decision, history, standing, fault)
     if decision.action is Action.EXCLUDE:  # The cause is gone, so there is nothing to wait for.
         quick = 0
     pardoned = before.host if streak.is_programs and before.has_excluded else None
     excluded = [one for one in history.excluded if one.host != pardoned or one.by_hand]
     after = journal.History(restarts=history.restarts + 1, quick_failures=quick, streak=streak, excluded=excluded)
+    after.recurrence.CopyFrom(history.recurrence)
     return dataclasses.replace(decision, pause=_pause(quick, rules)), applied(decision, after)
+
+
+def is_programs(history: journal.History, standing: Standing, fault: Fault) -> bool:
+    """Whether the latest failure recurs in a way that no host explains. One that cannot start may be a host's."""
+    if fault.is_preemption or history.recurrence.count < 2:
+        return False
+    if fault.was_starting:
+        return fault.is_shared or len(standing.seats) == 1
+    return recurrence.is_at_same_step(history.recurrence, fault.steps)
 
 
 def on_joiners(standing: Standing, seats: int) -> Decision:
@@ -97,7 +120,8 @@ def applied(decision: Decision, history: journal.History) -> journal.History:
     """With the decision's exclusion, or without the one that it lifts."""
     if decision.action not in (Action.EXCLUDE, Action.READMIT):
         return history
-    after = journal.History(restarts=history.restarts, quick_failures=history.quick_failures, streak=history.streak)
+    after = journal.History.FromString(history.SerializeToString())
+    del after.excluded[:]
     after.excluded.extend(one for one in history.excluded if one.host != decision.host)
     if decision.action is Action.EXCLUDE:
         by_hand = decision.reason is Reason.ASKED
@@ -136,6 +160,18 @@ def _judge(
     if sum(not one.by_hand for one in history.excluded) >= len(remaining):
         return Decision(Action.FORM_AGAIN, Reason.TOO_MANY_OUT, host, number)
     return Decision(Action.EXCLUDE, Reason.STRUCK_OUT, host, number)
+
+
+def _noting_repeats(decision: Decision, history: journal.History, standing: Standing, fault: Fault) -> Decision:
+    """Says that the job is in a loop, unless there is more to say."""
+    times = count(history.recurrence.count, "time")
+    if is_programs(history, standing, fault):
+        when = "in the ranks' set-up" if fault.was_starting else f"at step {fault.steps.latest.step:,}"
+        return Decision(Action.FORM_AGAIN, Reason.SAME_STEP, number=f"{times} {when}")
+    is_known = fault.was_starting or fault.steps.source > pb.Steps.COLLECTIVES
+    if is_known and history.recurrence.count > 1 and decision.reason is Reason.FAILED and not fault.is_preemption:
+        return Decision(Action.FORM_AGAIN, Reason.REPEATS, number=times)
+    return decision
 
 
 def _can_do_without(host: str, rules: Rules, standing: Standing) -> bool:

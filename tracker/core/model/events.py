@@ -37,6 +37,15 @@ class Logged:
 
 
 @dataclass(slots=True)
+class LoggedSteps:
+    """What a rank has given as `step` and `total` in the fields of its latest lines."""
+
+    member: str
+    rank: int
+    steps: Sequence[tuple[int, int]]
+
+
+@dataclass(slots=True)
 class Paused:
     """The tracker did not run for this long, up to now."""
 
@@ -80,6 +89,8 @@ class StacksWanted:
     asker: int
     ranks: Sequence[int]
     timeout: float
+    profile_seconds: float = 0
+    """If it is given, the ranks are watched for this long, and each gives a profile."""
 
 
 @dataclass(slots=True)
@@ -97,6 +108,7 @@ Event = (
     | Received
     | Dropped
     | Logged
+    | LoggedSteps
     | Paused
     | Stop
     | Intervened

@@ -46,13 +46,45 @@ class Moving:
 
 
 @dataclass(slots=True)
-class Straggling:
-    """One rank keeps the others waiting. Each share is the part of the last minute that was spent waiting."""
+class Advanced:
+    """The job's count has changed. It may come many times a second."""
 
+    steps: pb.Steps
+
+
+@dataclass(slots=True)
+class Straggling:
     rank: int
     host: str
-    own_share: float
-    others_share: float
+    slowness: float
+    """Its time for a step, over the time that its peers need."""
+    where: str
+    """It is empty if the difference is in its GPU."""
+    is_by_design: bool
+    is_certain: bool
+
+
+@dataclass(slots=True)
+class SlowedDown:
+    rate: float
+    usual_rate: float
+    counts_steps: bool
+    """Otherwise the rates are of collectives."""
+    where: str
+    share: float
+    usual_share: float
+
+
+@dataclass(slots=True)
+class SlowdownOver:
+    seconds: float
+    rate: float
+    counts_steps: bool
+
+
+@dataclass(slots=True)
+class Warned:
+    warning: pb.Warning
 
 
 @dataclass(slots=True)
@@ -72,6 +104,8 @@ class StacksTaken:
 @dataclass(slots=True)
 class Blamed:
     failure: pb.Failure
+    ends_loop: bool = False
+    """It is the last that --max-repeats allows."""
 
 
 @dataclass(slots=True)
@@ -140,7 +174,11 @@ Notice = (
     | RoundOver
     | Stalled
     | Moving
+    | Advanced
     | Straggling
+    | SlowedDown
+    | SlowdownOver
+    | Warned
     | StacksTaken
     | Blamed
     | Ended

@@ -15,6 +15,7 @@ class Rules:
     size_source: str = ""
     spares: int = 0
     max_restarts: int = 0
+    max_repeats: int = 0
     exclude_after: int = 2
     grow: bool = False
     sort_by: tuple[str, ...] = ("task", "host")
@@ -27,6 +28,7 @@ class Rules:
     resume_timeout: float = 3.0
     hang_warn: float = 60.0
     hang_timeout: float = math.inf
+    slow_window: float = 60.0
     own_machine: str = ""
     """The name of the tracker's."""
 

@@ -4,18 +4,19 @@ import dataclasses
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from tracker.core.group.collectives import Rounds
 from tracker.core.group.seats import UNDECIDED, Seats
 from tracker.core.group.store import Store
 from tracker.core.model.context import NEVER, Context, Timer
 from tracker.core.model.member import Member, Seat
+from tracker.core.progress.steps import JobSteps
 from tracker.core.stalls import waits
 from tracker.core.stalls.facts import UNKNOWN, Doing, Observation, Wait
 from tracker_proto.errors import ProtocolError
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._probe.waits import STORE_OP
+from worker._probe.waits import FIRST_OPS, STORE_OP
 
 OUR_GROUP = "the tracker's"
 MEMBERS_LOOKED_AT = 256
@@ -37,6 +38,7 @@ class Look:
     on_over: Callable[["Look"], None] | None = None
     """It takes the answers to an operator."""
     request: pb.Look = dataclasses.field(default_factory=pb.Look)
+    asked: list[int] = dataclasses.field(default_factory=list)
     answers: dict[int, pb.Activity] = dataclasses.field(default_factory=dict)
     answered: list[Member] = dataclasses.field(default_factory=list)
     is_over: bool = False
@@ -50,20 +52,30 @@ class Look:
 
 
 class Observations:
-    def __init__(self, context: Context, seats: Seats, rounds: Rounds, store: Store) -> None:
+    def __init__(self, context: Context, seats: Seats, rounds: Rounds, store: Store, steps: JobSteps) -> None:
         self._context = context
         self._seats = seats
         self._rounds = rounds
         self._store = store
+        self.steps = steps
         self.began = context.awake
         self.told: dict[int, Observation] = {}
         self.last_waits: dict[int, Observation] = {}
         self.leaving: set[int] = set()
         self.pids: dict[int, int] = {}
-        self.waiting_shares: dict[int, float] = {}
         self._wrote_at: dict[int, float] = {}
         self._looks: dict[int, Look] = {}
         self._numbers = itertools.count(1)
+
+    @property
+    def is_setting_up(self) -> bool:
+        """Whether a rank was last seen waiting for its framework's group to form."""
+        return any(one.doing is Doing.WAITING and one.wait.op in FIRST_OPS for one in self.told.values())
+
+    @property
+    def has_surely_advanced(self) -> bool:
+        """A step that is only guessed does not count here, because it must never bring a kill on."""
+        return self.steps.is_sure or any(one.has_advanced for one in self.told.values())
 
     def hear(self, member: Member, seen: pb.Seen) -> None:
         if any(activity.seat >= member.join.seats or activity.state > Doing.DEBUGGED.value for activity in seen.seats):
@@ -73,7 +85,7 @@ class Observations:
             rank = member.rank + activity.seat
             if activity.pid and not member.is_child:  # Otherwise it brings only a stack.
                 self._note(rank, activity)
-            if look and not (rank in look.answers and look.answers[rank].stack):
+            if look and not ((earlier := look.answers.get(rank)) and (earlier.stack or earlier.profile)):
                 look.answers[rank] = activity
         if look and not seen.more and look.unanswered.pop(member, None):
             look.answered.append(member)
@@ -96,6 +108,13 @@ class Observations:
         look = self._plan_look(ranks, math.inf)
         look.on_over = on_over
         self._begin_look(look, seconds)
+
+    def profile(self, ranks: Sequence[int], seconds: float, timeout: float, on_over: Callable[[Look], None]) -> None:
+        """Of a large job, it asks only as many members as make a fair sample."""
+        look = self._plan_look(ranks, MEMBERS_LOOKED_AT)
+        look.on_over, look.request.profile_seconds = on_over, seconds
+        look.asked = sorted({rank for own in look.unanswered.values() for rank in own})
+        self._begin_look(look, seconds + timeout)
 
     def ask_again(self, member: Member) -> None:
         """A question may have been lost with its earlier stream, and then it would seem silent."""
@@ -154,11 +173,16 @@ class Observations:
 
     def all(self) -> dict[int, Observation]:
         seen, rounds, seats = dict(self.told), self._rounds, self._seats
+        moved_at, has_stepped = max(rounds.finished_at, self.steps.stepped_at), self.steps.stepped_at > -math.inf
         for rank, one in self.told.items():
-            # Samples may all fall on one line between our collectives, yet every rank has moved to complete one.
-            if min(one.standing_since, one.in_place_since) < (moved_at := rounds.finished_at):
-                standing, in_place = max(one.standing_since, moved_at), max(one.in_place_since, moved_at)
-                seen[rank] = dataclasses.replace(one, standing_since=standing, in_place_since=in_place)
+            # Samples may all fall on one line between steps or our collectives, yet the ranks have moved to make one.
+            if (since := min(one.standing_since, one.in_place_since)) < moved_at or (has_stepped and since < math.inf):
+                seen[rank] = dataclasses.replace(
+                    one,
+                    standing_since=max(one.standing_since, moved_at),
+                    in_place_since=max(one.in_place_since, moved_at),
+                    has_advanced=one.has_advanced or has_stepped,
+                )
         for rank, at in self._wrote_at.items():
             if (known := seen.get(rank)) and known.silent_since < at:
                 seen[rank] = dataclasses.replace(known, silent_since=at)
@@ -208,10 +232,6 @@ class Observations:
         if one.doing is Doing.WAITING:
             self.last_waits[rank] = one
         (self.leaving.add if activity.is_leaving else self.leaving.discard)(rank)
-        if activity.HasField("waiting_share") and 0 <= activity.waiting_share <= 1:
-            self.waiting_shares[rank] = activity.waiting_share
-        else:
-            self.waiting_shares.pop(rank, None)
 
     def _end_look(self, number: int) -> None:
         look = self._looks.pop(number)

@@ -54,3 +54,15 @@ def _why_unasked(rank: int, seats: Seats) -> str:
     if speaker.is_watcher:
         return "has no process at the moment"
     return "has not called bootstrap(), and its launcher is too old to look"
+
+
+def profiles(look: Look, wanted: Iterable[int]) -> list[pb.StackGroup]:
+    """One group for each rank that has given a profile, and one for the rest."""
+    given = {rank: answer.profile for rank, answer in look.answers.items() if answer.profile}
+    groups = [pb.StackGroup(ranks=[rank], profile=given[rank], answered=True) for rank in sorted(given)]
+    if rest := [rank for rank in wanted if rank not in given]:
+        why = (
+            "no probe has answered: it has ended, is frozen, holds the GIL, runs no Python, or is of an earlier release"
+        )
+        groups.append(pb.StackGroup(ranks=rest, text="the group has ended meanwhile" if look.was_cut_short else why))
+    return groups

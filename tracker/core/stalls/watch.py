@@ -1,18 +1,17 @@
-"""When to speak of a stall or a straggler, and when a stall becomes a failure.
+"""When to speak of a stall, and when a stall becomes a failure.
 
 A healthy wait, such as for a checkpoint, cannot be told from a hang. So a stall is only told, unless the operator has
 set a timeout, and then whatever could explain it earns ten times as long.
 """
 
 import math
-import statistics
 import textwrap
 from collections import defaultdict
 
 from tracker.core.group.collectives import Rounds
 from tracker.core.group.seats import Seats
 from tracker.core.model.context import NEVER, Context
-from tracker.core.model.notices import Moving, Stalled, Straggling
+from tracker.core.model.notices import Moving, Stalled
 from tracker.core.model.rules import Rules
 from tracker.core.stalls import diagnosis, facts, wording
 from tracker.core.stalls.facts import LENIENCY, UNKNOWN, Diagnosis, Doing, Kind, Observation
@@ -29,8 +28,6 @@ _LOOK_POLL_SECONDS = 0.05
 _SIDES_SHOWN = 4
 _BEYOND_EXCUSE = (Doing.ENDED, Doing.WAITING)
 _QUIET_LAG = 2.0  # A rank's use of the machine is read only once it has been still for a while.
-_MOSTLY, _STRAGGLERS_GAP = 0.5, 0.35
-_STRAGGLERS_TOLD = 8
 
 
 class Watch:
@@ -42,14 +39,13 @@ class Watch:
         self._seen = seen
         self.hung: tuple[pb.Stall, Look] | None = None
         """A stall that has outlasted --hang-timeout."""
-        self.stragglers: list[int] = []
         self._stall: pb.Stall | None = None
         self._found: Diagnosis | None = None
         self._is_told = False
-        self._told_stragglers: set[int] = set()
         self._doubted_at = self._debugged_at = -math.inf
         self._timer = NEVER
-        self._arm()
+        if rules.stall_after < math.inf:
+            self._arm()
 
     @property
     def stall(self) -> pb.Stall | None:
@@ -65,10 +61,6 @@ class Watch:
         self._timer = self._context.after(max(_CHECK_SECONDS, len(self._seats) / _RANKS_PER_SECOND), self._check)
 
     def _check(self) -> None:
-        self._find_stragglers()
-        if self._rules.stall_after == math.inf:
-            self._arm()
-            return
         now, seen = self._context.awake, self._seen.all()
         if any(one.doing is Doing.DEBUGGED for one in seen.values()):
             self._debugged_at = now
@@ -114,7 +106,8 @@ class Watch:
         return not self._is_told and self._context.awake - found.since >= found.patience * self._rules.hang_warn
 
     def _is_hung(self, found: Diagnosis, seen: facts.Observations) -> bool:
-        elapsed, timeout = self._context.awake - max(found.since, self._debugged_at), self._rules.hang_timeout
+        since = max(found.since, self._debugged_at, self._seen.steps.stepped_at)
+        elapsed, timeout = self._context.awake - since, self._rules.hang_timeout
         return elapsed >= timeout and elapsed >= timeout * self._leniency(found, seen)
 
     def _leniency(self, found: Diagnosis, seen: facts.Observations) -> float:
@@ -122,7 +115,7 @@ class Watch:
         if found.kind in (Kind.ALL_PRINT, Kind.ALL_SPIN):
             return math.inf
         if found.kind is Kind.ODD_AMONG_BUSY:
-            return LENIENCY if any(one.has_advanced for one in seen.values()) else math.inf
+            return LENIENCY if self._seen.has_surely_advanced else math.inf
         if found.kind is Kind.LATE_GPU or not (self._rounds.last or any(map(_has_communicated, seen.values()))):
             return LENIENCY
         # Those that wait may spin, so only a suspect that does not wait can be excused by its signs of life.
@@ -130,17 +123,6 @@ class Watch:
         alive_at = (max(one.quiet_since, one.silent_since) for one in suspects if one.doing not in _BEYOND_EXCUSE)
         lately = self._context.awake - max(self._rules.hang_timeout - _QUIET_LAG, 0)
         return LENIENCY if any(at > lately for at in alive_at) else 1
-
-    def _find_stragglers(self) -> None:
-        shares = self._seen.waiting_shares
-        usual = statistics.median_high(shares.values()) if len(shares) > len(self._seats) / 2 else 0
-        self.stragglers = sorted(
-            rank for rank, own in shares.items() if usual >= _MOSTLY and own <= usual - _STRAGGLERS_GAP
-        )
-        for rank in self.stragglers:
-            if rank not in self._told_stragglers and len(self._told_stragglers) < _STRAGGLERS_TOLD:
-                self._told_stragglers.add(rank)
-                self._context.emit(Straggling(rank, self._seats.host(rank), shares[rank], usual))
 
 
 def describe(found: Diagnosis, seen: facts.Observations, look: Look, seats: Seats, now: float) -> pb.Stall:

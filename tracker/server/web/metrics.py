@@ -8,12 +8,21 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from tracker.core import queries
-from tracker.core.model.notices import Blamed, Formed, Notice, Refused, RoundOver
+from tracker.core.model.notices import Blamed, Formed, Notice, Refused, RoundOver, Warned
 from tracker.server.auth import Auth
+from tracker.status_json import progress_as_json
 from tracker.tasks import paced
 from tracker_proto import kinds, reasons
+from tracker_proto.v1 import tracker_pb2 as pb
 
 _PHASES = ("forming", "running", "finished", "failed")
+_PROGRESS = {
+    "step": ("tracker_step", "The step that the job has reached"),
+    "total": ("tracker_total_steps", "The step at which it, or its epoch, ends"),
+    "steps_per_second": ("tracker_steps_per_second", "Over the last minute"),
+    "collectives_per_second": ("tracker_collectives_per_second", "The same, where no step is known"),
+    "eta_seconds": ("tracker_eta_seconds", "The time left at that rate"),
+}
 _UNKNOWN_KIND = "unknown"
 _WAIT_BUCKETS = (0.001, 0.01, 0.1, 1, 10, 60, 600, 3600)
 
@@ -30,6 +39,7 @@ class Metrics(Collector):
         self._kinds = Counter(
             "tracker_failures_by_kind", "Generations that failed, by kind", ["kind"], registry=registry
         )
+        self._warnings = Counter("tracker_warnings", "Warnings that were told", registry=registry)
         self._refusals = Counter("tracker_refusals", "Callers turned away", ["reason"], registry=registry)
         self._waits = Histogram(
             "tracker_barrier_wait_seconds",
@@ -57,6 +67,8 @@ class Metrics(Collector):
             case Blamed():
                 self._failures.inc()
                 self._kinds.labels(kinds.name_of(notice.failure.kind) or _UNKNOWN_KIND).inc()
+            case Warned():
+                self._warnings.inc()
             case Refused():
                 self._refusals.labels(notice.reason).inc()
             case RoundOver():
@@ -79,8 +91,20 @@ class Metrics(Collector):
         yield CounterMetricFamily("tracker_log_lines", "Log lines received, before the pipeline", runtime.relay.lines)
         yield GaugeMetricFamily("tracker_stall_seconds", "How long the job has been stalled", summary.stall.seconds)
         yield GaugeMetricFamily("tracker_stragglers", "Ranks that keep the others waiting", len(summary.stragglers))
+        yield GaugeMetricFamily(
+            "tracker_slowdown", "1 while the job is slowed down", bool(queries.slowdown(runtime.job))
+        )
+        yield from _progress(summary)
         waited = summary.waiting.waited
         yield GaugeMetricFamily("tracker_barrier_open_seconds", "How long the open barrier has waited", waited)
+
+
+def _progress(summary: pb.JobStatus) -> Iterator[Metric]:
+    """What is not known is left out, since 0 would read as a fact."""
+    known = progress_as_json(summary.steps) or {}
+    for key, (name, meaning) in _PROGRESS.items():
+        if known.get(key) is not None:
+            yield GaugeMetricFamily(name, meaning, known[key])
 
 
 def _labelled(name: str, meaning: str, label: str, values: dict[str, int]) -> Metric:

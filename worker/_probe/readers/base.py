@@ -29,6 +29,7 @@ class View:
         """Seconds since the last tick."""
         self.wants_threads = self.wants_blame = False
         """What this sample has been asked for."""
+        self.is_profiling = False
         self.is_urgent = False
         """A reader sets this in a tick, to have the sample sent at once."""
         self.stack: list[Frame] = []
@@ -47,8 +48,6 @@ class View:
         self.counts: dict[str, int] = {}
         self.counted_groups: list[str] = []
         """The groups whose counts leave out sends and receives, so that all their members must reach the same."""
-        self.is_pending = False
-        """torch has begun an operation that is not over."""
 
 
 class Reader:
@@ -59,6 +58,9 @@ class Reader:
 
     def __init__(self, view: View) -> None:
         self.view = view
+
+    def glance(self) -> None:
+        """Called at uneven times, ten to a hundred times a second, and so for next to no work."""
 
     def tick(self) -> None:
         """Called four times a second, for what must be followed closely and costs microseconds."""

@@ -6,7 +6,7 @@ import sys
 
 from .. import waits
 from ..frames import frames_of, listed, mark
-from .base import STILL_SECONDS, Reader, View
+from .base import STILL_SECONDS, Reader
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,10 +18,6 @@ _NATIVE_WAITS = {".wait(": waits.SOME_WORK, ".block_until_ready(": "a JAX comput
 class Calls(Reader):
     subject = "what the script waits in"
 
-    def __init__(self, view: View) -> None:
-        super().__init__(view)
-        self._ticks = self._waiting_ticks = 0
-
     def tick(self) -> None:
         view = self.view
         earlier, view.op = view.op, ""
@@ -30,8 +26,6 @@ class Calls(Reader):
             view.entered_at = view.now
             if earlier and earlier != waits.STORE_OP:  # It has come out of a wait. Polling the store is no progress.
                 view.moved_at = view.now
-        self._ticks += 1
-        self._waiting_ticks += view.is_pending or bool(view.op)
 
     def report(self, sample: dict[str, Any]) -> None:
         view = self.view
@@ -39,8 +33,7 @@ class Calls(Reader):
             # One call is one wait, whatever other threads complete meanwhile.
             since = view.entered_at if view.op else max(view.stood_at, view.moved_at)
             sample["wait"] = {"op": op, "age": view.now - since}
-        sample.update(still=view.now - view.moved_at, waiting_share=self._waiting_ticks / max(self._ticks, 1))
-        self._ticks = self._waiting_ticks = 0
+        sample["still"] = view.now - view.moved_at
 
     def _call(self) -> tuple[str, bool]:
         """Returns the wait's name, and whether this call of it is seen for the first time."""

@@ -39,13 +39,11 @@ class FlightRecorder(Reader):
 
     def tick(self) -> None:
         view = self.view
-        view.is_pending = False
         earlier, self._statuses = self._statuses, view.torch.read(statuses) or {}
         if _completed(self._statuses) != _completed(earlier):
             view.moved_at = view.now
         if self._statuses != earlier:
             self._pending = None
-        view.is_pending = any(map(self._is_behind, self._statuses)) and self._pending != {}
 
     def report(self, sample: dict[str, Any]) -> None:
         view = self.view
@@ -60,9 +58,7 @@ class FlightRecorder(Reader):
         # Sends and receives share the status's numbers with collectives, so on NCCL it can hide one that is pending.
         is_asked = view.wants_threads and bool(self._statuses.get(NCCLS))
         if is_asked or (self._pending is None and self._is_behind(GLOOS)):
-            view.is_pending = False  # It stays so if this read is the reader's last.
             self._pending = view.torch.read(lambda: pending([NCCLS, GLOOS] if is_asked else [GLOOS])) or {}
-            view.is_pending = bool(self._pending)
         wait = _UNREAD if self._pending is None and self._is_behind(NCCLS) and not view.op else self._pending
         if wait and not self._has_left_behind(wait):
             sample["wait"] = {**wait, "age": age}
@@ -75,6 +71,16 @@ class FlightRecorder(Reader):
         view = self.view
         is_spinning = view.now - view.arrived_at >= STILL_SECONDS and view.now - view.busy_at < 2 * STILL_SECONDS
         return wait is not _UNREAD and "group" not in wait and not (view.op or is_spinning)
+
+
+def has_start_events() -> bool:
+    return any(os.environ.get(variable) == "1" for variable in _START_EVENTS)
+
+
+def is_gpu_in_collective() -> bool:
+    """Only start events tell. Without them, an operation that is only enqueued looks the same."""
+    groups = _dump(NCCLS, with_entries=False).get("pg_status", {}).values()
+    return any(int(one["last_started_collective"]) > int(one["last_completed_collective"]) for one in groups)
 
 
 def statuses() -> dict[str, list[tuple[str, str]]]:
@@ -112,7 +118,7 @@ def pending(recorders: list[str]) -> dict[str, Any] | None:
     if parts and parts[-1]["collective_seq_id"] == entry["collective_seq_id"] and ranks:
         peers = {way: [_peer_of(one, ranks) for one in parts if _op_of(one) == way] for way in ("send", "recv")}
         return {**wait, "op": "batch_isend_irecv", "sends_to": peers["send"], "receives_from": peers["recv"]}
-    if is_on_gpu and any(os.environ.get(variable) == "1" for variable in _START_EVENTS):
+    if is_on_gpu and has_start_events():
         wait["has_started"] = entry["state"] == "started"
     shape = str(entry["input_sizes"]) if op in _SAME_SHAPE else ""
     return {

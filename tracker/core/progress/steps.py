@@ -1,0 +1,112 @@
+"""The job's step in one generation: which member's count to go by, and how fast it rises."""
+
+import collections
+import itertools
+import math
+from collections.abc import Sequence
+
+from tracker.core.model.context import Context
+from tracker.core.model.notices import Advanced
+from tracker.core.progress.count import Count, Reading
+from tracker_proto.v1 import tracker_pb2 as pb
+
+_RATE_SECONDS = 60.0
+_POINTS_PER_WINDOW, _WINDOWS_KEPT = 60, 4
+_OVERDUE_GAPS, _OVERDUE_SECONDS = 3, 5.0
+_OLDEST = 1e9
+LOGGED_WEIGHT, PATTERN_WEIGHT = 100, 200
+
+Point = tuple[float, int]
+"""A time, and the count's position then."""
+
+
+class JobSteps:
+    def __init__(self, context: Context, window: float) -> None:
+        self._context = context
+        self._spacing = max(window if window < math.inf else _RATE_SECONDS, 1) / _POINTS_PER_WINDOW
+        self._rate_seconds = min(window, _RATE_SECONDS)
+        self.history: collections.deque[Point] = collections.deque(maxlen=_POINTS_PER_WINDOW * _WINDOWS_KEPT)
+        self.stepped_at = -math.inf
+        """When a step last rose. Collectives do not count here."""
+        self.is_sure = False
+        """The steps that rose were no guess."""
+        self._steps = pb.Steps()
+        self._rank = 0
+        self._heard_at = self._reached_at = -math.inf
+        self._logged: tuple[int, Count] | None = None
+
+    @property
+    def series(self) -> tuple[int, int]:
+        return self._steps.source, self._steps.series
+
+    def hear(self, rank: int, steps: pb.Steps) -> None:
+        """Goes by the weightiest count, and among equals by the lowest rank's."""
+        held = self._steps
+        if rank != self._rank and (steps.weight, -rank) < (held.weight, -self._rank):
+            return
+        is_same = (steps.source, steps.series) == self.series and steps.latest.position >= held.latest.position
+        if is_same and rank == self._rank and steps.latest.position == held.latest.position:
+            return
+        now = self._context.awake
+        self._steps, self._rank, self._heard_at = steps, rank, now
+        self._reached_at = now - _seconds(steps.latest.age)
+        if not is_same:
+            self.history.clear()
+            self.history.append((now - _seconds(steps.first.age), steps.first.position))
+        self._remember((self._reached_at, steps.latest.position))
+        if steps.source > pb.Steps.COLLECTIVES and steps.latest.position > steps.first.position:
+            self.stepped_at, self.is_sure = self._reached_at, steps.source >= pb.Steps.FRAMEWORK
+        self._context.emit(Advanced(self.now()))
+
+    def hear_logged(self, rank: int, readings: Sequence[Reading]) -> None:
+        """Takes what `log_tracker(…, step=N)` has said. Only the lowest rank that says it is followed."""
+        now = self._context.awake
+        if self._logged is None or rank < self._logged[0]:
+            self._logged = rank, Count(pb.Steps.LOG_TRACKER, 0, readings[0], now)
+        followed, count = self._logged
+        if rank == followed:
+            for reading in readings:
+                count.take(reading, now)
+            steps = count.told(now)
+            steps.weight = LOGGED_WEIGHT
+            self.hear(rank, steps)
+
+    def now(self) -> pb.Steps:
+        """Its source is NONE while nothing is known."""
+        steps = pb.Steps()
+        if self._steps.source:
+            steps.CopyFrom(self._steps)
+            for point in (steps.first, steps.latest):
+                point.age = _seconds(point.age) + self._context.awake - self._heard_at
+            steps.ClearField("per_second")
+            if (rate := self._rate()) is not None:
+                steps.per_second = rate
+        return steps
+
+    def longest_gap(self, seconds: float) -> float:
+        """The longest time without a rise that reaches into the last `seconds`."""
+        now = self._context.awake
+        times = [-math.inf, *(at for at, _ in self.history), now]
+        gaps = itertools.pairwise(times)
+        return max(end - max(start, now - seconds) for start, end in gaps if end > now - seconds)
+
+    def _remember(self, point: Point) -> None:
+        history = self.history
+        if len(history) > 2 and history[-1][0] - history[-2][0] < self._spacing:
+            history.pop()
+        if point[0] > history[-1][0] and point[1] > history[-1][1]:
+            history.append(point)
+
+    def _rate(self) -> float | None:
+        """Once the next step is overdue, the wait for it counts, so the rate of a job that stands falls towards 0."""
+        if len(self.history) < 2:
+            return None
+        *earlier, (end, reached) = self.history
+        recent = [point for point in earlier if point[0] >= end - self._rate_seconds] or earlier[-1:]
+        (start, began), now = recent[0], self._context.awake
+        is_overdue = now - end > _OVERDUE_GAPS * (end - start) / len(recent) + _OVERDUE_SECONDS
+        return (reached - began) / ((now if is_overdue else end) - start)
+
+
+def _seconds(age: float) -> float:
+    return age if 0 < age < _OLDEST else 0

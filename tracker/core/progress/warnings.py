@@ -1,0 +1,30 @@
+"""The job's warnings. Members repeat theirs on each new stream, and each is told once."""
+
+import collections
+
+from tracker.core.model.context import Context
+from tracker.core.model.notices import Warned
+from tracker_proto import limits
+from tracker_proto.v1 import tracker_pb2 as pb
+
+_SHOWN = 20
+_OF_ONE_KIND = limits.WARNINGS // 10  # A fault of all hosts at once must leave room for other news.
+
+
+class Warnings:
+    def __init__(self, context: Context) -> None:
+        self.latest: collections.deque[pb.Warning] = collections.deque(maxlen=_SHOWN)
+        self._context = context
+        self._told: collections.defaultdict[str, set[tuple[str, str | int]]] = collections.defaultdict(set)
+        self._count = 0
+
+    def hear(self, warning: pb.Warning, host: str, generation: int) -> None:
+        if self._count >= limits.WARNINGS:
+            return
+        key, told = (warning.subject, generation if warning.is_jobs else host), self._told[warning.kind]
+        if key not in told and len(told) < _OF_ONE_KIND:
+            told.add(key)
+            self._count += 1
+            warning.host, warning.time = host, self._context.now
+            self.latest.append(warning)
+            self._context.emit(Warned(warning))

@@ -1,0 +1,77 @@
+"""A job's whole life as spans without gaps, each of one kind."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tracker.records import training
+from tracker.records.events import Event
+
+Span = dict[str, Any]
+PARTS = ("starting", "training", "repeated", "stalled", "recovering", "unknown")
+_KINDS = {"training": "running", "unknown": "running"}
+
+
+def spans_of(events: Sequence[Event], runs: dict[int, list[training.Run]], end: float) -> list[Span]:
+    """Each has its `part` of the breakdown, and the event that is its `cause`, or None."""
+    failures = {event["generation"]: event for event in events if event["event"] == "failure"}
+    last = events[-1]["generation"]
+    ends_in_loop = last in failures and last in runs and (failures[last].get("repeats") or 0) > 1
+    lost = training.lost_from(runs, ends_in_loop)
+    spans: list[Span] = []
+    for span in _phases(events, end):
+        generation = span["generation"]
+        if span["kind"] != "running":
+            part = {"forming": "recovering" if span["cause"] else "starting"}.get(span["kind"], span["kind"])
+            spans.append({**span, "part": part})
+            continue
+        failure = failures.get(generation)
+        causes = {"repeated": failure, "starting": failures.get(generation - 1) or failure}
+        for part, start, stop in _parts(runs.get(generation, []), lost.get(generation, math.inf), failure):
+            if (start := max(start, span["start"])) < (stop := min(stop, span["end"])):
+                cause = causes.get(part) if generation or part == "repeated" or not runs.get(generation) else None
+                spans.append(
+                    {**span, "kind": _KINDS.get(part, part), "part": part, "start": start, "end": stop, "cause": cause}
+                )
+    return spans
+
+
+def _parts(runs: list[training.Run], lost_from: float, failure: Event | None) -> Iterator[tuple[str, float, float]]:
+    """What a formed group did, and from when until when."""
+    if not runs:
+        yield "starting" if failure and failure.get("was_starting") else "unknown", -math.inf, math.inf
+        return
+    began, ended = min(run.began for run in runs), max(run.ended for run in runs)
+    yield "starting", -math.inf, began
+    if math.isnan(lost_from) or not runs[-1].counts_steps:
+        yield "unknown", began, math.inf
+        return
+    kept_until = min(max(lost_from, began), ended)
+    yield "training", began, kept_until
+    yield "repeated", kept_until, ended
+    yield "repeated" if kept_until < runs[-1].points[-1].time else "unknown", ended, math.inf
+
+
+def _phases(events: Sequence[Event], end: float) -> list[Span]:
+    """A failure and a stall reach back to their first sign."""
+    spans: list[Span] = []
+
+    def begin(kind: str, start: float, event: Event, cause: Event | None = None) -> None:
+        start = min(max(start, spans[-1]["start"]), end) if spans else start  # Two trackers' clocks may differ.
+        if spans:
+            spans[-1]["end"] = start
+        spans.append({"kind": kind, "start": start, "end": end, "generation": event["generation"], "cause": cause})
+
+    begin("forming" if events[0]["phase"] == "forming" else "running", events[0]["time"], events[0])
+    for event in events:
+        kind, now, time = event["event"], spans[-1]["kind"], event["time"]
+        # A tracker that resumes the job knows of no stall. If that still lasts, it is told again, with its true start.
+        if kind == "formed" or (kind in ("moving", "resumed") and now == "stalled"):
+            begin("running", time, event)
+        elif kind == "stall" and now == "running":
+            begin("stalled", event["since"], event, event)
+        elif kind == "failure":
+            begin("recovering", time if now == "stalled" else event["since"], event, event)
+        elif kind == "restarting" and now != "recovering":
+            begin("forming", time, event, event)
+    return spans

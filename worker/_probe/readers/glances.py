@@ -1,0 +1,36 @@
+"""Where the thread's time goes, by frequent glances at its stack."""
+
+from __future__ import annotations
+
+from ..frames import stack_of
+from ..waits import find_wait, is_users
+from .base import Reader, View
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from ..waits import Frame
+
+_PROFILED_FRAMES = 12
+
+
+class Glances(Reader):
+    subject = "where the time goes"
+
+    def __init__(self, view: View) -> None:
+        super().__init__(view)
+        self._counts: dict[tuple[Frame, ...], int] = {}
+
+    def glance(self) -> None:
+        stack = tuple(stack_of(self.view.thread))
+        self._counts[stack] = self._counts.get(stack, 0) + 1
+
+    def report(self, sample: dict[str, Any]) -> None:
+        """Of each stack it keeps the user's own frames, the innermost frame of all, and the wait that it shows."""
+        counts, self._counts = self._counts, {}
+        depth, sample["glances"] = _PROFILED_FRAMES if self.view.is_profiling else 1, []
+        for stack, count in counts.items():
+            own = [frame for frame in stack if is_users(frame[0])][:depth]
+            if stack:
+                sample["glances"].append([count, own, stack[0], find_wait(list(stack))[1]])
