@@ -23,4 +23,7 @@ SPEAKS = "speaks"
 PROGRESS = "progress"
 """The tracker reads steps, paces and warnings. A member answers a Look for a profile."""
 
-ALL = (REPORTS, COMMITS, SPARES, FULL_VALUES, WATCH, PLANNED_ENDS, QUEUES, SPEAKS, PROGRESS)
+PREFLIGHT = "preflight"
+"""The tracker reads `checked`."""
+
+ALL = (REPORTS, COMMITS, SPARES, FULL_VALUES, WATCH, PLANNED_ENDS, QUEUES, SPEAKS, PROGRESS, PREFLIGHT)

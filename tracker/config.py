@@ -71,6 +71,8 @@ def _rules(options: Options) -> Rules:
         hosts = hostlist.expand(listed) if listed else []
     except ValueError as error:
         raise ValueError(f"--hosts is malformed: {error}") from None
+    if (preflight := str(options.preflight).strip().lower()) not in ("warn", "strict", "off"):
+        raise ValueError(f"--preflight must be warn, strict or off, not {options.preflight!r}")
     return Rules(
         world_size=size,
         min_workers=size
@@ -83,6 +85,7 @@ def _rules(options: Options) -> Rules:
         max_repeats=whole_number("--max-repeats", options.max_repeats, 0, _MOST_TIMES),
         exclude_after=whole_number("--exclude-after", options.exclude_after, 0, _MOST_TIMES),
         grow=bool(options.grow),
+        preflight=preflight,
         sort_by=tuple(key.lower() if key.lower() in ("task", "host") else key for key in keys),
         hosts=tuple(hosts),
         timeout=limit(settings.timeout if options.timeout is None else options.timeout),

@@ -73,6 +73,7 @@ class Options:
         Rules.exclude_after, "N", "Leave out a host that fails N times in a row; 0 is never. [{}]", int
     )
     grow: bool = _flag(False, "", "Form again to take in late joiners, while the group is below its full size.", bool)
+    preflight: str = _flag(Rules.preflight, "warn|strict|off", "Check the hosts' links and code first. [{}]")
     sort_by: str | Sequence[str] = _flag(
         ",".join(Rules.sort_by), "KEYS", "What orders ranks: task, host or labels. [{}]"
     )

@@ -53,6 +53,8 @@ class _FailureKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     KIND_SILENCE: _FailureKind.ValueType  # 5
     KIND_PREEMPTED: _FailureKind.ValueType  # 6
     """Its launcher was told to go."""
+    KIND_NETWORK: _FailureKind.ValueType  # 12
+    """A fresh check has found a fault between the hosts."""
 
 class FailureKind(_FailureKind, metaclass=_FailureKindEnumTypeWrapper):
     """What sort of failure it is. It is decided where the failure happened, and never from the words of its cause."""
@@ -66,6 +68,8 @@ KIND_HANG: FailureKind.ValueType  # 4
 KIND_SILENCE: FailureKind.ValueType  # 5
 KIND_PREEMPTED: FailureKind.ValueType  # 6
 """Its launcher was told to go."""
+KIND_NETWORK: FailureKind.ValueType  # 12
+"""A fresh check has found a fault between the hosts."""
 global___FailureKind = FailureKind
 
 class _Consequence:
@@ -138,6 +142,9 @@ class Up(google.protobuf.message.Message):
     ASK_GRACE_FIELD_NUMBER: builtins.int
     ARRIVALS_FIELD_NUMBER: builtins.int
     VISIT_FIELD_NUMBER: builtins.int
+    CHECKED_FIELD_NUMBER: builtins.int
+    checked: builtins.bytes
+    """A serialised Checked, of preflight.proto."""
     @property
     def join(self) -> global___Join: ...
     @property
@@ -182,10 +189,11 @@ class Up(google.protobuf.message.Message):
         ask_grace: global___Empty | None = ...,
         arrivals: global___Arrivals | None = ...,
         visit: global___Visit | None = ...,
+        checked: builtins.bytes = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["arrivals", b"arrivals", "ask_grace", b"ask_grace", "call", b"call", "depart", b"depart", "enter", b"enter", "exit", b"exit", "join", b"join", "kind", b"kind", "leave", b"leave", "seen", b"seen", "stack", b"stack", "visit", b"visit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["arrivals", b"arrivals", "ask_grace", b"ask_grace", "call", b"call", "depart", b"depart", "enter", b"enter", "exit", b"exit", "join", b"join", "kind", b"kind", "leave", b"leave", "seen", b"seen", "stack", b"stack", "visit", b"visit"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["join", "enter", "call", "exit", "leave", "stack", "seen", "depart", "ask_grace", "arrivals", "visit"] | None: ...
+    def HasField(self, field_name: typing.Literal["arrivals", b"arrivals", "ask_grace", b"ask_grace", "call", b"call", "checked", b"checked", "depart", b"depart", "enter", b"enter", "exit", b"exit", "join", b"join", "kind", b"kind", "leave", b"leave", "seen", b"seen", "stack", b"stack", "visit", b"visit"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["arrivals", b"arrivals", "ask_grace", b"ask_grace", "call", b"call", "checked", b"checked", "depart", b"depart", "enter", b"enter", "exit", b"exit", "join", b"join", "kind", b"kind", "leave", b"leave", "seen", b"seen", "stack", b"stack", "visit", b"visit"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["join", "enter", "call", "exit", "leave", "stack", "seen", "depart", "ask_grace", "arrivals", "visit", "checked"] | None: ...
 
 global___Up = Up
 
@@ -266,6 +274,7 @@ class Join(google.protobuf.message.Message):
     TASK_SCOPE_FIELD_NUMBER: builtins.int
     COMMAND_FIELD_NUMBER: builtins.int
     LAST_CALL_FIELD_NUMBER: builtins.int
+    TAKES_CHECKS_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     """Random and secret. It tells a resend from a second worker, and proves who speaks for a seat."""
     attempt: builtins.int
@@ -316,6 +325,8 @@ class Join(google.protobuf.message.Message):
     """A digest of what a launcher runs, if only a list of hosts ties it to the job."""
     last_call: builtins.float
     """Replaces the tracker's."""
+    takes_checks: builtins.bool
+    """It answers `Down.check`."""
     @property
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
     @property
@@ -361,9 +372,10 @@ class Join(google.protobuf.message.Message):
         task_scope: builtins.str = ...,
         command: builtins.str = ...,
         last_call: builtins.float | None = ...,
+        takes_checks: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_generation", b"_generation", "_last_call", b"_last_call", "_rank", b"_rank", "commit", b"commit", "generation", b"generation", "last_call", b"last_call", "rank", b"rank"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_generation", b"_generation", "_last_call", b"_last_call", "_rank", b"_rank", "abort_port", b"abort_port", "attempt", b"attempt", "command", b"command", "commit", b"commit", "devices", b"devices", "features", b"features", "free_port", b"free_port", "generation", b"generation", "grace", b"grace", "host", b"host", "incarnation", b"incarnation", "kills_after", b"kills_after", "labels", b"labels", "last_call", b"last_call", "launchers", b"launchers", "machine", b"machine", "machine_id", b"machine_id", "min_workers", b"min_workers", "pid", b"pid", "place", b"place", "port", b"port", "previous", b"previous", "rank", b"rank", "role", b"role", "seats", b"seats", "size_source", b"size_source", "task_id", b"task_id", "task_scope", b"task_scope", "ticket", b"ticket", "timeout", b"timeout", "tracker_process", b"tracker_process", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_generation", b"_generation", "_last_call", b"_last_call", "_rank", b"_rank", "abort_port", b"abort_port", "attempt", b"attempt", "command", b"command", "commit", b"commit", "devices", b"devices", "features", b"features", "free_port", b"free_port", "generation", b"generation", "grace", b"grace", "host", b"host", "incarnation", b"incarnation", "kills_after", b"kills_after", "labels", b"labels", "last_call", b"last_call", "launchers", b"launchers", "machine", b"machine", "machine_id", b"machine_id", "min_workers", b"min_workers", "pid", b"pid", "place", b"place", "port", b"port", "previous", b"previous", "rank", b"rank", "role", b"role", "seats", b"seats", "size_source", b"size_source", "takes_checks", b"takes_checks", "task_id", b"task_id", "task_scope", b"task_scope", "ticket", b"ticket", "timeout", b"timeout", "tracker_process", b"tracker_process", "world_size", b"world_size"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_generation", b"_generation"]) -> typing.Literal["generation"] | None: ...
     @typing.overload
@@ -1341,6 +1353,7 @@ class Down(google.protobuf.message.Message):
     WIND_DOWN_FIELD_NUMBER: builtins.int
     GRACE_FIELD_NUMBER: builtins.int
     ABSENCE_FIELD_NUMBER: builtins.int
+    CHECK_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
     STOPPED_FIELD_NUMBER: builtins.int
     FINISHED_FIELD_NUMBER: builtins.int
@@ -1355,6 +1368,8 @@ class Down(google.protobuf.message.Message):
     """True if no later generation will form while the asker's children end."""
     absence: builtins.str
     """From a launcher to its child: why the tracker is lost, or empty once it is back."""
+    check: builtins.bytes
+    """To launchers: a serialised Check, of preflight.proto."""
     stopped: builtins.str
     @property
     def welcome(self) -> global___Welcome: ...
@@ -1406,6 +1421,7 @@ class Down(google.protobuf.message.Message):
         wind_down: builtins.str = ...,
         grace: builtins.bool = ...,
         absence: builtins.str = ...,
+        check: builtins.bytes = ...,
         failure: global___Failure | None = ...,
         stopped: builtins.str = ...,
         finished: global___Empty | None = ...,
@@ -1414,9 +1430,9 @@ class Down(google.protobuf.message.Message):
         goodbye: global___Empty | None = ...,
         commit: global___CommitId | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["absence", b"absence", "assignment", b"assignment", "commit", b"commit", "failure", b"failure", "finished", b"finished", "goodbye", b"goodbye", "grace", b"grace", "join_timeout", b"join_timeout", "kind", b"kind", "look", b"look", "progress", b"progress", "refusal", b"refusal", "reply", b"reply", "round", b"round", "spare", b"spare", "stack_request", b"stack_request", "stopped", b"stopped", "welcome", b"welcome", "wind_down", b"wind_down"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["absence", b"absence", "assignment", b"assignment", "commit", b"commit", "failure", b"failure", "finished", b"finished", "goodbye", b"goodbye", "grace", b"grace", "join_timeout", b"join_timeout", "kind", b"kind", "look", b"look", "progress", b"progress", "refusal", b"refusal", "reply", b"reply", "round", b"round", "spare", b"spare", "stack_request", b"stack_request", "stopped", b"stopped", "welcome", b"welcome", "wind_down", b"wind_down"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["welcome", "progress", "assignment", "round", "reply", "stack_request", "look", "spare", "wind_down", "grace", "absence", "failure", "stopped", "finished", "join_timeout", "refusal", "goodbye"] | None: ...
+    def HasField(self, field_name: typing.Literal["absence", b"absence", "assignment", b"assignment", "check", b"check", "commit", b"commit", "failure", b"failure", "finished", b"finished", "goodbye", b"goodbye", "grace", b"grace", "join_timeout", b"join_timeout", "kind", b"kind", "look", b"look", "progress", b"progress", "refusal", b"refusal", "reply", b"reply", "round", b"round", "spare", b"spare", "stack_request", b"stack_request", "stopped", b"stopped", "welcome", b"welcome", "wind_down", b"wind_down"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["absence", b"absence", "assignment", b"assignment", "check", b"check", "commit", b"commit", "failure", b"failure", "finished", b"finished", "goodbye", b"goodbye", "grace", b"grace", "join_timeout", b"join_timeout", "kind", b"kind", "look", b"look", "progress", b"progress", "refusal", b"refusal", "reply", b"reply", "round", b"round", "spare", b"spare", "stack_request", b"stack_request", "stopped", b"stopped", "welcome", b"welcome", "wind_down", b"wind_down"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["welcome", "progress", "assignment", "round", "reply", "stack_request", "look", "spare", "wind_down", "grace", "absence", "check", "failure", "stopped", "finished", "join_timeout", "refusal", "goodbye"] | None: ...
 
 global___Down = Down
 

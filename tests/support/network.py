@@ -65,6 +65,26 @@ class Network:
     def heal(self, name):
         _ip(f"-n {self._switch} link set dev {name} master lan")
 
+    def filter(self, name, *, inbound=(), outbound=()):
+        """Gives the host a firewall with these rules of nft's, in place of any earlier one."""
+        need("nft")
+        chains = (
+            f"chain {hook} {{ type filter hook {hook} priority 0; {'; '.join([f'{way} lo accept', *rules])}; }}"
+            for hook, way, rules in (("input", "iif", inbound), ("output", "oif", outbound))
+        )
+        ruleset = "flush ruleset\ntable inet filter {\n" + "\n".join(chains) + "\n}\n"
+        command = ["ip", "netns", "exec", f"{self._stem}-{name}", "nft", "--file", "-"]
+        subprocess.run(command, input=ruleset, text=True, check=True)
+
+    def admit_only(self, name, *ports):
+        """It drops every other call that comes in."""
+        admitted = [f"tcp dport {port} accept" for port in ports]
+        self.filter(name, inbound=[*admitted, "tcp flags & (syn | ack) == syn drop"])
+
+    def lose_large_packets(self, name):
+        """As behind a switch whose MTU is smaller than the hosts'."""
+        self.filter(name, inbound=["meta length > 1400 drop"], outbound=["meta length > 1400 drop"])
+
     def _namespace(self, name):
         _ip(f"netns add {self._stem}-{name}")
         self._namespaces.append(f"{self._stem}-{name}")

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import math
+from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 from tracker.agent.checks import announce
 from tracker.agent.checks.command import check_health
@@ -36,9 +38,14 @@ from worker._client.session import Session
 from worker._client.target import Target
 from worker._common import console
 from worker._common.console import say
+from worker._common.ranks import name_ranks
 from worker._common.reports import rejected
+from worker._common.schedulers import slurm
 from worker._common.settings import is_set, settings
 from worker._common.timeouts import limit
+
+if TYPE_CHECKING:
+    from tracker.agent.checks.preflight import Preflight
 
 _DECLINE_SECONDS = 60.0
 
@@ -69,6 +76,9 @@ class Agent:
         self._pool: WarmPool | None = None
         self._step_shapes: set[str] = set()
         self._link: Link | None = None
+        self._preflight: Preflight | None = None
+        self._checks = Tasks(console.report_crash)  # The job goes on without a check.
+        self._introduced = range(0)
         self._leaving: list[Link] = []  # Oldest first. Those of earlier generations may still be sending lines.
 
     def redial(self) -> None:
@@ -79,7 +89,7 @@ class Agent:
     async def run(self) -> int:
         """Returns the exit status."""
         try:
-            async with contextlib.AsyncExitStack() as stack:
+            async with self._checks, contextlib.AsyncExitStack() as stack:
                 if self._spec.is_warm and self._probes:
                     tasks = await stack.enter_async_context(Tasks(console.report_crash))  # The job goes on, cold.
                     self._pool = WarmPool(self._loop, self._runner, tasks, self._spec)
@@ -108,8 +118,9 @@ class Agent:
             on_look=lambda look: loop.events.call_soon_threadsafe(looks.put_nowait, look),
             say=self._say_unless_hosting,
         )
+        link.on_check = lambda data: loop.events.call_soon_threadsafe(lambda: self._hear_check(link, data, free_port))
         try:
-            with joining(link):
+            with joining(link) as free_port:
                 await loop.until(lambda: link.settled.is_set or loop.signals)
                 if not link.settled.is_set:
                     raise Signalled(loop.signals[0])
@@ -117,7 +128,10 @@ class Agent:
         except TrackerError as error:
             return self._unseated(link.session.outcome, error)
         self._leaving.append(link)
+        self._introduce(link)
         ending = await self._supervise(link, dialer, looks)
+        if self._preflight:
+            await self._preflight.finish_generation()
         return None if ending.rejoins else ending.exit_status
 
     async def _supervise(self, link: Link, dialer: Dialer, looks: "asyncio.Queue[pb.Look]") -> Ending:
@@ -127,6 +141,7 @@ class Agent:
             watcher = Watcher(loop, self._runner, tasks, self._probes, link, proxy, self._progress(link))
             tasks.spawn(watcher.answer(looks))
             environment = self._environment(link, dialer, proxy)
+            environment.preflight = self._preflight.prepare_start(link) if self._preflight else None
             children = ChildGroup(loop, link.outbox, watcher, proxy, environment, self._start_process)
             supervisor = Supervisor(loop, link, children, self._hosted, self._spec.is_remote)
             with contextlib.closing(watcher), contextlib.closing(children):
@@ -147,6 +162,7 @@ class Agent:
         spec, hosted = self._spec, self._hosted
         join = pb.Join(role=pb.Join.LAUNCHER, seats=spec.seats, grace=spec.grace, free_port=spec.master_port or 0)
         join.MergeFrom(self._plan.join)
+        join.takes_checks = True
         join.tracker_process = hosted.process if hosted else ""
         join.previous = self._link.session.join.incarnation if self._link else ""
         join.kills_after = math.inf if spec.kills_when_lost else 0  # The dialer will say how soon.
@@ -166,6 +182,20 @@ class Agent:
         if not (command := self._spec.health_check):
             return None
         return await check_health(self._loop, self._runner, command, limit(self._spec.health_check_timeout))
+
+    def _hear_check(self, link: Link, data: bytes, free_port: Callable[[], None]) -> None:
+        from tracker.agent.checks.preflight import Preflight  # A job on one machine never loads it.
+
+        self._preflight = self._preflight or Preflight(self._checks, self._spec, self._probes)
+        self._preflight.hear(link, data, free_port)
+
+    def _introduce(self, link: Link) -> None:
+        """One that only joins would otherwise print nothing. Under ssh and srun, the job's output is beside ours."""
+        seat, earlier = link.seat(), self._introduced
+        self._introduced = ranks = range(seat.rank, seat.rank + self._spec.seats)
+        if ranks != earlier and link.connection and not (self._hosts_tracker or self._spec.is_remote or slurm.step()):
+            where = f"the output goes to the tracker at {link.connection.address}"
+            say(f"this launcher runs {name_ranks(ranks)} of {seat.world_size:,}; {where}")
 
     async def _decline(self, join: pb.Join, report: pb.Exit) -> int:
         if not (self._hosts_tracker or self._spec.is_remote):

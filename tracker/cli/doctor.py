@@ -1,13 +1,17 @@
 import os
 import resource
+import shlex
 from collections.abc import Iterator
 from contextlib import closing
 
 import click
 
+from tracker.agent.checks import interfaces
+from tracker.agent.checks.interfaces import GLOO_VARIABLE, NCCL_VARIABLE, Interface, Survey
 from tracker.cli import flags
 from tracker.cli.env import misspellings
 from tracker_proto import __version__
+from tracker_proto.addresses import is_loopback
 from tracker_proto.errors import DiscoveryError
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client import discovery
@@ -16,6 +20,7 @@ from worker._client.dial import Dialer
 from worker._client.retry import DialError, Step
 from worker._client.target import Target
 from worker._client.transport import CallError
+from worker._common.interfaces import is_local_bridge, usable
 from worker._common.settings import check_all
 from worker._common.text import inert
 
@@ -30,12 +35,17 @@ _ADVICE = {
 }
 _ADVICE[Step.ENDED_FILE] = _ADVICE[Step.FILE]
 _FEW_DESCRIPTORS = 4096
+_COLOURS = {"ok": "green", "note": None, "warn": "yellow", "FAIL": "red"}
+_NOT_CHECKED = (
+    "Not checked: whether the job's hosts reach each other, on MASTER_PORT and other ports, and whether they have the "
+    "same code. `tracker run` checks both as a job starts. Nothing here tests the GPUs or InfiniBand."
+)
 
 
 @click.command()
 @flags.finding
 def doctor(address: str | None, address_file: str | None) -> int:
-    """Find out why this machine cannot join. It takes no seat.
+    """Find out why this machine cannot join, and which interface gloo and NCCL would use. It takes no seat.
 
     \b
     Examples:
@@ -54,18 +64,22 @@ def doctor(address: str | None, address_file: str | None) -> int:
             except CallError as error:
                 raise dialer.explain(connection, error) from None
     except DialError as failure:
+        _show_interfaces()
         failed, facts = _CHECK_OF_STEP.get(failure.step, failure.step.name.lower()), _local_facts(dialer)
         for check in _CHECKS[: _CHECKS.index(failed)]:
             _show("ok", check, facts.get(check, ""))
         _show("FAIL", failed, f"{str(failure.error).rstrip('.')}. {_ADVICE.get(failure.step, '')}")
         return 1
     except (DiscoveryError, ValueError) as error:
+        _show_interfaces()
         _show("FAIL", "source", str(error))
         return 1
     facts = _local_facts(dialer) | _remote_facts(connection, welcome)
     for check in _CHECKS:
         _show("ok", check, facts[check])
+    _show_interfaces(connection.own_host)
     click.echo("This machine can reach the tracker, and is admitted.")
+    click.echo(_NOT_CHECKED)
     return 0
 
 
@@ -85,6 +99,32 @@ def _remote_facts(connection: Connection, welcome: pb.Welcome) -> dict[str, str]
     }
 
 
+def _show_interfaces(own_host: str = "") -> None:
+    """`own_host` is this machine's address on the route to the tracker. Without it, the default route has to do."""
+    likeliest = usable()[0].host if not own_host or is_loopback(own_host) else own_host
+    survey = interfaces.survey(os.environ, likeliest)
+    for choice in survey.gloo:
+        _show_choice("gloo", GLOO_VARIABLE, choice, survey.is_gloo_named, survey)
+    if survey.nccl:
+        _show_choice("NCCL", NCCL_VARIABLE, survey.nccl, survey.is_nccl_named, survey)
+
+
+def _show_choice(library: str, variable: str, choice: Interface, is_named: bool, survey: Survey) -> None:
+    why = (
+        f"{variable} names it" if is_named else "the host's name leads there" if library == "gloo" else "it comes first"
+    )
+    text, route = f"would use {choice.name} ({choice.address}), because {why}", survey.route
+    remedy = f" For several machines, export {variable}={shlex.quote(route.name)}" if route else ""
+    if not choice.address:
+        _show("warn", library, f"{variable} names {choice.name!r}, which has no address here.{remedy}")
+    elif library == "gloo" and survey.is_gloo_stranded and route:
+        _show("note", library, f"{text}. On several machines, `tracker run` sets {variable}={route.name} instead")
+    elif is_loopback(choice.address) or is_local_bridge(choice.name):
+        _show("warn", library, f"{text}. Other machines probably cannot reach it.{remedy}")
+    else:
+        _show("note", library, text)
+
+
 def _warnings() -> Iterator[str]:
     yield from misspellings()
     soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -96,5 +136,5 @@ def _warnings() -> Iterator[str]:
 
 
 def _show(verdict: str, check: str, text: str) -> None:
-    colour = None if os.environ.get("NO_COLOR") else {"ok": "green", "warn": "yellow", "FAIL": "red"}[verdict]
+    colour = None if os.environ.get("NO_COLOR") else _COLOURS[verdict]
     click.echo(f"{click.style(verdict.ljust(4), colour)}  {check:<10}  {inert(text)}".rstrip())

@@ -134,6 +134,9 @@ class Job:
             self._leave(member_id)
         elif kind == "ask_grace":
             self._grant_grace(member_id)
+        elif kind == "checked":
+            if self.life.preflight and (launcher := member or self.lobby.find(member_id)):
+                self.life.preflight.hear(launcher, message.checked)
         elif member is None or self.group is None:
             if self.lobby.find(member_id) and kind not in ("exit", "seen", "depart"):
                 raise ProtocolError(f"{kind} came before the assignment")

@@ -8,6 +8,7 @@ forming ──► running ──► finished
 
 import enum
 from collections import Counter
+from typing import TYPE_CHECKING
 
 from tracker.core.forming.lobby import Lobby
 from tracker.core.generation import Generation
@@ -18,7 +19,7 @@ from tracker.core.healing.policy import Fault, Standing
 from tracker.core.model.context import Context
 from tracker.core.model.decisions import Action, Decision, Reason
 from tracker.core.model.events import Intervened
-from tracker.core.model.member import Member, Seat
+from tracker.core.model.member import Member, Seat, can_be_checked
 from tracker.core.model.notices import Blamed, Ended, Excluded, Formed, NotGrowing, Readmitted, Restarting, WindingDown
 from tracker.core.model.rules import Rules
 from tracker.core.progress.warnings import Warnings
@@ -26,6 +27,9 @@ from tracker.core.stalls import stacks
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common import consequences
+
+if TYPE_CHECKING:
+    from tracker.core.forming.preflight import Preflight
 
 KEY = "job"
 
@@ -59,6 +63,8 @@ class Lifecycle:
         self.earlier_ranks: dict[str, int] = {}
         self.reforming = journal.Reforming()
         self.warnings = Warnings(context)
+        self.preflight: Preflight | None = None
+        lobby.preflight_for = self._preflight_for
         self._slow_by_design: set[int] = set()
 
     @property
@@ -72,6 +78,7 @@ class Lifecycle:
         self._lobby.open(self.earlier_ranks, self.reforming, has_last_call)
 
     def seat(self, owners: list[Member]) -> Generation:
+        self._preflight_for(owners)  # A group that is restored from a journal has not been through the lobby.
         restarts = self.history.restarts
         self.group = Generation(self._context, self._rules, self.generation, restarts, owners, self._slow_by_design)
         self._lobby.may_restart = self.history.restarts < self._rules.max_restarts
@@ -109,6 +116,8 @@ class Lifecycle:
     def advance(self) -> None:
         """Runs after every event and timer. The lobby and the generation only record what they have come to."""
         lobby = self._lobby
+        if self.preflight:
+            self._advance_preflight(self.preflight)
         if self.group and not self.ending:
             self._advance_group(self.group)
         if self.ending:
@@ -149,11 +158,35 @@ class Lifecycle:
         finished = outcome.HasField("finished")
         self._context.send((member for member in members if member.is_launcher or not finished), outcome)
 
+    def _preflight_for(self, members: list[Member]) -> "Preflight | None":
+        if self._rules.preflight == "off" or not can_be_checked(members):
+            return None
+        from tracker.core.forming.preflight import Preflight  # A job on one machine never loads it.
+
+        self.preflight = self.preflight or Preflight(self._context, self._rules, self._is_present, self.warnings)
+        return self.preflight
+
+    def _is_present(self, member: Member) -> bool:
+        if self.group and member.id in self.group.members:
+            return member.dropped_at is None and not member.left
+        return self._lobby.find(member.id) is not None
+
+    def _advance_preflight(self, preflight: "Preflight") -> None:
+        preflight.advance()
+        if preflight.objections and not self.ending:
+            if history := preflight.leave_out_faults(self.history, self._standing()):
+                self._remember(history)
+            elif not preflight.may_await_spares:
+                self._end(preflight.refusal)
+
     def _advance_group(self, group: Generation) -> None:
         group.release_store_calls()
         if verdict := group.verdict():
-            self._blame(group, verdict)
+            if not (self.preflight and self.preflight.delays(verdict, group.seats, group.seen)):
+                self._blame(group, verdict)
             return
+        if self.preflight:
+            self.preflight.follow(group.watch.stall, group.seats, group.seen)
         if not group.unfinished:
             self._end(pb.Down(finished=pb.Empty()))
             return

@@ -51,6 +51,13 @@ class Look:
 
 
 @dataclass(slots=True)
+class Check:
+    """For a launcher: a step of the pre-flight check. Answer with `Session.tell_checked`."""
+
+    data: bytes
+
+
+@dataclass(slots=True)
 class Tell:
     """To the children in these seats of a launcher that speaks for them."""
 
@@ -67,4 +74,4 @@ class Changed:
     """The session's state has changed."""
 
 
-Action = Send | Reply | Dial | Say | Look | Tell | Changed
+Action = Send | Reply | Dial | Say | Look | Check | Tell | Changed

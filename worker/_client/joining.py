@@ -4,7 +4,7 @@ import contextlib
 import os
 import socket
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from tracker_proto import limits
 from tracker_proto.addresses import as_ip, parse_address
@@ -61,14 +61,17 @@ def open_session(
 
 
 @contextlib.contextmanager
-def joining(link: Link) -> Iterator[None]:
-    """Starts the link, for a block that waits until it is settled. A free port is held, in case this member leads."""
+def joining(link: Link) -> Iterator[Callable[[], None]]:
+    """Starts the link, for a block that waits until it is settled. A free port is held, in case this member leads.
+
+    The block gets a function that lets go of that port.
+    """
     try:
         with contextlib.ExitStack() as held:
             if not (join := link.session.join).free_port and join.role != pb.Join.CHILD:
                 join.free_port = held.enter_context(_free_port()).getsockname()[1]
             link.start()
-            yield
+            yield held.close
     except BaseException:
         link.close()
         raise

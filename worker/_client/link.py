@@ -12,9 +12,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
+from tracker_proto.addresses import is_loopback
 from tracker_proto.errors import PeerFailed, TrackerError, TrackerLost
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._client.actions import Action, Answer, Changed, Dial, Look, Reply, Request, Say, Send, Tell
+from worker._client.actions import Action, Answer, Changed, Check, Dial, Look, Reply, Request, Say, Send, Tell
 from worker._client.outbox import Outbox
 from worker._client.retry import CALL_PAUSE, DialError, Step
 from worker._client.session import Session, State
@@ -53,6 +54,7 @@ class Link:
         self.closed = Latch()
         self.on_tell: Callable[[Tell], None] = lambda tell: None
         """For a launcher that passes news on to its children."""
+        self.on_check: Callable[[bytes], object] = lambda data: None
         self._on_change = on_change
         self._on_look = on_look
         self._say = say
@@ -155,6 +157,15 @@ class Link:
     def tell_seen(self, seen: pb.Seen) -> None:
         self._post(self.session.tell_seen, seen)
 
+    def tell_checked(self, data: bytes) -> None:
+        self._post(self.session.tell_checked, data)
+
+    def master_address(self, leader_host: str) -> str:
+        """Node 0 may have been told that it is localhost."""
+        connection = self.connection
+        is_elsewhere = connection and is_loopback(leader_host) and not is_loopback(connection.endpoint.host)
+        return connection.address.host if connection and is_elsewhere else leader_host
+
     def leave(self, *, hurried: bool = False, wait_for_lines: bool = False) -> None:
         """Sends the last lines, and waits for the tracker's goodbye. Safe to repeat, from any thread.
 
@@ -220,6 +231,8 @@ class Link:
                 self._say(action.text)
             elif isinstance(action, Look):
                 self._on_look(action.look)
+            elif isinstance(action, Check):
+                self.on_check(action.data)
 
     def _changed(self) -> None:
         session = self.session

@@ -13,7 +13,7 @@ from tracker_proto import features
 from tracker_proto.addresses import is_loopback
 from tracker_proto.errors import JoinTimeout, TrackerError, TrackerLost, TrackerUnreachable
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._client.actions import Action, Changed, Dial, Look, Request, Say, Send
+from worker._client.actions import Action, Changed, Check, Dial, Look, Request, Say, Send
 from worker._client.requests import Requests, grace_for
 from worker._client.retry import PAUSE_AFTER_LOSS, DialError, Retry, Step
 from worker._common.reports import describe_progress, error_of, missing_of
@@ -159,6 +159,12 @@ class Session:
             self._send(pb.Up(stack=pb.Stack(request=seen.request, text=text)))
         return self._take()
 
+    def tell_checked(self, data: bytes, now: float) -> list[Action]:
+        """It is not repeated. What the tracker does not hear is not known."""
+        if features.PREFLIGHT in self.welcome.features:
+            self._send(pb.Up(checked=data))
+        return self._take()
+
     def leave(self, now: float) -> list[Action]:
         if self.state is State.LOST:
             self._close()
@@ -269,6 +275,8 @@ class Session:
             self._actions.append(Look(pb.Look(request=down.stack_request)))
         elif kind == "look":
             self._actions.append(Look(down.look))
+        elif kind == "check":
+            self._actions.append(Check(down.check))
         elif kind == "goodbye":
             unasked = self._leave_by is None and not self.outcome
             self._close(self._lost("it no longer holds a seat for this member") if unasked else None)

@@ -40,7 +40,7 @@ def usable() -> list[Choice]:
     routed = _default_route_interfaces()
     own = sorted(own_addresses(), key=lambda one: (one.interface not in routed, ":" in one.host))
     outward = [one for one in own if not ipaddress.ip_address(one.host).is_loopback]
-    real = [one for one in outward if one.interface in routed or not _LOCAL_ONLY.match(one.interface)]
+    real = [one for one in outward if one.interface in routed or not is_local_bridge(one.interface)]
     if real:
         skipped = sorted({one.interface for one in outward if one not in real})
         note = f"; skipped the local bridge {', '.join(skipped)}" if skipped else ""
@@ -48,6 +48,10 @@ def usable() -> list[Choice]:
         return [Choice(one.host, one.interface, f"{real[0].interface} {why}{note}") for one in real]
     why = "this machine has no better address, so other machines may not reach it"
     return [Choice(one.host, one.interface, why) for one in outward or own] or [Choice("127.0.0.1", "lo", why)]
+
+
+def is_local_bridge(interface: str) -> bool:
+    return bool(_LOCAL_ONLY.match(interface))
 
 
 def pick(wanted: str) -> list[Choice]:

@@ -55,7 +55,9 @@ class _Reporter:
             self._channel.stop_receiving()
             if self._running.acquire(True, _THREAD_SECONDS):
                 sample = self._sampler.sample()
-                self._channel.send({"has_ended": True, **{key: sample.get(key) for key in ("raised", "loop")}}, False)
+                self._channel.send(
+                    {"has_ended": True, **{key: sample.get(key) for key in ("raised", "loop", "loaded")}}, False
+                )
 
     def disown(self) -> None:
         """A forked child calls this, since its crash must not pass for its parent's."""
@@ -147,6 +149,10 @@ def load(parked_on: str) -> Callable[[], None] | None:
 
         log = ImportLog(packages)
         readers.append(lambda view: Imports(view, log))
+    if os.environ.get("TRACKER_COMPARES") and not is_helper:
+        from .readers.modules import Modules
+
+        readers.append(Modules)
     if parked_on:
         from . import parked
     _quietly(_let_py_spy_in)

@@ -5,7 +5,7 @@ import json
 import math
 import os
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tracker.agent.machine import cgroups
@@ -14,7 +14,6 @@ from tracker.agent.setup.spec import WorkerSpec
 from tracker.agent.system.process import Program
 from tracker.agent.watch import py_spy
 from tracker_proto import limits
-from tracker_proto.addresses import is_loopback
 from tracker_proto.seats import seat_ticket
 from worker._client.dial import Dialer
 from worker._client.link import Link
@@ -51,6 +50,8 @@ class Environment:
         shares_stdout: bool,
     ) -> None:
         """With `shares_stdout`, the tracker prints the job's lines where this launcher does."""
+        self.preflight: Mapping[str, str] | None = None
+        """If the hosts are checked, the variables that this has found to be needed."""
         self._spec = spec
         self._link = link
         self._seat = link.seat()
@@ -102,19 +103,23 @@ class Environment:
             "agent": socket_,
             "local": self._sockets.proxy,
             "preload": ",".join(self._preload),
+            "compares": "1" if self.preflight is not None and index == 0 else "",
             "ptracer": os.getpid() if socket_ and py_spy.needs_permission() else "",
         }
         ours = {DECLARED[name].var.name: value for name, value in named.items()}
+        ours |= self.preflight or {}
         if socket_:
             ours["PYTHONPATH"] = os.pathsep.join(filter(None, (_PROBE_FOLDER, os.environ.get("PYTHONPATH"))))
         merged = {name: str(value) for name, value in {**defaults, **os.environ, **torchruns, **mpis, **ours}.items()}
         return {name: value for name, value in merged.items() if value or name not in ours}
 
     def _torchruns(self, index: int) -> dict[str, object]:
-        spec, seat, welcome, connection = self._spec, self._seat, self._link.session.welcome, self._link.connection
-        rank, local_rank, master = seat.rank + index, seat.local_rank + index, seat.leader_host
-        if connection and is_loopback(master) and not is_loopback(connection.endpoint.host):
-            master = connection.address.host  # Node 0 was told that it is localhost.
+        spec, seat, welcome = self._spec, self._seat, self._link.session.welcome
+        rank, local_rank, master = (
+            seat.rank + index,
+            seat.local_rank + index,
+            self._link.master_address(seat.leader_host),
+        )
         variables: dict[str, object] = {
             "RANK": rank,
             "WORLD_SIZE": seat.world_size,

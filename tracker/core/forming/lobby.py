@@ -3,8 +3,9 @@
 Nothing here is journalled. A waiting member has been promised nothing, and joins again after any drop.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from typing import TYPE_CHECKING
 
 from tracker.core.forming import admission, missing, ranks
 from tracker.core.forming.preparing import Preparing
@@ -17,6 +18,9 @@ from tracker.core.model.rules import Rules
 from tracker_proto import features, limits, reasons
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
+
+if TYPE_CHECKING:
+    from tracker.core.forming.preflight import Preflight
 
 _FIRST_REPORT = 2.0
 _LONGEST_REPORT_GAP = 60.0
@@ -41,6 +45,8 @@ class Lobby:
         self.seating = Seating()
         self.spares = Seating()
         self.may_restart = False
+        self.preflight_for: Callable[[list[Member]], Preflight | None] = lambda members: None
+        self._preflight: Preflight | None = None
         self.opened_at = self._last_seated_at = context.now
         self._earlier: Mapping[str, int] = {}
         self._claimants: dict[str, Member] = {}  # By task id, or by incarnation for those without.
@@ -93,6 +99,7 @@ class Lobby:
     def hold(self, is_fenced: bool) -> None:
         """While it is fenced, a group that is ready waits."""
         self._quorum.hold(Hold.FENCE, is_fenced)
+        self._hold_for_preflight()
 
     def exclude(self, hosts: Mapping[str, str]) -> None:
         self.excluded = hosts
@@ -182,6 +189,11 @@ class Lobby:
             size = self.seating.seats
             members = ranks.in_order(self.seating.members.values(), self._rules.sort_by)
             if first_ranks := ranks.assign(members, size, self._earlier):
+                self._preflight = self.preflight_for(members)
+                if self._preflight and self._preflight.holds(sorted(members, key=first_ranks.__getitem__)):
+                    self._hold_for_preflight()
+                    self._quorum.form_unless_held()
+                    return
                 for member, rank in first_ranks.items():
                     member.rank = rank
                     self._waiting.pop(member.id)[1].cancel()
@@ -193,6 +205,10 @@ class Lobby:
             highest = max(members, key=lambda member: requested_ranks(member.join).stop)
             detail = f"rank {highest.join.rank} does not fit a group of {size} in which launchers' seats are adjacent"
             self.refuse(highest, pb.Refusal(reason=reasons.BAD_RANK, detail=detail))
+
+    def _hold_for_preflight(self) -> None:
+        if self._preflight:
+            self._quorum.hold(Hold.PREFLIGHT, self._preflight.is_holding)
 
     def _awaited_launchers(self) -> Iterator[Member]:
         """Those that are running their checks, and would get a seat if they joined now."""
@@ -348,6 +364,9 @@ class Lobby:
         self._do_without_checks()
         if self._quorum.is_held_by(Hold.BACK_OFF):  # Our own pause must make nobody time out.
             self._quorum.stop_backing_off()
+        if self._preflight:
+            self._preflight.hurry()
+            self._hold_for_preflight()
         if not self.find(member.id):
             return
         # Workers that time out one after another must not be told that the earlier ones are missing.

@@ -30,6 +30,8 @@ class Hold(enum.Enum):
     """Failures have come in quick succession."""
     CHECKS = enum.auto()
     """A launcher that there is room for is running its checks."""
+    PREFLIGHT = enum.auto()
+    """The launchers are checking each other."""
 
 
 class Room(Protocol):

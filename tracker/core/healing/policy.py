@@ -105,7 +105,7 @@ def on_exclude(rules: Rules, history: journal.History, standing: Standing, name:
     if host in standing.seats and standing.obstacle is not Reason.NOT_RUNNING:
         if standing.obstacle:
             return Decision(Action.REFUSE, standing.obstacle)
-        if not _can_do_without(host, rules, standing):
+        if not can_do_without(host, rules, standing):
             return Decision(Action.REFUSE, Reason.TOO_FEW, host, count(rules.min_workers, "worker"))
     return Decision(Action.EXCLUDE, Reason.ASKED, host, asker=asker)
 
@@ -155,7 +155,7 @@ def _judge(
         return Decision(Action.FORM_AGAIN, Reason.SHARED if is_shared else Reason.FOLLOWS, host)
     if streak.strikes < rules.exclude_after:
         return Decision(Action.FORM_AGAIN, Reason.FAILED)
-    if not _can_do_without(host, rules, standing):
+    if not can_do_without(host, rules, standing):
         return Decision(Action.FORM_AGAIN, Reason.IRREPLACEABLE, host, number)
     if sum(not one.by_hand for one in history.excluded) >= len(remaining):
         return Decision(Action.FORM_AGAIN, Reason.TOO_MANY_OUT, host, number)
@@ -174,7 +174,7 @@ def _noting_repeats(decision: Decision, history: journal.History, standing: Stan
     return decision
 
 
-def _can_do_without(host: str, rules: Rules, standing: Standing) -> bool:
+def can_do_without(host: str, rules: Rules, standing: Standing) -> bool:
     seats = sum(number for other, number in standing.seats.items() if other != host)
     for other, number in standing.spares:
         if other != host and seats + number <= rules.world_size:

@@ -1,6 +1,7 @@
 """A member is one caller with one stream. It holds one seat, or a launcher's several."""
 
 import enum
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from tracker_proto import features, limits
@@ -143,6 +144,15 @@ class Seating:
         self.by_task.pop(member.join.task_id, None)
         for rank in requested_ranks(member.join):
             del self.by_requested_rank[rank]
+
+
+def can_be_checked(members: Collection[Member]) -> bool:
+    """Whether they span several machines, and some launcher among them takes part in the pre-flight check."""
+    if not any(member.join.takes_checks for member in members):
+        return False
+    identified = {member.join.machine for member in members if member.join.machine_id}
+    joins = (member.join for member in members if member.join.machine_id or member.join.machine not in identified)
+    return len({join.machine_id or join.machine for join in joins}) > 1
 
 
 def requested_ranks(join: pb.Join) -> range:

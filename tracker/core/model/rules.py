@@ -18,6 +18,7 @@ class Rules:
     max_repeats: int = 0
     exclude_after: int = 2
     grow: bool = False
+    preflight: str = "warn"
     sort_by: tuple[str, ...] = ("task", "host")
     hosts: tuple[str, ...] = ()
     timeout: float = 600.0

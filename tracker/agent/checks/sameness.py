@@ -1,0 +1,155 @@
+"""What this host says of itself, for the tracker to compare with the others. Of a file, only a digest travels.
+
+These functions read the disk and the driver, so they run on a thread.
+"""
+
+import codecs
+import contextlib
+import functools
+import glob
+import hashlib
+import os
+import re
+import shutil
+import stat
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from tracker.agent.checks.interfaces import with_nccl_files
+from tracker_proto import limits
+from tracker_proto.v1.preflight_pb2 import Fact, Facts
+from worker._common.text import encodable
+
+_SCRIPTS = (".py", ".sh")
+_CONFIGURATION = (*_SCRIPTS, ".yaml", ".yml", ".json", ".jsonnet", ".toml", ".ini", ".cfg", ".conf", ".gin")
+_LOGS = (".log", ".out", ".err", ".pid")
+# These are looked for among the words of an option's name.
+_OUTPUTS = {"o", "out", "output", "outfile", "log", "logfile", "save", "result", "results", "metrics", "report"}
+_SECRETS = {"token", "key", "secret", "password", "credentials", "cert", "pin"}
+_PLACES = {"rank", "node", "host", "machine", "id", "idx", "index", "shard", "port", "seed", "local", "master", "role"}
+_HARDWARE = {"gpu", "gpus", "device", "devices", "workers", "threads", "nproc", "cpus"}
+_NUMBER = re.compile(r"-?(\d{1,9}\.?\d{0,12}|\.\d{1,12})(e[-+]?\d{1,2})?", re.IGNORECASE)
+_MUST_AGREE = (
+    *("NCCL_ALGO", "NCCL_PROTO", "NCCL_NET", "NCCL_IB_DISABLE", "NCCL_SOCKET_FAMILY", "NCCL_BUFFSIZE", "NCCL_NTHREADS"),
+    *("NCCL_MIN_NCHANNELS", "NCCL_MAX_NCHANNELS", "NCCL_CROSS_NIC", "NCCL_COLLNET_ENABLE", "NCCL_NVLS_ENABLE"),
+)
+_DRIVER = "/proc/driver/nvidia"
+
+Module = tuple[str, str, str]
+"""As the probe reports it: its name, its file, and its `__version__` if it has one."""
+
+
+def before_start(command: Sequence[str], role: str, environment: Mapping[str, str]) -> Facts:
+    variables = with_nccl_files(environment)
+    facts = [*_of_command(command), *_of_gpus()]
+    facts += [_fact(Fact.VARIABLE, name, variables.get(name, "").strip().upper() or "unset") for name in _MUST_AGREE]
+    if os.path.realpath(shutil.which(command[0]) or "") == os.path.realpath(sys.executable):
+        facts.append(_fact(Fact.PYTHON, "", sys.version.split()[0]))
+    return _facts(command, role, facts)
+
+
+def once_loaded(command: Sequence[str], role: str, python: str, modules: Iterable[Module]) -> Facts:
+    facts = [_fact(Fact.PYTHON, "", python)] if python else []
+    for name, path, version in modules:
+        folder, is_installed, _ = path.rpartition("-packages/")
+        if version := version or (is_installed and _versions(f"{folder}-packages").get(name.lower(), "")):
+            facts.append(_fact(Fact.PACKAGE, name, version))
+        if not is_installed and path.endswith(".py") and (digest := _digest(path)):
+            depth = 1 + name.count(".") + path.endswith("/__init__.py")
+            facts.append(_fact(Fact.FILE, "/".join(path.split("/")[-depth:]), digest))
+    return _facts(command, role, facts)
+
+
+def _facts(command: Sequence[str], role: str, facts: list[Fact]) -> Facts:
+    place = _program_place(command)
+    return Facts(role=_name(role), program=_name(os.path.basename(command[place])), facts=facts[: limits.FACTS])
+
+
+def _program_place(command: Sequence[str]) -> int:
+    """Of the first script or module, since an interpreter or a wrapper may come before it."""
+    for place, word in enumerate(command):
+        if (word.lower().endswith(_SCRIPTS) and not word.startswith("-")) or command[place - 1 : place] == ["-m"]:
+            return place
+    return 0
+
+
+def _of_command(command: Sequence[str]) -> Iterator[Fact]:
+    place = _program_place(command)
+    program = command[place]
+    if program.lower().endswith(_SCRIPTS):  # Its folder may differ from host to host.
+        path = program if os.path.exists(program) else shutil.which(program)
+        if digest := _digest(path or program):
+            yield _fact(Fact.FILE, os.path.basename(program), digest)
+    # Of an option that is given twice, the last value counts.
+    facts = (_of_argument(option, value) for option, value in _arguments(command[place + 1 :]))
+    yield from {fact.name: fact for fact in facts if fact}.values()
+
+
+def _arguments(words: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Each value, with its option if it has one: `--lr 0.1`, `--lr=0.1` and `lr=0.1` are alike."""
+    option = ""
+    for word in words[: limits.FACTS]:
+        name, has_value, value = word.partition("=")
+        if has_value:
+            yield name, value
+        elif word.startswith("-") and not _NUMBER.fullmatch(word):
+            option = word
+            continue
+        else:
+            yield option, word.removeprefix("@")
+        option = ""
+
+
+def _of_argument(option: str, value: str) -> Fact | None:
+    words = set(re.findall(r"[a-z]+", option.lower()))
+    if words & (_OUTPUTS | _SECRETS) or value.lower().endswith(_LOGS):
+        return None
+    if _NUMBER.fullmatch(value):  # Any other value may be a secret, or the host's own.
+        is_common = option and not words & (_PLACES | _HARDWARE)
+        return _fact(Fact.ARGUMENT, option, f"{float(value):.12g}") if is_common else None
+    digest = _digest(value)
+    if value.lower().endswith(_CONFIGURATION) and (digest or not os.path.exists(value)) and "://" not in value:
+        return _fact(Fact.FILE, os.path.normpath(value), digest)
+    return _fact(Fact.DATA, os.path.normpath(value), digest) if digest else None
+
+
+def _digest(path: str) -> str:
+    """Empty unless it is a small, regular file. Its line ends and a byte order mark make no difference."""
+    with contextlib.suppress(OSError, ValueError):
+        status = os.stat(path)
+        is_stream = os.path.abspath(path).startswith(("/dev/std", "/dev/fd/", "/proc/", "/sys/"))
+        if stat.S_ISREG(status.st_mode) and status.st_size <= limits.COMPARED_FILE_BYTES and not is_stream:
+            with open(path, "rb") as file:
+                data = file.read(limits.COMPARED_FILE_BYTES).removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+            return hashlib.blake2b(data, digest_size=8).hexdigest()
+    return ""
+
+
+def _of_gpus() -> Iterator[Fact]:
+    """From the driver's own files, which opens no device."""
+    if version := re.search(r"^NVRM version:.*? (\d+\.[\d.]+) ", _read(f"{_DRIVER}/version"), re.MULTILINE):
+        yield _fact(Fact.DRIVER, "", version[1])
+    described = "".join(map(_read, glob.glob(f"{_DRIVER}/gpus/*/information")))
+    if models := sorted(set(re.findall(r"^Model:\s*(.*\S)", described, re.MULTILINE))):
+        yield _fact(Fact.GPU, "", " and ".join(models))
+
+
+@functools.cache
+def _versions(folder: str) -> dict[str, str]:
+    """By the names of the folders that installers leave, since reading each one's files is slow on a shared disk."""
+    names = glob.glob("*-*.dist-info", root_dir=folder)
+    return dict(name.removesuffix(".dist-info").lower().split("-", 1) for name in sorted(names))
+
+
+def _read(path: str) -> str:
+    with contextlib.suppress(OSError), open(path, encoding="utf-8", errors="replace") as file:
+        return file.read()
+    return ""
+
+
+def _fact(kind: "Fact.Kind.ValueType", name: str, value: str) -> Fact:
+    return Fact(kind=kind, name=_name(name), value=_name(value))
+
+
+def _name(text: str) -> str:
+    return encodable(text)[-limits.NAME_BYTES :]

@@ -1,0 +1,122 @@
+"""From the links that failed to the fewest faults that explain them. One pure function, linear in the links.
+
+A bad host fails all its partners, so each of those has a failed link too. A host is singled out only if it fails with
+two partners or more, works with none in that direction, and one of them has shown that it can work with somebody else.
+"""
+
+import enum
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from tracker.core.checks.partners import Link
+from tracker_proto.v1.preflight_pb2 import Dialled, Endpoint
+
+_Key = TypeVar("_Key")
+_SOURCE, _TARGET = 0, 1
+_PAIRS_NAMED = 3
+_TARGETS_OWN = (Dialled.NO_ADDRESS, Dialled.OWN_ADDRESS)  # The network has no part in these.
+
+
+class Miss(NamedTuple):
+    source: int
+    target: int
+    endpoints: tuple[Endpoint, ...]
+    """Those that failed. The first has the outcome."""
+    outcome: "Dialled.Outcome.ValueType"
+    detour: str = ""
+    """Another interface of the target, which the source did reach."""
+
+
+Results = Mapping[Link, Miss | None]
+"""None for a link that works. One of which nothing is known is left out."""
+
+
+class Shape(enum.Enum):
+    INBOUND = enum.auto()
+    OUTBOUND = enum.auto()
+    BOTH_WAYS = enum.auto()
+    EVERYWHERE = enum.auto()
+    PAIR = enum.auto()
+    SCATTERED = enum.auto()
+    MASTER_PORT = enum.auto()
+    """Only one host listens there, so nothing shows that another would do better."""
+
+
+@dataclass
+class Fault:
+    shape: Shape
+    misses: list[Miss]
+    culprits: tuple[int, ...] = ()
+    master_miss: Miss | None = None
+    """It also keeps a host from MASTER_PORT."""
+
+
+def find(results: Results, master_misses: Iterable[Miss] = ()) -> list[Fault]:
+    misses = sorted((miss for miss in results.values() if miss), key=lambda miss: (miss.target, miss.source))
+    works = [{link[end] for link, miss in results.items() if not miss} for end in (_SOURCE, _TARGET)]
+    misnamed = _group((miss for miss in misses if miss.outcome in _TARGETS_OWN), lambda miss: miss.target)
+    misses = [miss for miss in misses if miss.target not in misnamed]
+    deaf = _single_out(misses, _TARGET, works)
+    misses = [miss for miss in misses if miss.target not in deaf]
+    mute = _single_out(misses, _SOURCE, works)
+    misses = [miss for miss in misses if miss.source not in mute]
+    cut_off = {host: deaf.pop(host) + mute.pop(host) for host in sorted(deaf.keys() & mute.keys())}
+    faults = [
+        *_alike(Shape.INBOUND, misnamed | deaf),
+        *_alike(Shape.OUTBOUND, mute),
+        *_alike(Shape.BOTH_WAYS, cut_off),
+        *_without_culprit(misses, is_everywhere=not works[_SOURCE] and len(results) > 1),
+    ]
+    return _with_master_port(faults, master_misses)
+
+
+def _single_out(misses: list[Miss], end: int, works: list[set[int]]) -> dict[int, list[Miss]]:
+    """The hosts that are at fault as the source, or as the target, with the misses that each explains."""
+
+    def ends(miss: Miss) -> Link:
+        return miss.source, miss.target
+
+    return {
+        host: own
+        for host, own in _group(misses, lambda miss: ends(miss)[end]).items()
+        if host not in works[end] and len(own) > 1 and any(ends(miss)[1 - end] in works[1 - end] for miss in own)
+    }
+
+
+def _alike(shape: Shape, by_host: Mapping[int, list[Miss]]) -> Iterator[Fault]:
+    """Hosts that fail in the same way make one fault."""
+    alike: defaultdict[Hashable, list[int]] = defaultdict(list)
+    for host, (first, *_) in sorted(by_host.items()):
+        alike[first.outcome, first.endpoints[0].use, first.detour].append(host)
+    for hosts in alike.values():
+        yield Fault(shape, [miss for host in hosts for miss in by_host[host]], tuple(hosts))
+
+
+def _without_culprit(misses: list[Miss], is_everywhere: bool) -> list[Fault]:
+    pairs = _group(misses, lambda miss: frozenset((miss.source, miss.target)))
+    if len(pairs) > 1 and is_everywhere:
+        return [Fault(Shape.EVERYWHERE, misses)]
+    if len(pairs) > _PAIRS_NAMED:
+        return [Fault(Shape.SCATTERED, misses)]
+    return [Fault(Shape.PAIR, own) for own in pairs.values()]
+
+
+def _with_master_port(faults: list[Fault], master_misses: Iterable[Miss]) -> list[Fault]:
+    by_link = {(miss.source, miss.target): (fault, miss) for fault in faults for miss in fault.misses}
+    unexplained = []
+    for master_miss in master_misses:
+        fault, miss = by_link.get((master_miss.source, master_miss.target), (None, None))
+        if fault and miss and miss.outcome == master_miss.outcome:
+            fault.master_miss = master_miss
+        else:
+            unexplained.append(master_miss)
+    return faults + [Fault(Shape.MASTER_PORT, own) for own in _group(unexplained, lambda miss: miss.outcome).values()]
+
+
+def _group(misses: Iterable[Miss], key: Callable[[Miss], _Key]) -> dict[_Key, list[Miss]]:
+    groups: dict[_Key, list[Miss]] = {}
+    for miss in misses:
+        groups.setdefault(key(miss), []).append(miss)
+    return groups
