@@ -1,12 +1,16 @@
 #!/bin/sh
 # sbatch deploy/slurm.sbatch train.py
+# To be told of failures, stalls and the end, export TRACKER_NOTIFY first.
 #SBATCH --nodes=4
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
-# Two minutes before the time limit, the ranks get SIGTERM, and can save.
-#SBATCH --signal=TERM@120
+# A job that is requeued runs this script again, and adds to its output.
+#SBATCH --requeue
+#SBATCH --open-mode=append
 
-# One launcher runs on each node, and its ranks share all of that node's CPUs. It starts one for each GPU.
-srun --cpus-per-task="$SLURM_CPUS_ON_NODE" --cpu-bind=none --kill-on-bad-exit=0 --wait=0 \
-    tracker run -n gpu --grace 50 --max-restarts 3 --log-file "job-$SLURM_JOB_ID.jsonl" -- "$@"
+# One launcher runs on each node, with all of that node's CPUs, however many it has. It starts a rank for each GPU.
+# Ahead of the time limit, and on preemption, the ranks get SIGTERM and can save, and the job is requeued.
+# Keep --grace below the KillWait of `scontrol show config`, which is 30 s by default. A preempted job gets no more.
+srun --whole --cpu-bind=none --kill-on-bad-exit=0 --wait=0 \
+    tracker run -n gpu --requeue --grace 25 --max-restarts 3 --log-file "job-$SLURM_JOB_ID.jsonl" -- "$@"

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tracker.core.model.rules import Rules
 from tracker_proto.address_file import AddressFile
+from worker._common.settings import settings
 
 if TYPE_CHECKING:
     from tracker.logs import Pipeline, Record
@@ -22,6 +23,15 @@ class Succession:
     """Another should lead at first."""
     process: str = field(default_factory=lambda: os.urandom(8).hex())
     leads: bool = False
+
+
+@dataclass(frozen=True)
+class Requeue:
+    """What a launcher with --requeue tells the tracker that it hosts."""
+
+    grace: float
+    signals: Sequence[int]
+    """Those that have asked the launcher to end. It grows as they come."""
 
 
 Path = str | os.PathLike[str]
@@ -121,6 +131,12 @@ class Options:
     log_ops: Sequence[str] = _flag((), "MODULE", "A module with your own pipeline ops.", multiple=True)
     state: Path | None = _flag(None, "FILE|etcd://…", "Keep a journal, so that the job outlives this tracker.")
 
+    notify: str | Sequence[str] = _flag(
+        (), "URL", "Post failures, stalls and the end here. [TRACKER_NOTIFY]", multiple=True, for_joiners=True
+    )
+    notify_command: str | None = _flag(None, "COMMAND", "Run this with the same JSON on its stdin.", for_joiners=True)
+    notify_on: str | Sequence[str] | None = _flag(None, "A,B", "The record's events to tell of.", for_joiners=True)
+
     # Only for `Tracker`. A token on a command line would show in `ps`.
     token: str | None = None
     on_log: "Callable[[Record], object] | None" = None
@@ -136,6 +152,11 @@ class Options:
     _succession: Succession | None = None
     _known_as: str | None = None
     """The name by which the other launchers find this machine."""
+    _requeue: Requeue | None = None
+
+    @property
+    def notifies(self) -> bool:
+        return bool(self.notify or settings.notify) or (self.notify_command, self.notify_on) != (None, None)
 
 
 FLAGS: dict[str, Flag] = {one.name: one.metadata["flag"] for one in fields(Options) if one.metadata}

@@ -275,6 +275,7 @@ class Join(google.protobuf.message.Message):
     COMMAND_FIELD_NUMBER: builtins.int
     LAST_CALL_FIELD_NUMBER: builtins.int
     TAKES_CHECKS_FIELD_NUMBER: builtins.int
+    CAN_NOTIFY_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     """Random and secret. It tells a resend from a second worker, and proves who speaks for a seat."""
     attempt: builtins.int
@@ -327,6 +328,8 @@ class Join(google.protobuf.message.Message):
     """Replaces the tracker's."""
     takes_checks: builtins.bool
     """It answers `Down.check`."""
+    can_notify: builtins.bool
+    """This launcher has somebody to tell if the tracker is lost."""
     @property
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
     @property
@@ -373,9 +376,10 @@ class Join(google.protobuf.message.Message):
         command: builtins.str = ...,
         last_call: builtins.float | None = ...,
         takes_checks: builtins.bool = ...,
+        can_notify: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_generation", b"_generation", "_last_call", b"_last_call", "_rank", b"_rank", "commit", b"commit", "generation", b"generation", "last_call", b"last_call", "rank", b"rank"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_generation", b"_generation", "_last_call", b"_last_call", "_rank", b"_rank", "abort_port", b"abort_port", "attempt", b"attempt", "command", b"command", "commit", b"commit", "devices", b"devices", "features", b"features", "free_port", b"free_port", "generation", b"generation", "grace", b"grace", "host", b"host", "incarnation", b"incarnation", "kills_after", b"kills_after", "labels", b"labels", "last_call", b"last_call", "launchers", b"launchers", "machine", b"machine", "machine_id", b"machine_id", "min_workers", b"min_workers", "pid", b"pid", "place", b"place", "port", b"port", "previous", b"previous", "rank", b"rank", "role", b"role", "seats", b"seats", "size_source", b"size_source", "takes_checks", b"takes_checks", "task_id", b"task_id", "task_scope", b"task_scope", "ticket", b"ticket", "timeout", b"timeout", "tracker_process", b"tracker_process", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_generation", b"_generation", "_last_call", b"_last_call", "_rank", b"_rank", "abort_port", b"abort_port", "attempt", b"attempt", "can_notify", b"can_notify", "command", b"command", "commit", b"commit", "devices", b"devices", "features", b"features", "free_port", b"free_port", "generation", b"generation", "grace", b"grace", "host", b"host", "incarnation", b"incarnation", "kills_after", b"kills_after", "labels", b"labels", "last_call", b"last_call", "launchers", b"launchers", "machine", b"machine", "machine_id", b"machine_id", "min_workers", b"min_workers", "pid", b"pid", "place", b"place", "port", b"port", "previous", b"previous", "rank", b"rank", "role", b"role", "seats", b"seats", "size_source", b"size_source", "takes_checks", b"takes_checks", "task_id", b"task_id", "task_scope", b"task_scope", "ticket", b"ticket", "timeout", b"timeout", "tracker_process", b"tracker_process", "world_size", b"world_size"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_generation", b"_generation"]) -> typing.Literal["generation"] | None: ...
     @typing.overload
@@ -1634,6 +1638,7 @@ class Assignment(google.protobuf.message.Message):
     PLANNED_ENDS_FIELD_NUMBER: builtins.int
     MAY_FORM_AGAIN_FIELD_NUMBER: builtins.int
     WARNING_FIELD_NUMBER: builtins.int
+    TELLS_OF_LOSS_FIELD_NUMBER: builtins.int
     rank: builtins.int
     """Of the member's first seat, like local_rank."""
     world_size: builtins.int
@@ -1654,6 +1659,8 @@ class Assignment(google.protobuf.message.Message):
     may_form_again: builtins.bool
     """The job can go on without this member."""
     warning: builtins.str
+    tells_of_loss: builtins.bool
+    """Of the launchers that can notify, this is the one that does if the tracker is lost."""
     def __init__(
         self,
         *,
@@ -1672,8 +1679,9 @@ class Assignment(google.protobuf.message.Message):
         planned_ends: builtins.int = ...,
         may_form_again: builtins.bool = ...,
         warning: builtins.str = ...,
+        tells_of_loss: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["generation", b"generation", "leader_host", b"leader_host", "leader_port", b"leader_port", "local_rank", b"local_rank", "local_world_size", b"local_world_size", "max_restarts", b"max_restarts", "may_form_again", b"may_form_again", "node_count", b"node_count", "node_rank", b"node_rank", "planned_ends", b"planned_ends", "rank", b"rank", "roster", b"roster", "round", b"round", "warning", b"warning", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["generation", b"generation", "leader_host", b"leader_host", "leader_port", b"leader_port", "local_rank", b"local_rank", "local_world_size", b"local_world_size", "max_restarts", b"max_restarts", "may_form_again", b"may_form_again", "node_count", b"node_count", "node_rank", b"node_rank", "planned_ends", b"planned_ends", "rank", b"rank", "roster", b"roster", "round", b"round", "tells_of_loss", b"tells_of_loss", "warning", b"warning", "world_size", b"world_size"]) -> None: ...
 
 global___Assignment = Assignment
 

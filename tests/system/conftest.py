@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import support.lab
+from support.slurm import slurm as slurm
 
 # Three of these tests share as few as two cores, and beside a job of many ranks one import of torch can take 25 s.
 PATIENCE, TIMEOUT = 200, 600

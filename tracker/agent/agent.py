@@ -20,6 +20,7 @@ from tracker.agent.setup.plan import Plan
 from tracker.agent.supervisor import Hosted, Supervisor
 from tracker.agent.system.loop import Loop
 from tracker.agent.system.process import Process, Program, Runner
+from tracker.agent.watch.lost_tracker import LostTrackerAlarm
 from tracker.agent.watch.probe_socket import ProbeSocket
 from tracker.agent.watch.progress import Progress
 from tracker.agent.watch.watcher import Watcher
@@ -73,6 +74,7 @@ class Agent:
         self._hosted = hosted
         self._topology = topology
         self._probes, self._proxy_server = _open_sockets(loop, folder, plan.spec.seats, plan.spec.probes)
+        self._alarm = LostTrackerAlarm(loop, plan.tracker, plan.spec)
         self._pool: WarmPool | None = None
         self._step_shapes: set[str] = set()
         self._link: Link | None = None
@@ -99,6 +101,7 @@ class Agent:
                     self._leaving = [link for link in self._leaving if not link.closed.is_set]
                 return status
         finally:
+            await self._alarm.finish(self._leaving[-1] if self._leaving else None)
             for link in self._leaving:
                 await self._leave(link, wait_for_lines=True)
 
@@ -140,6 +143,7 @@ class Agent:
             proxy = self._open_proxy(link, tasks)
             watcher = Watcher(loop, self._runner, tasks, self._probes, link, proxy, self._progress(link))
             tasks.spawn(watcher.answer(looks))
+            tasks.spawn(self._alarm.keep_watch(link))
             environment = self._environment(link, dialer, proxy)
             environment.preflight = self._preflight.prepare_start(link) if self._preflight else None
             children = ChildGroup(loop, link.outbox, watcher, proxy, environment, self._start_process)
@@ -164,6 +168,7 @@ class Agent:
         join.MergeFrom(self._plan.join)
         join.takes_checks = True
         join.tracker_process = hosted.process if hosted else ""
+        join.can_notify = self._alarm.is_armed and not (hosted and hosted.leads)
         join.previous = self._link.session.join.incarnation if self._link else ""
         join.kills_after = math.inf if spec.kills_when_lost else 0  # The dialer will say how soon.
         # A hosted tracker's --advertise may carry a port, and is what peers dial for this machine in any case.

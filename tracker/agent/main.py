@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING
 
 from tracker.agent.agent import Agent
 from tracker.agent.machine import cgroups, numa
-from tracker.agent.setup import surroundings
+from tracker.agent.setup import requeue, surroundings
 from tracker.agent.setup.flags import LaunchFlags
 from tracker.agent.setup.plan import Plan, make_plan
 from tracker.agent.system import terminal
 from tracker.agent.system.loop import Loop
 from tracker.agent.system.process import Program, Runner, run_now
+from tracker.options import Requeue
 from tracker.signals import Signalled
 from tracker_proto import reasons
 from tracker_proto.errors import Rejected
@@ -47,6 +48,7 @@ def run(words: Sequence[str], flags: LaunchFlags) -> int:
     """Returns the exit status. Raises Signalled, or ValueError for what the user must change."""
     surroundings.forget_outer_job()
     check_all()
+    requeue.check(flags)
     if flags.serve and flags.address is not None:
         raise ValueError("--serve hosts the tracker, and --address joins another; give one")
     listed, source = flags.listed_hosts()
@@ -98,10 +100,12 @@ def _launch(plan: Plan, remotes: "RemoteLaunchers | None" = None) -> int:
         )
     plan.tracker._command = shlex.join(spec.command)
     topology = numa.of_this_machine() if spec.numa_binding else None
+    loop = Loop()
+    plan.tracker._requeue = Requeue(spec.grace, loop.signals) if spec.requeues else None
     with (
         _private_folder() as folder,
         terminal.restoring_modes(),
-        Runner(loop := Loop(), folder) as runner,
+        Runner(loop, folder) as runner,
         _tracker(plan, folder) as (hosted, target),
     ):
         agent = Agent(loop, runner, plan, folder, target, hosted, topology) if spec.seats else None

@@ -29,7 +29,7 @@ from tracker.agent.setup.spec import WorkerSpec, make_spec
 from tracker.agent.system.loop import Loop
 from tracker.agent.system.pipes import PipeReader
 from tracker.agent.system.process import Process, Program, Runner
-from tracker.options import Options
+from tracker.options import FLAGS, Options
 from tracker_proto import limits
 from tracker_proto.addresses import Address, is_loopback
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -41,7 +41,7 @@ from worker._common.text import inert
 from worker._common.threads import Background
 
 _FORWARDED = re.compile(
-    r"PATH|LD_LIBRARY_PATH|VIRTUAL_ENV|CONDA_PREFIX|TRACKER_\w*TIMEOUT|TRACKER_TLS_\w+"
+    r"PATH|LD_LIBRARY_PATH|VIRTUAL_ENV|CONDA_PREFIX|TRACKER_\w*TIMEOUT|TRACKER_TLS_\w+|TRACKER_NOTIFY"
     r"|(PYTHON|NCCL_|GLOO_|TORCH_|PYTORCH_|OMP_|UCX_|FI_|XLA_|JAX_)\w*"
     r"|(?!\w+_VISIBLE_DEVICES)(CUDA_|CUBLAS_|CUDNN_|NVTE_|HIP_|HSA_|RCCL_)\w*"  # Each host chooses its own GPUs.
 )
@@ -66,7 +66,8 @@ def plan_first(
     if not least <= len(hosts) <= most:
         raise ValueError(f"--nnodes asks for {most} launchers, but {around.source} lists {len(hosts)} hosts")
     # One that is not listed, such as a login node, hosts the tracker and runs nothing.
-    spec = WorkerSpec(words, 0, flags.grace) if own is None else make_spec(words, flags, hosts[own].slots)
+    spec = WorkerSpec(words, 0, flags.grace, requeues=flags.requeue)
+    spec = spec if own is None else make_spec(words, flags, hosts[own].slots)
     seats = spec.seats or (flags.procs if isinstance(flags.procs, int) else hosts[0].slots)
     options = replace(flags.tracker, port=flags.tracker.port or 0)
     size_world(options, Layout(Role.HOSTS, len(hosts), least, around.source, hosts=names), seats)
@@ -104,7 +105,7 @@ def plan_far() -> Plan:
     Background("lifeline", _end_with_stdin, console.report_crash).start()
     return Plan(
         replace(spec, kills_when_lost=True, is_remote=True, tty_rank=None),
-        Options(0, timeout=flags.tracker.timeout, heartbeat_timeout=flags.tracker.heartbeat_timeout),
+        Options(0, **{name: getattr(flags.tracker, name) for name, flag in FLAGS.items() if flag.for_joiners}),
         pb.Join(place=order["place"] + 1, devices=gpus.fingerprint()),
         hosts_tracker=False,
         joins=target,

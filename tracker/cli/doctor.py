@@ -40,18 +40,31 @@ _NOT_CHECKED = (
     "Not checked: whether the job's hosts reach each other, on MASTER_PORT and other ports, and whether they have the "
     "same code. `tracker run` checks both as a job starts. Nothing here tests the GPUs or InfiniBand."
 )
+_FROM_VARIABLE = "TRACKER_NOTIFY"
 
 
 @click.command()
 @flags.finding
-def doctor(address: str | None, address_file: str | None) -> int:
+@click.option(
+    "--notify",
+    metavar="URL",
+    multiple=True,
+    help="Only send a trial message here. [TRACKER_NOTIFY]",
+    is_flag=False,
+    flag_value=_FROM_VARIABLE,
+)
+@click.option("--notify-command", metavar="COMMAND", help="Only run this with a trial message.")
+def doctor(address: str | None, address_file: str | None, notify: tuple[str, ...], notify_command: str | None) -> int:
     """Find out why this machine cannot join, and which interface gloo and NCCL would use. It takes no seat.
 
     \b
     Examples:
       tracker doctor
       srun tracker doctor --address node1
+      tracker doctor --notify https://hooks.slack.com/services/…
     """
+    if notify or notify_command is not None:
+        return _try_notifying([url for url in notify if url != _FROM_VARIABLE], notify_command)
     for warning in _warnings():
         _show("warn", "setup", warning)
     dialer = Dialer(Target(address, address_file))
@@ -81,6 +94,18 @@ def doctor(address: str | None, address_file: str | None) -> int:
     click.echo("This machine can reach the tracker, and is admitted.")
     click.echo(_NOT_CHECKED)
     return 0
+
+
+def _try_notifying(urls: list[str], command: str | None) -> int:
+    from tracker.options import Options
+    from tracker.telling.notify.single import try_out
+    from tracker.telling.notify.subscription import Subscription
+
+    status = 0
+    for is_taken, text in try_out(Subscription.of(Options(0, notify=urls, notify_command=command))):
+        _show("ok" if is_taken else "FAIL", "notify", text)
+        status |= not is_taken
+    return status
 
 
 def _local_facts(dialer: Dialer) -> dict[str, str]:

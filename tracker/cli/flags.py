@@ -48,6 +48,7 @@ _GROUPS = {
     "health_check_timeout warm preload on_lost_tracker state",
     "Hangs and deaths": "hang_warn hang_timeout no_probe heartbeat_timeout resume_timeout",
     "Progress": "progress slow_window",
+    "Unattended": "notify notify_command notify_on requeue",
     "Logs": "log_format log_file log_dir log_pipeline log_ops",
 }
 _NETWORK = (

@@ -1,50 +1,103 @@
 """Naming and listing recorded jobs."""
 
+import contextlib
+import time
 from collections.abc import Sequence
 from typing import Any
 
-from tracker.records.folder import Entry
+from tracker.records import events
+from tracker.records.events import ENDED, Event, Outcome
+from tracker.records.folder import LOST, Entry
+from tracker.records.story import outcome_of
 from tracker.records.words import duration
 from worker._common import console
 from worker._common.dates import date
-from worker._common.text import inert
+from worker._common.text import count, inert
 
-_COMMAND_CHARS = 80
+_TEXT_CHARS = 80
 
 
 def as_json(entry: Entry) -> dict[str, Any]:
-    first = entry.first
+    first, outcome = entry.first, outcome_of(entry.last)
     return {
         "id": first["id"],
         "job": first["job"] or None,
         "phase": entry.phase,
+        "outcome": outcome,
+        "cause": _cause(entry, outcome),
         "world_size": entry.last["world_size"],
         "started": first["time"],
+        "seconds": max(last_seen(entry) - first["time"], 0),
         "command": first["command"],
         "host": first["host"],
         "progress": entry.progress,
     }
 
 
+def last_seen(entry: Entry) -> float:
+    """A tracker touches its record for as long as it lives."""
+    if entry.is_running:
+        return time.time()
+    with contextlib.suppress(OSError):
+        if entry.last["phase"] not in ENDED:
+            return entry.path.stat().st_mtime
+    return float(entry.last["time"])
+
+
+def events_of(entry: Entry) -> list[Event]:
+    """Raises ValueError."""
+    try:
+        recorded, damaged = events.read(entry.path)
+    except OSError as error:
+        raise ValueError(f"Cannot read {error.filename}: {error.strerror}") from None
+    if damaged:
+        console.say(f"warning: skipping {count(damaged, 'damaged line')} of {entry.path}")
+    return recorded
+
+
+def _cause(entry: Entry, outcome: str | None) -> str | None:
+    """Why it has not finished, if it is over."""
+    if entry.phase == LOST:
+        return f"its tracker on {entry.first['host']} has died"
+    if outcome in (None, Outcome.FINISHED):
+        return None
+    with contextlib.suppress(OSError, ValueError):
+        recorded = events.read(entry.path)[0] if outcome == Outcome.FAILED else []
+        latest = next((one for one in reversed(recorded) if one["event"] in ("failure", "formed", "restarting")), None)
+        if latest and latest["event"] == "failure":
+            culprit = "" if latest["rank"] is None else f"rank {latest['rank']} on {latest['host']}: "
+            return f"{culprit}{latest['cause']}"
+    return str(entry.last.get("text", "")).removeprefix("The job was ") or None
+
+
 def table(entries: Sequence[Entry]) -> str:
-    rows = [["ID", "JOB", "PHASE", "RANKS", "STEP", "LEFT", "STARTED", "HOST", "COMMAND"]]
-    for job in map(as_json, entries):
-        command = (
-            job["command"] if len(job["command"]) <= _COMMAND_CHARS else f"{job['command'][: _COMMAND_CHARS - 1]}…"
-        )
+    """A column that says nothing of any of these jobs is left out."""
+    listed = [as_json(entry) for entry in entries]
+    state = "PHASE" if all(entry.is_running for entry in entries) else "OUTCOME"
+    rows = [["ID", "JOB", state, "RANKS", "STEP", "LEFT", "STARTED", "LENGTH", "TRACKER ON", "CAUSE", "COMMAND"]]
+    for job in listed:
         cells = (
             job["id"],
             job["job"] or "-",
-            job["phase"],
+            job["outcome"] or job["phase"],
             f"{job['world_size']:,}",
             *_step_and_left(job),
             date(job["started"]),
+            duration(job["seconds"]),
             job["host"],
-            command,
+            _short(job["cause"] or "-"),
+            _short(job["command"]),
         )
         rows.append([inert(cell) for cell in cells])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    columns = [
+        column for column in zip(*rows, strict=True) if column[0] not in ("LEFT", "CAUSE") or set(column[1:]) != {"-"}
+    ]
+    widths = [max(map(len, column)) for column in columns]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*columns, strict=True))
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= _TEXT_CHARS else f"{text[: _TEXT_CHARS - 1]}…"
 
 
 def _step_and_left(job: dict[str, Any]) -> tuple[str, str]:
@@ -60,3 +113,10 @@ def several(what: str, entries: Sequence[Entry]) -> ValueError:
     """Lists them, and gives the error to raise."""
     console.quote(table(entries))
     return ValueError(f"These {len(entries)} jobs {what}; name one by its id")
+
+
+def latest_of(name: str, found: Sequence[Entry]) -> Entry:
+    """Of the jobs that match. Those that share a name mean the latest, but the beginning of several ids means none."""
+    if found[1:] and any(one.first["job"] != name.strip() for one in found):
+        raise several(f"match {name!r}", found)
+    return found[0]

@@ -8,7 +8,7 @@ from worker._common.console import say
 
 
 @click.command()
-@click.option("-a", "--all", "with_ended", is_flag=True, help="Also list the jobs that have ended.")
+@click.option("-a", "--all", "with_ended", is_flag=True, help="Also list the jobs that have ended, and why.")
 @click.option("--json", "in_json", is_flag=True, help="Print JSON.")
 def ls(with_ended: bool, in_json: bool) -> None:
     """List your running jobs, the latest first.
@@ -22,5 +22,7 @@ def ls(with_ended: bool, in_json: bool) -> None:
         click.echo(json.dumps([jobs.as_json(one) for one in found]))
     elif found:
         click.echo(jobs.table(found))
+        if with_ended:
+            say("`tracker report ID` tells what happened and what it cost, and `tracker logs ID` prints the lines")
     else:
         say("no job is recorded" if with_ended else "no job is running; --all lists those that have ended")

@@ -38,6 +38,17 @@ def connect(job: str | None, address: str | None, address_file: str | None) -> I
             raise TrackerLost(f"Lost the tracker at {connection.address}: {error}") from None
 
 
+def ended_job(job: str | None) -> Entry | None:
+    """The job that is meant, if no tracker is left to ask. Where nothing names one, that is the user's latest."""
+    if job is None and (settings.address or settings.address_file or discovery.locate(None, None)):
+        return None
+    found = folder.entries(lambda damage: None)
+    found = found if job is None else folder.matching(job, found)
+    if not found or any(one.live for one in found):
+        return None
+    return found[0] if job is None else jobs.latest_of(job, found)
+
+
 def _target(job: str | None, address: str | None, address_file: str | None) -> Target:
     as_workers_do = Target(address, address_file, accept_ended=True)
     if job is not None and (address or address_file):
@@ -47,9 +58,9 @@ def _target(job: str | None, address: str | None, address_file: str | None) -> T
         if not any(one.live for one in found):
             has_ended = folder.matching(job, folder.entries(lambda damage: None))
             raise ValueError(
-                f"The job {job!r} is over; `tracker report {job}` tells its story"
+                f"The job {job!r} is over; `tracker report {job}` tells its story, and `tracker logs` has its lines"
                 if has_ended
-                else f"No job is called {job!r}; see `tracker ls`"
+                else f"No job is called {job!r}; see `tracker ls --all`"
             )
         return _of_record(found, f"match {job!r}")
     if address or address_file or settings.address or settings.address_file:

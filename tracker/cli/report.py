@@ -1,6 +1,5 @@
 import contextlib
 import json
-import time
 from pathlib import Path
 
 import click
@@ -9,7 +8,6 @@ from tracker.cli import jobs
 from tracker.records import events, folder, story, words
 from tracker.records.folder import Entry
 from worker._common.console import say
-from worker._common.text import count
 
 
 @click.command()
@@ -28,13 +26,9 @@ def report(job: str | None, in_json: bool, html: str | None) -> None:
     """
     try:
         entry = _chosen(job)
-        recorded, damaged = events.read(entry.path)
-        until = time.time() if entry.is_running else entry.path.stat().st_mtime
     except OSError as error:
         raise ValueError(f"Cannot read {error.filename}: {error.strerror}") from None
-    if damaged:
-        say(f"warning: skipping {count(damaged, 'damaged line')} of {entry.path}")
-    told = story.tell(recorded, entry.phase, until)
+    told = story.tell(jobs.events_of(entry), entry.phase, jobs.last_seen(entry))
     if html:
         _write_html(Path(html).expanduser(), told)
     if in_json or not html:
@@ -48,7 +42,7 @@ def _chosen(job: str | None) -> Entry:
         return found[0]
     path = Path(job).expanduser()
     if path.is_dir() and any(path.glob("record-*.jsonl")):
-        found = folder.entries(say, folder=path, pattern="record-*.jsonl")
+        found = folder.copies_in(path, say)
         if found[1:]:
             say(f"{path} holds {len(found)} jobs; this is the latest")
     elif path.is_file() and path.suffix == ".jsonl":
@@ -58,10 +52,7 @@ def _chosen(job: str | None) -> Entry:
         if not found and path.is_file():  # A record under another name. A job comes first: a script may share its name.
             with contextlib.suppress(events.Damaged):
                 return folder.entry(path)
-        if len({one.first["job"] or one.first["id"] for one in found}) > 1 or (
-            found[1:] and found[0].first["job"] != job.strip()
-        ):
-            raise jobs.several(f"match {job!r}", found)
+        found = found and [jobs.latest_of(job, found)]
     if not found:
         raise ValueError(f"{job!r} names no recorded job, and no folder that holds a record; see `tracker ls --all`")
     return found[0]

@@ -1,30 +1,39 @@
 """Reads what --log-file saved."""
 
+import io
+import math
 import os
 import time
 from collections.abc import Callable, Iterator
-from typing import TextIO
+from typing import BinaryIO
 
 from tracker.logs.record import Record, from_json
 from tracker_proto import limits
 
-_PAGE_CHARS = 256 * limits.KIB
-_POLL_SECONDS = 0.1
+PAGE_CHARS = 256 * limits.KIB
+POLL_SECONDS = 0.1
 
 
-def read(path: str, follow: bool, report: Callable[[str], None]) -> Iterator[list[Record]]:
-    """Pages of records, and empty pages while it waits for more. A damaged line is reported and skipped."""
+def read(
+    path: str, follow: bool, report: Callable[[str], None], start: int = 0, end: float = math.inf
+) -> Iterator[list[Record]]:
+    """Pages of records, and empty pages while it waits for more. A damaged line is reported and skipped.
+
+    `start` and `end` are in bytes.
+    """
     try:
-        with open(os.path.expanduser(path), encoding="utf-8-sig", errors="replace") as file:
-            yield from _pages(file, path, follow, report)
+        with open(os.path.expanduser(path), "rb") as file:
+            if start:
+                file.seek(start)
+            yield from _pages(_lines(file, follow, end - start), path, report)
     except OSError as error:
         raise ValueError(f"Cannot read --file {path}: {error.strerror}") from None
 
 
-def _pages(file: TextIO, path: str, follow: bool, report: Callable[[str], None]) -> Iterator[list[Record]]:
+def _pages(lines: Iterator[str], path: str, report: Callable[[str], None]) -> Iterator[list[Record]]:
     page: list[Record] = []
     number = chars = sound = damaged = 0
-    for line in _lines(file, follow):
+    for line in lines:
         number, chars = number + bool(line), chars + len(line)
         try:
             if line.strip():
@@ -34,7 +43,7 @@ def _pages(file: TextIO, path: str, follow: bool, report: Callable[[str], None])
             if (damaged := damaged + 1) > 10 and not sound:
                 break
             report(f"skipped line {number} of {path}, which is not a log record")
-        if chars >= _PAGE_CHARS or not line:
+        if chars >= PAGE_CHARS or not line:
             yield page
             page, chars = [], 0
     if damaged and not sound:
@@ -43,14 +52,14 @@ def _pages(file: TextIO, path: str, follow: bool, report: Callable[[str], None])
         yield page
 
 
-def _lines(file: TextIO, follow: bool) -> Iterator[str]:
+def _lines(file: BinaryIO, follow: bool, length: float) -> Iterator[str]:
     """Whole lines. When following, an empty string says that there is nothing new."""
-    line = ""
-    while (more := file.readline(limits.MESSAGE_BYTES)) or follow:
-        line += more
-        if line.endswith("\n") or len(line) >= limits.MESSAGE_BYTES or not follow:
-            yield line
-            line = ""
+    line = b""
+    while length > 0 and ((more := file.readline(limits.MESSAGE_BYTES)) or follow):
+        line, length = line + more, length - len(more)
+        if line.endswith(b"\n") or len(line) >= limits.MESSAGE_BYTES or not follow:
+            yield from io.StringIO(line.decode("utf-8-sig", "replace"), newline=None)  # Any line end will do.
+            line = b""
         elif not more:
             yield ""
-            time.sleep(_POLL_SECONDS)
+            time.sleep(POLL_SECONDS)

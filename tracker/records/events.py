@@ -42,6 +42,7 @@ class Outcome(str, enum.Enum):
     FAILED = "failed"
     STOPPED = "stopped"
     TIMED_OUT = "timed_out"
+    REQUEUED = "requeued"
 
 
 class Damaged(ValueError):

@@ -79,6 +79,10 @@ def entries(
     return sorted(found, key=lambda one: one.first["time"], reverse=True)
 
 
+def copies_in(log_dir: Path, report: Callable[[str], None]) -> list[Entry]:
+    return entries(report, folder=log_dir, pattern="record-*.jsonl")
+
+
 def entry(path: Path) -> Entry:
     """Raises Damaged or OSError."""
     first, last = events.read_ends(path)

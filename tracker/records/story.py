@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from tracker.records import timeline, training
+from tracker.records import kept_logs, requeues, timeline, training
 from tracker.records.events import ENDED, Event, Outcome, as_progress
 from tracker.records.timeline import Span
 
@@ -23,6 +23,7 @@ _TOLD = (
     "restarting",
     "resumed",
     "left",
+    "requeued",
     "ended",
 )
 _FAILURES_KEYS = (
@@ -40,6 +41,7 @@ _FAILURES_KEYS = (
     "repeats",
     "is_programs",
 )
+_END_A_GENERATION = ("failure", "restarting", "requeued", "ended")
 _EVENTS_KEYS = ("time", "event", "generation", "text", "lost_seconds", "stall")
 
 
@@ -49,7 +51,7 @@ def tell(events: Sequence[Event], phase: str, until: float) -> Story:
     end = last["time"] if last["phase"] in ENDED else max(until, last["time"])
     events = [
         {**event, "event": "resumed"} if index and event["event"] == "started" else dict(event)
-        for index, event in enumerate(events)
+        for index, event in enumerate(requeues.as_one_job(events))
     ]
     runs = training.runs_of(events)
     spans = timeline.spans_of(events, runs, end)
@@ -65,7 +67,7 @@ def tell(events: Sequence[Event], phase: str, until: float) -> Story:
     return {
         **{key: first.get(key) or None for key in ("id", "job", "command", "folder", "host", "version")},
         "phase": phase,
-        "outcome": _outcome(last),
+        "outcome": outcome_of(last),
         "started": first["time"],
         "ended": end if last["phase"] in ENDED else None,
         "seconds": end - first["time"],
@@ -74,6 +76,7 @@ def tell(events: Sequence[Event], phase: str, until: float) -> Story:
         "progress": progress,
         "rates": list(training.rates(runs)),
         "stalls": stalls,
+        "logs": [*kept_logs.places(events, "log_file"), *kept_logs.places(events, "log_dir")],
         "generations": _generations(events, end),
         "failures": [{key: event.get(key) for key in _FAILURES_KEYS} for event in failures],
         "blamed": dict(Counter(event["host"] for event in failures if event["host"]).most_common()),
@@ -90,7 +93,7 @@ def tell(events: Sequence[Event], phase: str, until: float) -> Story:
     }
 
 
-def _outcome(last: Event) -> str | None:
+def outcome_of(last: Event) -> str | None:
     if last["phase"] not in ENDED:
         return None
     # Releases up to 0716cd0 wrote no outcome, so in their records only the words can tell.
@@ -132,6 +135,6 @@ def _generations(events: Sequence[Event], end: float) -> list[dict[str, Any]]:
             facts = {"generation": event["generation"], "world_size": event["world_size"], "started": event["time"]}
             hosts = [{"host": host, "first_rank": first, "ranks": ranks} for host, first, ranks in event["hosts"]]
             generations.append({**facts, "ended": end, "hosts": hosts, "why": None})
-        elif event["event"] in ("failure", "restarting", "ended") and generations and generations[-1]["why"] is None:
+        elif event["event"] in _END_A_GENERATION and generations and generations[-1]["why"] is None:
             generations[-1] |= {"ended": event["time"], "why": event.get("text", "").partition("\n")[0]}
     return generations

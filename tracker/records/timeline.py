@@ -66,7 +66,9 @@ def _phases(events: Sequence[Event], end: float) -> list[Span]:
     for event in events:
         kind, now, time = event["event"], spans[-1]["kind"], event["time"]
         # A tracker that resumes the job knows of no stall. If that still lasts, it is told again, with its true start.
-        if kind == "formed" or (kind in ("moving", "resumed") and now == "stalled"):
+        if kind == "requeued" or (kind == "resumed" and event.get("run") and now != "forming"):
+            begin("forming", time, event, event)
+        elif kind == "formed" or (kind in ("moving", "resumed") and now == "stalled"):
             begin("running", time, event)
         elif kind == "stall" and now == "running":
             begin("stalled", event["since"], event, event)

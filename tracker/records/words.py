@@ -16,6 +16,7 @@ _STATES = {
     Outcome.FAILED: "has failed",
     Outcome.STOPPED: "was stopped",
     Outcome.TIMED_OUT: "has failed, because its group did not form in time",
+    Outcome.REQUEUED: "was requeued, and has not started again",
     "lost": "has lost its tracker, so its end is not known",
     "unreachable": "has a tracker that does not answer",
 }
@@ -47,6 +48,7 @@ def facts(story: Story) -> list[tuple[str, str]]:
         ),
         ("Blamed", _blamed(story)),
         ("Stalls", _stalls(story)),
+        ("Logs", _logs(story)),
     ]
     return [(name, inert(text)) for name, text in rows if text]
 
@@ -135,6 +137,14 @@ def _stalls(story: Story) -> str:
     return some(
         [f"{host} ({duration(seconds[host])})" for host in sorted(seconds, key=lambda host: -seconds[host])], shown=5
     )
+
+
+def _logs(story: Story) -> str:
+    culprit = next((one["rank"] for one in reversed(story["failures"]) if one["rank"] is not None), None)
+    command = f"`tracker logs {story['id']}{'' if culprit is None else f' --rank {culprit}'}`"
+    if story["logs"]:
+        return f"{' and '.join(story['logs'])}; see {command}"
+    return f"see {command}" if story["phase"] == "running" else "none recorded; --log-file or --log-dir keeps them"
 
 
 def as_text(story: Story) -> str:

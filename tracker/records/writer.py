@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tracker.records import events, folder
+from tracker.records import events, folder, kept_logs
 from tracker.records.events import ENDED, Event
 from tracker_proto import limits
 from worker._common import machine
@@ -18,7 +18,7 @@ from worker._common.console import say
 from worker._common.output import write_bytes
 from worker._common.threads import Background, Latch
 
-_OUR_OWN = ("event", "phase", "id", "addresses", "kind", "outcome", "source")
+_OUR_OWN = ("event", "phase", "id", "addresses", "kind", "outcome", "source", "requeue_key", *kept_logs.KEYS)
 _DETAILS = {"text": "(left out, since the record is full)", "hosts": [], "traceback": "", "last_lines": []}
 
 
@@ -99,7 +99,7 @@ class Writer:
             event |= {key: value for key, value in _DETAILS.items() if key in event}
         if self._bytes > 1.5 * limits.RECORD_BYTES and event["phase"] not in ENDED:
             return
-        event = {key: value if key in _OUR_OWN else self._hidden(value) for key, value in event.items()}
+        event = hidden(event, self._hide)
         self.events.append(event)
         line = f"{json.dumps(event)}\n".encode()
         self._bytes += len(line)
@@ -124,11 +124,6 @@ class Writer:
         if earlier >= 0:
             os.close(earlier)
 
-    def _hidden(self, value: Any) -> Any:
-        if isinstance(value, list):
-            return [self._hidden(item) for item in value]
-        return self._hide(value) if isinstance(value, str) else value
-
     @contextlib.contextmanager
     def _trying(self, path: Path) -> Iterator[None]:
         try:
@@ -141,6 +136,13 @@ class Writer:
     def _crashed(self, error: BaseException) -> None:
         say(f"cannot write the job's record ({error!r}); the job goes on")
         self.closed.set()
+
+
+def hidden(event: Event, hide: Callable[[str], str]) -> Event:
+    def within(value: Any) -> Any:
+        return list(map(within, value)) if isinstance(value, list) else hide(value) if isinstance(value, str) else value
+
+    return {key: value if key in _OUR_OWN else within(value) for key, value in event.items()}
 
 
 def _create(path: Path, content: bytes | Callable[[bool], bytes]) -> int:

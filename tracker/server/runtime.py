@@ -18,6 +18,7 @@ from tracker.logs.relay import Relay
 from tracker.server import logged_steps
 from tracker.server.engine import TICK_SECONDS, Engine
 from tracker.server.intake import Intake
+from tracker.server.unattended import Unattended
 from tracker.state.journal import Journal, JournalLost
 from tracker.tasks import Tasks, first_of, in_thread
 from tracker.telling.describe import describe
@@ -59,6 +60,7 @@ class JobRuntime:
         log_file: sinks.LogFile | None,
         told: Sequence[Sink],
         observers: Sequence[Callable[[Notice], None]],
+        unattended: Unattended,
     ) -> None:
         """`told` get each notice with its words, as the record does. `observers` get every notice, to act on it."""
         self.config = config
@@ -97,8 +99,8 @@ class JobRuntime:
         rank_files = sinks.RankFiles(options.log_dir, say) if options.log_dir else None
         self.relay = Relay(Flow(config.pipeline, say), show, log_file, rank_files, journal, records)
         self.intake = Intake(self.relay.flow)
-        self.recorder = Recorder(config, self.relay.flow.hide)
-        self._sinks = [self.recorder, *told]
+        self.recorder = Recorder(config, self.relay.flow.hide, unattended.subscription)
+        self._sinks = [unattended.sink_for(self.recorder), *told]
         self._relay_ended = asyncio.wrap_future(self.relay.finished)
         self._relay_ended.add_done_callback(self._stop_if_relay_failed)
         self._duties.spawn(self._tick_forever())

@@ -21,11 +21,12 @@ from tracker.server.auth import Auth
 from tracker.server.members_api import MembersApi
 from tracker.server.operators_api import OperatorsApi
 from tracker.server.runtime import JobRuntime, identity_of
+from tracker.server.unattended import Unattended
 from tracker.server.xgboost.server import XgboostServer
 from tracker.state.journal import JournalLost
 from tracker.state.opening import open_journal
 from tracker.tasks import Tasks, first_of, in_thread
-from tracker.telling.console import Console
+from tracker.telling.console import Console, prints_all_beside_stderr
 from tracker_proto.address_file import AddressFile
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common import console
@@ -73,7 +74,8 @@ class Service:
         self._on_lingering = on_lingering
         self._journal = open_journal(os.fspath(options.state or ""))
         self._address_file = options.address_file and os.path.abspath(os.path.expanduser(options.address_file))
-        self._console = Console()
+        self._unattended = Unattended(options)
+        self._console = Console(shares_place_with_lines=is_command and prints_all_beside_stderr(options))
         # RabitTracker's errors are raised, and it has no flags that a message could name.
         self._told = [] if options._like_rabit else [self._console]
         self._observers: list[Callable[[Notice], None]] = [self._note]
@@ -145,6 +147,7 @@ class Service:
             opened.callback(self._log_file.close)
         if self._options.log_dir:
             await self._on_disk(sinks.RankFiles.prepare, self._options.log_dir)
+        await self._on_disk(self._unattended.read_disk)
         if not self._journal:
             return {}
         opened.push_async_callback(self._on_disk, self._journal.close)
@@ -213,12 +216,15 @@ class Service:
     async def _lead(self, records: Mapping[str, bytes]) -> pb.Down | None:
         config, journal, host = self._config, self._journal, self._advertised.addresses[0].host
         identity = identity_of(records, config, journal)
+        identity.instance = self._unattended.earlier_id or identity.instance
         identity.port, identity.xgboost_port = self._port, self._xgboost.port
         succession = self._options._succession
         identity.process = succession.process if succession else ""
         if journal:
             await self._on_disk(journal.commit, {IDENTITY_KEY: identity.SerializeToString()})
-        runtime = JobRuntime(config, identity, host, journal, records, self._log_file, self._told, self._observers)
+        runtime = JobRuntime(
+            config, identity, host, journal, records, self._log_file, self._told, self._observers, self._unattended
+        )
         self._runtime = self._auth.runtime = runtime
         published = None
         try:
@@ -231,9 +237,11 @@ class Service:
                 await self._on_disk(succession.on_leader, published)
             if self._stop_reason:
                 self.stop(self._stop_reason)
+            self._unattended.keep_watch(self.wind_down, self._stopping)
             await runtime.wait_until_drained(self._hurrying)
             await self._xgboost.settle()
             await runtime.finish_logs(self._stopping, self._hurrying)
+            await self._unattended.settle()
             if ending := queries.ending(runtime.job):
                 await self._linger(runtime, ending)
             elif journal:
@@ -246,6 +254,7 @@ class Service:
             await in_thread(runtime.recorder.close, _HURRIED_SECONDS if self._hurrying.is_set() else _RECORD_SECONDS)
             if published and queries.ending(runtime.job) and (runtime.drained.is_set() or not journal):
                 await self._mark_ended(published, queries.phase(runtime.job).value)
+            await self._unattended.close(runtime.recorder)
 
     async def _publish(self, runtime: JobRuntime, resumed: bool) -> AddressFile:
         config, addresses, path = self._config, self._advertised.addresses, self._address_file

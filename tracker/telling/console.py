@@ -1,19 +1,26 @@
 """The tracker's own lines on stderr."""
 
+import contextlib
+import copy
 import math
+import os
 import time
+from dataclasses import replace
 
-from tracker.core.model.notices import Ended, Notice, Refused
+from tracker.core.model.notices import Blamed, Ended, Notice, Refused
+from tracker.options import Options
 from tracker.telling.describe import Words, describe
 from worker._common.console import quote, say
 from worker._common.dates import dated
 from worker._common.text import count
+from worker._common.tracebacks import apart_from, place_of, was_printed
 
 _REFUSALS_SHOWN, _REFUSAL_WINDOW = 20, 10.0
 
 
 class Console:
-    def __init__(self) -> None:
+    def __init__(self, shares_place_with_lines: bool = False) -> None:
+        self._shares_place_with_lines = shares_place_with_lines
         self._window_end = 0.0
         self._refusals = 0
 
@@ -22,6 +29,8 @@ class Console:
             return
         if isinstance(notice, Ended):
             self.sum_up_refusals()
+        if isinstance(notice, Blamed) and self._shares_place_with_lines:
+            words = describe(_without_printed_traceback(notice), math.inf) or words
         _write(words)
 
     def sum_up_refusals(self) -> None:
@@ -35,6 +44,21 @@ class Console:
             self._window_end = time.monotonic() + _REFUSAL_WINDOW
         self._refusals += 1
         return self._refusals <= _REFUSALS_SHOWN
+
+
+def prints_all_beside_stderr(options: Options) -> bool:
+    """Whether the ranks' lines appear unfiltered where ours do, as on a terminal."""
+    with contextlib.suppress(OSError):
+        return not options.log_pipeline and options.log_format == "text" and os.path.sameopenfile(1, 2)
+    return False
+
+
+def _without_printed_traceback(notice: Blamed) -> Blamed:
+    failure, place = copy.copy(notice.failure), place_of(notice.failure.traceback)
+    if place and was_printed(failure.traceback, failure.last_lines):
+        failure.last_lines[:] = apart_from(failure.traceback, failure.last_lines)
+        failure.traceback = f"At {place}. The traceback is among the rank's lines, and in `tracker report`"
+    return replace(notice, failure=failure)
 
 
 def show(notice: Notice) -> None:

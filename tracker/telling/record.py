@@ -1,11 +1,13 @@
 """The core's notices, as the events of the job's record."""
 
+import math
 import os
 import socket
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tracker.config import Config
 from tracker.core.model.notices import (
@@ -24,14 +26,19 @@ from tracker.core.model.notices import (
     Unhealthy,
     Warned,
 )
+from tracker.core.progress.count import mark_of
 from tracker.records import secrets
 from tracker.records.events import ENDED, FORMAT, Event, Outcome
-from tracker.records.writer import Writer
+from tracker.records.writer import Writer, hidden
 from tracker.status_json import failure_as_json, progress_as_json
 from tracker.telling.describe import Words
 from tracker_proto import __version__, limits
 from tracker_proto.address_file import AddressFile
 from tracker_proto.v1 import tracker_pb2 as pb
+
+if TYPE_CHECKING:
+    from tracker.telling.notify.notifier import Notifier
+    from tracker.telling.notify.subscription import Subscription
 
 _SHORTEST_TOKEN = 4  # Hiding any shorter one would garble the text, and give the token away.
 _SHORTEST_VALUE = 6  # The same, and a flag that only looks secret may have a value such as `False`.
@@ -46,9 +53,13 @@ _OUTCOMES = {
 
 
 class Recorder:
-    def __init__(self, config: Config, hide: Callable[[str], str]) -> None:
+    def __init__(self, config: Config, hide: Callable[[str], str], subscription: "Subscription | None") -> None:
         self.token = os.urandom(24).hex()
         """Lets this user's commands in. It is worth nothing once this process has gone, however it goes."""
+        self.facts: dict[str, Any] = {}
+        """Further keys for the `started` event."""
+        self.notifier: Notifier | None = None
+        self._subscription = subscription
         self._config = config
         self._hide = hide
         self._writer: Writer | None = None
@@ -67,6 +78,7 @@ class Recorder:
         command, values = secrets.hide(self._config.options._command)
         stand_ins = {token: "[token]" for token in tokens if len(token) >= _SHORTEST_TOKEN}
         stand_ins |= {value: secrets.HIDDEN for value in values if len(value) >= _SHORTEST_VALUE}
+        stand_ins |= dict.fromkeys(self._subscription.secrets if self._subscription else (), secrets.HIDDEN)
 
         def hide(text: str) -> str:
             for secret, stand_in in stand_ins.items():  # A script may print its variables or its arguments.
@@ -79,9 +91,9 @@ class Recorder:
         self._writer = Writer(published.instance, live, copy_to, hide)
         self._state = {"phase": status.phase, "generation": status.generation, "world_size": status.progress.world_size}
         host = socket.gethostname()
-        self._add(
+        started = self._event(
             "started",
-            f"The tracker on {host} resumed the job" if is_resumed else "",
+            f"The tracker on {host} resumed the job" if is_resumed or self.facts.get("run") else "",
             format=FORMAT,
             id=published.instance,
             job=published.job,
@@ -90,7 +102,18 @@ class Recorder:
             host=host,
             addresses=addresses,
             version=__version__,
+            **self.facts,
         )
+        if self._subscription:
+            from tracker.telling.notify import notifier
+
+            self.notifier = notifier.Notifier(
+                self._subscription,
+                lambda: next(iter(self.events), started),
+                partial(hidden, hide=hide),
+                ends_stalls=math.isfinite(self._config.rules.hang_timeout),
+            )
+        self._pass_on(started)
 
     def advanced(self, steps: pb.Steps) -> None:
         if not self._writer or self._state["phase"] != "running":
@@ -110,7 +133,7 @@ class Recorder:
             for one in (steps.first, steps.latest)
         )
         facts = {"series": steps.series, "stride": steps.stride, "is_epoch_counted": steps.is_epoch_counted}
-        self._progress = self._event("progress", "", **shown, **facts, first=first, latest=latest)
+        self._progress = self._event("progress", "", **shown, **facts, mark=mark_of(steps), first=first, latest=latest)
         if series != self._series or now >= self._progress_due:
             age = now - self._writer.events[0]["time"] if self._writer.events else 0
             self._series, self._progress_due = series, now + max(_PROGRESS_SECONDS, age / _PROGRESS_POINTS)
@@ -150,9 +173,11 @@ class Recorder:
                 self._add("restarting", text)
                 self._state["generation"] = cause.generation + 1
             case Ended(ending):
-                self._state["phase"] = "finished" if ending.HasField("finished") else "failed"
-                outcome = _OUTCOMES[ending.WhichOneof("kind") or ""].value
-                self._add("ended", text, outcome=outcome, progress=self._writer and self._writer.progress)
+                self.end("ended", text, _OUTCOMES[ending.WhichOneof("kind") or ""])
+
+    def end(self, event: str, text: str, outcome: Outcome) -> None:
+        self._state["phase"] = "finished" if outcome is Outcome.FINISHED else "failed"
+        self._add(event, text, outcome=outcome.value, progress=self._writer and self._writer.progress)
 
     def close(self, seconds: float) -> None:
         """Waits this long for the last events to be written."""
@@ -164,8 +189,13 @@ class Recorder:
 
     def _add(self, event: str, text: str, **facts: object) -> None:
         self._record_progress()
+        self._pass_on(self._event(event, text, **facts))
+
+    def _pass_on(self, event: Event) -> None:
+        if self._writer and self.notifier:  # Not by way of the writer's thread, since a hung disk is worth telling of.
+            self.notifier.tell({"step": (self._writer.progress or {}).get("step"), **event})
         if self._writer:
-            self._writer.add(self._event(event, text, **facts))
+            self._writer.add(event)
 
     def _event(self, event: str, text: str, **facts: object) -> Event:
         return {"time": time.time(), "event": event, **self._state, **facts, "text": text}

@@ -1,6 +1,5 @@
 """Outcomes in words, and as errors, so that the tracker and every worker tell the same story."""
 
-import re
 import signal
 from collections.abc import Sequence
 
@@ -9,8 +8,7 @@ from tracker_proto.errors import JoinTimeout, PeerFailed, PeerLeft, Rejected, Tr
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.ranks import name_ranks
 from worker._common.text import inert, inert_lines, some
-
-_TORCHS_PREFIX = re.compile(r"^\[rank\d+\]: ")
+from worker._common.tracebacks import apart_from
 
 
 def describe_status(status: int) -> str:
@@ -74,24 +72,13 @@ def describe_failure(failure: pb.Failure) -> str:
     if failure.traceback:
         lines += [f"  {line}" for line in inert_lines(failure.traceback)]
     for title, entries in (
-        ("Its last lines", _without_frames(failure.last_lines, failure.traceback)),
+        ("Its last lines", apart_from(failure.traceback, failure.last_lines)),
         ("Also reported" if failure.no_culprit else "Consequences", failure.consequences),
         ("The others", failure.others),
     ):
         if entries:
             lines += [f"  {title}:", *(f"    {line}" for entry in entries for line in inert_lines(entry))]
     return "\n".join(lines)
-
-
-def _without_frames(last_lines: Sequence[str], traceback: str) -> list[str]:
-    """A process prints its traceback too, and once is enough."""
-    frames = {line.strip() for line in traceback.splitlines()[:-1]}
-    kept, is_within = [], False
-    for line in last_lines:
-        text = _TORCHS_PREFIX.sub("", line)
-        is_within = text.strip() in frames or (is_within and text.startswith("  "))
-        kept += [] if is_within else [line]
-    return kept
 
 
 def stall_headline(stall: pb.Stall) -> str:

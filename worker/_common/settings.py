@@ -143,6 +143,7 @@ class Settings:
     tls_cert = _text("TRACKER_TLS_CERT", "The caller's certificate, for mutual TLS")
     tls_key = _text("TRACKER_TLS_KEY", "The key of that certificate")
     etcd_password = _text("TRACKER_ETCD_PASSWORD", "The password of the user in --state etcd://USER@…", secret=True)
+    notify = _text("TRACKER_NOTIFY", "The URLs to notify, unless `--notify` is given", secret=True)
     ssh = Setting[str](
         StrVar("TRACKER_SSH", "ssh"), "The command that `--ssh` uses, with any options", default_text="ssh"
     )

@@ -101,6 +101,7 @@ class Environment:
         mpis = {name: torchruns[ours] for ours, names in _MPIS.items() for name in names if name in os.environ}
         named = self._settings(self._seat.rank + index) | {
             "agent": socket_,
+            "notify": "",  # It is a secret, and scripts print their environment.
             "local": self._sockets.proxy,
             "preload": ",".join(self._preload),
             "compares": "1" if self.preflight is not None and index == 0 else "",

@@ -47,6 +47,7 @@ class LaunchFlags:
     health_check: str | None = None
     health_check_timeout: float = 60.0
     warm: bool = False
+    requeue: bool = False
     preload: str = ""
     on_lost_tracker: str = "continue"
     master_port: int | None = None

@@ -143,6 +143,7 @@ def _follow(plan: Plan, flags: LaunchFlags) -> None:
     """For a launcher that was given the tracker's address."""
     shared = {"max_restarts"} if flags.is_torchruns else set()  # torchrun's line is the same on every machine.
     named = flags.named | ({"log_line_prefix_template"} if flags.line_prefix else set())
+    named |= {"requeue"} if flags.requeue else set()
     if unused := sorted(named - _ALSO_FOR_JOINERS - shared):
         names = ", ".join(map(spelled, unused))
         say(f"warning: ignoring {names}: this launcher joins a tracker, whose own flags decide")

@@ -27,6 +27,7 @@ class WorkerSpec:
     is_warm: bool = False
     preload: Sequence[str] = ()
     kills_when_lost: bool = False
+    requeues: bool = False
     master_port: int | None = None
     role: str = LaunchFlags.role
     numa_binding: str | None = None
@@ -67,6 +68,7 @@ def make_spec(words: Sequence[str], flags: LaunchFlags, slots: int) -> WorkerSpe
         is_warm=is_warm,
         preload=modules,
         kills_when_lost=flags.on_lost_tracker == "kill",
+        requeues=flags.requeue,
         master_port=flags.master_port,
         role=flags.role,
         numa_binding=flags.numa_binding,

@@ -21,6 +21,8 @@ class Roster:
         self._inline = b"".join(self.pages) if sum(map(len, self.pages)) <= _INLINE_BYTES else b""
         self._leader = members[0].join
         self._size = members[-1].ranks.stop
+        # The first ones are the likeliest to be lost with the tracker's machine.
+        self._herald = next((member for member in reversed(members) if member.join.can_notify), None)
         self._node_of = _nodes(members)
         self._node_seats: Counter[int] = Counter()
         self._first_local_rank: dict[Member, int] = {}
@@ -40,6 +42,7 @@ class Roster:
             leader_host=self._leader.host,
             leader_port=self._leader.free_port,
             roster=self._inline,
+            tells_of_loss=owner is self._herald,
         )
 
 

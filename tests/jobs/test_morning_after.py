@@ -1,0 +1,100 @@
+"""`ls`, `report` and `logs`, once a job is over."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from support.lab import HOST, ROOT
+
+FAILS = """
+    import os, sys, time
+    print("night", sys.argv[1], flush=True)
+    time.sleep(0.3)
+    if os.environ["RANK"] == "1":
+        try: {}["a"]
+        except KeyError: raise ValueError("boom\\nand more")
+    time.sleep(60)
+    """
+
+
+def fail(lab, night, *flags, **options):
+    return lab.tracker("run", "-n", 2, *flags, sys.executable, lab.plain(FAILS), night, **options).ends(1)
+
+
+@pytest.mark.parametrize("flag", ["--log-dir", "--log-file"])
+def test_each_command_leads_to_the_next_and_jobs_that_share_a_log_get_their_own_lines(lab, flag):
+    for night in ("one", "two"):
+        fail(lab, night, flag, "kept", "--job", night)
+    listing = lab.tracker("ls", "--all").ends()
+    assert listing.out.split("\n")[0].split() == [
+        "ID",
+        "JOB",
+        "OUTCOME",
+        "RANKS",
+        "STEP",
+        "STARTED",
+        "LENGTH",
+        "TRACKER",
+        "ON",
+        "CAUSE",
+        "COMMAND",
+    ]
+    name = re.search(rf"^(\w+) +one +failed .* s +{HOST} +rank 1 on {HOST}: ValueError: boom ", listing.out, re.M)[1]
+    assert "`tracker report ID`" in listing.err
+
+    row = re.search(r"Logs +(.*); see `tracker (.*)`", lab.tracker("report", name).ends().out)
+    assert row[1] == str(lab.folder / "kept")
+    lines = lab.tracker(*row[2].split(), cwd="/").ends()
+    assert (lines.messages[0], lines.messages[-1]) == ((1, "night one"), (1, "and more"))
+    assert "night two" not in lines.out and f"`tracker report {name}`" in lines.err
+
+    nights = "--pipeline", "grep('^night')"
+    assert sorted(lab.tracker("logs", *nights).ends().messages) == [(0, "night two"), (1, "night two")]
+    for words in (["--file", "kept"], ["kept"]):
+        assert lab.tracker("logs", *words, *nights, "--rank", 0).ends().messages == [(0, "night one"), (0, "night two")]
+
+
+def test_a_job_that_kept_no_log_still_has_its_last_lines_and_prints_its_traceback_once(lab):
+    job = fail(lab, "one", stderr=subprocess.STDOUT)
+    assert job.out.count("raise ValueError") == 1 and "At train.py:7 in <module>." in job.out
+    assert "Its last lines:\n    night one\n  The" in job.out
+    assert lab.tracker("report").ends().out.count("and more") == 1
+    lines = lab.tracker("logs").ends()
+    assert (1, "night one") in lines.messages and "kept no log, which --log-file or --log-dir would" in lines.err
+
+
+def test_rank_files_as_they_are_found(lab):
+    for generation, rank, text in (
+        (10, 0, "late"),
+        (2, 10, "\ufeffa\r\nb level=error x=1\r\n"),
+        (2, 9, "\x1b[2Jfirst\n"),
+    ):
+        (folder := lab.folder / f"logs/generation-{generation}").mkdir(parents=True, exist_ok=True)
+        (folder / f"rank-{rank}.log").write_text(text)
+    assert lab.tracker("logs", "--file", "logs").ends().out.splitlines() == [
+        "generation-2 [rank 9] \\x1b[2Jfirst",
+        "generation-2 [rank 10] a",
+        "generation-2 [rank 10] b level=error x=1",
+        "generation-10 [rank 0] late",
+    ]
+    follower = lab.tracker("logs", "--file", "logs", "-f", "--log-format", "json", "--pipeline", "level('error')")
+    follower.expect("x=1")
+    with open(lab.folder / "logs/generation-10/rank-0.log", "a") as file:
+        file.write("r level=error\n")
+    follower.expect("later level=error.*\n")
+    assert [json.loads(line)["fields"]["generation"] for line in follower.out.splitlines()] == [2, 10]
+    assert "holds no generation-G" in lab.tracker("logs", "--file", "home").ends(2).err
+
+
+def test_a_log_that_has_gone_and_an_older_record_say_so(lab):
+    lab.tracker("run", "--log-file", "log", "true").ends()
+    (lab.folder / "log").unlink()
+    assert "is not there; if it has moved, give --file" in lab.tracker("logs").ends(2).err
+    older = (ROOT / "tests/fixtures/format-1/record.jsonl").read_text()
+    (lab.folder / "home/.local/state/cluster-tracker/older.jsonl").write_text(older)
+    asked = lab.tracker("logs", "llm-7b")
+    asked.wait()
+    assert "did not record where its lines went" in asked.err

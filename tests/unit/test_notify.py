@@ -1,0 +1,186 @@
+import json
+import math
+import re
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from support.lab import ROOT
+from support.receiver import SECRET, Receiver
+from tracker.options import Options
+from tracker.telling.notify import receivers
+from tracker.telling.notify.backlog import Backlog, News
+from tracker.telling.notify.message import compose
+from tracker.telling.notify.receivers import Undelivered
+from tracker.telling.notify.subscription import EVENTS, USUAL_EVENTS, Subscription
+from tracker_proto import limits
+
+STARTED = {"id": "6f1c", "job": "", "command": "/usr/bin/python -u src/train.py", "time": 0}
+
+
+def event(kind, text="", **facts):
+    return {"time": 4000, "event": kind, "text": text, **facts}
+
+
+def played(timed_events, wanted=USUAL_EVENTS):
+    """Each message with its time, for a receiver that takes all."""
+    backlog, sent = Backlog(frozenset(wanted)), []
+    for at, one in [*timed_events, (1e9, None)]:
+        while (now := backlog.due_at) < at:
+            sent.append((now, backlog.take(now)))
+            backlog.settle(now, is_delivered=True)
+        if one:
+            backlog.add(one, at)
+    return sent
+
+
+def test_a_failure_comes_with_what_was_done_about_it():
+    failure, excluded, restarting = event("failure"), event("excluded"), event("restarting")
+    sent = played([(0, failure), (0, excluded), (0, restarting), (1, event("formed")), (9, event("ended"))])
+    assert [news for _, news in sent] == [News(failure, (excluded, restarting)), News(excluded), News(event("ended"))]
+
+
+def test_a_night_of_failures_is_a_few_messages_and_holds_back_nothing_else():
+    storm = [(10.0 * number, event("failure", number=number)) for number in range(360)]
+    sent = played(sorted([*storm, (2001, event("stall")), (3600, event("ended"))], key=lambda one: one[0]))
+    assert len(sent) <= 11
+    assert [round(at) for at, news in sent if news.event["event"] != "failure"] == [2001, 3600]
+    assert sum(news.folded.get("failure", 0) + (news.event["event"] == "failure") for _, news in sent) == 360
+
+
+def test_a_calm_hour_ends_a_storm():
+    times = [0, 1, 2, 3, 4, 4000, 4001]
+    assert [round(at) for at, _ in played([(at, event("warning")) for at in times])] == [0, 1, 2, 62, 4000, 4001]
+
+
+@given(st.lists(st.tuples(st.floats(0, 200), st.sampled_from(["stall", "moving", "failure", "formed"])), max_size=150))
+def test_every_wanted_event_is_accounted_for_once_and_no_message_is_out_of_date(steps):
+    now, timed = 0, []
+    for number, (gap, kind) in enumerate(steps):
+        timed.append((now := now + gap, event(kind, number=number)))
+    sent = [news for _, news in played(timed)]
+    assert sum(1 + sum(news.folded.values()) for news in sent) == sum(kind != "formed" for _, kind in steps)
+    assert (numbers := [news.event["number"] for news in sent]) == sorted(numbers)
+
+
+def test_what_finds_no_room_or_is_not_delivered_is_counted_in_the_end():
+    backlog = Backlog(frozenset(USUAL_EVENTS))
+    backlog.add(event("stall"), 0)
+    backlog.take(1)
+    for _ in range(5 * limits.WAITING_NOTIFICATIONS):
+        backlog.add(event("warning"), 1)
+    backlog.settle(2, is_delivered=False)
+    backlog.add(event("ended"), 3)
+    last = backlog.take(3, is_last=True)
+    assert (last.event["event"], last.folded) == ("ended", {"stall": 1, "warning": 5 * limits.WAITING_NOTIFICATIONS})
+    backlog.settle(3, is_delivered=True)
+    assert backlog.due_at == math.inf
+
+
+def test_the_end_of_a_failed_job_names_its_cause():
+    traceback = (
+        'Traceback (most recent call last):\n  File "/a/train.py", line 9, in <module>\n  File "/a/data.py", line 3, '
+        'in load\n  File "/v/site-packages/torch/x.py", line 1, in f\nKeyError: 1'
+    )
+    failure = event("failure", "First failure: rank 2 on n3: KeyError: 1\n  more", traceback=traceback, step=1200)
+    stall = event("stall", "Stalled: rank 1")
+    news = News(event("ended", "The job has failed"), (), failure, {"stall": 2, "failure": 1}, (stall, failure))
+    assert compose(news, STARTED, False).plain.splitlines() == [
+        "train.py (6f1c): The job has failed",
+        "First failure: rank 2 on n3: KeyError: 1",
+        "At data.py:3 in load, at step 1,200, after 1 h 6 min",
+        "Also since the last message: stall (2), failure (1)",
+        "  Stalled: rank 1",
+        "More: tracker report 6f1c",
+    ]
+
+
+HOSTILE = ["<!channel>", "<@U1>", "@everyone", "@here", "[a](b)", "<https://a|b>", "&", "`", "😀", "\x1b[2J", "\ud800"]
+
+
+@given(st.lists(st.sampled_from([*HOSTILE, " ", "&" * 600, "😀" * 600]), max_size=12).map(" ".join))
+def test_the_users_text_stays_text_and_fits(text):
+    one = event("failure", f"First failure: {text}")
+    message = compose(News(one, (one, one), one, {"failure": 3}, (one,) * 3), {**STARTED, "job": text[:256]}, False)
+    sent = json.loads(json.dumps(message.as_json))
+    for words in (sent["text"], sent["content"], message.plain):
+        assert len(words.encode("utf-16-le")) <= 4000 and words.endswith("tracker report 6f1c")
+        assert not re.search(r"@\w|<[!h]|\x1b", words)
+    assert not re.search("[<>]|&(?!amp;|lt;|gt;)", sent["text"])
+    assert not re.search(r"[\[`<]", re.sub(r"\\.", "", sent["content"]))
+    assert (sent["allowed_mentions"], sent["mrkdwn"]) == ({"parse": []}, False)
+
+
+@pytest.mark.parametrize(
+    ("header", "seconds"),
+    [
+        ("2", 2),
+        (" 0.25 ", 0.25),
+        ("Thu, 01 Jan 1970 00:01:00 GMT", 50),
+        ("9" * 400, 3600),
+        ("soon", 0),
+        ("", 0),
+        ("nan", 0),
+    ],
+)
+def test_retry_after(header, seconds):
+    assert receivers.seconds_of(header, now=10) == seconds
+
+
+@pytest.mark.parametrize(("status", "may_pass"), [(302, False), (400, False), (404, False), (429, True), (503, True)])
+def test_only_what_may_pass_is_tried_again_and_no_redirect_is_followed(status, may_pass):
+    with Receiver((status, {"Location": "/elsewhere"})) as receiver, pytest.raises(Undelivered) as raised:
+        url = receiver.url.replace("//", "//me:p%40ss@")
+        receivers.for_url(url, "it").send(compose(News(event("stall")), STARTED, False))
+    (request,) = receiver.requests
+    assert (raised.value.may_pass, SECRET in str(raised.value)) == (may_pass, False)
+    assert request.headers["Authorization"] == "Basic bWU6cEBzcw==" and "urllib" not in request.headers["User-Agent"]
+
+
+@pytest.mark.parametrize("between", [" ", ",", ", ", ";", "\r\n", "\n\n", "' '", '","'])
+def test_urls_as_people_type_them(monkeypatch, between):
+    urls = ["https://a.example/x?to=1,2", "HTTP://b.example/y"]
+    monkeypatch.setenv("TRACKER_NOTIFY", f'\ufeff "{between.join([*urls, urls[0]])}"\r\n')
+    assert Subscription.of(Options(1)).secrets == urls
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ({"notify": [""]}, "is empty"),
+        ({"notify": f"a.example/{SECRET}"}, "is no URL"),
+        ({"notify": f"https:///{SECRET}"}, "valid host"),
+        ({"notify": f"https://a..b/{SECRET}"}, "valid host"),
+        ({"notify": f"https://[a/{SECRET}"}, "valid host"),
+        ({"notify": ["http://a", f"https://a:{SECRET}"]}, "URL 2 needs"),
+        ({"notify": f"https://a/{SECRET} x"}, "holds a space"),
+        ({"notify": f"htps://a/{SECRET}"}, "not http"),
+        ({"notify": [f"http://a/{number}" for number in range(17)]}, "16 URLs at most"),
+        ({"notify_command": " "}, "is empty"),
+        ({"notify_on": "stall"}, "nobody to notify"),
+        ({"notify_command": "cat", "notify_on": "stall,progress"}, "no event 'progress'"),
+        ({"notify_command": "cat", "notify_on": ","}, "is empty"),
+    ],
+)
+def test_a_mistake_is_named_and_the_url_is_not(flags, complaint):
+    with pytest.raises(ValueError, match=complaint) as raised:
+        Subscription.of(Options(1, **flags))
+    assert SECRET not in str(raised.value)
+
+
+def test_another_scheme_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "apprise", None)
+    with pytest.raises(ValueError, match=r"extra \[notify\]"):
+        Subscription.of(Options(1, notify="ntfy://topic"))
+
+
+def test_events_as_people_type_them():
+    chosen = Subscription.of(Options(1, notify_command="cat", notify_on=" Stall; slowdown-over ENDED,")).events
+    assert chosen == {"stall", "slowdown_over", "ended", "lost"}
+
+
+def test_every_event_of_the_record_can_be_asked_for():
+    recorded = set(re.findall(r'self\.(?:_add|end)\(\s*"(\w+)"', (ROOT / "tracker/telling/record.py").read_text()))
+    assert {"failure", "ended"} <= recorded <= set(EVENTS)

@@ -1,0 +1,53 @@
+"""A tracker that is lost cannot notify anybody. So in each generation it chooses one launcher to do that for it."""
+
+import asyncio
+import shlex
+from typing import TYPE_CHECKING
+
+from tracker.agent.setup.spec import WorkerSpec
+from tracker.agent.system.loop import Loop
+from tracker.options import Options
+from tracker.tasks import in_thread
+from worker._client.link import Link
+
+if TYPE_CHECKING:
+    from tracker.telling.notify.subscription import Subscription
+
+
+class LostTrackerAlarm:
+    def __init__(self, loop: Loop, options: Options, spec: WorkerSpec) -> None:
+        """Raises ValueError for a bad URL."""
+        self._loop = loop
+        self._spec = spec
+        self._sending: asyncio.Future[None] | None = None
+        self._subscription: Subscription | None = None
+        if options.notifies:
+            from tracker.telling.notify import subscription
+
+            self._subscription = subscription.Subscription.of(options)
+
+    @property
+    def is_armed(self) -> bool:
+        return self._subscription is not None and "lost" in self._subscription.events
+
+    async def keep_watch(self, link: Link) -> None:
+        """For as long as the children run."""
+        if link.seat().tells_of_loss:
+            await self._loop.until(lambda: link.session.error and not link.session.outcome)
+            self._sound(link, "ends its ranks" if self._spec.kills_when_lost else "lets its ranks go on")
+
+    async def finish(self, link: Link | None) -> None:
+        """The launcher may leave before the tracker counts as lost, as when it has come by ssh from the same machine."""
+        session = link and link.session
+        is_chosen = session and session.assignment and session.assignment.tells_of_loss
+        if link and session and is_chosen and not session.outcome and (session.error or session.is_tracker_down):
+            self._sound(link, "has no ranks left")
+        if self._sending:
+            await self._sending
+
+    def _sound(self, link: Link, response: str) -> None:
+        if self._subscription and not self._sending:
+            from tracker.telling.notify.single import tell_of_lost_tracker
+
+            facts = link.session.welcome, link.seat(), shlex.join(self._spec.command)
+            self._sending = in_thread(tell_of_lost_tracker, self._subscription, *facts, f"It {response}")

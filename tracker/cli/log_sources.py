@@ -1,0 +1,115 @@
+"""Where `tracker logs` gets a job's lines: from its tracker, and after the end from whatever the job has kept."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from tracker.cli import jobs
+from tracker.logs import saved, saved_ranks
+from tracker.logs.record import Record, from_json
+from tracker.records import folder, kept_logs
+from tracker.records.events import Event
+from tracker.records.folder import Entry
+from tracker.records.kept_logs import Share
+from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common.console import say
+from worker._common.text import count
+
+
+class Source(NamedTuple):
+    pages: Iterator[list[Record]]
+    """An empty page only says that time has passed."""
+    has_times: bool = True
+
+
+def is_path(job: str) -> bool:
+    """A job comes first, because a script or a folder may share its name."""
+    is_there = os.path.exists(os.path.expanduser(job))
+    return is_there and not folder.matching(job, folder.entries(lambda damage: None))
+
+
+def of_path(path: str, follow: bool, ranks: Sequence[int]) -> Source:
+    if not (place := Path(path).expanduser()).is_dir():
+        return Source(saved.read(path, follow, say))
+    copies = folder.copies_in(place, say)
+    files = _rank_files(place, ranks, jobs.events_of(copies[0]) if len(copies) == 1 else ())
+    if not (files.files() or copies or follow):
+        raise ValueError(f"{path} holds no generation-G/rank-R.log; give the folder of --log-dir, or a --log-file")
+    return Source(files.read(follow), has_times=False)
+
+
+def of_job(
+    job: str | None, address: str | None, address_file: str | None, follow: bool, ranks: Sequence[int]
+) -> Source:
+    from tracker.cli import remote
+
+    if not (address or address_file) and (entry := remote.ended_job(job)):
+        return _of_ended(entry, ranks)
+
+    def ask() -> Iterator[list[Record]]:
+        with remote.connect(job, address, address_file) as connection:
+            for page in connection.pages("Tail", pb.TailRequest(follow=follow, ranks=ranks), pb.TailPage):
+                if page.skipped:
+                    skipped = count(page.skipped, "line")
+                    say(f"skipped {skipped} no longer in the tracker's history; --log-file keeps all")
+                else:
+                    yield [from_json(line) for line in page.records]
+
+    return Source(ask())
+
+
+def _of_ended(entry: Entry, ranks: Sequence[int]) -> Source:
+    """The log file comes first, since only it has the times."""
+    events, name = jobs.events_of(entry), entry.first["id"]
+    others = [(one.first, one.last) for one in folder.entries(lambda damage: None) if one.first["id"] != name]
+    files, folders = (kept_logs.shares(events, key, others) for key in ("log_file", "log_dir"))
+    gone = [share.path for share in (*files, *folders) if not share.path.exists()]
+    for path in gone:
+        say(f"{path}, where the job {name} kept its lines, is not there; if it has moved, give --file")
+    if files := [share for share in files if share.path not in gone]:
+        _introduce(name, files)
+        return Source(page for share in files for page in _read_file(share))
+    if folders := [share for share in folders if share.path not in gone]:
+        _introduce(name, folders)
+        readers = (_rank_files(one.path, ranks, events).read(False, one.starts, one.ends) for one in folders)
+        return Source((page for reader in readers for page in reader), has_times=False)
+    lack = "has no log left" if gone else "kept no log, which --log-file or --log-dir would"
+    if "log_file" not in entry.first:
+        lack = "is of a release that did not record where its lines went, which --file takes"
+    if not (lines := list(_last_lines(events))):
+        raise ValueError(f"The job {name} is over, and {lack}; `tracker report {name}` tells its story")
+    say(f"the job {name} is over, and {lack}. These are its failed ranks' last lines; see `tracker report {name}`")
+    return Source(iter([lines]), has_times=False)
+
+
+def _introduce(name: str, shares: Sequence[Share]) -> None:
+    paths = " and ".join(str(share.path) for share in shares)
+    say(f"the job {name} is over, so these lines come from {paths}; `tracker report {name}` tells its story")
+    if any(share.is_mixed for share in shares):
+        say("warning: another job wrote there at the same time, and its lines are among these")
+
+
+def _read_file(share: Share) -> Iterator[list[Record]]:
+    end = math.inf if share.ends is None else share.ends.get("", math.inf)
+    return saved.read(str(share.path), False, say, share.starts.get("", 0), end)
+
+
+def _rank_files(place: Path, ranks: Sequence[int], events: Sequence[Event]) -> saved_ranks.SavedRanks:
+    groups = [event for event in events if event["event"] == "formed"]
+
+    def host_of(generation: int, rank: int) -> str:
+        """Each run of a requeued job counts its generations from 0, so a file may have had several hosts."""
+        rows = (row for group in groups if group["generation"] == generation for row in group["hosts"])
+        hosts = {host for host, first, number in rows if first <= rank < first + number}
+        return hosts.pop() if len(hosts) == 1 else ""
+
+    return saved_ranks.SavedRanks(place, ranks, host_of)
+
+
+def _last_lines(events: Sequence[Event]) -> Iterator[Record]:
+    for event in events:
+        if event["event"] == "failure" and event["rank"] is not None and isinstance(event.get("last_lines"), list):
+            for seq, line in enumerate(event["last_lines"], 1):
+                yield saved_ranks.timeless(event["generation"], event["rank"], event["host"] or "", seq, str(line))

@@ -1,0 +1,117 @@
+"""The words and the JSON of one notification. The words must be enough to act on, and fit on a phone."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tracker.records.events import Event
+from tracker.records.words import duration
+from tracker.telling.notify.backlog import News
+from worker._common.text import inert, inert_lines
+from worker._common.tracebacks import place_of
+
+_LINE_CHARS, _ASIDE_CHARS = 500, 160
+_MESSAGE_UNITS = 2000  # Discord's limit. It counts as UTF-16 does.
+_ASIDES = 3
+_COMMANDS = {"stall": "stacks", "straggler": "profile", "slowdown": "profile", "warning": "logs"}
+# A space of no width leaves `@everyone`, `<!here>` and `<https://…|a label>` readable, and makes them plain text.
+_MENTION = re.compile(r"(?<!\w)@(?=\w)|<(?=[!#]|\w+:)")
+_MARKDOWN = re.compile(r"[\\*_~|`\[\]<]|^[#>-]")
+
+
+@dataclass(frozen=True)
+class Message:
+    lines: list[str]
+    """The first is the headline, and the last says how to learn more."""
+    facts: dict[str, Any]
+
+    @property
+    def plain(self) -> str:
+        return self._fitted(str)
+
+    @property
+    def as_json(self) -> dict[str, Any]:
+        """Slack reads `text` and `mrkdwn`, and Discord `content` and `allowed_mentions`. Each ignores the rest."""
+        return {
+            **self.facts,
+            "text": self._fitted(lambda line: line.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")),
+            "mrkdwn": False,
+            "content": self._fitted(lambda line: _MARKDOWN.sub(r"\\\g<0>", line)),
+            "allowed_mentions": {"parse": []},
+        }
+
+    def _fitted(self, escape: Callable[[str], str]) -> str:
+        """Lines are cut before they are escaped, so that no escape is cut in two, and the last line always fits."""
+        length = _LINE_CHARS
+        while True:
+            text = "\n".join(escape(_MENTION.sub("\\g<0>\u200b", _short(line, length))) for line in self.lines)
+            if len(text.encode("utf-16-le")) <= 2 * _MESSAGE_UNITS:
+                return text
+            length = length * 3 // 4
+
+
+def compose(news: News, started: Event, ends_stalls: bool) -> Message:
+    """`started` is the record's first event. `ends_stalls` says that the job has a --hang-timeout."""
+    event = news.event
+    name = started["job"] or _short(_program(started.get("command", "")), 60)
+    title = f"{name} ({started['id']})" if name else f"Job {started['id']}"
+    lines = [
+        f"{title}: {_headline(event)}",
+        *_details(news, started),
+        *_responses(news, ends_stalls),
+        *_asides(news),
+        *_next_step(event, started),
+    ]
+    facts = {**event, "id": started["id"], "job": started["job"] or None, "folded": dict(news.folded)}
+    return Message([inert(line) for line in lines if line], facts)
+
+
+def _program(command: str) -> str:
+    """A job without a name is known by its script."""
+    words = [word.rpartition("/")[2] for word in command.split()]
+    return next((word for word in words if word.endswith((".py", ".sh"))), "")
+
+
+def _headline(event: Event) -> str:
+    return inert_lines(event.get("text") or event["event"].capitalize())[0]
+
+
+def _details(news: News, started: Event) -> Iterator[str]:
+    event = news.event
+    if news.cause:
+        yield _headline(news.cause)
+    culprit = news.cause or event
+    place, step = place_of(culprit.get("traceback") or ""), culprit.get("step")
+    facts = [f"at {place}"] if place and place not in _headline(culprit) else []
+    facts += [f"at step {step:,}"] if isinstance(step, int) and f"step {step:,}" not in _headline(culprit) else []
+    facts += [f"after {duration(event['time'] - started['time'])}"] if event["event"] == "ended" else []
+    sentence = ", ".join(facts)
+    yield sentence[:1].upper() + sentence[1:]
+
+
+def _responses(news: News, ends_stalls: bool) -> Iterator[str]:
+    yield from map(_headline, news.responses)
+    if news.event["event"] == "stall":
+        yield (
+            "The tracker keeps watching, and --hang-timeout may end the stall"
+            if ends_stalls
+            else "The tracker ends nothing, since the job has no --hang-timeout"
+        )
+
+
+def _asides(news: News) -> Iterator[str]:
+    if news.folded:
+        counts = ", ".join(f"{kind} ({times:,})" for kind, times in news.folded.items())
+        yield f"Also since the last message: {counts}"
+    for event in [one for one in news.latest_folded if one != news.cause][-_ASIDES:]:
+        yield f"  {_short(_headline(event), _ASIDE_CHARS)}"
+
+
+def _next_step(event: Event, started: Event) -> Iterator[str]:
+    if started.get("command"):  # Only a job that a command has started has a record under its id.
+        yield f"More: tracker {_COMMANDS.get(event['event'], 'report')} {started['id']}"
+
+
+def _short(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[: length - 1]}…"
