@@ -1,5 +1,6 @@
 import dataclasses
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -73,3 +74,36 @@ def test_a_host_is_named_as_people_type_it():
         (Action.EXCLUDE, "gpu2.b"),
     ]
     assert found[2].action is Action.REFUSE
+
+
+def loop(steps, rules=RULES, lasted=100, **facts):
+    """The same error of rank 3, at each of these steps. None stands for a script that shows none."""
+    history, decisions = journal.History(), []
+    for step in steps:
+        shown = pb.Steps() if step is None else pb.Steps(source="LINES", stride=1, latest={"step": step})
+        fault = Fault("gpu3", 3, symptom_of("KeyError: 'label'"), False, lasted, shown, **facts)
+        decision, history = policy.after_failure(rules, history, Standing({f"gpu{n}": 1 for n in range(8)}), fault)
+        decisions.append(decision)
+    return decisions
+
+
+def test_the_same_failure_at_the_same_step_is_the_programs_and_costs_no_host():
+    decisions = loop([10] * 5)
+    assert {decision.action for decision in decisions} == {Action.RESTART}
+    assert "at step 10" in decisions[1].why and "--max-repeats" in decisions[1].why
+
+
+@pytest.mark.parametrize(
+    ("steps", "facts", "ends_at"),
+    [
+        ([10, 10, 10, 10], {}, 2),
+        ([10, 8, 9, 10], {}, 2),
+        ([10, 10, 20, 20, 20], {}, 4),
+        ([10, 20, 30, 40], {}, None),
+        ([None] * 4, {"was_starting": True}, 2),
+        ([None] * 4, {}, None),
+    ],
+)
+def test_max_repeats_ends_the_job_only_when_no_step_is_gained(steps, facts, ends_at):
+    decisions = loop(steps, dataclasses.replace(RULES, max_repeats=3, exclude_after=0), **facts)
+    assert next((index for index, one in enumerate(decisions) if one.action is not Action.RESTART), None) == ends_at

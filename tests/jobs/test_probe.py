@@ -100,7 +100,7 @@ def test_wrong_and_oversized_messages_are_dropped(lab):
         for hello in (b"junk", b"[]", b'{"seat": "0:guess"}', b'{"seat": []}'):
             assert connect(hello).recv(1) == b""
         link = connect(json.dumps(dict(seat=os.environ["TRACKER_SEAT"], pid=1, thread=1, is_helper=False)).encode())
-        sound = dict(stack=[], threads=[], wait=None, still=0, standing=0, counts={}, waiting_share=0,
+        sound = dict(stack=[], threads=[], wait=None, still=0, standing=0, counts={}, glances=[], loop=None,
                      has_framework=False, is_leaving=False, raised=None, is_answer=False)
         for key in sound:
             for value in (-1, 1e400, "\ud800", [[0]], {"age": 1, "op": 2, "cause": 3, "peer": -1}, {"a": 2**70}):

@@ -60,7 +60,7 @@ _TEXTS = (
 
 
 def play(script):
-    stage, lines = _Stage(), []
+    stage, lines = Stage(), []
     for line in script.splitlines():
         if not line.startswith(" "):
             lines.append(line)
@@ -84,7 +84,7 @@ def _ranks(text):
     return [rank for span in spans for rank in range(span[0], span[-1] + 1)]
 
 
-class _Stage:
+class Stage:
     def perform(self, words):
         fields = {key: _value(key, text) for key, _, text in (word.partition("=") for word in words if "=" in word)}
         match [word for word in words if "=" not in word]:
@@ -106,35 +106,35 @@ class _Stage:
                 return []
             case ["pause", seconds]:
                 self.now += float(seconds)
-                return self._handle(events.Paused(float(seconds)))
+                return self.handle(events.Paused(float(seconds)))
             case ["stop"]:
-                return self._handle(events.Stop("by the operator"))
+                return self.handle(events.Stop("by the operator"))
             case ["operator", *restarts]:
                 event = events.Intervened(pb.Intervention(**({"restart": {}} if restarts else fields)), "here")
                 decision = queries.decision(self.job, event)
-                return [f"refused: {decision.why}"] if decision.action is Action.REFUSE else self._handle(event)
+                return [f"refused: {decision.why}"] if decision.action is Action.REFUSE else self.handle(event)
             case ["status"]:
                 return [f"{self.job.phase.value}: {', '.join(worker.state for worker in queries.workers(self.job))}"]
             case [who, verb]:
-                return self._handle(self._event(who, verb, fields))
+                return self.handle(self._event(who, verb, fields))
 
     def _start(self):
         self.job = recovery.restore(self.rules, self.journal, self.now)
-        return self._handle(events.Tick())
+        return self.handle(events.Tick())
 
     def _wait(self, seconds):
         """In small steps while there are watchers, which answer a look at once."""
         said, end = [], self.now + seconds
         while self.now < end:
             self.now = min(self.now + 0.05, end) if self.seen else end
-            said += self._handle(events.Tick())
+            said += self.handle(events.Tick())
         return said
 
     def _form_launchers(self, seats=1):
         self.seats = seats
         for who in "abcdefgh"[: self.rules.world_size // seats]:
             self.seen[who] = {}
-            self._handle(self._event(who, "joins", {"role": "LAUNCHER", "seats": seats, "features": features.ALL}))
+            self.handle(self._event(who, "joins", {"role": "LAUNCHER", "seats": seats, "features": features.ALL}))
         return self._see(f"0-{self.rules.world_size - 1}", "moving", {})
 
     def _see(self, ranks, state, fields):
@@ -157,7 +157,7 @@ class _Stage:
             causes.classify_raised(activity.raised)
             activity.counts.update({group: number for group, number in counts.items() if number})
             self.seen[who][seat] = activity, timed, self.now - 0.001
-            said += self._handle(events.Received(who, pb.Up(seen=pb.Seen(seats=[self._aged(who, seat)]))))
+            said += self.handle(events.Received(who, pb.Up(seen=pb.Seen(seats=[self._aged(who, seat)]))))
         return said
 
     def _aged(self, who, seat):
@@ -170,7 +170,7 @@ class _Stage:
     def _answer(self, send):
         for who in filter(self.seen.get, send.members):
             seen = pb.Seen(request=send.message.look.request, seats=[self._aged(who, seat) for seat in self.seen[who]])
-            yield from self._handle(events.Received(who, pb.Up(seen=seen)))
+            yield from self.handle(events.Received(who, pb.Up(seen=seen)))
 
     def _event(self, who, verb, fields):
         if verb == "attaches":
@@ -204,7 +204,7 @@ class _Stage:
             causes.classify(message.exit, [line.text for line in message.exit.last_lines])
         return events.Received(who, message)
 
-    def _handle(self, event):
+    def handle(self, event):
         try:
             step = self.job.handle(event, self.now)
         except ProtocolError as error:

@@ -51,7 +51,7 @@ def test_a_reader_survives_an_error_that_passes():
 def test_a_rank_whose_stack_cannot_be_read_is_not_taken_to_be_outside_its_waits():
     observer = Observer(0, 1, 1, 0)
     for readers, is_sampled in ((READERS, True), ([one for one in READERS if one is not Stack], False)):
-        observer.hear(Sample.read(samples(Sampler(readers), 1)[0], []), 0, is_routine=True)
+        observer.hear(Sample.read(samples(Sampler(readers), 1)[0], []), 0)
         assert observer.activity(0).is_sampled == is_sampled
 
 

@@ -1,0 +1,129 @@
+"""Stragglers, slowdowns and crash loops, with a fake clock."""
+
+import zlib
+
+import pytest
+
+from support.transcript import Stage
+from tracker.core import queries
+from tracker.core.model import events
+from tracker.core.progress.count import Count, Reading
+from tracker_proto.v1 import tracker_pb2 as pb
+
+WINDOW = 20
+USUAL = {"forward": 0.7, "load": 0.1, "wait": 0.2}
+
+
+def waiting(share):
+    return {"forward": 0.875 * (1 - share), "load": 0.125 * (1 - share), "wait": share}
+
+
+def slower(by):
+    """The paces of four ranks, of which rank 2 takes longer to load."""
+    forward = 0.7 / (1 + by)
+    peer = {"forward": forward, "load": 0.1 / (1 + by), "wait": (0.2 + by) / (1 + by)}
+    return [peer, peer, {"forward": forward, "load": (0.1 + by) / (1 + by), "wait": 0.2 / (1 + by)}, peer]
+
+
+class Training:
+    """Four launchers of one rank."""
+
+    def __init__(self, *rules):
+        self.stage, self.said = Stage(), []
+        self.stage.perform(["rules", "world_size=4", f"slow_window={WINDOW}.", *rules])
+        self.begin(0)
+
+    def begin(self, step):
+        self.stage.perform(["launchers"])
+        self.stage.seen.clear()
+        self.step, self.count = step, Count(pb.Steps.LINES, 1, Reading(step, 100_000), self.stage.now)
+
+    def send(self, who, **seen):
+        self.said += self.stage.handle(events.Received(who, pb.Up(seen=seen)))
+
+    def steps(self, seconds, rate):
+        for _ in range(seconds):
+            self.said += self.stage.perform(["wait", "1"])
+            self.step += rate
+            if self.count.take(Reading(int(self.step), 100_000), self.stage.now):
+                self.send("a", steps=self.count.told(self.stage.now))
+
+    def windows(self, count, shares=(USUAL,) * 4, rate=10, pause=0, **facts):
+        for _ in range(count):
+            self.steps(pause, 0)
+            self.steps(WINDOW - pause, rate)
+            for who, own in zip("abcd", shares, strict=True):
+                places = [self.place(name, share) for name, share in own.items()]
+                pace = {"glances": 600, "waiting": own.get("wait", 0), "places": places, "communicates": True}
+                self.send(who, paces=[pace | facts])
+        said, self.said = self.said, []
+        return said
+
+    def place(self, name, share):
+        digest, function = zlib.crc32(name.encode()), 2 if name == "serve" else 1
+        return {"where": name, "line": digest, "function": function, "share": share, "may_wait": name == "wait"}
+
+
+@pytest.mark.parametrize("by", [0.25, 0.4, 0.8])
+def test_a_rank_a_quarter_slower_is_named_after_two_windows_and_once(by):
+    job = Training()
+    assert job.windows(1, slower(by)) == []
+    assert job.windows(5, slower(by)) == [
+        f"Straggler: rank 2 on host-c is {by:.0%} slower than its peers, who wait for it. The difference goes to load"
+    ]
+
+
+def test_a_rank_a_tenth_slower_is_not():
+    assert Training().windows(10, slower(0.1)) == []
+
+
+def test_ranks_that_take_turns_at_being_slow_are_not():
+    job, other = Training(), slower(0.8)[::-1]
+    assert [job.windows(1, shares) for shares in (slower(0.8), other) * 3] == [[]] * 6
+
+
+def test_nobody_is_a_straggler_while_the_job_stands():
+    job = Training()
+    assert job.windows(1) + job.windows(4, slower(50), rate=0) == []
+
+
+def test_on_a_gpu_only_start_events_make_it_certain():
+    assert " is probably 80% slower" in Training().windows(2, slower(0.8), is_on_gpu=True)[0]
+
+
+@pytest.mark.parametrize(("peers_wait", "is_named"), [(0.4, False), (0.6, True)])
+def test_a_pipelines_stage_is_named_only_from_twice_as_slow(peers_wait, is_named):
+    shares = [waiting(peers_wait)] * 3 + [waiting(0)]
+    said = Training().windows(4, shares, is_pipelined=True)
+    assert ["rank 3" in one and "by design" in one for one in said] == [True] * is_named
+
+
+def test_a_slowdown_is_told_with_the_line_that_has_grown_and_so_is_its_end():
+    job, loading = Training(), [{"forward": 0.28, "load": 0.64, "wait": 0.08}] * 4
+    assert job.windows(3) == []
+    (began,) = job.windows(4, loading, rate=4)
+    assert began.startswith("Slowdown: the job runs at 4") and "40% of its usual 10" in began and "load" in began
+    (ended,) = job.windows(2)
+    assert "10" in ended and "over" in ended
+
+
+@pytest.mark.parametrize("pause", [5, 12, 19, 20])
+def test_an_evaluation_or_a_checkpoint_is_no_slowdown(pause):
+    job = Training()
+    assert job.windows(3) + job.windows(3, [{"evaluate": 1}] * 4, pause=pause) + job.windows(2) == []
+
+
+def test_the_rate_falls_towards_nothing_while_no_step_comes():
+    job = Training()
+    job.windows(2)
+    assert queries.summary(job.stage.job).steps.per_second == pytest.approx(10)
+    job.steps(200, 0)
+    assert queries.summary(job.stage.job).steps.per_second < 1
+
+
+def test_a_month_of_steps_keeps_a_bounded_history():
+    job = Training()
+    for _ in range(1000):
+        job.stage.now += 2600
+        job.steps(1, 1)
+    assert 100 < len(job.stage.job.group.steps.history) <= 240

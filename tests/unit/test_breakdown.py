@@ -1,0 +1,79 @@
+"""Where a job's time went, from its record."""
+
+import pytest
+
+from tracker.records import story
+
+
+class Record:
+    """A job that takes 5 s to start, and then makes a step a second."""
+
+    def __init__(self):
+        self.time, self.generation, self.events = 0, 0, []
+        self.add("started", "forming")
+
+    def add(self, event, phase="running", after=0, **facts):
+        self.time += after
+        self.events.append({"time": self.time, "event": event, "phase": phase, "generation": self.generation, **facts})
+        return self
+
+    def trains(self, first, last, shows_steps=True):
+        self.add("formed", after=1, world_size=2, hosts=[])
+        began = self.time + 5
+        for step in (first, last) * shows_steps:
+            points = [{"time": began + one - first, "step": one, "epoch": 0, "position": one} for one in (first, step)]
+            shown = {"step": step, "source": "lines", "series": 1, "stride": 1}
+            self.add("progress", **shown, first=points[0], latest=points[1])
+        self.time = began + last - first
+        return self
+
+    def fails(self, restarts=True, **facts):
+        self.add("failure", since=self.time, host="gpu1", **facts)
+        if restarts:
+            self.add("restarting", "forming", after=2)
+            self.generation += 1
+        return self
+
+    def told(self, phase="finished"):
+        told = story.tell(self.add("ended", phase).events, phase, 0)
+        assert sum(told["breakdown"].values()) == pytest.approx(told["seconds"])
+        return told
+
+
+def parts(told):
+    return {part: round(seconds) for part, seconds in told["breakdown"].items() if round(seconds)}
+
+
+def test_work_after_the_last_checkpoint_is_repeated_and_the_failure_is_charged_for_it():
+    told = Record().trains(1, 130).fails().trains(101, 200).told()
+    assert parts(told) == {"starting": 9, "training": 200, "repeated": 30, "recovering": 3}
+    assert (told["useful_seconds"], told["failures"][0]["lost_seconds"]) == (200, 30 + 3 + 4)
+
+
+def test_a_crash_loop_that_saves_nothing_has_nothing_useful():
+    record = Record()
+    for count in (1, 2, 3):
+        record.trains(1, 10).fails(count < 3, repeats=count, is_programs=count > 1)
+    told = record.told("failed")
+    assert (told["useful_seconds"], parts(told)["repeated"]) == (0, 30)
+    assert all(failure["is_programs"] for failure in told["failures"])
+
+
+def test_a_job_that_never_passes_its_set_up_has_nothing_useful():
+    told = Record().trains(1, 50, shows_steps=False).fails(False, was_starting=True).told("failed")
+    assert parts(told) == {"starting": 55}
+
+
+def test_without_steps_as_in_a_record_of_an_earlier_release_the_time_is_unknown():
+    told = Record().trains(1, 96, shows_steps=False).fails().trains(1, 96, shows_steps=False).told()
+    assert parts(told) == {"starting": 1, "unknown": 200, "recovering": 3}
+
+
+@pytest.mark.parametrize("ending", ["moving", "started"])
+def test_a_stall_has_its_true_start_and_ends_also_when_the_tracker_is_resumed(ending):
+    record = Record().trains(1, 96, shows_steps=False)
+    record.add("stall", after=60, since=101, ranks=[1], host="gpu1").add(ending, after=46).add("warning", after=10)
+    told = record.told()
+    (stall,) = told["stalls"]
+    assert (stall["start"], stall["seconds"], stall["end"], stall["outcome"]) == (101, 106, 207, "moving")
+    assert (parts(told)["stalled"], told["blamed"]) == (106, {})
