@@ -16,7 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 Run = Callable[[], dict[str, float]]
-RELEASE = "b01de22"
+RELEASE = "0716cd0"
+_OWN_RUN_FOLDER = "unshare", "--mount", "sh", "-c", 'mount -t tmpfs none /run && exec "$@"', "-"
 _ROOT = Path(__file__).parents[1]
 
 
@@ -102,9 +103,11 @@ def output_of(*command: object, seconds: float = 600, install: Install = TODAY) 
         return out.read()
 
 
-def module(name: str, *arguments: object, seconds: float = 600, install: Install = TODAY) -> Run:
-    """A run of one of our modules that prints its figures as JSON."""
-    words = install.bin / "python", "-m", name, *arguments
+def module(
+    name: str, *arguments: object, seconds: float = 600, install: Install = TODAY, has_hosts: bool = False
+) -> Run:
+    """A run of one of our modules that prints its figures as JSON. With `has_hosts`, it may make network namespaces."""
+    words = *_OWN_RUN_FOLDER * has_hosts, install.bin / "python", "-m", name, *arguments
     return lambda: json.loads(output_of(*words, seconds=seconds, install=install).splitlines()[-1])
 
 

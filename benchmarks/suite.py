@@ -1,5 +1,6 @@
 """What is measured, and against which target. Each section yields rows of a Markdown table."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
@@ -56,7 +57,10 @@ def _verdict(target: str, met: bool) -> str:
 
 
 class Suite:
-    SECTIONS = ("start", "formation", "calls", "logs", "workers", "launchers", "faults", "restarts", "watching")
+    SECTIONS = (
+        *("start", "formation", "calls", "logs", "workers", "launchers"),
+        *("faults", "restarts", "watching", "progress"),
+    )
 
     def __init__(self, quick: bool) -> None:
         """The quick form only shows that everything runs: one round, at a fraction of the sizes."""
@@ -171,7 +175,7 @@ class Suite:
         small, large, few_seats, million = interleave(
             1,
             swarm(count // 10, 8, 1, "children"),
-            swarm(count, 8, self._size(27), "children"),
+            swarm(count, 8, self._size(110, 55), "children"),
             swarm(most, 8, 0).make(TODAY),
             swarm(most, 64, 0),
         )
@@ -181,7 +185,7 @@ class Suite:
         for step, name, target in (("form", "formation", 2), ("barrier", "barrier", 6)):
             yield faster(f"{who}: {name}", large[step], RELEASE, large[step].released, target, "s")
             yield within(f"{who}: {name}", large[step], "a tenth", small[step], 12, "s")
-        yield under(f"{who}: share of a core when idle", large["idle"], "%")
+        yield under(f"{who}: share of a core when idle", large["idle"], "%", 20)
         who = f"{most * 64:,} ranks as {most:,} launchers"
         yield faster(f"{who}: formation", million["form"], RELEASE, million["form"].released, 2, "s")
         yield under(f"{who}: tracker's CPU to form", million["cpu"], "s")
@@ -212,6 +216,24 @@ class Suite:
         yield under("An idle agent of 8: share of a core", idle["share"], "%", 1)
         large, small = self._times(9, probe("verdict", 10_000), probe("verdict", 1000))
         yield within("A verdict over 10,000 ranks", large, "1,000", small, 12)
+
+    def progress(self) -> Iterator[Row]:
+        progress, window, runs = partial(module, "benchmarks.progress"), self._size(15, 5), self._size(5)
+        for slower, wanted in ((0.4, runs), (0.1, 0))[: self._size(2)]:
+            windows = interleave(runs, progress("straggler", slower, window))[0]["windows"].values
+            named = sum(one <= 3 if wanted else one < math.inf for one in windows)
+            work = f"A rank {slower:.0%} slower is named{' within three windows' * bool(wanted)}"
+            yield work, f"{named} of {runs}", "", "", "", _verdict(f"{wanted} of {runs}", named == wanted)
+        if self.quick:  # The tests go through the storm too.
+            return
+        (alarms,) = interleave(1, progress("healthy", 600, 60, seconds=800))[0]["alarms"].values
+        yield "Alarms in ten minutes of noisy training", f"{alarms}", "", "", "", _verdict("none", not alarms)
+        (storm,) = interleave(1, progress("breakdown", has_hosts=True))
+        for part in ("training", "repeated"):
+            ours, own = storm[part], storm[f"own {part}"]
+            error = abs(ours.median - own.median) / storm["own training"].median
+            beside, result = f"the script's clock {own.show('s')}", f"off by {error:.1%} of the training"
+            yield f"The storm's `{part}`", ours.show("s"), "", beside, result, _verdict("5%", error <= 0.05)
 
     def faults(self) -> Iterator[Row]:
         for case, work, unit, target, slow in (

@@ -25,6 +25,7 @@ import psutil
 from tracker.agent.proxy.session import ProxySession
 from tracker_proto import channel as wire
 from tracker_proto import features
+from tracker_proto.pacing import pace_interval, steps_interval
 from tracker_proto.seats import seat_ticket
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.actions import Action, Reply, Request, Send
@@ -133,6 +134,33 @@ async def _longest_wait(launcher: Member, view: Awaitable[Any]) -> float:
     return longest
 
 
+async def _train(launchers: list[Member], size: int, seconds: float) -> None:
+    """Tells of steps and paces as often as real launchers do, in a job where every rank prints its step."""
+    places = [{"where": f"train.py:{line} in train", "line": line, "share": 1 / 8} for line in range(8)]
+    pace = {"glances": 600, "waiting": 0.1, "places": places, "communicates": True, "has_advanced": True}
+    paces = pb.Seen(paces=[{**pace, "seat": seat} for seat in range(launchers[0].join.seats)])
+    window, began = pace_interval(launchers[0].session.welcome.slow_window, size), time.monotonic()
+
+    def steps() -> pb.Seen:
+        step = int(10 * (now := time.monotonic() - began))
+        points = {"first": {"age": now}, "latest": {"step": step, "position": step}}
+        return pb.Seen(steps={"source": "LINES", "series": 1, "stride": 1, "weight": 4, **points})
+
+    async def tell(launcher: Member, interval: float, news: Callable[[], pb.Seen]) -> None:
+        due = began + interval * launcher.session.assignment.rank / size
+        while due < began + seconds:
+            await asyncio.sleep(due - time.monotonic())
+            await launcher.apply(launcher.session.tell_seen, news())
+            due += interval
+
+    tellers = [asyncio.sleep(seconds)]
+    for launcher in launchers:
+        first = launcher.session.assignment.rank
+        interval = steps_interval(range(first, first + launcher.join.seats), size)
+        tellers += tell(launcher, max(interval, 1), steps), tell(launcher, window, lambda: paces)
+    await asyncio.gather(*tellers)
+
+
 def _fetch(url: str) -> bytes:
     with urllib.request.urlopen(urllib.request.Request(url, headers=dict(_METADATA)), timeout=120) as response:
         return response.read()
@@ -158,7 +186,8 @@ async def run(
     assert all(seat.rank == int(member.join.task_id) * seats for member, seat in zip(members, seated, strict=True))
 
     tracker.cpu_percent()
-    await asyncio.sleep(idle)
+    is_told = seats > 1 and features.PROGRESS in members[0].session.welcome.features
+    await (_train(members, size, idle) if is_told else asyncio.sleep(idle))
     figures["idle"] = tracker.cpu_percent()
     first = members[0]
     (status,) = await _timed(figures, "status", [first.pages("Status", pb.StatusRequest())])

@@ -89,7 +89,7 @@ def loop(steps, rules=RULES, lasted=100, **facts):
 
 def test_the_same_failure_at_the_same_step_is_the_programs_and_costs_no_host():
     decisions = loop([10] * 5)
-    assert {decision.action for decision in decisions} == {Action.RESTART}
+    assert {decision.action for decision in decisions} == {Action.FORM_AGAIN}
     assert "at step 10" in decisions[1].why and "--max-repeats" in decisions[1].why
 
 
@@ -106,4 +106,4 @@ def test_the_same_failure_at_the_same_step_is_the_programs_and_costs_no_host():
 )
 def test_max_repeats_ends_the_job_only_when_no_step_is_gained(steps, facts, ends_at):
     decisions = loop(steps, dataclasses.replace(RULES, max_repeats=3, exclude_after=0), **facts)
-    assert next((index for index, one in enumerate(decisions) if one.action is not Action.RESTART), None) == ends_at
+    assert next((index for index, one in enumerate(decisions) if one.action is not Action.FORM_AGAIN), None) == ends_at

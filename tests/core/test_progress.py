@@ -121,9 +121,7 @@ def test_the_rate_falls_towards_nothing_while_no_step_comes():
     assert queries.summary(job.stage.job).steps.per_second < 1
 
 
-def test_a_month_of_steps_keeps_a_bounded_history():
+def test_the_history_of_steps_is_bounded():
     job = Training()
-    for _ in range(1000):
-        job.stage.now += 2600
-        job.steps(1, 1)
-    assert 100 < len(job.stage.job.group.steps.history) <= 240
+    job.steps(400, 1)
+    assert len(job.stage.job.group.steps.history) == 240

@@ -1,14 +1,11 @@
 """Who is named when a real framework hangs, in scripts that never import us. benchmarks/hang_table.py has the cases."""
 
 import importlib.util
-import re
-import sys
 
 import pytest
 
 from benchmarks.hang_player import play
 from benchmarks.hang_table import JOBS, can_stage
-from support.lab import ROOT
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 
@@ -39,12 +36,6 @@ def test_on_nccl(job):
 @pytest.mark.parametrize("job", [job for job in JOBS if job not in NCCL_JOBS], ids=lambda job: job.id)
 def test_on_cpus(job):
     check(job)
-
-
-def test_a_straggler_is_reported_once(lab):
-    command = sys.executable, ROOT / "benchmarks/scripts/faulty_torch.py", "slow_rank:1"
-    job = lab.tracker("run", "-n", 3, *command, env={"GLOO_SOCKET_IFNAME": "lo", "LONG_SECONDS": 70}).ends(0, 300)
-    assert re.findall(r"^(?:Straggler|Stalled): rank \d", job.err, re.M) == ["Straggler: rank 1"]
 
 
 def test_workers_without_a_launcher_are_watched_inside_torch(lab):

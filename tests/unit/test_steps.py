@@ -142,7 +142,9 @@ def test_a_loss_that_was_never_a_number_is_no_news(form):
     assert not Launcher().sees(*printing(form)).warnings
 
 
-PIECES = st.sampled_from(["step ", "epoch ", "/", "0", "7", "9" * 15, " loss ", "\n", "%|x| ", " [0:1<?, 1it/s]", "\udcff"])
+PIECES = st.sampled_from(
+    ["step ", "epoch ", "/", "0", "7", "9" * 15, " loss ", "\n", "%|x| ", " [0:1<?, 1it/s]", "\udcff"]
+)
 
 
 @given(st.lists(st.lists(PIECES, max_size=9).map("".join), max_size=12))
