@@ -21,7 +21,7 @@ TRAINER = """
             time.sleep(0.05)
             return {"loss": super().forward(x).sum()}
     data = [{"x": torch.ones(2), "labels": torch.ones(1)}] * 200
-    arguments = TrainingArguments("out", use_cpu=True, max_steps=4321, eval_strategy="steps", eval_steps=10, report_to=[])
+    arguments = TrainingArguments("out", use_cpu=True, max_steps=4321, eval_strategy="steps", eval_steps=10)
     Trainer(Model(2, 1), arguments, train_dataset=data, eval_dataset=data).train()
     """
 LIGHTNING = """

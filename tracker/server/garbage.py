@@ -17,6 +17,7 @@ _CROWD = 16
 async def collect(count_streams: Callable[[], int]) -> None:
     """New objects are walked once. Old ones are walked only when more streams do not explain the heap's growth."""
     gc.disable()
+    gc.freeze()  # What the imports have made lives for ever, and under a flood of lines the heap grows often.
     at_start, explained, most_streams = sys.getallocatedblocks(), 0, 0
     try:
         while True:
@@ -32,4 +33,5 @@ async def collect(count_streams: Callable[[], int]) -> None:
                 continue
             explained = sys.getallocatedblocks() - at_start
     finally:
+        gc.unfreeze()
         gc.enable()

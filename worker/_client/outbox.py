@@ -10,7 +10,8 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -23,7 +24,19 @@ STREAM_SHIFT = 4  # A launcher puts the line's stream into the upper bits of its
 _LEVEL_OF = bytes(both % 16 for both in range(256))
 _STREAM_OF = bytes(both >> STREAM_SHIFT for both in range(256))
 _LINE_OVERHEAD = 64
+_PRINTED_LINES = 1024
 _POLL_SECONDS = 0.01
+
+
+class Printed:
+    """Lines that a launcher has read at once. They stay together, so that a flood costs little for each."""
+
+    def __init__(self, messages: list[str], at: float, level: int, seat: int) -> None:
+        self.messages, self.at, self.level, self.seat = messages, at, level, seat
+        self.chars = sum(map(len, messages)) + _LINE_OVERHEAD * len(messages)
+
+    def __iter__(self) -> Iterator[Line]:
+        return ((message, self.at, self.level, self.seat, "") for message in self.messages)
 
 
 def as_local_text(lines: Iterable[Line], first_rank: int | None) -> str:
@@ -55,10 +68,10 @@ class Outbox:
         self._stall_timeout = stall_timeout
         self._send = send
         self._in_background = in_background
-        self._queue: collections.deque[Line | Latch] = collections.deque()
+        self._queue: collections.deque[Line | Printed | Latch] = collections.deque()
         self._chars = 0
         self._taking = threading.Lock()
-        self._in_flight: list[Line] = []
+        self._in_flight: list[Line | Printed] = []
         self._batches = 0
         self._progress_at = time.monotonic()
         self._wakes: queue.SimpleQueue[bool] = queue.SimpleQueue()
@@ -86,13 +99,15 @@ class Outbox:
         if self._idle or self._closed:
             self._wake()
 
-    def put_all(self, lines: list[Line]) -> None:
-        """Never waits. It is the caller that must hold back."""
-        if self.is_full and self.is_stalled:
-            self._spill(lines)
-        elif lines:
-            self._chars += sum([len(line[0]) + len(line[4]) + _LINE_OVERHEAD for line in lines])
-            self._queue.extend(lines)
+    def put_printed(self, messages: list[str], at: float, level: int, seat: int) -> None:
+        """Never waits. It is the caller that must hold back. An outbox takes either these, or lines from `put`."""
+        for start in range(0, len(messages), _PRINTED_LINES):
+            printed = Printed(messages[start : start + _PRINTED_LINES], at, level, seat)
+            if self.is_full and self.is_stalled:
+                self._spill([printed])
+                continue
+            self._chars += printed.chars
+            self._queue.append(printed)
             if self._idle or self._closed:
                 self._wake()
 
@@ -156,8 +171,8 @@ class Outbox:
         self._idle = True  # Always before the queue is looked at, so that a line that comes later wakes us.
         while self._queue and not self._closed:
             self._idle = False
-            lines, chars = self._take_batch()
-            delivered = not lines or self._send(self._encode(lines), timeout)
+            items, chars = self._take_batch()
+            delivered = not items or self._send(self._encode(items), timeout)
             while not delivered and console.is_full() and not self._closed:
                 time.sleep(_POLL_SECONDS)
             with self._taking:
@@ -166,25 +181,29 @@ class Outbox:
             self._chars = self._chars - chars if self._queue else 0  # So that no miscount can last.
             self._progress_at, self._idle = time.monotonic(), True
 
-    def _take_batch(self) -> tuple[list[Line], int]:
-        lines: list[Line] = []
+    def _take_batch(self) -> tuple[list[Line | Printed], int]:
+        items: list[Line | Printed] = []
         chars, waiting = 0, self._queue
         with self._taking:
             while waiting and chars < limits.LOG_BATCH_CHARS and not self._closed:
                 item = waiting.popleft()
                 if isinstance(item, tuple):
-                    lines.append(item)
+                    items.append(item)
                     chars += len(item[0]) + len(item[4]) + _LINE_OVERHEAD
-                elif lines:
+                elif items and (isinstance(item, Latch) or chars + item.chars > limits.LOG_BATCH_CHARS):
                     waiting.appendleft(item)
                     break
+                elif isinstance(item, Printed):
+                    items.append(item)
+                    chars += item.chars
                 else:
                     item.set()
-            self._in_flight = lines
-        return lines, chars
+            self._in_flight = items
+        return items, chars
 
-    def _encode(self, lines: list[Line]) -> pb.LogBatch:
-        messages, times, levels, seats, fields = zip(*lines, strict=True)
+    def _encode(self, items: list[Any]) -> pb.LogBatch:
+        columns = _columns(items) if isinstance(items[0], Printed) else zip(*items, strict=True)
+        messages, times, levels, seats, fields = columns
         self._batches += 1
         both = bytes(levels)
         batch = pb.LogBatch(number=self._batches, levels=both.translate(_LEVEL_OF))
@@ -205,12 +224,23 @@ class Outbox:
         with contextlib.suppress(IndexError):
             while True:
                 items.append(self._queue.popleft())
-        self._spill([item for item in items if isinstance(item, tuple)])
+        self._spill([item for item in items if not isinstance(item, Latch)])
         for item in items:
             if isinstance(item, Latch):
                 item.set()
 
-    def _spill(self, lines: list[Line]) -> None:
-        if lines:
+    def _spill(self, items: Sequence[Line | Printed]) -> None:
+        if items:
             self._spilled = True
+            lines = (line for item in items for line in (item if isinstance(item, Printed) else [item]))
             console.keep(as_local_text(lines, self._first_rank))
+
+
+def _columns(items: list[Printed]) -> list[list[Any]]:
+    columns: list[list[Any]] = [[], [], [], [], []]
+    messages, times, levels, seats, _ = columns
+    for item in items:
+        messages += item.messages
+        for column, value in ((times, item.at), (levels, item.level), (seats, item.seat)):
+            column += [value] * len(item.messages)
+    return columns

@@ -37,7 +37,8 @@ class Output:
         self.recent: collections.deque[Line] = collections.deque(maxlen=limits.LAST_LINES)
         self.abort_reason = ""
         """What C++ has said as it ended the process. Long backtraces follow it, so the last lines often lack it."""
-        self._unread: collections.deque[Line] = collections.deque(maxlen=_UNREAD_LINES)
+        self._unread: collections.deque[str] = collections.deque(maxlen=_UNREAD_LINES)
+        self._unread_times: collections.deque[float] = collections.deque(maxlen=_UNREAD_LINES)
         self._bytes_told = 0
         self._seat = seat
         self._outbox = outbox
@@ -57,8 +58,9 @@ class Output:
     def take_lines(self) -> list[tuple[str, float]]:
         """The latest lines since the last call, and then any new frame of a bar. Each comes with its age."""
         now = time.time()
-        lines = [(line[0], now - line[1]) for line in self._unread]
+        lines = [(line, now - at) for line, at in zip(self._unread, self._unread_times, strict=True)]
         self._unread.clear()
+        self._unread_times.clear()
         return lines + [frame for reader in self._readers if (frame := reader.take_frame())]
 
     def catch_up(self, *, ends_line: bool = False) -> None:
@@ -82,7 +84,7 @@ class Output:
         earlier, self._bytes_told = self._bytes_told, sum(reader.bytes_read for reader in self._readers)
         self._on_data(self._bytes_told - earlier, lines[-1] if lines else "")
         now = time.time()
-        dated = [(line, now, level, self._seat, "") for line in lines]
-        self._outbox.put_all(dated)
-        self._unread.extend(dated[-_UNREAD_LINES:])
-        self.recent.extend(dated[-limits.LAST_LINES :])
+        self._outbox.put_printed(lines, now, level, self._seat)
+        self._unread.extend(latest := lines[-_UNREAD_LINES:])
+        self._unread_times.extend([now] * len(latest))
+        self.recent.extend([(line, now, level, self._seat, "") for line in lines[-limits.LAST_LINES :]])
