@@ -128,7 +128,7 @@ def test_a_rank_that_raises_and_then_hangs_in_its_teardown_has_failed(lab):
         held = Communicator()
         raise KeyError("batch")
         """)
-    sooner = "import tracker.agent.watch.seat as it; it._TEARDOWN_SECONDS = 0.1; import tracker.__main__"
+    sooner = "import tracker.agent.watch.seat as it; it._TEARDOWN_SECONDS = 0.1; import tracker.cli; tracker.cli.main()"
     assert "KeyError: 'batch'" in lab.start(sys.executable, "-c", sooner, "run", script).ends(1).err
 
 

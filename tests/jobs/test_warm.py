@@ -175,3 +175,34 @@ def test_a_parked_process_never_runs_its_script_early_nor_outlives_the_launcher(
 def test_bad_flags_are_named(lab):
     assert "not 'a/b.py'" in lab.tracker("run", "--preload", "torch, a/b.py", "true").ends(2).err
     assert "leave out --no-probe" in lab.tracker("run", "--warm", "--no-probe", "true").ends(2).err
+
+
+# Two exit handlers in C stand in for a slow teardown.
+TEARS_DOWN = """
+    import ctypes, os, sys
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "1": sys.exit()
+    libc = ctypes.CDLL(None)
+    libc.fopen.restype = libc.strdup.restype = ctypes.c_void_p
+    libc.__cxa_atexit(libc.mkdir, ctypes.c_void_p(libc.strdup(b"torn down")), None)
+    libc.__cxa_atexit(libc.usleep, {milliseconds}_000, None)
+    {holds}
+    libc.printf(b"from C\\n")
+    raise KeyError
+    """
+HOLDINGS = {
+    "file": "kept = open('kept', 'w'); kept.write('all')",
+    "native file": "libc.fputs(b'all', ctypes.c_void_p(libc.fopen(b'kept', b'w')))",
+    "finalizer": "kept = type('Saver', (), {'__del__': lambda self, open=open: open('kept', 'w').write('all')})()",
+}
+
+
+def test_a_restart_does_not_wait_for_a_teardown_that_only_frees_memory(lab):
+    job = lab.run_plain(1, TEARS_DOWN.format(milliseconds=5000, holds=""), "--warm", "--max-restarts", 1).ends()
+    assert not (lab.folder / "torn down").exists() and "from C" in job.out
+    assert "starts cold, because the last generation ended before one could be parked" in job.err
+
+
+@pytest.mark.parametrize("holds", HOLDINGS.values(), ids=HOLDINGS)
+def test_it_waits_for_one_that_can_still_write(lab, holds):
+    lab.run_plain(1, TEARS_DOWN.format(milliseconds=300, holds=holds), "--warm", "--max-restarts", 1).ends()
+    assert (lab.folder / "torn down").exists() and (lab.folder / "kept").read_text() == "all"

@@ -1,5 +1,6 @@
 """The launcher's loop, its tasks, and its one way to run a program."""
 
+import gc
 import asyncio
 import gc
 import subprocess
@@ -64,3 +65,12 @@ def test_nothing_of_a_program_is_left_not_even_in_another_process_group():
     script = "timeout 600 sh -c 'echo $$; exec sleep 600' > pid & until [ -s pid ]; do sleep 0.01; done; cat pid"
     assert run_now(Program(["sh", "-c", f'cd "$HOME"; {script}']), lines.extend, 60) == 0
     eventually(lambda: not is_alive(int(lines[0])))
+
+
+def test_collecting_an_old_loop_leaves_a_later_ones_signals_alone():
+    gc.disable()
+    try:
+        assert run_now(Program(["true"]), print, 60) == 0
+        assert run_now(Program(["sh", "-c", "echo; sleep 0.2"]), lambda lines: gc.collect(), 10) == 0
+    finally:
+        gc.enable()

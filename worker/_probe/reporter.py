@@ -59,6 +59,10 @@ class _Reporter:
                     {"has_ended": True, **{key: sample.get(key) for key in ("raised", "loop", "loaded")}}, False
                 )
 
+    def tell_if_spent(self, only_frees_memory: Callable[[], bool]) -> None:
+        if self._pid == os.getpid() and self._channel.is_ours and only_frees_memory():
+            self._channel.send({"is_spent": True}, False)
+
     def disown(self) -> None:
         """A forked child calls this, since its crash must not pass for its parent's."""
         self._silence_dumps()
@@ -145,6 +149,7 @@ def load(parked_on: str) -> Callable[[], None] | None:
     readers: list[Callable[[View], Reader]] = [*READERS]
     log = None
     if (packages := os.environ.get("TRACKER_PRELOAD")) and not is_helper:
+        from . import teardown
         from .readers.imports import ImportLog, Imports
 
         log = ImportLog(packages)
@@ -158,6 +163,8 @@ def load(parked_on: str) -> Callable[[], None] | None:
     _quietly(_let_py_spy_in)
 
     def start() -> None:
+        if log and not atexit._ncallbacks():  # Handlers run in reverse, so an earlier one would come after ours.
+            atexit.register(_quietly, lambda: _reporter and _reporter.tell_if_spent(teardown.only_frees_memory))
         atexit.register(_quietly, _at_exit)
         os.register_at_fork(before=lambda: _quietly(_before_fork), after_in_child=lambda: _quietly(_after_fork))
         if log:
@@ -170,7 +177,7 @@ def load(parked_on: str) -> Callable[[], None] | None:
     return start
 
 
-def _quietly(step: Callable[[], None]) -> None:
+def _quietly(step: Callable[[], object]) -> None:
     """Runs a step on the script's own thread. If it fails, the launcher falls back on /proc and py-spy."""
     try:
         step()

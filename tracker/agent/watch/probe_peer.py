@@ -40,6 +40,8 @@ class ProbePeer:
         """The main script has ended. The process may still join threads, run exit handlers or tear down."""
         self.has_ended = False
         """Its probe will say no more: it has run its last exit handler, or has hung up."""
+        self.is_spent = False
+        """With --warm: all that it still does is to free its memory."""
         self.uncaught: pb.Raised | None = None
         """The exception that has ended the script. It is the cause only if the process then exits with a failure."""
         self.imports: list[Import] = []
@@ -89,6 +91,9 @@ class ProbePeer:
     def hear(self, message: dict[str, Any]) -> None:
         if "gave_up" in message:
             self.connection.say_once(describe_stopped("a process altogether", message["gave_up"]))
+            return
+        if "is_spent" in message:
+            self.is_spent = True
             return
         self.loop = _read_loop(message.get("loop") or {}) or self.loop
         if message.get("has_ended"):
