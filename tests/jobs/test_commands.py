@@ -128,7 +128,7 @@ def test_doctor_names_a_name_that_does_not_resolve(lab):
         import socket
         def unknown(*arguments, **more): raise socket.gaierror(-2, "Name or service not known")
         socket.getaddrinfo, sys.argv[1:] = unknown, ["doctor", "--address", "nowhere"]
-        import tracker.__main__
+        import tracker.cli; tracker.cli.main()
         """
     assert "FAIL  name" in lab.python(code).ends(1).out
 

@@ -238,7 +238,7 @@ def test_a_launcher_that_is_killed_while_it_starts_children_leaves_none(lab):
         from tracker.agent.system.watchdog import Watchdog
         Watchdog.add = lambda *_: os.kill(os.getpid(), 9)
         sys.argv[1:] = ["run", "sleep", "{marker}"]
-        import tracker.__main__
+        import tracker.cli; tracker.cli.main()
         """
     lab.python(code).ends(-9)
     eventually(lambda: not sleepers(marker))

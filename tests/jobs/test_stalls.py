@@ -20,7 +20,7 @@ def reduce():
     threading.Event().wait()
 load() if os.environ["RANK"] == "2" else reduce()
 """
-NO_SPY = "import tracker.agent.watch.py_spy; tracker.agent.watch.py_spy.program = lambda: None; import tracker.__main__"
+NO_SPY = "from tracker import cli; from tracker.agent.watch import py_spy; py_spy.program = lambda: None; cli.main()"
 
 
 def test_a_stuck_rank_is_named_everywhere_and_nothing_is_killed(lab):

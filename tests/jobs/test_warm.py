@@ -179,15 +179,19 @@ def test_bad_flags_are_named(lab):
 
 # Two exit handlers in C stand in for a slow teardown.
 TEARS_DOWN = """
-    import ctypes, os, sys
+    import ctypes, os, signal, sys, time
     if os.environ["TORCHELASTIC_RESTART_COUNT"] == "1": sys.exit()
+    while os.environ["RANK"] == "1":
+        os._exit(3) if os.path.exists("ready") else time.sleep(0.02)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     libc = ctypes.CDLL(None)
     libc.fopen.restype = libc.strdup.restype = ctypes.c_void_p
     libc.__cxa_atexit(libc.mkdir, ctypes.c_void_p(libc.strdup(b"torn down")), None)
     libc.__cxa_atexit(libc.usleep, {milliseconds}_000, None)
     {holds}
     libc.printf(b"from C\\n")
-    raise KeyError
+    os.mkdir("ready")
+    time.sleep(60)
     """
 HOLDINGS = {
     "file": "kept = open('kept', 'w'); kept.write('all')",
@@ -197,12 +201,12 @@ HOLDINGS = {
 
 
 def test_a_restart_does_not_wait_for_a_teardown_that_only_frees_memory(lab):
-    job = lab.run_plain(1, TEARS_DOWN.format(milliseconds=5000, holds=""), "--warm", "--max-restarts", 1).ends()
+    job = lab.run_plain(2, TEARS_DOWN.format(milliseconds=5000, holds=""), "--warm", "--max-restarts", 1).ends()
     assert not (lab.folder / "torn down").exists() and "from C" in job.out
     assert "starts cold, because the last generation ended before one could be parked" in job.err
 
 
 @pytest.mark.parametrize("holds", HOLDINGS.values(), ids=HOLDINGS)
 def test_it_waits_for_one_that_can_still_write(lab, holds):
-    lab.run_plain(1, TEARS_DOWN.format(milliseconds=300, holds=holds), "--warm", "--max-restarts", 1).ends()
+    lab.run_plain(2, TEARS_DOWN.format(milliseconds=300, holds=holds), "--warm", "--max-restarts", 1).ends()
     assert (lab.folder / "torn down").exists() and (lab.folder / "kept").read_text() == "all"
