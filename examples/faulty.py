@@ -1,0 +1,44 @@
+"""An ordinary PyTorch script that goes wrong on request. docs/tutorial.md leads through it.
+
+tracker run -n 3 examples/faulty.py [crash | hang | slow]
+"""
+
+import os
+import queue
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+STEPS, CHECKPOINT = 100, Path("faulty.checkpoint")
+
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+fault = sys.argv[1:] if rank == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" else []
+
+
+def load_batch(step):
+    if fault == ["crash"] and step == 60:
+        raise ValueError("shard 7 is corrupt")
+    if fault == ["hang"] and step == 60:
+        queue.Queue().get()
+    time.sleep(0.08 if fault == ["slow"] else 0.01)
+    return torch.ones(8)
+
+
+def train_on(batch):
+    time.sleep(0.07)  # It stands in for the model.
+    dist.all_reduce(batch)
+
+
+for step in range(int(CHECKPOINT.read_text()) + 1 if CHECKPOINT.exists() else 1, STEPS + 1):
+    train_on(load_batch(step))
+    if rank == 0 and step % 5 == 0:
+        print(f"step {step}/{STEPS}")
+    if rank == 0 and step % 40 == 0:
+        CHECKPOINT.write_text(str(step))
+
+CHECKPOINT.unlink(missing_ok=True)
+dist.destroy_process_group()
