@@ -12,8 +12,9 @@ from support.lab import HOST, ROOT
 FAILS = """
     import os, sys, time
     print("night", sys.argv[1], flush=True)
-    time.sleep(0.3)
+    open(sys.argv[1] + os.environ["RANK"] + ".up", "w")
     if os.environ["RANK"] == "1":
+        while not os.path.exists(sys.argv[1] + "0.up"): time.sleep(0.01)
         try: {}["a"]
         except KeyError: raise ValueError("boom\\nand more")
     time.sleep(60)
@@ -29,19 +30,7 @@ def test_each_command_leads_to_the_next_and_jobs_that_share_a_log_get_their_own_
     for night in ("one", "two"):
         fail(lab, night, flag, "kept", "--job", night)
     listing = lab.tracker("ls", "--all").ends()
-    assert listing.out.split("\n")[0].split() == [
-        "ID",
-        "JOB",
-        "OUTCOME",
-        "RANKS",
-        "STEP",
-        "STARTED",
-        "LENGTH",
-        "TRACKER",
-        "ON",
-        "CAUSE",
-        "COMMAND",
-    ]
+    assert re.match("ID +JOB +OUTCOME +RANKS +STEP +STARTED +LENGTH +TRACKER ON +CAUSE +COMMAND\n", listing.out)
     name = re.search(rf"^(\w+) +one +failed .* s +{HOST} +rank 1 on {HOST}: ValueError: boom ", listing.out, re.M)[1]
     assert "`tracker report ID`" in listing.err
 
@@ -54,14 +43,16 @@ def test_each_command_leads_to_the_next_and_jobs_that_share_a_log_get_their_own_
     nights = "--pipeline", "grep('^night')"
     assert sorted(lab.tracker("logs", *nights).ends().messages) == [(0, "night two"), (1, "night two")]
     for words in (["--file", "kept"], ["kept"]):
-        assert lab.tracker("logs", *words, *nights, "--rank", 0).ends().messages == [(0, "night one"), (0, "night two")]
+        lines = lab.tracker("logs", *words, *nights, "--rank", 0).ends().out.splitlines()
+        assert [line.partition("] ")[2] for line in lines] == ["night one", "night two"]
 
 
 def test_a_job_that_kept_no_log_still_has_its_last_lines_and_prints_its_traceback_once(lab):
     job = fail(lab, "one", stderr=subprocess.STDOUT)
-    assert job.out.count("raise ValueError") == 1 and "At train.py:7 in <module>." in job.out
+    assert job.out.count("raise ValueError") == 1 and "At train.py:8 in <module>." in job.out
     assert "Its last lines:\n    night one\n  The" in job.out
-    assert lab.tracker("report").ends().out.count("and more") == 1
+    told = lab.tracker("report", env={"TZ": "JST-9"}).ends().out
+    assert told.count("raise ValueError") == 1 and "JST (UTC+09:00)" in told
     lines = lab.tracker("logs").ends()
     assert (1, "night one") in lines.messages and "kept no log, which --log-file or --log-dir would" in lines.err
 

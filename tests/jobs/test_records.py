@@ -169,6 +169,12 @@ def test_a_record_opens_under_any_name_but_that_of_a_job(lab, records):
     assert lab.json("report", "llm-7b")["id"] == "other"
 
 
+def test_a_job_is_found_by_slurms_id_before_any_id_that_begins_so(lab, records):
+    for name, job in (("7781ab", "other"), ("first", "7781-r2-step0"), ("second", "77812-step0")):
+        plant(records, name, job=job)
+    assert lab.json("report", 7781)["id"] == "first"
+
+
 def test_damage_is_reported_and_skipped(lab, records):
     plant(records, "newer", format=2)
     whole = plant(records, "holed").read_text().splitlines()

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 
 SECRET = "T0k3n-of-the-hook"
-SILENCE = "silence"
+SILENCE, TRICKLE = "silence", "trickle"
 
 
 class Request(NamedTuple):
@@ -20,7 +20,7 @@ class Request(NamedTuple):
 
 class Receiver:
     def __init__(self, *answers, then=200):
-        """An answer is a status, a status with headers, or SILENCE. Once they are used up, it answers `then`."""
+        """An answer is a status, a status with headers, SILENCE or TRICKLE. After them, it answers `then`."""
         self.requests, self._closed, answers = [], threading.Event(), list(answers)
         receiver = self
 
@@ -30,8 +30,9 @@ class Receiver:
                 status, headers = answer if isinstance(answer, tuple) else (answer, {})
                 body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
                 receiver.requests.append(Request(time.monotonic(), self.path, dict(self.headers), body, status))
-                if status == SILENCE:
-                    receiver._closed.wait()
+                if status in (SILENCE, TRICKLE):
+                    while not receiver._closed.wait(0.05):
+                        self.wfile.write(b"H" * (status == TRICKLE))
                     return
                 self.send_response(status, f"at {self.path}")  # Many servers quote the path in their errors.
                 for name, value in {**headers, "Content-Length": "0"}.items():

@@ -14,7 +14,8 @@ SLURM_CONF = """
 ClusterName=test
 SlurmctldHost=n1
 SlurmUser=root
-AuthInfo=socket={folder}/socket,cred_expire=10
+AuthInfo=socket={folder}/socket,cred_expire=5
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
 StateSaveLocation={folder}/state
 SlurmctldPidFile={folder}/ctld.pid
 SlurmdSpoolDir={folder}/%n

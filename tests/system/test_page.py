@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import signal
 
 import pytest
@@ -74,7 +75,7 @@ def test_the_page_answers_what_the_job_is_waiting_for(page, serve):
     page.shows("#log", "slow to read")
     assert (page.texts("#hosts .late"), len(page.texts("#hosts .waiting"))) == (["21"], 31)
     assert page.texts("#legend li") == ["1 late", "31 waiting"]
-    page.shoot("straggler")
+    page.shoot("late")
     signs = "return ['late', 'waiting'].map(s => getComputedStyle(document.querySelector('.' + s), '::before').content)"
     assert len(set(page.driver.execute_script(signs))) == 2
 
@@ -108,6 +109,22 @@ def test_at_ten_thousand_ranks_only_what_changed_is_drawn_again(page, serve):
     launchers[-1].send(exit={"seat": 49})
     page.shows("#hosts .finished", "9999")
     assert page.texts("#first") == ["0"]
+
+
+@pytest.mark.skipif("hosts" not in pb.JobStatus.DESCRIPTOR.fields_by_name, reason="the status has no hosts")
+def test_the_hosts_table_leads_with_the_host_in_trouble(page, serve):
+    tracker = serve(16, resume_timeout=600)
+    page.log_in("s3cret")
+    launchers = [Raw(tracker).join(role="LAUNCHER", seats=8, machine=f"gpu{n}", task_id=str(n)) for n in (1, 2)]
+    page.says("running")
+    for launcher, throttled in zip(launchers, ("", "<b>hot</b>"), strict=True):
+        gpus = [{"index": n, "memory_used": 60 << 30, "memory_total": 80 << 30, "utilization": 90} for n in range(8)]
+        gpus[3] |= {"throttled": throttled}
+        disks = [{"mount": "/scratch", "used": 1 << 40, "size": 3 << 40}]
+        launcher.send(seen={"vitals": {"memory_used": 9 << 36, "memory_limit": 1 << 40, "gpus": gpus, "disks": disks}})
+    eventually(lambda: page.texts("#machines td:first-child") == ["gpu2", "gpu1"])
+    assert page.shows("#machines .trouble", "GPU 3: throttled (<b>hot</b>)") and page.shows("td", "576 of 1,024 GiB")
+    page.shoot("machines")
 
 
 def test_a_stall_shows_with_its_rank_and_line_and_ends_after_a_resume(page, lab):
@@ -145,6 +162,69 @@ while True: print(time.strftime("it is %H:%M"), flush=True); sum(range(10**5)); 
 
 
 SERVES = "--http-port", 0, "--host", "127.0.0.1"
+TRAINS = """
+    import itertools, os, time
+    rank, is_first = os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+    for step in itertools.count(1 if is_first else 20):
+        time.sleep(0.05)
+        if os.path.exists("crash") and is_first and rank == "1":
+            raise OSError("shard 7 is damaged")
+        if rank == "0":
+            print(f"step {step}/20000 loss {'nan' if os.path.exists('nan') else round(9 / step, 3)}", flush=True)
+    """
+
+
+def figures(page):
+    return dict(zip(page.texts("#figures dt"), page.texts("#figures dd"), strict=True))
+
+
+def await_step(page, least):
+    eventually(lambda: int(figures(page).get("Step", "0").split()[0].replace(",", "")) >= least, f"step {least}")
+
+
+def test_a_plain_scripts_progress_its_cost_and_its_warning_show(page, lab):
+    job = lab.run_plain(2, TRAINS, "--http-port", 0, "--max-restarts", 1, env=TOKEN)
+    page.open(job)
+    await_step(page, 60)
+    shown = figures(page)
+    assert shown["Step"].endswith(" of 20,000") and shown["Rate"].endswith(" steps a second")
+    assert "min" in shown["Time left"] and page.run("return document.getElementById('share').value") > 0
+    lab.touch("crash")
+    page.shows(".rate .failure", "failure at")
+    page.shows(".key", "repeated")
+    assert page.shows(".key", "training") and page.shows("#costs", "% of the time") and page.shows("#costs", "(1 time)")
+    assert page.box(".rate path")["width"] > page.box(".rate")["width"] / 4
+    page.shows("#headline", "no trouble seen")
+
+    lab.touch("nan")
+    page.shows("#headline", "Running, with 1 warning")
+    assert page.shows("#detail", "loss is nan")
+    page.shoot("warning")
+    lab.tracker("stop").ends()
+    page.says("stopped")
+    assert page.shows("#warnings", "loss is nan") and list(figures(page)) == ["Step"]
+
+
+def test_a_straggler_heads_the_page_with_its_line_for_as_long_as_it_is_one(page, lab):
+    code = """
+        def load(is_slow):
+            time.sleep(0.2 if is_slow else 0.02)
+        with bootstrap() as group:
+            for step in range(1, 10**6):
+                load(group.rank == 2 and not os.path.exists("mended"))
+                group.barrier()
+                log_tracker("trained", step=step)
+        """
+    page.open(lab.run(4, code, *SERVES, "--slow-window", 2, env=TOKEN))
+    page.shows("#headline", "held back by rank 2 on")
+    assert page.shows("#detail", " in load") and page.texts("#hosts .slow") == ["2"]
+    assert figures(page)["Time left"] == "not known"
+    page.shoot("straggler")
+    lab.touch("mended")
+    eventually(lambda: "held back" not in page.texts("#headline")[0] and not page.texts("#hosts .slow"))
+    assert page.shows("#events", "Straggler: rank 2")
+
+
 ENDS_AS_TOLD = """
 print("up", os.environ["TORCHELASTIC_RESTART_COUNT"])
 with bootstrap() as group:
@@ -342,6 +422,8 @@ def test_a_restart_that_cannot_form_names_the_host_that_did_not_come_back(page, 
     page.shows("#headline", "on gpu3 failed, and gpu3 did not come back")
     page.says("failed")
     assert page.shows("#failure-text", "on gpu3") and page.texts("#missing li") == ["host gpu3"]
+    first.wait()
+    assert re.match(r"no restart formed after rank \d on gpu3: ", lab.json("ls", "--all")[0]["cause"])
 
 
 def test_a_standbys_page_says_so_and_shows_the_job_once_it_leads(page, lab):

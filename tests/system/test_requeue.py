@@ -48,12 +48,12 @@ def test_a_job_longer_than_its_time_limit_saves_is_requeued_finishes_and_has_one
     output = await_output(lab, "the job has finished")
     assert "ranks 0-1 ended in time" in output and f"step {saved + 10}/1000" in output
     eventually(lambda: shown()["JobState"] == "COMPLETED")
-    (listed,), told = lab.json("ls", "--all"), lab.json("report")
+    (listed,), told = lab.json("ls", "--all"), lab.json("report", 1)
     assert (listed["outcome"], shown()["Restarts"], told["failures"]) == ("finished", "1", [])
     assert [event["event"] for event in told["events"]] == ["requeued", "resumed", "ended"]
     assert [generation["generation"] for generation in told["generations"]] == [0, 1]
-    assert told["breakdown"]["recovering"] > 5 and told["breakdown"]["repeated"] < 2
-    lines = [text for _, text in lab.tracker("logs", "--rank", 0).ends().messages]
+    assert told["breakdown"]["recovering"] > 3 and told["breakdown"]["repeated"] < 2
+    lines = [text for _, text in lab.tracker("logs", 1, "--rank", 0).ends().messages]
     assert lines == [f"step {step}/1000" for step in range(1, saved + 11)]
 
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.lab import ROOT
-from support.receiver import SECRET, Receiver
+from support.receiver import SECRET, TRICKLE, Receiver
 from tracker.options import Options
 from tracker.telling.notify import receivers
 from tracker.telling.notify.backlog import Backlog, News
@@ -40,6 +40,11 @@ def test_a_failure_comes_with_what_was_done_about_it():
     failure, excluded, restarting = event("failure"), event("excluded"), event("restarting")
     sent = played([(0, failure), (0, excluded), (0, restarting), (1, event("formed")), (9, event("ended"))])
     assert [news for _, news in sent] == [News(failure, (excluded, restarting)), News(excluded), News(event("ended"))]
+
+
+def test_a_restart_that_never_forms_ends_with_the_failure_that_led_to_it():
+    *_, (_, last) = played([(0, failure := event("failure")), (0, event("restarting")), (600, event("ended"))])
+    assert (last.event["event"], last.cause) == ("ended", failure)
 
 
 def test_a_night_of_failures_is_a_few_messages_and_holds_back_nothing_else():
@@ -97,7 +102,13 @@ def test_the_end_of_a_failed_job_names_its_cause():
     ]
 
 
-HOSTILE = ["<!channel>", "<@U1>", "@everyone", "@here", "[a](b)", "<https://a|b>", "&", "`", "😀", "\x1b[2J", "\ud800"]
+def test_a_warnings_own_step_is_not_confused_with_the_jobs():
+    news = News(event("warning", "Warning: the loss is nan at step 4", step=6))
+    assert compose(news, STARTED, False).plain.splitlines()[1:] == ["The job is at step 6", "More: tracker logs 6f1c"]
+
+
+MENTIONS = ["<!channel>", "<@U1>", "<@&1>", "<@!1>", "@everyone", "a@here"]
+HOSTILE = [*MENTIONS, "[a](b)", "<https://a|b>", "&", "`", "😀", "\x1b[2J", "\ud800"]
 
 
 @given(st.lists(st.sampled_from([*HOSTILE, " ", "&" * 600, "😀" * 600]), max_size=12).map(" ".join))
@@ -107,7 +118,7 @@ def test_the_users_text_stays_text_and_fits(text):
     sent = json.loads(json.dumps(message.as_json))
     for words in (sent["text"], sent["content"], message.plain):
         assert len(words.encode("utf-16-le")) <= 4000 and words.endswith("tracker report 6f1c")
-        assert not re.search(r"@\w|<[!h]|\x1b", words)
+        assert not re.search(r"@[\w&!]|<[!h]|\x1b", words)
     assert not re.search("[<>]|&(?!amp;|lt;|gt;)", sent["text"])
     assert not re.search(r"[\[`<]", re.sub(r"\\.", "", sent["content"]))
     assert (sent["allowed_mentions"], sent["mrkdwn"]) == ({"parse": []}, False)
@@ -137,6 +148,13 @@ def test_only_what_may_pass_is_tried_again_and_no_redirect_is_followed(status, m
     (request,) = receiver.requests
     assert (raised.value.may_pass, SECRET in str(raised.value)) == (may_pass, False)
     assert request.headers["Authorization"] == "Basic bWU6cEBzcw==" and "urllib" not in request.headers["User-Agent"]
+
+
+def test_an_answer_that_trickles_in_has_a_deadline(monkeypatch):
+    monkeypatch.setattr(receivers, "_ATTEMPT_SECONDS", 0.2)
+    with Receiver(TRICKLE) as receiver, pytest.raises(Undelivered, match="does not end") as raised:
+        receivers.send_in_time(receivers.for_url(receiver.url, "it"), compose(News(event("stall")), STARTED, False))
+    assert raised.value.may_pass
 
 
 @pytest.mark.parametrize("between", [" ", ",", ", ", ";", "\r\n", "\n\n", "' '", '","'])

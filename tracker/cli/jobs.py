@@ -62,11 +62,11 @@ def _cause(entry: Entry, outcome: str | None) -> str | None:
     if outcome in (None, Outcome.FINISHED):
         return None
     with contextlib.suppress(OSError, ValueError):
-        recorded = events.read(entry.path)[0] if outcome == Outcome.FAILED else []
-        latest = next((one for one in reversed(recorded) if one["event"] in ("failure", "formed", "restarting")), None)
+        recorded = events.read(entry.path)[0] if outcome in (Outcome.FAILED, Outcome.TIMED_OUT) else []
+        latest = next((one for one in reversed(recorded) if one["event"] in ("failure", "formed")), None)
         if latest and latest["event"] == "failure":
             culprit = "" if latest["rank"] is None else f"rank {latest['rank']} on {latest['host']}: "
-            return f"{culprit}{latest['cause']}"
+            return f"{'no restart formed after ' * (outcome == Outcome.TIMED_OUT)}{culprit}{latest['cause']}"
     return str(entry.last.get("text", "")).removeprefix("The job was ") or None
 
 

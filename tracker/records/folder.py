@@ -9,6 +9,7 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -94,9 +95,11 @@ def entry(path: Path) -> Entry:
 
 
 def matching(name: str, some: Sequence[Entry]) -> list[Entry]:
-    """By its id, the start of that, or its name."""
+    """By its id, the start of that, its name, or Slurm's id for it."""
     name = name.strip()
     exact = [one for one in some if one.first["id"] == name.lower()]
+    slurms = re.compile(rf"{re.escape(name)}(-r[0-9]+)?-step[0-9]+")
+    exact = exact or [one for one in some if one.first.get("slurm_job") == name or slurms.fullmatch(one.first["job"])]
     return exact or [
         one for one in some if one.first["job"] == name or (name and one.first["id"].startswith(name.lower()))
     ]

@@ -5,6 +5,7 @@ the time axis is a percentage, so the picture fits any width with its text unstr
 """
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,10 +15,14 @@ from tracker.records.story import Story
 from worker._common.dates import date
 
 _COLUMNS = 400  # Nothing is drawn more finely, however long the job's life.
+_MARKS = 100
+_USEFUL = ("training", "unknown")
 _LABELLED_WIDTH = 4.0
-_HATCHING = (
-    '<pattern id="hatching" width="6" height="6" patternUnits="userSpaceOnUse" patternTransform="rotate(45)">'
-    '<rect width="4" height="6"/></pattern>'
+_HEADROOM = 25.0  # The top of the plot, in percent, is kept for the marks.
+_PATTERNS = "".join(
+    f'<pattern id="{name}" width="6" height="6" patternUnits="userSpaceOnUse" patternTransform="rotate({angle})">'
+    f'<rect width="{width}" height="6"/></pattern>'
+    for name, angle, width in (("hatching", 45, 4), ("lines", -45, 2))
 )
 
 Span = dict[str, Any]
@@ -32,44 +37,105 @@ def as_html(story: Story, has_chapters: bool = False) -> str:
     def place(time: float) -> float:
         return min(max(100 * (time - start) / seconds, 0), 100) if seconds > 0 else 0
 
-    spans = (
-        story["timeline"] if len(story["timeline"]) <= _COLUMNS else list(_coarse(story["timeline"], start, seconds))
-    )
-    band = "".join(_span(span, place, has_chapters) for span in spans)
+    spans = story["timeline"]
+    spans = spans if len(spans) <= _COLUMNS else list(_coarse(spans, place))
+    labelled = {span["generation"]: span for span in sorted(spans, key=_length) if span["part"] in _USEFUL}
+    band = "".join(_span(span, place, has_chapters, span is labelled.get(span["generation"])) for span in spans)
     return (
-        f'<svg class="timeline" role="img" aria-label="Timeline">{_HATCHING}{band}</svg>'
+        f"{_rate(story, spans, place)}"
+        f'<svg class="timeline" role="img" aria-label="Timeline">{_PATTERNS}{band}</svg>'
         f'<p class="axis quiet"><span>{date(start)}</span><span>{date(start + seconds)}</span></p>{_key(story)}'
     )
 
 
-def _span(span: Span, place: Scale, is_link: bool) -> str:
-    left, width = place(span["start"]), place(span["end"]) - place(span["start"])
-    shape = f'<rect class="{span["kind"]}" x="{left:.2f}%" width="{width:.2f}%" height="100%"/>'
-    if span["kind"] == "running" and width >= _LABELLED_WIDTH:
-        shape += f'<text x="{left + width / 2:.2f}%" y="50%">{span["generation"]}</text>'
+def _length(span: Span) -> float:
+    return float(span["end"] - span["start"])
+
+
+def _box(span: Span, place: Scale) -> str:
+    left, right = place(span["start"]), place(span["end"])
+    return f'<rect class="{span["part"]}" x="{left:.2f}%" width="{right - left:.2f}%" height="100%"/>'
+
+
+def _span(span: Span, place: Scale, is_link: bool, is_labelled: bool) -> str:
+    left, right, shape = place(span["start"]), place(span["end"]), _box(span, place)
+    if is_labelled and right - left >= _LABELLED_WIDTH:
+        shape += f'<text x="{(left + right) / 2:.2f}%" y="50%">{span["generation"]}</text>'
     link = f' href="#generation-{span["generation"]}"' if is_link else ""
-    return f"<a{link}><title>{words.span_title(span)}</title>{shape}</a>"
+    title = f"{span['part']} for {words.duration(_length(span))} from {date(span['start'])}"
+    return f"<a{link}><title>{title}, generation {span['generation']}</title>{shape}</a>"
 
 
-def _coarse(timeline: Sequence[Span], start: float, seconds: float) -> Iterator[Span]:
-    """Each column has the kind that took most of its time, and neighbours of one kind are one span."""
-    width = seconds / _COLUMNS or 1
+def _columns(span: Span, place: Scale) -> Iterator[tuple[int, float]]:
+    """Each column that it touches, with the share of it that it covers."""
+    left, right = (place(span[edge]) * _COLUMNS / 100 for edge in ("start", "end"))
+    for column in range(int(left), math.ceil(right)):
+        if (share := min(right, column + 1) - max(left, column)) > 0:
+            yield column, share
+
+
+def _coarse(timeline: Sequence[Span], place: Scale) -> Iterator[Span]:
+    """Each column has the part that took most of its time, and neighbours of one part are one span."""
+    start, width = timeline[0]["start"], (timeline[-1]["end"] - timeline[0]["start"]) / _COLUMNS
     taken: defaultdict[int, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
     generations: dict[int, int] = {}
     for span in timeline:
-        begin, end = span["start"] - start, span["end"] - start
-        for column in range(int(begin / width), min(int(end / width) + 1, _COLUMNS)):
-            taken[column][span["kind"]] += min(end, (column + 1) * width) - max(begin, column * width)
+        for column, share in _columns(span, place):
+            taken[column][span["part"]] += share
             generations.setdefault(column, span["generation"])
-    for kind, run in itertools.groupby(sorted(taken), lambda column: max(taken[column], key=taken[column].__getitem__)):
+    for part, run in itertools.groupby(sorted(taken), lambda column: max(taken[column], key=taken[column].__getitem__)):
         columns = list(run)
         times = {"start": start + columns[0] * width, "end": start + (columns[-1] + 1) * width}
-        yield {"kind": kind, "generation": generations[columns[0]], **times}
+        yield {"part": part, "generation": generations[columns[0]], **times}
+
+
+def _rate(story: Story, spans: Sequence[Span], place: Scale) -> str:
+    """It shares the timeline's axis. Where no rate is known, nothing is drawn."""
+    means = _mean_rates(story["rates"], place)
+    if not (top := max(means.values(), default=0)):
+        return ""
+    unit = "collective" if story["rates"][0]["step"] is None else "step"
+    outline = ""
+    for column in sorted(means):
+        outline += "" if column - 1 in means else f"M{column} 100"
+        outline += f"V{100 - (100 - _HEADROOM) * means[column] / top:.1f}H{column + 1}"
+        outline += "" if column + 1 in means else "V100"
+    stalls = "".join(_box(span, place) for span in spans if span["part"] == "stalled")
+    return (
+        f'<p class="axis quiet">The dotted line is {words.rate_text(top, unit)}. ✕ is a failure, and ! a stall.</p>'
+        f'<svg class="rate" role="img" aria-label="The rate of {unit}s over the job\'s life">'
+        f'<svg viewBox="0 0 {_COLUMNS} 100" preserveAspectRatio="none"><path d="{outline}"/></svg>{stalls}'
+        f'<line class="top" x2="100%" y1="{_HEADROOM}%" y2="{_HEADROOM}%"/>'
+        f"{_marks('stall', '!', [one['start'] for one in story['stalls']], place)}"
+        f"{_marks('failure', '✕', [one['time'] for one in story['failures']], place)}</svg>"
+    )
+
+
+def _mean_rates(rates: Sequence[Span], place: Scale) -> dict[int, float]:
+    covered: defaultdict[int, float] = defaultdict(float)
+    made: defaultdict[int, float] = defaultdict(float)
+    for rate in rates:
+        for column, share in _columns(rate, place):
+            covered[column] += share
+            made[column] += share * rate["per_second"]
+    return {column: made[column] / covered[column] for column in covered}
+
+
+def _marks(kind: str, sign: str, times: Sequence[float], place: Scale) -> str:
+    """Those that would hide each other are one."""
+    marks = []
+    for _, run in itertools.groupby(times, lambda time: int(place(time) * _MARKS / 100)):
+        first, *more = run
+        x, title = f"{place(first):.2f}%", f"{kind} at {date(first)}" + f", and {len(more):,} more" * bool(more)
+        shapes = f'<line x1="{x}" x2="{x}" y1="16" y2="100%"/><text x="{x}" y="12">{sign}</text>'
+        marks.append(f'<g class="{kind}"><title>{title}</title>{shapes}</g>')
+    return "".join(marks)
 
 
 def _key(story: Story) -> str:
     entries = (
-        f'<li><svg><rect class="{kind}" width="100%" height="100%"/></svg>{kind} {total}</li>'
-        for kind, total in words.totals(story["timeline"]).items()
+        f'<li><svg><rect class="{part}" width="100%" height="100%"/></svg>{part} {words.duration(seconds)}</li>'
+        for part, seconds in story["breakdown"].items()
+        if seconds >= 0.05
     )
     return f'<ul class="key">{"".join(entries)}</ul>'

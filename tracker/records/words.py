@@ -2,12 +2,12 @@
 
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from tracker.records.events import Outcome
 from tracker.records.story import Story
-from worker._common.dates import date
+from worker._common.dates import date, zone
 from worker._common.ranks import name_ranks
 from worker._common.text import count, inert, inert_lines, some
 
@@ -149,13 +149,13 @@ def _logs(story: Story) -> str:
 
 def as_text(story: Story) -> str:
     lines = [headline(story), *(f"  {name:<8} {text}" for name, text in facts(story))]
+    lines.append(f"  {'Zone':<8} {zone(story['started'], story['started'] + story['seconds'])}")
     for generation, events in chapters(story):
         lines += ["", generation_title(generation) if generation else "While no group ran"]
-        if generation:
-            lines.append(f"  {date(generation['started'])}  Formed: {places(generation)}")
-        for event in events:
-            first, *rest = event_lines(event)
-            lines += [f"  {date(event['time'])}  {first}", *(textwrap.indent(line, "    ") for line in rest)]
+        rows = [(generation["started"], [f"Formed: {places(generation)}"])] if generation else []
+        rows += [(event["time"], event_lines(event)) for event in events]
+        for time, (first, *rest) in sorted(rows, key=lambda row: row[0]):
+            lines += [f"  {date(time)}  {first}", *(textwrap.indent(line, "    ") for line in rest)]
     return "\n".join(lines)
 
 
@@ -164,15 +164,3 @@ def duration(seconds: float) -> str:
         if seconds >= size:
             return f"{seconds // size:.0f} {unit} {seconds % size // part:.0f} {small}"
     return f"{seconds:.0f} s" if seconds >= 10 else f"{max(seconds, 0):.1f} s"
-
-
-def span_title(span: dict[str, Any]) -> str:
-    lasted = duration(span["end"] - span["start"])
-    return f"{span['kind']} for {lasted} from {date(span['start'])}, generation {span['generation']}"
-
-
-def totals(timeline: Sequence[dict[str, Any]]) -> dict[str, str]:
-    kinds = dict.fromkeys(span["kind"] for span in timeline)
-    return {
-        kind: duration(sum(span["end"] - span["start"] for span in timeline if span["kind"] == kind)) for kind in kinds
-    }

@@ -1,4 +1,4 @@
-"""What a tracker does for a job that nobody watches. Notifying and requeueing are loaded only where they are asked for."""
+"""What a tracker does for a job that nobody watches. Notifying and requeueing are loaded only on demand."""
 
 import asyncio
 from collections.abc import Callable

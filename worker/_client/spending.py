@@ -58,7 +58,8 @@ class Window:
             return None
         waits = {spot for spot in spots if _may_wait(spot)}
         exchanges = [spot for spot in waits if _is_exchange(spot)]
-        transfers = [spot for spot in waits if _TRANSFER.search(f"{spot.op} {spot.leaf[0]} {_source(spot.leaf)}")]
+        # A known op speaks for itself: our own barrier waits in a socket's `recv`, and is no stage of a pipeline.
+        transfers = [spot for spot in waits if _TRANSFER.search(spot.op or f"{spot.leaf[0]} {_source(spot.leaf)}")]
         shares = [sum(one[spot] for spot in waits) / one.total() for one in self._slices if one]
         has_counts = any(self._sample.counts.values())
         return pb.Pace(

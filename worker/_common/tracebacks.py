@@ -1,6 +1,5 @@
 """Reads a traceback that has come as text, in order to show it briefly and once. Nothing is decided by it."""
 
-import os
 import re
 from collections.abc import Sequence
 
@@ -17,7 +16,7 @@ def place_of(traceback: str) -> str:
     if not frames:
         return ""
     file, line, function = next((frame for frame in frames if is_users(frame[0])), frames[0])
-    return f"{os.path.basename(file)}:{line} in {function.strip()}"
+    return f"{file.rpartition('/')[2]}:{line} in {function.strip()}"
 
 
 def was_printed(traceback: str, last_lines: Sequence[str]) -> bool:

@@ -37,7 +37,7 @@ class LostTrackerAlarm:
             self._sound(link, "ends its ranks" if self._spec.kills_when_lost else "lets its ranks go on")
 
     async def finish(self, link: Link | None) -> None:
-        """The launcher may leave before the tracker counts as lost, as when it has come by ssh from the same machine."""
+        """A launcher may leave before the tracker counts as lost, as when ssh has ended with the tracker's machine."""
         session = link and link.session
         is_chosen = session and session.assignment and session.assignment.tells_of_loss
         if link and session and is_chosen and not session.outcome and (session.error or session.is_tracker_down):

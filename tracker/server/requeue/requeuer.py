@@ -145,7 +145,7 @@ class Requeuer:
 
     @_persistently
     def _requeue_if_due(self, is_in_vain: bool) -> Verdict:
-        """Each attempt looks afresh, because the job may have been cancelled since, or a lost answer may have been yes."""
+        """Each attempt looks afresh: the job may have been cancelled since, or a lost answer may have been yes."""
         verdict = policy.judge(slurm.look(), self._run, self._is_own_timing)
         if verdict.needs_requeue and not is_in_vain:
             slurm.requeue()

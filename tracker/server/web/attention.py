@@ -1,5 +1,6 @@
 """The one thing about a job that most needs attention, for the top of its page."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -8,9 +9,10 @@ from tracker.server.web.absence import Absence
 from tracker.server.web.ranks import CAUSE, LATE, SLOW, Ranks
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.reports import describe_checks, describe_progress
-from worker._common.text import count, inert, some
+from worker._common.text import count, inert, inert_lines, some
 
-_LONG_WAIT_SECONDS = 10
+_NOTABLE_WAIT_SECONDS, _LONG_WAIT_SECONDS = 1, 10
+_FRESH_WARNING_SECONDS = 600
 
 
 class Attention(NamedTuple):
@@ -32,22 +34,34 @@ def open_failure(status: pb.JobStatus) -> pb.Failure | None:
 
 def marks(status: pb.JobStatus) -> dict[int, str]:
     """The ranks that stand out, and why."""
-    marked = dict.fromkeys(status.stragglers, SLOW) | dict.fromkeys(
-        [*status.waiting.missing, *status.stall.ranks], LATE
-    )
+    # At any moment somebody is the last to come to a barrier, and a straggler nearly always is.
+    waited, slow = status.waiting.waited, dict.fromkeys(status.stragglers, SLOW)
+    late = dict.fromkeys(status.waiting.missing if waited >= _NOTABLE_WAIT_SECONDS else (), LATE)
+    marked = (slow | late if waited >= _LONG_WAIT_SECONDS else late | slow) | dict.fromkeys(status.stall.ranks, LATE)
     if (failure := open_failure(status)) and not failure.no_culprit:
         marked[failure.rank] = CAUSE
     return marked
 
 
-def attention_of(status: pb.JobStatus, ranks: Ranks, absence: Absence, events: Sequence[Event]) -> Attention:
+def attention_of(
+    status: pb.JobStatus, ranks: Ranks, absence: Absence, events: Sequence[Event], now: float
+) -> Attention:
     if status.phase == "finished":
         return Attention("calm", "Every rank has finished")
     if status.phase == "failed":
         return _after_failing(status, absence)
     if status.phase == "forming":
         return _while_forming(status, absence, events)
-    return _trouble(status, ranks) or _slowness(status, ranks)
+    since_forming = list(itertools.takewhile(lambda event: event["event"] != "formed", reversed(events)))
+    warnings = [event for event in since_forming if event["event"] == "warning"]
+    # Nothing says when a warning has ceased to hold. So an old one gives way to what is known to last.
+    return (
+        _trouble(status, ranks)
+        or _warning([one for one in warnings if now - one["time"] < _FRESH_WARNING_SECONDS])
+        or _slowness(status, ranks, since_forming)
+        or _warning(warnings)
+        or _calm(status, ranks)
+    )
 
 
 def _who_failed(failure: pb.Failure) -> str:
@@ -101,14 +115,29 @@ def _trouble(status: pb.JobStatus, ranks: Ranks) -> Attention | None:
     return _open_round(status, ranks) if status.waiting.waited >= _LONG_WAIT_SECONDS else None
 
 
-def _slowness(status: pb.JobStatus, ranks: Ranks) -> Attention:
+def _warning(latest_first: Sequence[Event]) -> Attention | None:
+    if not latest_first:
+        return None
+    return Attention("watch", f"Running, with {count(len(latest_first), 'warning')}", _first_line(latest_first[0]))
+
+
+def _slowness(status: pb.JobStatus, ranks: Ranks, latest_first: Sequence[Event]) -> Attention | None:
     if who := ranks.name(SLOW):
-        return Attention("watch", f"Running, but held back by {who}")
+        told = (one for one in latest_first if one["event"] == "straggler" and one["rank"] in status.stragglers)
+        return Attention("watch", f"Running, but held back by {who}", next(map(_first_line, told), ""))
+    return Attention("watch", "Running, but slower than usual", status.slowdown) if status.slowdown else None
+
+
+def _first_line(event: Event) -> str:
+    return inert_lines(event["text"])[0]
+
+
+def _calm(status: pb.JobStatus, ranks: Ranks) -> Attention:
     if brief_wait := _open_round(status, ranks):
         return brief_wait._replace(tone="calm")
-    if who := ranks.name("waiting"):
+    if not status.HasField("waiting") and (who := ranks.name("waiting")):
         return Attention("calm", f"Waiting in a collective, or for a key of the store: {who}")
-    return Attention("calm", "Running, and waiting for nobody")
+    return Attention("calm", "Running, with no trouble seen")
 
 
 def _open_round(status: pb.JobStatus, ranks: Ranks) -> Attention | None:

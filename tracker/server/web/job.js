@@ -80,6 +80,32 @@ function drawEvent([kind, date, generation, first, rest]) {
   return element("details", `event ${kind}`, element("summary", "", ...line), element("pre", "", rest));
 }
 
+function drawReading([text, share, isTrouble], title) {
+  const bar = share === null ? [] : [Object.assign(element("progress", ""), { value: share, ariaHidden: true })];
+  const cell = element("td", isTrouble ? "trouble" : "", ...bar, text);
+  cell.dataset.title = title;
+  return cell;
+}
+
+function drawMachines([titles, ...rows]) {
+  if (!titles) return [];
+  const head = element("tr", "", ...titles.map((title) => element("th", "", title)));
+  const body = rows.map((row) => element("tr", "", ...row.map((cell, index) => drawReading(cell, titles[index]))));
+  return [element("table", "", head, ...body)];
+}
+
+const drawTerm = ([name, text]) => [element("dt", "", name), element("dd", "", text)];
+
+function drawProgress({ figures, share, note }) {
+  byId("progress").hidden = !job.has_formed;
+  redraw(byId("figures"), figures, () => figures.map((figure) => element("div", "", ...drawTerm(figure))));
+  Object.assign(byId("share"), { value: share ?? 0, hidden: share === null });
+  setText("progress-note", note);
+  // The plot is markup, but holds only numbers and our own words.
+  redraw(byId("plot"), job.plot, (markup) => [document.createRange().createContextualFragment(markup)]);
+  redraw(byId("costs"), job.costs, (costs) => costs.flatMap(drawTerm));
+}
+
 function drawJob() {
   drawState(job.state, job.tone, job.headline, "");
   setText("about", job.about);
@@ -89,12 +115,14 @@ function drawJob() {
   drawPart("failure", job.failure, drawVerdict);
   drawPart("stall", job.stall, drawVerdict);
   drawPart("out", job.out, (hosts) => hosts.map((text) => element("pre", "", text)));
-  // The plot is markup, but holds only numbers and our own words.
-  redraw(byId("plot"), job.plot, (markup) => [document.createRange().createContextualFragment(markup)]);
+  drawPart("warnings", job.warnings, (warnings) =>
+    warnings.map(([date, text]) => element("p", "event warning", element("time", "", date), ` ${text}`)));
+  drawProgress(job.progress);
   redraw(byId("legend"), Object.entries(job.states).sort(), (states) =>
     states.map(([state, count]) => element("li", "", element("i", `seat ${state}`), `${count.toLocaleString()} ${state}`)));
   drawHosts(job.hosts);
   setText("hidden", job.hidden ? `${job.hidden.toLocaleString()} more ranks are counted but not drawn.` : "");
+  drawPart("machines", job.machines, drawMachines);
   drawPart("history", job.events, (events) => events.map(drawEvent));
   setText("zone", `All times are in the tracker's zone, ${job.zone}.`);
 }

@@ -17,7 +17,7 @@ GATHER_SECONDS = 0.1  # What the tracker does about a failure follows it within 
 _PROMPT_MESSAGES = 3
 _FIRST_PAUSE, _LONGEST_PAUSE = 60.0, 1800.0
 _CALM_SECONDS = 3600.0
-_RESPONSES = ("excluded", "restarting", "ended")
+_RESPONSES = ("excluded", "restarting", "requeued", "ended")
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class News:
     responses: Sequence[Event] = ()
     """What the tracker did about it."""
     cause: Event | None = None
-    """For the job's end, the failure that has brought it about."""
+    """For the job's end, the failure from which it has not recovered."""
     folded: Mapping[str, int] = field(default_factory=dict)
     """Counts the earlier events that get no message of their own."""
     latest_folded: Sequence[Event] = ()
@@ -71,7 +71,8 @@ class Backlog:
         self._untold: Counter[str] = Counter()  # Those that have found no room, or could not be delivered.
         self._paces: dict[str, _Pace] = {}
         self._numbers = 0
-        self._open_failure: _Waiting | None = None
+        self._open_failure: _Waiting | None = None  # Until the tracker has said what it does about it.
+        self._unhealed: Event | None = None  # Until a group has formed again.
         self._taken: tuple[int, News] | None = None
 
     @property
@@ -82,7 +83,9 @@ class Backlog:
         """It takes every event, because one that is not wanted may still be the response to one that is."""
         kind, failure = event["event"], self._open_failure
         self._numbers += 1
-        entry = _Waiting(self._numbers, now, event, [], failure.event if failure and kind == "ended" else None)
+        entry = _Waiting(self._numbers, now, event, [], self._unhealed if kind == "ended" else None)
+        if kind in ("failure", "formed"):
+            self._unhealed = event if kind == "failure" else None
         if failure and kind in _RESPONSES:
             failure.responses.append(event)
         if kind in ("failure", "restarting"):

@@ -16,7 +16,7 @@ _MESSAGE_UNITS = 2000  # Discord's limit. It counts as UTF-16 does.
 _ASIDES = 3
 _COMMANDS = {"stall": "stacks", "straggler": "profile", "slowdown": "profile", "warning": "logs"}
 # A space of no width leaves `@everyone`, `<!here>` and `<https://…|a label>` readable, and makes them plain text.
-_MENTION = re.compile(r"(?<!\w)@(?=\w)|<(?=[!#]|\w+:)")
+_MENTION = re.compile(r"(?<!\w)@(?=[\w&!])|@(?=everyone|here)|<(?=[!#]|\w+:)")
 _MARKDOWN = re.compile(r"[\\*_~|`\[\]<]|^[#>-]")
 
 
@@ -84,7 +84,9 @@ def _details(news: News, started: Event) -> Iterator[str]:
     culprit = news.cause or event
     place, step = place_of(culprit.get("traceback") or ""), culprit.get("step")
     facts = [f"at {place}"] if place and place not in _headline(culprit) else []
-    facts += [f"at step {step:,}"] if isinstance(step, int) and f"step {step:,}" not in _headline(culprit) else []
+    # A warning may name the earlier step at which it arose.
+    at_step = "at step" if culprit["event"] in ("failure", "ended") else "the job is at step"
+    facts += [f"{at_step} {step:,}"] if isinstance(step, int) and f"step {step:,}" not in _headline(culprit) else []
     facts += [f"after {duration(event['time'] - started['time'])}"] if event["event"] == "ended" else []
     sentence = ", ".join(facts)
     yield sentence[:1].upper() + sentence[1:]
@@ -104,8 +106,9 @@ def _asides(news: News) -> Iterator[str]:
     if news.folded:
         counts = ", ".join(f"{kind} ({times:,})" for kind, times in news.folded.items())
         yield f"Also since the last message: {counts}"
-    for event in [one for one in news.latest_folded if one != news.cause][-_ASIDES:]:
-        yield f"  {_short(_headline(event), _ASIDE_CHARS)}"
+    shown = [_headline(one) for one in (news.event, news.cause) if one]
+    for line in [line for line in map(_headline, news.latest_folded) if line not in shown][-_ASIDES:]:
+        yield f"  {_short(line, _ASIDE_CHARS)}"
 
 
 def _next_step(event: Event, started: Event) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Delivers a job's events. Each receiver has a thread of its own, so a dead one holds up neither the job nor the rest."""
+"""Delivers a job's events. Each receiver has its own thread, so a dead one holds up nothing else."""
 
 import math
 import threading
@@ -10,13 +10,14 @@ import tenacity
 from tracker.records.events import ENDED, Event
 from tracker.telling.notify.backlog import GATHER_SECONDS, Backlog, News
 from tracker.telling.notify.message import Message, compose
-from tracker.telling.notify.receivers import Receiver, Undelivered
+from tracker.telling.notify.receivers import Receiver, Undelivered, send_in_time
 from tracker.telling.notify.subscription import Subscription
 from worker._common.console import say
 from worker._common.threads import Background, Latch
 from worker._common.timeouts import finite
 
 CLOSING_SECONDS = 8.0
+_QUIET_SECONDS = 1.5
 _UNHURRIED_SECONDS = 1.0  # Once the job is over, messages go one by one for this long, and then as one.
 _ATTEMPTS = 15  # With the waits below, they span about eight minutes.
 _ATTEMPTS_IN_SILENCE = 5
@@ -48,7 +49,10 @@ class Notifier:
         """Sends what is left, and waits CLOSING_SECONDS for that at most."""
         for courier in self._couriers:
             courier.wind_up()
-        deadline = time.monotonic() + CLOSING_SECONDS
+        began = time.monotonic()
+        if not all(courier.done.wait(began + _QUIET_SECONDS - time.monotonic()) for courier in self._couriers):
+            say(f"waiting up to {CLOSING_SECONDS:g} s for the last notification to be taken")
+        deadline = began + CLOSING_SECONDS
         for courier in self._couriers:
             courier.finish(deadline)
 
@@ -64,7 +68,7 @@ class _Courier:
         self._is_abandoned = False
         self._trouble = ""  # Why the latest attempt has failed, if it has.
         self._said: set[str] = set()
-        self._done = Latch()
+        self.done = Latch()
         Background("notify", self._deliver_all, self._crashed).try_start()
 
     def add(self, event: Event) -> None:
@@ -80,7 +84,7 @@ class _Courier:
             self._changed.notify()
 
     def finish(self, deadline: float) -> None:
-        if not self._done.wait(deadline - time.monotonic()):
+        if not self.done.wait(deadline - time.monotonic()):
             self._say_once(self._trouble or f"it has not taken the last message within {CLOSING_SECONDS:g} s")
             with self._changed:
                 self._is_abandoned = True
@@ -106,7 +110,7 @@ class _Courier:
                 self._say_once(str(error))
             with self._changed:
                 self._backlog.settle(time.monotonic(), is_delivered=not self._trouble)
-        self._done.set()
+        self.done.set()
 
     def _await_news(self) -> bool:
         with self._changed:
@@ -123,7 +127,7 @@ class _Courier:
             news = news or self._backlog.take(now, is_last=True)
         assert news
         try:
-            self._receiver.send(self._word(news))
+            send_in_time(self._receiver, self._word(news))
             self._trouble = ""
         except Undelivered as error:
             self._trouble = str(error)
@@ -155,4 +159,4 @@ class _Courier:
 
     def _crashed(self, error: BaseException) -> None:
         self._say_once(f"sending has raised {type(error).__name__}")  # Its words may hold the URL.
-        self._done.set()
+        self.done.set()

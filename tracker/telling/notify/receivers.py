@@ -16,6 +16,7 @@ import subprocess
 import time
 import urllib.error
 import urllib.request
+from concurrent import futures
 from typing import Protocol
 from urllib.parse import unquote_to_bytes, urlsplit
 
@@ -23,9 +24,11 @@ from tracker.extras import extra
 from tracker.telling.notify.message import Message
 from tracker_proto import __version__
 from worker._common.reports import describe_status
+from worker._common.threads import Background
 
 _ANSWER_SECONDS = 5.0
 _COMMAND_SECONDS = 30.0
+_ATTEMPT_SECONDS = _COMMAND_SECONDS + 5
 _LONGEST_RETRY_AFTER = 3600.0
 
 
@@ -45,6 +48,22 @@ class Receiver(Protocol):
 
     def abandon(self) -> None:
         """Ends whatever a `send` on another thread would leave behind when this process exits."""
+
+
+def send_in_time(receiver: Receiver, message: Message) -> None:
+    """A socket's timeout covers neither a name server nor an answer that trickles in. Raises Undelivered."""
+    sent: futures.Future[None] = futures.Future()
+
+    def send() -> None:
+        receiver.send(message)
+        sent.set_result(None)
+
+    thread = Background("notify", send, sent.set_exception)
+    if not thread.try_start():
+        thread.run()
+    if not futures.wait([sent], _ATTEMPT_SECONDS).done:
+        raise Undelivered(f"its answer does not end within {_ATTEMPT_SECONDS:g} s", may_pass=True)
+    sent.result()
 
 
 def for_url(url: str, name: str) -> Receiver:

@@ -8,7 +8,7 @@ from tracker.records.events import Event
 from tracker.telling.notify.backlog import News
 from tracker.telling.notify.message import compose
 from tracker.telling.notify.notifier import Notifier
-from tracker.telling.notify.receivers import Undelivered
+from tracker.telling.notify.receivers import Undelivered, send_in_time
 from tracker.telling.notify.subscription import Subscription
 from tracker_proto.v1 import tracker_pb2 as pb
 
@@ -20,7 +20,7 @@ def try_out(subscription: Subscription) -> Iterator[tuple[bool, str]]:
     message = compose(News(trial), {"id": "trial", "job": "tracker doctor"}, ends_stalls=False)
     for receiver in subscription.receivers:
         try:
-            receiver.send(message)
+            send_in_time(receiver, message)
             yield True, f"{receiver.name} has taken a trial message"
         except Undelivered as error:
             yield False, f"cannot notify {receiver.name}: {error}"
