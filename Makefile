@@ -58,6 +58,7 @@ proto-check: proto
 simulate: .venv/dev
 	PYTHONPATH=tests $(BIN)/python -m support.simulation --schedules 100000
 	PYTHONPATH=tests $(BIN)/python -m support.simulation --schedules 20000 --healing
+	PYTHONPATH=tests $(BIN)/python -m support.simulation --schedules 5000 --checks
 
 bench: .venv-ft/ready .venv/frameworks $(RELEASES)
 	$(BIN)/python -m benchmarks --plot docs/formation.png

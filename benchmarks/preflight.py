@@ -1,129 +1,98 @@
-"""What the pre-flight check costs: on one machine, for eight healthy hosts, and in the tracker of a large job.
+"""What the pre-flight check costs. Each case prints its figures as JSON.
 
-python -m benchmarks.preflight [--repeats N] [one-machine] [eight-hosts] [tracker]
-
-The hosts are network namespaces, which need root. It exits with status 1 if a target is missed.
+python -m benchmarks.preflight one_machine MODE | hosts COUNT MODE | tracker LAUNCHERS
 """
 
-import argparse
+import gc
+import json
 import os
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
-_TRACKER = (sys.executable, "-m", "tracker")
-_MODES = ("off", "warn")
-_CHECKS_MODULES = re.compile(
-    r"\| +([\w.]*(?:preflight|core\.checks|checks\.(?:net|same|inter)|readers\.modules)[\w.]*)$", re.M
-)
-_HOSTS, _LONGEST_DELAY = 8, 0.3
-_SIZES, _MOST_GROWTH = (1000, 10_000), 12.0
-
-Row = tuple[str, bool]
-"""What was measured, and whether it meets its target."""
+_TRACKER = str(Path(sys.executable).with_name("tracker"))
+# With a /run of its own, `ip netns` needs no root, and the hosts vanish with this process however it ends.
+_APART = ("unshare", "--map-root-user", "--mount", "--net", "sh", "-c", 'mount -t tmpfs none /run && exec "$@"', "-")
+_CHECKS_MODULE = re.compile(r"preflight|core\.checks|checks\.(network|sameness|interfaces)|readers\.modules")
 
 
-def one_machine(repeats: int) -> Row:
-    def command(mode: str) -> list[str]:
-        return [*_TRACKER, "run", "-n", "2", "--preflight", mode, "--", sys.executable, "-c", "pass"]
-
-    def seconds(mode: str) -> float:
-        began = time.monotonic()
-        subprocess.run(command(mode), check=True, capture_output=True)
-        return time.monotonic() - began
-
-    off, warn = _medians(seconds, repeats)
-    traced = {**os.environ, "PYTHONPROFILEIMPORTTIME": "1"}
-    output = subprocess.run(command("warn"), check=True, capture_output=True, text=True, env=traced)
-    loaded = _CHECKS_MODULES.findall(output.stdout + output.stderr)
-    return f"One machine: {warn:.3f} s, and {off:.3f} s with off; {len(loaded)} of the check's modules load", not loaded
+def one_machine(mode: str) -> dict[str, float]:
+    """`modules` counts those that the launcher and its children import."""
+    command = _TRACKER, "run", "-n", "2", "--preflight", mode, "--", sys.executable, "-c", "pass"
+    traced = subprocess.run(
+        command, check=True, capture_output=True, text=True, env={**os.environ, "PYTHONPROFILEIMPORTTIME": "1"}
+    )
+    modules = set(re.findall(r"import time:.*\| +([\w.]+)$", traced.stdout + traced.stderr, re.MULTILINE))
+    assert "tracker.agent.agent" in modules, "the trace does not show the launcher's imports"
+    assert not [*filter(_CHECKS_MODULE.search, modules)], "the check is loaded on one machine"
+    began = time.perf_counter()
+    subprocess.run(command, check=True, capture_output=True)
+    return {"seconds": time.perf_counter() - began, "modules": len(modules)}
 
 
-def eight_hosts(repeats: int) -> Row:
+def hosts(count: str, mode: str) -> dict[str, float]:
+    """Empty where the system allows no namespaces."""
+    if subprocess.run([*_APART, "true"], capture_output=True).returncode:
+        return {}
+    os.execvp(_APART[0], [*_APART, sys.executable, "-m", "benchmarks.preflight", "hosts_here", count, mode])
+
+
+def hosts_here(count: str, mode: str) -> dict[str, float]:
     """From the moment at which the last launcher is let go, with its imports done, to the last rank's start."""
+    numbers = range(1, int(count) + 1)
     with import_module("support.network").Network() as network, tempfile.TemporaryDirectory() as folder:
         hosts_file = Path(folder, "hosts")
-        hosts_file.write_text("".join(f"10.77.0.{n} n{n}\n" for n in range(1, _HOSTS + 1)))
-        hosts = [network.host(f"n{n}", f"10.77.0.{n}", hosts_file=hosts_file) for n in range(1, _HOSTS + 1)]
-        off, warn = _medians(lambda mode: _start_on(hosts, mode, Path(folder)), repeats)
-    words = f"{_HOSTS} hosts start {warn - off:.3f} s later: after {warn:.3f} s, and {off:.3f} s with off"
-    return words, warn - off < _LONGEST_DELAY
+        hosts_file.write_text("".join(f"10.77.0.{n} n{n}\n" for n in numbers))
+        prefixes = [network.host(f"n{n}", f"10.77.0.{n}", hosts_file=hosts_file) for n in numbers]
+        return {"seconds": _start_on(prefixes, mode, Path(folder))}
 
 
-def tracker(repeats: int) -> Row:
+def tracker(launchers: str) -> dict[str, float]:
     """The core's CPU time, from the first join to the assignments, with simulated launchers."""
-
-    def seconds(size: int) -> float:
-        job = import_module("support.checked_job").CheckedJob(size).join(*range(size)).run(1)
-        assert len(job.hosts) == size and len(job.dialled) > size and not job.warnings
-        return float(job.core_seconds)
-
-    runs = [[seconds(size) for size in _SIZES] for _ in range(repeats)]
-    small, large = map(statistics.median, zip(*runs, strict=True))
-    words = f"The tracker: {small:.3f} s for {_SIZES[0]:,} launchers, and {large:.3f} s for {_SIZES[1]:,}"
-    return f"{words}, which is {large / small:.1f} times as much", large / small <= _MOST_GROWTH
+    size, make_job = int(launchers), import_module("support.checked_job").CheckedJob
+    make_job(2).join(0, 1).run(1)  # The check's modules load once, whatever the size.
+    gc.disable()  # `tracker serve` runs the collector by the clock, and not by the count of objects.
+    job = make_job(size).join(*range(size)).run(1)
+    assert len(job.hosts) == size and len(job.dialled) > size and not job.warnings
+    return {"seconds": job.core_seconds}
 
 
-def _start_on(hosts: Sequence[Sequence[str]], mode: str, folder: Path) -> float:
+def _start_on(prefixes: Sequence[Sequence[str]], mode: str, folder: Path) -> float:
     """The last launcher waits in its health check until all others have joined."""
-    gate, address = folder / "gate", ("--address-file", str(folder / "address"))
+    gate, address, size = folder / "gate", ("--address-file", str(folder / "address")), len(prefixes)
     os.mkfifo(gate)
-    first = ("--serve", "--world-size", str(len(hosts)), "--preflight", mode)
-    flags = [first, *[()] * (len(hosts) - 2), ("--health-check", f"cat {gate}")]
+    first = ("--serve", "--world-size", str(size), "--preflight", mode)
+    flags = [first, *[()] * (size - 2), ("--health-check", f"cat {gate}")]
     launchers = [
         subprocess.Popen(
-            [*host, *_TRACKER, "run", "-n", "1", *address, *own, "--", "date", "+started %s.%N"],
+            [*prefix, _TRACKER, "run", "-n", "1", *address, *own, "--", "date", "+started %s.%N"],
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
         )
-        for host, own in zip(hosts, flags, strict=True)
+        for prefix, own in zip(prefixes, flags, strict=True)
     ]
     try:
         assert launchers[0].stderr
-        next(line for line in launchers[0].stderr if f"{len(hosts) - 1} of {len(hosts)} joined" in line)
+        next(line for line in launchers[0].stderr if f"{size - 1} of {size} joined" in line)
         with gate.open("w"):
             time.sleep(0.2)
             began = time.time()
-        outputs = [launcher.communicate(timeout=60)[0] for launcher in launchers]
+        outputs = [launcher.communicate(timeout=60) for launcher in launchers]
     finally:
         for launcher in launchers:
             launcher.kill()
-    for path in (gate, folder / "address"):
-        path.unlink(missing_ok=True)
-    starts = [float(at) for at in re.findall(r"started (\S+)", outputs[0])]
-    assert len(starts) == len(hosts), outputs
+    starts = [float(at) for at in re.findall(r"started (\S+)", outputs[0][0])]
+    assert len(starts) == size and "Network:" not in outputs[0][1], outputs
     return max(starts) - began
 
 
-def _medians(measure: Callable[[str], float], repeats: int) -> list[float]:
-    """By mode. The modes take turns, so that a busy spell of the machine falls on both."""
-    runs = [[measure(mode) for mode in _MODES] for _ in range(repeats)]
-    return [statistics.median(own) for own in zip(*runs, strict=True)]
-
-
-def main() -> int:
-    sections = {section.__name__.replace("_", "-"): section for section in (one_machine, eight_hosts, tracker)}
-    parser = argparse.ArgumentParser()
-    parser.add_argument("sections", nargs="*", default=list(sections), help=" ".join(sections))
-    parser.add_argument("--repeats", type=int, default=7)
-    asked = parser.parse_args()
-    if unknown := set(asked.sections) - set(sections):
-        parser.error(f"there is no section {min(unknown)}; choose among {', '.join(sections)}")
-    sys.path.append(str(Path(__file__).parents[1] / "tests"))
-    is_missed = False
-    for name in asked.sections:
-        words, is_met = sections[name](asked.repeats)
-        print(f"{words}. The target is {'met' if is_met else 'MISSED'}.", flush=True)
-        is_missed |= not is_met
-    return int(is_missed)
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    cases = {case.__name__: case for case in (one_machine, hosts, hosts_here, tracker)}
+    print(json.dumps(cases[sys.argv[1]](*sys.argv[2:])), flush=True)

@@ -59,7 +59,7 @@ def _verdict(target: str, met: bool) -> str:
 class Suite:
     SECTIONS = (
         *("start", "formation", "calls", "logs", "workers", "launchers"),
-        *("faults", "restarts", "watching", "progress"),
+        *("faults", "restarts", "watching", "progress", "preflight"),
     )
 
     def __init__(self, quick: bool) -> None:
@@ -234,6 +234,23 @@ class Suite:
             error = abs(ours.median - own.median) / storm["own training"].median
             beside, result = f"the script's clock {own.show('s')}", f"off by {error:.1%} of the training"
             yield f"The storm's `{part}`", ours.show("s"), "", beside, result, _verdict("5%", error <= 0.05)
+
+    def preflight(self) -> Iterator[Row]:
+        check, rounds = partial(module, "benchmarks.preflight"), self._size(9)
+        warn, off = interleave(rounds, check("one_machine", "warn"), check("one_machine", "off"))
+        work, loaded = "`tracker run -n 2` on one machine", max(warn["modules"].values) - min(off["modules"].values)
+        yield within(work, warn["seconds"], "`--preflight off`", off["seconds"], None)
+        yield f"{work}: modules that the check adds", f"{loaded:.0f}", "", "", "", _verdict("none", not loaded)
+        hosts = self._size(8, 4)
+        warn, off = interleave(rounds, check("hosts", hosts, "warn"), check("hosts", hosts, "off"))
+        if warn:  # Otherwise this user may make no namespaces.
+            pairs = zip(warn["seconds"].values, off["seconds"].values, strict=True)
+            yield under(
+                f"{hosts} healthy hosts start later by", Figure([one - other for one, other in pairs]), "ms", 0.3
+            )
+        count = self._size(10_000, 10)
+        large, small = self._times(9, check("tracker", count), check("tracker", count // 10))
+        yield within(f"The tracker's CPU to check {count:,} launchers", large, "a tenth", small, 12)
 
     def faults(self) -> Iterator[Row]:
         for case, work, unit, target, slow in (

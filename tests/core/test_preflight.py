@@ -133,6 +133,14 @@ def test_a_bridge_with_one_address_everywhere_gets_the_line_to_export(use, varia
     assert warning.endswith(f"export {variable}_SOCKET_IFNAME=eth0")
 
 
+def test_a_host_on_which_gloo_would_use_the_other_family_is_named_although_it_is_reached():
+    job = CheckedJob(3)
+    job.endpoints = lambda host: [Endpoint(use=Endpoint.GLOO, address=address_of(host) if host else "fd00::1", port=1)]
+    (warning,) = job.join(0, 1, 2).run().warnings
+    assert warning.startswith("gloo would use IPv6 (fd00::1) on n0, but IPv4 (such as 10.0.0.1) on n1, n2")
+    assert culprits(job) == ["n0"]
+
+
 @pytest.mark.parametrize("mode", ["warn", "strict"])
 def test_a_frozen_launcher_is_not_known_and_holds_nothing_up(mode):
     job = CheckedJob(4, preflight=mode)
@@ -147,6 +155,14 @@ def test_a_launcher_that_dies_during_the_check_is_no_fault_of_the_network():
     job.outcome = failing(lambda source, target: target == 2)
     job.join(0, 1, 2, 3).run(0.6).handle(Dropped(job.id_of(2)))
     assert (job.run().warnings, job.hosts) == ([], [])
+
+
+def test_a_group_that_forms_long_after_one_fell_apart_is_checked_in_full():
+    job = CheckedJob(3)
+    job.outcome = failing(lambda source, target: target == 1)
+    job.join(0, 1, 2).run(0.2).handle(Dropped(job.id_of(2)))
+    began = job.run(60).now
+    assert 1 < job.join(2, previous="").run().formed_at - began <= 2
 
 
 def test_warn_makes_nobody_time_out():
@@ -199,6 +215,33 @@ def test_strict_waits_a_last_call_for_a_spare_and_checks_it_too():
     assert job.join(0, 1, 2).run(5).join(3).run(5).join(4).run().hosts == ["n0", "n2", "n4"]
 
 
+def test_strict_says_that_it_waits_for_a_spare_and_waits_only_if_one_could_help():
+    job = CheckedJob(3, preflight="strict", spares=1, last_call=30)
+    job.facts = odd_script(1)
+    assert job.join(0, 1, 2).run(5).warnings[1:] == [
+        "--preflight strict waits up to 30 s for a spare to take the place of n1"
+    ]
+    job = CheckedJob(3, preflight="strict", spares=1, last_call=30)
+    job.outcome = failing(lambda *ends: True)
+    assert "none of n0, n1, n2" in job.join(0, 1, 2).run(5).job.ending.stopped
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ({"outcome": failing(lambda source, target: target == 1)}, "ubuntu (10.0.0.1) cannot be reached from"),
+        ({"facts": odd_script(1)}, "ubuntu (10.0.0.1) differs from ubuntu (10.0.0.0), ubuntu (10.0.0.2)"),
+    ],
+    ids=["link", "script"],
+)
+def test_hosts_of_one_name_go_by_their_addresses_and_none_is_left_out_for_another(fault, words):
+    job = CheckedJob(3, preflight="strict", spares=1)
+    vars(job).update(fault)
+    job.join(0, 1, 2, machine="ubuntu").join(3).run()
+    assert words in job.job.ending.stopped
+    assert not job.job.lobby.excluded
+
+
 def test_strict_does_without_one_end_of_a_cut_pair():
     job = started(4, failing(lambda *ends: set(ends) == {0, 2}), hosts=5, preflight="strict", spares=1)
     assert job.hosts == ["n0", "n1", "n3", "n4"]
@@ -245,6 +288,22 @@ def test_the_odd_host_is_named_with_each_difference():
 @pytest.mark.parametrize("size", [2, 5])
 def test_what_should_differ_raises_no_alarm(of, size):
     assert started(size, facts=of).warnings == []
+
+
+@pytest.mark.parametrize(
+    ("values", "is_told"), [(("32", "64"), True), (("0.1", "1"), True), (("0", "5000"), False), (("8", "7"), False)]
+)
+def test_two_hosts_numbers_are_a_difference_unless_they_look_like_places(values, is_told):
+    job = started(2, facts=lambda host: Facts(facts=[Fact(kind=Fact.ARGUMENT, name="--size", value=values[host])]))
+    assert job.warnings == [f"n1 differs from n0: --size is {values[1]}, not {values[0]}"] * is_told
+
+
+def test_a_failure_brings_out_a_difference_on_which_some_hosts_have_yet_to_speak():
+    job = started(3)
+    for host in range(2):
+        job.say(host, checked=Checked(loaded=facts(model=str(host))).SerializeToString())
+    job.say(1, exit=OWN_ERROR)
+    assert job.run(3).warnings == ["n1 differs from n0: model.py has other contents"]
 
 
 def test_what_the_ranks_load_is_told_then_and_nothing_twice():

@@ -8,7 +8,8 @@ from tracker.agent import ending
 from tracker.agent.proxy import session
 from tracker.core import lifecycle
 from tracker.core.blame import ordering, suspects
-from tracker.core.forming import lobby, preparing, quorum, ranks
+from tracker.core.checks import network
+from tracker.core.forming import lobby, preflight, preparing, quorum, ranks
 from tracker.core.group import collectives
 from tracker.core.healing import fences
 from tracker.core.model import member
@@ -183,3 +184,35 @@ def test_a_planted_bug_in_healing_is_caught(monkeypatch, plant, symptom):
     with pytest.raises(AssertionError, match=symptom):
         for seed in range(1000):
             simulate(seed, healing=True)
+
+
+def test_every_schedule_with_checks_finishes_and_raises_no_false_alarm():
+    assert set().union(*(simulate(seed, checks=True) for seed in range(40))) >= {"network", "mismatch", "Restarting"}
+
+
+def a_silent_launcher_counts_as_unreachable(patch):
+    def take_answers(self):
+        for source, targets in self._targets.items():
+            misses = self._answers.get(self._hosts[source].id, network.Dialled()).misses
+            for target in targets:
+                self._take(source, target, {miss.endpoint: miss.outcome for miss in misses if miss.peer == target})
+
+    patch.setattr(network.NetworkCheck, "_take_answers", take_answers)
+
+
+def a_check_holds_the_group_for_ever(patch):
+    patch.setattr(preflight.Preflight, "release", lambda self: None)
+
+
+@pytest.mark.parametrize(
+    ("plant", "symptom"),
+    [
+        (a_silent_launcher_counts_as_unreachable, "false alarm|good host"),
+        (a_check_holds_the_group_for_ever, "did not end|did not finish"),
+    ],
+)
+def test_a_planted_bug_in_the_checks_is_caught(monkeypatch, plant, symptom):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=symptom):
+        for seed in range(1000):
+            simulate(seed, checks=True)

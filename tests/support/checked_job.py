@@ -25,6 +25,26 @@ def facts(program="train.py", role="default", **files):
     return Facts(role=role, program=program, facts=listed)
 
 
+def answers_to(check, host, endpoints, own_facts, outcome_of):
+    """What launcher number `host` sends, each with the seconds that it takes. Its secret is its number."""
+
+    def answer(after=0.0, **kind):
+        return after, Checked(request=check.request, **kind).SerializeToString()
+
+    if check.HasField("opening"):
+        endpoints = [*endpoints, *[Endpoint(use=Endpoint.MASTER)] * check.opening.leads]
+        yield answer(listening=Listening(secret=b"%d" % host, endpoints=endpoints if check.opening.listens else []))
+        if check.opening.is_before_start:
+            yield answer(facts=own_facts)
+    elif check.HasField("dials"):
+        dialled = Dialled(round=check.dials.round)
+        for peer in check.dials.peers:
+            for place, endpoint in enumerate(peer.listening.endpoints):
+                if (outcome := outcome_of(host, int(peer.listening.secret), endpoint)) != Dialled.REACHED:
+                    dialled.misses.add(peer=peer.number, endpoint=place, outcome=outcome)
+        yield answer(check.dials.seconds * any(miss.outcome in _SLOW for miss in dialled.misses), dialled=dialled)
+
+
 class CheckedJob:
     """Host n is called `nN`, and has one seat."""
 
@@ -105,20 +125,6 @@ class CheckedJob:
 
     def _obey(self, member_id, check):
         host = self._hosts[member_id]
-
-        def answer(after=0.0, **kind):
-            self._answer(member_id, pb.Up(checked=Checked(request=check.request, **kind).SerializeToString()), after)
-
-        if check.HasField("opening"):
-            endpoints = [*self.endpoints(host), *[Endpoint(use=Endpoint.MASTER)] * check.opening.leads]
-            answer(listening=Listening(secret=b"%d" % host, endpoints=endpoints if check.opening.listens else []))
-            if check.opening.is_before_start:
-                answer(facts=self.facts(host))
-        elif check.HasField("dials"):
-            dialled = Dialled(round=check.dials.round)
-            for peer in check.dials.peers:
-                self.dialled.append((host, target := int(peer.listening.secret)))
-                for place, endpoint in enumerate(peer.listening.endpoints):
-                    if (outcome := self.outcome(host, target, endpoint)) != Dialled.REACHED:
-                        dialled.misses.add(peer=peer.number, endpoint=place, outcome=outcome)
-            answer(check.dials.seconds * any(miss.outcome in _SLOW for miss in dialled.misses), dialled=dialled)
+        self.dialled += [(host, int(peer.listening.secret)) for peer in check.dials.peers]
+        for after, checked in answers_to(check, host, self.endpoints(host), self.facts(host), self.outcome):
+            self._answer(member_id, pb.Up(checked=checked), after)

@@ -110,9 +110,12 @@ class HealingWorld(World):
     def keep_up(self, host, member):
         if member is None or not member.alive or (member.leaving and member.session.outcome):
             named = {"machine": host, "previous": member.id if member and member.leaving else ""}
-            member = Agent(self, host, self.seats[host], **named) if self.seats[host] else Trainer(self, host, **named)
+            member = self.make_member(host, **named)
             member.start()
         self.after(self.random.uniform(0.1, 1), self.keep_up, host, member)
+
+    def make_member(self, host, **fields):
+        return Agent(self, host, self.seats[host], **fields) if self.seats[host] else Trainer(self, host, **fields)
 
     def choose_fault(self):
         return self.random.choice(_PLANNED if self.is_gentle else _PLANNED + _FAILURES)

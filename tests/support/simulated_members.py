@@ -82,7 +82,9 @@ class Member:
             world.after(max(self._tick_at - world.now, 0) + 0.001, self._tick, self._tick_at)
 
     def hear(self, down):
-        if down.HasField("assignment") and self.alive:
+        if not self.alive:
+            return
+        if down.HasField("assignment"):
             self.world.check_seat(self, down.assignment)
         assert self.session.assignment or not down.HasField("failure"), "an outcome came before the assignment"
         self.apply(self.session.received, down)
@@ -205,6 +207,7 @@ class Worker(Member):
 
     def _collective(self, **fields):
         is_counted = False  # An earlier try has no timeout, so the tracker can never have withdrawn it.
+        may_time_out = False  # A try with a timeout is unanswered. No later one is sent meanwhile.
         while True:
             if is_counted and self.world.random.random() < 0.5:
                 other = pb.Enter(**{**fields, "value": b"next", "round": self._round})
@@ -214,7 +217,8 @@ class Worker(Member):
             timeout = math.inf if is_counted else self._timeout()
             answer = yield pb.Up(enter=pb.Enter(round=self._round, **fields)), timeout
             assert type(answer) is not TrackerError, "a retry was refused"
-            is_counted = timeout == math.inf and not isinstance(answer, pb.Down)
+            may_time_out = (may_time_out or timeout < math.inf) and not isinstance(answer, pb.Down)
+            is_counted = not (may_time_out or isinstance(answer, pb.Down))
             if isinstance(answer, pb.Down) and self._is_sound(answer.round):
                 self._round += 1
                 return list(answer.round.values)

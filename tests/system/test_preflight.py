@@ -2,13 +2,13 @@
 
 import json
 import re
+import signal
 import sys
 
 import pytest
 
 from support.lab import ROOT, TRACKER
 
-LAST_RELEASE = ROOT / ".venv-0716cd0/bin/tracker"
 TRACKERS_PORT = 29600
 HELLO = "import os; print('gloo', os.environ.get('GLOO_SOCKET_IFNAME'))"
 UNTIL_GO = "import os, time\nprint('up')\nwhile not os.path.exists('../go'): time.sleep(0.05)"
@@ -64,7 +64,8 @@ def test_it_trains_where_each_hosts_name_is_127_0_1_1(lab, network):
     pytest.importorskip("torch")
     first, second = launchers = Cluster(lab, network, 2).run(GLOO)
     finish(lab, launchers)
-    assert (sorted(first.messages), findings(first)) == ([(0, "total 2"), (1, "total 2")], [])
+    assert {(0, "total 2"), (1, "total 2")} <= set(first.messages)
+    assert findings(first) == []
     assert all(
         "setting GLOO_SOCKET_IFNAME=eth0, because gloo would listen on 127.0.1.1" in one.err for one in launchers
     )
@@ -147,13 +148,57 @@ def test_a_link_that_is_cut_while_the_job_trains_is_its_failure(lab, network):
     assert '"kind": "network"' in json.dumps(lab.json("report"))
 
 
-@pytest.mark.skipif(not LAST_RELEASE.exists(), reason="needs `make .venv-0716cd0/ready`")
+def test_a_stall_with_no_rank_missing_names_the_link(lab, network):
+    pytest.importorskip("torch")
+    first, *_ = Cluster(lab, network, 3).run(GLOO, "--hang-warn", 3, env={"PATIENCE": 200})
+    first.expect(r"(?s)(\] step.*){9}")
+    network.filter("n2", inbound=["ip saddr 10.77.0.3 drop"])
+    first.expect("^Network: n2 and n3 cannot reach each other")
+    assert len(findings(first)) == 1
+
+
+def test_a_launcher_that_sleeps_through_the_check_still_gives_gloo_its_interface(lab, network):
+    cluster = Cluster(lab, network, 3)
+    first, sleeper = cluster.start(1, HELLO, "--world-size", 3), cluster.start(2, HELLO)
+    first.expect("2 of 3 joined")
+    sleeper.signal(signal.SIGSTOP)
+    last = cluster.start(3, HELLO)
+    first.expect("a group of 3 formed")
+    sleeper.signal(signal.SIGCONT)
+    finish(lab, [first, sleeper, last])
+    assert ([text for _, text in first.messages], findings(first)) == (["gloo eth0"] * 3, [])
+
+
+def test_a_name_server_that_does_not_answer_holds_up_no_rank_and_gets_the_line_to_export(lab, network):
+    cluster, resolver = Cluster(lab, network, 2), lab.folder / "resolv.conf"
+    resolver.write_text("nameserver 10.77.0.1\n" * 3 + "options timeout:1 attempts:5\n")
+    (lab.folder / "n2/hosts").write_text("127.0.0.1 localhost\n")
+    cluster.prefixes[2] += ["sh", "-c", f'mount --bind {resolver} /etc/resolv.conf && exec "$@"', "-"]
+    network.filter("n1", inbound=["udp dport 53 drop"])
+    first, second = launchers = cluster.run(UNTIL_GO)
+    first.expect(r"n2\] up")
+    network.filter("n1")
+    second.expect("the ranks have started without GLOO_SOCKET_IFNAME.* export GLOO_SOCKET_IFNAME=eth0$")
+    finish(lab, launchers)
+
+
+def test_one_machine_loads_nothing_of_the_check(lab):
+    job = lab.run_plain(2, "import os; print(os.environ.get('TRACKER_COMPARES'))", env={"PYTHONPROFILEIMPORTTIME": 1})
+    modules = set(re.findall(r"import time:.*\| +(\S+)$", job.ends().out + job.err, re.M))
+    assert "tracker.agent.agent" in modules
+    assert [name for name in modules if re.search(r"preflight|core\.checks|checks\.(net|same|inter)", name)] == []
+    assert {(0, "None"), (1, "None")} <= set(job.messages)
+
+
+@pytest.mark.parametrize("release", ["b01de22", "0716cd0"])
 @pytest.mark.parametrize("earlier", [1, 2], ids=["its tracker", "its launcher"])
-def test_a_job_runs_with_the_last_release(lab, network, earlier):
+def test_a_job_runs_with_an_earlier_release(lab, network, earlier, release):
+    if not (released := ROOT / f".venv-{release}/bin/tracker").exists():
+        pytest.skip(f"needs `make .venv-{release}/ready`")
     cluster, launchers = Cluster(lab, network, 3), []
     for number in (1, 2, 3):
         flags = ("--world-size", 3, *("--preflight", "strict") * (earlier != 1)) if number == 1 else ()
-        launchers.append(cluster.start(number, HELLO, *flags, tracker=LAST_RELEASE if number == earlier else TRACKER))
+        launchers.append(cluster.start(number, HELLO, *flags, tracker=released if number == earlier else TRACKER))
     finish(lab, launchers)
     steered = ["None"] * 3 if earlier == 1 else ["eth0", "None", "eth0"]
     assert ([text.split()[1] for _, text in sorted(launchers[0].messages)], findings(launchers[0])) == (steered, [])

@@ -132,6 +132,8 @@ class Agent:
             return self._unseated(link.session.outcome, error)
         self._leaving.append(link)
         self._introduce(link)
+        if self._preflight:
+            await self._preflight.await_survey()
         ending = await self._supervise(link, dialer, looks)
         if self._preflight:
             await self._preflight.finish_generation()

@@ -78,6 +78,7 @@ def doctor(address: str | None, address_file: str | None, notify: tuple[str, ...
                 raise dialer.explain(connection, error) from None
     except DialError as failure:
         _show_interfaces()
+        click.echo(_NOT_CHECKED)
         failed, facts = _CHECK_OF_STEP.get(failure.step, failure.step.name.lower()), _local_facts(dialer)
         for check in _CHECKS[: _CHECKS.index(failed)]:
             _show("ok", check, facts.get(check, ""))
@@ -85,6 +86,7 @@ def doctor(address: str | None, address_file: str | None, notify: tuple[str, ...
         return 1
     except (DiscoveryError, ValueError) as error:
         _show_interfaces()
+        click.echo(_NOT_CHECKED)
         _show("FAIL", "source", str(error))
         return 1
     facts = _local_facts(dialer) | _remote_facts(connection, welcome)
@@ -135,9 +137,14 @@ def _show_interfaces(own_host: str = "") -> None:
 
 
 def _show_choice(library: str, variable: str, choice: Interface, is_named: bool, survey: Survey) -> None:
-    why = (
-        f"{variable} names it" if is_named else "the host's name leads there" if library == "gloo" else "it comes first"
-    )
+    if is_named:
+        why = f"{variable} names it"
+    elif library != "gloo":
+        why = "it comes first"
+    elif choice.address in survey.resolved:
+        why = "the host's name leads there"
+    else:
+        why = "the host's name leads to none of its addresses"
     text, route = f"would use {choice.name} ({choice.address}), because {why}", survey.route
     remedy = f" For several machines, export {variable}={shlex.quote(route.name)}" if route else ""
     if not choice.address:

@@ -35,6 +35,8 @@ class Survey:
     route: Interface | None
     """The one that leads to the job's other machines."""
     variables: Mapping[str, str]
+    resolved: Sequence[str]
+    """The addresses of the host's name, unless a variable has chosen for gloo."""
 
     @property
     def is_gloo_named(self) -> bool:
@@ -57,7 +59,8 @@ def survey(environment: Mapping[str, str], advertised: str = "", landmarks: Iter
     by_address = {one.address: one for one in own if not is_loopback(one.address)}
     sources = (_source_towards(address) for address in landmarks if address not in by_address)
     route = by_address.get(advertised) or next((by_address[one] for one in sources if one in by_address), None)
-    return Survey(own, choose_as_gloo(own, variables, resolved), choose_as_nccl(own, variables), route, variables)
+    gloo, nccl = choose_as_gloo(own, variables, resolved), choose_as_nccl(own, variables)
+    return Survey(own, gloo, nccl, route, variables, resolved)
 
 
 def choose_as_gloo(own: Sequence[Interface], variables: Mapping[str, str], resolved: Sequence[str]) -> list[Interface]:

@@ -50,7 +50,7 @@ class Listener:
         family = socket.AF_INET6 if is_dual or ":" in address else socket.AF_INET
         listening = socket.create_server((address, port), family=family, dualstack_ipv6=is_dual)
         listening.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
-        port = listening.getsockname()[1]
+        port = int(listening.getsockname()[1])
         self._server = await asyncio.get_running_loop().create_server(
             lambda: _Call(self), sock=listening, start_serving=False
         )

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import dataclasses
 import os
+import shlex
+import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -24,6 +26,7 @@ from worker._common.text import encodable, inert
 
 _LISTENING_SECONDS = 15.0  # The tracker ends a check well before, unless it has gone.
 _LAST_FACTS_SECONDS = 0.5
+_SURVEY_SECONDS = 1.9  # As long as the tracker holds a group back for `warn`.
 
 
 class Preflight:
@@ -49,9 +52,15 @@ class Preflight:
         elif part and part.link is link and part.request == check.request:
             part.orders.put_nowait(check.dials if check.HasField("dials") else None)
 
+    async def await_survey(self) -> None:
+        """A launcher that was slow or suspended gets its seat with the tracker's question, and gloo needs the answer."""
+        if (part := self._part) and not part.is_surveyed.is_set():
+            await first_of(part.is_surveyed.wait(), asyncio.sleep(part.asked_at + _SURVEY_SECONDS - time.monotonic()))
+
     def prepare_start(self, link: Link) -> Mapping[str, str]:
         """Makes way for the ranks, and returns the variables that they need."""
         if self._part:
+            self._part.have_ranks_started = True
             self._part.leave_master_port()
         if self._probes:
             self._probes.on_loaded = partial(self._hear_loaded, link)
@@ -87,10 +96,18 @@ class Preflight:
     async def _take_part(self, part: "_Part", opening: Opening, free_master_port: Callable[[], None]) -> None:
         environment, join = {**os.environ, **self._variables}, part.link.session.join
         survey = await in_thread(interfaces.survey, environment, join.host, opening.landmarks)
+        part.is_surveyed.set()
         if opening.is_before_start and survey.is_gloo_stranded and survey.route:
             self._stranded = survey
-            steered = interfaces.choose_as_gloo(survey.own, {GLOO_VARIABLE: survey.route.name}, ())
-            survey = dataclasses.replace(survey, gloo=steered)
+            if part.have_ranks_started and not self._variables:
+                say(
+                    f"warning: looking up this host's name took {time.monotonic() - part.asked_at:.0f} s, so the ranks "
+                    f"have started without {GLOO_VARIABLE}. gloo would listen on {survey.gloo[0].address}, which no "
+                    f"other host can reach; export {GLOO_VARIABLE}={inert(shlex.quote(survey.route.name))}"
+                )
+            else:
+                steered = interfaces.choose_as_gloo(survey.own, {GLOO_VARIABLE: survey.route.name}, ())
+                survey = dataclasses.replace(survey, gloo=steered)
         if not opening.listens:
             part.answer(Checked(listening=Listening()))
             return
@@ -122,6 +139,9 @@ class _Part:
         self.link = link
         self.request = request
         self.secret = network.make_secret()
+        self.asked_at = time.monotonic()
+        self.is_surveyed = asyncio.Event()
+        self.have_ranks_started = False
         self.orders: asyncio.Queue[Dials | None] = asyncio.Queue()
         """None ends the check."""
         self._listeners: list[Listener] = []

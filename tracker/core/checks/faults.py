@@ -55,6 +55,8 @@ class Fault:
 
 def find(results: Results, master_misses: Iterable[Miss] = ()) -> list[Fault]:
     misses = sorted((miss for miss in results.values() if miss), key=lambda miss: (miss.target, miss.source))
+    if not misses:
+        return _with_master_port([], master_misses)
     works = [{link[end] for link, miss in results.items() if not miss} for end in (_SOURCE, _TARGET)]
     misnamed = _group((miss for miss in misses if miss.outcome in _TARGETS_OWN), lambda miss: miss.target)
     misses = [miss for miss in misses if miss.target not in misnamed]

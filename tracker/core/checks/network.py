@@ -7,9 +7,10 @@ earlier release makes its links unknown, and never bad.
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from tracker.core.checks import faults, partners, wording
+from tracker.core.checks import families, faults, partners, wording
 from tracker.core.checks.faults import Miss
 from tracker.core.checks.finding import Finding
+from tracker.core.checks.names import Names
 from tracker.core.checks.partners import Link
 from tracker.core.model.context import Alarm, Context
 from tracker.core.model.member import Member
@@ -38,6 +39,7 @@ class NetworkCheck:
         self.findings: list[Finding] | None = None
         """There once the check is over."""
         self._context = context
+        self._names = Names(members)
         self._is_present = is_present
         self._launchers = [member for member in members if member.join.takes_checks and is_present(member)]
         by_machine = {member.join.machine_id: member for member in reversed(self._launchers)}
@@ -112,13 +114,14 @@ class NetworkCheck:
     def _dial(self, links: set[Link]) -> None:
         seconds = _DIAL_SECONDS[self._round]
         self._round += 1
-        self._targets = {host: [] for link in links for host in link}  # One that only listens must answer too.
+        # One that only listens must answer too. In rank order, a large job's hosts lie close together in memory.
+        self._targets = {host: [] for host in sorted({host for link in links for host in link})}
         for source, target in links:
             self._targets[source].append(target)
         self._awaited, self._answers, self._heard_in_time = {self._hosts[one].id for one in self._targets}, {}, set()
         self._deadline.set(2 * seconds + _SLACK_SECONDS, self._go_on)
         peers = {one: Dials.Peer(number=one, listening=self._listening[self._hosts[one].id]) for one in self._targets}
-        for source, targets in sorted(self._targets.items()):
+        for source, targets in self._targets.items():
             dials = Dials(round=self._round, seconds=seconds, peers=[peers[target] for target in sorted(targets)])
             self._send([self._hosts[source]], Check(dials=dials))
 
@@ -135,6 +138,9 @@ class NetworkCheck:
                     self._take(source, target, outcomes.get(target, {}))
 
     def _take(self, source: int, target: int, outcomes: dict[int, "Dialled.Outcome.ValueType"]) -> None:
+        if not (outcomes or self._master_misses):  # As on nearly every link.
+            self._results[source, target] = None
+            return
         missed, is_known, detour = [], True, None
         for place, endpoint in enumerate(self._listening[self._hosts[target].id].endpoints):
             outcome = outcomes.get(place, Dialled.REACHED)
@@ -161,12 +167,14 @@ class NetworkCheck:
 
     def _conclude(self) -> None:
         self.close()
-        hosts, names = self._hosts, [host.join.machine for host in self._hosts]
+        hosts, names = self._hosts, [self._names.of(host) for host in self._hosts]
         master_misses = [
             miss for _, miss in sorted(self._master_misses.items()) if self._is_present(hosts[miss.target])
         ]
         found = faults.find(self._results, master_misses)
-        self.findings = [wording.describe(fault, names) for fault in found[:_FINDINGS]]
+        findings = [wording.describe(fault, names) for fault in found[:_FINDINGS]]
+        findings += families.find((name, self._listening[one.id]) for name, one in zip(names, hosts, strict=True))
+        self.findings = self._names.spare_namesakes(findings)
 
     def _send(self, members: Iterable[Member], check: Check) -> None:
         check.request = self.request

@@ -92,8 +92,13 @@ def _differences(topic: Topic, sides: dict[str, list[str]]) -> Iterable[tuple[st
 def _may_be_hosts_own(topic: Topic, values: list[str]) -> bool:
     """What differs on every host is meant to, if it is a shard of data, an index, or a file on each of many hosts."""
     if topic.kind == Fact.ARGUMENT:
-        return len(values) > 2 or all(value.isdecimal() for value in values)
+        return len(values) > 2 or _may_be_places(*values)
     return topic.kind == Fact.DATA or (topic.kind == Fact.FILE and len(values) > 3)
+
+
+def _may_be_places(first: str, second: str) -> bool:
+    """An index or an offset begins at 0, or goes up by one. Batches of 32 and 64 do neither."""
+    return first.isdecimal() and second.isdecimal() and ("0" in (first, second) or abs(int(first) - int(second)) == 1)
 
 
 def _finding(hosts: list[str], differences: list[_Difference]) -> Finding:

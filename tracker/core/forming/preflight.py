@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from tracker.core.blame import network as blame
 from tracker.core.checks import answers
 from tracker.core.checks.finding import Finding
+from tracker.core.checks.names import Names
 from tracker.core.checks.network import SURVEY_SECONDS, NetworkCheck
 from tracker.core.checks.sameness import Comparison, Topic
 from tracker.core.group.seats import Seats
@@ -24,6 +25,7 @@ from tracker.core.stalls.observations import Observations
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
 from tracker_proto.v1.preflight_pb2 import Facts
+from worker._common.text import some
 
 LONGEST_DELAY = 1.9
 _LOADING_SECONDS = 10.0  # How long the other hosts get to load what two of them differ in.
@@ -33,14 +35,17 @@ _RECHECK_GAP = 30.0
 class _Sameness:
     """A comparison that concludes when all have spoken, or when the rest have had their time."""
 
-    def __init__(self, context: Context, comparison: Comparison, on_findings: Callable[[list[Finding]], None]) -> None:
+    def __init__(
+        self, context: Context, comparison: Comparison, names: Names, on_findings: Callable[[list[Finding]], None]
+    ) -> None:
         self._comparison = comparison
+        self._names = names
         self._on_findings = on_findings
         self._deadline = Alarm(context)
 
     def hear(self, member: Member, facts: Facts) -> None:
         was_disputed = bool(self._comparison.disputed)
-        self._comparison.add(member.id, member.join.machine, facts)
+        self._comparison.add(member.id, self._names.of(member), facts)
         if self._comparison.is_ripe:
             self.conclude()
         elif self._comparison.disputed and not was_disputed:
@@ -48,7 +53,8 @@ class _Sameness:
 
     def conclude(self) -> None:
         self._deadline.cancel()
-        self._on_findings(self._comparison.take_findings())
+        if self._comparison.disputed:
+            self._on_findings(self._names.spare_namesakes(self._comparison.take_findings()))
 
 
 class Preflight:
@@ -73,7 +79,7 @@ class Preflight:
         self._mismatches: list[Finding] = []
         self._known_at_start: set[str] = set()
         self._told: set[tuple[Topic, str]] = set()
-        self._at_start = self._loaded = self._compare(0, self._tell)
+        self._at_start = self._loaded = self._compare((), self._tell)
         self._hold, self._facts_deadline = Alarm(context), Alarm(context)
         self._stall: pb.Stall | None = None
         self._rechecked_at = -math.inf
@@ -90,7 +96,7 @@ class Preflight:
         if newcomers:
             self._begin(members, newcomers)
         if not self.is_holding:
-            self._held_since, self._loaded = math.inf, self._compare(len(launchers), self._tell)
+            self._held_since, self._loaded = math.inf, self._compare(launchers, self._tell)
             self._stop_recheck()
         return self.is_holding
 
@@ -117,7 +123,7 @@ class Preflight:
             self.objections = [finding for finding in faults + self._mismatches if finding.fails_strict]
         if self.objections:
             self._checked.clear()  # Whoever is left is checked again, with those that take the free seats.
-            self.may_await_spares = self._rules.spares > 0
+            self.may_await_spares = self._rules.spares > 0 and self._is_avoidable
             self._hold.set(self._rules.last_call, lambda: setattr(self, "may_await_spares", False))
         else:
             self.release()
@@ -129,8 +135,9 @@ class Preflight:
             {host: seats for host, seats in standing.seats.items() if host not in hosts},
             [spare for spare in standing.spares if spare[0] not in hosts],
         )
-        is_avoidable = all(finding.avoidable_without for finding in self.objections)
-        if not (is_avoidable and policy.can_do_without("", self._rules, rest)):
+        if not (self._is_avoidable and policy.can_do_without("", self._rules, rest)):
+            if self.may_await_spares:
+                self._tell_of_waiting(some(list(hosts)))
             return None
         after = journal.History.FromString(history.SerializeToString())
         for host, finding in hosts.items():
@@ -161,13 +168,24 @@ class Preflight:
         self._facts_deadline.set(SURVEY_SECONDS, self._awaited_facts.clear)
         if self._is_strict:  # A difference that was told of an earlier group still counts against this one.
             self._told = set()
-        self._at_start = self._compare(len(self._checked), self._take_mismatches)
+        self._at_start = self._compare([one for one in members if one.id in self._checked], self._take_mismatches)
+        if self._context.awake - self._held_since > 2 * LONGEST_DELAY:  # That group fell apart, and this is another.
+            self._held_since = math.inf
         self._held_since = min(self._held_since, self._context.awake)
         left = math.inf if self._is_strict else self._held_since + LONGEST_DELAY - self._context.awake
         self.is_holding = True
         self._hold.set(left, self.release)
         if left <= 0:
             self.release()
+
+    @property
+    def _is_avoidable(self) -> bool:
+        return all(finding.avoidable_without for finding in self.objections)
+
+    def _tell_of_waiting(self, hosts: str) -> None:
+        """Every seat is taken, so nothing else would say why the group does not form."""
+        text = f"--preflight strict waits up to {self._rules.last_call:g} s for a spare to take the place of {hosts}"
+        self._warnings.hear(pb.Warning(kind="preflight", subject=hosts, text=text), "", 0)
 
     def _take_mismatches(self, findings: list[Finding]) -> None:
         self._mismatches += findings
@@ -187,6 +205,7 @@ class Preflight:
 
     def delays(self, failure: pb.Failure, seats: Seats, seen: Observations) -> bool:
         """Whether the verdict must wait for a check. Once that is over, `failure` has what it found."""
+        self._loaded.conclude()  # A difference may be the cause, and the job may end before the rest have spoken.
         if failure is not self._failure:
             if not blame.may_explain_failure(failure, seen.all()):
                 return False
@@ -218,8 +237,8 @@ class Preflight:
         self._requests += 1
         return NetworkCheck(self._context, self._requests, members, self._is_present, newcomers)
 
-    def _compare(self, launchers: int, on_findings: Callable[[list[Finding]], None]) -> _Sameness:
-        return _Sameness(self._context, Comparison(launchers, self._told), on_findings)
+    def _compare(self, launchers: Sequence[Member], on_findings: Callable[[list[Finding]], None]) -> _Sameness:
+        return _Sameness(self._context, Comparison(len(launchers), self._told), Names(launchers), on_findings)
 
     def _tell(self, findings: Iterable[Finding]) -> None:
         for finding in findings:

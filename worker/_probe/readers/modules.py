@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _OUR_OWN = ("worker", "tracker", "tracker_proto", "sitecustomize")  # A job may mix our releases.
 _MOST, _PER_REPORT, _PATH_CHARS, _VERSION_CHARS = 1000, 200, 500, 60
 _ModuleType = type(sys)
-_namespace_of = _ModuleType.__dict__["__dict__"].__get__  # Asking a lazy module for any attribute would load it.
+_namespace_of = vars(_ModuleType)["__dict__"].__get__  # Asking a lazy module for any attribute would load it.
 
 
 class Modules(Reader):
@@ -31,7 +31,8 @@ class Modules(Reader):
         """Reports those that are new, once their import is over."""
         if len(sys.modules) == self._settled_at or self._reported >= _MOST:
             return
-        modules, new = sys.modules.copy(), []
+        modules = sys.modules.copy()
+        new: list[tuple[str, str, str]] = []
         self._settled_at = len(modules)
         for name in modules.keys() - self._seen:
             namespace = _namespace_of(modules[name]) if issubclass(type(modules[name]), _ModuleType) else {}
