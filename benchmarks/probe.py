@@ -1,14 +1,16 @@
 """What it costs to watch a job.
 
-python -m benchmarks.probe start | step | idle SECONDS | verdict RANKS
+python -m benchmarks.probe start | step | idle SECONDS [GPUS] | verdict RANKS
 """
 
 import gc
 import json
+import os
 import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 
@@ -52,7 +54,17 @@ def step(seconds: str) -> dict[str, float]:
     return {"share": max(_numbers(sys.executable, "-c", _STEPS.replace("SECONDS", seconds)))}
 
 
-def idle(seconds: str) -> dict[str, float]:
+def _mock_gpus(count: int) -> dict[str, str]:
+    """The variables under which the real pynvml finds this many, in the tests' mock of NVML."""
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    from support.nvml import Gpus
+
+    return Gpus.make(Path("gpus").absolute(), count).variables
+
+
+def idle(seconds: str, gpus: str = "0") -> dict[str, float]:
+    """The share of a core that a launcher takes, with its reading of the machine, while its ranks sleep."""
+    os.environ |= _mock_gpus(int(gpus)) if int(gpus) else {}
     where = "--address-file=address"
     tracker = subprocess.Popen([*RUN[:-1], "serve", f"-n{_SEATS}", "--host=127.0.0.1", where], stdout=subprocess.PIPE)
     agent = psutil.Popen([*RUN, f"-n{_SEATS}", where, sys.executable, "-c", "import time; print(); time.sleep(600)"])

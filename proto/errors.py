@@ -63,8 +63,9 @@ class PeerFailed(TrackerError):
     Where no rank is known to be at fault, `rank` is -1 and `host` is empty. So they are when nobody has failed, and
     the group is only `restarting`, to grow or at an operator's wish.
 
-    `kind` is one of: exception, exit, signal, hang, silence, preempted. Later releases may add more. It is empty when
-    nobody has failed, or when the kind is not known.
+    `kind` is one of: exception, exit, signal, hang, silence, preempted, network, out_of_memory, shared_memory_full,
+    disk_full, gpu_out_of_memory, gpu_fault. Later releases may add more. It is empty when nobody has failed, or when
+    the kind is not known.
     """
 
     def __init__(

@@ -26,4 +26,7 @@ PROGRESS = "progress"
 PREFLIGHT = "preflight"
 """The tracker reads `checked`."""
 
-ALL = (REPORTS, COMMITS, SPARES, FULL_VALUES, WATCH, PLANNED_ENDS, QUEUES, SPEAKS, PROGRESS, PREFLIGHT)
+VITALS = "vitals"
+"""The tracker reads a launcher's vitals."""
+
+ALL = (REPORTS, COMMITS, SPARES, FULL_VALUES, WATCH, PLANNED_ENDS, QUEUES, SPEAKS, PROGRESS, PREFLIGHT, VITALS)

@@ -3,6 +3,16 @@
 from tracker_proto.v1 import tracker_pb2 as pb
 
 NAMES = {number: name.removeprefix("KIND_").lower() for name, number in pb.FailureKind.items() if number}
+OF_MACHINES = frozenset(
+    {
+        pb.KIND_OUT_OF_MEMORY,
+        pb.KIND_SHARED_MEMORY_FULL,
+        pb.KIND_DISK_FULL,
+        pb.KIND_GPU_OUT_OF_MEMORY,
+        pb.KIND_GPU_FAULT,
+    }
+)
+"""Those that a launcher has found by examining its machine."""
 
 
 def name_of(kind: "pb.FailureKind.ValueType") -> str:

@@ -4,6 +4,7 @@ from typing import Any
 
 from tracker_proto import kinds
 from tracker_proto.v1 import tracker_pb2 as pb
+from tracker_proto.v1.vitals_pb2 import Vitals
 from worker._common.reports import missing_of
 
 _SOURCES = {number: name.lower() for name, number in pb.Steps.Source.items() if number}
@@ -37,6 +38,7 @@ def as_json(status: pb.JobStatus) -> dict[str, Any]:
         "progress": progress_as_json(status.steps),
         "stragglers": list(status.stragglers),
         "slowdown": status.slowdown or None,
+        "hosts": [host_as_json(one) for one in status.hosts],
         "warnings": [
             {"time": one.time, "host": one.host, "kind": one.kind, "text": one.text} for one in status.warnings
         ],
@@ -77,6 +79,41 @@ def failure_as_json(failure: pb.Failure) -> dict[str, Any]:
         "step": failure.step if failure.HasField("step") else None,
         "repeats": failure.repeats,
         "is_programs": failure.is_programs,
+        "counts_against_host": failure.counts_against_host,
+        "last_reading": list(failure.last_reading),
+    }
+
+
+def host_as_json(vitals: Vitals) -> dict[str, Any]:
+    """Sizes are in bytes. What is not known is null."""
+    return {
+        "host": vitals.host,
+        "memory_used": vitals.memory_used if vitals.memory_limit else None,
+        "memory_limit": vitals.memory_limit or None,
+        "gpus": [_gpu_as_json(gpu) for gpu in vitals.gpus],
+        "disks": [
+            {"mount": disk.mount, "used": disk.used, "size": disk.size}
+            for disk in (vitals.shared_memory, *vitals.disks)
+            if disk.size
+        ],
+        "open_files": vitals.open_files if vitals.open_files_limit else None,
+        "open_files_limit": vitals.open_files_limit or None,
+        "link_errors": vitals.link_errors,
+    }
+
+
+def _gpu_as_json(gpu: Vitals.Gpu) -> dict[str, Any]:
+    return {
+        "index": gpu.index,
+        "uuid": gpu.uuid or None,
+        "name": gpu.name or None,
+        "memory_used": gpu.memory_used if gpu.memory_total else None,
+        "memory_total": gpu.memory_total or None,
+        "utilization": gpu.utilization if gpu.HasField("utilization") else None,
+        "temperature": gpu.temperature if gpu.HasField("temperature") else None,
+        "throttled": gpu.throttled or None,
+        "fault": gpu.fault or None,
+        "ranks": list(gpu.ranks),
     }
 
 

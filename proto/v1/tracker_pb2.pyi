@@ -29,6 +29,7 @@ import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import sys
+import tracker_proto.v1.vitals_pb2
 import typing
 
 if sys.version_info >= (3, 10):
@@ -53,6 +54,11 @@ class _FailureKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     KIND_SILENCE: _FailureKind.ValueType  # 5
     KIND_PREEMPTED: _FailureKind.ValueType  # 6
     """Its launcher was told to go."""
+    KIND_OUT_OF_MEMORY: _FailureKind.ValueType  # 7
+    KIND_SHARED_MEMORY_FULL: _FailureKind.ValueType  # 8
+    KIND_DISK_FULL: _FailureKind.ValueType  # 9
+    KIND_GPU_OUT_OF_MEMORY: _FailureKind.ValueType  # 10
+    KIND_GPU_FAULT: _FailureKind.ValueType  # 11
     KIND_NETWORK: _FailureKind.ValueType  # 12
     """A fresh check has found a fault between the hosts."""
 
@@ -68,6 +74,11 @@ KIND_HANG: FailureKind.ValueType  # 4
 KIND_SILENCE: FailureKind.ValueType  # 5
 KIND_PREEMPTED: FailureKind.ValueType  # 6
 """Its launcher was told to go."""
+KIND_OUT_OF_MEMORY: FailureKind.ValueType  # 7
+KIND_SHARED_MEMORY_FULL: FailureKind.ValueType  # 8
+KIND_DISK_FULL: FailureKind.ValueType  # 9
+KIND_GPU_OUT_OF_MEMORY: FailureKind.ValueType  # 10
+KIND_GPU_FAULT: FailureKind.ValueType  # 11
 KIND_NETWORK: FailureKind.ValueType  # 12
 """A fresh check has found a fault between the hosts."""
 global___FailureKind = FailureKind
@@ -666,6 +677,7 @@ class Exit(google.protobuf.message.Message):
     SYMPTOM_FIELD_NUMBER: builtins.int
     CUT_SHORT_BY_FIELD_NUMBER: builtins.int
     WAS_STARTING_FIELD_NUMBER: builtins.int
+    EVIDENCE_FIELD_NUMBER: builtins.int
     seat: builtins.int
     """Counted from the member's first seat."""
     cause: builtins.str
@@ -693,6 +705,8 @@ class Exit(google.protobuf.message.Message):
     def last_lines(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Line]:
         """The last that this sender has for the seat, delivered or not."""
 
+    @property
+    def evidence(self) -> tracker_proto.v1.vitals_pb2.Evidence: ...
     def __init__(
         self,
         *,
@@ -710,8 +724,10 @@ class Exit(google.protobuf.message.Message):
         symptom: builtins.str = ...,
         cut_short_by: builtins.int = ...,
         was_starting: builtins.bool = ...,
+        evidence: tracker_proto.v1.vitals_pb2.Evidence | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["age", b"age", "cause", b"cause", "consequence", b"consequence", "cut_short_by", b"cut_short_by", "is_childs", b"is_childs", "kind", b"kind", "last_lines", b"last_lines", "seat", b"seat", "status", b"status", "symptom", b"symptom", "time", b"time", "traceback", b"traceback", "was_asked", b"was_asked", "was_starting", b"was_starting"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["evidence", b"evidence"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["age", b"age", "cause", b"cause", "consequence", b"consequence", "cut_short_by", b"cut_short_by", "evidence", b"evidence", "is_childs", b"is_childs", "kind", b"kind", "last_lines", b"last_lines", "seat", b"seat", "status", b"status", "symptom", b"symptom", "time", b"time", "traceback", b"traceback", "was_asked", b"was_asked", "was_starting", b"was_starting"]) -> None: ...
 
 global___Exit = Exit
 
@@ -765,6 +781,7 @@ class Seen(google.protobuf.message.Message):
     STEPS_FIELD_NUMBER: builtins.int
     PACES_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
+    VITALS_FIELD_NUMBER: builtins.int
     request: builtins.int
     """0 if unasked."""
     more: builtins.bool
@@ -779,6 +796,10 @@ class Seen(google.protobuf.message.Message):
     def paces(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Pace]: ...
     @property
     def warnings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Warning]: ...
+    @property
+    def vitals(self) -> tracker_proto.v1.vitals_pb2.Vitals:
+        """Only from a launcher."""
+
     def __init__(
         self,
         *,
@@ -788,9 +809,10 @@ class Seen(google.protobuf.message.Message):
         steps: global___Steps | None = ...,
         paces: collections.abc.Iterable[global___Pace] | None = ...,
         warnings: collections.abc.Iterable[global___Warning] | None = ...,
+        vitals: tracker_proto.v1.vitals_pb2.Vitals | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["steps", b"steps"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["more", b"more", "paces", b"paces", "request", b"request", "seats", b"seats", "steps", b"steps", "warnings", b"warnings"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["steps", b"steps", "vitals", b"vitals"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["more", b"more", "paces", b"paces", "request", b"request", "seats", b"seats", "steps", b"steps", "vitals", b"vitals", "warnings", b"warnings"]) -> None: ...
 
 global___Seen = Seen
 
@@ -1319,6 +1341,8 @@ class Raised(google.protobuf.message.Message):
     IS_UNCAUGHT_FIELD_NUMBER: builtins.int
     CONSEQUENCE_FIELD_NUMBER: builtins.int
     SYMPTOM_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
+    EVIDENCE_FIELD_NUMBER: builtins.int
     cause: builtins.str
     traceback: builtins.str
     age: builtins.float
@@ -1326,6 +1350,10 @@ class Raised(google.protobuf.message.Message):
     consequence: global___Consequence.ValueType
     symptom: builtins.str
     """As in Exit."""
+    kind: global___FailureKind.ValueType
+    """Set only where it would be more than an exception."""
+    @property
+    def evidence(self) -> tracker_proto.v1.vitals_pb2.Evidence: ...
     def __init__(
         self,
         *,
@@ -1335,8 +1363,11 @@ class Raised(google.protobuf.message.Message):
         is_uncaught: builtins.bool = ...,
         consequence: global___Consequence.ValueType = ...,
         symptom: builtins.str = ...,
+        kind: global___FailureKind.ValueType = ...,
+        evidence: tracker_proto.v1.vitals_pb2.Evidence | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["age", b"age", "cause", b"cause", "consequence", b"consequence", "is_uncaught", b"is_uncaught", "symptom", b"symptom", "traceback", b"traceback"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["evidence", b"evidence"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["age", b"age", "cause", b"cause", "consequence", b"consequence", "evidence", b"evidence", "is_uncaught", b"is_uncaught", "kind", b"kind", "symptom", b"symptom", "traceback", b"traceback"]) -> None: ...
 
 global___Raised = Raised
 
@@ -1888,6 +1919,10 @@ class Failure(google.protobuf.message.Message):
     REPEATS_FIELD_NUMBER: builtins.int
     IS_PROGRAMS_FIELD_NUMBER: builtins.int
     WAS_STARTING_FIELD_NUMBER: builtins.int
+    EVIDENCE_FIELD_NUMBER: builtins.int
+    COUNTS_AGAINST_HOST_FIELD_NUMBER: builtins.int
+    CLEARED_HOST_FIELD_NUMBER: builtins.int
+    LAST_READING_FIELD_NUMBER: builtins.int
     rank: builtins.int
     host: builtins.str
     cause: builtins.str
@@ -1917,6 +1952,9 @@ class Failure(google.protobuf.message.Message):
     """It recurs in a way that no host explains."""
     was_starting: builtins.bool
     """The ranks had not got through their framework's set-up."""
+    counts_against_host: builtins.bool
+    cleared_host: builtins.str
+    """That host's failures just before this one have turned out to be the program's."""
     @property
     def last_lines(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -1924,6 +1962,12 @@ class Failure(google.protobuf.message.Message):
     @property
     def others(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Where the ranks that were still alive stood."""
+
+    @property
+    def evidence(self) -> tracker_proto.v1.vitals_pb2.Evidence: ...
+    @property
+    def last_reading(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Of a machine that has fallen silent."""
 
     def __init__(
         self,
@@ -1950,9 +1994,13 @@ class Failure(google.protobuf.message.Message):
         repeats: builtins.int = ...,
         is_programs: builtins.bool = ...,
         was_starting: builtins.bool = ...,
+        evidence: tracker_proto.v1.vitals_pb2.Evidence | None = ...,
+        counts_against_host: builtins.bool = ...,
+        cleared_host: builtins.str = ...,
+        last_reading: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_step", b"_step", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_step", b"_step", "cause", b"cause", "consequence", b"consequence", "consequences", b"consequences", "generation", b"generation", "host", b"host", "is_planned", b"is_planned", "is_programs", b"is_programs", "joiners", b"joiners", "kind", b"kind", "last_lines", b"last_lines", "no_culprit", b"no_culprit", "others", b"others", "rank", b"rank", "repeats", b"repeats", "restarting", b"restarting", "since", b"since", "status", b"status", "step", b"step", "symptom", b"symptom", "time", b"time", "traceback", b"traceback", "was_starting", b"was_starting"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_step", b"_step", "evidence", b"evidence", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_step", b"_step", "cause", b"cause", "cleared_host", b"cleared_host", "consequence", b"consequence", "consequences", b"consequences", "counts_against_host", b"counts_against_host", "evidence", b"evidence", "generation", b"generation", "host", b"host", "is_planned", b"is_planned", "is_programs", b"is_programs", "joiners", b"joiners", "kind", b"kind", "last_lines", b"last_lines", "last_reading", b"last_reading", "no_culprit", b"no_culprit", "others", b"others", "rank", b"rank", "repeats", b"repeats", "restarting", b"restarting", "since", b"since", "status", b"status", "step", b"step", "symptom", b"symptom", "time", b"time", "traceback", b"traceback", "was_starting", b"was_starting"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
 
 global___Failure = Failure
@@ -2175,6 +2223,7 @@ class JobStatus(google.protobuf.message.Message):
     STEPS_FIELD_NUMBER: builtins.int
     SLOWDOWN_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
+    HOSTS_FIELD_NUMBER: builtins.int
     job: builtins.str
     phase: builtins.str
     generation: builtins.int
@@ -2213,6 +2262,10 @@ class JobStatus(google.protobuf.message.Message):
     def warnings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Warning]:
         """The latest few."""
 
+    @property
+    def hosts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tracker_proto.v1.vitals_pb2.Vitals]:
+        """In a large job, those that fare worst."""
+
     def __init__(
         self,
         *,
@@ -2235,9 +2288,10 @@ class JobStatus(google.protobuf.message.Message):
         steps: global___Steps | None = ...,
         slowdown: builtins.str = ...,
         warnings: collections.abc.Iterable[global___Warning] | None = ...,
+        hosts: collections.abc.Iterable[tracker_proto.v1.vitals_pb2.Vitals] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["failure", b"failure", "progress", b"progress", "stall", b"stall", "steps", b"steps", "waiting", b"waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["complete", b"complete", "excluded", b"excluded", "failure", b"failure", "generation", b"generation", "is_closed", b"is_closed", "job", b"job", "phase", b"phase", "progress", b"progress", "restarts", b"restarts", "slowdown", b"slowdown", "stall", b"stall", "steps", b"steps", "stopped", b"stopped", "stragglers", b"stragglers", "unhealthy", b"unhealthy", "waiting", b"waiting", "warnings", b"warnings", "winding_down", b"winding_down", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["complete", b"complete", "excluded", b"excluded", "failure", b"failure", "generation", b"generation", "hosts", b"hosts", "is_closed", b"is_closed", "job", b"job", "phase", b"phase", "progress", b"progress", "restarts", b"restarts", "slowdown", b"slowdown", "stall", b"stall", "steps", b"steps", "stopped", b"stopped", "stragglers", b"stragglers", "unhealthy", b"unhealthy", "waiting", b"waiting", "warnings", b"warnings", "winding_down", b"winding_down", "workers", b"workers"]) -> None: ...
 
 global___JobStatus = JobStatus
 

@@ -8,6 +8,7 @@ PACKAGES = {
     "grpc": "grpcio",
     "google": "protobuf",
     "psutil": "psutil",
+    "pynvml": "nvidia-ml-py",
     "regex": "regex",
     "rich": "rich",
     "tenacity": "tenacity",

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from tracker.agent.checks import announce
 from tracker.agent.checks.command import check_health
 from tracker.agent.children.environment import Environment, Sockets
+from tracker.agent.children.examiner import Examiner
 from tracker.agent.children.group import ChildGroup
 from tracker.agent.children.warm import WarmPool
 from tracker.agent.ending import Ending
@@ -148,13 +149,15 @@ class Agent:
             tasks.spawn(self._alarm.keep_watch(link))
             environment = self._environment(link, dialer, proxy)
             environment.preflight = self._preflight.prepare_start(link) if self._preflight else None
-            children = ChildGroup(loop, link.outbox, watcher, proxy, environment, self._start_process)
+            examiner = Examiner(link, loop.clock.now, self._spec)
+            children = ChildGroup(loop, link.outbox, watcher, proxy, environment, examiner, self._start_process)
             supervisor = Supervisor(loop, link, children, self._hosted, self._spec.is_remote)
             with contextlib.closing(watcher), contextlib.closing(children):
                 if link.session.was_spare and (report := await self._check_health()):  # It may have waited for days.
                     supervisor.exited(0, report)
                 else:
                     await supervisor.start_children()
+                tasks.spawn(examiner.keep_watch())
                 if proxy:
                     tasks.spawn(proxy.keep_watch(children.running.__contains__))
                 if self._pool:

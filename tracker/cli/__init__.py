@@ -23,6 +23,7 @@ _COMMANDS = (
     "stacks",
     "profile",
     "report",
+    "hosts",
     "stop",
     "restart",
     "exclude",

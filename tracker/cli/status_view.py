@@ -1,17 +1,20 @@
 """A job's status for people: plain lines, or a live view on a terminal."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from tracker.records.words import NO_STEP, progress_text
 from tracker.status_json import progress_as_json
 from tracker.telling.describe import describe_warning
 from tracker_proto.v1 import tracker_pb2 as pb
+from tracker_proto.v1.vitals_pb2 import Vitals
 from worker._common.ranks import name_ranks
+from worker._common.readings import describe_vitals, trouble
 from worker._common.reports import describe_failure, describe_progress, describe_round, describe_stall
 from worker._common.text import count, inert, inert_lines, some
 
 _LISTED_SINGLY = 32
+_SHOWN_HOSTS = 4
 _STYLES = {"failed": "bold red", "reconnecting": "yellow", "forming": "yellow", "waiting": "cyan", "running": "green"}
 
 
@@ -58,8 +61,22 @@ def _lines(status: pb.JobStatus) -> list[tuple[str, str]]:
     if status.HasField("waiting"):
         lines.append((describe_round(status.waiting), "waiting"))
     lines += _table(status.workers) if len(status.workers) <= _LISTED_SINGLY else _by_state(status.workers)
+    lines += _hosts(status.hosts)
     if status.HasField("failure"):
         lines.append((describe_failure(status.failure), "failed"))
+    return lines
+
+
+def _hosts(hosts: Sequence[Vitals]) -> list[tuple[str, str]]:
+    shown = sorted(hosts, key=trouble, reverse=True)[:_SHOWN_HOSTS] if len(hosts) > _SHOWN_HOSTS else hosts
+    lines = []
+    for vitals in shown:
+        machine, *gpus = describe_vitals(vitals)
+        lines.append((f"On {inert(vitals.host)}: {machine}", ""))
+        for gpu, text in zip(vitals.gpus, gpus, strict=True):
+            lines.append((f"  {text}", "failed" if gpu.fault else "reconnecting" if gpu.throttled else ""))
+    if len(shown) < len(hosts):
+        lines.append((f"The other hosts fare no worse; --json lists {len(hosts):,}", ""))
     return lines
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from tracker.core.blame import ordering
 from tracker.core.blame.inquiry import Inquiry
+from tracker.core.blame.readings import Readings
 from tracker.core.blame.suspects import Suspects
 from tracker.core.forming import admission
 from tracker.core.group import collectives
@@ -48,6 +49,7 @@ class Generation:
         self.pacing = Pacing(context, rules.slow_window, seats, self.steps, slow_by_design)
         self.seen = Observations(context, seats, self.rounds, self.store, self.steps)
         self.watch = Watch(context, rules, seats, self.rounds, self.seen)
+        self.readings = Readings(context, rules.own_machine)
         self.suspects = Suspects(context, rules, seats, self.rounds)
         self.inquiry = Inquiry(context, rules, seats, self.suspects, self.seen)
         self.unfinished = len(seats) - sum(owner.seats.count(Seat.FINISHED) for owner in owners)
@@ -128,6 +130,8 @@ class Generation:
     def hear_seen(self, member: Member, seen: pb.Seen) -> None:
         if max([seen.steps.seat, *(pace.seat for pace in seen.paces)]) >= member.join.seats:
             raise ProtocolError("a count or a pace names a seat that is not this member's")
+        if seen.HasField("vitals") and member.is_launcher and not self.over:
+            self.readings.hear(member, seen.vitals)
         self.seen.hear(member, seen)
         if seen.HasField("steps") and not self.over:
             self.steps.hear(member.rank + seen.steps.seat, seen.steps)
@@ -234,6 +238,8 @@ class Generation:
             failure = pb.Failure(cause=report.cause, traceback=report.traceback, status=report.status)
             failure.kind, failure.consequence, failure.symptom = report.kind, report.consequence, report.symptom
             failure.was_starting = report.was_starting
+            if report.HasField("evidence"):
+                failure.evidence.CopyFrom(report.evidence)
             self.suspects.add(rank, failure, at)
         elif self.seats[rank] in UNDECIDED and not (member.is_child or report.is_childs):
             # Only its exit status can clear a child.

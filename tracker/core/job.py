@@ -8,6 +8,7 @@ from tracker.core.healing.leavers import Leavers
 from tracker.core.lifecycle import Lifecycle, Phase
 from tracker.core.model.context import Context
 from tracker.core.model.events import (
+    Advised,
     Began,
     Declined,
     Dropped,
@@ -79,6 +80,8 @@ class Job:
                 self.group.logged(sender or member_id, lines)
             case LoggedSteps(member_id, rank, steps) if self.group and self.seated(member_id) and not self.ending:
                 self.group.steps.hear_logged(rank, [Reading(*one) for one in steps])
+            case Advised(warning, host) if not self.ending:
+                self.life.warnings.hear(warning, host, self.life.generation)
             case Paused(seconds):
                 self.context.pause(seconds)
             case Stop(how, is_planned) if not self.ending:
@@ -142,7 +145,7 @@ class Job:
                 raise ProtocolError(f"{kind} came before the assignment")
         elif kind == "seen":
             self.group.hear_seen(member, message.seen)
-            for warning in message.seen.warnings:
+            for warning in () if self.ending else message.seen.warnings:
                 self.life.warnings.hear(warning, member.join.machine, self.life.generation)
         elif kind == "exit":
             if message.exit.seat >= member.join.seats:

@@ -10,6 +10,7 @@ import enum
 from collections import Counter
 from typing import TYPE_CHECKING
 
+from tracker.core.blame.hosts import suspicion_of
 from tracker.core.forming.lobby import Lobby
 from tracker.core.generation import Generation
 from tracker.core.healing import policy
@@ -24,6 +25,7 @@ from tracker.core.model.notices import Blamed, Ended, Excluded, Formed, NotGrowi
 from tracker.core.model.rules import Rules
 from tracker.core.progress.warnings import Warnings
 from tracker.core.stalls import stacks
+from tracker_proto import kinds
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common import consequences
@@ -182,7 +184,8 @@ class Lifecycle:
     def _advance_group(self, group: Generation) -> None:
         group.release_store_calls()
         if verdict := group.verdict():
-            if not (self.preflight and self.preflight.delays(verdict, group.seats, group.seen)):
+            is_explained = verdict.kind in kinds.OF_MACHINES
+            if is_explained or not (self.preflight and self.preflight.delays(verdict, group.seats, group.seen)):
                 self._blame(group, verdict)
             return
         if self.preflight:
@@ -219,11 +222,14 @@ class Lifecycle:
 
     def _blame(self, group: Generation, failure: pb.Failure) -> None:
         self.failure, self.last_stacks = failure, stacks.grouped(group.inquiry.look)
+        group.readings.add_to(failure, group.seats.owner_of[failure.rank])
         fault, standing = _fault(group, failure, self._context.now, self.formed_at), self._standing()
         decision, history = policy.after_failure(self._rules, self.history, standing, fault)
         if fault.steps.source > pb.Steps.COLLECTIVES:
             failure.step = fault.steps.latest.step
         failure.was_starting, failure.is_programs = fault.was_starting, policy.is_programs(history, standing, fault)
+        failure.counts_against_host = policy.counts_against_host(self.history, history, standing, fault)
+        failure.cleared_host = policy.cleared_host(self.history, fault)
         failure.repeats = 0 if fault.is_preemption else history.recurrence.count
         failure.generation, failure.time = self.generation, self._context.now
         failure.restarting = decision.action is not Action.GIVE_UP and not self.is_closed
@@ -316,14 +322,15 @@ def _fault(group: Generation, failure: pb.Failure, now: float, formed_at: float)
     host, symptom = "" if failure.no_culprit or is_preempted else failure.host, _symptom(failure)
     # A bare exit status says too little: a peer's death may have caused it.
     is_telling = bool(failure.traceback) and not consequences.is_one(failure.consequence)
-    is_shared = is_telling and any(
-        other.failure.host != failure.host and _symptom(other.failure) == symptom
-        for other in group.suspects.by_rank.values()
-    )
+    is_examined = failure.kind in kinds.OF_MACHINES
+    alike = {other.failure.host for other in group.suspects.by_rank.values() if _symptom(other.failure) == symptom}
+    is_shared = (is_telling or is_examined) and bool(alike - {failure.host})
+    others = group.readings.of_hosts(apart_from={failure.host, *alike}) if is_examined else []
     steps = group.steps.now()
     steps.latest.age = max(steps.latest.age - (now - (failure.since or now)), 0)
     was_starting = not steps.source and (failure.was_starting or group.seen.is_setting_up)
-    return Fault(host, failure.rank, symptom, is_shared, now - formed_at, steps, was_starting, is_preempted)
+    suspicion = suspicion_of(failure, others, is_shared)
+    return Fault(host, failure.rank, symptom, is_shared, now - formed_at, steps, was_starting, is_preempted, suspicion)
 
 
 def _symptom(failure: pb.Failure) -> str:

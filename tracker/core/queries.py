@@ -1,5 +1,6 @@
 """All that the server may know of a job. Nothing here changes it, or hands out a part of it."""
 
+import heapq
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -12,9 +13,13 @@ from tracker.core.model.events import Intervened
 from tracker.core.model.member import Member, Seat
 from tracker.core.model.notices import SlowedDown
 from tracker.core.stalls.facts import UNKNOWN, Doing
+from tracker_proto import limits
 from tracker_proto.seats import seat_task_id
 from tracker_proto.v1 import tracker_pb2 as pb
+from tracker_proto.v1.vitals_pb2 import Vitals
+from worker._common.readings import trouble
 from worker._common.reports import describe_check
+from worker._common.text import natural_key
 
 STATES = ("joined", "running", "waiting", "reconnecting", "finished", "failed", "stopped", "unknown", "spare")
 
@@ -124,12 +129,23 @@ def summary(job: Job) -> pb.JobStatus:
         stragglers=job.group.pacing.stragglers if job.group else (),
         steps=job.group.steps.now() if job.group else None,
         warnings=job.life.warnings.latest,
+        hosts=_listed(vitals(job)),
         is_closed=job.life.is_closed,
         restarts=job.life.history.restarts,
         excluded=job.lobby.excluded,
         unhealthy={host: describe_check(report) for host, report in job.lobby.unhealthy.items()},
         winding_down=job.group.wind_down.why if job.group and job.group.wind_down and not job.ending else "",
     )
+
+
+def vitals(job: Job) -> Sequence[Vitals]:
+    """Of each host of the group whose launcher has told them. They are only to be read."""
+    return job.group.readings.of_hosts() if job.group else []
+
+
+def _listed(hosts: Sequence[Vitals]) -> list[Vitals]:
+    worst = heapq.nlargest(limits.LISTED_HOSTS, hosts, key=trouble) if len(hosts) > limits.LISTED_HOSTS else hosts
+    return sorted(worst, key=lambda one: natural_key(one.host))
 
 
 def slowdown(job: Job) -> SlowedDown | None:

@@ -28,6 +28,7 @@ _REQUIRED: dict[str, dict[str, tuple[type, ...]]] = {
     "failure": {"since": _NUMBER, "rank": (int, *_MAYBE), "host": (str, *_MAYBE), "cause": _TEXT, "text": _TEXT},
     "stall": {"since": _NUMBER, "ranks": (list,), "host": (str, *_MAYBE), "text": _TEXT},
     "progress": {"source": _TEXT, "series": (int,), "stride": (int,), "first": (dict,), "latest": (dict,)},
+    "reading": {"host": _TEXT, "memory_used": (int,), "memory_limit": (int,), "text": _TEXT},
     "excluded": {"host": _TEXT, "text": _TEXT},
 }
 _POINT = ("time", "step", "epoch", "position")
@@ -106,7 +107,7 @@ def _parse(line: bytes) -> Event | None:
         required = {**_COMMON, **_REQUIRED.get(event["event"], {})}
         is_sound = all(isinstance(event[key], kinds) for key, kinds in required.items())
         is_sound &= isinstance(event.get("text", ""), str) and 0 <= event["time"] < _LATEST_TIME
-        is_sound &= all(isinstance(event.get(key), str | None) for key in ("kind", "outcome"))
+        is_sound &= all(isinstance(event.get(key), str | None) for key in ("kind", "outcome", "cleared_host"))
         is_sound &= all([type(part) for part in row] == [str, int, int] for row in event.get("hosts", ()))
         if event["event"] == "progress":
             is_sound &= all(_is_number(event[point][key]) for point in ("first", "latest") for key in _POINT)

@@ -40,6 +40,9 @@ _FAILURES_KEYS = (
     "step",
     "repeats",
     "is_programs",
+    "counts_against_host",
+    "cleared_host",
+    "last_reading",
 )
 _END_A_GENERATION = ("failure", "restarting", "requeued", "ended")
 _EVENTS_KEYS = ("time", "event", "generation", "text", "lost_seconds", "stall")
@@ -76,6 +79,7 @@ def tell(events: Sequence[Event], phase: str, until: float) -> Story:
         "progress": progress,
         "rates": list(training.rates(runs)),
         "stalls": stalls,
+        "last_reading": _last_reading(events) if phase in ("lost", "unreachable") else None,
         "logs": [*kept_logs.places(events, "log_file"), *kept_logs.places(events, "log_dir")],
         "generations": _generations(events, end),
         "failures": [{key: event.get(key) for key in _FAILURES_KEYS} for event in failures],
@@ -99,6 +103,12 @@ def outcome_of(last: Event) -> str | None:
     # Releases up to 0716cd0 wrote no outcome, so in their records only the words can tell.
     was_stopped = last["phase"] == "failed" and " was stopped " in last.get("text", "")
     return str(last.get("outcome") or (Outcome.STOPPED.value if was_stopped else last["phase"]))
+
+
+def _last_reading(events: Sequence[Event]) -> dict[str, Any] | None:
+    """Of the machine of a tracker that has gone without a word."""
+    last = next((event for event in reversed(events) if event["event"] == "reading"), None)
+    return last and {key: last[key] for key in ("time", "host", "memory_used", "memory_limit", "text")}
 
 
 def _stalls(spans: Sequence[Span], is_over: bool) -> list[dict[str, Any]]:

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from tracker.records.events import Outcome
+from tracker.records.hosts import against_hosts
 from tracker.records.story import Story
 from worker._common.dates import date, zone
 from worker._common.ranks import name_ranks
+from worker._common.readings import NEARLY_FULL
 from worker._common.text import count, inert, inert_lines, some
 
 _STATES = {
@@ -48,6 +50,7 @@ def facts(story: Story) -> list[tuple[str, str]]:
         ),
         ("Blamed", _blamed(story)),
         ("Stalls", _stalls(story)),
+        ("Machine", story["last_reading"] and _last_reading(story["last_reading"])),
         ("Logs", _logs(story)),
     ]
     return [(name, inert(text)) for name, text in rows if text]
@@ -122,12 +125,18 @@ def _useful(story: Story) -> str:
 
 
 def _blamed(story: Story) -> str:
-    hosts = Counter(one["host"] for one in story["failures"] if one["host"] and not one["is_programs"])
+    hosts = Counter(one["host"] for one in against_hosts(story))
     entries = [f"{host} ({count(times, 'time')})" for host, times in hosts.most_common()]
     if loop := [one for one in story["failures"] if one["is_programs"]]:
         when = "in the ranks' set-up" if loop[-1]["step"] is None else f"at step {loop[-1]['step']:,}"
         entries.insert(0, f"the program ({count(len(loop), 'time')}, {when})")
     return some(entries, shown=5)
+
+
+def _last_reading(reading: dict[str, Any]) -> str:
+    is_full = reading["memory_used"] >= NEARLY_FULL * reading["memory_limit"] > 0
+    guess = " probably ran out of memory. Its" if is_full else "'s"
+    return f"{reading['host']}{guess} last reading, at {date(reading['time'])}: {reading['text']}"
 
 
 def _stalls(story: Story) -> str:

@@ -54,6 +54,7 @@ class Intake:
             parts += [(activity, _STACK_FIELDS), (activity.raised, _RAISED_FIELDS)]
             parts += [(glances, _GLANCES_FIELDS) for glances in activity.profile]
         if self._flow.redacts:
+            parts += [(disk, ("mount",)) for disk in seen.vitals.disks]
             parts += [(place, ("where",)) for pace in seen.paces for place in pace.places]
         fields = [(part, name) for part, names in parts for name in names if getattr(part, name)]
         texts = await self._redact([getattr(part, name) for part, name in fields])

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tracker.config import Config
 from tracker.core import queries
-from tracker.core.model.events import Logged, StacksWanted, Stop, Tick
-from tracker.core.model.notices import Advanced, Drained, Formed, Notice, StacksTaken
+from tracker.core.model.events import Advised, Logged, StacksWanted, Stop, Tick
+from tracker.core.model.notices import Advanced, Drained, Formed, Measured, Notice, StacksTaken
 from tracker.core.recovery import IDENTITY_KEY
 from tracker.logs import sinks
 from tracker.logs.batch import Sender
@@ -18,6 +18,7 @@ from tracker.logs.relay import Relay
 from tracker.server import logged_steps
 from tracker.server.engine import TICK_SECONDS, Engine
 from tracker.server.intake import Intake
+from tracker.server.reputations import Reputations
 from tracker.server.unattended import Unattended
 from tracker.state.journal import Journal, JournalLost
 from tracker.tasks import Tasks, first_of, in_thread
@@ -100,6 +101,7 @@ class JobRuntime:
         self.relay = Relay(Flow(config.pipeline, say), show, log_file, rank_files, journal, records)
         self.intake = Intake(self.relay.flow)
         self.recorder = Recorder(config, self.relay.flow.hide, unattended.subscription)
+        self._reputations = Reputations(identity.instance, self._advise)
         self._sinks = [unattended.sink_for(self.recorder), *told]
         self._relay_ended = asyncio.wrap_future(self.relay.finished)
         self._relay_ended.add_done_callback(self._stop_if_relay_failed)
@@ -130,8 +132,13 @@ class JobRuntime:
                 answer.set_result(notice.groups)
         elif isinstance(notice, Advanced):
             self.recorder.advanced(notice.steps)
-        elif isinstance(notice, Formed) and notice.generation:
-            self.relay.keep_cursors_of(queries.log_senders(self.job))
+        elif isinstance(notice, Measured):
+            self.recorder.measured(notice.vitals)
+        elif isinstance(notice, Formed):
+            if notice.generation:
+                self.relay.keep_cursors_of(queries.log_senders(self.job))
+            if self.config.options._command:  # An embedded tracker keeps no records, and reads none.
+                self._duties.spawn(self._reputations.check({host for host, _ in notice.hosts}))
         if words := describe(notice, self.config.slow_seconds):
             for sink in self._sinks:
                 sink.tell(notice, words)
@@ -215,6 +222,10 @@ class JobRuntime:
                 await in_thread(self._journal.commit, writes)
             self._journal.check()
             self.engine.end_commit()
+
+    def _advise(self, event: Advised) -> None:
+        if self.serving:
+            self.engine.handle(event)
 
     def _crashed(self, error: BaseException) -> None:
         if not (self._crash.done() or self.drained.is_set()):

@@ -35,6 +35,8 @@ from tracker.telling.describe import Words
 from tracker_proto import __version__, limits
 from tracker_proto.address_file import AddressFile
 from tracker_proto.v1 import tracker_pb2 as pb
+from tracker_proto.v1.vitals_pb2 import Vitals
+from worker._common.readings import describe_vitals, memory_share
 
 if TYPE_CHECKING:
     from tracker.telling.notify.notifier import Notifier
@@ -44,6 +46,9 @@ _SHORTEST_TOKEN = 4  # Hiding any shorter one would garble the text, and give th
 _SHORTEST_VALUE = 6  # The same, and a flag that only looks secret may have a value such as `False`.
 # The gaps between recorded steps grow with the job's age, so a month has under 2,000 and a plot loses nothing.
 _PROGRESS_SECONDS, _PROGRESS_POINTS = 5.0, 200
+# Readings are rationed likewise, to about 900 in a month. Memory that is fuller than ever before is always recorded.
+_FIRST_READINGS, _MORE_READINGS, _READING_SECONDS = 30, 100, 600.0
+_NOTABLE_SHARE, _NOTABLE_RISE = 0.5, 0.005
 _OUTCOMES = {
     "finished": Outcome.FINISHED,
     "failure": Outcome.FAILED,
@@ -67,6 +72,9 @@ class Recorder:
         self._progress: Event | None = None  # The latest, unless it is recorded already.
         self._series: object = None
         self._progress_due = 0.0
+        self._opened_at = time.monotonic()
+        self._readings = 0
+        self._highest_share = _NOTABLE_SHARE
 
     @property
     def events(self) -> list[Event]:
@@ -139,16 +147,29 @@ class Recorder:
             self._series, self._progress_due = series, now + max(_PROGRESS_SECONDS, age / _PROGRESS_POINTS)
             self._record_progress()
 
+    def measured(self, vitals: Vitals) -> None:
+        """Keeps a reading of the tracker's own machine, in case the two die together."""
+        if not self._writer or self._state["phase"] != "running":
+            return
+        age, share = time.monotonic() - self._opened_at, memory_share(vitals)
+        ration = _FIRST_READINGS + _MORE_READINGS * math.log1p(age / _READING_SECONDS)
+        if self._readings < ration or share >= self._highest_share + _NOTABLE_RISE:
+            self._readings, self._highest_share = self._readings + 1, max(self._highest_share, share)
+            facts = {"host": vitals.host, "memory_used": vitals.memory_used, "memory_limit": vitals.memory_limit}
+            self._writer.add(self._event("reading", "; ".join(describe_vitals(vitals)), **facts))
+
     def tell(self, notice: Notice, words: Words) -> None:
         text = words.sentence
         match notice:
             case Formed(size, generation, _, hosts):
                 self._state = {"phase": "running", "generation": generation, "world_size": size}
+                self._highest_share = _NOTABLE_SHARE
                 rows = [[host, ranks.start, len(ranks)] for host, ranks in hosts[: limits.RECORDED_HOSTS]]
                 self._add("formed", text, hosts=rows)
             case Blamed(failure):
                 since = time.time() - max(failure.time - failure.since, 0)
-                self._add("failure", text, since=since, was_starting=failure.was_starting, **failure_as_json(failure))
+                facts = {"was_starting": failure.was_starting, "cleared_host": failure.cleared_host or None}
+                self._add("failure", text, since=since, **facts, **failure_as_json(failure))
             case Stalled(stall):
                 host = stall.host if stall.ranks else None
                 self._add("stall", text, since=time.time() - stall.seconds, ranks=list(stall.ranks), host=host)

@@ -73,6 +73,7 @@ def describe_failure(failure: pb.Failure) -> str:
         lines += [f"  {line}" for line in inert_lines(failure.traceback)]
     for title, entries in (
         ("Its last lines", apart_from(failure.traceback, failure.last_lines)),
+        ("Its machine's last reading", failure.last_reading),
         ("Also reported" if failure.no_culprit else "Consequences", failure.consequences),
         ("The others", failure.others),
     ):

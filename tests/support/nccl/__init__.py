@@ -10,12 +10,13 @@ It follows torch 2.13, as docs/gpus.md describes it. tests/gpu/test_recorder.py 
 - A collective in a CUDA graph is counted when it is captured. A replay is neither counted nor recorded.
 - The flight recorder obeys TORCH_FR_BUFFER_SIZE, and has start events under TORCH_NCCL_ENABLE_TIMING=1.
 - A watchdog retires operations. When one times out or its peer has gone, it pauses as real torch does, and aborts.
+  After `break_gpu`, it rethrows that error of CUDA's at once.
 
 It is unfaithful in these ways:
 
 - No data moves. Every rank is taken to hold the same values, and a receive leaves its tensor alone.
 - Tensors are on the CPU and compute at once. Only `torch.cuda._sleep` and communication are kernels, so `backward()`
-  and copies never block. There is no CUDA context, no NVML and no driver that could wedge.
+  and copies never block. There is no CUDA context, and no driver that could wedge. support.nvml mocks NVML.
 - A spin takes a quarter of a core, and sleeps in between, so /proc often gives the thread's state as S.
 - The group is a Python subclass of ProcessGroup, with only the operations in backend.py.
 - The recorder and the watchdog are Python. They need the GIL, so a rank that holds it is not aborted. A dump is JSON
@@ -32,8 +33,9 @@ from torch.distributed import distributed_c10d
 from support.nccl import backend, device, recorder
 from support.nccl.backend import cut_link
 from support.nccl.device import launch_holding_gil
+from support.nccl.watchdog import break_gpu
 
-__all__ = ["cut_link", "launch_holding_gil"]
+__all__ = ["break_gpu", "cut_link", "launch_holding_gil"]
 
 distributed_c10d._NCCL_AVAILABLE = True
 distributed_c10d.ProcessGroupNCCL = backend.Group

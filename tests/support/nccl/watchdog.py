@@ -17,6 +17,10 @@ _REMOTE_ERROR = (
     "Last error:\n"
     "socketProgress: Connection closed by remote peer localhost<45074>"
 )
+_DEBUGGING_ADVICE = (
+    "CUDA kernel errors might be asynchronously reported at some other API call, so the stacktrace below might be "
+    "incorrect.\nFor debugging consider passing CUDA_LAUNCH_BLOCKING=1\n"
+)
 
 
 class Operation(NamedTuple):
@@ -32,6 +36,7 @@ class Operation(NamedTuple):
 
 
 _pending = []
+_device_errors = []
 
 
 def start(fabric):
@@ -43,6 +48,11 @@ def watch(operation):
     _pending.append(operation)
 
 
+def break_gpu(error):
+    """From now on, asking whether an operation has ended fails with this error of CUDA's."""
+    _device_errors.append(f"CUDA error: {error}\n{_DEBUGGING_ADVICE}")
+
+
 def _run(fabric):
     while True:
         yield _sleep(_PERIOD_SECONDS)
@@ -51,7 +61,9 @@ def _run(fabric):
             waited_ms = int((time.monotonic() - operation.enqueued_at) * 1000)
             if recorder.HAS_START_EVENTS and entry.start.has_happened:
                 group.last["started"] = max(group.last["started"], operation.number)
-            if entry.end.has_happened:
+            if _device_errors:
+                _rethrow(group, _device_errors[0], "c10_cuda_check_implementation", frames=12)
+            elif entry.end.has_happened:
                 group.last["completed"] = operation.number
                 entry.retire()
                 _pending.remove(operation)
@@ -70,10 +82,9 @@ def _run(fabric):
 
 def _abort(operation, error, origin, frames):
     group = operation.group
-    prefix = f"[PG ID {group.local_id} PG GUID {group.uid}({group.description}) Rank {group.rank()}] "
     _log(
         group,
-        f"{prefix} failure detected by watchdog at work sequence id: {operation.number} PG status: "
+        f"{_prefix(group)} failure detected by watchdog at work sequence id: {operation.number} PG status: "
         f"last enqueued work: {group.last['enqueued']}, last completed work: {group.last['completed']}",
     )
     yield _sleep(_DUMP_SECONDS)
@@ -83,12 +94,21 @@ def _abort(operation, error, origin, frames):
         "kernels, subsequent GPU operations might run on corrupted/incomplete data.",
     )
     _log(group, f"[Rank {group.rank()}] To avoid data inconsistency, we are taking the entire process down.")
-    what = f"{prefix}Process group watchdog thread terminated with exception: {error}\n{_backtrace(origin, frames)}"
+    _rethrow(group, error, origin, frames)
+
+
+def _rethrow(group, error, origin, frames):
+    what = f"{_prefix(group)}Process group watchdog thread terminated with exception: {error}"
+    what += f"\n{_backtrace(origin, frames)}"
     _log(group, what)
     _write(f"terminate called after throwing an instance of 'c10::DistBackendError'\n  what():  {what}")
     _write(_backtrace("run", 6))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.abort()
+
+
+def _prefix(group):
+    return f"[PG ID {group.local_id} PG GUID {group.uid}({group.description}) Rank {group.rank()}] "
 
 
 def _backtrace(origin, frames):

@@ -1,11 +1,13 @@
 """One generation's processes on this machine, from their start until none is left. Others decide when they end."""
 
+import time
 from collections.abc import Callable
 from functools import partial
 
 from tracker.agent.children import postmortem
 from tracker.agent.children.child import Child
 from tracker.agent.children.environment import Environment
+from tracker.agent.children.examiner import Examiner
 from tracker.agent.proxy.server import Proxy
 from tracker.agent.system.loop import Loop
 from tracker.agent.system.process import Process, Program, send
@@ -26,6 +28,7 @@ class ChildGroup:
         watcher: Watcher,
         proxy: Proxy | None,
         environment: Environment,
+        examiner: Examiner,
         start_process: Callable[[int, Program], Process],
     ) -> None:
         self.running: dict[int, Child] = {}
@@ -37,11 +40,15 @@ class ChildGroup:
         self._watcher = watcher
         self._proxy = proxy
         self._environment = environment
+        self._examiner = examiner
         self._start_process = start_process
         self._all: list[Child] = []
         self._present: dict[int, Child] = {}  # By seat, those of which some process may be left.
         self._is_ending = self._is_killing = False
         loop.on_checkpoint_signal = self._pass_on
+        watcher.on_inquiry, watcher.explain = examiner.tell_now, self._explain_exception
+        if proxy:
+            proxy.explain = self._explain_exception
 
     def start(self, seat: int) -> bool:
         """Returns False if the command cannot be started, which is reported as that seat's failure."""
@@ -57,6 +64,7 @@ class ChildGroup:
         child = Child(self._loop, process, view, self._outbox, partial(self._environment.is_quiet, seat))
         self.running[seat] = self._present[seat] = child
         self._all.append(child)
+        self._examiner.add(seat, process.pid, lambda: view.observer.pid)
         process.on_exit = partial(self._exited, seat)
         return True
 
@@ -92,6 +100,7 @@ class ChildGroup:
         for child in self._all:
             child.output.close()
         self.running.clear()
+        self._examiner.close()
 
     def _pass_on(self, number: int) -> None:
         for child in self.running.values():
@@ -102,6 +111,7 @@ class ChildGroup:
         child.exited(status)
         self._watcher.remove(seat)
         self._report(child, status)
+        self._examiner.remove(seat)
 
     def _failed(self, seat: int) -> None:
         """Tearing an interpreter down can hang, as in a destructor of NCCL's."""
@@ -114,6 +124,11 @@ class ChildGroup:
         if self._proxy:
             self._proxy.catch_up(seat)
         recorded = self._environment.recorded_error(seat) if status > 0 else None
-        self.on_exit(
-            seat, *postmortem.examine(status, child.view.last_signs(), recorded, output.recent, output.abort_reason)
-        )
+        report, age = postmortem.examine(status, child.view.last_signs(), recorded, output.recent, output.abort_reason)
+        if report.cause and not self._is_ending:  # Any later exit is our own doing.
+            self._examiner.explain_exit(seat, report, output.recent, output.abort_reason, time.time() - age)
+        self.on_exit(seat, report, age)
+
+    def _explain_exception(self, seat: int, report: pb.Exit | pb.Raised) -> None:
+        if report.cause and report.traceback and not self._is_ending:
+            self._examiner.explain_exception(seat, report)

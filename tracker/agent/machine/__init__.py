@@ -1,1 +1,1 @@
-"""What this machine has: GPUs, NUMA nodes, and the limits of its cgroups."""
+"""What this machine has, and how it fares: its memory, disks, GPUs, links and NUMA nodes."""

@@ -1,13 +1,28 @@
-"""What this launcher may use of its machine. A container's limits count, which `os` does not know of."""
+"""What a process may use of its machine. A container's limits count, which `os` does not know of."""
 
 import contextlib
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_CGROUPS, _OWN_CGROUPS, _PROC = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"), Path("/proc")
+_READ_BYTES = 64 * 1024
+
+
+class Memory(NamedTuple):
+    """In bytes. Cached files give way, so they count as free."""
+
+    used: int
+    limit: int
+    is_cgroups: bool = False
+    """The limit is a cgroup's, and not the machine's own."""
+
+    @property
+    def free(self) -> int:
+        return self.limit - self.used
 
 
 def bound_cores() -> int:
@@ -17,7 +32,7 @@ def bound_cores() -> int:
 def cpu_quota() -> float:
     """In cores."""
     quotas = [math.inf]
-    for folder in _cgroups("cpu"):
+    for folder in _cgroups("cpu", membership()):
         words = read(folder / "cpu.max").split() or [read(folder / f"cpu.cfs_{one}_us") for one in ("quota", "period")]
         with contextlib.suppress(ValueError, ZeroDivisionError):
             quotas.append(int(words[0]) / int(words[1]))
@@ -25,29 +40,69 @@ def cpu_quota() -> float:
 
 
 def free_memory() -> float:
-    """In bytes. Cached files give way, so they count as free."""
-    machines = re.search(r"^MemAvailable: +(\d+) kB", read(Path("/proc/meminfo")), re.MULTILINE)
-    free = [1024 * int(machines[1]) if machines else math.inf]
-    for folder in _cgroups("memory"):
-        most = read(folder / "memory.max") or read(folder / "memory.limit_in_bytes")
-        used = re.search(r"^(?:anon|total_rss) (\d+)", read(folder / "memory.stat"), re.MULTILINE)
-        if most.isdecimal() and used:
-            free.append(int(most) - int(used[1]))
-    return min(free)
+    """In bytes."""
+    memory = MemoryCgroup(membership()).tightest()
+    return memory.free if memory else math.inf
 
 
-def _cgroups(controller: str) -> Iterator[Path]:
-    """This process's, and their ancestors, in either version of the hierarchy."""
-    for line in read(_OWN_CGROUPS).splitlines():
-        _, controllers, path = line.split(":", 2)
+def membership(pid: int | None = None) -> str:
+    """The kernel's list of the cgroups that a process is in, by default this one. Empty once it has gone."""
+    return read(_OWN_CGROUPS if pid is None else f"{_PROC}/{pid}/cgroup")
+
+
+class MemoryCgroup:
+    """One process's, in either version of the hierarchy. Its ancestors' limits and the machine's apply too."""
+
+    def __init__(self, membership: str) -> None:
+        folders = list(_cgroups("memory", membership))
+        self._limits = _existing(folders, "memory.max", "memory.limit_in_bytes")
+        self._kills = _existing(folders, "memory.events", "memory.oom_control")[:1]
+        self._meminfo = str(_PROC / "meminfo")
+
+    @property
+    def counts_own_kills(self) -> bool:
+        """Otherwise `oom_kills` counts those of the whole machine."""
+        return bool(self._kills)
+
+    def oom_kills(self) -> int | None:
+        return _number("oom_kill", read(self._kills[0] if self._kills else _PROC / "vmstat"))
+
+    def tightest(self) -> Memory | None:
+        """The one that has the least left. None where the system does not say."""
+        text = read(self._meminfo)
+        total, available = (1024 * (_number(name, text) or 0) for name in ("MemTotal:", "MemAvailable:"))
+        found = [Memory(total - available, total)] if total else []
+        for path in self._limits:
+            if (limit := read(path)).isdecimal() and 0 < int(limit) < (total or math.inf):
+                stat = read(f"{os.path.dirname(path)}/memory.stat")
+                # Shared memory is listed among the cached files, but it cannot give way.
+                names = ("anon", "shmem") if path.endswith(".max") else ("total_rss", "total_shmem")
+                if stat:
+                    found.append(Memory(sum(_number(name, stat) or 0 for name in names), int(limit), True))
+        return min(found, key=lambda memory: memory.free, default=None)
+
+
+def _existing(folders: Sequence[Path], *names: str) -> list[str]:
+    return [path for folder in folders for name in names if os.path.exists(path := str(folder / name))]
+
+
+def _number(name: str, text: str) -> int | None:
+    found = re.search(rf"^{name} +(\d+)", text, re.MULTILINE)
+    return int(found[1]) if found else None
+
+
+def _cgroups(controller: str, membership: str) -> Iterator[Path]:
+    """The process's own, and their ancestors. A container may see only the last, which is then its own."""
+    for controllers, path in re.findall(r"^\d+:([^:]*):(.*)", membership, re.MULTILINE):
         if not controllers or controller in controllers.split(","):
             own = Path(path.lstrip("/"))
             yield from (_CGROUPS / controllers / folder for folder in (own, *own.parents))
 
 
 def read(path: Path | str) -> str:
-    """One of the kernel's files. Empty if there is none."""
+    """One of the kernel's short files. Empty if there is none."""
     try:
-        return Path(path).read_text().strip()
+        with open(path, "rb", buffering=0) as file:
+            return os.fsdecode(file.read(_READ_BYTES)).strip()
     except OSError:
         return ""

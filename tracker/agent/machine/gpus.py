@@ -1,4 +1,4 @@
-"""The GPUs that this launcher can see. No framework is imported, and no device is opened."""
+"""The GPUs that this launcher can see. No framework is imported, and no GPU gets a context."""
 
 import glob
 import hashlib
@@ -6,12 +6,16 @@ import itertools
 import math
 import os
 import re
+from typing import TYPE_CHECKING
 
 from tracker.agent.machine import cgroups
 from tracker.agent.system.process import Program, run_now
+from tracker_proto.limits import DRIVER_SECONDS
 from worker._common import machine
 
-_DRIVER_SECONDS = 30.0
+if TYPE_CHECKING:
+    from tracker.agent.machine.nvml import Identity
+
 _NVIDIAS, _OTHERS = "/dev/nvidia[0-9]*", "/dev/dri/renderD*"
 
 
@@ -35,13 +39,13 @@ def fingerprint() -> str:
 
 def pci_addresses() -> list[str]:
     """Of the visible NVIDIA GPUs, in their order, as sysfs spells them."""
-    listed = _ask_nvidia("--query-gpu=index,uuid,pci.bus_id", "--format=csv,noheader")
-    rows = re.findall(r"^(\d+), *(\S+), *\w*(\w{4}:\w\w:\w\w\.\w)", listed, re.MULTILINE)
-    if (visible := machine.visible_gpus()) is None:
-        return [address.lower() for _, _, address in rows]
-    return [
-        address.lower() for name in visible for index, uuid, address in rows if name == index or uuid.startswith(name)
-    ]
+    from tracker.agent.machine import nvml
+
+    if (found := _ask_nvml()) is None:
+        listed = _ask_nvidia("--query-gpu=index,uuid,pci.bus_id", "--format=csv,noheader")
+        rows = re.findall(r"^(\d+), *(\S+), *\w*(\w{4}:\w\w:\w\w\.\w)", listed, re.MULTILINE)
+        found = [nvml.Identity(int(index), uuid, pci_address=address.lower()) for index, uuid, address in rows]
+    return [gpu.pci_address for gpu in nvml.visible(found, machine.visible_gpus())]
 
 
 def _count_gpus(is_wanted: bool) -> int:
@@ -51,7 +55,8 @@ def _count_gpus(is_wanted: bool) -> int:
     """
     if (visible := machine.visible_gpus()) == []:
         return 0
-    listed = len(re.findall(r"^GPU \d", _ask_nvidia("-L"), re.MULTILINE))
+    found = _ask_nvml()
+    listed = len(re.findall(r"^GPU \d", _ask_nvidia("-L"), re.MULTILINE) if found is None else found)
     present = listed or len(_readable(_NVIDIAS)) or _count_amds()
     if visible is None:
         return present
@@ -64,14 +69,25 @@ def _readable(*patterns: str) -> list[str]:
     return [path for pattern in patterns for path in glob.glob(pattern) if os.access(path, os.R_OK)]
 
 
+def _ask_nvml() -> "list[Identity] | None":
+    """None without the extra `gpu`, or without NVIDIA's driver."""
+    from tracker.agent.machine import nvml  # Most launchers are given their number of ranks, and never need these.
+    from tracker.agent.machine.gauge import Gauge
+
+    (gauge := Gauge(nvml.identities)).poll(0)
+    if not gauge.wait(DRIVER_SECONDS):
+        raise ValueError(f"NVIDIA's driver did not answer within {DRIVER_SECONDS:g} s; check it with nvidia-smi")
+    return gauge.latest
+
+
 def _ask_nvidia(*arguments: str) -> str:
     lines: list[str] = []
     try:
-        status = run_now(Program(["nvidia-smi", *arguments]), lines.extend, _DRIVER_SECONDS)
+        status = run_now(Program(["nvidia-smi", *arguments]), lines.extend, DRIVER_SECONDS)
     except OSError:
         return ""
     if status is None:
-        raise ValueError(f"nvidia-smi did not answer within {_DRIVER_SECONDS:g} s; check this machine's driver")
+        raise ValueError(f"nvidia-smi did not answer within {DRIVER_SECONDS:g} s; check this machine's driver")
     return "" if status else "\n".join(lines)
 
 

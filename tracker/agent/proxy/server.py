@@ -60,6 +60,8 @@ class Proxy:
 
     def __init__(self, loop: Loop, tasks: Tasks, link: Link, session: ProxySession) -> None:
         self.session = session
+        self.explain: Callable[[int, pb.Exit], None] = lambda seat, report: None
+        """Adds what the machine shows to the exception that a child reports."""
         self._loop = loop
         self._link = link
         self._world_size = link.seat().world_size
@@ -162,6 +164,8 @@ class Proxy:
             if (answer := self._answers.pop(seat, None)) and message.seen.seats:
                 answer.set_result(message.seen.seats[0])
             return
+        if message.HasField("exit"):
+            self.explain(seat, message.exit)
         if shortcut := self._shortcuts.get(seat):
             shortcut.read_all()  # What the child said there, it said earlier.
         # Its session takes over an arrival that we have already, and will get the result.

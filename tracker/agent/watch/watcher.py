@@ -40,6 +40,10 @@ class Watcher:
         proxy: Proxy | None,
         progress: Progress,
     ) -> None:
+        self.on_inquiry: Callable[[], None] = lambda: None
+        """Called when the tracker looks for the cause of a failure, before that is answered."""
+        self.explain: Callable[[int, pb.Raised], None] = lambda seat, raised: None
+        """Adds what the machine shows to a seat's exception."""
         self._loop = loop
         self._runner = runner
         self._tasks = tasks
@@ -169,6 +173,8 @@ class Watcher:
         """Those that are quick to answer are told at once, so that one that is stuck delays no verdict."""
         views = self._asked_for(look)
         self._tell_progress(views, is_urgent=True)
+        if look.for_blame:
+            self.on_inquiry()
         self._tree.refresh()
         pending = {self._tasks.spawn(view.refresh(look.for_blame)): view for view in views}
         for seconds, is_last in ((_PROMPT_SECONDS, False), (_LOOK_SECONDS - _PROMPT_SECONDS, True)):
@@ -181,6 +187,8 @@ class Watcher:
 
     async def _describe(self, views: list[WatchedSeat], brief: bool) -> list[pb.Activity]:
         seen = [(view.observer.activity(self._now()), *view.stacks()) for view in views]
+        for activity, _, _ in seen:
+            self.explain(activity.seat, activity.raised)
         for view in views:
             view.observer.forget_told()  # The tracker takes this answer for the latest, however the seat goes on.
 

@@ -7,6 +7,7 @@ import hashlib
 import re
 from collections.abc import Sequence
 
+from tracker_proto import kinds
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common import consequences
 
@@ -28,12 +29,19 @@ def classify(report: pb.Exit | pb.Failure, last_lines: Sequence[str]) -> None:
     if report.consequence not in _DECIDED:
         report.consequence = consequences.of_report(report, last_lines)
     report.symptom = _symptom_of(report.cause, str(report.status) if report.kind == pb.KIND_EXIT else "")
+    if report.kind in kinds.OF_MACHINES:
+        report.symptom = symptom_of_kind(report.kind)
 
 
 def classify_raised(raised: pb.Raised) -> None:
     if raised.consequence not in _DECIDED:
         raised.consequence = consequences.of_text(raised.cause)
-    raised.symptom = _symptom_of(raised.cause, "")
+    raised.symptom = symptom_of_kind(raised.kind) if raised.kind in kinds.OF_MACHINES else _symptom_of(raised.cause, "")
+
+
+def symptom_of_kind(kind: "pb.FailureKind.ValueType") -> str:
+    """The words of a machine's fault give sizes and ids, which differ each time."""
+    return as_symptom(kinds.name_of(kind))
 
 
 def as_symptom(text: str) -> str:

@@ -193,7 +193,8 @@ class Inquiry:
         return self._context.awake - self._held_since < _HOLD_SECONDS
 
     def _add_raised(self, rank: int, raised: pb.Raised) -> journal.Suspect:
-        failure = pb.Failure(cause=raised.cause, traceback=raised.traceback, kind=pb.KIND_EXCEPTION)
+        failure = pb.Failure(cause=raised.cause, traceback=raised.traceback, evidence=raised.evidence)
+        failure.kind = raised.kind or pb.KIND_EXCEPTION
         failure.consequence, failure.symptom = raised.consequence, raised.symptom
         return self._suspects.add(rank, failure, self.look.at - raised.age)
 

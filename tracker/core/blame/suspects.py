@@ -10,6 +10,7 @@ from tracker.core.group.seats import Seats
 from tracker.core.model.context import NEVER, Context, Timer
 from tracker.core.model.member import Member, Seat
 from tracker.core.model.rules import Rules
+from tracker_proto import kinds
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common import consequences
@@ -34,6 +35,12 @@ class Suspects:
             if suspect.failure.kind == failure.kind == pb.KIND_EXIT and consequences.is_one(failure.consequence):
                 # A child cannot see its own output, but its launcher can.
                 suspect.failure.consequence = failure.consequence
+            elif failure.kind in kinds.OF_MACHINES and suspect.failure.kind in (pb.KIND_EXCEPTION, pb.KIND_EXIT):
+                # A child that has its own connection cannot see its machine, but its launcher can.
+                known = suspect.failure
+                known.cause, known.kind, known.symptom = failure.cause, failure.kind, failure.symptom
+                known.consequence = failure.consequence
+                known.evidence.CopyFrom(failure.evidence)
         else:
             failure.rank, failure.host = rank, self._seats.host(rank)
             suspect = journal.Suspect(

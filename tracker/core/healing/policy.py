@@ -3,12 +3,16 @@
 The hard question is whose fault a failure is. Leaving a host out is an experiment: if the failure comes back on the
 host that took over, it was the program's all along. The first host is then let back in, and nobody else is left out
 for as long as that failure recurs. So a bug costs one host at most, and cannot empty the cluster.
+
+Some kinds of failure need no experiment. Faulty hardware is left out at once and for good, and a fault that any host
+would have had counts against none. Neither touches the streak of an experiment that is under way.
 """
 
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from tracker.core.blame.hosts import Suspicion
 from tracker.core.healing import recurrence
 from tracker.core.model.decisions import Action, Decision, Reason
 from tracker.core.model.rules import Rules
@@ -35,6 +39,11 @@ class Fault:
     steps: pb.Steps = dataclasses.field(default_factory=pb.Steps)
     was_starting: bool = False
     is_preemption: bool = False
+    suspicion: Suspicion = Suspicion.OPEN
+
+    @property
+    def is_strike(self) -> bool:
+        return bool(self.host) and self.suspicion in (Suspicion.OPEN, Suspicion.HOST)
 
 
 @dataclass(frozen=True)
@@ -60,11 +69,13 @@ def after_failure(
     before = history.streak
     quick = history.quick_failures + 1 if fault.lasted < _QUICK_SECONDS else 0
     streak, decision = before, Decision(Action.FORM_AGAIN, Reason.FAILED)
-    if fault.host:  # Any other says nothing of any host, and so interrupts no streak.
+    if fault.is_strike:  # Any other says nothing of any host, and so interrupts no streak.
         streak = _extend(before, fault)
         streak.is_programs |= is_programs(history, standing, fault)
         decision = _judge(rules, history, standing, streak, fault.is_shared)
         streak.has_excluded = decision.action is Action.EXCLUDE
+    elif fault.host:
+        decision = _judge_by_kind(rules, history, standing, fault)
     decision = _noting_repeats(decision, history, standing, fault)
     if decision.action is Action.EXCLUDE:  # The cause is gone, so there is nothing to wait for.
         quick = 0
@@ -79,9 +90,24 @@ def is_programs(history: journal.History, standing: Standing, fault: Fault) -> b
     """Whether the latest failure recurs in a way that no host explains. One that cannot start may be a host's."""
     if fault.is_preemption or history.recurrence.count < 2:
         return False
+    if fault.suspicion not in (Suspicion.OPEN, Suspicion.PROGRAM):  # A full disk fails at the same step each time.
+        return False
     if fault.was_starting:
         return fault.is_shared or len(standing.seats) == 1
     return recurrence.is_at_same_step(history.recurrence, fault.steps)
+
+
+def counts_against_host(before: journal.History, after: journal.History, standing: Standing, fault: Fault) -> bool:
+    """Takes the history from before and after the failure. It holds even where the job ends, and nobody is left out."""
+    if fault.is_strike:
+        return not (_extend(before.streak, fault).is_programs or is_programs(after, standing, fault))
+    return bool(fault.host) and fault.suspicion is Suspicion.HARDWARE
+
+
+def cleared_host(before: journal.History, fault: Fault) -> str:
+    """The host that was blamed last, if this failure shows that it was the program's."""
+    has_followed = fault.is_strike and _extend(before.streak, dataclasses.replace(fault, is_shared=False)).is_programs
+    return before.streak.host if has_followed else ""
 
 
 def on_joiners(standing: Standing, seats: int) -> Decision:
@@ -148,8 +174,7 @@ def _judge(
     rules: Rules, history: journal.History, standing: Standing, streak: journal.History.Streak, is_shared: bool
 ) -> Decision:
     host, number = streak.host, count(streak.strikes, "failure")
-    remaining = {*standing.seats, *(spare for spare, _ in standing.spares)} - {host}
-    if not (rules.exclude_after and remaining):
+    if not (rules.exclude_after and _others(host, standing)):
         return Decision(Action.FORM_AGAIN, Reason.FAILED)
     if streak.is_programs:
         return Decision(Action.FORM_AGAIN, Reason.SHARED if is_shared else Reason.FOLLOWS, host)
@@ -157,9 +182,30 @@ def _judge(
         return Decision(Action.FORM_AGAIN, Reason.FAILED)
     if not can_do_without(host, rules, standing):
         return Decision(Action.FORM_AGAIN, Reason.IRREPLACEABLE, host, number)
-    if sum(not one.by_hand for one in history.excluded) >= len(remaining):
+    if _are_too_many_out(host, history, standing):
         return Decision(Action.FORM_AGAIN, Reason.TOO_MANY_OUT, host, number)
     return Decision(Action.EXCLUDE, Reason.STRUCK_OUT, host, number)
+
+
+def _judge_by_kind(rules: Rules, history: journal.History, standing: Standing, fault: Fault) -> Decision:
+    host = fault.host
+    if not (rules.exclude_after and _others(host, standing)):
+        return Decision(Action.FORM_AGAIN, Reason.FAILED)
+    if fault.suspicion is not Suspicion.HARDWARE:
+        return Decision(Action.FORM_AGAIN, Reason.NOT_HOSTS, host)
+    if not can_do_without(host, rules, standing):
+        return Decision(Action.FORM_AGAIN, Reason.FAULTY_IRREPLACEABLE, host)
+    if _are_too_many_out(host, history, standing):
+        return Decision(Action.FORM_AGAIN, Reason.FAULTY_TOO_MANY_OUT, host)
+    return Decision(Action.EXCLUDE, Reason.FAULTY, host)
+
+
+def _others(host: str, standing: Standing) -> set[str]:
+    return {*standing.seats, *(spare for spare, _ in standing.spares)} - {host}
+
+
+def _are_too_many_out(host: str, history: journal.History, standing: Standing) -> bool:
+    return sum(not one.by_hand for one in history.excluded) >= len(_others(host, standing))
 
 
 def _noting_repeats(decision: Decision, history: journal.History, standing: Standing, fault: Fault) -> Decision:
@@ -169,7 +215,8 @@ def _noting_repeats(decision: Decision, history: journal.History, standing: Stan
         when = "in the ranks' set-up" if fault.was_starting else f"at step {fault.steps.latest.step:,}"
         return Decision(Action.FORM_AGAIN, Reason.SAME_STEP, number=f"{times} {when}")
     is_known = fault.was_starting or fault.steps.source > pb.Steps.COLLECTIVES
-    if is_known and history.recurrence.count > 1 and decision.reason is Reason.FAILED and not fault.is_preemption:
+    says_little = decision.reason in (Reason.FAILED, Reason.NOT_HOSTS)
+    if is_known and history.recurrence.count > 1 and says_little and not fault.is_preemption:
         return Decision(Action.FORM_AGAIN, Reason.REPEATS, number=times)
     return decision
 

@@ -46,6 +46,14 @@ class LoggedSteps:
 
 
 @dataclass(slots=True)
+class Advised:
+    """The tracker itself has something to warn of."""
+
+    warning: pb.Warning
+    host: str
+
+
+@dataclass(slots=True)
 class Paused:
     """The tracker did not run for this long, up to now."""
 
@@ -109,6 +117,7 @@ Event = (
     | Dropped
     | Logged
     | LoggedSteps
+    | Advised
     | Paused
     | Stop
     | Intervened

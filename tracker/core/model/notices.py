@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from tracker.core.model.decisions import Decision
 from tracker_proto.v1 import tracker_pb2 as pb
+from tracker_proto.v1.vitals_pb2 import Vitals
 
 
 @dataclass(slots=True)
@@ -85,6 +86,13 @@ class SlowdownOver:
 @dataclass(slots=True)
 class Warned:
     warning: pb.Warning
+
+
+@dataclass(slots=True)
+class Measured:
+    """The tracker's own machine has new vitals. If that dies whole, only the record can keep its last reading."""
+
+    vitals: Vitals
 
 
 @dataclass(slots=True)
@@ -179,6 +187,7 @@ Notice = (
     | SlowedDown
     | SlowdownOver
     | Warned
+    | Measured
     | StacksTaken
     | Blamed
     | Ended

@@ -1,7 +1,7 @@
-"""Prometheus metrics. None has a label for each rank, so their number does not grow with the job."""
+"""Prometheus metrics. None has a label for each rank or host, so their number does not grow with the job."""
 
 from collections import Counter as Tally
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -14,6 +14,8 @@ from tracker.status_json import progress_as_json
 from tracker.tasks import paced
 from tracker_proto import kinds, reasons
 from tracker_proto.v1 import tracker_pb2 as pb
+from tracker_proto.v1.vitals_pb2 import Vitals
+from worker._common.readings import memory_share
 
 _PHASES = ("forming", "running", "finished", "failed")
 _PROGRESS = {
@@ -95,6 +97,7 @@ class Metrics(Collector):
             "tracker_slowdown", "1 while the job is slowed down", bool(queries.slowdown(runtime.job))
         )
         yield from _progress(summary)
+        yield from _vitals(queries.vitals(runtime.job))
         waited = summary.waiting.waited
         yield GaugeMetricFamily("tracker_barrier_open_seconds", "How long the open barrier has waited", waited)
 
@@ -105,6 +108,29 @@ def _progress(summary: pb.JobStatus) -> Iterator[Metric]:
     for key, (name, meaning) in _PROGRESS.items():
         if known.get(key) is not None:
             yield GaugeMetricFamily(name, meaning, known[key])
+
+
+def _vitals(hosts: Sequence[Vitals]) -> Iterator[Metric]:
+    """Most are of the host, disk or GPU that fares worst by that measure."""
+    if host := max((one for one in hosts if one.memory_limit), key=memory_share, default=None):
+        yield GaugeMetricFamily("tracker_memory_used_bytes", "On the host that is nearest its limit", host.memory_used)
+        yield GaugeMetricFamily("tracker_memory_limit_bytes", "That host's limit", host.memory_limit)
+    disks = (disk for one in hosts for disk in (one.shared_memory, *one.disks) if disk.size)
+    if disk := max(disks, key=lambda disk: disk.used / disk.size, default=None):
+        yield GaugeMetricFamily("tracker_disk_used_bytes", "On the fullest disk that ranks write to", disk.used)
+        yield GaugeMetricFamily("tracker_disk_size_bytes", "That disk's size", disk.size)
+    if not (gpus := [gpu for one in hosts for gpu in one.gpus]):
+        return
+    states = Tally("faulty" if gpu.fault else "throttled" if gpu.throttled else "ok" for gpu in gpus)
+    yield _labelled("tracker_gpus", "GPUs", "state", {one: states[one] for one in ("ok", "throttled", "faulty")})
+    sized = (gpu for gpu in gpus if gpu.memory_total)
+    if fullest := max(sized, key=lambda gpu: gpu.memory_used / gpu.memory_total, default=None):
+        yield GaugeMetricFamily("tracker_gpu_memory_used_bytes", "On the fullest GPU", fullest.memory_used)
+        yield GaugeMetricFamily("tracker_gpu_memory_total_bytes", "That GPU's memory", fullest.memory_total)
+    if busy := [gpu.utilization for gpu in gpus if gpu.HasField("utilization")]:
+        yield GaugeMetricFamily("tracker_gpu_utilization_ratio", "The mean of all GPUs", sum(busy) / len(busy) / 100)
+    if heat := [gpu.temperature for gpu in gpus if gpu.HasField("temperature")]:
+        yield GaugeMetricFamily("tracker_gpu_temperature_celsius", "Of the hottest GPU", max(heat))
 
 
 def _labelled(name: str, meaning: str, label: str, values: dict[str, int]) -> Metric:

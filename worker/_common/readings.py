@@ -1,0 +1,53 @@
+"""A machine's vitals in words, so that the tracker and every launcher tell them alike."""
+
+from tracker_proto.v1.vitals_pb2 import Vitals
+from worker._common.ranks import name_ranks
+from worker._common.text import inert
+
+NEARLY_FULL = 0.9
+"""A machine that dies whole with this share of its memory in use has probably run out."""
+_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
+
+
+def size(number: float) -> str:
+    """As in `450 MiB` or `1.5 GiB`."""
+    power = min(max(int(number).bit_length() - 1, 0) // 10, len(_UNITS) - 1)
+    scaled = number / 1024**power
+    return f"{scaled:.{int(scaled < 100)}f}".removesuffix(".0") + f" {_UNITS[power]}"
+
+
+def part_of(used: float, whole: float) -> str:
+    return f"{size(used)} of {size(whole)}"
+
+
+def memory_share(vitals: Vitals) -> float:
+    return vitals.memory_used / vitals.memory_limit if vitals.memory_limit else 0
+
+
+def trouble(vitals: Vitals) -> tuple[bool, float]:
+    """Sorts hosts from the one that fares best to the one that fares worst."""
+    return any(gpu.fault or gpu.throttled for gpu in vitals.gpus), memory_share(vitals)
+
+
+def describe_vitals(vitals: Vitals) -> list[str]:
+    """A line for the machine, and one for each GPU."""
+    parts = [f"memory {part_of(vitals.memory_used, vitals.memory_limit) if vitals.memory_limit else 'not known'}"]
+    disks = (vitals.shared_memory, *vitals.disks)
+    parts += [f"{inert(disk.mount)} {part_of(disk.used, disk.size)}" for disk in disks if disk.size]
+    if vitals.open_files * 2 > vitals.open_files_limit > 0:
+        parts.append(f"{vitals.open_files:,} of {vitals.open_files_limit:,} open files")
+    if vitals.link_errors:
+        parts.append(f"link errors {vitals.link_errors:,}")
+    return [", ".join(parts), *map(_describe_gpu, vitals.gpus)]
+
+
+def _describe_gpu(gpu: Vitals.Gpu) -> str:
+    parts = (
+        gpu.memory_total and part_of(gpu.memory_used, gpu.memory_total),
+        gpu.HasField("utilization") and f"{gpu.utilization}% busy",
+        gpu.HasField("temperature") and f"{gpu.temperature} °C",
+        gpu.throttled and f"throttled ({gpu.throttled})",
+        gpu.fault,
+    )
+    users = f" ({name_ranks(gpu.ranks)})" if gpu.ranks else ""
+    return inert(f"GPU {gpu.index}{users}: {', '.join(str(part) for part in parts if part) or 'not known'}")
