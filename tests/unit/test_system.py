@@ -1,6 +1,5 @@
 """The launcher's loop, its tasks, and its one way to run a program."""
 
-import gc
 import asyncio
 import gc
 import subprocess

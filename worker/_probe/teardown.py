@@ -23,7 +23,13 @@ def only_frees_memory() -> bool:
     """It flushes the output, as the teardown would."""
     ctypes = sys.modules.get("ctypes")
     is_out_of_sight = gc.get_freeze_count() > _OWN_FROZEN_OBJECTS or os.environ.get("LD_PRELOAD")
-    if not ctypes or is_out_of_sight or sys.getallocatedblocks() > _MOST_BLOCKS or _writes_a_file() or _has_finalizers():
+    if (
+        not ctypes
+        or is_out_of_sight
+        or sys.getallocatedblocks() > _MOST_BLOCKS
+        or _writes_a_file()
+        or _has_finalizers()
+    ):
         return False
     for stream in filter(None, (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)):
         stream.flush()
