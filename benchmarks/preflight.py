@@ -37,9 +37,9 @@ def one_machine(mode: str) -> dict[str, float]:
 
 def hosts(count: str, mode: str) -> dict[str, float]:
     """Empty where the system allows no namespaces."""
-    if subprocess.run([*_APART, "true"], capture_output=True).returncode:
-        return {}
-    os.execvp(_APART[0], [*_APART, sys.executable, "-m", "benchmarks.preflight", "hosts_here", count, mode])
+    if not subprocess.run([*_APART, "true"], capture_output=True).returncode:
+        os.execvp(_APART[0], [*_APART, sys.executable, "-m", "benchmarks.preflight", "hosts_here", count, mode])
+    return {}
 
 
 def hosts_here(count: str, mode: str) -> dict[str, float]:

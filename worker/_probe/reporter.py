@@ -164,7 +164,7 @@ def load(parked_on: str) -> Callable[[], None] | None:
 
     def start() -> None:
         if log and not atexit._ncallbacks():  # Handlers run in reverse, so an earlier one would come after ours.
-            atexit.register(_quietly, lambda: _reporter and _reporter.tell_if_spent(teardown.only_frees_memory))
+            atexit.register(_quietly, lambda: _tell_if_spent(teardown.only_frees_memory))
         atexit.register(_quietly, _at_exit)
         os.register_at_fork(before=lambda: _quietly(_before_fork), after_in_child=lambda: _quietly(_after_fork))
         if log:
@@ -200,6 +200,11 @@ def _let_py_spy_in() -> None:
 def _at_exit() -> None:
     if _reporter:
         _reporter.finish()
+
+
+def _tell_if_spent(only_frees_memory: Callable[[], bool]) -> None:
+    if _reporter:
+        _reporter.tell_if_spent(only_frees_memory)
 
 
 def _before_fork() -> None:

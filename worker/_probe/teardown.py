@@ -16,7 +16,7 @@ import sys
 _MOST_BLOCKS = 5_000_000  # Looking through a larger heap takes about as long as tearing it down.
 _OWN_FROZEN_OBJECTS = 5000  # Python 3.12 freezes a few hundred by itself.
 _FILES = (_io.FileIO, _io.BufferedReader, _io.BufferedWriter, _io.BufferedRandom, _io.TextIOWrapper)
-_GENERATOR = type(number for number in ())
+_GENERATOR = type(letter for letter in "")
 
 
 def only_frees_memory() -> bool:

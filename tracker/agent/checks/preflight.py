@@ -53,7 +53,7 @@ class Preflight:
             part.orders.put_nowait(check.dials if check.HasField("dials") else None)
 
     async def await_survey(self) -> None:
-        """A launcher that was slow or suspended gets its seat with the tracker's question, and gloo needs the answer."""
+        """A slow or suspended launcher gets its seat with the tracker's question, and gloo needs the answer."""
         if (part := self._part) and not part.is_surveyed.is_set():
             await first_of(part.is_surveyed.wait(), asyncio.sleep(part.asked_at + _SURVEY_SECONDS - time.monotonic()))
 

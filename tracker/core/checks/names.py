@@ -1,4 +1,4 @@
-"""What to call the machines of a group. Clones of one image often share a name, and an address then tells them apart."""
+"""What to call the machines of a group. Clones of one image often share a name, so an address tells them apart."""
 
 import dataclasses
 from collections import defaultdict
