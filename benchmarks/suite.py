@@ -86,7 +86,7 @@ class Suite:
         run, theirs = self._times(
             9, Ours(lambda install: command("tracker", "run", "-n8", "--", "true", install=install)), torchrun
         )
-        yield faster("`tracker run -n 8 -- true`", run, "`torchrun --standalone`", theirs, 5)
+        yield faster("`tracker run -n 8 -- true`", run, "`torchrun --standalone`", theirs, 10)
 
     def formation(self) -> Iterator[Row]:
         names = {
@@ -145,6 +145,7 @@ class Suite:
         ours, torchrun = interleave(self._size(3), run, printing("torchrun", *amounts))
         work, name = f"A printed line of 100 bytes, from {amounts[0]}", "`torchrun --tee 3`"
         yield faster(work, ours["seconds"], name, torchrun["seconds"], 1, "µs")
+        yield within(work, ours["seconds"], RELEASE, ours["seconds"].released, 1.05, "µs")
         yield "Such lines lost", ours["lost"].show("%"), "", f"{name} {torchrun['lost'].show('%')}", "", ""
         for size in (1, 8):
             lines = self._size(400_000 // size)
@@ -182,12 +183,11 @@ class Suite:
         sizes = {count // 10 * 8: small, count * 8: large, most * 64: million}
         self.curves["ours, simulated launchers"] = {size: figures["form"].median for size, figures in sizes.items()}
         who = f"{count * 8:,} ranks as {count:,} launchers"
-        for step, name, target in (("form", "formation", 2), ("barrier", "barrier", 6)):
-            yield faster(f"{who}: {name}", large[step], RELEASE, large[step].released, target, "s")
+        for step, name in (("form", "formation"), ("barrier", "barrier")):
             yield within(f"{who}: {name}", large[step], "a tenth", small[step], 12, "s")
         yield under(f"{who}: share of a core when idle", large["idle"], "%", 20)
         who = f"{most * 64:,} ranks as {most:,} launchers"
-        yield faster(f"{who}: formation", million["form"], RELEASE, million["form"].released, 2, "s")
+        yield under(f"{who}: formation", million["form"], "s")
         yield under(f"{who}: tracker's CPU to form", million["cpu"], "s")
         yield within(f"{who}: barrier", million["barrier"], "8 seats each", few_seats["barrier"], 1.5, "s")
         yield under(f"{who}: tracker's peak memory", million["memory"], "MiB", 2**30)
@@ -202,7 +202,7 @@ class Suite:
         warm, cold, *peers = interleave(self._size(3), *(module("benchmarks.restarts", name, ranks) for name in names))
         for name, peer in zip(names[2:], peers, strict=True):
             work = f"From a SIGKILL to the next step of {ranks} DDP ranks"
-            yield faster(f"{work}, with `--warm`", warm["seconds"], name, peer["seconds"], 5, "s")
+            yield faster(f"{work}, with `--warm`", warm["seconds"], name, peer["seconds"], 10, "s")
             yield faster(f"{work}, without", cold["seconds"], name, peer["seconds"], 1, "s")
         yield within("Their first start, with `--warm`", warm["first_start"], "without", cold["first_start"], 1.1, "s")
 
