@@ -16,6 +16,7 @@ from tracker_proto.limits import MIB
 from tracker_proto.v1 import tracker_pb2 as pb
 
 FULL = FullDisk(Space(Mount("/scratch", "ext4", "8:1"), MIB, MIB))
+GUESS = FullDisk(FULL.space, is_sure=False)
 KILLED = MemoryFacts(Memory(440 * MIB, 450 * MIB, True), {0: 20 * MIB, 1: 400 * MIB}, True, True, True)
 OUTLIVED = MemoryFacts(KILLED.memory, KILLED.held, has_seen_kill=True)
 FAULTY = GpuFacts(3, is_sure=True, is_in_use=True, fault="Xid 79")
@@ -90,6 +91,24 @@ def examined(end, scene, lines=(), age=0):
         ("KeyError: 'x'", Scene(KILLED, shm(8, 8), FULL, FAULTY), "exception", "KeyError"),
         (f"{WORKER_DIED}Killed.", Scene(OUTLIVED), "out_of_memory", "helper"),
         (f"{WORKER_DIED}Killed.", Scene(), "exception", "DataLoader"),
+        (
+            "CalledProcessError: Command 'x' returned non-zero exit status 137.",
+            Scene(KILLED),
+            "out_of_memory",
+            "helper",
+        ),
+        ("RuntimeError: the worker ended with exitcode -9", Scene(KILLED), "out_of_memory", "helper"),
+        ("RuntimeError: the worker ended with exitcode -9", Scene(), "exception", "exitcode"),
+        ("AssertionError: tokenizer", Scene(KILLED), "exception", "the kernel had killed a process"),
+        (-7, Scene(disk=FULL), "disk_full", "/scratch"),
+        (-7, Scene(disk=GUESS), "signal", "SIGBUS"),
+        ("OSError: Not enough free space to write 16777216 bytes", Scene(), "disk_full", "which one is not known"),
+        ("OperationalError: database or disk is full", Scene(disk=GUESS), "disk_full", "probably /scratch"),
+        ("OperationalError: database or disk is full", Scene(), "exception", "database"),
+        ("SaveError: failed to write shard 3", Scene(disk=FULL), "disk_full", "/scratch"),
+        ("RpcError: failed to write to the socket", Scene(disk=GUESS), "exception", "socket"),
+        ("KeyError: 'No space left on device'", Scene(disk=FULL), "exception", "KeyError"),
+        ("AttributeError: 'list' object has no attribute 'cuda'", Scene(card=FAULTY), "exception", "list"),
         ("MemoryError", Scene(), "out_of_memory", "an allocation was refused"),
         (-7, Scene(shm=shm(64, 64)), "shared_memory_full", "/dev/shm is full: its size is 64 MiB"),
         (-7, Scene(shm=shm(0, 64)), "signal", "SIGBUS"),
@@ -151,6 +170,21 @@ def test_without_a_probe_only_a_traceback_that_was_printed_last_counts():
     assert examined(1, Scene(), printed).kind == pb.KIND_GPU_OUT_OF_MEMORY
     assert examined(1, Scene(), [*printed, "trying a smaller batch"]).cause == "exit status 1"
     assert examined(1, Scene(), printed, age=60).cause == "exit status 1"
+
+
+def test_a_tools_last_words_count_only_if_a_disk_is_full():
+    dd = ["dd: error writing 'x': No space left on device", "5+0 records in", "4+0 records out", "9 bytes copied, 1 s"]
+    assert examined(2, Scene(disk=GUESS), dd).cause.endswith(f'It showed as: exit status 2, after "{dd[0]}"')
+    failed = "CalledProcessError: Command 'dd' returned non-zero exit status 1."
+    assert examined(failed, Scene(disk=FULL), [*dd, *traceback(failed).splitlines()]).kind == pb.KIND_DISK_FULL
+    for report in (
+        examined(2, Scene(), dd),
+        examined(2, Scene(disk=FULL), [*dd, "going on without a cache"]),
+        examined(2, Scene(disk=FULL), dd, age=60),
+        examined(-9, Scene(disk=FULL), dd),
+        examined("TypeError: x", Scene(disk=FULL), [*dd, *traceback("TypeError: x").splitlines()]),
+    ):
+        assert "disk" not in report.cause
 
 
 def test_a_loaders_error_comes_before_its_wrapper():

@@ -125,6 +125,16 @@ def test_a_kill_explains_only_the_rank_that_did_not_outlive_it(pod):
     assert watch.facts(dead, 3).memory.used == 1000 * MIB
 
 
+def test_growth_since_the_ranks_were_read_is_not_laid_to_other_processes(pod):
+    """Or a quick leak would seem to have had less room than on other hosts, and count against its own."""
+    watch = MemoryWatch("gpu1", [rank(0, os.getpid(), 76 * MIB)], earlier_kills=5)
+    watch.note_ranks_read()
+    pod(700, kills=5)
+    watch.measure()
+    list(watch.read(1))
+    assert watch.tightest.room == 1000 * MIB
+
+
 def test_a_rank_that_goes_on_without_its_killed_helper_is_warned_of(pod):
     (pool := rank(4, os.getpid())).largest = GONE
     watch = MemoryWatch("gpu1", [pool], earlier_kills=4)

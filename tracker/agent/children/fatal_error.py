@@ -7,7 +7,7 @@ says nothing of why it ended.
 import re
 import signal
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.outbox import Line
@@ -24,6 +24,12 @@ _TRAILER = re.compile(
     r"\s*$|\[[WE]\d|Search for `|CUDA kernel errors |For debugging |Compile with |Last error:|nccl\w+Error: "
     r"|Set the environment variable HYDRA_"
 )
+# What dd, make and their like print after the error that stops them.
+_TOOLS_TRAILER = re.compile(
+    r"\s*$|\d+\+\d+ records (in|out)$|\d+ bytes .*copied|make(\[\d+\])?: \*\*\*|tar: (Error|Exiting)"
+)
+# These only repeat a name or a value of the program's, which may be any text.
+_QUOTES = re.compile(r"(Key|Name|Attribute|Syntax)Error: |ValueError: (invalid literal|could not convert)")
 _EXIT_SECONDS = 5.0
 _MESSAGE_LINES, _MESSAGE_CHARS = 12, 2000
 
@@ -42,6 +48,8 @@ class FatalError:
     is_behind_wrapper: bool = False
     """The signal has ended the script, and its wrapper has passed that on."""
     is_exception: bool = False
+    last_words: str = ""
+    """What a program that has failed without an exception printed last. It need not be the reason."""
 
 
 def find(report: pb.Exit, last_lines: Sequence[Line], abort_reason: str, ended_at: float) -> FatalError:
@@ -49,13 +57,18 @@ def find(report: pb.Exit, last_lines: Sequence[Line], abort_reason: str, ended_a
     # A shell turns its script's death by a signal into a status.
     number = -report.status if report.status < 0 else report.status - 128 if 128 < report.status < 160 else 0
     if report.kind == pb.KIND_EXCEPTION:
-        return of_traceback(report.cause, report.traceback)
+        error = of_traceback(report.cause, report.traceback)
+        starts = [index for index, line in enumerate(last_lines) if line[0].endswith(_TRACEBACK)]
+        if starts and report.cause.startswith("CalledProcessError"):
+            return replace(error, last_words=_last_words(last_lines[: starts[-1]], ended_at))
+        return error
     if number == signal.SIGABRT and abort_reason:
         what = _WHAT_NOISE.sub("", abort_reason[:_MESSAGE_CHARS]).strip()
         return FatalError(what, innermost=what, signal=number)
     if report.status == 1 and (printed := _last_printed(last_lines, ended_at)):
-        return FatalError("\n".join(printed), innermost=_shortened(printed[0]), is_exception=True)
-    return FatalError(signal=number, is_behind_wrapper=report.status > 0)
+        return FatalError(_telling(printed), innermost=_shortened(printed[0]), is_exception=True)
+    last_words = "" if number else _last_words(last_lines, ended_at)
+    return FatalError(signal=number, is_behind_wrapper=report.status > 0, last_words=last_words)
 
 
 def of_traceback(cause: str, traceback: str) -> FatalError:
@@ -65,12 +78,21 @@ def of_traceback(cause: str, traceback: str) -> FatalError:
     is_relayed = _is_relayed(traceback)
     inner = messages[first] if is_relayed or first < len(links) else []
     return FatalError(
-        text="\n".join([cause[:_MESSAGE_CHARS], *(line for message in messages[first:] for line in message)]),
-        context="\n".join(line for message in messages[:first] for line in message),
+        text=_telling([cause[:_MESSAGE_CHARS], *(line for message in messages[first:] for line in message)]),
+        context=_telling([line for message in messages[:first] for line in message]),
         innermost=_shortened(inner[0]) if inner and inner[0].partition(": ")[2] not in cause else "",
         is_relayed=is_relayed,
         is_exception=True,
     )
+
+
+def _telling(lines: Sequence[str]) -> str:
+    return "\n".join(line for line in lines if not _QUOTES.match(line))
+
+
+def _last_words(last_lines: Sequence[Line], ended_at: float) -> str:
+    recent = (line[0][:_MESSAGE_CHARS] for line in reversed(last_lines) if ended_at - line[1] <= _EXIT_SECONDS)
+    return next((text.strip() for text in recent if not _TOOLS_TRAILER.match(text)), "")
 
 
 def _is_relayed(traceback: str) -> bool:

@@ -6,7 +6,7 @@ An error that names its cause sets a kind by itself. One that only suggests a ca
 import re
 import signal
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tracker.agent.children.fatal_error import FatalError
 from tracker.agent.machine.disks import SHARED_MEMORY, FullDisk, describe_space
@@ -36,11 +36,16 @@ _NO_MEMORY = re.compile(
 )
 _HELPER_KILLED = re.compile(
     r"DataLoader worker \(pid.{0,80}\) (?:is killed by signal: Killed|exited unexpectedly)|BrokenProcessPool"
-    r"|terminated with signal SIGKILL|died with <Signals.SIGKILL"
+    r"|SIGKILL|(?i:(?:exit|return) ?(?:code|status)\D{0,4}(?:-9|137)\b)|abruptly died"
 )
-_NO_SPACE = re.compile(r"No space left on device|Disk quota exceeded")
-_WRITE_FAILED = re.compile(
+_NO_SPACE = re.compile(r"(?i)No space left on device|Disk quota exceeded|Not enough free space to write")
+# These seldom have another reason than a full disk, so any disk that is full is the likely one.
+_TORN = re.compile(
     r"unexpected pos \d+ vs \d+|PytorchStreamWriter failed writing|iostream error|\d+ requested and \d+ written"
+    r"|disk (?:is )?full"
+)
+_WRITE_FAILED = re.compile(
+    rf"{_TORN.pattern}|(?i:disk I/O error|short write|write (?:error|failed)|(?:error|failed) writing|failed to write)"
 )
 _PATH = re.compile(r"(?:on device|quota exceeded): '([^'\0]+)'")
 _IN_SHARED_MEMORY = re.compile(r"</torch_|/dev/shm/|shared memory")
@@ -55,6 +60,8 @@ class Finding:
     kind: "pb.FailureKind.ValueType"
     words: str
     evidence: Evidence = field(default_factory=Evidence)
+    last_words: str = ""
+    """The printed line that it rests on, if it does."""
 
 
 def explain(report: pb.Exit | pb.Raised, error: FatalError, scene: Scene) -> None:
@@ -66,6 +73,7 @@ def explain(report: pb.Exit | pb.Raised, error: FatalError, scene: Scene) -> Non
         report.kind, report.consequence = finding.kind, pb.CONSEQUENCE_NONE
         report.evidence.CopyFrom(finding.evidence)
         said = f"{finding.words}. It showed as: {said}"
+        said += f', after "{finding.last_words}"' if finding.last_words else ""
     elif not consequences.is_one(consequences.of_text(said)):
         said += _hint(error, scene)
     report.cause = encodable(cut(said, limits.CAUSE_CHARS))
@@ -155,6 +163,8 @@ def _full_shared_memory(total: int, is_sure: bool) -> Finding:
 
 
 def _disk(error: FatalError, scene: Scene) -> Finding | None:
+    if error.signal == signal.SIGBUS or _NO_SPACE.search(error.last_words):
+        return _confirmed_disk(error, scene)
     is_write, in_context = _WRITE_FAILED.search(error.text), _NO_SPACE.search(error.context)
     named = _NO_SPACE.search(error.text) or (in_context if is_write else None)
     if not (named or is_write or in_context):
@@ -165,11 +175,23 @@ def _disk(error: FatalError, scene: Scene) -> Finding | None:
         where = f" on {space.mount.point}" if space else ""
         return Finding(pb.KIND_DISK_FULL, f"disk full: the quota{where} is used up. Remove files, or write elsewhere")
     full = FullDisk(space) if space else scene.full_disk()
-    if not (named or is_write or (full and full.is_sure)):  # The script may have dealt with that error.
+    if not (named or _TORN.search(error.text) or (full and full.is_sure)):  # The script may have dealt with that error.
         return None
     if not full:
         words = "disk full: which one is not known, since none is full now. Check where the script writes"
         return Finding(pb.KIND_DISK_FULL, words) if named else None
+    return _full_disk(full)
+
+
+def _confirmed_disk(error: FatalError, scene: Scene) -> Finding | None:
+    """For weak signs: SIGBUS has other reasons than a mapped file's full disk, and last words may be no reason."""
+    full = scene.full_disk()
+    if not full or (error.signal and not full.is_sure):
+        return None
+    return replace(_full_disk(full), last_words=error.last_words)
+
+
+def _full_disk(full: FullDisk) -> Finding:
     if (mount := full.space.mount).point == SHARED_MEMORY:
         return _full_shared_memory(full.space.size, full.is_sure)
     which = f"{'' if full.is_sure else 'probably '}{mount.point} ({mount.kind})"
@@ -202,6 +224,8 @@ def _hint(error: FatalError, scene: Scene) -> str:
     if _NO_DESCRIPTORS.search(error.text):
         limit = f", which is {scene.open_files_limit:,}" if scene.open_files_limit else ""
         return f"; close files sooner, or raise `ulimit -n`{limit}"
+    if not error.signal and scene.memory().has_lost_script:
+        return "; just before, the kernel had killed a process on this machine for want of memory"
     if _may_be_gpus(error) and (gpu := scene.gpu()) and gpu.programs_xids:
         xids = ", ".join(map(str, gpu.programs_xids))
         return f"; GPU {gpu.number} has logged Xid {xids}, which usually means a bug in the program"

@@ -6,7 +6,7 @@ and a kill explains only the deaths of the ranks that were dying when it was cou
 
 import math
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tracker.agent.machine import cgroups, processes
 from tracker.agent.machine.cgroups import Memory, MemoryCgroup
@@ -34,11 +34,13 @@ class MemoryFacts:
     """It has done so lately, and the script behind the rank's wrapper did not outlive that."""
     has_seen_kill: bool = False
     """It has done so lately, whomever it hit."""
+    unexplained: int = 0
+    """What has been taken since the ranks' processes were read. It may be theirs."""
 
     @property
     def others(self) -> int:
         """What is in use, and is not the ranks'."""
-        return max(self.memory.used - sum(self.held.values()), 0) if self.memory else 0
+        return max(self.memory.used - self.unexplained - sum(self.held.values()), 0) if self.memory else 0
 
     @property
     def room(self) -> int:
@@ -55,12 +57,12 @@ class _Account:
         self.kills = self.cgroup.oom_kills()
         self.latest = MemoryFacts(self.cgroup.tightest())
         self.measured = self.latest.memory
+        self.used_when_shared_out = math.inf
         self.before_kill = self.latest
         self.killed_at = -math.inf
         self.victims: set[int] = set()
-        self.bereaved: set[int] = (
-            set()
-        )  # The ranks that lost their script, or their largest process, to the latest kills.
+        # The ranks that lost their script, or their largest process, to the latest kills.
+        self.bereaved: set[int] = set()
 
 
 class MemoryWatch:
@@ -94,12 +96,18 @@ class MemoryWatch:
             account.measured = account.cgroup.tightest()
         return sum(account.measured.used for account, _ in groups if account.measured)
 
+    def note_ranks_read(self) -> None:
+        """Their processes have been read together with the last measurement."""
+        for account, _ in self._groups():
+            account.used_when_shared_out = account.measured.used if account.measured else math.inf
+
     def read(self, now: float) -> Iterator[pb.Warning]:
         """Shares out what was last measured among the ranks, and judges it."""
         for account, ranks in self._groups():
             if not (memory := account.measured):
                 continue
-            account.latest = facts = MemoryFacts(memory, _shares(ranks, memory))
+            unexplained = int(max(memory.used - account.used_when_shared_out, 0))
+            account.latest = facts = MemoryFacts(memory, _shares(ranks, memory), unexplained=unexplained)
             left = account.forecast.seconds_left(memory.used, memory.limit, now)
             if left is not None or memory.used >= _NEARLY_FULL * memory.limit:
                 how = "is nearly full" if left is None else f"will run out in {roughly(left)} at this rate"
@@ -121,7 +129,7 @@ class MemoryWatch:
         was_killed, has_seen_kill = rank.number in account.victims, now - account.killed_at <= _HELPER_SECONDS
         before = account.before_kill if was_killed or has_seen_kill else account.latest
         has_lost_script = has_seen_kill and rank.number in account.bereaved
-        return MemoryFacts(before.memory, before.held, was_killed, has_lost_script, has_seen_kill)
+        return replace(before, was_killed=was_killed, has_lost_script=has_lost_script, has_seen_kill=has_seen_kill)
 
     def _groups(self) -> list[tuple[_Account, list[Rank]]]:
         groups: dict[str, list[Rank]] = {}

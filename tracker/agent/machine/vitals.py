@@ -106,8 +106,8 @@ class Monitor:
     def tell_now(self) -> None:
         if not self._disks.shared_memory:
             self._disks.shared_memory_at_failure(self._clock())
-        self._read_families()
         self._memory.measure()
+        self._read_families()
         self._take(self._memory.read)
         self._told = None
         self._tell()
@@ -139,6 +139,7 @@ class Monitor:
         self._tree.refresh()
         for rank in self._running():
             rank.read_memory(self._tree.family(rank.pid, limits.PROBED_PROCESSES))
+        self._memory.note_ranks_read()
 
     def _read_files(self) -> None:
         for rank in self._running():
