@@ -13,6 +13,8 @@ from tracker.records import secrets
         "env HF_TOKEN={} PGPASSWORD={} AWS_SECRET_ACCESS_KEY={} MYSQL_PWD={} python t.py",
         "docker run --env=API_KEY={} -e DB_PASS={} image +wandb.apikey={}",
         "python t.py --db postgres://me:{}@db/name",
+        "python t.py --notify {} --slack-webhook={} --webhook_url {} TRACKER_NOTIFY={}",
+        "python t.py --to https://hooks.slack.com/{} --to=https://discord.com/api/webhooks/{}",
         "bash -c 'cd x && python t.py --token {} | tee log'",
         "bash -c 'python t.py --secret={} --lr 3'",
     ],
@@ -42,7 +44,7 @@ def test_a_quoted_secret_is_hidden_whole(words):
     "command",
     [
         "python t.py --tokenizer gpt2 --max-tokens 5 --token-file /a/b --pad-token '<pad>' --sort-key name",
-        "python t.py --use-auth-token --epochs 3 --no-auth data.csv --monkey 3 --bypass x",
+        "python t.py --use-auth-token --epochs 3 --no-auth data.csv --monkey 3 --bypass x --no-notify x --url http://a/b",
         "env PWD=/home TOKENIZERS_PARALLELISM=false python token.py http://host:80/a@b",
         "python -c 'print(\"it is open)'  ' ' '' 'never closed",
     ],

@@ -9,9 +9,12 @@ _SHELL_WORD = re.compile(r"""(?:[^\s'"\\]|\\.|'[^']*'|"(?:\\.|[^"\\])*")+|\S+"""
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
 _ASSIGNED_NAME = re.compile(r"([\w.-]{1,200})=")
 _URL_PASSWORD = re.compile(r"(://[^\s/:@]*:)([^\s/]+)(?=@)")
+# Whoever knows a webhook's path can post there.
+_WEBHOOK_PATH = re.compile(r"(://(?:hooks\.[\w.-]{1,200}|[\w.-]{1,200}/api/webhooks)/)(\S+)")
 _NAME_PARTS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _SECRET_ENDINGS = ("password", "passwd", "passphrase", "secret", "token", "apikey", "accesskey", "secretkey")
 _SECRET_NOUNS = {"key", "pass", "pwd", "auth", "credential", "credentials"}
+_RECEIVERS = {"notify", "webhook"}  # Our own --notify is the script's if it is typed after the script.
 # Before such a noun, these make it a word of a model, a table or a switch: --pad-token, --sort-key, --no-auth.
 _HARMLESS = {
     *("pad", "eos", "bos", "unk", "mask", "sep", "cls", "stop", "start", "end", "special", "image", "max", "per"),
@@ -51,13 +54,17 @@ def _hide_within(word: str, found: list[str]) -> str:
         hidden, inner = hide(word)
         found += inner
         return hidden
-    found += [match[2] for match in _URL_PASSWORD.finditer(word)]
-    return _URL_PASSWORD.sub(rf"\1{HIDDEN}", word)
+    for pattern in (_URL_PASSWORD, _WEBHOOK_PATH):
+        found += [match[2] for match in pattern.finditer(word)]
+        word = pattern.sub(rf"\1{HIDDEN}", word)
+    return word
 
 
 def _is_secret(name: str) -> bool:
     """The last part decides, so `--tokenizer`, `--max-tokens` and `--token-file` name no secret."""
     *_, before, last = ["", "", *(part.lower() for part in _NAME_PARTS.findall(name))]
+    if (before if last == "url" else last) in _RECEIVERS:
+        return before not in _HARMLESS
     is_secrets_name = last in _SECRET_NOUNS or last.endswith(_SECRET_ENDINGS)
     return is_secrets_name and name != "PWD" and (before not in _HARMLESS or last in ("password", "secret"))
 
