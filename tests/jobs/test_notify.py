@@ -62,8 +62,8 @@ def test_a_stall_is_told_while_it_lasts_and_a_signal_still_sends_the_end(lab):
 
 IMPATIENT = """
     from tracker.cli import main
-    from tracker.telling.notify import notifier, receivers
-    notifier.CLOSING_SECONDS, receivers._ANSWER_SECONDS = 3.0, 1.0
+    from tracker.telling.notify import notifier
+    notifier.CLOSING_SECONDS = 3.0
     main()
     """
 
@@ -72,17 +72,17 @@ def test_dead_receivers_hold_up_no_restart_and_no_other_receiver(lab):
     with Receiver(then=SILENCE) as silent, Receiver(then=404) as gone, Receiver() as sound:
         urls = silent.url, gone.url, f"http://127.0.0.1:{free_port()}/{SECRET}", sound.url
         flags = [word for url in urls for word in ("--notify", url)]
-        flags += "--max-restarts", 1, "--notify-command", "echo $$ > pid; exec sleep 99"
+        flags += "--max-restarts", 1, "--notify-command", "echo $$ >> pids; exec sleep 99"
         command = "run", "-n", 2, *flags, sys.executable, lab.plain(FAILS_ONCE)
         job = lab.start(sys.executable, lab.plain(IMPATIENT, "impatient.py"), *command)
         eventually(lambda: sound.events == ["failure", "ended"])
         job.ends(0, seconds=20)
     assert [request.body["event"] for request in gone.requests] == ["failure", "ended"]
-    assert silent.requests[-1].body["event"] == "ended"
+    assert [request.body["event"] for request in silent.requests] == ["failure", "ended"]
     warned = re.findall(r"warning: cannot notify (--notify URL \d|--notify-command)", job.err)
     assert set(warned) == {"--notify URL 1", "--notify URL 2", "--notify URL 3", "--notify-command"}
     assert SECRET not in job.err and "waiting up to 3 s for the last notification" in job.err
-    eventually(lambda: not is_alive(int((lab.folder / "pid").read_text())))
+    eventually(lambda: [is_alive(int(pid)) for pid in (lab.folder / "pids").read_text().split()] == [False, False])
 
 
 @pytest.mark.parametrize("is_hosted", [True, False], ids=["in a launcher", "apart"])

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support.lab import ROOT
-from support.receiver import SECRET, TRICKLE, Receiver
+from support.lab import ROOT, eventually
+from support.receiver import SECRET, SILENCE, TRICKLE, Receiver
 from tracker.options import Options
-from tracker.telling.notify import receivers
+from tracker.telling.notify import notifier, receivers
 from tracker.telling.notify.backlog import Backlog, News
 from tracker.telling.notify.message import compose
 from tracker.telling.notify.receivers import Undelivered
@@ -155,6 +155,26 @@ def test_an_answer_that_trickles_in_has_a_deadline(monkeypatch):
     with Receiver(TRICKLE) as receiver, pytest.raises(Undelivered, match="does not end") as raised:
         receivers.send_in_time(receivers.for_url(receiver.url, "it"), compose(News(event("stall")), STARTED, False))
     assert raised.value.may_pass
+
+
+def test_the_end_overtakes_a_slow_message_which_may_still_finish(monkeypatch, tmp_path, capfd):
+    monkeypatch.setattr(notifier, "_UNHURRIED_SECONDS", 0)
+    monkeypatch.setattr(notifier, "CLOSING_SECONDS", 20)
+    monkeypatch.chdir(tmp_path)
+    command = """
+        if grep -q '"event": "ended"'; then touch ended; exit; fi
+        touch begun; until [ -e ended ]; do sleep 0.02; done; sleep 0.3; touch paged"""
+    with Receiver(SILENCE) as receiver:
+        sender = notifier.Notifier(
+            Subscription.of(Options(1, notify=receiver.url, notify_command=command)), lambda: STARTED
+        )
+        sender.tell(event("failure", phase="running"))
+        eventually(lambda: receiver.requests and (tmp_path / "begun").exists())
+        sender.tell(event("ended", phase="failed"))
+        eventually(lambda: receiver.taken, seconds=20)
+    sender.close()
+    assert [(body["event"], body["folded"]) for body in receiver.taken] == [("ended", {"failure": 1})]
+    assert (tmp_path / "paged").exists() and "cannot notify" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("between", [" ", ",", ", ", ";", "\r\n", "\n\n", "' '", '","'])

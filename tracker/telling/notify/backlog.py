@@ -79,6 +79,11 @@ class Backlog:
     def due_at(self) -> float:
         return min(map(self._due_at, self._waiting), default=math.inf)
 
+    @property
+    def has_newer(self) -> bool:
+        """Whether an event waits that the message under way does not account for."""
+        return bool(self._taken and self._waiting and self._waiting[-1].number > self._taken[0])
+
     def add(self, event: Event, now: float) -> None:
         """It takes every event, because one that is not wanted may still be the response to one that is."""
         kind, failure = event["event"], self._open_failure

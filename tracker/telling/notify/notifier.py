@@ -4,13 +4,14 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from concurrent import futures
 
 import tenacity
 
 from tracker.records.events import ENDED, Event
 from tracker.telling.notify.backlog import GATHER_SECONDS, Backlog, News
 from tracker.telling.notify.message import Message, compose
-from tracker.telling.notify.receivers import Receiver, Undelivered, send_in_time
+from tracker.telling.notify.receivers import Overtaken, Receiver, Undelivered, send_in_time
 from tracker.telling.notify.subscription import Subscription
 from worker._common.console import say
 from worker._common.threads import Background, Latch
@@ -68,6 +69,7 @@ class _Courier:
         self._is_abandoned = False
         self._trouble = ""  # Why the latest attempt has failed, if it has.
         self._said: set[str] = set()
+        self._overtaken: list[futures.Future[None]] = []
         self.done = Latch()
         Background("notify", self._deliver_all, self._crashed).try_start()
 
@@ -89,11 +91,20 @@ class _Courier:
             with self._changed:
                 self._is_abandoned = True
                 self._changed.notify()
-            self._receiver.abandon()
+        futures.wait(self._overtaken, max(deadline - time.monotonic(), 0))
+        self._receiver.abandon()
 
     @property
     def _is_over(self) -> bool:
         return self._over_at < math.inf
+
+    @property
+    def _is_late(self) -> bool:
+        return time.monotonic() - self._over_at >= _UNHURRIED_SECONDS
+
+    def _is_overtaken(self) -> bool:
+        with self._changed:
+            return self._is_late and self._backlog.has_newer
 
     def _deliver_all(self) -> None:
         while self._await_news():
@@ -122,13 +133,15 @@ class _Courier:
         """Each attempt words its message anew, so that the job's end never waits behind older news."""
         with self._changed:
             now = time.monotonic()
-            is_late = now - self._over_at >= _UNHURRIED_SECONDS
-            news = None if is_late else self._backlog.take(now + GATHER_SECONDS * self._is_over)
+            news = None if self._is_late else self._backlog.take(now + GATHER_SECONDS * self._is_over)
             news = news or self._backlog.take(now, is_last=True)
         assert news
         try:
-            send_in_time(self._receiver, self._word(news))
+            send_in_time(self._receiver, self._word(news), self._is_overtaken)
             self._trouble = ""
+        except Overtaken as slow:
+            self._overtaken.append(slow.sent)
+            raise
         except Undelivered as error:
             self._trouble = str(error)
             raise

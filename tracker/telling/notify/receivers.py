@@ -16,6 +16,7 @@ import subprocess
 import time
 import urllib.error
 import urllib.request
+from collections.abc import Callable
 from concurrent import futures
 from typing import Protocol
 from urllib.parse import unquote_to_bytes, urlsplit
@@ -26,9 +27,9 @@ from tracker_proto import __version__
 from worker._common.reports import describe_status
 from worker._common.threads import Background
 
-_ANSWER_SECONDS = 5.0
-_COMMAND_SECONDS = 30.0
-_ATTEMPT_SECONDS = _COMMAND_SECONDS + 5
+_ANSWER_SECONDS = 30.0  # A receiver that is only slow has acted on the message, and would act on each retry too.
+_ATTEMPT_SECONDS = _ANSWER_SECONDS + 5
+_LOOK_SECONDS = 0.1
 _LONGEST_RETRY_AFTER = 3600.0
 
 
@@ -37,6 +38,14 @@ class Undelivered(Exception):
         super().__init__(why)
         self.may_pass = may_pass
         self.retry_after = retry_after
+
+
+class Overtaken(Undelivered):
+    """The message is still under way, but a newer one cannot wait for it."""
+
+    def __init__(self, sent: futures.Future[None]) -> None:
+        super().__init__("it is slow to answer", may_pass=True)
+        self.sent = sent
 
 
 class Receiver(Protocol):
@@ -50,7 +59,7 @@ class Receiver(Protocol):
         """Ends whatever a `send` on another thread would leave behind when this process exits."""
 
 
-def send_in_time(receiver: Receiver, message: Message) -> None:
+def send_in_time(receiver: Receiver, message: Message, is_overtaken: Callable[[], bool] = lambda: False) -> None:
     """A socket's timeout covers neither a name server nor an answer that trickles in. Raises Undelivered."""
     sent: futures.Future[None] = futures.Future()
 
@@ -61,8 +70,12 @@ def send_in_time(receiver: Receiver, message: Message) -> None:
     thread = Background("notify", send, sent.set_exception)
     if not thread.try_start():
         thread.run()
-    if not futures.wait([sent], _ATTEMPT_SECONDS).done:
-        raise Undelivered(f"its answer does not end within {_ATTEMPT_SECONDS:g} s", may_pass=True)
+    deadline = time.monotonic() + _ATTEMPT_SECONDS
+    while not futures.wait([sent], _LOOK_SECONDS).done:
+        if time.monotonic() >= deadline:
+            raise Undelivered(f"its answer does not end within {_ATTEMPT_SECONDS:g} s", may_pass=True)
+        if is_overtaken():
+            raise Overtaken(sent)
     sent.result()
 
 
@@ -163,26 +176,34 @@ class Command(Receiver):
         if not command.strip():
             raise ValueError("--notify-command is empty; give a shell command that reads JSON from its stdin")
         self._command = command
-        self._process: subprocess.Popen[bytes] | None = None
+        self._processes: set[subprocess.Popen[bytes]] = set()
 
     def send(self, message: Message) -> None:
         try:
             # Its stdout must not pass for the job's lines. In a session of its own, it is out of reach of Ctrl-C.
-            self._process = process = subprocess.Popen(
+            process = subprocess.Popen(
                 self._command, shell=True, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
             )
         except OSError as error:
             raise Undelivered(f"it cannot be started ({error.strerror})", may_pass=True) from None
+        self._processes.add(process)
         with process:
             try:
-                process.communicate(f"{json.dumps(message.as_json)}\n".encode(), _COMMAND_SECONDS)
+                process.communicate(f"{json.dumps(message.as_json)}\n".encode(), _ANSWER_SECONDS)
             except subprocess.TimeoutExpired:
-                self.abandon()
-                raise Undelivered(f"it did not end within {_COMMAND_SECONDS:g} s") from None
+                _kill(process)
+                raise Undelivered(f"it did not end within {_ANSWER_SECONDS:g} s") from None
+            finally:
+                self._processes.discard(process)
         if process.returncode:
             raise Undelivered(f"it has failed: {describe_status(process.returncode)}")
 
     def abandon(self) -> None:
-        if self._process and self._process.returncode is None:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+        for process in self._processes.copy():
+            _kill(process)
+
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    if process.returncode is None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
