@@ -1,5 +1,6 @@
 """From what a rank has left, and what its machine shows, to the kind of its failure."""
 
+from collections import deque
 from dataclasses import dataclass
 
 import pytest
@@ -68,7 +69,7 @@ def examined(end, scene, lines=(), age=0):
     elif isinstance(end, str):
         text = end if end.startswith("Traceback") else traceback(end)
         signs, status = LastSigns(uncaught=pb.Raised(cause=text.splitlines()[-1], traceback=text)), 1
-    recent = [(line, 100.0, 0, 0, "") for line in lines]
+    recent = deque((line, 100.0, 0, 0, "") for line in lines)  # As a child keeps them.
     report = postmortem.examine(status, signs, None, recent, what)[0]
     before = report.cause
     findings.explain(report, fatal_error.find(report, recent, what, 100.0 + age), scene)
@@ -111,7 +112,7 @@ def examined(end, scene, lines=(), age=0):
         ("AttributeError: 'list' object has no attribute 'cuda'", Scene(card=FAULTY), "exception", "list"),
         ("MemoryError", Scene(), "out_of_memory", "an allocation was refused"),
         (-7, Scene(shm=shm(64, 64)), "shared_memory_full", "/dev/shm is full: its size is 64 MiB"),
-        (-7, Scene(shm=shm(0, 64)), "signal", "SIGBUS"),
+        (-7, Scene(shm=shm(0, 64)), "signal", "SIGBUS; a full /dev/shm is one reason"),
         (f"{WORKER_DIED}Bus error.", Scene(shm=shm(0, 64)), "shared_memory_full", "probably"),
         (f"{WORKER_DIED}Bus error.", Scene(shm=shm(0, 64000)), "exception", "Bus"),
         ("RuntimeError: unexpected pos 704 vs 598", Scene(disk=FULL), "disk_full", "disk full: /scratch (ext4)"),

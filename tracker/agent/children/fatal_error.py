@@ -60,7 +60,7 @@ def find(report: pb.Exit, last_lines: Sequence[Line], abort_reason: str, ended_a
         error = of_traceback(report.cause, report.traceback)
         starts = [index for index, line in enumerate(last_lines) if line[0].endswith(_TRACEBACK)]
         if starts and report.cause.startswith("CalledProcessError"):
-            return replace(error, last_words=_last_words(last_lines[: starts[-1]], ended_at))
+            return replace(error, last_words=_last_words(list(last_lines)[: starts[-1]], ended_at))
         return error
     if number == signal.SIGABRT and abort_reason:
         what = _WHAT_NOISE.sub("", abort_reason[:_MESSAGE_CHARS]).strip()

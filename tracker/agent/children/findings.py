@@ -224,6 +224,8 @@ def _hint(error: FatalError, scene: Scene) -> str:
     if _NO_DESCRIPTORS.search(error.text):
         limit = f", which is {scene.open_files_limit:,}" if scene.open_files_limit else ""
         return f"; close files sooner, or raise `ulimit -n`{limit}"
+    if error.signal == signal.SIGBUS and (space := scene.shared_memory()) and space.size <= _SMALL_SHARED_MEMORY:
+        return f"; a full {SHARED_MEMORY} is one reason for that, and its size is only {size(space.size)}"
     if not error.signal and scene.memory().has_lost_script:
         return "; just before, the kernel had killed a process on this machine for want of memory"
     if _may_be_gpus(error) and (gpu := scene.gpu()) and gpu.programs_xids:
