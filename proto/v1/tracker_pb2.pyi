@@ -286,6 +286,7 @@ class Join(google.protobuf.message.Message):
     COMMAND_FIELD_NUMBER: builtins.int
     LAST_CALL_FIELD_NUMBER: builtins.int
     TAKES_CHECKS_FIELD_NUMBER: builtins.int
+    COMMAND_SHAPE_FIELD_NUMBER: builtins.int
     CAN_NOTIFY_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     """Random and secret. It tells a resend from a second worker, and proves who speaks for a seat."""
@@ -339,6 +340,8 @@ class Join(google.protobuf.message.Message):
     """Replaces the tracker's."""
     takes_checks: builtins.bool
     """It answers `Down.check`."""
+    command_shape: builtins.str
+    """Like `command`, but without hosts' names and ranks, which may differ."""
     can_notify: builtins.bool
     """This launcher has somebody to tell if the tracker is lost."""
     @property
@@ -387,10 +390,11 @@ class Join(google.protobuf.message.Message):
         command: builtins.str = ...,
         last_call: builtins.float | None = ...,
         takes_checks: builtins.bool = ...,
+        command_shape: builtins.str = ...,
         can_notify: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_generation", b"_generation", "_last_call", b"_last_call", "_rank", b"_rank", "commit", b"commit", "generation", b"generation", "last_call", b"last_call", "rank", b"rank"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_generation", b"_generation", "_last_call", b"_last_call", "_rank", b"_rank", "abort_port", b"abort_port", "attempt", b"attempt", "can_notify", b"can_notify", "command", b"command", "commit", b"commit", "devices", b"devices", "features", b"features", "free_port", b"free_port", "generation", b"generation", "grace", b"grace", "host", b"host", "incarnation", b"incarnation", "kills_after", b"kills_after", "labels", b"labels", "last_call", b"last_call", "launchers", b"launchers", "machine", b"machine", "machine_id", b"machine_id", "min_workers", b"min_workers", "pid", b"pid", "place", b"place", "port", b"port", "previous", b"previous", "rank", b"rank", "role", b"role", "seats", b"seats", "size_source", b"size_source", "takes_checks", b"takes_checks", "task_id", b"task_id", "task_scope", b"task_scope", "ticket", b"ticket", "timeout", b"timeout", "tracker_process", b"tracker_process", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_generation", b"_generation", "_last_call", b"_last_call", "_rank", b"_rank", "abort_port", b"abort_port", "attempt", b"attempt", "can_notify", b"can_notify", "command", b"command", "command_shape", b"command_shape", "commit", b"commit", "devices", b"devices", "features", b"features", "free_port", b"free_port", "generation", b"generation", "grace", b"grace", "host", b"host", "incarnation", b"incarnation", "kills_after", b"kills_after", "labels", b"labels", "last_call", b"last_call", "launchers", b"launchers", "machine", b"machine", "machine_id", b"machine_id", "min_workers", b"min_workers", "pid", b"pid", "place", b"place", "port", b"port", "previous", b"previous", "rank", b"rank", "role", b"role", "seats", b"seats", "size_source", b"size_source", "takes_checks", b"takes_checks", "task_id", b"task_id", "task_scope", b"task_scope", "ticket", b"ticket", "timeout", b"timeout", "tracker_process", b"tracker_process", "world_size", b"world_size"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_generation", b"_generation"]) -> typing.Literal["generation"] | None: ...
     @typing.overload

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from support.lab import ROOT, TRACKER
+from tracker.agent.checks.interfaces import has_gpus
 
 TRACKERS_PORT = 29600
 HELLO = "import os; print('gloo', os.environ.get('GLOO_SOCKET_IFNAME'))"
@@ -70,6 +71,15 @@ def test_it_trains_where_each_hosts_name_is_127_0_1_1(lab, network):
         "setting GLOO_SOCKET_IFNAME=eth0, because gloo would listen on 127.0.1.1" in one.err for one in launchers
     )
     assert "this launcher runs rank 1 of 2; the output goes to the tracker at 10.77.0.1:29600" in second.err
+
+
+@pytest.mark.skipif(has_gpus(), reason="JAX would use NCCL")
+def test_jax_gets_its_own_remedy_for_127_0_1_1(lab, network):
+    cluster = Cluster(lab, network, 2)
+    (lab.folder / "n2/jaxlib.py").touch()
+    first, second = launchers = [cluster.start(1, "", "--world-size", 2), cluster.start(2, "import jaxlib")]
+    finish(lab, launchers)
+    assert "JAX" not in first.err and re.search("JAX ignores GLOO_SOCKET_IFNAME.* the address 10.77.0.2", second.err)
 
 
 def test_eight_hosts_with_three_faults_get_three_findings(lab, network):

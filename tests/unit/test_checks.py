@@ -99,6 +99,13 @@ def test_what_is_a_hosts_own_or_a_secret_is_left_out(facts_of):
     )
 
 
+def test_a_hosts_share_moment_and_hardware_are_left_out_however_they_are_spelled(facts_of):
+    own = "--start 10 --end 20 --pid 7 --run-name 1231 --nodeRank 2 --numWorkers 4 --n-jobs 8 -j 8 --ngpus 4 --mem 16"
+    common = "python train.py --lr-end 0.01 --batchSize 32"
+    assert facts_of(f"{common} {own} --apiKey 1234") == facts_of(common)
+    assert {"--lr-end", "--batchSize"} <= facts_of(common).keys()
+
+
 def test_numbers_and_nccls_variables_are_compared_by_their_meaning(facts_of):
     first = facts_of("python train.py --lr 1e-3 --bias -1", {"NCCL_ALGO": "ring"})
     assert first == facts_of("python train.py --bias=-1.0 --lr 0.5 --lr=0.001", {"NCCL_ALGO": "Ring"})

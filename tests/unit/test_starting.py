@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.checked_job import CheckedJob
 from tracker.agent.setup import bare_calls, ssh, surroundings
 from tracker.agent.setup.flags import LaunchFlags
 from tracker.agent.setup.plan import make_plan
@@ -12,11 +13,28 @@ from worker._common.hostfile import Host
 STEP = {"JOB_ID": "9", "STEP_ID": "1", "STEP_NUM_TASKS": "2", "PROCID": "1", "STEP_NODELIST": "127.0.0.1"}
 
 
-def plan(**given):
+def plan(*arguments, **given):
     flags = LaunchFlags.parse(given)
     listed, source = flags.listed_hosts()
     around = surroundings.gather([host.name for host in listed], source, flags.has_address)
-    return make_plan(["true"], flags, listed, around)
+    return make_plan(["true", *arguments], flags, listed, around)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_one_job"),
+    [
+        ("--out run_192.0.2.1.log --node_rank 0", "--out run_127.0.0.1.log --node_rank 1", True),
+        ("--seed 0", "--seed 1", False),
+        ("--lora-rank 8", "--lora-rank 16", False),
+        ("--steps 192", "--steps 127", False),
+    ],
+)
+def test_commands_of_one_job_may_differ_in_hosts_and_ranks(first, second, is_one_job):
+    job = CheckedJob(2)
+    for host, line in enumerate((first, second)):
+        join = plan(*line.split(), hosts="192.0.2.1,127.0.0.1").join
+        job.join(host, command=join.command, command_shape=join.command_shape)
+    assert ("different commands" not in job.run(1).job.life.group.warning) == is_one_job
 
 
 @pytest.mark.parametrize(

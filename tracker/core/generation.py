@@ -329,7 +329,8 @@ class Generation:
 
 def _mixed_commands(owners: Sequence[Member]) -> str:
     hosts = {owner.join.command: owner.join.machine for owner in reversed(owners) if owner.join.command}
-    if len(hosts) < 2:
+    shapes = {owner.join.command_shape or owner.join.command for owner in owners if owner.join.command}
+    if len(hosts) < 2 or len(shapes) < 2:
         return ""
     return (
         f"the launchers on {some(sorted(hosts.values()), shown=3)} run different commands in one world. "

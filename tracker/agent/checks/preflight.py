@@ -35,6 +35,7 @@ class Preflight:
         self._probes = probes
         self._spec = spec
         self._stranded: Survey | None = None  # It has shown that gloo needs to be given an interface.
+        self._has_warned_of_jax = False
         self._variables: dict[str, str] = {}
         self._part: _Part | None = None
         self._reading: set[asyncio.Task[object]] = set()
@@ -85,8 +86,20 @@ class Preflight:
             modules = [
                 (str(name), str(path), str(version)) for name, path, version in loaded["modules"][: limits.FACTS]
             ]
+            if any(name == "jaxlib" for name, _, _ in modules):
+                self._warn_of_jax()
             self._reading.add(task := self._tasks.spawn(self._describe_loaded(link, str(loaded["python"]), modules)))
             task.add_done_callback(self._reading.discard)
+
+    def _warn_of_jax(self) -> None:
+        """It has a gloo of its own, which goes only by the host's name."""
+        if (survey := self._stranded) and survey.route and not self._has_warned_of_jax and not interfaces.has_gpus():
+            self._has_warned_of_jax = True
+            say(
+                f"warning: JAX ignores {GLOO_VARIABLE}, so its collectives on CPUs listen on "
+                f"{survey.gloo[0].address}, which no other host can reach; in /etc/hosts, give this host's "
+                f"name the address {survey.route.address}"
+            )
 
     def _stop_listening(self) -> None:
         if self._part:

@@ -27,7 +27,12 @@ _LOGS = (".log", ".out", ".err", ".pid")
 _OUTPUTS = {"o", "out", "output", "outfile", "log", "logfile", "save", "result", "results", "metrics", "report"}
 _SECRETS = {"token", "key", "secret", "password", "credentials", "cert", "pin"}
 _PLACES = {"rank", "node", "host", "machine", "id", "idx", "index", "shard", "port", "seed", "local", "master", "role"}
-_HARDWARE = {"gpu", "gpus", "device", "devices", "workers", "threads", "nproc", "cpus"}
+_SHARES = {"start", "begin", "end", "stop", "offset", "part", "partition", "slice", "nr"}
+_MOMENTS = {"pid", "timestamp", "stamp", "date", "name"}
+_HARDWARE = {
+    *("gpu", "gpus", "ngpu", "ngpus", "device", "devices", "cpu", "cpus", "ncpus", "cores", "mem", "memory"),
+    *("worker", "workers", "threads", "nthread", "nthreads", "proc", "procs", "nproc", "nprocs", "j", "jobs"),
+}
 _NUMBER = re.compile(r"-?(\d{1,9}\.?\d{0,12}|\.\d{1,12})(e[-+]?\d{1,2})?", re.IGNORECASE)
 _MUST_AGREE = (
     *("NCCL_ALGO", "NCCL_PROTO", "NCCL_NET", "NCCL_IB_DISABLE", "NCCL_SOCKET_FAMILY", "NCCL_BUFFSIZE", "NCCL_NTHREADS"),
@@ -101,16 +106,21 @@ def _arguments(words: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 
 def _of_argument(option: str, value: str) -> Fact | None:
-    words = set(re.findall(r"[a-z]+", option.lower()))
+    words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", option)}
     if words & (_OUTPUTS | _SECRETS) or value.lower().endswith(_LOGS):
         return None
     if _NUMBER.fullmatch(value):  # Any other value may be a secret, or the host's own.
-        is_common = option and not words & (_PLACES | _HARDWARE)
+        is_common = option and not words & (_PLACES | _MOMENTS | _HARDWARE) and not _is_share(words, value)
         return _fact(Fact.ARGUMENT, option, f"{float(value):.12g}") if is_common else None
     digest = _digest(value)
     if value.lower().endswith(_CONFIGURATION) and (digest or not os.path.exists(value)) and "://" not in value:
         return _fact(Fact.FILE, os.path.normpath(value), digest)
     return _fact(Fact.DATA, os.path.normpath(value), digest) if digest else None
+
+
+def _is_share(words: set[str], value: str) -> bool:
+    """`--end 2000` bounds a host's share of the data, but `--lr-end 0.01` is the job's."""
+    return bool(words & _SHARES) and value.isdecimal()
 
 
 def _digest(path: str) -> str:

@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+import re
+import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -23,6 +25,7 @@ from worker._common.variables import read
 
 _ALSO_FOR_JOINERS = {"world_size", "address_file", *(name for name, flag in FLAGS.items() if flag.for_joiners)}
 _BATCH_SCRIPTS_WAIT = 5.0
+_RANKS_VALUE = re.compile(r"((?:--|node.?|machine.?|host.?)rank[=\0 ])\d+", re.IGNORECASE)
 
 
 @dataclass
@@ -164,6 +167,7 @@ def _meet(plan: Plan, flags: LaunchFlags, layout: Layout, around: Surroundings) 
         options.job = f"{settings.job}-step{step}"
     if not (options.job or settings.job or (allocation and allocation.job)):
         plan.join.command = _digest(*command[1:] or command)  # An interpreter's path may differ.
+        plan.join.command_shape = _shape(command[1:] or command, allocation.hosts if allocation else ())
     token = None
     if (layout.is_torchruns or (allocation and allocation.shares_no_home)) and not settings.token:
         secret = "" if layout.is_torchruns or not allocation else allocation.job
@@ -201,6 +205,15 @@ def _step_that_needs_all(flags: LaunchFlags, layout: Layout, around: Surrounding
     may_do_without = flags.named & {"world_size", "min_workers"} or layout.least not in (None, layout.launchers)
     step, job = slurm.step(), read("SLURM_JOB_ID")
     return f"{job}.{step}" if settings.detect and step and job and is_whole_step and not may_do_without else ""
+
+
+def _shape(words: Sequence[str], hosts: Sequence[str]) -> str:
+    """The same for commands that differ only in a host's name or a rank, as those of one job may."""
+    known = {form for name in (socket.gethostname(), *hosts) for form in (name, name.partition(".")[0])}
+    line = _RANKS_VALUE.sub(r"\1", "\0".join(words))
+    for name in sorted((name for name in known if name in line and not name.isdecimal()), key=len, reverse=True):
+        line = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", "", line)
+    return _digest(line)
 
 
 def _digest(*words: str) -> str:
