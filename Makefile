@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 PROTOC := .venv-protoc/bin
-PYTEST := $(BIN)/python -m pytest -n 2
+PYTEST := $(BIN)/python -m pytest --dist worksteal
 
 RELEASES := .venv-b01de22/ready .venv-0716cd0/ready
 HANGS := .venv/frameworks .venv-mpich/ready .venv-old-torch/ready
@@ -14,11 +14,11 @@ demo: .venv/product
 	$(BIN)/tracker run -n 4 -- $(BIN)/python examples/hello.py
 
 test: .venv/dev
-	$(PYTEST) -n 4 --ignore tests/system --ignore tests/gpu --ignore tests/deploy
+	$(PYTEST) -n 6 --ignore tests/system --ignore tests/gpu --ignore tests/deploy
 
 # The tests of streams again, with grpcio's private layer turned off.
 test-public-grpc: .venv/dev
-	$(PYTEST) -n 4 --public-grpc $(addprefix tests/jobs/test_,absent_tracker.py collectives.py faults.py joining.py)
+	$(PYTEST) -n 6 --public-grpc $(addprefix tests/jobs/test_,absent_tracker.py collectives.py faults.py joining.py)
 
 # Needs root, and the programs that .ci/run installs. A skipped test fails here. tests/gpu runs on the stand-in.
 test-all: .venv-pythons/ready $(HANGS) $(RELEASES)
@@ -35,7 +35,7 @@ test-gpu:
 
 # The recipes, on a real Kubernetes control plane, Compose and buildah. Needs root, and etcd.
 test-deploy: .venv-deploy/ready .venv-pythons/ready .venv/dev
-	PATH="$$PATH:$(CURDIR)/.venv-deploy/bin" $(PYTEST) tests/deploy --no-skips
+	PATH="$$PATH:$(CURDIR)/.venv-deploy/bin" $(PYTEST) -n 2 tests/deploy --no-skips
 
 # mypy and import-linter find packages by their folder's name, so they see proto/ through a link.
 lint: .venv/dev

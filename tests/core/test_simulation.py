@@ -36,6 +36,24 @@ def test_a_seed_replays_the_same_story(capsys):
     assert stories[0] == stories[1]
 
 
+# Where the search for a rare schedule begins. It goes on from there if a change to the simulator has moved it.
+FIRST_SEEDS = {
+    "the_journal_forgets_answers": 531,
+    "a_refusal_unseats_the_holder": 341,
+    "a_launcher_without_an_outcome_exits_0": 567,
+    "a_launcher_takes_no_notice_of_its_suspension": 873,
+    "nobody_waits_for_checks": 212,
+}
+
+
+def search(patch, plant, symptom, **mode):
+    plant(patch)
+    first = FIRST_SEEDS.get(plant.__name__, 0)
+    with pytest.raises(AssertionError, match=symptom):
+        for seed in range(first, first + 4000):
+            simulate(seed, **mode)
+
+
 def after(patch, owner, name, change):
     original = getattr(owner, name)
 
@@ -112,10 +130,7 @@ def an_agent_waits_for_all_its_children(patch):
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, plant, symptom):
-    plant(monkeypatch)
-    with pytest.raises(AssertionError, match=symptom):
-        for seed in range(4000):
-            simulate(seed)
+    search(monkeypatch, plant, symptom)
 
 
 def test_every_healing_schedule_finishes():
@@ -180,10 +195,7 @@ def a_pause_never_ends(patch):
     ],
 )
 def test_a_planted_bug_in_healing_is_caught(monkeypatch, plant, symptom):
-    plant(monkeypatch)
-    with pytest.raises(AssertionError, match=symptom):
-        for seed in range(1000):
-            simulate(seed, healing=True)
+    search(monkeypatch, plant, symptom, healing=True)
 
 
 def test_every_schedule_with_checks_finishes_and_raises_no_false_alarm():
@@ -212,7 +224,4 @@ def a_check_holds_the_group_for_ever(patch):
     ],
 )
 def test_a_planted_bug_in_the_checks_is_caught(monkeypatch, plant, symptom):
-    plant(monkeypatch)
-    with pytest.raises(AssertionError, match=symptom):
-        for seed in range(1000):
-            simulate(seed, checks=True)
+    search(monkeypatch, plant, symptom, checks=True)

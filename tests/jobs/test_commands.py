@@ -68,6 +68,11 @@ def test_status_follows_a_job_to_its_end(lab):
         "stall": None,
         "stopped": None,
         "waiting": None,
+        "progress": None,
+        "stragglers": [],
+        "slowdown": None,
+        "hosts": [],
+        "warnings": [],
     }
     assert lab.ask("status").ends().out.startswith("Job j forming: 1 of 2 joined; missing task 1\n")
     screen, terminal = pty.openpty()

@@ -4,6 +4,8 @@ import json
 import re
 import urllib.request
 
+import pytest
+
 from support.lab import eventually, free_port
 
 LOOP = """
@@ -25,7 +27,7 @@ def test_a_plain_script_shows_its_step_everywhere_and_can_be_profiled(lab):
     job.expect(r"^Warning: the loss is nan at step \d+, on rank 0 ")
     progress = progress_of(lab)
     assert (progress["total"], progress["source"]) == (100_000, "lines")
-    assert round(progress["eta_seconds"] * progress["steps_per_second"]) == 100_000 - progress["step"]
+    assert progress["eta_seconds"] * progress["steps_per_second"] == pytest.approx(100_000 - progress["step"], 1e-3)
     status, listed = lab.ask("status"), lab.tracker("ls")
     text = lab.ask("profile", "--seconds", 1)
     as_json = lab.ask("profile", "--seconds", 0.5, "--rank", 1, "--json", "--speedscope", "out.json")

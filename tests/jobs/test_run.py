@@ -192,7 +192,7 @@ def test_ctrl_c_interrupts_a_waiting_child_once(lab):
 
 def test_no_filter_hides_why_a_rank_failed(lab):
     job = lab.run(1, "raise KeyError('hf_secret')", "--log-pipeline", r"level('error') | redact('hf_\w+')").ends(1)
-    assert (job.out, "    KeyError: '[redacted]'" in job.err) == ("", True)
+    assert (job.out, "raise KeyError('[redacted]')" in job.err) == ("", True)
 
 
 def test_a_slow_reader_neither_fails_the_job_nor_loses_a_line(lab):

@@ -53,7 +53,8 @@ def test_a_launcher_and_its_children_notice_only_a_pause(lab):
     tracker.kill()
     lab.touch()
     lab.serve(2, *STATE).ends()
-    assert launcher.ends().err == ""
+    (only_line,) = launcher.ends().err.splitlines()
+    assert only_line.startswith("tracker: this launcher runs ranks 0-1 of 2")
     assert (
         sorted(text for _, text in lab.tracker("logs", "--file", "log").ends().messages)
         == ["after"] * 2 + ["before"] * 2

@@ -55,7 +55,9 @@ _FROM_VARIABLE = "TRACKER_NOTIFY"
 )
 @click.option("--notify-command", metavar="COMMAND", help="Only run this with a trial message.")
 def doctor(address: str | None, address_file: str | None, notify: tuple[str, ...], notify_command: str | None) -> int:
-    """Find out why this machine cannot join, and which interface gloo and NCCL would use. It takes no seat.
+    """Find out why this machine cannot join.
+
+    It also says which interface gloo and NCCL would use. It takes no seat.
 
     \b
     Examples:

@@ -30,7 +30,7 @@ def logs(
     log_ops: tuple[str, ...],
     log_format: str | None,
 ) -> None:
-    """Print a running job's recent log lines, or those that an ended job has kept.
+    """Print a job's log lines, also after its end.
 
     By default it is the job that runs, or else your latest.
 

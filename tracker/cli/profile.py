@@ -36,7 +36,7 @@ def profile(
     in_json: bool,
     speedscope: str | None,
 ) -> None:
-    """Show where a running job's time goes, by your own lines, and which ranks differ.
+    """Show where a running job's time goes, by your own lines.
 
     \b
     Examples:
