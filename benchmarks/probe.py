@@ -73,7 +73,11 @@ def idle(seconds: str, gpus: str = "0") -> dict[str, float]:
     time.sleep(2)
     agent.cpu_percent()
     time.sleep(float(seconds))
-    return {"share": agent.cpu_percent()}  # measure.py ends this process group.
+    share = agent.cpu_percent()
+    for process in (tracker, agent):  # Run by hand, it has no measure.py to end them.
+        process.terminate()
+        process.wait(60)
+    return {"share": share}
 
 
 def verdict(size: str) -> dict[str, float]:

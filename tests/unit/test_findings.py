@@ -175,7 +175,7 @@ def test_without_a_probe_only_a_traceback_that_was_printed_last_counts():
 
 def test_a_tools_last_words_count_only_if_a_disk_is_full():
     dd = ["dd: error writing 'x': No space left on device", "5+0 records in", "4+0 records out", "9 bytes copied, 1 s"]
-    assert examined(2, Scene(disk=GUESS), dd).cause.endswith(f'It showed as: exit status 2, after "{dd[0]}"')
+    assert examined(2, Scene(disk=GUESS), dd).cause.endswith(f"as: exit status 2 (it last printed: {dd[0]})")
     failed = "CalledProcessError: Command 'dd' returned non-zero exit status 1."
     assert examined(failed, Scene(disk=FULL), [*dd, *traceback(failed).splitlines()]).kind == pb.KIND_DISK_FULL
     for report in (

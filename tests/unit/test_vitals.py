@@ -133,6 +133,12 @@ def test_growth_since_the_ranks_were_read_is_not_laid_to_other_processes(pod):
     watch.measure()
     list(watch.read(1))
     assert watch.tightest.room == 1000 * MIB
+    assert not watch.has_outgrown_ranks
+    pod(900, kills=5)
+    watch.measure()
+    assert watch.has_outgrown_ranks
+    watch.note_ranks_read()
+    assert not watch.has_outgrown_ranks
 
 
 def test_a_rank_that_goes_on_without_its_killed_helper_is_warned_of(pod):

@@ -73,7 +73,8 @@ def explain(report: pb.Exit | pb.Raised, error: FatalError, scene: Scene) -> Non
         report.kind, report.consequence = finding.kind, pb.CONSEQUENCE_NONE
         report.evidence.CopyFrom(finding.evidence)
         said = f"{finding.words}. It showed as: {said}"
-        said += f', after "{finding.last_words}"' if finding.last_words else ""
+        if finding.last_words:
+            said += f" (it last printed: {finding.last_words})"
     elif not consequences.is_one(consequences.of_text(said)):
         said += _hint(error, scene)
     report.cause = encodable(cut(said, limits.CAUSE_CHARS))
@@ -103,7 +104,8 @@ def _killed_for_memory(error: FatalError, scene: Scene) -> Finding | None:
         words += (
             f". {'Most of that was taken at once: just before' if was_sudden else 'At the last reading'}, {holders}"
         )
-    remedy = "Use fewer or smaller data loader workers" if is_helper else "Hold less in each rank"
+    helpers = "data loader workers" if "DataLoader" in error.text else "helpers"
+    remedy = f"Use fewer or smaller {helpers}" if is_helper else "Hold less in each rank"
     return Finding(
         pb.KIND_OUT_OF_MEMORY, f"{words}. {remedy}, or ask for more memory", Evidence(memory_room=facts.room)
     )

@@ -18,6 +18,7 @@ from worker._common.readings import part_of, size
 
 _NEARLY_FULL = 0.95
 _LIKELY_SHARE = 0.8
+_STALE_SHARE = 0.05
 _HELPER_SECONDS = 15.0  # A DataLoader looks for dead workers every 5 s.
 
 
@@ -77,6 +78,16 @@ class MemoryWatch:
     def tightest(self) -> MemoryFacts:
         known = [(one.latest.memory.free, one.latest) for one in self._accounts.values() if one.latest.memory]
         return min(known, key=lambda pair: pair[0])[1] if known else MemoryFacts()
+
+    @property
+    def has_outgrown_ranks(self) -> bool:
+        """Little is left, and so much has been taken since the ranks were read that their shares would mislead."""
+        return any(
+            memory.used >= _LIKELY_SHARE * memory.limit
+            and memory.used - account.used_when_shared_out > _STALE_SHARE * memory.limit
+            for account in self._accounts.values()
+            if (memory := account.measured)
+        )
 
     def count_kills(self, now: float) -> None:
         for account, ranks in self._groups():

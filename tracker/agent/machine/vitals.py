@@ -43,8 +43,8 @@ class _Chore:
         self._done_at = -math.inf
         self._cpu_seconds = 0.0
 
-    def do_if_due(self, now: float, is_busy: bool) -> bool:
-        if now < self._done_at + rationed(_BUSY_GAP if is_busy else _CALM_GAP, self._cpu_seconds):
+    def do_if_due(self, now: float, is_busy: bool, is_urgent: bool = False) -> bool:
+        if not is_urgent and now < self._done_at + rationed(_BUSY_GAP if is_busy else _CALM_GAP, self._cpu_seconds):
             return False
         began = time.thread_time()
         self._work()
@@ -152,7 +152,7 @@ class Monitor:
         self._memory.count_kills(now)
         used = self._memory.measure()
         is_busy = now < self._young_until or abs(used - self._used_when_shared_out) > _MOVED_SHARE * used
-        if self._families_chore.do_if_due(now, is_busy):
+        if self._families_chore.do_if_due(now, is_busy, self._memory.has_outgrown_ranks):
             self._used_when_shared_out = used
         self._tick = _BUSY_TICK if is_busy else _CALM_TICK
         yield from self._memory.read(now)
