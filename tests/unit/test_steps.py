@@ -52,6 +52,12 @@ TRAINING = {
     "[{}]\ttrain-rmse:0.31234\teval-rmse:0.45": 0,
     "Epoch: [0][{}/500]\tTime 0.1 (0.1)\tLoss 2.3": 500,
     "{{'loss': 0.4, 'global_step': {}}}": 0,
+    "Epoch(train) [1][ {}/500]  lr: 1e-2 loss: 0.3": 500,
+    "batch 32, grad steps 4, step {}, loss 0.3": 0,
+    "[MainProcess] train loss 0.3, val loss 0.4, step {}": 0,
+    "step {}/1_000": 1000,
+    "step {}/10k": 0,
+    "step {}/1e5": 0,
     bar(): 500,
     bar("Epoch 0", rest=", v_num=0, train_loss=0.2"): 500,
     "Training: {}it [00:05, 11.20it/s]": 0,
@@ -69,7 +75,16 @@ NOT_TRAINING = (
     bar("Map", unit=" examples"),
     bar("Validation DataLoader 0"),
     bar("Evaluating"),
+    bar("Epoch 1 val_loop", rest=", loss=0.3"),
+    bar("train: Scanning labels"),
+    bar("train-00001.parquet"),
     "eval step {}/500",
+    "eval loss 0.3 step {}/500",
+    "Evaluation of epoch 3 on the second split, batch {}/500",
+    "dev batch {}/500 loss 0.3",
+    "batch {} uploaded",
+    "step: {} seconds",
+    "step {}k",
     "retry: waiting for the server, iteration {}",
     "step {}.5 s",
     "time per step {} ms",
@@ -112,6 +127,30 @@ def test_a_count_that_begins_again_gives_the_time_left_only_with_the_number_of_e
     steps = Launcher().sees(*printing(first, range(20, 101, 20)), *printing(second, [10, 20])).steps
     assert (steps.latest.epoch, steps.latest.step, steps.latest.position) == (2, 20, 120)
     assert (steps.left if steps.HasField("left") else None) == left
+
+
+def test_torchvisions_lines_give_no_time_left_for_one_epoch_as_if_it_were_the_jobs():
+    steps = Launcher().sees(*printing("Epoch: [3]  [  {}/5005]  eta: 0:10:00  loss: 6.9")).steps
+    assert (steps.latest.epoch, steps.latest.step, steps.HasField("left")) == (3, 60, False)
+
+
+@pytest.mark.parametrize("form", ["step {{}}/{} loss 0.3", "Epoch 1/1, step {{}}/{}"])
+def test_an_evaluation_that_prints_in_the_trainings_own_form_begins_no_epoch(form):
+    training, evaluation = form.format(500), form.format(90)
+    launcher = Launcher().sees(*printing(training), *printing(evaluation, [20, 40, 60, 80]))
+    assert launcher.shown == (60, 500)
+    steps = launcher.sees(training.format(70)).steps
+    assert (steps.latest.position, steps.left) == (70, 430)
+
+
+def test_epochs_may_differ_in_length():
+    steps = Launcher().sees(*printing("step {}/65"), "step 10/72").steps
+    assert (steps.latest.epoch, steps.latest.step, steps.total) == (2, 10, 72)
+
+
+def test_a_timestamps_words_do_not_make_another_count():
+    launcher = Launcher().sees(*printing("Thu Dec 31 11:59:59 PM step {}"), "Fri Jan 1 12:00:00 AM step 70")
+    assert launcher.shown == (70, 0)
 
 
 def test_a_pattern_outweighs_every_guess():

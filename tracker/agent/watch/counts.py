@@ -40,7 +40,10 @@ class Counts:
 
     def guessed(self, guess: Guess, at: float) -> None:
         source = pb.Steps.TQDM if guess.is_bar else pb.Steps.LINES
-        series = self._take(guess.shape, source, guess.evidence, guess.reading, at)
+        shape, other = guess.shape, f"{guess.shape} of {guess.reading.total}"
+        if (usual := self._series.get(shape)) and usual.count.is_interrupted_by(guess.reading, other in self._series):
+            shape = other
+        series = self._take(shape, source, guess.evidence, guess.reading, at)
         if series and not guess.is_bar:
             self._confirm_bars(series.count, at)
 

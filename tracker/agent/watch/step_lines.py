@@ -7,20 +7,30 @@ from typing import NamedTuple
 from tracker.core.progress.count import Reading
 from worker._common.text import without_colours
 
-_NUMBER = r"(?:\d{1,3}(?:,\d{3}){1,4}|\d{1,15})(?!\d)"
+_NUMBER = r"(?:\d{1,3}(?:[,_]\d{3}){1,4}|\d{1,15})(?!\w|[.,]\d{3}|\.\d)"
+_TOTAL = rf"\s*(?:/|of)\s*(?P<total>{_NUMBER})"
 _MAY_COUNT = re.compile(r"step|iter|batch|update|epoch|it/s|s/it|it \[|\]\t")
 _WORD = re.compile(r"[a-z]+")
+_CHANGING = frozenset(
+    "nan inf am pm mon tue wed thu fri sat sun jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
+)
+"""Words that change between the lines of one statement, as those of a timestamp do."""
+_EVALUATION = r"eval|valid|\bval(?![a-z])"
+_LABELLED_EVALUATION = re.compile(rf"(?:(?!loss|\btrain(?:ing)?\b).)*?(?:{_EVALUATION})")
 _NOT_TRAINING = re.compile(
-    r"eval|valid|\bval\b|\btest|sanity|predict|infer|generat|sampl|decod|encod|load|fetch|\bmap\b|filter|tokeniz|process"
+    rf"{_EVALUATION}|\bdev\b|\btest|sanity|predict|infer|generat|sampl|decod|encod|load|fetch|\bmap\b|filter|tokeniz"
+    r"|(?<!main)process|\b(?:read|writ|scann|copy|build|prepar|convert)ing|\.(?:parquet|arrow|jsonl?|csv|tar|bin)\b"
     r"|extract|shard|cach|retr(?:y|ie)|attempt|wait|micro|skip|warm|compil|tun(?:e|ing)\b(?<!fine.tune)(?<!fine.tuning)"
 )
 _TRAINING = re.compile(r"train|epoch|step|iter|tun(?:e|ing)")
-_EPOCH = re.compile(r"""epoch['"]?\s*[:=\[]?\s*(\d{1,9})(?!\.?\d)(?:\s*(?:/|of)\s*(\d{1,9}))?""")
+_EPOCH = re.compile(r"""epoch(?:\(train\))?['"]?\s*[:=]?\s*\[?\s*(\d{1,9})(?!\.?\d)(?:\s*(?:/|of)\s*(\d{1,9}))?""")
 _STEP = re.compile(
-    r"(?<![\w/])(?<!per )(?:(?:global|train|training)[_ /])?(?P<word>step|iter|iteration|batch|update)s?"
-    rf"""['"]?\s*[:=#\[]?\s*(?P<step>{_NUMBER})(?:\s*(?:/|of)\s*(?P<total>{_NUMBER}))?(?!\.\d|\s*(?:ms|s|%)(?!\w)|e[-+]\d)"""
+    r"(?<![\w/])(?<!per[ -])(?:(?:global|train|training)[_ /])?(?P<word>step|iter|iteration|batch|update)s?"
+    rf"""['"]?\s*[:=#\[]?\s*(?P<step>{_NUMBER})(?:{_TOTAL})?(?!\s*(?:ms|s|secs?|seconds|%)(?![\w:=]))"""
 )
-_BRACKETS = re.compile(r"(?P<word>epoch):? *\[\d+(?:/\d+)?\]\s*\[\s*(?P<step>\d{1,15})/(?P<total>\d{1,15})\]")
+_BRACKETS = re.compile(
+    r"(?P<word>epoch)(?:\(train\))?:? *\[\d+(?:/\d+)?\]\s*\[\s*(?P<step>\d{1,15})/(?P<total>\d{1,15})\]"
+)
 _XGBOOST = re.compile(r"^\[(?P<step>\d{1,15})\]\t(?P<total>)[\w.]+-(?P<word>)[\w@.-]+:")
 _BAR = re.compile(
     r"(?P<label>[^|]*?):?\s*(?:\d+%\|[^|]*\|\s*(?P<step>\d{1,15})/(?P<total>\d{1,15})|(?P<alone>\d{1,15})[a-z]+) \["
@@ -61,21 +71,32 @@ def guess(text: str) -> Guess | None:
     """Takes a `plain` line."""
     if "]" in text and "/" in text and (bar := _BAR.match(text)):
         return _of_bar(bar)
-    if "%|" in text or not (found := _XGBOOST.match(text) or _BRACKETS.search(text) or _STEP.search(text)):
+    if "%|" in text or not (found := _XGBOOST.match(text) or _BRACKETS.search(text) or _likeliest(text)):
         return None
     before, after = text[: found.start()], text[found.end() :]
-    words = _WORD.findall(before)[-4:]
-    if "loss" not in before and _NOT_TRAINING.search(" ".join(words)):
+    words = [word for word in _WORD.findall(before) if word not in _CHANGING][-4:]
+    if _LABELLED_EVALUATION.match(before) or ("loss" not in before and _NOT_TRAINING.search(" ".join(words))):
         return None
     following = _WORD.findall(after)[:1]
+    if found["word"] == "batch" and "loss" not in text and _NOT_TRAINING.search(" ".join(following)):
+        return None
     has_loss = "loss" in text and not _NOT_TRAINING.search(" ".join(following))
-    shape = " ".join([*(word for word in words if word not in ("nan", "inf")), found["word"], "#", *following])
+    shape = " ".join([*words, found["word"], "#", *following])
     reading = Reading(number(found["step"]), number(found["total"]), *_epoch(text))
     return Guess(shape, Evidence.LINES_WITH_LOSS if has_loss else Evidence.LINES, reading, is_bar=False)
 
 
 def number(text: str | None) -> int:
     return int(text.replace(",", "")) if text else 0
+
+
+def _likeliest(text: str) -> re.Match[str] | None:
+    """A line may give its settings too, as in `batch 32, step 7`."""
+    return max(
+        _STEP.finditer(text),
+        key=lambda one: (bool(one["total"]), one["word"] != "batch", f"{one['word']}s" not in one[0]),
+        default=None,
+    )
 
 
 def _of_bar(bar: re.Match[str]) -> Guess | None:

@@ -42,6 +42,14 @@ class Count:
         """It has reached its total, and nothing suggests that it will begin again."""
         return 0 < self._reading.total <= self.latest.step + 1 and not self._is_per_epoch
 
+    def is_interrupted_by(self, reading: Reading, is_known: bool) -> bool:
+        """Whether another loop has printed it in the same form, as an evaluation may. `is_known` if one has before."""
+        own = self._reading
+        if not (own.total and reading.total) or own.total == reading.total or own.epoch != reading.epoch:
+            return False
+        may_be_next_epoch = own.epoch is None and own.step + self.stride >= own.total
+        return is_known or (reading.step < own.step and not may_be_next_epoch)
+
     def take(self, reading: Reading, at: float) -> bool:
         """Returns whether the count has advanced."""
         last, total = self.latest, self._reading.total
