@@ -30,6 +30,13 @@ def test_a_rank_that_began_to_wait_a_moment_later_is_listed_with_the_others():
     assert (found.ranks, sorted(found.others)) == ([2], [0, 1, 3])
 
 
+def test_a_stop_that_is_noticed_late_is_still_the_explanation():
+    stands = {"standing_since": 2, "in_place_since": 0, "is_sampled": True, "is_idle": True}
+    seen = {rank: Observation(Doing.OUTSIDE, 0, where="a.py:8", **stands) for rank in (0, 1)}
+    seen[2] = Observation(Doing.STOPPED, 1, where="a.py:4", **stands)
+    assert wording.why(diagnose(seen, 3, 60, 60), seen) == "it is stopped by a signal"
+
+
 PEERS = st.lists(st.integers(0, 6), max_size=2).map(tuple)
 WAITS = st.builds(
     Wait,

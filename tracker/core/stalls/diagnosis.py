@@ -16,4 +16,9 @@ def diagnose(seen: Observations, size: int, now: float, after: float) -> Diagnos
         return Diagnosis(Kind.STOPPED, stopped, others, min(seen[rank].since for rank in stopped))
     waiting = [rank for rank, one in seen.items() if one.doing is Doing.WAITING and one.since <= cutoff]
     found = waits.follow(seen, size, waiting, now) if waiting else places.compare(seen, size, cutoff)
-    return found if found and found.since <= now - after * found.patience else None
+    if not found or found.since > now - after * found.patience:
+        return None
+    if not waiting and found.ranks and all(seen[rank].doing is Doing.STOPPED for rank in found.ranks):
+        # A stop is noticed a moment after the others come to their place, and it explains more than a guess does.
+        return Diagnosis(Kind.STOPPED, found.ranks, [], found.since)
+    return found
