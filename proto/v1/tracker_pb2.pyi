@@ -1161,6 +1161,7 @@ class Activity(google.protobuf.message.Message):
     RECORDER_VARIABLE_FIELD_NUMBER: builtins.int
     LAST_LINE_FIELD_NUMBER: builtins.int
     PROFILE_FIELD_NUMBER: builtins.int
+    UNTOUCHED_FIELD_NUMBER: builtins.int
     seat: builtins.int
     state: global___Activity.State.ValueType
     age: builtins.float
@@ -1200,6 +1201,8 @@ class Activity(google.protobuf.message.Message):
     """Its flight recorder is off, and this variable turns it on."""
     last_line: builtins.str
     """What it printed last. Only in answer to a Look."""
+    untouched: builtins.float
+    """How long it has moved not even a trickle of data through files or sockets."""
     @property
     def wait(self) -> global___Wait: ...
     @property
@@ -1245,11 +1248,14 @@ class Activity(google.protobuf.message.Message):
         recorder_variable: builtins.str = ...,
         last_line: builtins.str = ...,
         profile: collections.abc.Iterable[global___Glances] | None = ...,
+        untouched: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_silent", b"_silent", "_waiting_share", b"_waiting_share", "raised", b"raised", "silent", b"silent", "wait", b"wait", "waiting_share", b"waiting_share"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_silent", b"_silent", "_waiting_share", b"_waiting_share", "age", b"age", "counted_groups", b"counted_groups", "counts", b"counts", "counts_batches", b"counts_batches", "has_advanced", b"has_advanced", "in_place", b"in_place", "is_idle", b"is_idle", "is_leaving", b"is_leaving", "is_sampled", b"is_sampled", "last_line", b"last_line", "lock_file", b"lock_file", "more_stacks", b"more_stacks", "pid", b"pid", "profile", b"profile", "quiet", b"quiet", "raised", b"raised", "recorder_variable", b"recorder_variable", "seat", b"seat", "silent", b"silent", "stack", b"stack", "standing", b"standing", "state", b"state", "wait", b"wait", "waiting_share", b"waiting_share", "where", b"where", "where_digest", b"where_digest"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_silent", b"_silent", "_untouched", b"_untouched", "_waiting_share", b"_waiting_share", "raised", b"raised", "silent", b"silent", "untouched", b"untouched", "wait", b"wait", "waiting_share", b"waiting_share"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_silent", b"_silent", "_untouched", b"_untouched", "_waiting_share", b"_waiting_share", "age", b"age", "counted_groups", b"counted_groups", "counts", b"counts", "counts_batches", b"counts_batches", "has_advanced", b"has_advanced", "in_place", b"in_place", "is_idle", b"is_idle", "is_leaving", b"is_leaving", "is_sampled", b"is_sampled", "last_line", b"last_line", "lock_file", b"lock_file", "more_stacks", b"more_stacks", "pid", b"pid", "profile", b"profile", "quiet", b"quiet", "raised", b"raised", "recorder_variable", b"recorder_variable", "seat", b"seat", "silent", b"silent", "stack", b"stack", "standing", b"standing", "state", b"state", "untouched", b"untouched", "wait", b"wait", "waiting_share", b"waiting_share", "where", b"where", "where_digest", b"where_digest"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_silent", b"_silent"]) -> typing.Literal["silent"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_untouched", b"_untouched"]) -> typing.Literal["untouched"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_waiting_share", b"_waiting_share"]) -> typing.Literal["waiting_share"] | None: ...
 

@@ -37,6 +37,18 @@ def test_a_stop_that_is_noticed_late_is_still_the_explanation():
     assert wording.why(diagnose(seen, 3, 60, 60), seen) == "it is stopped by a signal"
 
 
+def test_the_root_of_a_gather_is_not_blamed_for_waiting_on_a_line_of_its_own():
+    seen = {
+        rank: Observation(Doing.OUTSIDE, 0, where=where, standing_since=0, is_sampled=True)
+        for rank, where in enumerate(["root", "leaf", "load", "leaf"])
+    }
+    found = diagnose(seen, 4, 60, 60)
+    assert (found.ranks, found.is_tie) == ([0, 2], True)
+    assert wording.why(found, seen) == (
+        "one of them is probably at fault: rank 0 stays at root; rank 2 stays at load; ranks 1, 3 stay at leaf"
+    )
+
+
 PEERS = st.lists(st.integers(0, 6), max_size=2).map(tuple)
 WAITS = st.builds(
     Wait,

@@ -11,15 +11,17 @@ from worker._common import tcp
 from worker._common.procfs import Usage
 
 
-def after_a_second(cpu=0.0, io=0, printed=0, carried=0, wakes=0):
+def after_a_second(cpu=0.0, io=0, printed=0, carried=0, wakes=0, connection=7):
     exertion = Exertion(0)
     exertion.use({1: Usage("S", 0, 0)}, 0)
     exertion.use_network({7: 0}, 0)
     exertion.printed(printed)
     exertion.woke(wakes)
-    exertion.use_network({7: carried}, 1)
+    exertion.use_network({connection: carried}, 1)
     exertion.use({1: Usage("S", cpu, io)}, 1)
-    return "works" if exertion.transferred_at == 1 else "busy" if exertion.quiet_since == math.inf else "quiet"
+    if exertion.quiet_since < math.inf:
+        return "trickles" if exertion.touched_at == 1 else "quiet"
+    return "works" if exertion.transferred_at == 1 else "busy"
 
 
 @pytest.mark.parametrize(
@@ -32,6 +34,9 @@ def after_a_second(cpu=0.0, io=0, printed=0, carried=0, wakes=0):
         ({"carried": 40_000}, "works"),
         ({"carried": 100, "wakes": 4}, "busy"),
         ({"carried": 100}, "quiet"),  # Another thread's heartbeats.
+        ({"io": 1}, "trickles"),
+        ({"carried": 1000}, "trickles"),
+        ({"connection": 8}, "trickles"),
     ],
 )
 def test_only_moving_much_data_is_work_whatever_the_stack_shows(use, verdict):

@@ -8,6 +8,7 @@ from worker._common.procfs import Usage
 
 _BUSY_CPU_SHARE = 0.04  # An idle rank still uses up to a hundredth of a core, which /proc counts in steps of that size.
 _BUSY_BYTES_PER_SECOND = 32 * limits.KIB
+_HEARTBEAT_BYTES_PER_SECOND = 256
 
 
 class Exertion:
@@ -16,6 +17,8 @@ class Exertion:
         """Since when it has used next to nothing. Infinity while it is busy, or that is not known."""
         self.transferred_at = -math.inf
         """When it last moved much data, which is work whatever its stack shows."""
+        self.touched_at = now
+        """When it last moved any data. That may be light work, such as calls to a slow service, or only polling."""
         self._usage: tuple[float, Mapping[int, Usage]] = now, {}
         self._traffic: tuple[float, Mapping[int, int]] | None = None
         self._printed_bytes = self._wakes = 0
@@ -38,6 +41,8 @@ class Exertion:
             return False
         cpu = sum(family[pid].cpu_seconds - earlier[pid].cpu_seconds for pid in known)
         io = sum(family[pid].io_bytes - earlier[pid].io_bytes for pid in known) - printed
+        if io > 0:
+            self.touched_at = now
         if self._is_transferring or io > _BUSY_BYTES_PER_SECOND * seconds:
             self.transferred_at = now
         is_busy = self.transferred_at == now or self._is_talking or cpu > _BUSY_CPU_SHARE * seconds
@@ -52,5 +57,8 @@ class Exertion:
         if last and (seconds := now - last[0]) > 0:
             carried = sum(total - last[1].get(socket, 0) for socket, total in by_socket.items())
             self._is_transferring = carried > _BUSY_BYTES_PER_SECOND * seconds
+            # A connection that is closed as soon as it is answered shows only by the next one.
+            if carried > _HEARTBEAT_BYTES_PER_SECOND * seconds or by_socket.keys() - last[1].keys():
+                self.touched_at = now
             # Small calls, as to a store. Heartbeats look the same, but other threads send those.
             self._is_talking = carried > 0 and wakes >= max(seconds / 2, 1)

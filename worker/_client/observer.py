@@ -91,6 +91,7 @@ class Observer:
             in_place=self._in_place_for(now),
             is_idle=self._is_idle(now),
             silent=now - self._printed_at,
+            untouched=now - self.exertion.touched_at,
             has_advanced=self._has_advanced,
             counted_groups=sample.counted_groups,
             counts_batches=sample.counts_batches,

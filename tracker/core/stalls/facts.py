@@ -67,6 +67,8 @@ class Observation:
     """Its main thread uses next to no CPU."""
     silent_since: float = -math.inf
     """It has neither printed nor written to the store."""
+    untouched_since: float = -math.inf
+    """It has moved no data at all. Members do not tell when this changes, so only an answer to a look is fresh."""
     has_advanced: bool = False
     counted_groups: tuple[str, ...] = ()
     """The groups in which every member must reach the same count."""
@@ -115,12 +117,18 @@ class Diagnosis:
     since: float
     is_certain: bool = True
     is_tie: bool = False
-    """The ranks are on different sides, and nothing says which side is at fault."""
+    """The ranks are on different sides or lines, and nothing says which of them is at fault."""
 
     @classmethod
     def among(cls, kind: Kind, odd: list[int], ranks: list[int], since: float, is_certain: bool) -> "Diagnosis":
         """`odd` is the `minority` of `ranks`."""
         return cls(kind, odd, without(ranks, odd), since, is_certain, is_tie=len(odd) == len(ranks))
+
+    def trickled_at(self, seen: Observations) -> float:
+        """By when every one of the idle ranks last moved some data. Where no wait is proven, that may be their work."""
+        if self.kind not in (Kind.ALL_STAND, Kind.ODD_STACK):
+            return -math.inf
+        return min(seen[rank].untouched_since for rank in (*self.ranks, *self.others))
 
     @property
     def patience(self) -> int:

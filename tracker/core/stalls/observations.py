@@ -222,6 +222,7 @@ class Observations:
             in_place_since=began(activity.in_place),
             is_idle=activity.is_idle,
             silent_since=began(activity.silent) if activity.HasField("silent") else -math.inf,
+            untouched_since=min(began(activity.untouched), now) if activity.HasField("untouched") else -math.inf,
             has_advanced=activity.has_advanced or self._rounds.next > _SET_UP_ROUNDS,
             counted_groups=tuple(activity.counted_groups),
             counts_batches=activity.counts_batches,

@@ -30,8 +30,14 @@ def _most_stand_idle(live: Observations, cutoff: float) -> Diagnosis | None:
 
     since = max(*standing.values(), *(one.since for one in live.values()))
     if odd := minority(list(live), side):
-        return Diagnosis.among(Kind.ODD_STACK, odd, list(live), since, is_certain=False)
+        return _suspect(Kind.ODD_STACK, odd, live, since)
     return Diagnosis(Kind.ALL_STAND, [], list(live), since) if len(standing) == len(live) else None
+
+
+def _suspect(kind: Kind, odd: list[int], live: Observations, since: float) -> Diagnosis:
+    """The root of a gather waits on a line of its own, so of suspects on several lines, any may be a victim."""
+    is_tie = len(odd) == len(live) or len({live[rank].line for rank in odd}) > 1
+    return Diagnosis(kind, odd, without(live, odd), since, is_certain=False, is_tie=is_tie)
 
 
 def _standing_since(one: Observation) -> float:
@@ -46,12 +52,12 @@ def _all_in_place(live: Observations, cutoff: float) -> Diagnosis | None:
     idle = [rank for rank in ranks if live[rank].is_idle]
     spinning = without(ranks, idle)
     if 0 < len(idle) <= len(spinning) and (has_advanced or len({live[rank].line for rank in spinning}) == 1):
-        return Diagnosis(Kind.ODD_AMONG_BUSY, idle, spinning, since, is_certain=False)
+        return _suspect(Kind.ODD_AMONG_BUSY, idle, live, since)
     is_quiet = all(one.quiet_since <= cutoff for one in live.values())
     # A library may spin on threads of its own, on every rank alike, while the main threads sleep.
     odd = [] if spinning else minority(ranks, lambda rank: live[rank].line)
     if 0 < len(odd) < len(ranks) / 2 and (has_advanced or not is_quiet):
-        return Diagnosis(Kind.ODD_AMONG_BUSY, odd, without(ranks, odd), since, is_certain=False)
+        return _suspect(Kind.ODD_AMONG_BUSY, odd, live, since)
     if not has_advanced:
         return None
     silent_since = max(one.silent_since for one in live.values())

@@ -107,6 +107,7 @@ class Watch:
 
     def _is_hung(self, found: Diagnosis, seen: facts.Observations) -> bool:
         since = max(found.since, self._debugged_at, self._seen.steps.stepped_at)
+        since = max(since, found.trickled_at(seen))
         elapsed, timeout = self._context.awake - since, self._rules.hang_timeout
         return elapsed >= timeout and elapsed >= timeout * self._leniency(found, seen)
 

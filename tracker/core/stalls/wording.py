@@ -8,6 +8,8 @@ from tracker.core.stalls.facts import UNKNOWN, Diagnosis, Doing, Kind, Observati
 from worker._common.ranks import name_ranks
 
 _PARTIES_SHOWN = 4
+_TRICKLE = "Every rank still moves a little data, so this may be light work"
+_TRICKLE_LAG = 2.0  # What a rank moved before it came to rest is read a little later.
 _STATES = {
     Doing.STOPPED: "stopped by a signal",
     Doing.SILENT: "not answering (frozen, cut off, or in native code that holds the GIL)",
@@ -23,6 +25,7 @@ def why(found: Diagnosis, seen: Observations) -> str:
     notes = (
         lock and f"{who_waits} for the lock file {lock}; delete it if its holder was killed",
         variable and f"The flight recorder is off, and {variable}=2000 would tell more",
+        _TRICKLE * (found.trickled_at(seen) > found.since + _TRICKLE_LAG),
     )
     return ". ".join(filter(None, (_finding(found, seen), *notes)))
 
@@ -43,9 +46,10 @@ def _finding(found: Diagnosis, seen: Observations) -> str:
             waits = _parties(found.ranks, seen, lambda one: _at(_awaited(one), one), "wait")
             return f"{name_ranks(found.ranks)} {probably}wait for each other: {waits}"
         case Kind.ODD_STACK | Kind.ODD_AMONG_BUSY:
-            others = found.others or found.ranks
-            verb = "spin" if all(seen[rank].spins for rank in others) else "stand"
-            return f"it is probably at fault, since {_places(others, seen, verb)}"
+            if found.is_tie:
+                return f"one of them is probably at fault: {_places(everyone, seen, 'stay')}"
+            verb = "spin" if all(seen[rank].spins for rank in found.others) else "stand"
+            return f"it is probably at fault, since {_places(found.others, seen, verb)}"
         case Kind.ALL_WAIT:
             return _nobody_missing(found, seen)
         case Kind.ALL_SPIN:
