@@ -1,5 +1,6 @@
 """The diagnosis on generated jobs. The transcripts tell its rules one by one."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -47,6 +48,15 @@ def test_the_root_of_a_gather_is_not_blamed_for_waiting_on_a_line_of_its_own():
     assert wording.why(found, seen) == (
         "one of them is probably at fault: rank 0 stays at root; rank 2 stays at load; ranks 1, 3 stay at leaf"
     )
+
+
+@pytest.mark.parametrize("size", [3, 4])
+def test_a_spinning_rank_that_is_starved_of_cpu_waits_with_the_others_on_its_line(size):
+    def rank(where, is_idle):
+        return Observation(Doing.OUTSIDE, 0, where=where, in_place_since=0, is_idle=is_idle, is_sampled=True)
+
+    ranks = [rank("sleep", True), rank("allreduce", True), *[rank("allreduce", False)] * (size - 2)]
+    assert diagnose(dict(enumerate(ranks)), size, 60, 60).ranks == [0]
 
 
 PEERS = st.lists(st.integers(0, 6), max_size=2).map(tuple)

@@ -50,6 +50,9 @@ def _all_in_place(live: Observations, cutoff: float) -> Diagnosis | None:
         return None
     ranks, has_advanced = list(live), any(one.has_advanced for one in live.values())
     idle = [rank for rank in ranks if live[rank].is_idle]
+    # On a crowded machine, a spin that yields the CPU gets so little of it that it looks idle.
+    spun_on = {one.line for one in live.values() if not one.is_idle}
+    idle = [rank for rank in idle if live[rank].line not in spun_on] or idle
     spinning = without(ranks, idle)
     if 0 < len(idle) <= len(spinning) and (has_advanced or len({live[rank].line for rank in spinning}) == 1):
         return _suspect(Kind.ODD_AMONG_BUSY, idle, live, since)
