@@ -103,8 +103,9 @@ def test_the_end_of_a_failed_job_names_its_cause():
 
 
 def test_a_warnings_own_step_is_not_confused_with_the_jobs():
-    news = News(event("warning", "Warning: the loss is nan at step 4", step=6))
+    news = News(event("warning", "Warning: the loss is nan at step 4", step=6, kind="nan"))
     assert compose(news, STARTED, False).plain.splitlines()[1:] == ["The job is at step 6", "More: tracker logs 6f1c"]
+    assert compose(News(event("warning", kind="network")), STARTED, False).plain.endswith("tracker report 6f1c")
 
 
 MENTIONS = ["<!channel>", "<@U1>", "<@&1>", "<@!1>", "@everyone", "a@here"]

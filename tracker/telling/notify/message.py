@@ -14,7 +14,7 @@ from worker._common.tracebacks import place_of
 _LINE_CHARS, _ASIDE_CHARS = 500, 160
 _MESSAGE_UNITS = 2000  # Discord's limit. It counts as UTF-16 does.
 _ASIDES = 3
-_COMMANDS = {"stall": "stacks", "straggler": "profile", "slowdown": "profile", "warning": "logs"}
+_COMMANDS = {"stall": "stacks", "straggler": "profile", "slowdown": "profile"}
 # A space of no width leaves `@everyone`, `<!here>` and `<https://…|a label>` readable, and makes them plain text.
 _MENTION = re.compile(r"(?<!\w)@(?=[\w&!])|@(?=everyone|here)|<(?=[!#]|\w+:)")
 _MARKDOWN = re.compile(r"[\\*_~|`\[\]<]|^[#>-]")
@@ -113,7 +113,9 @@ def _asides(news: News) -> Iterator[str]:
 
 def _next_step(event: Event, started: Event) -> Iterator[str]:
     if started.get("command"):  # Only a job that a command has started has a record under its id.
-        yield f"More: tracker {_COMMANDS.get(event['event'], 'report')} {started['id']}"
+        # Of the warnings, only one about the loss comes from the ranks' lines.
+        command = "logs" if event.get("kind") == "nan" else _COMMANDS.get(event["event"], "report")
+        yield f"More: tracker {command} {started['id']}"
 
 
 def _short(text: str, length: int) -> str:
