@@ -20,7 +20,7 @@ from tracker_proto import limits
 STARTED = {"id": "6f1c", "job": "", "command": "/usr/bin/python -u src/train.py", "time": 0}
 
 
-def event(kind, text="", **facts):
+def event(kind, text="", /, **facts):
     return {"time": 4000, "event": kind, "text": text, **facts}
 
 
