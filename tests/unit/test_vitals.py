@@ -141,6 +141,15 @@ def test_growth_since_the_ranks_were_read_is_not_laid_to_other_processes(pod):
     assert not watch.has_outgrown_ranks
 
 
+def test_a_dying_rank_stays_in_its_cgroup(monkeypatch):
+    monkeypatch.setattr(cgroups, "membership", lambda pid: "4:memory:/")
+    dying, moved = rank(0, GONE), rank(1, os.getpid())
+    for one in (dying, moved):
+        one.membership = "4:memory:/pod"
+        one.read_cgroup()
+    assert (dying.membership, moved.membership) == ("4:memory:/pod", "4:memory:/")
+
+
 def test_a_rank_that_goes_on_without_its_killed_helper_is_warned_of(pod):
     (pool := rank(4, os.getpid())).largest = GONE
     watch = MemoryWatch("gpu1", [pool], earlier_kills=4)

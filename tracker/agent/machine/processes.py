@@ -57,7 +57,10 @@ class Rank:
             self.family, self.held, self.largest = family, sum(sizes.values()), max(sizes, key=sizes.__getitem__)
 
     def read_cgroup(self) -> None:
-        self.membership = cgroups.membership(self.script()) or self.membership
+        """Version 1 shows a process that is exiting in the root cgroup, where its kill is not counted."""
+        pid = self.script()
+        if (membership := cgroups.membership(pid)) and not is_dying(pid):
+            self.membership = membership
 
     def read_files(self) -> None:
         pid = self.script()
