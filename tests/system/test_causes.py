@@ -11,11 +11,12 @@ from support.confined import MIB, Cgroup, with_dead_mount, with_tmpfs
 from support.lab import HOST, TRACKER, eventually
 
 LEAKS = """
-import os, sys, time
-kept = []
+import os, time
+is_leaky = os.environ["RANK"] == "1"
+kept = [b"x" * (110 * 2**20 * is_leaky)]  # The last part alone is slow, so that many readings fall within it.
 while True:
-    if os.environ["RANK"] == "1": kept.append(b"x" * int(float(sys.argv[1]) * 2**20))
-    time.sleep(0.1)
+    kept.append(b"x" * (2**20 * is_leaky))
+    time.sleep(0.12)
 """
 WAITS = """
 import os, time
@@ -51,7 +52,7 @@ def host(lab, number, code, *words, prefix=(), **variables):
 
 
 def test_a_leak_is_warned_of_and_then_named(lab, cgroup):
-    job = lab.tracker("run", "-n", 2, lab.plain(LEAKS), 2, prefix=cgroup(250).prefix).ends(137)
+    job = lab.tracker("run", "-n", 2, lab.plain(LEAKS), prefix=cgroup(250).prefix).ends(137)
     (warning,) = re.finditer(r"^Warning: .*", job.err, re.M)
     assert re.match(
         rf"Warning: memory on {HOST} will run out in about \d+ s .* of 250 MiB is in use; rank 1 holds", warning[0]
@@ -158,6 +159,12 @@ def test_torch_save_onto_a_full_disk(lab):
     assert f"First failure: rank 0 on {HOST}: disk full" in job.err
 
 
+def test_a_tool_that_a_script_runs_onto_a_full_disk(lab):
+    code = "import subprocess; subprocess.run('dd if=/dev/zero of=disk/x bs=1M count=2'.split(), check=True)"
+    lab.run_plain(1, code, prefix=with_tmpfs(lab.folder / "disk", "size=1m"), env={"LC_ALL": "C"}).ends(1)
+    assert re.match(r"disk full: .*CalledProcessError.*it last printed: dd: ", first_failure(lab)["cause"])
+
+
 def test_a_disk_without_inodes_and_a_rank_that_has_joined(lab):
     code = "with bootstrap():\n    for name in range(100): open(f'disk/{name}', 'w').close()"
     lab.run(1, code, prefix=with_tmpfs(lab.folder / "disk", "size=1m,nr_inodes=8")).ends(1)
@@ -181,9 +188,10 @@ def test_a_disk_that_fills_steadily_is_warned_of_first(lab):
     code = """
     import time
     with open("disk/log", "wb", 0) as file:
+        file.write(bytes(9 * 2**20))  # The last part alone is slow, so that many readings fall within it.
         while file.write(bytes(2**16)): time.sleep(0.1)
     """
-    job = lab.run_plain(1, code, prefix=with_tmpfs(lab.folder / "disk", "size=7m")).ends(1)
+    job = lab.run_plain(1, code, prefix=with_tmpfs(lab.folder / "disk", "size=16m")).ends(1)
     warning = rf"^Warning: the disk {lab.folder}/disk on {HOST} will be full in about \d+ s"
     assert re.search(rf"{warning}(?s:.*)^First failure: .*: disk full: {lab.folder}/disk", job.err, re.M)
     assert job.err.count("Warning:") == 1

@@ -18,12 +18,12 @@ from worker._common.readings import part_of
 SHARED_MEMORY = "/dev/shm"
 _FILLING_GAP, _LOCAL_GAP, _NETWORK_GAP = 0.9, 4.9, 9.9  # A file server is asked by every machine of the job.
 _FILLING_SECONDS, _FIRST_READINGS = 600.0, 4
+_URGENT_GAP, _URGENT_SECONDS = 0.4, 30.0
 _DEAD_SECONDS = 20.0
 _RECENT_SECONDS = 15.0
 _MOST_WORDS = 64
-_SYSTEMS = re.compile(
-    r"/(boot|efi|etc|proc|run|snap|sys|dev(?!/shm$))(/|$)"
-)  # Some are always full, and no job writes there.
+# Some of these are always full, and no job writes there.
+_SYSTEMS = re.compile(r"/(boot|efi|etc|proc|run|snap|sys|dev(?!/shm$))(/|$)")
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,11 @@ class DiskWatch:
     def written(self) -> list[Space]:
         disks = (disk for disk in self._disks.values() if disk.is_written and disk is not self._shared_memory)
         return [disk.gauge.latest for disk in disks if disk.gauge.latest]
+
+    @property
+    def is_urgent(self) -> bool:
+        """A disk is about to fill. A reading is judged a tick after it was taken, so ticks must be short."""
+        return any(disk.gauge.gap == _URGENT_GAP for disk in self._disks.values())
 
     def note(self, paths: Collection[tuple[str, bool]]) -> None:
         """Takes the paths that ranks have open, and whether for writing."""
@@ -146,7 +151,8 @@ class DiskWatch:
         if is_local:
             rate = (space.used - disk.used) / disk.gauge.gap
             is_filling = disk.readings < _FIRST_READINGS or rate * _FILLING_SECONDS > space.size - space.used
-            disk.gauge.gap = _FILLING_GAP if is_filling else _LOCAL_GAP
+            is_urgent = disk.readings > 0 and rate * _URGENT_SECONDS > space.size - space.used
+            disk.gauge.gap = _URGENT_GAP if is_urgent else _FILLING_GAP if is_filling else _LOCAL_GAP
             disk.readings, disk.used = disk.readings + 1, space.used
         if space.is_full:
             disk.full = now, space

@@ -154,7 +154,7 @@ class Monitor:
         is_busy = now < self._young_until or abs(used - self._used_when_shared_out) > _MOVED_SHARE * used
         if self._families_chore.do_if_due(now, is_busy, self._memory.has_outgrown_ranks):
             self._used_when_shared_out = used
-        self._tick = _BUSY_TICK if is_busy else _CALM_TICK
+        self._tick = _BUSY_TICK if is_busy or self._disks.is_urgent else _CALM_TICK
         yield from self._memory.read(now)
 
     def _read_open_files(self, now: float) -> Iterator[pb.Warning]:
