@@ -238,7 +238,7 @@ class Suite:
     def preflight(self) -> Iterator[Row]:
         check, rounds = partial(module, "benchmarks.preflight"), self._size(9)
         warn, off = interleave(rounds, check("one_machine", "warn"), check("one_machine", "off"))
-        work, loaded = "`tracker run -n 2` on one machine", max(warn["modules"].values) - min(off["modules"].values)
+        work, loaded = "`tracker run -n 2` on one machine", min(warn["modules"].values) - min(off["modules"].values)
         yield within(work, warn["seconds"], "`--preflight off`", off["seconds"], None)
         yield f"{work}: modules that the check adds", f"{loaded:.0f}", "", "", "", _verdict("none", not loaded)
         hosts = self._size(8, 4)

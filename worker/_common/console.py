@@ -94,6 +94,24 @@ def report_crash(error: BaseException) -> None:
     quote("".join(["tracker: a background thread has failed\n", *traceback.format_exception(error)]).rstrip())
 
 
+class Harmless:
+    """Surrounds work that the job does not depend on. An error costs only that piece, and only the first is shown."""
+
+    def __init__(self) -> None:
+        self._has_crashed = False
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        if not self._has_crashed:
+            report_crash(error)
+        self._has_crashed = True
+        return True
+
+
 def keep(lines: str) -> None:
     """For users' log lines, which are never dropped. Whoever has many waits while `is_full()`."""
     _console.put(lines)

@@ -5,8 +5,7 @@ only the explanation.
 """
 
 import asyncio
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from tracker.agent.machine import cgroups
@@ -33,7 +32,7 @@ class Examiner:
         self._monitor: Monitor | None = None
         self._unwatched: dict[int, tuple[int, Callable[[], int]]] = {}
         self._ended_unwatched: set[int] = set()
-        self._has_crashed = False
+        self._harmless = console.Harmless()
 
     def add(self, seat: int, pid: int, script: Callable[[], int]) -> None:
         """`script` gives the id of the rank's script, which is further down if `pid` is a wrapper."""
@@ -51,14 +50,14 @@ class Examiner:
 
     def tell_now(self) -> None:
         """Whether a failure counts against its host depends on how the other hosts fare at that moment."""
-        with self._harmlessly():
+        with self._harmless:
             if self._monitor or self._link.seat().world_size > self._spec.seats:
                 self._current().tell_now()
 
     def explain_exit(
         self, seat: int, report: pb.Exit, last_lines: Sequence[Line], abort_reason: str, ended_at: float
     ) -> None:
-        with self._harmlessly():
+        with self._harmless:
             from tracker.agent.children import fatal_error, findings
 
             error = fatal_error.find(report, last_lines, abort_reason, ended_at)
@@ -66,7 +65,7 @@ class Examiner:
 
     def explain_exception(self, seat: int, report: pb.Exit | pb.Raised) -> None:
         """For a rank that has not exited yet. Tearing torch down takes longer than the tracker waits for a verdict."""
-        with self._harmlessly():
+        with self._harmless:
             from tracker.agent.children import fatal_error, findings
 
             error = fatal_error.of_traceback(report.cause, report.traceback)
@@ -90,12 +89,3 @@ class Examiner:
                 self._monitor.remove(seat)
         self._unwatched.clear()
         return self._monitor
-
-    @contextlib.contextmanager
-    def _harmlessly(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if not self._has_crashed:
-                console.report_crash(error)
-            self._has_crashed = True

@@ -2,7 +2,6 @@
 
 import asyncio
 import collections
-import contextlib
 import math
 import os
 import time
@@ -84,7 +83,7 @@ class Monitor:
         self._tick = _FIRST_TICK
         self._told: Vitals | None = None
         self._stream = link.stream_number
-        self._has_crashed = False
+        self._harmless = console.Harmless()
 
     def add(self, seat: int, pid: int, script: Callable[[], int]) -> None:
         rank, local_rank = self._link.seat().rank + seat, self._link.seat().local_rank + seat
@@ -115,19 +114,9 @@ class Monitor:
     def close(self) -> None:
         self._gpus.close()
 
-    @contextlib.contextmanager
-    def _harmlessly(self) -> Iterator[None]:
-        """A bug in a reading is shown once, and costs only that reading."""
-        try:
-            yield
-        except Exception as error:
-            if not self._has_crashed:
-                console.report_crash(error)
-            self._has_crashed = True
-
     def _take(self, *readings: Callable[[float], Iterator[pb.Warning]]) -> None:
         for read in readings:
-            with self._harmlessly():
+            with self._harmless:
                 for warning in read(self._clock()):
                     if len(self._warnings) < limits.WARNINGS:
                         self._warnings.setdefault((warning.kind, warning.subject), warning)

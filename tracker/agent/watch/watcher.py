@@ -94,17 +94,13 @@ class Watcher:
         return seat_ticket(self._link.session.join.incarnation, self._link.seat().rank + seat)
 
     async def _check_forever(self) -> None:
-        stream, has_crashed = 0, False
+        stream, harmless = 0, console.Harmless()
         await asyncio.sleep(_FIRST_CHECK_SECONDS)
         async with Tasks(console.report_crash) as spies:
             for number in itertools.count():
                 earlier, stream = stream, self._link.stream_number
-                try:
+                with harmless:
                     self._check(spies, is_new_stream=stream != earlier, reads_tree=number % _TREE_CHECKS == 0)
-                except Exception as error:  # The next check may well work, and the job depends on none.
-                    if not has_crashed:
-                        console.report_crash(error)
-                    has_crashed = True
                 await asyncio.sleep(_CHECK_SECONDS)
 
     def _check(self, spies: Tasks, is_new_stream: bool, reads_tree: bool) -> None:
