@@ -24,7 +24,11 @@ _ALL_ON_ONE_LINE = 0.9
 _EXCHANGE = re.compile(
     r"\.(?:[Aa]ll_?(?:reduce|gather|toall)|[Bb]arrier|[Bb]cast|[Ss]endrecv|Recv|Send|Reduce|Gather|Scatter|Wait)\w*\("
 )
-_SYNC = re.compile(r"(?:backward|synchronize|block_until_ready|\.wait|\.item|\.tolist|\.cpu|\.numpy)\(|float\(\w*loss")
+# These may work as well as wait. Tensors and sockets have methods with the names of mpi4py's plainer calls.
+_SYNC = re.compile(
+    r"(?:backward|synchronize|block_until_ready|\.item|\.tolist|\.cpu|\.numpy)\(|float\(\w*loss"
+    r"|\.(?:wait(?:all|any|some)?|gather|scatter|reduce|recv|s?send|[Pp]robe|Ssend|[Ss]can|Fence)\("
+)
 _TRANSFER = re.compile(r"(?i)send|recv|pipelining")
 _COMMUNICATING = ("/torch/", "/jax/", "/mpi4py/")
 
