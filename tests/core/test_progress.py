@@ -107,6 +107,13 @@ def test_a_slowdown_is_told_with_the_line_that_has_grown_and_so_is_its_end():
     assert "10" in ended and "over" in ended
 
 
+def test_a_slowdown_that_one_rank_causes_gives_its_line_and_not_its_victims():
+    job = Training()
+    job.windows(3)
+    (began,) = job.windows(1, slower(1.5), rate=4)
+    assert began.endswith("probably wait for rank 2 on host-c, where load takes 64% of the time, and usually 10%")
+
+
 @pytest.mark.parametrize("pause", [5, 12, 19, 20])
 def test_an_evaluation_or_a_checkpoint_is_no_slowdown(pause):
     job = Training()

@@ -132,7 +132,8 @@ def _slowdown(notice: SlowedDown) -> str:
     text = f"Slowdown: the job runs at {rate_text(notice.rate, unit)}, {share}"
     if not notice.where:
         return f"{text}. No one line explains it"
-    return f"{text}. {notice.where} takes {notice.share:.0%} of the time, and usually {notice.usual_share:.0%}"
+    who = f"The others probably wait for {notice.laggard}, where " if notice.laggard else ""
+    return f"{text}. {who}{notice.where} takes {notice.share:.0%} of the time, and usually {notice.usual_share:.0%}"
 
 
 def _line(text: str, is_dated: bool = False) -> Words:

@@ -74,6 +74,8 @@ class SlowedDown:
     where: str
     share: float
     usual_share: float
+    laggard: str = ""
+    """The rank that the others seem to wait for, with its host. The line and its share are then that rank's."""
 
 
 @dataclass(slots=True)

@@ -63,8 +63,15 @@ class Pacing:
             self._series = source, _ = self._steps.series
             self._slowdown = Slowdown(self._window, counts_steps=source > pb.Steps.COLLECTIVES)
         sample = list(itertools.islice(paces.values(), 0, None, len(paces) // _PACES_MERGED + 1))
-        if notice := self._slowdown.judge(self._steps.history, sample):
+        if notice := self._slowdown.judge(self._steps.history, sample, self._laggard(paces)):
             self._context.emit(notice)
+
+    def _laggard(self, paces: dict[int, pb.Pace]) -> tuple[str, pb.Pace] | None:
+        gaps = {rank: lag.gap for rank, lag in self._suspects.items() if lag.where and not lag.is_by_design}
+        if not gaps:
+            return None
+        rank = max(gaps, key=gaps.__getitem__)
+        return f"rank {rank} on {self._seats.host(rank)}", paces[rank]
 
     def _judge_ranks(self, paces: dict[int, pb.Pace]) -> None:
         earlier, self._suspects = self._suspects, stragglers.find(paces)

@@ -33,8 +33,10 @@ class Slowdown:
         )
         self._since = self._judged_until = 0.0
 
-    def judge(self, history: Sequence[Point], paces: Sequence[pb.Pace]) -> SlowedDown | SlowdownOver | None:
-        """Call it once a window, with a fair sample of that window's paces."""
+    def judge(
+        self, history: Sequence[Point], paces: Sequence[pb.Pace], laggard: tuple[str, pb.Pace] | None
+    ) -> SlowedDown | SlowdownOver | None:
+        """Call it once a window, with a fair sample of that window's paces, and the rank that the others wait for."""
         points = self._latest(history)
         if len(points) <= _FEWEST_GAPS or points[-1][0] == self._judged_until:
             return None
@@ -52,7 +54,9 @@ class Slowdown:
             return SlowdownOver(end - self._since, typical, self._counts_steps)
         if max(rate, brisk) < _SLOW * usual and (self._counts_steps or _is_same_work(shares, usual_shares)):
             self._since = start
-            self.current = SlowedDown(rate, usual, self._counts_steps, *_grown(paces, shares, usual_shares))
+            # Over all ranks, the line that has grown most would be the one at which its victims wait.
+            who, culprits = (laggard[0], [laggard[1]]) if laggard else ("", paces)
+            self.current = SlowedDown(rate, usual, self._counts_steps, *_grown(culprits, usual_shares), who)
             return self.current
         if typical >= _SLOW * usual:  # The beginning of a slowdown must not lower the usual rate.
             self._usual.append((typical, shares))
@@ -71,10 +75,9 @@ def _is_same_work(shares: collections.Counter[int], usual: collections.Counter[i
     return sum(share for line, share in usual.items() if line in shares) > usual.total() * _MOST_GAPS
 
 
-def _grown(
-    paces: Sequence[pb.Pace], shares: collections.Counter[int], usual: collections.Counter[int]
-) -> tuple[str, float, float]:
+def _grown(paces: Sequence[pb.Pace], usual: collections.Counter[int]) -> tuple[str, float, float]:
     """The line whose share has grown most, with that share now and usually."""
+    shares = mean_shares(paces)
     growth = (shares - usual).most_common(1)
     if not growth or growth[0][1] < _NOTABLE_GROWTH:
         line = next((line for line, share in shares.items() if share > 1 - _NOTABLE_GROWTH), None)
