@@ -22,7 +22,7 @@ test-public-grpc: .venv/dev
 
 # Needs root, and the programs that .ci/run installs. A skipped test fails here. tests/gpu runs on the stand-in.
 test-all: .venv-pythons/ready $(HANGS) $(RELEASES)
-	$(PYTEST) -n 3 tests/system tests/gpu --no-skips
+	$(PYTEST) -n 4 tests/system tests/gpu --no-skips
 
 # On real NCCL. It installs nothing, and takes the product from this checkout.
 test-gpu: export REAL_GPU := 1

@@ -12,11 +12,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-STEPS, CHECKPOINT = 100, Path("faulty.checkpoint")
+STEPS, CHECKPOINT = 2000 if "slow" in sys.argv else 100, Path("faulty.checkpoint")
 
 dist.init_process_group("gloo")
 rank = dist.get_rank()
-fault = sys.argv[1:] if rank == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" else []
+is_restarted = os.environ["TORCHELASTIC_RESTART_COUNT"] != "0"
+fault = sys.argv[1:] if rank == 1 and not is_restarted else []
 
 
 def load_batch(step):
@@ -33,7 +34,7 @@ def train_on(batch):
     dist.all_reduce(batch)
 
 
-for step in range(int(CHECKPOINT.read_text()) + 1 if CHECKPOINT.exists() else 1, STEPS + 1):
+for step in range(int(CHECKPOINT.read_text()) + 1 if is_restarted and CHECKPOINT.exists() else 1, STEPS + 1):
     train_on(load_batch(step))
     if rank == 0 and step % 5 == 0:
         print(f"step {step}/{STEPS}")

@@ -8,6 +8,7 @@ from tracker.core.stalls import wording
 from tracker.core.stalls.diagnosis import diagnose
 from tracker.core.stalls.facts import Doing, Observation, Wait
 from worker._common.ranks import as_spans
+from worker._probe.waits import SOME_COLLECTIVE
 
 
 @given(st.data())
@@ -57,6 +58,21 @@ def test_a_spinning_rank_that_is_starved_of_cpu_waits_with_the_others_on_its_lin
 
     ranks = [rank("sleep", True), rank("allreduce", True), *[rank("allreduce", False)] * (size - 2)]
     assert diagnose(dict(enumerate(ranks)), size, 60, 60).ranks == [0]
+
+
+def test_a_guess_is_held_back_while_a_proof_is_about_to_be_due():
+    stands = {"in_place_since": 0, "is_sampled": True, "is_idle": True}
+    seen = {rank: Observation(Doing.WAITING, 1, Wait("update"), where="a.py:8", **stands) for rank in (0, 1)}
+    seen[2] = Observation(Doing.OUTSIDE, 0, where="a.py:4", **stands)
+    assert diagnose(seen, 3, 60, 60) is None
+    assert (diagnose(seen, 3, 61, 60).ranks, diagnose(seen, 3, 61, 60).is_certain) == ([2], True)
+
+
+def test_a_wait_whose_entry_is_unread_closes_no_cycle():
+    ring = [Wait("batch", sends_to=((rank + 1) % 3,), receives_from=((rank - 1) % 3,)) for rank in range(3)]
+    ring[1] = Wait(SOME_COLLECTIVE, is_on_gpu=True)
+    found = diagnose({rank: Observation(Doing.WAITING, 0, wait) for rank, wait in enumerate(ring)}, 3, 60, 60)
+    assert (found.ranks, found.others) == ([], [0, 1, 2])
 
 
 PEERS = st.lists(st.integers(0, 6), max_size=2).map(tuple)

@@ -142,14 +142,16 @@ def test_a_failure_in_the_last_releases_journal_and_record_is_carried_on(lab):
     assert (its_own["phase"], its_own["events"]) == ("failed", told["events"])
 
 
-def test_the_last_releases_record_reads_as_it_did(lab):
+def test_the_last_releases_record_reads_as_it_did_and_says_what_it_cannot_know(lab):
     job = lab.start(LAST / "tracker", "run", "--", "sh", "-c", "echo up; exec sleep 600")
     job.expect("up$")
     eventually(lambda: lab.json("ls"))
     lab.tracker("stop").ends()
     job.ends(1)
     then, now = (lab.start(release / "tracker", "report").ends().out for release in (LAST, TODAY))
-    assert (now, lab.json("report")["outcome"]) == (then, "stopped")
+    assert {line for line in then.splitlines() if "Useful" not in line} <= set(now.splitlines())
+    assert "Useful   at most" in now and "No step was recorded" in now
+    assert lab.json("report")["outcome"] == "stopped"
 
 
 @pytest.mark.parametrize(

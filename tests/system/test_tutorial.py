@@ -9,7 +9,7 @@ BLOCKS = re.findall(r"```sh\ntracker (.*)\n```\n```\n((?:.*\n)+?)```", (ROOT / "
 
 
 def test_the_tutorial_is_true(lab):
-    assert {command.split()[0] for command, _ in BLOCKS} == {"run", "report", "status", "profile", "ls"}
+    assert {command.split()[0] for command, _ in BLOCKS} == {"run", "report", "status", "profile", "stop", "ls"}
     (lab.folder / "examples").symlink_to(ROOT / "examples")
     for command, shown in BLOCKS:
         process = lab.tracker(*shlex.split(command.removesuffix("&")))

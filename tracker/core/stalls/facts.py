@@ -7,6 +7,8 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from worker._probe.waits import SOME_COLLECTIVE
+
 LENIENCY = 10
 """What may be healthy gets this many times as long."""
 
@@ -44,6 +46,11 @@ class Wait(NamedTuple):
     @property
     def peers(self) -> tuple[int, ...]:
         return self.sends_to + self.receives_from
+
+    @property
+    def is_unread(self) -> bool:
+        """The recorder says that something is pending, but its entries have not been read. It may be a send too."""
+        return self.op == SOME_COLLECTIVE and self.is_on_gpu and not self.group
 
 
 @dataclass(frozen=True, slots=True)

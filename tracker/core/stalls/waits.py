@@ -169,6 +169,8 @@ def _deadlock(graph: _WaitGraph) -> Diagnosis:
         path[rank] = None
         rank = graph.lacked_by(rank)[0]
     cycle = list(path)[list(path).index(rank) :]
+    if any(seen[rank].wait.is_unread for rank in cycle):
+        return Diagnosis(Kind.ALL_WAIT, [], sorted(waiters), since)
     crowd = Counter(seen[rank].wait.place for rank in waiters)
     cycle.sort(key=lambda rank: (crowd[seen[rank].wait.place], rank))
     # A batch hides which of its parts are over. If one of them is matched, it may be that one's link that holds it up.

@@ -26,6 +26,7 @@ _CHECK_SECONDS = 0.25
 _RANKS_PER_SECOND = 10_000  # A check takes time in step with the job's size, so large jobs are checked less often.
 _LOOK_POLL_SECONDS = 0.05
 _SIDES_SHOWN = 4
+_MOST_LOOKS = 4
 _BEYOND_EXCUSE = (Doing.ENDED, Doing.WAITING)
 _QUIET_LAG = 2.0  # A rank's use of the machine is read only once it has been still for a while.
 
@@ -77,13 +78,16 @@ class Watch:
         else:
             self._arm()
 
-    def _await(self, look: Look) -> None:
+    def _await(self, look: Look, tries: int = 1) -> None:
         """Nothing is said, and nobody is killed, on what members told us earlier: they are asked once more."""
         if not look.is_over:
-            self._timer = self._context.after(_LOOK_POLL_SECONDS, lambda: self._await(look))
+            self._timer = self._context.after(_LOOK_POLL_SECONDS, lambda: self._await(look, tries))
             return
         seen = self._seen.all()
         if found := self._diagnose(seen):
+            if tries < _MOST_LOOKS and _lacks_entries(found, seen, look):
+                self._await(self._seen.look([*found.ranks, *found.others]), tries + 1)
+                return
             self._is_told &= _is_same(found, self._found)
             self._found, self._stall = found, describe(found, seen, look, self._seats, self._context.awake)
             if self._is_hung(found, seen):
@@ -143,6 +147,12 @@ def describe(found: Diagnosis, seen: facts.Observations, look: Look, seats: Seat
         stack=_sides(found, look) if found.is_tie or found.kind is Kind.MISMATCH else look.stack(shown),
         is_tie=found.is_tie,
     )
+
+
+def _lacks_entries(found: Diagnosis, seen: facts.Observations, look: Look) -> bool:
+    """On a busy machine, a probe may still be reading its recorder when its launcher answers."""
+    waits = [seen[rank].wait for rank in found.others if rank in look.answers]
+    return found.kind is Kind.ALL_WAIT and 0 < sum(wait.is_unread for wait in waits) < len(waits)
 
 
 def _sides(found: Diagnosis, look: Look) -> str:
