@@ -1,4 +1,5 @@
 import os
+import signal
 
 import hypothesis
 import pytest
@@ -32,6 +33,13 @@ _SURROUNDINGS = (
     "CUDA_",
 )
 _REAL_HOME = os.path.expanduser("~")
+
+
+def pytest_configure():
+    """`nohup` and a shell's `&` make these ignored, and the tests' processes would inherit that."""
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
 
 
 def pytest_addoption(parser):
