@@ -252,8 +252,8 @@ def _start(lab, way, script, command):
     own = {"PYTHONPATH": folder / "own"} if any(name.startswith("own/") for name in script.files) else {}
     if way != "plain":
         command = [command[0], "-I", *command[1:]]
-    (lab.folder / "stdin").write_text("first\nsecond\n")
-    with open(lab.folder / "stdin") as stdin:
+    (typed := folder.with_suffix(".stdin")).write_text("first\nsecond\n")
+    with open(typed) as stdin:
         # As torchrun does, the launcher turns the buffering of stdout off.
         env = {"RUN": way, "PYTHONUNBUFFERED": 1, **own}
         return lab.start(*command, *script.arguments, env=env, cwd=folder, stdin=stdin)
