@@ -146,18 +146,19 @@ async def _train(launchers: list[Member], size: int, seconds: float) -> None:
         points = {"first": {"age": now}, "latest": {"step": step, "position": step}}
         return pb.Seen(steps={"source": "LINES", "series": 1, "stride": 1, "weight": 4, **points})
 
-    async def tell(launcher: Member, interval: float, news: Callable[[], pb.Seen]) -> None:
+    async def tell(launcher: Member, turn: asyncio.Lock, interval: float, news: Callable[[], pb.Seen]) -> None:
         due = began + interval * launcher.session.assignment.rank / size
         while due < began + seconds:
             await asyncio.sleep(due - time.monotonic())
-            await launcher.apply(launcher.session.tell_seen, news())
+            async with turn:  # A stream takes one write at a time.
+                await launcher.apply(launcher.session.tell_seen, news())
             due += interval
 
     tellers = [asyncio.sleep(seconds)]
     for launcher in launchers:
-        first = launcher.session.assignment.rank
+        first, turn = launcher.session.assignment.rank, asyncio.Lock()
         interval = steps_interval(range(first, first + launcher.join.seats), size)
-        tellers += tell(launcher, max(interval, 1), steps), tell(launcher, window, lambda: paces)
+        tellers += tell(launcher, turn, max(interval, 1), steps), tell(launcher, turn, window, lambda: paces)
     await asyncio.gather(*tellers)
 
 
