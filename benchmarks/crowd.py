@@ -143,6 +143,7 @@ class LaunchedCrowd(FreshCrowd):
         environment["TRACKER_ADDRESS"] = f"127.0.0.1:{self.port}"
         self.pids += [subprocess.Popen(run, env=environment).pid for _ in range(self.size // seats)]
         self.gather()
+        time.sleep(self.size / 128)  # Each launcher takes 30 ms to start its vitals, and here all share two cores.
 
     def serve(self) -> float:
         return time.monotonic()

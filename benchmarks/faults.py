@@ -37,14 +37,14 @@ def _served() -> Process:
 
 
 def _named(tracker: Process, number: int) -> float:
-    os.kill(int(tracker.until("pid")[-2]), number)
+    os.kill(int(tracker.until("] pid ")[-2]), number)
     started = time.monotonic()
     tracker.until("First failure: rank 0")
     return time.monotonic() - started
 
 
 def line() -> float:
-    sent = float(_served().until("pid")[-1])
+    sent = float(_served().until("] pid ")[-1])
     return time.monotonic() - sent
 
 
