@@ -3,6 +3,7 @@ from typing import Any
 
 import click
 
+from tracker.cli.columns import aligned
 from worker._common.settings import DECLARED, settings, undeclared_variables
 from worker._common.text import inert
 
@@ -24,9 +25,7 @@ def env() -> int:
             shown = "(invalid)"
             problems.append(str(error))
         rows.append((setting.var.name, inert(shown), setting.origin, setting.meaning))
-    widths = [min(max(map(len, column)), 40) for column in zip(*rows, strict=True)]
-    for row in rows:
-        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+    click.echo("\n".join(aligned(rows, widest=40)))
     for line in [*misspellings(), *dict.fromkeys(problems)]:
         click.echo(inert(line))
     return 2 if problems else 0

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 import click
 
 from tracker.cli import jobs
+from tracker.cli.columns import aligned
 from tracker.records import folder, story
 from tracker.records.hosts import Totals, totals
 from tracker.records.words import duration
@@ -55,5 +56,4 @@ def _table(found: Sequence[Totals]) -> str:
                 inert(kinds) or "-",
             )
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join(aligned(rows))

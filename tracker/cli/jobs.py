@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from tracker.cli.columns import aligned
 from tracker.records import events
 from tracker.records.events import ENDED, Event, Outcome
 from tracker.records.folder import LOST, Entry
@@ -92,8 +93,7 @@ def table(entries: Sequence[Entry]) -> str:
     columns = [
         column for column in zip(*rows, strict=True) if column[0] not in ("LEFT", "CAUSE") or set(column[1:]) != {"-"}
     ]
-    widths = [max(map(len, column)) for column in columns]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*columns, strict=True))
+    return "\n".join(aligned(list(zip(*columns, strict=True))))
 
 
 def _short(text: str) -> str:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from tracker.cli.columns import aligned
 from tracker.records.words import NO_STEP, progress_text
 from tracker.status_json import progress_as_json
 from tracker.telling.describe import describe_warning
@@ -85,8 +86,7 @@ def _table(workers: Iterable[pb.JobStatus.Worker]) -> list[tuple[str, str]]:
     for one in workers:
         rank = str(one.rank) if one.HasField("rank") else "-"
         rows.append((rank, inert(one.task_id) or "-", inert(one.host), str(one.pid or "-"), inert(one.state)))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [(f"  {'  '.join(map(str.ljust, row, widths))}".rstrip(), row[-1]) for row in rows] if rows[1:] else []
+    return [(f"  {line}", row[-1]) for line, row in zip(aligned(rows), rows, strict=True)] if rows[1:] else []
 
 
 def _by_state(workers: Iterable[pb.JobStatus.Worker]) -> list[tuple[str, str]]:

@@ -1,16 +1,14 @@
 """Says when a job admits a host that was blamed in several of this user's recent jobs. It excludes none."""
 
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING
 
 from tracker.core.model.events import Advised
 from tracker.records import folder
+from tracker.records.hosts import recent_stories, repeat_offenders
+from tracker.records.story import Story
 from tracker.tasks import in_thread
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.text import encodable
-
-if TYPE_CHECKING:
-    from tracker.records.story import Story
 
 
 class Reputations:
@@ -25,8 +23,6 @@ class Reputations:
             self._advise(Advised(pb.Warning(kind="host", text=encodable(text)), host))
 
     def _offenders(self, hosts: Collection[str]) -> list[tuple[str, str]]:
-        from tracker.records.hosts import recent_stories, repeat_offenders
-
         try:
             if self._recent is None:
                 self._recent = recent_stories(folder.of_user(), apart_from=self._job_id)

@@ -20,9 +20,11 @@ def diagnose(seen: Observations, size: int, now: float, after: float) -> Diagnos
     found = waits.follow(seen, size, waiting, now) if waiting else places.compare(seen, size, cutoff)
     if not found or found.since > now - after * found.patience:
         return None
-    if not waiting and any(one.doing is Doing.WAITING and one.since <= cutoff + _PROOF_LAG for one in seen.values()):
+    if waiting:
+        return found
+    if any(one.doing is Doing.WAITING and one.since <= cutoff + _PROOF_LAG for one in seen.values()):
         return None  # In a moment, a proof takes the place of this guess.
-    if not waiting and found.ranks and all(seen[rank].doing is Doing.STOPPED for rank in found.ranks):
+    if found.ranks and all(seen[rank].doing is Doing.STOPPED for rank in found.ranks):
         # A stop is noticed a moment after the others come to their place, and it explains more than a guess does.
         return Diagnosis(Kind.STOPPED, found.ranks, [], found.since)
     return found

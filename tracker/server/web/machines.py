@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tracker_proto import limits
+from worker._common.readings import NEARLY_FULL
 from worker._common.text import count, inert
 
-_NEARLY_FULL = 0.9
 _GIB = limits.KIB**3
 
 Reading = dict[str, Any]
@@ -37,7 +37,7 @@ def _fullest_disk(host: Reading) -> Cell:
 
 
 def _filling(used: int, whole: int, where: str = "") -> Cell:
-    return Cell(_part_of(used, whole) + where, round(min(used / whole, 1), 2), used / whole >= _NEARLY_FULL)
+    return Cell(_part_of(used, whole) + where, round(min(used / whole, 1), 2), used / whole >= NEARLY_FULL)
 
 
 def _part_of(used: int, whole: int) -> str:
