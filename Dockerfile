@@ -1,6 +1,6 @@
 FROM python:3.12-slim AS build
 WORKDIR /src
-COPY pyproject.toml README.md LICENSE ./
+COPY pyproject.toml README.md LICENSE cluster_tracker.py ./
 COPY proto proto
 COPY tracker tracker
 COPY worker worker

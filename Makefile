@@ -21,7 +21,7 @@ test-public-grpc: .venv/dev
 	$(PYTEST) -n 6 --public-grpc $(addprefix tests/jobs/test_,absent_tracker.py collectives.py faults.py joining.py)
 
 # Needs root, and the programs that .ci/run installs. A skipped test fails here. tests/gpu runs on the stand-in.
-test-all: .venv-pythons/ready $(HANGS) $(RELEASES)
+test-all: .venv-pythons/ready $(HANGS)
 	$(PYTEST) -n 4 tests/system tests/gpu --no-skips
 
 # On real NCCL. It installs nothing, and takes the product from this checkout.
@@ -42,7 +42,7 @@ lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p build/typed && ln -sfn ../../proto build/typed/tracker_proto
-	MYPYPATH=build/typed $(BIN)/mypy -p tracker -p worker -p tracker_proto
+	MYPYPATH=build/typed $(BIN)/mypy -p tracker -p worker -p tracker_proto -m cluster_tracker
 	PYTHONPATH=build/typed $(BIN)/lint-imports --no-cache
 
 # Only an old generator's output loads on every protobuf from 4.25 on. It needs Python 3.12 or earlier.

@@ -40,7 +40,6 @@ def _shared_options(heartbeat_timeout: float, share: float) -> Options:
         ("grpc.http2.ping_timeout_ms", wait),  # Otherwise a minute, whatever the line above says.
         ("grpc.http2.max_pings_without_data", 0),
         ("grpc.keepalive_permit_without_calls", 1),
-        ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
         ("grpc.enable_channelz", 0),
         ("grpc.http2.bdp_probe", 0),  # Its pings slow small messages, and its large windows would buffer unread logs.
     ]
@@ -49,6 +48,7 @@ def _shared_options(heartbeat_timeout: float, share: float) -> Options:
 def client_options(heartbeat_timeout: float) -> Options:
     return [
         *_shared_options(heartbeat_timeout, _CALLERS_PAUSE),
+        ("grpc.max_receive_message_length", limits.SAVED_LINE_BYTES),
         ("grpc.enable_http_proxy", 0),  # Otherwise http_proxy diverts even loopback.
         ("grpc.use_local_subchannel_pool", 1),  # Each worker gets its own connection, and no inherited backoff.
         ("grpc.enable_retries", 0),
@@ -59,6 +59,7 @@ def client_options(heartbeat_timeout: float) -> Options:
 def server_options(heartbeat_timeout: float) -> Options:
     return [
         *_shared_options(heartbeat_timeout, _TRACKERS_PAUSE),
+        ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
         ("grpc.so_reuseport", 0),  # Otherwise two trackers share a port in silence.
         ("grpc.http2.min_ping_interval_without_data_ms", 1),
         ("grpc.http2.max_ping_strikes", 0),

@@ -38,6 +38,7 @@ class Config:
         self.token = check_token(options.token or settings.token or "", "the token")
         self.advertise = settings.advertise if options.advertise is None else options.advertise
         self.slow_seconds = settings.slow_ms / 1000 or math.inf
+        self.kept_bytes = _kept_bytes(options)
         pipeline = options.log_pipeline
         self.pipeline = pipeline if isinstance(pipeline, Pipeline) else spec.load(pipeline or "", options.log_ops)
         self.xgboost_networks = [_network(text) for entry in options.xgboost_allow for text in split_list(entry)]
@@ -97,6 +98,7 @@ def _rules(options: Options) -> Rules:
         hang_timeout=limit(options.hang_timeout),
         slow_window=limit(options.slow_window),
         own_machine=socket.gethostname(),
+        own_launcher=options._own_launcher,
     )
 
 
@@ -114,6 +116,20 @@ def _linger(value: float | str) -> float:
     if not re.fullmatch(r"forever|inf|[0-9]*\.?[0-9]+(e[-+]?[0-9]+)?", text):
         raise ValueError(f"--linger takes seconds or 'forever', not {value!r}")
     return math.inf if text == "forever" else float(text)
+
+
+def _kept_bytes(options: Options) -> int:
+    if not options._command:
+        if options.keep_logs:
+            raise ValueError("A tracker inside a program keeps no record and no log; give log_file in its place")
+        return 0
+    is_flag = options.keep_logs is not None
+    name, text = ("--keep-logs", options.keep_logs) if is_flag else ("TRACKER_KEEP_LOGS", settings.keep_logs)
+    found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?)\s*(?:([kmgt])i?)?b?", str(text).strip().lower())
+    size = int(float(found[1]) * limits.KIB ** " kmgt".index(found[2] or " ")) if found else -1
+    if size and size < limits.KIB:  # Nobody who writes 64 means bytes.
+        raise ValueError(f"{name} takes a size of at least 1KiB, as in 100MiB or 1G, or 0 for none; not {text!r}")
+    return size
 
 
 def _network(text: str) -> ipaddress.IPv4Network | ipaddress.IPv6Network:

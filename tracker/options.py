@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tracker.core.model.rules import Rules
 from tracker_proto.address_file import AddressFile
+from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.settings import settings
 
 if TYPE_CHECKING:
@@ -125,6 +126,7 @@ class Options:
     log_format: str = _flag("text", "text|json", "How lines are printed. [{}]", _log_format)
     log_file: Path | None = _flag(None, "FILE", "Append a copy of the log, as JSON lines.")
     log_dir: Path | None = _flag(None, "DIR", "Write each rank's lines to DIR/generation-G/rank-R.log.")
+    keep_logs: str | None = _flag(None, "SIZE", "How much of the log to keep for `tracker logs`; 0 is none. [32MiB]")
     log_pipeline: "str | Pipeline | None" = _flag(
         None, "SPEC", "Filter the log, as in \"level('warning') | ranks(0, 1)\"."
     )
@@ -152,6 +154,7 @@ class Options:
     _succession: Succession | None = None
     _known_as: str | None = None
     """The name by which the other launchers find this machine."""
+    _own_launcher: pb.Join | None = None
     _requeue: Requeue | None = None
 
     @property

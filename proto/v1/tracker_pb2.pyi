@@ -285,6 +285,7 @@ class Join(google.protobuf.message.Message):
     TASK_SCOPE_FIELD_NUMBER: builtins.int
     COMMAND_FIELD_NUMBER: builtins.int
     LAST_CALL_FIELD_NUMBER: builtins.int
+    ROLE_NAME_FIELD_NUMBER: builtins.int
     TAKES_CHECKS_FIELD_NUMBER: builtins.int
     COMMAND_SHAPE_FIELD_NUMBER: builtins.int
     CAN_NOTIFY_FIELD_NUMBER: builtins.int
@@ -338,6 +339,8 @@ class Join(google.protobuf.message.Message):
     """A digest of what a launcher runs, if only a list of hosts ties it to the job."""
     last_call: builtins.float
     """Replaces the tracker's."""
+    role_name: builtins.str
+    """A launcher's --role."""
     takes_checks: builtins.bool
     """It answers `Down.check`."""
     command_shape: builtins.str
@@ -389,12 +392,13 @@ class Join(google.protobuf.message.Message):
         task_scope: builtins.str = ...,
         command: builtins.str = ...,
         last_call: builtins.float | None = ...,
+        role_name: builtins.str = ...,
         takes_checks: builtins.bool = ...,
         command_shape: builtins.str = ...,
         can_notify: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_generation", b"_generation", "_last_call", b"_last_call", "_rank", b"_rank", "commit", b"commit", "generation", b"generation", "last_call", b"last_call", "rank", b"rank"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_generation", b"_generation", "_last_call", b"_last_call", "_rank", b"_rank", "abort_port", b"abort_port", "attempt", b"attempt", "can_notify", b"can_notify", "command", b"command", "command_shape", b"command_shape", "commit", b"commit", "devices", b"devices", "features", b"features", "free_port", b"free_port", "generation", b"generation", "grace", b"grace", "host", b"host", "incarnation", b"incarnation", "kills_after", b"kills_after", "labels", b"labels", "last_call", b"last_call", "launchers", b"launchers", "machine", b"machine", "machine_id", b"machine_id", "min_workers", b"min_workers", "pid", b"pid", "place", b"place", "port", b"port", "previous", b"previous", "rank", b"rank", "role", b"role", "seats", b"seats", "size_source", b"size_source", "takes_checks", b"takes_checks", "task_id", b"task_id", "task_scope", b"task_scope", "ticket", b"ticket", "timeout", b"timeout", "tracker_process", b"tracker_process", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_generation", b"_generation", "_last_call", b"_last_call", "_rank", b"_rank", "abort_port", b"abort_port", "attempt", b"attempt", "can_notify", b"can_notify", "command", b"command", "command_shape", b"command_shape", "commit", b"commit", "devices", b"devices", "features", b"features", "free_port", b"free_port", "generation", b"generation", "grace", b"grace", "host", b"host", "incarnation", b"incarnation", "kills_after", b"kills_after", "labels", b"labels", "last_call", b"last_call", "launchers", b"launchers", "machine", b"machine", "machine_id", b"machine_id", "min_workers", b"min_workers", "pid", b"pid", "place", b"place", "port", b"port", "previous", b"previous", "rank", b"rank", "role", b"role", "role_name", b"role_name", "seats", b"seats", "size_source", b"size_source", "takes_checks", b"takes_checks", "task_id", b"task_id", "task_scope", b"task_scope", "ticket", b"ticket", "timeout", b"timeout", "tracker_process", b"tracker_process", "world_size", b"world_size"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_generation", b"_generation"]) -> typing.Literal["generation"] | None: ...
     @typing.overload
@@ -1678,7 +1682,8 @@ class Assignment(google.protobuf.message.Message):
     ROSTER_FIELD_NUMBER: builtins.int
     PLANNED_ENDS_FIELD_NUMBER: builtins.int
     MAY_FORM_AGAIN_FIELD_NUMBER: builtins.int
-    WARNING_FIELD_NUMBER: builtins.int
+    ROLE_RANK_FIELD_NUMBER: builtins.int
+    ROLE_WORLD_SIZE_FIELD_NUMBER: builtins.int
     TELLS_OF_LOSS_FIELD_NUMBER: builtins.int
     rank: builtins.int
     """Of the member's first seat, like local_rank."""
@@ -1699,7 +1704,9 @@ class Assignment(google.protobuf.message.Message):
     """How many of the earlier generations ended without spending a restart."""
     may_form_again: builtins.bool
     """The job can go on without this member."""
-    warning: builtins.str
+    role_rank: builtins.int
+    """Among the seats of the member's role, like role_world_size."""
+    role_world_size: builtins.int
     tells_of_loss: builtins.bool
     """Of the launchers that can notify, this is the one that does if the tracker is lost."""
     def __init__(
@@ -1719,10 +1726,11 @@ class Assignment(google.protobuf.message.Message):
         roster: builtins.bytes = ...,
         planned_ends: builtins.int = ...,
         may_form_again: builtins.bool = ...,
-        warning: builtins.str = ...,
+        role_rank: builtins.int = ...,
+        role_world_size: builtins.int = ...,
         tells_of_loss: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["generation", b"generation", "leader_host", b"leader_host", "leader_port", b"leader_port", "local_rank", b"local_rank", "local_world_size", b"local_world_size", "max_restarts", b"max_restarts", "may_form_again", b"may_form_again", "node_count", b"node_count", "node_rank", b"node_rank", "planned_ends", b"planned_ends", "rank", b"rank", "roster", b"roster", "round", b"round", "tells_of_loss", b"tells_of_loss", "warning", b"warning", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["generation", b"generation", "leader_host", b"leader_host", "leader_port", b"leader_port", "local_rank", b"local_rank", "local_world_size", b"local_world_size", "max_restarts", b"max_restarts", "may_form_again", b"may_form_again", "node_count", b"node_count", "node_rank", b"node_rank", "planned_ends", b"planned_ends", "rank", b"rank", "role_rank", b"role_rank", "role_world_size", b"role_world_size", "roster", b"roster", "round", b"round", "tells_of_loss", b"tells_of_loss", "world_size", b"world_size"]) -> None: ...
 
 global___Assignment = Assignment
 
@@ -2091,6 +2099,22 @@ class LogBatch(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["child", b"child", "child_seat", b"child_seat", "fields", b"fields", "incarnation", b"incarnation", "levels", b"levels", "messages", b"messages", "number", b"number", "seats", b"seats", "streams", b"streams", "times", b"times"]) -> None: ...
 
 global___LogBatch = LogBatch
+
+@typing.final
+class LogReceipt(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HOLD_FIELD_NUMBER: builtins.int
+    hold: builtins.bool
+    """The console is far behind. Send what you have, but hold the program back, and ask again with an empty batch."""
+    def __init__(
+        self,
+        *,
+        hold: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["hold", b"hold"]) -> None: ...
+
+global___LogReceipt = LogReceipt
 
 @typing.final
 class TailRequest(google.protobuf.message.Message):

@@ -18,7 +18,7 @@ from tracker.agent.machine.numa import Topology
 from tracker.agent.proxy.server import Proxy, ProxyServer
 from tracker.agent.proxy.session import ProxySession
 from tracker.agent.setup.plan import Plan
-from tracker.agent.supervisor import Hosted, Supervisor
+from tracker.agent.supervisor import Hosted, Supervisor, owns_tracker
 from tracker.agent.system.loop import Loop
 from tracker.agent.system.process import Process, Program, Runner
 from tracker.agent.watch.lost_tracker import LostTrackerAlarm
@@ -50,6 +50,7 @@ if TYPE_CHECKING:
     from tracker.agent.checks.preflight import Preflight
 
 _DECLINE_SECONDS = 60.0
+_STALLED_SECONDS, _POLL_SECONDS = 2.0, 0.01
 
 
 class Agent:
@@ -151,7 +152,7 @@ class Agent:
             environment.preflight = self._preflight.prepare_start(link) if self._preflight else None
             examiner = Examiner(link, loop.clock.now, self._spec)
             children = ChildGroup(loop, link.outbox, watcher, proxy, environment, examiner, self._start_process)
-            supervisor = Supervisor(loop, link, children, self._hosted, self._spec.is_remote)
+            supervisor = Supervisor(loop, link, children, self._hosted, self._spec)
             with contextlib.closing(watcher), contextlib.closing(children):
                 if link.session.was_spare and (report := await self._check_health()):  # It may have waited for days.
                     supervisor.exited(0, report)
@@ -175,7 +176,9 @@ class Agent:
         join.tracker_process = hosted.process if hosted else ""
         join.can_notify = self._alarm.is_armed and not (hosted and hosted.leads)
         join.previous = self._link.session.join.incarnation if self._link else ""
-        join.kills_after = math.inf if spec.kills_when_lost else 0  # The dialer will say how soon.
+        if spec.on_lost_tracker != "continue" and not owns_tracker(hosted):
+            join.kills_after = math.inf  # The dialer will say how soon.
+        join.role_name = spec.role
         # A hosted tracker's --advertise may carry a port, and is what peers dial for this machine in any case.
         advertise = self._plan.tracker.advertise
         return introduce(join, advertise="" if hosted and advertise else advertise)
@@ -218,8 +221,6 @@ class Agent:
         return 1
 
     def _warn(self, seat: pb.Assignment) -> None:
-        if seat.warning:
-            say(f"warning: {seat.warning}")
         if (rank := self._spec.tty_rank) is not None and rank >= seat.world_size:
             say(f"warning: --tty {rank} names no rank of a world of {seat.world_size}")
 
@@ -280,7 +281,10 @@ class Agent:
     async def _leave(self, link: Link, wait_for_lines: bool) -> None:
         if not self._loop.signals:
             await self._unless_signalled(in_thread(partial(link.leave, wait_for_lines=wait_for_lines)))
-        if self._loop.signals:
+        if signals := len(self._loop.signals):  # What the ranks printed as they saved is worth a wait that gets on.
+            loop, sent = self._loop, link.outbox.mark()
+            while not (sent.is_set or link.outbox.seconds_stalled > _STALLED_SECONDS or len(loop.signals) > signals):
+                await loop.next_change(_POLL_SECONDS)
             await in_thread(partial(link.leave, hurried=True))
 
     async def _unless_signalled(self, work: "asyncio.Future[None]") -> None:

@@ -4,7 +4,8 @@ It has no I/O and no clock. The supervisor gives it events and performs its acti
 
 One rule shapes it: an old generation must never save over a new one. What the launcher reads from the tracker may be
 old, as after a cut link or a freeze. So where the group forms again, the children may save only on a fresh answer from
-the tracker, which then holds the next group back for the length of the grace.
+the tracker, which then holds the next group back for the length of the grace. For the same reason, a launcher that is
+cut off freezes its children before the tracker would form a group without them.
 """
 
 import enum
@@ -20,9 +21,12 @@ from tracker.agent.ending_events import (
     Depart,
     Event,
     Exited,
+    Freeze,
     GotSignal,
     Heard,
     Kill,
+    KillSeats,
+    LetGo,
     Report,
     Say,
     StopTracker,
@@ -31,6 +35,7 @@ from tracker.agent.ending_events import (
     TellOutcome,
     Terminate,
     Terms,
+    Thaw,
 )
 from tracker.core.model.notices import WindingDown, WoundDown
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -40,20 +45,26 @@ from worker._common.text import count
 _ANSWER_SECONDS = 5.0
 _PROMPT_SECONDS = 0.5  # A shorter wait for the children is not worth a word.
 _QUIET_SECONDS = 10.0  # Nor is a shorter one for the other machines.
+_LIFELESS_SECONDS = 10.0  # After a failure, a rank that hangs would only delay the restart.
+_FLUSH_SECONDS = 0.5  # For a helper such as `tee` to pass on a finished rank's last output.
 _DYING_SECONDS = 30.0  # A killed process may take this long to give its GPU back.
 
 
 class Phase(enum.Enum):
     RUNNING = "The children work, or have ended by themselves while the job goes on"
+    FROZEN = "The children have got SIGSTOP, because the tracker is out of reach and may form a group without them"
+    FINISHING = "The ranks have finished, and what they have left running has a moment before it is let go"
     ASKING = "The launcher has asked the tracker whether the children may still save"
     SAVING = "The children have got their signal, and have the grace to end"
     KILLING = "The children have got SIGKILL, and are not gone yet"
-    WAITING = "No child is left, and the launcher waits for the generation's outcome"
+    WAITING = "No child is left to end, and the launcher waits for the generation's outcome"
     OVER = "The launcher joins the next generation, or exits"
 
 
 TRANSITIONS = {
-    Phase.RUNNING: (Phase.ASKING, Phase.SAVING, Phase.KILLING),
+    Phase.RUNNING: (Phase.FROZEN, Phase.FINISHING, Phase.ASKING, Phase.SAVING, Phase.KILLING),
+    Phase.FROZEN: (Phase.RUNNING, Phase.ASKING, Phase.KILLING),
+    Phase.FINISHING: (Phase.WAITING,),
     Phase.ASKING: (Phase.SAVING, Phase.KILLING),
     Phase.SAVING: (Phase.KILLING, Phase.WAITING),
     Phase.KILLING: (Phase.WAITING,),
@@ -74,11 +85,12 @@ class Ending:
         self._now = 0.0
         self._entered_at = self._deadline = math.inf  # Both are of the present phase.
         self._idle_since = math.inf
-        self._was_suspended = self._is_on_loan = False
+        self._may_have_missed_news = self._next_generation_waits = False
         self._suspended_while_asking = 0.0
         self._untold: set[int] = set()  # The seats of a planned end that the tracker has yet to hear of.
         self._in_time: list[int] = []
         self._late: list[int] = []
+        self._lifeless: set[int] = set()
         self._cut_short_by = 0
         self._said: set[str] = set()
         self._has_told_outcome = False
@@ -111,7 +123,7 @@ class Ending:
                 self._children = event
             case GotSignal(number):
                 self._hear_signal(signal.Signals(number))
-            case Exited(seat, report, age) if self.phase is Phase.RUNNING:  # Any later exit is our own doing.
+            case Exited(seat, report, age) if self.phase in (Phase.RUNNING, Phase.FROZEN):  # Else it is our own doing.
                 self._statuses[seat] = report.status
                 self._actions.append(Report(seat, report, age))
             case Suspended(seconds):
@@ -137,23 +149,21 @@ class Ending:
             return
         cause = f"its launcher got {number.name}"
         self._actions.append(Depart(pb.Exit(cause=cause, status=-number, kind=pb.KIND_PREEMPTED)))
-        for seat in self._unfinished if not self._terms.has_planned_ends else ():
-            self._actions.append(Report(seat, pb.Exit(cause=cause, status=-number, kind=pb.KIND_PREEMPTED)))
 
     def _hear_suspension(self, seconds: float) -> None:
         """A tracker elsewhere has gone on meanwhile, and the time for which it holds the next group back has run."""
         if self._tracker.is_hosted and self._terms.owns_tracker:
             return
-        self._was_suspended = True
+        self._may_have_missed_news = True
         if self.phase is Phase.ASKING:
             self._suspended_while_asking += seconds
-        elif self.phase is Phase.SAVING and self._is_on_loan:
+        elif self.phase is Phase.SAVING and self._next_generation_waits:
             self._deadline -= seconds
 
     # ---- One step for each phase ----
 
     def _run(self) -> None:
-        tracker, has_failed = self._tracker, any(self._statuses.values())
+        tracker = self._tracker
         if self._signals:
             self._untold = set(self._unfinished)
             self._save(self._signals[0])
@@ -161,6 +171,8 @@ class Ending:
             self._tell_outcome()
             if outcome.failure.restarting or outcome.failure.generation > self._terms.generation:
                 self._ask()
+            elif outcome.HasField("finished"):
+                self._become(Phase.FINISHING, _FLUSH_SECONDS)
             else:
                 self._save()
         elif tracker.wind_down:
@@ -168,21 +180,22 @@ class Ending:
             self._untold = set(self._unfinished)
             self._ask()
         elif self._must_keep_promise:
-            for seat in self._unfinished if not has_failed else ():
-                report = pb.Exit(cause="its launcher lost the tracker, and killed it", status=1, kind=pb.KIND_SILENCE)
-                self._actions.append(Report(seat, report))
-            self._kill_at_once("the tracker is lost, and because of --on-lost-tracker kill")
+            self._give_up("the tracker is lost, and because of --on-lost-tracker kill")
+        elif self._must_freeze:
+            self._freeze()
         elif tracker.lost:
-            self._run_without_tracker(has_failed)
+            self._run_without_tracker()
         elif self._have_all_exited:
             self._idle_since = min(self._idle_since, self._now)
             if self._now - self._idle_since >= _QUIET_SECONDS:
                 self._say_once("this machine's processes have ended; waiting for the rest of the job")
 
-    def _run_without_tracker(self, has_failed: bool) -> None:
-        if self._have_all_exited:
+    def _run_without_tracker(self) -> None:
+        if self._have_all_exited and not (self._has_failed or self._may_go_on_without_us):
+            self._become(Phase.FINISHING, _FLUSH_SECONDS)
+        elif self._have_all_exited:
             self._save()  # They may have left helpers behind.
-        elif not has_failed:
+        elif not self._has_failed:
             self._say_once(f"{self._tracker.lost}. This machine's processes go on.")
         elif self._may_go_on_without_us:
             self._kill_at_once("the tracker is lost, and one of them has failed")
@@ -190,15 +203,33 @@ class Ending:
             self._say_once("ending this machine's processes, because the tracker is lost and one of them has failed")
             self._save()
 
+    def _await_tracker(self) -> None:
+        """A port that is closed by now proves nothing: the job may have gone on to its end meanwhile."""
+        tracker = self._tracker
+        if tracker.is_confirmed and not tracker.may_be_given_up:
+            self._actions += [Thaw(), Say("the tracker is back, and this machine's processes go on")]
+            self._may_have_missed_news = False
+            self._become(Phase.RUNNING)
+        elif tracker.outcome:
+            self._tell_outcome()
+            self._ask()
+        elif self._signals or tracker.is_closed or self._now >= self._deadline or (tracker.lost and self._has_failed):
+            self._give_up("the tracker has not come back")
+
+    def _await_helpers(self) -> None:
+        if not self._children.families or self._now >= self._deadline:
+            self._actions.append(LetGo())
+            self._become(Phase.WAITING)
+
     def _await_answer(self) -> None:
         tracker = self._tracker
         if tracker.grace and self._suspended_while_asking <= self._terms.grace:
-            self._save(is_on_loan=True)
+            self._save(next_generation_waits=True)
         elif tracker.grace is not None or self._cut_short_by:
             self._kill_at_once("their generation is over")
-        elif tracker.is_down and not self._was_suspended:
+        elif tracker.is_down and not self._may_have_missed_news:
             # It has died just after it spoke, so what it said is fresh, and no later generation exists.
-            self._save(is_on_loan=True)
+            self._save(next_generation_waits=True)
         elif tracker.is_down and not tracker.lost:
             self._deadline = self._now + _ANSWER_SECONDS  # It has a journal, and will answer when it is back.
         elif tracker.is_closed or self._must_keep_promise or self._now >= self._deadline:
@@ -208,10 +239,15 @@ class Ending:
         self._tell_ends(self._untold - self._children.families)
         if not self._children.families:
             self._become(Phase.WAITING)
-        elif self._is_on_loan and self._tracker.grace is False:
+        elif self._next_generation_waits and self._tracker.grace is False:
             self._kill_at_once("their generation is over")
         elif self._cut_short_by or self._now >= self._deadline:
             self._kill()
+        elif lifeless := self._newly_lifeless():
+            self._lifeless |= lifeless
+            ranks = name_ranks(self._terms.ranks[seat] for seat in lifeless)
+            words = f"killed {ranks}, after {_LIFELESS_SECONDS:g} s of the grace with no sign of life"
+            self._actions += [KillSeats(lifeless), Say(words)]
         elif self._children.ranks and self._now - self._entered_at >= _PROMPT_SECONDS and "grace" not in self._said:
             self._said.add("grace")
             keys = "Ctrl-C twice" if self._is_planned and not self._signals else "Ctrl-C"
@@ -248,15 +284,24 @@ class Ending:
     # ---- Transitions ----
 
     def _ask(self) -> None:
-        if self._terms.has_planned_ends:
-            self._actions.append(AskGrace())
-            self._become(Phase.ASKING, _ANSWER_SECONDS)
-        else:
-            self._save()
+        self._actions.append(AskGrace())
+        self._become(Phase.ASKING, _ANSWER_SECONDS)
 
-    def _save(self, number: int = signal.SIGTERM, *, is_on_loan: bool = False) -> None:
-        """The grace `is_on_loan` where the next generation waits for it, and so only for a limited time."""
-        self._is_on_loan = is_on_loan
+    def _freeze(self) -> None:
+        self._may_have_missed_news = True
+        why = "the tracker is out of reach, and may form the group again without them"
+        self._actions += [Freeze(), Say(f"froze this machine's processes, because {why}")]
+        self._become(Phase.FROZEN, self._terms.frozen_timeout)
+
+    def _give_up(self, why: str) -> None:
+        if not self._has_failed:
+            for seat in self._unfinished:
+                report = pb.Exit(cause="its launcher lost the tracker, and killed it", status=1, kind=pb.KIND_SILENCE)
+                self._actions.append(Report(seat, report))
+        self._kill_at_once(why)
+
+    def _save(self, number: int = signal.SIGTERM, *, next_generation_waits: bool = False) -> None:
+        self._next_generation_waits = next_generation_waits
         self._actions.append(Terminate(number))
         self._become(Phase.SAVING, self._terms.grace - self._suspended_while_asking)
 
@@ -283,10 +328,9 @@ class Ending:
         for seat in sorted(seats):
             is_late = seat in self._children.ranks
             (self._late if is_late else self._in_time).append(self._terms.ranks[seat])
-            if self._terms.has_planned_ends:
-                report = pb.Exit(cause="it had to be killed", cut_short_by=self._cut_short_by) if is_late else pb.Exit()
-                report.was_asked = True
-                self._actions.append(Report(seat, report))
+            report = pb.Exit(cause="it had to be killed", cut_short_by=self._cut_short_by) if is_late else pb.Exit()
+            report.was_asked = True
+            self._actions.append(Report(seat, report))
 
     def _tell_outcome(self) -> None:
         if self._tracker.outcome and not self._has_told_outcome:
@@ -299,6 +343,18 @@ class Ending:
             self._actions.append(Say(text))
 
     # ---- What follows from the facts ----
+
+    def _newly_lifeless(self) -> set[int]:
+        outcome = self._tracker.outcome
+        has_failed = outcome.HasField("failure") and not outcome.failure.is_planned if outcome else self._has_failed
+        if not has_failed or self._is_planned or self._now - self._entered_at < _LIFELESS_SECONDS:
+            return set()
+        lifeless = self._children.lifeless
+        return {seat for seat in lifeless if lifeless[seat] >= _LIFELESS_SECONDS} - self._lifeless
+
+    @property
+    def _has_failed(self) -> bool:
+        return any(self._statuses.values())
 
     @property
     def _unfinished(self) -> list[int]:
@@ -314,8 +370,17 @@ class Ending:
 
     @property
     def _must_keep_promise(self) -> bool:
-        """With --on-lost-tracker kill, the tracker counts on the children being dead when it gives this launcher up."""
-        return self._terms.kills_when_lost and self._tracker.may_be_given_up and not self._have_all_exited
+        """The tracker counts on the children being unable to write when it gives this launcher up."""
+        return self._terms.on_lost_tracker == "kill" and self._tracker.may_be_given_up and not self._have_all_exited
+
+    @property
+    def _must_freeze(self) -> bool:
+        """A tracker without a journal, whose port was closed as soon as it had gone, can form no group ever again."""
+        terms, tracker = self._terms, self._tracker
+        if terms.on_lost_tracker != "auto" or not terms.may_form_again or self._have_all_exited:
+            return False
+        is_dead = tracker.is_down and not (terms.is_durable or self._may_have_missed_news)
+        return tracker.may_be_given_up and not is_dead
 
     @property
     def _may_go_on_without_us(self) -> bool:
@@ -325,6 +390,8 @@ class Ending:
 
 _STEPS: dict[Phase, Callable[[Ending], None]] = {
     Phase.RUNNING: Ending._run,
+    Phase.FROZEN: Ending._await_tracker,
+    Phase.FINISHING: Ending._await_helpers,
     Phase.ASKING: Ending._await_answer,
     Phase.SAVING: Ending._await_saves,
     Phase.KILLING: Ending._await_deaths,

@@ -1,10 +1,10 @@
 """What goes into a generation's `Ending`, and what comes out."""
 
+from collections.abc import Mapping
 from collections.abc import Set as AbstractSet
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tracker.core.model.notices import Notice
-from tracker_proto import features
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.session import Session, State
 
@@ -15,17 +15,18 @@ class Terms:
 
     ranks: range
     generation: int = 0
-    grace: float = 10.0
+    grace: float = 30.0
     reconnect_timeout: float = 60.0
     may_form_again: bool = False
-    kills_when_lost: bool = False
+    on_lost_tracker: str = "continue"
     owns_tracker: bool = False
     """The tracker runs in this launcher, and has no standby. So the job ends with this launcher."""
-    has_planned_ends: bool = True
-    """The tracker is recent enough to know them."""
+    is_durable: bool = False
+    """The tracker keeps a journal, so it may come back after it has died."""
+    frozen_timeout: float = 600.0
 
     @classmethod
-    def of(cls, session: Session, owns_tracker: bool) -> "Terms":
+    def of(cls, session: Session, owns_tracker: bool, on_lost_tracker: str) -> "Terms":
         seat, join = session.assignment, session.join
         assert seat is not None
         return cls(
@@ -34,9 +35,10 @@ class Terms:
             join.grace,
             session.timeouts.reconnect,
             seat.may_form_again,
-            join.kills_after > 0,
+            on_lost_tracker,
             owns_tracker,
-            features.PLANNED_ENDS in session.welcome.features,
+            session.welcome.durable,
+            session.timeouts.form,
         )
 
 
@@ -58,6 +60,8 @@ class Heard:
     may_be_given_up: bool = False
     is_hosted: bool = False
     """It leads from this launcher's own process."""
+    is_confirmed: bool = False
+    """On the present stream, it has said that the generation goes on."""
 
     @classmethod
     def of(cls, session: Session, is_hosted: bool, now: float) -> "Heard":
@@ -71,6 +75,7 @@ class Heard:
             session.state is State.CLOSED,
             session.may_be_given_up(now),
             is_hosted,
+            session.is_confirmed,
         )
 
 
@@ -97,6 +102,8 @@ class Counted:
     """The seats in which the rank itself still runs."""
     families: AbstractSet[int]
     """The seats in which it, or anything that it has started, still runs."""
+    lifeless: Mapping[int, float] = field(default_factory=dict)
+    """For how long each has shown no sign of life, once it has been asked to end."""
 
 
 @dataclass(frozen=True)
@@ -120,6 +127,26 @@ class Terminate:
 @dataclass(frozen=True)
 class Kill:
     pass
+
+
+@dataclass(frozen=True)
+class KillSeats:
+    seats: AbstractSet[int]
+
+
+@dataclass(frozen=True)
+class Freeze:
+    pass
+
+
+@dataclass(frozen=True)
+class Thaw:
+    pass
+
+
+@dataclass(frozen=True)
+class LetGo:
+    """Whatever the ranks have left running is no longer ours to end."""
 
 
 @dataclass(frozen=True)
@@ -161,4 +188,5 @@ class TellOutcome:
     outcome: pb.Down
 
 
-Action = Terminate | Kill | AskGrace | Depart | StopTracker | Report | Say | Tell | TellOutcome
+_OnChildren = Terminate | Kill | KillSeats | Freeze | Thaw | LetGo
+Action = _OnChildren | AskGrace | Depart | StopTracker | Report | Say | Tell | TellOutcome

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tracker.embedded import Tracker
-from tracker.logs.prefix import PrefixedStdout
+from tracker.logs.prefix import PrefixedLines
 from tracker.options import Options, Succession
 from tracker.server import files
 from tracker.server.listen import literal_hosts
@@ -16,7 +16,6 @@ from tracker_proto.address_file import AddressFile
 from tracker_proto.addresses import Address
 from tracker_proto.errors import TrackerError
 from worker._client.target import Target
-from worker._common.console import say
 
 
 class HostedTracker(Tracker):
@@ -39,9 +38,8 @@ class HostedTracker(Tracker):
 
     def prefix_lines(self, template: str, role: str) -> None:
         """Call it before `start`."""
-        stdout = PrefixedStdout(template, role, say)
-        self._service.divert_lines(stdout)
-        self._service.on_group = stdout.regroup
+        lines = PrefixedLines(template, role)
+        self._service.renderer, self._service.on_group = lines.as_text, lines.regroup
 
     def start(self) -> Target:
         """Returns how its own launcher reaches it."""

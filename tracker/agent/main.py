@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from tracker.agent.agent import Agent
 from tracker.agent.machine import cgroups, numa
-from tracker.agent.setup import requeue, surroundings
+from tracker.agent.setup import requeue, surroundings, variables
 from tracker.agent.setup.flags import LaunchFlags
 from tracker.agent.setup.plan import Plan, make_plan
 from tracker.agent.system import terminal
@@ -47,6 +47,7 @@ _KEEP_THE_OTHERS_WAITING = (
 def run(words: Sequence[str], flags: LaunchFlags) -> int:
     """Returns the exit status. Raises Signalled, or ValueError for what the user must change."""
     surroundings.forget_outer_job()
+    added = variables.apply(flags.env)
     check_all()
     requeue.check(flags)
     if flags.serve and flags.address is not None:
@@ -57,7 +58,7 @@ def run(words: Sequence[str], flags: LaunchFlags) -> int:
         return _launch_or_end_step(make_plan(words, flags, listed, around))
     from tracker.agent import remote
 
-    return _launch(*remote.plan_first(words, flags, listed, around))
+    return _launch(*remote.plan_first(words, flags, listed, around, added))
 
 
 def run_from_stdin() -> int:
@@ -143,6 +144,9 @@ def _host(plan: Plan, folder: str) -> tuple["HostedTracker | None", Target | Non
     from tracker.agent.hosting import HostedTracker, StandbyTracker
     from tracker.server.listen import PortTaken
 
+    options = plan.tracker
+    if plan.spec.hides_lines and not (options.log_dir or options.log_file):
+        options.log_dir = _folder_for_hidden_lines()
     hosted = StandbyTracker(plan.tracker, folder, plan.defers) if plan.stands_by else HostedTracker(plan.tracker)
     if plan.is_private and plan.tracker.host == "127.0.0.1" and sys.stderr and sys.stderr.isatty():
         hosted.keep_address_quiet()
@@ -156,6 +160,16 @@ def _host(plan: Plan, folder: str) -> tuple["HostedTracker | None", Target | Non
             raise
     plan.join.place, plan.is_patient = 0, False  # Whatever holds the port is there already.
     return None, plan.joins
+
+
+def _folder_for_hidden_lines() -> str:
+    """As under torchrun. The kept log may have only the start and the end of them."""
+    try:
+        folder = tempfile.mkdtemp(prefix="tracker-logs-")
+    except OSError as error:
+        raise ValueError(f"The lines that stay off the console need a folder ({error}); give --log-dir") from None
+    say(f"the lines that stay off the console are in {folder}; --log-dir chooses another folder")
+    return folder
 
 
 @contextlib.contextmanager

@@ -9,7 +9,6 @@ import collections
 import contextlib
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -21,7 +20,7 @@ from typing import Any, NamedTuple
 from tracker.agent.agent import Agent
 from tracker.agent.hosting import HostedTracker
 from tracker.agent.machine import gpus
-from tracker.agent.setup import bare_calls, ssh
+from tracker.agent.setup import bare_calls, ssh, variables
 from tracker.agent.setup.flags import LaunchFlags
 from tracker.agent.setup.layout import Layout, Role, Surroundings
 from tracker.agent.setup.plan import Plan, size_world
@@ -40,11 +39,6 @@ from worker._common.hostfile import Host
 from worker._common.text import inert
 from worker._common.threads import Background
 
-_FORWARDED = re.compile(
-    r"PATH|LD_LIBRARY_PATH|VIRTUAL_ENV|CONDA_PREFIX|TRACKER_\w*TIMEOUT|TRACKER_TLS_\w+|TRACKER_NOTIFY"
-    r"|(PYTHON|NCCL_|GLOO_|TORCH_|PYTORCH_|OMP_|UCX_|FI_|XLA_|JAX_)\w*"
-    r"|(?!\w+_VISIBLE_DEVICES)(CUDA_|CUBLAS_|CUDNN_|NVTE_|HIP_|HSA_|RCCL_)\w*"  # Each host chooses its own GPUs.
-)
 _LAST_WORDS = 5
 _EXIT_SECONDS = 5.0
 _LOGINS_AT_ONCE = 8  # By default, sshd drops some once ten are under way, and a jump host sees all of ours.
@@ -53,9 +47,9 @@ _RETRY_PAUSES = (0.5, 2.0, 5.0)
 
 
 def plan_first(
-    words: Sequence[str], flags: LaunchFlags, listed: Sequence[Host], around: Surroundings
+    words: Sequence[str], flags: LaunchFlags, listed: Sequence[Host], around: Surroundings, added: set[str]
 ) -> tuple[Plan, "RemoteLaunchers"]:
-    """For the launcher that the user has started. Raises ValueError."""
+    """For the launcher that the user has started. `added` are the variables of --env. Raises ValueError."""
     if not around.allocation or flags.address is not None or flags.standalone:
         raise ValueError("--ssh needs the job's hosts, and no address; give --hosts or --hostfile")
     by_name = {host.name: host for host in listed}
@@ -76,10 +70,22 @@ def plan_first(
     weights = [seats if options._launcher_weight or flags.procs else host.slots for host in hosts]
     others = [_FarHost(host, place, weights[place]) for place, host in enumerate(hosts) if place != own]
     surplus = sum(weights) - (options.min_workers or options.world_size)
+    first_rank = sum(flags.procs if isinstance(flags.procs, int) else host.slots for host in hosts[:own])
+    if flags.tty is not None and not (first_rank <= flags.tty < first_rank + spec.seats and _is_sure(flags, own)):
+        raise ValueError(
+            f"--tty {flags.tty} needs a rank of this machine, since --ssh gives the other hosts no terminal; "
+            "run this command on that rank's host, and list that host first"
+        )
     plan = Plan(spec, options, pb.Join(place=0 if own is None else own + 1, devices=gpus.fingerprint()))
     plan.line_prefix = flags.line_prefix
     bare_calls.warn(spec.command, seats, len(hosts) > 1)
-    return plan, RemoteLaunchers(others, {"words": list(words), "given": flags.as_json()}, surplus, spec.grace)
+    order = {"words": list(words), "given": flags.as_json(), "variables": variables.for_other_hosts(os.environ, added)}
+    return plan, RemoteLaunchers(others, order, surplus, spec.grace)
+
+
+def _is_sure(flags: LaunchFlags, place: int | None) -> bool:
+    """Whether it is known beforehand which ranks this machine gets."""
+    return place == 0 or not isinstance(flags.procs, str)
 
 
 def plan_far() -> Plan:
@@ -93,6 +99,8 @@ def plan_far() -> Plan:
         raise ValueError(
             f"The folder {order['folder']} cannot be entered here ({error.strerror}); it must be on every host"
         ) from None
+    if not os.path.isdir(order["variables"].get("TMPDIR", "")):  # A login's or a scheduler's, on the first host alone.
+        order["variables"].pop("TMPDIR", None)
     os.environ.update(order["variables"], PWD=order["folder"])
     flags = LaunchFlags.parse(order["given"])
     spec = make_spec(order["words"], flags, order["slots"])
@@ -104,7 +112,7 @@ def plan_far() -> Plan:
     )
     Background("lifeline", _end_with_stdin, console.report_crash).start()
     return Plan(
-        replace(spec, kills_when_lost=True, is_remote=True, tty_rank=None),
+        replace(spec, on_lost_tracker="kill", is_remote=True, tty_rank=None),
         Options(0, **{name: getattr(flags.tracker, name) for name, flag in FLAGS.items() if flag.for_joiners}),
         pb.Join(place=order["place"] + 1, devices=gpus.fingerprint()),
         hosts_tracker=False,
@@ -174,9 +182,8 @@ class RemoteLaunchers:
         self._logging_in.add(process)
         loop.events.call_later(_LOGIN_SECONDS, self._let_next_log_in, process)
         process.on_exit = partial(self._exited, far, process, words)
-        variables = {name: value for name, value in os.environ.items() if _FORWARDED.fullmatch(name)}
         order = {**self._order, **hosted.invitation(), "place": far.place, "slots": far.host.slots}
-        line = json.dumps({**order, "folder": os.getcwd(), "variables": variables})
+        line = json.dumps({**order, "folder": os.getcwd()})
         data = os.fsencode(f"{ssh.start_line()}\n{line}\n")
         Background("order", partial(_send, process, data), console.report_crash).start()
 

@@ -1,11 +1,13 @@
 """Sees one generation through on this machine. It tells the pure `Ending` what happens, and does what that says."""
 
+import signal
 import time
 from typing import Protocol
 
 from tracker.agent import ending_events as events
 from tracker.agent.children.group import ChildGroup
 from tracker.agent.ending import Ending, Phase
+from tracker.agent.setup.spec import WorkerSpec
 from tracker.agent.system.loop import Loop
 from tracker.telling.console import show
 from tracker_proto.errors import PeerFailed
@@ -30,14 +32,19 @@ class Hosted(Protocol):
     def begin_stop(self, how: str) -> None: ...
 
 
+def owns_tracker(hosted: Hosted | None) -> bool:
+    return hosted is not None and not hosted.process
+
+
 class Supervisor:
-    def __init__(self, loop: Loop, link: Link, children: ChildGroup, hosted: Hosted | None, is_remote: bool) -> None:
-        self.ending = Ending(events.Terms.of(link.session, owns_tracker=hosted is not None and not hosted.process))
+    def __init__(self, loop: Loop, link: Link, children: ChildGroup, hosted: Hosted | None, spec: WorkerSpec) -> None:
+        on_lost_tracker = "continue" if owns_tracker(hosted) else spec.on_lost_tracker
+        self.ending = Ending(events.Terms.of(link.session, owns_tracker(hosted), on_lost_tracker))
         self._loop = loop
         self._link = link
         self._children = children
         self._hosted = hosted
-        self._is_remote = is_remote
+        self._is_remote = spec.is_remote
         self._signals_told = 0
         self._suspended_seconds = loop.clock.suspended_seconds
         children.on_exit = self.exited
@@ -45,6 +52,7 @@ class Supervisor:
     async def start_children(self) -> None:
         for seat in range(self._link.session.join.seats):
             self._catch_up()
+            await self._thawed()
             if self.ending.phase is not Phase.RUNNING or not self._children.start(seat):
                 return
             await self._loop.next_change(0)
@@ -56,7 +64,7 @@ class Supervisor:
             self._handle(events.Counted(*self._children.count()))
             if self.ending.phase is Phase.OVER:
                 return
-            is_ending = self.ending.phase in (Phase.SAVING, Phase.KILLING)
+            is_ending = self.ending.phase in (Phase.FINISHING, Phase.SAVING, Phase.KILLING)
             await (self._loop.next_change(_COUNT_SECONDS) if is_ending else self._loop.next_change())
 
     def exited(self, seat: int, report: pb.Exit, age: float = 0) -> None:
@@ -66,6 +74,11 @@ class Supervisor:
     @property
     def _hosts_tracker(self) -> bool:
         return self._hosted is not None and self._hosted.leads
+
+    async def _thawed(self) -> None:
+        while self.ending.phase is Phase.FROZEN:
+            await self._loop.next_change()
+            self._catch_up()
 
     def _catch_up(self) -> None:
         self._pass_on_signals()
@@ -92,6 +105,14 @@ class Supervisor:
                 self._children.terminate(number)
             case events.Kill():
                 self._children.kill()
+            case events.KillSeats(seats):
+                self._children.kill_seats(seats)
+            case events.Freeze():
+                self._children.signal_all(signal.SIGSTOP)
+            case events.Thaw():
+                self._children.signal_all(signal.SIGCONT)
+            case events.LetGo():
+                self._children.let_go()
             case events.AskGrace():
                 self._link.ask_grace()
             case events.Depart(report):

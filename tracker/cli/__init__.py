@@ -70,9 +70,10 @@ def main() -> None:
     try:
         try:
             status = _run(sys.argv[1:] or ["--help"])
+            console.drain(wait_for_lines=True)
         except Signalled as signalled:
             status = 128 + signalled.number
-        console.drain(wait_for_lines=status == 0)
+            console.drain()
     except Signalled as signalled:
         status = 128 + signalled.number
     os._exit(status)  # A normal exit would wait for any thread that a full pipe blocks.

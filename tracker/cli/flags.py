@@ -49,7 +49,7 @@ _GROUPS = {
     "Hangs and deaths": "hang_warn hang_timeout no_probe heartbeat_timeout resume_timeout",
     "Progress": "progress slow_window",
     "Unattended": "notify notify_command notify_on requeue",
-    "Logs": "log_format log_file log_dir log_pipeline log_ops",
+    "Logs": "log_format log_file log_dir keep_logs log_pipeline log_ops",
 }
 _NETWORK = (
     "host port advertise address_file_mode http_port linger xgboost_port xgboost_allow no_auth tls_cert tls_key tls_ca"

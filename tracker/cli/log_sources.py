@@ -9,13 +9,13 @@ from typing import NamedTuple
 from tracker.cli import jobs
 from tracker.logs import saved, saved_ranks
 from tracker.logs.record import Record, from_json
-from tracker.records import folder, kept_logs
+from tracker.records import folder, kept_log, log_places
 from tracker.records.events import Event
 from tracker.records.folder import Entry
-from tracker.records.kept_logs import Share
+from tracker.records.log_places import Share
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._common.console import say
-from worker._common.text import count
+from worker._common.console import say, warn
+from worker._common.text import count, some
 
 
 class Source(NamedTuple):
@@ -34,9 +34,12 @@ def of_path(path: str, follow: bool, ranks: Sequence[int]) -> Source:
     if not (place := Path(path).expanduser()).is_dir():
         return Source(saved.read(path, follow, say))
     copies = folder.copies_in(place, say)
-    files = _rank_files(place, ranks, jobs.events_of(copies[0]) if len(copies) == 1 else ())
+    own = [one for one in copies if one.path.parent == place]
+    files = _rank_files(place, ranks, jobs.events_of(own[0]) if len(own) == 1 else ())
     if not (files.files() or copies or follow):
         raise ValueError(f"{path} holds no generation-G/rank-R.log; give the folder of --log-dir, or a --log-file")
+    if others := sorted(str(one.path.parent) for one in copies if one.path.parent != place):
+        say(f"jobs that ran at the same time have their lines in {some(others)}")
     return Source(files.read(follow), has_times=False)
 
 
@@ -50,38 +53,76 @@ def of_job(
 
     def ask() -> Iterator[list[Record]]:
         with remote.connect(job, address, address_file) as connection:
-            for page in connection.pages("Tail", pb.TailRequest(follow=follow, ranks=ranks), pb.TailPage):
-                if page.skipped:
-                    skipped = count(page.skipped, "line")
-                    say(f"skipped {skipped} no longer in the tracker's history; --log-file keeps all")
+            pages = connection.pages("Tail", pb.TailRequest(follow=follow, ranks=ranks), pb.TailPage)
+            for number, page in enumerate(pages):
+                if page.skipped:  # Before the first page, these are the job's earliest lines.
+                    job_id = "" if number else connection.call("Probe", pb.Empty(), pb.Welcome, 30).instance
+                    yield from _earliest(job_id, page.skipped)
                 else:
                     yield [from_json(line) for line in page.records]
 
     return Source(ask())
 
 
+def _earliest(job_id: str, wanted: int) -> Iterator[list[Record]]:
+    """The lines that a running tracker no longer has in memory, as far as its kept log has them."""
+    record, parts = folder.of_user() / f"{Path(job_id).name}.jsonl", kept_log.by_job(folder.of_user()).get(job_id, [])
+    starts = sum(event["event"] == "started" for event in jobs.events_of(folder.entry(record))) if parts else 0
+    for page in _read_kept(parts) if starts == 1 else ():  # A later tracker counts its lines from 0 again.
+        if wanted <= 0:
+            return
+        if isinstance(page, int):
+            _say_left_out(min(page, wanted))
+        else:
+            yield page[:wanted]
+        wanted -= page if isinstance(page, int) else len(page)
+    if wanted > 0:
+        say(f"skipped {count(wanted, 'line')} no longer in the tracker's history; --log-file keeps all")
+
+
 def _of_ended(entry: Entry, ranks: Sequence[int]) -> Source:
-    """The log file comes first, since only it has the times."""
+    """What the user has asked for comes first, since it has every line. Of the two, only the file has the times."""
     events, name = jobs.events_of(entry), entry.first["id"]
     others = [(one.first, one.last) for one in folder.entries(lambda damage: None) if one.first["id"] != name]
-    files, folders = (kept_logs.shares(events, key, others) for key in ("log_file", "log_dir"))
+    files, folders = (log_places.shares(events, key, others) for key in ("log_file", "log_dir"))
     gone = [share.path for share in (*files, *folders) if not share.path.exists()]
     for path in gone:
         say(f"{path}, where the job {name} kept its lines, is not there; if it has moved, give --file")
-    if files := [share for share in files if share.path not in gone]:
+    parts = kept_log.by_job(entry.path.parent).get(name)
+    if files := [share for share in files if share.path not in gone and not (share.is_mixed and parts)]:
         _introduce(name, files)
         return Source(page for share in files for page in _read_file(share))
     if folders := [share for share in folders if share.path not in gone]:
         _introduce(name, folders)
         readers = (_rank_files(one.path, ranks, events).read(False, one.starts, one.ends) for one in folders)
         return Source((page for reader in readers for page in reader), has_times=False)
-    lack = "has no log left" if gone else "kept no log, which --log-file or --log-dir would"
-    if "log_file" not in entry.first:
-        lack = "is of a release that did not record where its lines went, which --file takes"
+    if parts:
+        return Source(_with_gaps_told(parts))
+    lack = "has no log left" if gone or entry.first.get("keeps_log") else "recorded no log"
     if not (lines := list(_last_lines(events))):
         raise ValueError(f"The job {name} is over, and {lack}; `tracker report {name}` tells its story")
     say(f"the job {name} is over, and {lack}. These are its failed ranks' last lines; see `tracker report {name}`")
     return Source(iter([lines]), has_times=False)
+
+
+def _read_kept(parts: list[kept_log.Part]) -> Iterator[list[Record] | int]:
+    try:
+        yield from kept_log.read(parts)
+    except OSError as error:
+        raise ValueError(f"Cannot read {error.filename}: {error.strerror}") from None
+
+
+def _with_gaps_told(parts: list[kept_log.Part]) -> Iterator[list[Record]]:
+    for page in _read_kept(parts):
+        if isinstance(page, int):
+            _say_left_out(page)
+        else:
+            yield page
+
+
+def _say_left_out(lines: int) -> None:
+    """It waits until that is printed, so that on a terminal it stands where the lines would."""
+    warn(f"left out here: {count(lines, 'line')} that the job did not keep; --keep-logs or --log-file keeps more")
 
 
 def _introduce(name: str, shares: Sequence[Share]) -> None:

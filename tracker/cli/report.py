@@ -41,7 +41,7 @@ def _chosen(job: str | None) -> Entry:
             raise ValueError(f"No job is recorded in {folder.of_user()}; give the folder of a job's --log-dir")
         return found[0]
     path = Path(job).expanduser()
-    if path.is_dir() and any(path.glob("record-*.jsonl")):
+    if path.is_dir() and any(any(path.glob(pattern)) for pattern in folder.COPIES):
         found = folder.copies_in(path, say)
         if found[1:]:
             say(f"{path} holds {len(found)} jobs; this is the latest")

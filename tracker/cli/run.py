@@ -54,8 +54,9 @@ class _Run(flags.Grouped):
 @click.option("--world-size", type=int, metavar="N", help="All processes of the job. [what the launchers bring]")
 @click.option("--hostfile", metavar="FILE", help="The job's hosts, and their slots.")
 @click.option("--ssh", is_flag=True, help="Start the launchers on those hosts.")
+@click.option("--env", metavar="NAME[=VALUE]", multiple=True, help="Give every rank this variable, also under --ssh.")
 @click.option("--serve", is_flag=True, help="Host the tracker in any case, and write --address-file.")
-@click.option("--grace", type=click.FloatRange(0), metavar="SECONDS", help="From SIGTERM to SIGKILL. [10]")
+@click.option("--grace", type=click.FloatRange(0), metavar="SECONDS", help="From SIGTERM to SIGKILL. [30]")
 @click.option("--master-port", type=click.IntRange(0, 65535), metavar="N", help="MASTER_PORT. [any free one]")
 @click.option("--tty", type=click.IntRange(0), metavar="RANK", help="Give this rank a terminal, for pdb and live bars.")
 @click.option(
@@ -72,9 +73,9 @@ class _Run(flags.Grouped):
 @click.option("--requeue", is_flag=True, help="Under Slurm, end before the time limit or on preemption, and run again.")
 @click.option(
     "--on-lost-tracker",
-    type=click.Choice(["continue", "kill"], case_sensitive=False),
-    metavar="continue|kill",
-    help="What a launcher that is cut off does with its processes. [continue]",
+    type=click.Choice(["auto", "continue", "kill"], case_sensitive=False),
+    metavar="auto|continue|kill",
+    help="For the processes of a launcher that is cut off. auto freezes them if they could be replaced. [auto]",
 )
 @click.option(
     "--print-completion",

@@ -27,7 +27,6 @@ from tracker_proto import reasons
 from tracker_proto.errors import ProtocolError
 from tracker_proto.seats import seat_ticket, ticket_rank, unpack_seats
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._common.text import some
 
 
 class Generation:
@@ -53,7 +52,6 @@ class Generation:
         self.suspects = Suspects(context, rules, seats, self.rounds)
         self.inquiry = Inquiry(context, rules, seats, self.suspects, self.seen)
         self.unfinished = len(seats) - sum(owner.seats.count(Seat.FINISHED) for owner in owners)
-        self.warning = _mixed_commands(seats.owners)
         self.over = False
         self.wind_down: WindDown | None = None
         self.unchecked: list[Member] = []
@@ -287,7 +285,6 @@ class Generation:
         assignment = self.roster.assignment(self.seats.owner_of[member.rank], member.rank)
         assignment.generation, assignment.max_restarts = self._number, self._rules.max_restarts
         assignment.round, assignment.planned_ends = self.rounds.next, self._number - self._restarts
-        assignment.warning = self.warning
         assignment.may_form_again = self._restarts < self._rules.max_restarts or self._rules.grow
         self._context.send([member], pb.Down(assignment=assignment))
 
@@ -325,14 +322,3 @@ class Generation:
 
     def _save(self, member: Member) -> None:
         self._context.save(member.key, member.encode)
-
-
-def _mixed_commands(owners: Sequence[Member]) -> str:
-    hosts = {owner.join.command: owner.join.machine for owner in reversed(owners) if owner.join.command}
-    shapes = {owner.join.command_shape or owner.join.command for owner in owners if owner.join.command}
-    if len(hosts) < 2 or len(shapes) < 2:
-        return ""
-    return (
-        f"the launchers on {some(sorted(hosts.values()), shown=3)} run different commands in one world. "
-        "If they are different jobs, give each its own --job"
-    )

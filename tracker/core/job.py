@@ -13,6 +13,7 @@ from tracker.core.model.events import (
     Declined,
     Dropped,
     Event,
+    HeldBack,
     Intervened,
     Joined,
     Logged,
@@ -82,11 +83,13 @@ class Job:
                 self.group.steps.hear_logged(rank, [Reading(*one) for one in steps])
             case Advised(warning, host) if not self.ending:
                 self.life.warnings.hear(warning, host, self.life.generation)
+            case HeldBack() if self.group:
+                self.group.watch.excuse()
             case Paused(seconds):
                 self.context.pause(seconds)
             case Stop(how, is_planned) if not self.ending:
                 self.life.stop(pb.Down(stopped=how), is_planned)
-            case Stop() if self.phase is Phase.FINISHED:
+            case Stop(_, False):
                 self.leavers.give_up()
             case Began() if self.lobby.forming:
                 self.lobby.start_deadline()

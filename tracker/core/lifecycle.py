@@ -288,10 +288,7 @@ class Lifecycle:
             self.group.end()
         self.tell_outcome(present, ending)
         connected = [member for member in present if member.dropped_at is None and member.has_stream]
-        if self.phase is Phase.FINISHED:
-            self._leavers.drain_finished(connected)
-        else:
-            self._leavers.drain(connected)
+        self._leavers.drain(connected, has_finished=self.phase is Phase.FINISHED)
 
     def _standing(self) -> Standing:
         group, lobby = self.group, self._lobby

@@ -1,7 +1,8 @@
 """A sender's lines as they came over the wire, in columns. Most are only printed, and never need to be records."""
 
+import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from worker._common.text import LEVEL_NUMBERS, LEVELS, QUIET, STREAMS, cut
 _LONGEST_SENT = limits.LOG_LINE_CHARS + 100  # With the sender's own mark of a cut.
 _ORIGINS = (*STREAMS, None, *STREAMS)  # By the byte on the wire.
 _PRINTABLE_ASCII = bytes(range(32, 127))
+_LINE_OVERHEAD = 200  # About what a record takes in memory beside its text.
 
 
 @dataclass(frozen=True)
@@ -25,50 +27,62 @@ class Sender:
 
 
 class Run(NamedTuple):
-    """Adjacent lines of one rank."""
+    """Adjacent lines of one rank and one stream."""
 
     rank: int
     first_seq: int
     indexes: range
+    stream: str | None
+    is_quiet: bool
 
 
 class Batch:
     def __init__(self, sent: pb.LogBatch, sender: Sender, counts: dict[int, int]) -> None:
         """Numbers the lines on from `counts`, by seat, and updates it. Raises ValueError, before any update."""
         self.host, self.messages, self.times = sender.host, sent.messages[:], sent.times[:]
-        self._levels, self._streams = sent.levels, sent.streams or bytes(len(self))
-        seats = sent.seats[:] or [0] * len(self)
-        self._check(seats, sender)
-        if max(map(len, self.messages), default=0) > _LONGEST_SENT:
+        self._levels, streams = sent.levels, sent.streams or bytes(len(self.messages))
+        seats = sent.seats[:] or [0] * len(self.messages)
+        self._check(seats, streams, sender)
+        self.chars = sum(map(len, self.messages))
+        if self.chars > _LONGEST_SENT:
             self.messages = [cut(message, limits.LOG_LINE_CHARS) for message in self.messages]
-        if any(index >= len(self) or len(text) > limits.LOG_FIELDS_CHARS + 2 for index, text in sent.fields.items()):
+        if any(index >= len(seats) or len(text) > limits.LOG_FIELDS_CHARS + 2 for index, text in sent.fields.items()):
             raise ValueError("a log line's fields are too large, or belong to no line")
         self._fields = {index: load_object(text) for index, text in sent.fields.items()}
-        self.chars = sum(map(len, self.messages)) + sum(map(len, sent.fields.values()))
+        self.chars += sum(map(len, sent.fields.values()))
+
         self.runs: list[Run] = []
         start = 0
-        for seat, run in itertools.groupby(seats):
-            before, length = counts.get(seat, 0), len(list(run))
-            self.runs.append(Run(sender.ranks[seat], before + 1, range(start, start + length)))
-            counts[seat], start = before + length, start + length
+        for seat, of_seat in itertools.groupby(seats):
+            for stream, of_stream in itertools.groupby(streams[start : start + len(list(of_seat))]):
+                before, indexes = counts.get(seat, 0), range(start, start + len(bytes(of_stream)))
+                self.runs.append(Run(sender.ranks[seat], before + 1, indexes, _ORIGINS[stream], stream >= QUIET))
+                counts[seat], start = before + len(indexes), indexes.stop
 
     def __len__(self) -> int:
-        return len(self.messages)
+        return sum(len(run.indexes) for run in self.runs)
 
     def __iter__(self) -> Iterator[Record]:
         return iter(self._records)
 
     @property
-    def has_quiet(self) -> bool:
-        return max(self._streams, default=0) >= QUIET
+    def has_only_messages(self) -> bool:
+        """Whether no line has fields, or a level to mention."""
+        return not self._fields and self._levels.count(LEVEL_NUMBERS["info"]) == len(self._levels)
 
     @property
     def is_plain(self) -> bool:
         """Whether each message is shown as it is, with nothing after it."""
-        if self._fields or self._levels.count(LEVEL_NUMBERS["info"]) < len(self):
-            return False
-        text = "".join(self.messages)
-        return not text.encode().translate(None, _PRINTABLE_ASCII) or text.isprintable()  # The first is far faster.
+        text = "".join(["".join(self.messages[run.indexes.start : run.indexes.stop]) for run in self.runs])
+        is_printable = not text.encode().translate(None, _PRINTABLE_ASCII) or text.isprintable()  # The first is faster.
+        return is_printable and self.has_only_messages
+
+    def only(self, runs: list[Run]) -> "Batch":
+        """It shares this one's columns."""
+        part = copy.copy(self)
+        part.runs = runs
+        vars(part).pop("_records", None)
+        return part
 
     def last(self, count: int) -> dict[int, list[int]]:
         """For each rank, the indexes of its last lines."""
@@ -79,27 +93,23 @@ class Batch:
 
     @cached_property
     def _records(self) -> list[Record]:
-        places = [(rank, seq) for rank, first, indexes in self.runs for seq in range(first, first + len(indexes))]
-        records = [
-            Record(time, rank, self.host, LEVELS[level], seq, message, {}, _ORIGINS[stream], stream >= QUIET)
-            for (rank, seq), time, level, message, stream in zip(
-                places, self.times, self._levels, self.messages, self._streams, strict=True
-            )
+        host, times, levels, messages, fields = self.host, self.times, self._levels, self.messages, self._fields
+        return [
+            Record(times[n], rank, host, LEVELS[levels[n]], seq, messages[n], fields.get(n) or {}, stream, is_quiet)
+            for rank, first_seq, indexes, stream, is_quiet in self.runs
+            for seq, n in enumerate(indexes, first_seq)
         ]
-        for index, values in self._fields.items():
-            records[index].fields = values
-        return records
 
-    def _check(self, seats: list[int], sender: Sender) -> None:
+    def _check(self, seats: list[int], streams: bytes, sender: Sender) -> None:
         times = self.times
-        lengths = {len(column) for column in (self.messages, times, seats, self._levels, self._streams)}
-        if len(lengths) > 1 or len(self) > limits.LOG_BATCH_LINES:
+        lengths = {len(column) for column in (self.messages, times, seats, self._levels, streams)}
+        if len(lengths) > 1 or len(seats) > limits.LOG_BATCH_LINES:
             raise ValueError(f"the columns of a log batch must have one length, of at most {limits.LOG_BATCH_LINES:,}")
-        if not self:
+        if not seats:
             return
         if max(seats) >= len(sender.ranks) or max(self._levels) >= len(LEVELS):
             raise ValueError("a log line names a seat or a level that its sender does not have")
-        if max(self._streams) >= len(_ORIGINS):
+        if max(streams) >= len(_ORIGINS):
             raise ValueError("a log line names a stream that does not exist")
         if not (min(times) >= 0 and max(times) < LATEST_TIME and sum(times) >= 0):  # The sum finds a nan.
             raise ValueError("a log line has an impossible time")
@@ -107,3 +117,18 @@ class Batch:
 
 Lines = Batch | list[Record]
 """A batch, or what a pipeline has made of some."""
+
+
+def select(lines: Lines, is_wanted: Callable[[str | None, bool], bool]) -> Lines:
+    """By their stream, and whether they are to stay off the console."""
+    if isinstance(lines, Batch):
+        runs = [run for run in lines.runs if is_wanted(run.stream, run.is_quiet)]
+        return lines if len(runs) == len(lines.runs) else lines.only(runs)
+    return [record for record in lines if is_wanted(record.stream, record._is_quiet)]
+
+
+def chars_of(lines: Lines) -> int:
+    """Roughly the memory that they take."""
+    if isinstance(lines, Batch):
+        return lines.chars + _LINE_OVERHEAD * len(lines)
+    return sum([len(one.message) + (len(repr(one.fields)) if one.fields else 0) + _LINE_OVERHEAD for one in lines])

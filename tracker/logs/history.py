@@ -4,11 +4,9 @@ import collections
 import itertools
 import threading
 
-from tracker.logs.batch import Batch, Lines
+from tracker.logs.batch import Lines, chars_of
 from tracker.logs.record import Record
 from tracker_proto import limits
-
-_RECORD_OVERHEAD = 200
 
 
 class History:
@@ -21,7 +19,7 @@ class History:
         self._chars = 0
 
     def add(self, records: Lines) -> None:
-        chars = _chars_of(records) + _RECORD_OVERHEAD * len(records)
+        chars = chars_of(records)
         with self._lock:
             self._batches.append((self.end, records, chars))
             self.end += len(records)
@@ -38,9 +36,3 @@ class History:
             end = self.end
         unread = (itertools.islice(records, max(position - start, 0), None) for start, records, _ in reversed(recent))
         return list(itertools.chain.from_iterable(unread)), end
-
-
-def _chars_of(records: Lines) -> int:
-    if isinstance(records, Batch):
-        return records.chars
-    return sum([len(record.message) + (len(repr(record.fields)) if record.fields else 0) for record in records])

@@ -1,29 +1,25 @@
-"""Lines on stdout that start with torchrun's --log-line-prefix-template, in place of our time and tag."""
+"""Lines on the console that start with torchrun's --log-line-prefix-template, in place of our time and tag."""
 
 import bisect
 from collections.abc import Iterable
 from string import Template
 
-from tracker.logs import render, sinks
+from tracker.logs import render
 from tracker.logs.record import Record
 from worker._common.text import inert
 
 
-class PrefixedStdout:
-    def __init__(self, template: str, role: str, report: sinks.Report) -> None:
+class PrefixedLines:
+    def __init__(self, template: str, role: str) -> None:
         self._template = Template(template)
         self._role = role
         self._first_ranks = [0]
-        self._stdout = sinks.Stdout(self._as_text, report)
-
-    def __call__(self, record: Record) -> None:
-        self._stdout([record])
 
     def regroup(self, members_ranks: Iterable[range]) -> None:
         """As under torchrun, a local rank counts from its launcher's first."""
         self._first_ranks = sorted({0, *(ranks.start for ranks in members_ranks)})
 
-    def _as_text(self, records: Iterable[Record]) -> str:
+    def as_text(self, records: Iterable[Record]) -> str:
         return "".join(f"{self._prefix(record)}{line}\n" for record in records for line in render.body(record))
 
     def _prefix(self, record: Record) -> str:

@@ -1,4 +1,4 @@
-"""Takes batches in, and writes each once. It has its own thread, so a blocked sink stalls only the loggers."""
+"""Takes batches in, and writes each once. It has its own thread, so a blocked file stalls only the loggers."""
 
 import contextlib
 import itertools
@@ -13,6 +13,7 @@ from tracker.core.recovery import under
 from tracker.logs.batch import Batch, Lines, Sender
 from tracker.logs.history import History
 from tracker.logs.pipeline import Flow
+from tracker.logs.screen import Screen
 from tracker.logs.sinks import LogFile, RankFiles
 from tracker.state.journal import Journal, JournalLost, Writes
 from tracker_proto import limits
@@ -37,24 +38,25 @@ class _Cursor:
     child: str = ""
 
 
+@dataclass(frozen=True)
+class Outlets:
+    screen: Screen
+    file: LogFile | None = None
+    rank_files: RankFiles | None = None
+    keep: Callable[[Lines], None] = lambda lines: None
+
+
 class Relay:
-    def __init__(
-        self,
-        flow: Flow,
-        show: Callable[[Lines], None],
-        file: LogFile | None,
-        rank_files: RankFiles | None,
-        journal: Journal | None,
-        records: Mapping[str, bytes],
-    ) -> None:
+    def __init__(self, flow: Flow, outlets: Outlets, journal: Journal | None, records: Mapping[str, bytes]) -> None:
         self.history = History()
         self.flow = flow
         self.lines = 0
         self.busy_since = math.inf
         self.finished: Future[None] = Future()
-        self._show = show
-        self._file = file and file.duplicate()
-        self._rank_files = rank_files
+        self.screen = outlets.screen
+        self._file = outlets.file and outlets.file.duplicate()
+        self._rank_files = outlets.rank_files
+        self._keep = outlets.keep
         self._journal = journal
         self._parcels: queue.SimpleQueue[_Parcel | set[str] | None] = queue.SimpleQueue()
         self._unanswered: set[Future[LastLines]] = set()
@@ -87,13 +89,14 @@ class Relay:
         self._parcels.put(members)
 
     def close(self) -> None:
-        """Writes what it has, and then sets `finished`."""
+        """Writes what it has, and then sets `finished`. The screen may still be behind."""
         self._closed = True
         self._parcels.put(None)
 
     def abandon(self) -> None:
         """Its term is over. If it wakes from a blocked sink, the journal may be a later term's."""
         self._abandoned = True
+        self.screen.close()
         self.close()
 
     def _run(self) -> None:
@@ -194,12 +197,14 @@ class Relay:
         return journal_pb2.LogCursor(batch=cursor.batch, lines=cursor.lines, child=cursor.child).SerializeToString()
 
     def _write(self, batches: Sequence[Lines], changes: Writes) -> None:
-        """In this order, a crash can repeat lines on stdout, but can neither lose one nor repeat it in the file."""
+        """In this order, a crash can repeat lines on the screen, but can neither lose nor repeat one in the file."""
         if self._journal:
             self._journal.check()
         for lines in filter(None, batches):
             self.history.add(lines)
-            self._show(lines)
+            self.screen.show(lines)
+        if self._journal:
+            self.screen.catch_up()
         if self._journal and self._abandoned:
             raise JournalLost("this tracker has stepped down")
         plan = self._file.plan(itertools.chain(*batches)) if self._file and any(batches) else None
@@ -207,10 +212,13 @@ class Relay:
             self._redo, changes[_REDO_KEY] = plan, plan.SerializeToString()
         if self._journal and changes:
             self._journal.commit(changes)
+        for lines in filter(None, batches):
+            self._keep(lines)
         if self._file and plan:
             if self._journal:  # If another tracker has taken over during the commit, it has made this write itself.
                 self._journal.check()
             self._file.write(plan, has_standbys=bool(self._journal and self._journal.shared))
+        self.screen.catch_up()
 
 
 def _fail(written: "Future[LastLines]", error: Exception) -> None:

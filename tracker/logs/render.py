@@ -70,7 +70,7 @@ def json_line(record: Record) -> str:
 def _plain_text(batch: Batch, colour: bool) -> str:
     """The lines that a rank has logged within a millisecond start alike."""
     parts: list[str] = []
-    for rank, _, indexes in batch.runs:
+    for rank, _, indexes, *_ in batch.runs:
         start, tag = indexes.start, _tag(rank, batch.host, colour)
         for milliseconds, alike in itertools.groupby(_in_milliseconds(batch.times[start : indexes.stop])):
             head = f"{_clock(milliseconds // 1000)}.{_MILLISECONDS[milliseconds % 1000]} {tag} "

@@ -55,9 +55,9 @@ def _pages(lines: Iterator[str], path: str, report: Callable[[str], None]) -> It
 def _lines(file: BinaryIO, follow: bool, length: float) -> Iterator[str]:
     """Whole lines. When following, an empty string says that there is nothing new."""
     line = b""
-    while length > 0 and ((more := file.readline(limits.MESSAGE_BYTES)) or follow):
+    while length > 0 and ((more := file.readline(limits.SAVED_LINE_BYTES)) or follow):
         line, length = line + more, length - len(more)
-        if line.endswith(b"\n") or len(line) >= limits.MESSAGE_BYTES or not follow:
+        if line.endswith(b"\n") or len(line) >= limits.SAVED_LINE_BYTES or not follow:
             yield from io.StringIO(line.decode("utf-8-sig", "replace"), newline=None)  # Any line end will do.
             line = b""
         elif not more:

@@ -50,8 +50,8 @@ class SavedRanks:
             with open(self._folder / name, "rb") as file:
                 position = file.seek(self._positions.get(name, 0))
                 while data := file.read(int(max(min(PAGE_CHARS, end - position), 0))):
-                    data += b"" if data.endswith(b"\n") else file.readline(limits.MESSAGE_BYTES)
-                    if follow and len(data) < limits.MESSAGE_BYTES:  # The last line may still be on its way.
+                    data += b"" if data.endswith(b"\n") else file.readline(limits.SAVED_LINE_BYTES)
+                    if follow and len(data) < limits.SAVED_LINE_BYTES:  # The last line may still be on its way.
                         data = data[: data.rfind(b"\n") + 1]
                     if not data:
                         return

@@ -1,4 +1,4 @@
-"""Where records go. A sink that fails says so once, and is tried again with the next records."""
+"""The files that records go to. One that fails says so once, and is tried again with the next records."""
 
 import collections
 import contextlib
@@ -9,14 +9,12 @@ import mmap
 import os
 import pathlib
 import stat
-import sys
 from collections.abc import Callable, Iterable
 
 from tracker.logs import render
-from tracker.logs.batch import Batch
 from tracker.logs.record import Record
 from tracker_proto.v1 import journal_pb2 as journal
-from worker._common.output import write_bytes, write_text
+from worker._common.output import write_bytes
 
 Report = Callable[[str], None]
 
@@ -33,49 +31,12 @@ def once(report: Report) -> Report:
     return report_first
 
 
-class Stdout:
-    def __init__(self, log_format: str | render.Renderer, report: Report) -> None:
-        self._render = render.renderer(log_format, sys.stdout) if isinstance(log_format, str) else log_format
-        self._report = once(report)
-
-    def __call__(self, records: Iterable[Record]) -> None:
-        if not isinstance(records, Batch) or records.has_quiet:
-            records = [record for record in records if not record._is_quiet]
-        text = self._render(records)
-        try:
-            with contextlib.suppress(BlockingIOError):
-                sys.stdout.flush()  # What the program that hosts the tracker has printed comes first.
-            write_text(sys.stdout, text)
-        except (OSError, ValueError, AttributeError) as error:
-            self._report(f"cannot write logs to stdout ({getattr(error, 'strerror', 'it is closed')}); the job goes on")
-
-
-class Callback:
-    def __init__(self, on_log: Callable[[Record], object], report: Report) -> None:
-        self._on_log = on_log
-        self._report = once(report)
-
-    def __call__(self, records: Iterable[Record]) -> None:
-        for record in records:
-            try:
-                self._on_log(record)
-            except Exception as error:
-                self._report(f"on_log raised {error!r}; the job goes on")
-
-
 class RankFiles:
     """A plain file for each rank of each generation. None is kept open, since there may be a million."""
 
-    def __init__(self, folder: str | os.PathLike[str], report: Report) -> None:
-        self._folder = pathlib.Path(folder).expanduser().absolute()
+    def __init__(self, folder: pathlib.Path, report: Report) -> None:
+        self._folder = folder
         self._report = once(report)
-
-    @staticmethod
-    def prepare(folder: str | os.PathLike[str]) -> None:
-        try:
-            pathlib.Path(folder).expanduser().mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise ValueError(f"Cannot make --log-dir {folder}: {error.strerror}; choose another path") from None
 
     def write(self, generation: int, records: Iterable[Record]) -> None:
         by_rank: collections.defaultdict[int, list[str]] = collections.defaultdict(list)

@@ -3,6 +3,7 @@
 ID.jsonl    the record. While its tracker lives, it is touched every few seconds
 ID.live     there for as long as the tracker is, and locked by it. It says how to reach that tracker
 ID.now      the progress of a job that runs
+ID.N.log    the parts of its kept log
 """
 
 import contextlib
@@ -26,6 +27,7 @@ from worker._common.threads import Background
 from worker._common.variables import read
 
 LOST, UNREACHABLE = "lost", "unreachable"
+COPIES = ("record-*.jsonl", "job-*/record-*.jsonl")
 TOUCH_SECONDS = 5.0
 _SILENT_SECONDS = 90.0  # NFS shows a file's time up to a minute late.
 _KNOCK_SECONDS = 0.3
@@ -81,13 +83,18 @@ def entries(
 
 
 def copies_in(log_dir: Path, report: Callable[[str], None]) -> list[Entry]:
-    return entries(report, folder=log_dir, pattern="record-*.jsonl")
+    """Those of jobs that found the folder in use are one level down."""
+    found = [one for pattern in COPIES for one in entries(report, folder=log_dir, pattern=pattern)]
+    return sorted(found, key=lambda one: one.first["time"], reverse=True)
 
 
 def entry(path: Path) -> Entry:
     """Raises Damaged or OSError."""
     first, last = events.read_ends(path)
-    live, is_sure = _live(path if path.parent == of_user() else of_user() / f"{Path(first['id']).name}.jsonl")
+    own = path if path.parent == of_user() else of_user() / f"{Path(first['id']).name}.jsonl"
+    live, is_sure = _live(own)
+    if not os.path.exists(own):  # Of another user's job, we see only that its tracker touches the copy.
+        is_sure = time.time() - _touched_at(path) < _SILENT_SECONDS
     if not live:  # It may have ended in this very moment.
         last = last if last["phase"] in ENDED else events.read_ends(path)[1]
     phase = last["phase"] if is_sure or last["phase"] in ENDED else UNREACHABLE if live else LOST
@@ -114,7 +121,8 @@ def prune(folder: Path, kept: int) -> None:
         for path in sorted(paths, key=_touched_at)[:-kept]:
             if not path.with_suffix(".live").exists():
                 path.unlink(missing_ok=True)
-                path.with_suffix(".now").unlink(missing_ok=True)
+                for companion in folder.glob(f"{path.stem}.*"):
+                    companion.unlink(missing_ok=True)
 
 
 def _live(record: Path) -> tuple[dict[str, Any], bool]:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from tracker.records import kept_logs, requeues, timeline, training
+from tracker.records import log_places, requeues, timeline, training
 from tracker.records.events import ENDED, Event, Outcome, as_progress
 from tracker.records.timeline import Span
 
@@ -80,7 +80,7 @@ def tell(events: Sequence[Event], phase: str, until: float) -> Story:
         "rates": list(training.rates(runs)),
         "stalls": stalls,
         "last_reading": _last_reading(events) if phase in ("lost", "unreachable") else None,
-        "logs": [*kept_logs.places(events, "log_file"), *kept_logs.places(events, "log_dir")],
+        "logs": [*log_places.places(events, "log_file"), *log_places.places(events, "log_dir")],
         "generations": _generations(events, end),
         "failures": [{key: event.get(key) for key in _FAILURES_KEYS} for event in failures],
         "blamed": dict(Counter(event["host"] for event in failures if event["host"]).most_common()),

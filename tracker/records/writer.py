@@ -5,12 +5,11 @@ import fcntl
 import json
 import os
 import queue
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tracker.records import events, folder, kept_logs
+from tracker.records import events, folder, log_places
 from tracker.records.events import ENDED, Event
 from tracker_proto import limits
 from worker._common import machine
@@ -18,7 +17,7 @@ from worker._common.console import say
 from worker._common.output import write_bytes
 from worker._common.threads import Background, Latch
 
-_OUR_OWN = ("event", "phase", "id", "addresses", "kind", "outcome", "source", "requeue_key", *kept_logs.KEYS)
+_OUR_OWN = ("event", "phase", "id", "addresses", "kind", "outcome", "source", "requeue_key", *log_places.KEYS)
 _DETAILS = {"text": "(left out, since the record is full)", "hosts": [], "traceback": "", "last_lines": []}
 
 
@@ -88,8 +87,12 @@ class Writer:
     def _open(self, path: Path) -> None:
         if path == self._own:
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        with contextlib.suppress(OSError, ValueError):
-            self.events = self.events or events.read(path)[0]
+        with contextlib.suppress(OSError):
+            try:
+                self.events = self.events or events.read(path)[0]
+            except events.Damaged:  # It may be a later release's, so it is set aside and not written over.
+                os.rename(path, path.with_suffix(".unreadable"))
+                return
             self._bytes = path.stat().st_size
             self._files[path] = os.open(path, os.O_WRONLY | os.O_APPEND)
             write_bytes(self._files[path], b"\n")  # The last tracker may have died within a line.
@@ -108,7 +111,7 @@ class Writer:
                 if path in self._files:
                     write_bytes(self._files[path], b"\n" * (path in self._failed) + line)
                 elif event["event"] == "started":  # Nobody may see the file before its first line.
-                    self._files[path] = _create(path, line)
+                    self._files[path] = _create(path, line, 0o600 if path == self._own else 0o666)
 
     def _publish(self, path: Path, has_ended: bool) -> None:
         live = {
@@ -145,12 +148,12 @@ def hidden(event: Event, hide: Callable[[str], str]) -> Event:
     return {key: value if key in _OUR_OWN else within(value) for key, value in event.items()}
 
 
-def _create(path: Path, content: bytes | Callable[[bool], bytes]) -> int:
-    """Whole or not at all, for its owner alone, and open for appending. Content that is a function is locked first."""
-    fd, draft = tempfile.mkstemp(prefix=".", dir=path.parent)
+def _create(path: Path, content: bytes | Callable[[bool], bytes], mode: int = 0o600) -> int:
+    """Whole or not at all, and open for appending. Content that is a function is locked first."""
+    draft = path.with_name(f".{os.urandom(8).hex()}")
+    fd = os.open(draft, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_EXCL, mode)
     try:
         write_bytes(fd, content(_lock(fd)) if callable(content) else content)
-        fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)
         os.replace(draft, path)
     except OSError:
         os.close(fd)

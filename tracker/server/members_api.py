@@ -64,7 +64,7 @@ class MembersApi:
             while self._unwritten_batches >= _BATCHES_IN_MEMORY:
                 self._room.clear()
                 await self._room.wait()
-            batch = pb.LogBatch.FromString(await read(call))
+            batch = pb.LogBatch.FromString(await _read_parts(call))
         member = queries.log_sender(runtime.job, batch.incarnation)
         if member is None:
             await end(call, grpc.StatusCode.NOT_FOUND, "the sender holds no seat")
@@ -76,16 +76,20 @@ class MembersApi:
                 member.machine,
                 member.generation,
             )
-        written = asyncio.ensure_future(runtime.relay_lines(member.id, sender, batch))
+        if batch.number or batch.messages:  # Otherwise it only asks whether to hold on.
+            await self._relay(runtime, call, member.id, sender, batch)
+        await call.write(pb.LogReceipt(hold=runtime.holds_senders()).SerializeToString())
+
+    async def _relay(self, runtime: JobRuntime, call: Call, member_id: str, sender: Sender, batch: pb.LogBatch) -> None:
+        written = asyncio.ensure_future(runtime.relay_lines(member_id, sender, batch))
         self._unwritten_batches += 1
         written.add_done_callback(self._batch_written)
         try:
             await asyncio.shield(written)
         except JournalLost as error:
             await end(call, grpc.StatusCode.UNAVAILABLE, str(error))
-        if isinstance(stream := runtime.engine.recipients.get(member.id), MemberStream):
+        if isinstance(stream := runtime.engine.recipients.get(member_id), MemberStream):
             stream.note_lines(batch)
-        await call.write(b"")
 
     async def roster(self, runtime: JobRuntime, call: Call) -> None:
         await _seated(runtime, call)
@@ -116,6 +120,15 @@ class MembersApi:
         if not first.HasField("join"):
             raise ProtocolError("a session must open with a join")
         return first.join
+
+
+async def _read_parts(call: Call) -> bytes:
+    parts = [await read(call)]
+    while len(parts[-1]) == limits.LOG_PART_BYTES and isinstance(part := await call.read(), bytes):
+        parts.append(part)
+        if sum(map(len, parts)) > limits.LOG_BATCH_BYTES:
+            raise ProtocolError(f"a log batch may have {limits.LOG_BATCH_BYTES // limits.MIB} MiB")
+    return b"".join(parts)
 
 
 async def _seated(runtime: JobRuntime, call: Call) -> queries.Seated:

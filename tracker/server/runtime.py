@@ -2,19 +2,20 @@
 
 import asyncio
 import itertools
+import math
 import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
 
 from tracker.config import Config
 from tracker.core import queries
-from tracker.core.model.events import Advised, Logged, StacksWanted, Stop, Tick
+from tracker.core.model.events import Advised, HeldBack, Logged, StacksWanted, Stop, Tick
 from tracker.core.model.notices import Advanced, Drained, Formed, Measured, Notice, StacksTaken
 from tracker.core.recovery import IDENTITY_KEY
 from tracker.logs import sinks
 from tracker.logs.batch import Sender
 from tracker.logs.pipeline import Flow
-from tracker.logs.relay import Relay
+from tracker.logs.relay import Outlets, Relay
 from tracker.server import logged_steps
 from tracker.server.engine import TICK_SECONDS, Engine
 from tracker.server.intake import Intake
@@ -25,7 +26,7 @@ from tracker.tasks import Tasks, first_of, in_thread
 from tracker.telling.describe import describe
 from tracker.telling.record import Recorder
 from tracker.telling.sink import Sink
-from tracker_proto import __version__, features
+from tracker_proto import __version__, features, limits
 from tracker_proto.errors import ProtocolError
 from tracker_proto.v1 import journal_pb2
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -33,6 +34,7 @@ from worker._common.console import say
 from worker._common.timeouts import on_wire
 
 _STALLED_SINK_SECONDS = 2.0
+_POLL_SECONDS = 0.02
 
 
 def identity_of(records: Mapping[str, bytes], config: Config, journal: Journal | None) -> journal_pb2.Identity:
@@ -58,7 +60,7 @@ class JobRuntime:
         host: str,
         journal: Journal | None,
         records: Mapping[str, bytes],
-        log_file: sinks.LogFile | None,
+        outlets: Outlets,
         told: Sequence[Sink],
         observers: Sequence[Callable[[Notice], None]],
         unattended: Unattended,
@@ -95,10 +97,7 @@ class JobRuntime:
         self._duties = Tasks(self._crashed)
         self.engine = Engine(config.rules, records if journal else None, int(self.term, 16), self)
         self.job = self.engine.job
-        options = config.options
-        show = sinks.Callback(options.on_log, say) if options.on_log else sinks.Stdout(options.log_format, say)
-        rank_files = sinks.RankFiles(options.log_dir, say) if options.log_dir else None
-        self.relay = Relay(Flow(config.pipeline, say), show, log_file, rank_files, journal, records)
+        self.relay = Relay(Flow(config.pipeline, say), outlets, journal, records)
         self.intake = Intake(self.relay.flow)
         self.recorder = Recorder(config, self.relay.flow.hide, unattended.subscription)
         self._reputations = Reputations(identity.instance, self._advise)
@@ -176,6 +175,13 @@ class JobRuntime:
             for event in logged_steps.events_of(member_id, sender, batch) if last_lines else ():
                 self.engine.handle(event)
 
+    def holds_senders(self) -> bool:
+        """Whether programs must wait for the console. Such a wait is no stall."""
+        is_behind = self.relay.screen.backlog >= limits.LOG_UNSHOWN_CHARS
+        if is_behind and self.serving:
+            self.engine.handle(HeldBack())
+        return is_behind
+
     def remember_xgboost_port(self, port: int) -> None:
         self.identity.xgboost_port = port
         self.engine.save(IDENTITY_KEY, self.identity.SerializeToString)
@@ -190,15 +196,27 @@ class JobRuntime:
         """Raises JournalLost, or whatever else has ended one of its duties."""
         await first_of(self.drained.wait(), hurry.wait(), self._crash)
 
-    async def finish_logs(self, stopping: asyncio.Event, hurry: asyncio.Event) -> None:
-        """A finished job's lines are worth any wait, as any program's are. Otherwise a blocked sink is given up."""
-        self.relay.close()
-        complain, ending = sinks.once(say), queries.ending(self.job)
-        while not await first_of(self._relay_ended, asyncio.sleep(0.1)) and not hurry.is_set():
-            if time.monotonic() - self.relay.busy_since > _STALLED_SINK_SECONDS:
-                complain("the last log lines are not written yet: stdout or the log file is blocked")
-                if not (ending and ending.HasField("finished")) or stopping.is_set():
-                    break
+    async def finish_logs(self, impatient: asyncio.Event, hurry: asyncio.Event) -> None:
+        """Lines are worth any wait, as any program's are. Once `impatient`, only a file that makes progress is."""
+        relay, complain = self.relay, sinks.once(say)
+        relay.close()
+        began, impatient_since = time.monotonic(), math.inf
+        while (not self._relay_ended.done() or relay.screen.backlog) and not hurry.is_set():
+            pause = asyncio.sleep(_POLL_SECONDS)
+            await (pause if self._relay_ended.done() else first_of(self._relay_ended, pause))
+            now, is_written = time.monotonic(), self._relay_ended.done()
+            impatient_since = min(impatient_since, now) if impatient.is_set() else math.inf
+            if now - (began if is_written else relay.busy_since) < _STALLED_SINK_SECONDS:
+                continue
+            if now - impatient_since >= _STALLED_SINK_SECONDS:
+                break
+            if not impatient.is_set():
+                complain(f"waiting for {'the console' if is_written else 'the log file'} to take the last lines")
+        if self._relay_ended.done():
+            self._relay_ended.result()
+        if relay.screen.backlog and not self.config.options.on_log:
+            kept = f"; `tracker logs {self.identity.instance}` has them" if self.config.kept_bytes else ""
+            say(f"the last lines are not printed, because the console's reader is behind{kept}")
         self.over = True
 
     def close(self) -> None:

@@ -7,6 +7,7 @@ import os
 import shlex
 import time
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 from tracker.config import Config
@@ -15,9 +16,10 @@ from tracker.core.model.events import Began
 from tracker.core.model.notices import Ended, Formed, Notice
 from tracker.core.recovery import IDENTITY_KEY
 from tracker.extras import extra
-from tracker.logs import Record, sinks
+from tracker.logs import render, sinks
 from tracker.server import election, files, garbage, grpc_server, listen
 from tracker.server.auth import Auth
+from tracker.server.job_logs import JobLogs
 from tracker.server.members_api import MembersApi
 from tracker.server.operators_api import OperatorsApi
 from tracker.server.runtime import JobRuntime, identity_of
@@ -38,7 +40,7 @@ from worker._common.timeouts import finite
 
 _T = TypeVar("_T")
 _HURRIED_SECONDS = 0.3
-_RECORD_SECONDS = 2.0
+_RECORD_SECONDS, _KEPT_LOG_SECONDS = 2.0, 10.0
 _READER_POLL_SECONDS = 0.1
 
 
@@ -82,24 +84,25 @@ class Service:
         self._log_file: sinks.LogFile | None = None
         self._runtime: JobRuntime | None = None
         self.tells_address = True
+        self.renderer: render.Renderer | None = None
+        """In place of the usual form of a line on the console."""
         self.on_group: Callable[[Iterable[range]], None] = lambda members_ranks: None
         """Gets each member's ranks, whenever a group has formed or is resumed."""
         self.has_formed = False
         self.ending: pb.Down | None = None
         self._stop_reason = ""
         self._stopping = asyncio.Event()
+        self._impatient = asyncio.Event()
         self._hurrying = asyncio.Event()
 
-    def stop(self, how: str, is_planned: bool = False) -> None:
+    def stop(self, how: str, is_planned: bool = False, waits_for_console: bool = False) -> None:
         """Ends the job, and any lingering."""
+        if not waits_for_console:
+            self._impatient.set()
         self._stop_reason = self._stop_reason or how
         self._stopping.set()
         if self._runtime:
             self._runtime.stop(how, is_planned)
-
-    def divert_lines(self, on_log: Callable[[Record], object]) -> None:
-        """In place of stdout. Call it before `run`."""
-        self._options.on_log = on_log
 
     def begin(self) -> None:
         if self._runtime and self._runtime.serving:
@@ -145,8 +148,6 @@ class Service:
         if self._options.log_file:
             self._log_file = await self._open_log_file(os.path.expanduser(self._options.log_file))
             opened.callback(self._log_file.close)
-        if self._options.log_dir:
-            await self._on_disk(sinks.RankFiles.prepare, self._options.log_dir)
         await self._on_disk(self._unattended.read_disk)
         if not self._journal:
             return {}
@@ -174,7 +175,8 @@ class Service:
         needs_own = not (config.token or options.no_auth)
         self._auth = Auth(config, await self._on_disk(files.user_token, self._is_command) if needs_own else "")
         self._xgboost = XgboostServer(config, self._auth)
-        server = grpc_server.build(config, self._auth, MembersApi(self._xgboost.admit), OperatorsApi(self.wind_down))
+        operators = OperatorsApi(partial(self.stop, is_planned=True, waits_for_console=True))
+        server = grpc_server.build(config, self._auth, MembersApi(self._xgboost.admit), operators)
         # Workers look for a restarted tracker where they last saw it. A standby has an address of its own.
         saved = identity_of(records or {}, config, None if self._journal and self._journal.shared else self._journal)
         same_port = saved.port and (saved.port in config.ports or 0 in config.ports)
@@ -222,9 +224,11 @@ class Service:
         identity.process = succession.process if succession else ""
         if journal:
             await self._on_disk(journal.commit, {IDENTITY_KEY: identity.SerializeToString()})
+        logs = await self._on_disk(JobLogs, config, identity.instance, self._log_file, self.renderer)
         runtime = JobRuntime(
-            config, identity, host, journal, records, self._log_file, self._told, self._observers, self._unattended
+            config, identity, host, journal, records, logs.outlets, self._told, self._observers, self._unattended
         )
+        runtime.recorder.facts |= logs.facts
         self._runtime = self._auth.runtime = runtime
         published = None
         try:
@@ -240,7 +244,8 @@ class Service:
             self._unattended.keep_watch(self.wind_down, self._stopping)
             await runtime.wait_until_drained(self._hurrying)
             await self._xgboost.settle()
-            await runtime.finish_logs(self._stopping, self._hurrying)
+            await runtime.finish_logs(self._impatient, self._hurrying)
+            await self._close_logs(logs)
             await self._unattended.settle()
             if ending := queries.ending(runtime.job):
                 await self._linger(runtime, ending)
@@ -251,10 +256,15 @@ class Service:
         finally:
             self._auth.runtime = None
             runtime.close()
+            await self._close_logs(logs)
             await in_thread(runtime.recorder.close, _HURRIED_SECONDS if self._hurrying.is_set() else _RECORD_SECONDS)
             if published and queries.ending(runtime.job) and (runtime.drained.is_set() or not journal):
                 await self._mark_ended(published, queries.phase(runtime.job).value)
             await self._unattended.close(runtime.recorder)
+
+    async def _close_logs(self, logs: JobLogs) -> None:
+        seconds = _HURRIED_SECONDS if self._hurrying.is_set() else _KEPT_LOG_SECONDS
+        await first_of(in_thread(logs.close, seconds), asyncio.sleep(seconds))
 
     async def _publish(self, runtime: JobRuntime, resumed: bool) -> AddressFile:
         config, addresses, path = self._config, self._advertised.addresses, self._address_file

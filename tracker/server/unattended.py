@@ -2,10 +2,9 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tracker.options import Options
-from tracker.records import kept_logs
 from tracker.tasks import Tasks, in_thread
 from tracker.telling.record import Recorder
 from tracker.telling.sink import Sink
@@ -22,9 +21,7 @@ class Unattended:
         self.subscription: Subscription | None = None
         self.earlier_id: str | None = None
         """Set if this run continues a job that Slurm has requeued."""
-        self._options = options
         self._requeuer: Requeuer | None = None
-        self._facts: dict[str, Any] = {}
         self._tasks = Tasks(console.report_crash)
         if options.notifies:
             from tracker.telling.notify import subscription
@@ -36,12 +33,10 @@ class Unattended:
             self._requeuer = requeuer.Requeuer(options, options._requeue)
 
     def read_disk(self) -> None:
-        """Call it once the log file is open, and before any line is written. It may block."""
-        self._facts = kept_logs.note(self._options.log_file, self._options.log_dir)
+        """It may block."""
         self.earlier_id = self._requeuer.earlier_id() if self._requeuer else None
 
     def sink_for(self, recorder: Recorder) -> Sink:
-        recorder.facts |= self._facts
         return self._requeuer.stand_before(recorder) if self._requeuer else recorder
 
     def keep_watch(self, wind_down: Callable[[str], None], stopping: asyncio.Event) -> None:

@@ -1,9 +1,7 @@
 """The tracker's own lines on stderr."""
 
-import contextlib
 import copy
 import math
-import os
 import time
 from dataclasses import replace
 
@@ -12,6 +10,7 @@ from tracker.options import Options
 from tracker.telling.describe import Words, describe
 from worker._common.console import quote, say
 from worker._common.dates import dated
+from worker._common.output import are_one_place
 from worker._common.text import count
 from worker._common.tracebacks import apart_from, place_of, was_printed
 
@@ -48,9 +47,7 @@ class Console:
 
 def prints_all_beside_stderr(options: Options) -> bool:
     """Whether the ranks' lines appear unfiltered where ours do, as on a terminal."""
-    with contextlib.suppress(OSError):
-        return not options.log_pipeline and options.log_format == "text" and os.path.sameopenfile(1, 2)
-    return False
+    return not options.log_pipeline and options.log_format == "text" and are_one_place()
 
 
 def _without_printed_traceback(notice: Blamed) -> Blamed:

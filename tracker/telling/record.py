@@ -95,7 +95,7 @@ class Recorder:
 
         options, addresses = self._config.options, [str(address) for address in published.addresses]
         live = {"addresses": addresses, "port": port, "token": self.token} if options._command else None
-        copy_to = Path(options.log_dir).expanduser().absolute() if options.log_dir else None
+        copy_to = Path(log_dir) if (log_dir := self.facts.get("log_dir")) else None
         self._writer = Writer(published.instance, live, copy_to, hide)
         self._state = {"phase": status.phase, "generation": status.generation, "world_size": status.progress.world_size}
         host = socket.gethostname()

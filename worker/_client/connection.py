@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from google.protobuf.message import Message
 
 from tracker_proto import channel as wire
-from tracker_proto import reasons
+from tracker_proto import limits, reasons
 from tracker_proto.addresses import Address, as_ip
 from worker._client import tls
 from worker._client.retry import DialError, Step
@@ -78,9 +78,12 @@ class Connection:
 
     def call(self, method: str, request: Message, reply: type[_Reply], timeout: float | None = None) -> _Reply:
         """Raises CallError."""
+        path, data, size = f"/{wire.SERVICE}/{method}", request.SerializeToString(), limits.LOG_PART_BYTES
         with call_errors():
-            invoke: Any = self._channel.unary_unary(f"/{wire.SERVICE}/{method}")
-            return reply.FromString(invoke(request.SerializeToString(), timeout=timeout, metadata=self._metadata))
+            is_whole = len(data) <= size
+            invoke: Any = self._channel.unary_unary(path) if is_whole else self._channel.stream_unary(path)
+            sent = data if is_whole else (data[start : start + size] for start in range(0, len(data), size))
+            return reply.FromString(invoke(sent, timeout=timeout, metadata=self._metadata))
 
     def pages(
         self, method: str, request: Message, page: type[_Reply], timeout: float | None = None

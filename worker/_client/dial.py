@@ -56,15 +56,19 @@ class Dialer:
         if not session.assignment:
             session.located(found.addresses, found.source)
         if session.join.kills_after and not session.assignment:
-            self._follow_heartbeat(found)
-            session.join.kills_after = _KEEPALIVE_SLACK * self._heartbeat
+            return self._follow_heartbeat(found, session.join)
         return self.dial(found)
 
-    def _follow_heartbeat(self, found: Discovery) -> None:
-        """A launcher that kills its children when it is cut off must notice a cut as soon as the tracker does."""
+    def _follow_heartbeat(self, found: Discovery, join: pb.Join) -> Connection:
+        """A launcher that stops its children when it is cut off must notice a cut as soon as the tracker does."""
+        join.kills_after = min(join.kills_after, limit(settings.heartbeat_timeout))
+        self._heartbeat = join.kills_after / _KEEPALIVE_SLACK
         connection = self.dial(found)
-        self._heartbeat = min(self._heartbeat, limit(self._probe(connection).heartbeat_timeout))
+        if (trackers := limit(self._probe(connection).heartbeat_timeout)) >= join.kills_after:
+            return connection
         connection.close()
+        join.kills_after, self._heartbeat = trackers, trackers / _KEEPALIVE_SLACK
+        return self.dial(found)
 
     @property
     def source(self) -> str:

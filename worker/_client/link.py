@@ -331,14 +331,13 @@ class Link:
             if error.is_our_fault:
                 raise TrackerLost(f"The tracker ended this worker's stream: {error}") from None
 
-    def send_lines(self, batch: pb.LogBatch, timeout: float) -> bool:
-        """True once the tracker has them."""
+    def send_lines(self, batch: pb.LogBatch, timeout: float) -> pb.LogReceipt | None:
+        """None unless the tracker has them."""
         batch.incarnation = self.session.join.incarnation
         try:
-            self._retry(lambda to: to.call("Log", batch, pb.Empty, finite(timeout)), lambda: self.is_lost)
+            return self._retry(lambda to: to.call("Log", batch, pb.LogReceipt, finite(timeout)), lambda: self.is_lost)
         except TrackerError:
-            return False
-        return True
+            return None
 
     def _retry(self, invoke: Callable[[Channel], _T], is_hopeless: Callable[[], bool]) -> _T:
         """Whatever else goes wrong, the session is reconnecting, or is about to learn why it cannot."""

@@ -71,6 +71,13 @@ class Observer:
     def quiet_for(self, now: float) -> float:
         return max(now - self.exertion.quiet_since, 0)
 
+    def lifeless_for(self, now: float) -> float:
+        """How long it has shown nothing that a save would. A busy CPU is no such sign inside a collective."""
+        seen = self.activity(now)
+        is_seen_inside = seen.is_sampled and not seen.is_leaving
+        still = seen.age if seen.state == _State.WAITING else seen.standing if is_seen_inside else seen.quiet
+        return min(still, seen.silent, seen.untouched)
+
     def activity(self, now: float) -> pb.Activity:
         sample, lag, quiet = self.sample, now - self._heard_at, self.quiet_for(now)
         state, age = self._state(now)

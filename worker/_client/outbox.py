@@ -17,7 +17,7 @@ from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common import console
 from worker._common.text import LEVELS, cut, encodable, inert_lines
-from worker._common.threads import Background, Latch
+from worker._common.threads import Background, Latch, current_background
 
 Line = tuple[str, float, int, int, str]  # Message, time, level, seat, fields.
 STREAM_SHIFT = 4  # A launcher puts the line's stream into the upper bits of its level.
@@ -26,6 +26,7 @@ _STREAM_OF = bytes(both >> STREAM_SHIFT for both in range(256))
 _LINE_OVERHEAD = 64
 _PRINTED_LINES = 1024
 _POLL_SECONDS = 0.01
+_FIRST_HELD_SECONDS, _LONGEST_HELD_SECONDS = 0.02, 1.0
 
 
 class Printed:
@@ -59,10 +60,12 @@ class Outbox:
         self,
         first_rank: int,
         stall_timeout: float,
-        send: Callable[[pb.LogBatch, float], bool],
+        send: Callable[[pb.LogBatch, float], pb.LogReceipt | None],
         in_background: Callable[[Callable[[], None]], None],
     ) -> None:
-        """`send` takes a timeout, and says whether the tracker has the batch. `in_background` must not block."""
+        """`send` takes a timeout, and gives None unless the tracker has the batch. `in_background` must not block."""
+        self.is_held = False
+        """The tracker's console is far behind, so the program should wait, as it would for a full pipe."""
         self.recent: collections.deque[Line] = collections.deque(maxlen=limits.LAST_LINES)
         self._first_rank = first_rank
         self._stall_timeout = stall_timeout
@@ -84,12 +87,18 @@ class Outbox:
 
     @property
     def is_stalled(self) -> bool:
-        return not self._idle and time.monotonic() - self._progress_at > self._stall_timeout
+        return self.seconds_stalled > self._stall_timeout
+
+    @property
+    def seconds_stalled(self) -> float:
+        return 0 if self._idle else time.monotonic() - self._progress_at
 
     def put(self, message: str, level: int, fields: str) -> None:
         """Waits for room while the tracker makes progress."""
         line = (message, time.time(), level, 0, fields)
         self.recent.append(line)
+        while self.is_held and not (self._closed or current_background()):  # That may be the console's own thread.
+            time.sleep(_POLL_SECONDS)
         if self._chars >= limits.LOG_QUEUE_CHARS and not self._await_room():
             self._spilled = True
             console.write_now(as_local_text([line], self._first_rank))
@@ -129,7 +138,7 @@ class Outbox:
         """On a background thread. What the tracker has not acknowledged goes to stderr, and so do later lines."""
         with self._taking:
             self._spill(self._in_flight)
-            self._in_flight, self._closed = [], True
+            self._in_flight, self._closed, self.is_held = [], True, False
             self._spill_queue()
         self._wakes.put(False)
 
@@ -155,8 +164,9 @@ class Outbox:
         if self._has_sender or self._closed:
             return
         self._wakes.put(True)
-        self._has_sender = Background("logs", self._send_forever, self._crashed, carries_logs=True).try_start()
-        if not self._has_sender:
+        self._has_sender = True
+        if not Background("logs", self._send_forever, self._crashed, carries_logs=True).try_start():
+            self._has_sender = False
             self._send_all(self._stall_timeout)
 
     def _crashed(self, error: BaseException) -> None:
@@ -164,15 +174,28 @@ class Outbox:
         self.close()
 
     def _send_forever(self) -> None:
-        while self._wakes.get():
+        pause = _FIRST_HELD_SECONDS
+        while True:
+            try:
+                if not self._wakes.get(timeout=pause if self.is_held else None):
+                    return
+                pause = _FIRST_HELD_SECONDS
+            except queue.Empty:
+                pause = min(2 * pause, _LONGEST_HELD_SECONDS)
+                self._deliver(pb.LogBatch(), math.inf)
             self._send_all(math.inf)
+
+    def _deliver(self, batch: pb.LogBatch, timeout: float) -> bool:
+        receipt = self._send(batch, timeout)
+        self.is_held = receipt is not None and receipt.hold and self._has_sender
+        return receipt is not None
 
     def _send_all(self, timeout: float) -> None:
         self._idle = True  # Always before the queue is looked at, so that a line that comes later wakes us.
         while self._queue and not self._closed:
             self._idle = False
             items, chars = self._take_batch()
-            delivered = not items or self._send(self._encode(items), timeout)
+            delivered = not items or self._deliver(self._encode(items), timeout)
             while not delivered and console.is_full() and not self._closed:
                 time.sleep(_POLL_SECONDS)
             with self._taking:

@@ -46,6 +46,11 @@ class DialError(Exception):
         self.unfinished_file = False
         """The address came from a file that lacks its last line."""
 
+    @property
+    def was_turned_away(self) -> bool:
+        """A name that does not resolve may only show that the name server is cut off too."""
+        return not self.silent and self.step is not Step.NAME
+
     @classmethod
     def at(cls, step: Step, address: Address, why: str, silent: bool = False) -> "DialError":
         return cls(step, TrackerUnreachable(f"Failed to connect to {address}: {why}"), silent)

@@ -72,6 +72,8 @@ class Session:
         """Why a launcher is asked to end its children."""
         self.grace: bool | None = None
         """The answer to `ask_grace`."""
+        self.is_confirmed = False
+        """The present stream has brought the assignment, so the tracker still counts on this member."""
         self._actions: list[Action] = []
         self._said: list[pb.Up] = []  # Repeated on every stream, ahead of the exits.
         self._requests = Requests(self._actions)
@@ -109,7 +111,7 @@ class Session:
     @property
     def is_tracker_down(self) -> bool:
         """The latest dial was turned away, so the tracker is not merely paused or cut off."""
-        return self._retry.last is not None and not self._retry.last.silent
+        return self._retry.last is not None and self._retry.last.was_turned_away
 
     def may_be_given_up(self, now: float) -> bool:
         """Whether a tracker could by now take this member for dead. One that is known to be absent could not."""
@@ -201,8 +203,8 @@ class Session:
         is_worth_retrying = self._retry.failed(failure, now)
         if self.state is State.CONNECTING and not is_worth_retrying:
             self._close(self._unreachable(now))
-        elif self.state is State.LOST and failure.silent:  # It may be only paused, and would take absence for death.
-            self._actions.append(Dial(PAUSE_AFTER_LOSS))
+        elif self.state is State.LOST and not failure.was_turned_away:
+            self._actions.append(Dial(PAUSE_AFTER_LOSS))  # It may be only paused, and would take absence for death.
         elif self.state is State.LOST:
             self._close()
         elif self.assignment and failure.step is Step.STALE and not self.welcome.durable:
@@ -226,7 +228,7 @@ class Session:
     def dropped(self, now: float) -> list[Action]:
         """A stream that had been welcomed has ended."""
         self._requests.disconnected()
-        self._away_since, self._report_after = now, _FIRST_REPORT
+        self._away_since, self._report_after, self.is_confirmed = now, _FIRST_REPORT, False
         if self.state is State.JOINING:
             self._become(State.CONNECTING, self._connect_deadline())
         elif self.state is State.SEATED:
@@ -254,7 +256,11 @@ class Session:
     def _hear(self, kind: str | None, down: pb.Down, now: float) -> None:
         if kind == "welcome":
             self._welcomed(down.welcome, now)
+        elif kind == "assignment" and self.state is State.SEATED:
+            self.is_confirmed = True
+            self._actions.append(Changed())
         elif kind == "assignment" and self.state is State.JOINING:
+            self.is_confirmed = True
             self.assignment, self.join.generation = down.assignment, down.assignment.generation
             self._keeps_commits = self.welcome.durable  # Before now, the next stream could lead to another journal.
             self._become(State.SEATED)

@@ -7,6 +7,7 @@ import math
 import os
 import queue
 import sys
+import threading
 import time
 import traceback
 
@@ -28,6 +29,7 @@ class _Console:
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._unstarted = [Background("console", self._write_forever, self._write_again, carries_logs=True)]
         self._has_thread = True
+        self.writing = threading.RLock()
 
     def put(self, item: str | Latch) -> None:
         if not self.items:
@@ -57,9 +59,10 @@ class _Console:
                 if isinstance(item, Latch):
                     item.set()
                     continue
-                for start in range(0, len(item), _PIECE_CHARS):
-                    write_now(item[start : start + _PIECE_CHARS])
-                    self.progress_at = time.monotonic()
+                with self.writing:
+                    for start in range(0, len(item), _PIECE_CHARS):
+                        write_now(item[start : start + _PIECE_CHARS])
+                        self.progress_at = time.monotonic()
                 self.unprinted_chars -= len(item)
             finally:
                 self.items.popleft()
@@ -116,6 +119,11 @@ def keep(lines: str) -> None:
     """For users' log lines, which are never dropped. Whoever has many waits while `is_full()`."""
     _console.put(lines)
     _console.holds_lines = True
+
+
+def exclusively() -> contextlib.AbstractContextManager[object]:
+    """For another thread that writes there. A pipe takes a long write in pieces, so two would mix within a line."""
+    return _console.writing
 
 
 def is_full() -> bool:

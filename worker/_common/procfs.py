@@ -64,6 +64,10 @@ def is_zombie(pid: int) -> bool:
     return _stat(pid)[:1] == [b"Z"]
 
 
+def name_of(pid: int) -> str:
+    return os.fsdecode(_read(pid, "comm")).strip()
+
+
 def is_python(pid: int) -> bool:
     try:
         return "python" in os.path.basename(os.readlink(f"/proc/{pid}/exe"))

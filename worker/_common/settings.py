@@ -144,6 +144,9 @@ class Settings:
     tls_key = _text("TRACKER_TLS_KEY", "The key of that certificate")
     etcd_password = _text("TRACKER_ETCD_PASSWORD", "The password of the user in --state etcd://USER@…", secret=True)
     notify = _text("TRACKER_NOTIFY", "The URLs to notify, unless `--notify` is given", secret=True)
+    keep_logs = Setting[str](
+        StrVar("TRACKER_KEEP_LOGS", "32MiB"), "The default of `--keep-logs`; 0 keeps no log", default_text="32MiB"
+    )
     ssh = Setting[str](
         StrVar("TRACKER_SSH", "ssh"), "The command that `--ssh` uses, with any options", default_text="ssh"
     )

@@ -15,8 +15,9 @@ from tracker.agent.watch.seat import WatchedSeat
 from worker._client.outbox import Outbox
 from worker._common import procfs
 
-_FLUSH_SECONDS, _FINISHED_FLUSH_SECONDS = 0.05, 0.5  # For a helper such as `tee`, to pass on the rank's last output.
+_FLUSH_SECONDS = 0.05  # For a helper such as `tee`, to pass on the rank's last output.
 _IDLE_EXIT_SECONDS = 1.0
+_LIFE_SECONDS = 1.0
 
 Sessions = Mapping[int, Sequence[int]] | None
 
@@ -29,6 +30,7 @@ class Child:
         self.view = view
         self.output = Output(loop, process, view.seat, outbox, is_quiet, view.printed, self._is_prompt)
         self.rank_runs = True
+        self.lifeless_for = 0.0
         self._clock = loop.clock
         self._script = process.pid
         self._helpers_due = math.inf
@@ -37,16 +39,16 @@ class Child:
         self._exit_usage: procfs.Usage | None = None
         self._exit_moved_at = math.inf
         self._is_ending = False
+        self._life_due = 0.0
         view.on_rank, view.take_lines = self._follow_rank, self.output.take_lines
 
-    def exited(self, status: int) -> None:
+    def exited(self) -> None:
         self.output.catch_up(ends_line=True)  # What it has started may keep the pipe open.
-        if status == 0 and not self._spares_helpers:
-            self._helpers_due = self._clock.now() + _FINISHED_FLUSH_SECONDS
 
     def terminate(self, number: int, sessions: Sessions) -> None:
         """A rank cannot save once its data loaders are dead, so SIGTERM spares them. Ctrl-C reaches all, as usual."""
         self._find_script()
+        self.output.ignore_holds()
         family, self._spares_helpers = self.process.family(sessions), number == signal.SIGTERM
         if self._spares_helpers and self.view.is_exiting and self.process.status is None:
             # Python flushes the script's files last of all, so a signal now would lose what they still buffer.
@@ -57,7 +59,10 @@ class Child:
 
     def kill(self, sessions: Sessions) -> None:
         self._find_script()
-        self._signal(signal.SIGKILL, self.process.family(sessions))
+        self.signal_all(signal.SIGKILL, sessions)
+
+    def signal_all(self, number: int, sessions: Sessions) -> None:
+        self._signal(number, self.process.family(sessions))
 
     def follow(self, sessions: Sessions) -> bool:
         """Sends the signals that have been put off until now. Returns whether any of its processes is left."""
@@ -74,7 +79,16 @@ class Child:
             if now >= self._helpers_due:
                 self._spares_helpers = False
                 self._signal(signal.SIGTERM, family)
+        if self._is_ending and now >= self._life_due:
+            self._look_for_life(family, now)
         return bool(family or rank)
+
+    def _look_for_life(self, family: Sequence[int], now: float) -> None:
+        observer = self.view.observer
+        if self.process.status is not None:  # Nothing else watches its helpers.
+            observer.lose_probe()
+            observer.use(procfs.usage_of(family), now)
+        self.lifeless_for, self._life_due = observer.lifeless_for(now), now + _LIFE_SECONDS
 
     def _follow_rank(self, pid: int, runs: bool) -> None:
         """torchrun gives each of its workers a session. The id of one that has ended may go to a stranger."""

@@ -81,6 +81,11 @@ class Environment:
         is_mirrored = self._shares_stdout and self._seat.rank + index == self._spec.tty_rank
         return is_mirrored or self._spec.is_quiet(self._seat.local_rank + index, stream)
 
+    def own_stream(self, index: int, stream: int) -> int | None:
+        """Where that stream's lines may go once nothing relays them."""
+        is_hidden = self._spec.is_quiet(self._seat.local_rank + index, stream)
+        return None if is_hidden or self._spec.is_remote or not self._spec.shows_plain_lines else stream
+
     def recorded_error(self, index: int) -> tuple[str, str] | None:
         """The cause and traceback that torch's `@record` has left, if it has."""
         try:
@@ -129,8 +134,8 @@ class Environment:
             "GROUP_RANK": seat.node_rank,
             "GROUP_WORLD_SIZE": seat.node_count,
             "ROLE_NAME": spec.role,
-            "ROLE_RANK": rank,
-            "ROLE_WORLD_SIZE": seat.world_size,
+            "ROLE_RANK": seat.role_rank + index,
+            "ROLE_WORLD_SIZE": seat.role_world_size,
             "MASTER_ADDR": master,
             "MASTER_PORT": seat.leader_port,
             "TORCHELASTIC_RUN_ID": welcome.job or welcome.instance,

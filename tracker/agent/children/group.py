@@ -1,10 +1,10 @@
 """One generation's processes on this machine, from their start until none is left. Others decide when they end."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
-from tracker.agent.children import postmortem
+from tracker.agent.children import leftovers, postmortem
 from tracker.agent.children.child import Child
 from tracker.agent.children.environment import Environment
 from tracker.agent.children.examiner import Examiner
@@ -79,8 +79,31 @@ class ChildGroup:
         for child in self._present.values():
             child.kill(sessions)
 
-    def count(self) -> tuple[set[int], set[int]]:
-        """The seats in which the rank still runs, and those in which anything does.
+    def kill_seats(self, seats: Iterable[int]) -> None:
+        sessions = procfs.by_session()
+        for seat in self._present.keys() & seats:
+            self._present[seat].kill(sessions)
+
+    def signal_all(self, number: int) -> None:
+        for _ in range(2):  # A process may have forked meanwhile.
+            sessions = procfs.by_session()
+            for child in self._present.values():
+                child.signal_all(number, sessions)
+
+    def let_go(self) -> None:
+        sessions = procfs.by_session() if self._present else None
+        pids = [pid for child in self._present.values() for pid in child.process.family(sessions)]
+        while self._present:
+            self._present.popitem()[1].process.release()
+        pipes = [
+            leftovers.Pipe(pipe, self._environment.own_stream(child.view.seat, stream))
+            for child in self._all
+            for stream, pipe in child.output.hand_over().items()
+        ]
+        leftovers.let_go(pids, pipes)
+
+    def count(self) -> tuple[set[int], set[int], dict[int, float]]:
+        """The seats in which the rank still runs, those in which anything does, and how long each has been lifeless.
 
         The pipes cannot tell: a process may have redirected its output, or have handed it to a daemon.
         """
@@ -91,7 +114,8 @@ class ChildGroup:
             for seat in followed:
                 if not self._present[seat].follow(sessions):
                     self._present.pop(seat).process.release()
-        return {seat for seat, child in self._present.items() if child.rank_runs}, set(self._present)
+        ranks = {seat for seat, child in self._present.items() if child.rank_runs}
+        return ranks, set(self._present), {seat: child.lifeless_for for seat, child in self._present.items()}
 
     def close(self) -> None:
         for child in self._present.values():
@@ -108,7 +132,7 @@ class ChildGroup:
 
     def _exited(self, seat: int, status: int) -> None:
         child = self.running.pop(seat)
-        child.exited(status)
+        child.exited()
         self._watcher.remove(seat)
         self._report(child, status)
         self._examiner.remove(seat)

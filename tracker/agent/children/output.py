@@ -12,11 +12,12 @@ from tracker.agent.system.process import Process
 from tracker_proto import limits
 from worker._client.outbox import STREAM_SHIFT, Line, Outbox
 from worker._common import console
-from worker._common.text import LEVEL_NUMBERS, QUIET
+from worker._common.text import LEVEL_NUMBERS, QUIET, cut
 
 _INFO = LEVEL_NUMBERS["info"]
 _ABORT_MARK = "  what():  "
 _UNREAD_LINES = 1000
+_WATCHED_CHARS = 64 * limits.KIB
 _LONGEST_FRAME_GAP = 30.0  # In a file, a frame a second from every rank would bury all else.
 
 
@@ -40,6 +41,7 @@ class Output:
         self._unread: collections.deque[str] = collections.deque(maxlen=_UNREAD_LINES)
         self._unread_times: collections.deque[float] = collections.deque(maxlen=_UNREAD_LINES)
         self._bytes_told = 0
+        self._may_be_held = True
         self._seat = seat
         self._outbox = outbox
         self._on_data = on_data
@@ -69,22 +71,34 @@ class Output:
             if ends_line:
                 reader.end_line()
 
+    def ignore_holds(self) -> None:
+        """A rank that has only its grace to save in must not spend it waiting for the console."""
+        self._may_be_held = False
+
+    def hand_over(self) -> dict[int, int]:
+        """Stops reading. Returns the pipes that something still writes to, by their streams."""
+        pipes = {stream: reader.hand_over() for stream, reader in enumerate(self._readers, 1)}
+        return {stream: pipe for stream, pipe in pipes.items() if pipe is not None}
+
     def close(self) -> None:
         for reader in self._readers:
             reader.close()
 
     def _is_full(self) -> bool:
-        return (self._outbox.is_full and not self._outbox.is_stalled) or console.is_full()
+        outbox = self._outbox
+        return (outbox.is_held and self._may_be_held) or (outbox.is_full and not outbox.is_stalled) or console.is_full()
 
     def _put(self, stream: int, level: int, lines: list[str]) -> None:
         if stream > 1 and self._readers[0].is_held_back:
             self._readers[0].catch_up()  # An error must not overtake the output that was waiting for room before it.
+        now = time.time()
+        self._outbox.put_printed(lines, now, level, self._seat)
+        if lines and len(lines[0]) > _WATCHED_CHARS:  # Any other has come within one read.
+            lines = [cut(line, _WATCHED_CHARS) for line in lines]
         if stream == len(self._readers):
             self.abort_reason = next((line for line in reversed(lines) if _ABORT_MARK in line), self.abort_reason)
         earlier, self._bytes_told = self._bytes_told, sum(reader.bytes_read for reader in self._readers)
         self._on_data(self._bytes_told - earlier, lines[-1] if lines else "")
-        now = time.time()
-        self._outbox.put_printed(lines, now, level, self._seat)
         self._unread.extend(latest := lines[-_UNREAD_LINES:])
         self._unread_times.extend([now] * len(latest))
         self.recent.extend([(line, now, level, self._seat, "") for line in lines[-limits.LAST_LINES :]])

@@ -78,7 +78,7 @@ class ChildConnection:
         unread += data
         try:
             while self.is_open and len(unread) >= LENGTH.size:
-                if not 0 <= (size := LENGTH.unpack_from(unread)[0]) <= limits.MESSAGE_BYTES:
+                if not 0 <= (size := LENGTH.unpack_from(unread)[0]) <= limits.LOG_BATCH_BYTES:
                     raise ValueError("the frame is too large")
                 if len(unread) < (end := LENGTH.size + size):
                     break

@@ -99,7 +99,8 @@ class Proxy:
             )
             for seat in pids:
                 self._streams[seat].send(_EMPTY)
-            stopped = [seat for seat, pid in pids.items() if procfs.is_stopped(pid)]
+            # Without a tracker, it is the launcher itself that may have frozen them.
+            stopped = [seat for seat, pid in pids.items() if self.session.is_confirmed and procfs.is_stopped(pid)]
             self._silent_since = {seat: self._silent_since.get(seat, now) for seat in stopped}
             silent = {seat: since + timeouts.heartbeat for seat, since in self._silent_since.items()} | self._dropped_at
             for seat, since in silent.items():
@@ -213,9 +214,9 @@ class Proxy:
         if method == "Log":
             batch = pb.LogBatch.FromString(data)
             batch.child, batch.child_seat = batch.incarnation, seat
-            if not await in_thread(self._link.send_lines, batch, math.inf):
+            if (receipt := await in_thread(self._link.send_lines, batch, math.inf)) is None:
                 raise TrackerError("the tracker has not taken these lines")
-            return [b""]
+            return [receipt.SerializeToString()]
         if method == "Roster":
             if self._roster is None or (self._roster.done() and self._roster.exception()):
                 self._roster = in_thread(self._fetch_roster)

@@ -16,8 +16,6 @@ _FOR_THE_TRACKER = {*FLAGS, "world_size", "address_file"}
 
 @dataclass(frozen=True)
 class LaunchFlags:
-    """The fields keep their names, because --ssh sends them to launchers that may be of another release."""
-
     tracker: Options = field(default_factory=lambda: Options(0))
     """The flags of `tracker serve`. A world size of 0 means that none was given."""
     named: frozenset[str] = frozenset()
@@ -39,17 +37,18 @@ class LaunchFlags:
 
     # What runs here.
     procs: int | str | None = None
+    env: Sequence[str] = ()
     module: bool = False
     no_python: bool = False
     run_path: bool = False
-    grace: float = 10.0
+    grace: float = 30.0
     no_probe: bool = False
     health_check: str | None = None
     health_check_timeout: float = 60.0
     warm: bool = False
     requeue: bool = False
     preload: str = ""
-    on_lost_tracker: str = "continue"
+    on_lost_tracker: str = "auto"
     master_port: int | None = None
     role: str = "default"
     numa_binding: str | None = None
@@ -81,7 +80,7 @@ class LaunchFlags:
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "LaunchFlags":
-        """From the command line's values, or from `as_json`. A flag that only a later release knows is left out."""
+        """From the command line's values, or from `as_json`."""
         trackers = {name: value for name, value in given.items() if name in _FOR_THE_TRACKER}
         own = {one.name: given[one.name] for one in dataclasses.fields(cls) if one.name in given}
         return cls(**{**own, "tracker": Options(**{"world_size": 0, **trackers}), "named": frozenset(trackers)})
@@ -89,6 +88,6 @@ class LaunchFlags:
     def as_json(self) -> dict[str, Any]:
         usual = vars(LaunchFlags())
         own = {name: value for name, value in vars(self).items() if value != usual[name] or name == "is_torchruns"}
-        return {name: value for name, value in own.items() if name not in ("tracker", "named")} | {
+        return {name: value for name, value in own.items() if name not in ("tracker", "named", "env")} | {
             name: getattr(self.tracker, name) for name in self.named
         }

@@ -107,8 +107,10 @@ def decide(wishes: LayoutFlags, around: Surroundings) -> Layout:
     if nodes:
         raise ValueError(f"--nnodes {nodes[1]} needs a place to meet; add --rdzv-endpoint HOST:PORT, or --hosts A,B")
     if task and (task.size or 1) > 1 and not wishes.expects_others:
-        warning = f"nothing names a tracker, so each of {task.size} launchers hosts its own group; set TRACKER_HOSTS"
-        return Layout(Role.ALONE, task_id=task_id, warning=warning)
+        raise ValueError(
+            f"{task.source} says {task.size} launchers, but nothing tells them where to meet, so each would train "
+            "alone. List their hosts in --hosts or TRACKER_HOSTS, or give --standalone for separate jobs"
+        )
     return Layout(Role.ALONE, task_id=task_id, warning="" if wishes.expects_others else around.unlisted_peers)
 
 

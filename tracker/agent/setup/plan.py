@@ -165,9 +165,11 @@ def _meet(plan: Plan, flags: LaunchFlags, layout: Layout, around: Surroundings) 
         and not is_set("job")
     ):
         options.job = f"{settings.job}-step{step}"
-    if not (options.job or settings.job or (allocation and allocation.job)):
+    is_named = options.job or settings.job or (allocation and allocation.job)
+    if not (is_named or layout.task_id):
         plan.join.command = _digest(*command[1:] or command)  # An interpreter's path may differ.
         plan.join.command_shape = _shape(command[1:] or command, allocation.hosts if allocation else ())
+        plan.join.machine, options._own_launcher = socket.gethostname(), plan.join
     token = None
     if (layout.is_torchruns or (allocation and allocation.shares_no_home)) and not settings.token:
         secret = "" if layout.is_torchruns or not allocation else allocation.job

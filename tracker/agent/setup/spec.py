@@ -26,7 +26,7 @@ class WorkerSpec:
     health_check_timeout: float = LaunchFlags.health_check_timeout
     is_warm: bool = False
     preload: Sequence[str] = ()
-    kills_when_lost: bool = False
+    on_lost_tracker: str = LaunchFlags.on_lost_tracker
     requeues: bool = False
     master_port: int | None = None
     role: str = LaunchFlags.role
@@ -37,8 +37,14 @@ class WorkerSpec:
     redirects: Mapping[str, int] = field(default_factory=dict)
     """By local rank, or for all by the empty key: 1 is stdout, 2 stderr, and 3 both."""
     tee: Mapping[str, int] = field(default_factory=dict)
+    shows_plain_lines: bool = True
+    """No pipeline or format changes them on their way to the console."""
     is_remote: bool = False
     """Its stderr leads to the launcher that hosts the tracker, which tells the job's story itself."""
+
+    @property
+    def hides_lines(self) -> bool:
+        return any(self.is_quiet(rank, stream) for rank in range(self.seats) for stream in (1, 2))
 
     def is_quiet(self, local_rank: int, stream: int) -> bool:
         """As under torchrun, a stream stays off the console if it is only redirected, or its rank is filtered out."""
@@ -67,7 +73,7 @@ def make_spec(words: Sequence[str], flags: LaunchFlags, slots: int) -> WorkerSpe
         health_check_timeout=flags.health_check_timeout,
         is_warm=is_warm,
         preload=modules,
-        kills_when_lost=flags.on_lost_tracker == "kill",
+        on_lost_tracker=flags.on_lost_tracker,
         requeues=flags.requeue,
         master_port=flags.master_port,
         role=flags.role,
@@ -77,6 +83,7 @@ def make_spec(words: Sequence[str], flags: LaunchFlags, slots: int) -> WorkerSpe
         shown_ranks=flags.shown_ranks,
         redirects=flags.redirects,
         tee=flags.tee,
+        shows_plain_lines=not flags.tracker.log_pipeline and flags.tracker.log_format == "text",
     )
 
 

@@ -42,7 +42,7 @@ def command(client: Sequence[str], host: Host) -> list[str]:
 def start_line() -> str:
     """Runs our own Python if the far host has it, and otherwise the `tracker` on that host's PATH.
 
-    `python -m` imports from the current folder, so it must not start in a home that may hold a `worker.py`.
+    `python -m` imports from the current folder, so it must not start in a home that may hold a `types.py`.
     """
     known = {name: value for name, value in os.environ.items() if value and "\n" not in value}
     exports = [f"export {name}={shlex.quote(known[name])}" for name in _HOMES if name in known]
@@ -50,7 +50,7 @@ def start_line() -> str:
         folders = os.pathsep.join(os.path.abspath(folder) for folder in known[name].split(os.pathsep))
         exports.append(f'export {name}={shlex.quote(folders)}"${{{name}:+:${name}}}"')
     python, folder = shlex.quote(sys.executable), shlex.quote(os.path.dirname(sys.executable))
-    ours = "; ".join([*exports, f"cd {folder}", f"exec {python} -m tracker run --from-stdin"])
+    ours = "; ".join([*exports, f"cd {folder}", f"exec {python} -m cluster_tracker run --from-stdin"])
     return f"if test -x {python}; then {ours}; fi; exec tracker run --from-stdin"
 
 

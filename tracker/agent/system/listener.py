@@ -21,10 +21,10 @@ class Listener:
         self.path = path
         self.open = 0
         """A connection counts itself out."""
-        # There are two such sockets, and the job needs descriptors too: two pipes for each seat, and perhaps as many
-        # connections to a tracker that is hosted here.
+        # There are two such sockets, and the job needs descriptors too: for each seat two pipes and a tripwire's two
+        # ends, and perhaps a connection to a tracker that is hosted here.
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self.most = (limit - 3 * seats - _SPARE_DESCRIPTORS) / 2 if limit >= 0 else math.inf
+        self.most = (limit - 5 * seats - _SPARE_DESCRIPTORS) / 2 if limit >= 0 else math.inf
         self._on_accept = on_accept
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.bind(path)

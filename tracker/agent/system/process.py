@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from tracker.agent.system import terminal
 from tracker.agent.system.loop import Loop
 from tracker.agent.system.pipes import PipeReader
+from tracker.agent.system.tripwire import Tripwire
 from tracker.agent.system.watchdog import Watchdog
 from tracker.signals import Signalled
 from worker._common import procfs
@@ -63,6 +64,7 @@ class Process:
         self.on_exit: Callable[[int], None] = lambda status: None
         self._watchdog = watchdog
         self._sessions = {self.pid}
+        self._tripwires = {self.pid: Tripwire(self.pid)}  # By process group.
         watchdog.add(self.pid)
         loop.watch(self.pid, self._exited)
 
@@ -76,8 +78,12 @@ class Process:
             if self._sessions and (session := os.getsid(pid)) not in (*self._sessions, os.getsid(0), 0):
                 self._sessions.add(session)
                 self._watchdog.add(session)
+            if os.getsid(pid) in self._sessions and (group := os.getpgid(pid)) not in self._tripwires:
+                self._tripwires[group] = Tripwire(group)
 
     def disown(self, session: int) -> None:
+        if session != self.pid and session in self._tripwires:
+            self._tripwires.pop(session).remove()
         if session != self.pid and session in self._sessions:
             self._sessions.remove(session)
             self._watchdog.forget(session)
@@ -100,6 +106,8 @@ class Process:
         """Forgets its sessions, because the id of one that has ended may be given to a stranger."""
         while self._sessions:
             self._watchdog.forget(self._sessions.pop())
+        while self._tripwires:
+            self._tripwires.popitem()[1].remove()
 
     def _exited(self, status: int) -> None:
         self._popen.returncode = status

@@ -13,7 +13,7 @@ from worker._common.output import write_bytes
 # A session's other groups are found in /proc, in several passes, because a process may fork while it is looked for.
 _SCRIPT = r"""
 trap '' HUP INT QUIT TERM USR1 USR2 ALRM XCPU
-folder=$1 sessions=
+sessions=
 while read -r verb more; do
     pipe=
     case $verb in
@@ -72,14 +72,15 @@ class Watchdog:
 
     def _start(self) -> None:
         reader, self._pipe = os.pipe()
-        quiet, path = subprocess.DEVNULL, {"PATH": os.defpath}
+        # The folder's name stays off the command line, so that `pkill -f tracker` spares this process.
+        quiet, variables = subprocess.DEVNULL, {"PATH": os.defpath, "folder": self._folder}
         self._shell = subprocess.Popen(
-            ["/bin/sh", "-c", _SCRIPT, "watchdog", self._folder],
+            ["/bin/sh", "-c", _SCRIPT, "watchdog"],
             stdin=reader,
             stdout=quiet,
             stderr=quiet,
             start_new_session=True,
-            env=path,
+            env=variables,
         )
         os.close(reader)
         self._loop.watch(self._shell.pid, self._replace)

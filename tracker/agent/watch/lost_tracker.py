@@ -34,7 +34,7 @@ class LostTrackerAlarm:
         """For as long as the children run."""
         if link.seat().tells_of_loss:
             await self._loop.until(lambda: link.session.error and not link.session.outcome)
-            self._sound(link, "ends its ranks" if self._spec.kills_when_lost else "lets its ranks go on")
+            self._sound(link, self._response(link))
 
     async def finish(self, link: Link | None) -> None:
         """A launcher may leave before the tracker counts as lost, as when ssh has ended with the tracker's machine."""
@@ -44,6 +44,13 @@ class LostTrackerAlarm:
             self._sound(link, "has no ranks left")
         if self._sending:
             await self._sending
+
+    def _response(self, link: Link) -> str:
+        session, policy = link.session, self._spec.on_lost_tracker
+        is_dead = session.is_tracker_down and not session.welcome.durable
+        if policy == "auto" and link.seat().may_form_again and not is_dead:
+            return "holds its ranks frozen, and ends them unless the tracker comes back"
+        return "ends its ranks" if policy == "kill" else "lets its ranks go on"
 
     def _sound(self, link: Link, response: str) -> None:
         if self._subscription and not self._sending:

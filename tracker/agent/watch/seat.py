@@ -49,7 +49,7 @@ class WatchedSeat:
         self.seat = seat
         self.observer = Observer(seat, pid, report_after, loop.clock.now())
         self.on_rank: Callable[[int, bool], None] = lambda pid, runs: None
-        """Told of each process that has loaded a framework, such as a worker of a nested torchrun, and of its end."""
+        """Told of the script, of any other process that has loaded a framework, and of their ends."""
         self.take_lines: Callable[[], list[tuple[str, float]]] = list
         """Gives what it has printed since the last call, each line with its age."""
         self.window: spending.Window | None = None
@@ -196,14 +196,14 @@ class WatchedSeat:
         now, observer = self._clock(), self.observer
         if not probed.connection.is_open:
             self._probed.remove(probed)
-        is_rank = probed.connection.is_open and probed.sample.has_framework and not probed.is_helper
-        if is_rank != (probed.pid in self._ranks):
-            self._ranks ^= {probed.pid}
-            self.on_rank(probed.pid, is_rank)
         if probed is not self._main and self._outranks_main(probed):
             self._main, observer.pid = probed, probed.pid
             self._main_ended_at = self._leaving_since = self._raised_at = math.inf
             self._set_glances()
+        is_rank = probed.connection.is_open and (probed.sample.has_framework or probed is self._main)
+        if (is_rank := is_rank and not probed.is_helper) != (probed.pid in self._ranks):
+            self._ranks ^= {probed.pid}
+            self.on_rank(probed.pid, is_rank)
         if probed is self._main:
             sample = probed.sample
             observer.hear(sample, now, is_probed=not probed.has_ended)

@@ -1,4 +1,4 @@
-"""Why a joiner cannot have a seat. Each function only looks, so a refusal can never harm the group."""
+"""Why a joiner cannot have a seat. Nothing here touches the group, so a refusal can never harm it."""
 
 from collections.abc import Mapping
 
@@ -46,6 +46,25 @@ def excluded(member: Member, hosts: Mapping[str, str]) -> pb.Refusal | None:
     if (host := member.join.machine) not in hosts:
         return None
     return pb.Refusal(reason=reasons.EXCLUDED, detail=f"{host} is left out of this job, because {hosts[host]}")
+
+
+class Programs:
+    """What each role runs. Launchers that only a list of hosts ties together may well belong to two jobs."""
+
+    def __init__(self, rules: Rules) -> None:
+        own = rules.own_launcher
+        self._by_role = {own.role_name: own} if own and own.command else {}
+
+    def refusal_of(self, member: Member) -> pb.Refusal | None:
+        join = member.join
+        first = self._by_role.setdefault(join.role_name, join) if join.command else join
+        if join.command == first.command or join.command_shape == first.command_shape:
+            return None
+        return pb.Refusal(
+            reason=reasons.WRONG_JOB,
+            detail=f"the launcher on {join.machine} runs another command than the one on {first.machine}. If they are "
+            "one job, give both the same --job, or each its --role. If not, give each job its own --port",
+        )
 
 
 def task_taken(member: Member, holder: Member) -> pb.Refusal:

@@ -58,6 +58,7 @@ class Lobby:
         self._seats_kept_for_survivors = False
         self._survivors: dict[str, int] = {}  # The seats of those who are expected back, by their last incarnation.
         self._first_timeout: pb.Progress | None = None
+        self._programs = admission.Programs(rules)
 
     @property
     def forming(self) -> bool:
@@ -153,7 +154,8 @@ class Lobby:
     def enter(self, member: Member) -> None:
         if member.is_launcher:
             self._preparing.finish(member.id)
-        if refusal := admission.excluded(member, self.excluded) or admission.misfit(member, self._rules):
+        refusal = admission.excluded(member, self.excluded) or admission.misfit(member, self._rules)
+        if refusal := refusal or self._programs.refusal_of(member):
             self.refuse(member, refusal)
             return
         self.unhealthy.pop(member.join.machine, None)

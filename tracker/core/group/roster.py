@@ -26,7 +26,11 @@ class Roster:
         self._node_of = _nodes(members)
         self._node_seats: Counter[int] = Counter()
         self._first_local_rank: dict[Member, int] = {}
+        self._role_seats: Counter[str] = Counter()
+        self._first_role_rank: dict[Member, int] = {}
         for member in members:
+            self._first_role_rank[member] = self._role_seats[member.join.role_name]
+            self._role_seats[member.join.role_name] += member.join.seats
             self._first_local_rank[member] = self._node_seats[self._node_of[member]]
             self._node_seats[self._node_of[member]] += member.join.seats
 
@@ -37,6 +41,8 @@ class Roster:
             world_size=self._size,
             local_rank=self._first_local_rank[owner] + rank - owner.rank,
             local_world_size=self._node_seats[node],
+            role_rank=self._first_role_rank[owner] + rank - owner.rank,
+            role_world_size=self._role_seats[owner.join.role_name],
             node_rank=node,
             node_count=len(self._node_seats),
             leader_host=self._leader.host,

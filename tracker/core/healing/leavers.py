@@ -17,23 +17,20 @@ class Leavers:
         """Of earlier generations, and still connected."""
         self._awaited: set[str] | None = None  # None until the job has ended, and again once it is drained.
 
-    def drain(self, members: Sequence[Member]) -> None:
-        """Gives `members` a bounded time to hear the outcome and send their last lines."""
-        self._awaited = {member.id for member in members}
-        self._context.after(DRAIN_SECONDS + longest_grace(members) if members else 0, self.give_up)
+    def drain(self, members: Sequence[Member], has_finished: bool = False) -> None:
+        """Launchers may take as long as they stay connected, so that no job loses a line.
 
-    def drain_finished(self, members: Sequence[Member]) -> None:
-        """Launchers may take as long as they stay connected: a finished job loses no line."""
-        self._awaited = {member.id for member in (*members, *self.retired.values()) if member.is_launcher}
-        if not self._awaited:
-            self.drain([])
+        Other members have yet to hear of a failure. Their programs may never ask, so their time is bounded.
+        """
+        launchers = {member.id for member in (*members, *self.retired.values()) if member.is_launcher}
+        others = set() if has_finished else {member.id for member in members} - launchers
+        self._awaited = launchers | others
+        seconds = DRAIN_SECONDS + longest_grace(members) if others else 0
+        self._context.after(seconds, partial(self._stop_awaiting, others))
 
     def left(self, member_id: str) -> None:
         self.retired.pop(member_id, None)
-        if self._awaited is not None:
-            self._awaited.discard(member_id)
-            if not self._awaited:
-                self.give_up()
+        self._stop_awaiting({member_id})
 
     def await_return(self, member: Member) -> None:
         self._context.after(DRAIN_SECONDS, partial(self._forget_if_gone, member))
@@ -42,6 +39,12 @@ class Leavers:
         if self._awaited is not None:
             self._awaited = None
             self._context.emit(Drained())
+
+    def _stop_awaiting(self, member_ids: set[str]) -> None:
+        if self._awaited is not None:
+            self._awaited -= member_ids
+            if not self._awaited:
+                self.give_up()
 
     def _forget_if_gone(self, member: Member) -> None:
         if member.dropped_at is not None:

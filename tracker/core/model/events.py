@@ -102,6 +102,11 @@ class StacksWanted:
 
 
 @dataclass(slots=True)
+class HeldBack:
+    """A member was just asked to make its program wait for the console. That is repeated for as long as it holds."""
+
+
+@dataclass(slots=True)
 class Began:
     """Starts the forming timeout, where `Rules.timeout_per_join` has put it off."""
 
@@ -124,6 +129,7 @@ Event = (
     | Prepared
     | Declined
     | StacksWanted
+    | HeldBack
     | Began
     | Tick
 )

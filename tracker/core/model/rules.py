@@ -32,6 +32,8 @@ class Rules:
     slow_window: float = 60.0
     own_machine: str = ""
     """The name of the tracker's."""
+    own_launcher: pb.Join | None = None
+    """What is known beforehand of the launcher that hosts the tracker."""
 
     def weight_of(self, join: pb.Join) -> int:
         return self.launcher_weight if self.launcher_weight and join.role == pb.Join.LAUNCHER else join.seats

@@ -43,7 +43,7 @@ class Watch:
         self._stall: pb.Stall | None = None
         self._found: Diagnosis | None = None
         self._is_told = False
-        self._doubted_at = self._debugged_at = -math.inf
+        self._doubted_at = self._debugged_at = self._excused_at = -math.inf
         self._timer = NEVER
         if rules.stall_after < math.inf:
             self._arm()
@@ -53,6 +53,10 @@ class Watch:
         if self._stall and self._found:
             self._stall.seconds = self._context.awake - self._found.since
         return self._stall
+
+    def excuse(self) -> None:
+        """We are making a rank wait ourselves, so the time until now is no part of any stall."""
+        self._excused_at = self._context.awake
 
     def stop(self) -> None:
         self._timer.cancel()
@@ -99,6 +103,8 @@ class Watch:
         self._arm()
 
     def _diagnose(self, seen: facts.Observations) -> Diagnosis | None:
+        if self._context.awake - self._excused_at < self._rules.stall_after + _QUIET_LAG:
+            return None
         return diagnosis.diagnose(seen, len(self._seats), self._context.awake, self._rules.stall_after)
 
     def _end_stall(self) -> None:
@@ -110,7 +116,7 @@ class Watch:
         return not self._is_told and self._context.awake - found.since >= found.patience * self._rules.hang_warn
 
     def _is_hung(self, found: Diagnosis, seen: facts.Observations) -> bool:
-        since = max(found.since, self._debugged_at, self._seen.steps.stepped_at)
+        since = max(found.since, self._debugged_at, self._excused_at, self._seen.steps.stepped_at)
         since = max(since, found.trickled_at(seen))
         elapsed, timeout = self._context.awake - since, self._rules.hang_timeout
         return elapsed >= timeout and elapsed >= timeout * self._leniency(found, seen)

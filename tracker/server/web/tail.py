@@ -58,7 +58,7 @@ def since(history: History, cursor: Cursor) -> dict[str, Any]:
 
 def _lines(records: Sequence[Record], forgotten: int) -> list[list[object]]:
     skipped = forgotten + max(len(records) - _TAIL_RECORDS, 0)
-    note: list[object] = [0, None, "", "", f"{count(skipped, 'line')} skipped here; --log-file keeps all"]
+    note: list[object] = [0, None, "", "", f"{count(skipped, 'line')} skipped here; see `tracker logs`"]
     return [note] * bool(skipped) + [
         [one.time, one.rank, inert(one.host), one.level, cut("\n".join(render.body(one)), _TAIL_CHARS)]
         for one in records[-_TAIL_RECORDS:]

@@ -1,4 +1,7 @@
-"""Where a job's lines are kept. Jobs may share a file, so a record also says how long each file was at the start."""
+"""Where --log-file and --log-dir have put a job's lines.
+
+Jobs may share a file, so a record also says how long each file was at the start.
+"""
 
 import contextlib
 import os
