@@ -13,7 +13,6 @@ from tracker.logs.pipeline import Flow, Pipeline
 from tracker.server.intake import Intake
 from tracker.status_json import as_json
 from tracker_proto import features, limits
-from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client import exits
 from worker._common.reports import error_of
@@ -153,21 +152,6 @@ def test_a_symptom_is_of_the_real_text_and_keeps_it_out_of_the_journal(other, is
     stage.verdict()
     assert stage.job.life.history.streak.is_programs == is_shared
     assert b"hunter" not in b"".join(stage.journal.values())
-
-
-@pytest.mark.parametrize(
-    ("stored", "report", "is_alike"),
-    [
-        ("exit status 3", {"cause": "exit status 3", "status": 3}, True),
-        ("exit status 3", {"cause": "exit status 4", "status": 4}, False),
-        ("KeyError: step ", {"cause": "KeyError: step 12", "traceback": "Traceback"}, True),
-    ],
-)
-def test_a_symptom_that_an_earlier_release_stored_still_compares(stored, report, is_alike):
-    saved = journal.Job(history={"streak": {"symptom_text": stored}})
-    job = recovery.restore(Rules(2, 2), {"job": saved.SerializeToString()}, 0)
-    asyncio.run(intake().report(again := pb.Exit(**report)))
-    assert (job.life.history.streak.symptom == again.symptom) == is_alike
 
 
 def test_a_report_has_one_time_limit_and_the_next_report_does_not_pay_it_again(monkeypatch):

@@ -16,6 +16,7 @@ import pytest
 from support import journalled_job
 from support.lab import HELLO, PATIENCE, ROOT, eventually, form
 from tracker.logs.relay import _CURSOR_PREFIX
+from tracker.state.journal import FORMAT
 
 STATE = ("--state", "journal", "--log-file", "log")
 
@@ -99,7 +100,7 @@ def sql(statement):
     [
         (lambda path: path.write_text("my notes"), 1, "not a tracker's journal"),
         (sql("PRAGMA application_id = 7"), 1, "not a tracker's journal"),
-        (sql("PRAGMA user_version = 2"), 1, "newer"),
+        (sql(f"PRAGMA user_version = {FORMAT + 1}"), 1, "newer"),
         (sql("UPDATE records SET value = x'00'"), 1, "damaged"),
         (lambda path: path.write_bytes(path.read_bytes()[:1500]), 1, "damaged"),
         (lambda path: None, 2, "belongs to another job"),
@@ -209,6 +210,13 @@ def test_the_database_itself_is_not_locked(lab, embed):
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     with open(lab.folder / "journal-lock") as file, pytest.raises(BlockingIOError):
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def test_a_journal_that_the_first_release_has_locked_is_refused(embed, journal):
+    with open(journal) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        with pytest.raises(ValueError, match="in use"):
+            embed(1, state=journal)
 
 
 def test_a_journal_that_is_only_busy_is_not_called_damaged(embed, journal, monkeypatch):

@@ -1,22 +1,26 @@
 """One set of promises for both journals, and then what only etcd has to keep."""
 
+import base64
 import collections
+import contextlib
 import http.server
 import os
 import random
 import signal
 import threading
 import time
+import zlib
 
 import pytest
 import trustme
 
-from support import journalled_job
+from support import journalled_job, stored
 from support.etcd import Etcd
 from support.lab import HELLO, eventually, free_port
 from tracker.state.etcd_client import EtcdClient, encode, key_range
-from tracker.state.journal import JournalLost
+from tracker.state.journal import FORMAT, JournalLost
 from tracker.state.opening import open_journal
+from tracker_proto.v1.journal_pb2 import Commit
 
 
 @pytest.fixture(params=["sqlite", "etcd"])
@@ -72,13 +76,65 @@ def test_a_deposed_leader_is_fenced_even_while_it_believes_that_it_leads(lab):
     assert reopened(url) == {}
 
 
-@pytest.mark.parametrize(("key", "value", "words"), [("other", "x", "not a tracker's"), ("format", "2", "newer")])
+@pytest.mark.parametrize(
+    ("key", "value", "words"), [("other", "x", "not a tracker's"), ("format", str(FORMAT + 1), "newer")]
+)
 def test_an_unfit_prefix_is_refused_and_left_untouched(lab, key, value, words):
     url = Etcd(lab, 1).url
     client = EtcdClient(url)
     client.post("/kv/put", {"key": encode(client.prefix + key), "value": encode(value)}, 5)
     assert words in lab.tracker("serve", "-n", 1, "--port", 0, "--state", url).ends(2).err
     assert client.post("/kv/range", key_range(client.prefix), 5)["count"] == "1"
+
+
+def put(url, key, value):
+    client = EtcdClient(url)
+    client.post("/kv/put", {"key": encode(client.prefix + key), "value": encode(value)}, 30)
+
+
+def planted(etcd, release, job, moment):
+    """The URL of a prefix that holds what that release had stored by that moment."""
+    url = f"{etcd.url}-{job}-{moment}"
+    for key, value in stored.etcd_entries(release, job, moment).items():
+        put(url, key, value)
+    return url
+
+
+def format_of(url):
+    client = EtcdClient(url)
+    return int(
+        base64.b64decode(client.post("/kv/range", {"key": encode(f"{client.prefix}format")}, 30)["kvs"][0]["value"])
+    )
+
+
+@pytest.mark.parametrize("release", stored.RELEASES)
+def test_all_that_a_release_stored_in_etcd_opens_whole_and_is_resumed(lab, release):
+    etcd = Etcd(lab, 1)
+    for job, moment in stored.MOMENTS:
+        url = planted(etcd, release, job, moment)
+        stored.check_journal(reopened(url), release, job, moment)
+        stored.check_resuming(lab, url, release, job, moment)
+
+
+def test_a_journal_in_etcd_is_upgraded_by_its_first_commit_and_no_sooner(lab):
+    url = planted(Etcd(lab, 1), "b01de22", "workers", "failing")
+    assert "belongs to another job" in lab.tracker("serve", "-n", 9, "--port", 0, "--state", url).ends(2).err
+    assert format_of(url) == 1
+    with contextlib.closing(open_journal(url)) as journal:
+        upgraded = eventually(journal.lead)
+        journal.commit({"store/new": b"1"})
+    assert (format_of(url), reopened(url)) == (FORMAT, upgraded | {"store/new": b"1"})
+
+
+def test_a_whole_commit_replaces_the_earlier_ones_that_its_writer_did_not_live_to_delete(lab):
+    """b01de22 wrote one only after megabytes of others, which is too much for a fixture."""
+    url = planted(Etcd(lab, 1), "b01de22", "workers", "running")
+    kept = {key: value for key, value in reopened(url).items() if key != "store/count"}
+    put(url, f"log/{1000:016}/000000-1", zlib.compress(Commit(put=kept, whole=True).SerializeToString()))
+    with contextlib.closing(open_journal(url)) as journal:
+        assert journal.lead() == kept
+        journal.commit({"store/new": b"1"})
+    assert reopened(url) == kept | {"store/new": b"1"}
 
 
 def mutual_tls(lab, **subject):

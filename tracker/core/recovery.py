@@ -7,7 +7,6 @@ waits in the lobby or in a barrier, is said again by the members when they recon
 from collections.abc import Mapping
 
 from tracker.core import lifecycle
-from tracker.core.blame import causes
 from tracker.core.blame import suspects as suspects_module
 from tracker.core.blame.ordering import DROP_HEAD_START
 from tracker.core.generation import Generation
@@ -18,7 +17,6 @@ from tracker.core.model import member as members_module
 from tracker.core.model.context import Context
 from tracker.core.model.member import Member, Seat
 from tracker.core.model.rules import Rules
-from tracker_proto import features
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
 
@@ -34,10 +32,8 @@ def restore(rules: Rules, records: Mapping[str, bytes] | None, now: float) -> Jo
     job.life.failure = saved.failure if saved.HasField("failure") else None
     job.life.ending = saved.ending if saved.HasField("ending") else None
     job.life.planned_end = saved.planned_end if saved.HasField("planned_end") else None
-    job.life.history = saved.history if saved.HasField("history") else journal.History(restarts=saved.generation)
+    job.life.history = saved.history
     job.lobby.excluded, job.life.formed_at = {one.host: one.why for one in job.life.history.excluded}, saved.formed_at
-    if (streak := job.life.history.streak).symptom_text:
-        streak.symptom, streak.symptom_text = causes.as_symptom(streak.symptom_text), ""
     members = [Member.decode(data) for data in under(members_module.PREFIX, records).values()]
     for member in members:
         member.weight, member.generation = rules.weight_of(member.join), saved.generation
@@ -86,9 +82,6 @@ def _restore_blame(group: Generation, members: list[Member], records: Mapping[st
     shift = min(context.now - latest, 0)  # The clock of a standby may be behind the old leader's.
     for suspect in suspects:
         suspect.at += shift
-        if not (suspect.failure.kind or suspect.failure.consequence):  # An earlier release has kept only the text.
-            suspect.failure.kind = pb.KIND_SILENCE if suspect.vanished else pb.KIND_UNKNOWN
-            causes.classify(suspect.failure, suspect.failure.last_lines)
         group.suspects.keep(suspect)
     last_tracker = journal.Identity.FromString(records.get(IDENTITY_KEY, b"")).process
     for member in members:
@@ -103,5 +96,4 @@ def _restore_blame(group: Generation, members: list[Member], records: Mapping[st
             context.save(member.key, member.encode)
             if not group.over:
                 group.suspects.expect_back(member, after_our_absence=not has_gone)
-            if (features.SPEAKS if member.is_launcher else features.COMMITS) in member.join.features:
-                group.unchecked.append(member)
+            group.unchecked.append(member)

@@ -7,10 +7,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tracker.records import secrets
+from tracker.records import migrate
 from tracker_proto import limits
 
-FORMAT = 1
+FORMAT = migrate.FORMAT
 Event = dict[str, Any]
 ENDED = ("finished", "failed")
 
@@ -23,7 +23,7 @@ _COMMON: dict[str, tuple[type, ...]] = {
     "world_size": (int,),
 }
 _REQUIRED: dict[str, dict[str, tuple[type, ...]]] = {
-    "started": {"id": _TEXT, "job": _TEXT, "command": _TEXT, "host": _TEXT, "addresses": (list,)},
+    "started": {"format": (int,), "id": _TEXT, "job": _TEXT, "command": _TEXT, "host": _TEXT, "addresses": (list,)},
     "formed": {"hosts": (list,)},
     "failure": {"since": _NUMBER, "rank": (int, *_MAYBE), "host": (str, *_MAYBE), "cause": _TEXT, "text": _TEXT},
     "stall": {"since": _NUMBER, "ranks": (list,), "host": (str, *_MAYBE), "text": _TEXT},
@@ -60,7 +60,7 @@ def read_ends(path: Path) -> tuple[Event, Event]:
             first, end = _first(path, content.readline()), len(content)
             while end > 0:
                 start = content.rfind(b"\n", 0, end - 1) + 1
-                if last := _parse(content[start:end]):
+                if last := _parse(path, content[start:end]):
                     return first, last
                 end = start
     return first, first
@@ -72,7 +72,7 @@ def read(path: Path) -> tuple[list[Event], int]:
         lines = [line for line in file.read(2 * limits.RECORD_BYTES).splitlines(keepends=True) if line.strip()]
     if not lines:
         raise Damaged(path, "is empty")
-    parsed = [_first(path, lines[0]), *map(_parse, lines[1:])]
+    parsed = [_first(path, lines[0]), *(_parse(path, line) for line in lines[1:])]
     damaged = parsed.count(None) - (parsed[-1] is None and not lines[-1].endswith(b"\n"))
     return [event for event in parsed if event], damaged
 
@@ -88,22 +88,15 @@ def _is_number(value: object) -> bool:
 
 
 def _first(path: Path, line: bytes) -> Event:
-    try:
-        version = json.loads(line)["format"]
-        if version > FORMAT:
-            raise Damaged(path, f"has format {version}, which is newer than this tracker's {FORMAT}; upgrade it")
-    except Damaged:
-        raise
-    except (ValueError, TypeError, LookupError, RecursionError):
-        version = None
-    if not version or not (event := _parse(line)) or event["event"] != "started":
+    if not (event := _parse(path, line)) or event["event"] != "started":
         raise Damaged(path, "is damaged in its first line")
     return event
 
 
-def _parse(line: bytes) -> Event | None:
+def _parse(path: Path, line: bytes) -> Event | None:
+    """None for a damaged line. Raises Damaged for one of a newer format, since what follows it would be misread."""
     try:
-        event: Event = json.loads(line)
+        event = migrate.upgrade(json.loads(line))
         required = {**_COMMON, **_REQUIRED.get(event["event"], {})}
         is_sound = all(isinstance(event[key], kinds) for key, kinds in required.items())
         is_sound &= isinstance(event.get("text", ""), str) and 0 <= event["time"] < _LATEST_TIME
@@ -113,8 +106,8 @@ def _parse(line: bytes) -> Event | None:
             is_sound &= all(_is_number(event[point][key]) for point in ("first", "latest") for key in _POINT)
             is_sound &= as_progress(event) is not None
         is_sound &= all(isinstance(event.get(key), int | None) for key in ("step", "repeats"))
-        if is_sound and event["event"] == "started":  # Earlier releases have stored the command as it was typed.
-            event["command"] = secrets.hide(event["command"])[0]
         return event if is_sound else None
-    except (ValueError, TypeError, LookupError, RecursionError):
+    except migrate.TooNew as error:
+        raise Damaged(path, str(error)) from None
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
         return None

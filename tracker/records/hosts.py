@@ -63,10 +63,7 @@ def against_hosts(told: Story) -> list[dict[str, Any]]:
     for failure in told["failures"]:
         while counted and counted[-1]["host"] == failure["cleared_host"]:
             counted.pop()
-        counts = failure["counts_against_host"]
-        if counts is None:  # An earlier release has recorded it.
-            counts = failure["kind"] != "preempted"
-        if counts and failure["host"] and not failure["is_programs"]:
+        if failure["counts_against_host"] and failure["host"] and not failure["is_programs"]:
             counted.append(failure)
     return counted
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tracker.records import log_places, requeues, timeline, training
-from tracker.records.events import ENDED, Event, Outcome, as_progress
+from tracker.records.events import ENDED, Event, as_progress
 from tracker.records.timeline import Span
 
 Story = dict[str, Any]
@@ -98,11 +98,7 @@ def tell(events: Sequence[Event], phase: str, until: float) -> Story:
 
 
 def outcome_of(last: Event) -> str | None:
-    if last["phase"] not in ENDED:
-        return None
-    # Releases up to 0716cd0 wrote no outcome, so in their records only the words can tell.
-    was_stopped = last["phase"] == "failed" and " was stopped " in last.get("text", "")
-    return str(last.get("outcome") or (Outcome.STOPPED.value if was_stopped else last["phase"]))
+    return str(last.get("outcome") or last["phase"]) if last["phase"] in ENDED else None
 
 
 def _last_reading(events: Sequence[Event]) -> dict[str, Any] | None:

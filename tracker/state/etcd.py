@@ -17,9 +17,10 @@ from functools import partial
 
 from google.protobuf.message import DecodeError
 
+from tracker.state import migrate
 from tracker.state.etcd_client import EtcdClient, EtcdRefused, encode, key_range
 from tracker.state.etcd_lease import CALL_SECONDS, Lease
-from tracker.state.journal import FORMAT, Writes
+from tracker.state.journal import FORMAT, Writes, writes_between
 from tracker_proto.v1.journal_pb2 import Commit
 from worker._common.threads import Background
 
@@ -42,18 +43,23 @@ class EtcdJournal:
         self._lease = Lease(self._etcd)
         self._compactor: Background | None = None
         self._records: dict[str, bytes] = {}
+        self._upgrade: Writes | None = None  # What the next commit must also store, if etcd holds an older format.
         self._number = self._bytes_since_copy = self._copy_bytes = 0
 
     def lead(self) -> dict[str, bytes] | None:
         self.close()
-        self._check_format()
+        self._read_format()  # An unfit prefix gets no leader key.
         with self._lock:
             self._lease = lease = Lease(self._etcd)
             if not lease.claim():
                 return None
+            if (version := self._read_format()) is None:  # The last leader may have changed it just now.
+                self._write_format(lease)
+                version = FORMAT
             self._load()
-            lease.write({"request_put": {"key": encode(f"{self._prefix}format"), "value": encode(str(FORMAT))}})
-            return dict(self._records)
+            records = migrate.upgrade(self._records, version)
+            self._upgrade = writes_between(self._records, records) if version < FORMAT else None
+            return records
 
     def announce(self, text: str) -> None:
         self._lease.announce(text)
@@ -66,16 +72,20 @@ class EtcdJournal:
         self._lease.check()
 
     def commit(self, changes: Writes) -> None:
-        commit = Commit(
-            put={key: value for key, value in changes.items() if value is not None},
-            erase=[key for key, value in changes.items() if value is None],
-        )
         lease = self._lease
         with self._lock:
             lease.check()
+            changes = (self._upgrade or {}) | changes
+            commit = Commit(
+                put={key: value for key, value in changes.items() if value is not None},
+                erase=[key for key, value in changes.items() if value is None],
+            )
             self._apply(commit)
             self._number += 1
             self._bytes_since_copy += self._append(lease, self._number, commit)
+            if self._upgrade is not None:
+                self._write_format(lease)
+                self._upgrade = None
             is_due = self._bytes_since_copy > 2 * self._copy_bytes + _SLACK_BYTES
             if is_due and not (self._compactor and self._compactor.is_alive()):
                 # The copy's numbers are set aside now, so every later commit overrides it, whenever it is written.
@@ -105,13 +115,15 @@ class EtcdJournal:
         return len(data) + _ENTRY_OVERHEAD
 
     def _apply(self, commit: Commit) -> None:
-        if commit.whole:
-            self._records.clear()
         self._records.update(commit.put)
         for key in commit.erase:
             self._records.pop(key, None)
 
-    def _check_format(self) -> None:
+    def _write_format(self, lease: Lease) -> None:
+        lease.write({"request_put": {"key": encode(f"{self._prefix}format"), "value": encode(str(FORMAT))}})
+
+    def _read_format(self) -> int | None:
+        """None for a journal that is new. Raises ValueError if it is unfit."""
         found = self._etcd.post("/kv/range", {"key": encode(f"{self._prefix}format")}, CALL_SECONDS).get("kvs")
         version = base64.b64decode(found[0].get("value", "")) if found else None
         if version is None:
@@ -120,14 +132,14 @@ class EtcdJournal:
             )
             keys = {entry["key"] for entry in some.get("kvs", ())}
             if keys <= {self._lease.key} or encode(f"{self._prefix}format") in keys:
-                return
+                return None
         if version is None or not version.isdigit():
             raise ValueError(f"The etcd prefix {self._prefix} holds keys that are not a tracker's; choose another")
-        if int(version) > FORMAT:
-            raise ValueError(
-                f"The journal in etcd has format {int(version)}, which is newer than this tracker's {FORMAT}; "
-                "upgrade the tracker"
-            )
+        try:
+            migrate.refuse_newer(int(version))
+        except migrate.TooNew as error:
+            raise ValueError(f"The journal in etcd {error}") from None
+        return int(version)
 
     def _load(self) -> None:
         self._records, self._number, self._bytes_since_copy, self._copy_bytes = {}, 0, 0, 0
@@ -137,7 +149,9 @@ class EtcdJournal:
                 self._number = number
                 # Otherwise its writer died, and acknowledged nothing.
                 if len(parts) == int(keys[0].rpartition("-")[2]):
-                    self._apply(Commit.FromString(zlib.decompress(b"".join(parts))))
+                    commit = Commit.FromString(zlib.decompress(b"".join(parts)))
+                    migrate.upgrade_commit(commit, self._records)
+                    self._apply(commit)
                     self._bytes_since_copy += sum(map(len, parts)) + _ENTRY_OVERHEAD
         except EtcdRefused:
             raise

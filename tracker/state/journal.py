@@ -1,11 +1,16 @@
 """What both journals promise. Their methods block, and may be called from any thread."""
 
+from collections.abc import Mapping
 from typing import Protocol
 
 from tracker_proto.errors import TrackerError
 
-FORMAT = 1
+FORMAT = 2
 Writes = dict[str, bytes | None]
+
+
+def writes_between(before: Mapping[str, bytes], after: Mapping[str, bytes]) -> Writes:
+    return {key: after.get(key) for key in {*before, *after} if before.get(key) != after.get(key)}
 
 
 class JournalLost(TrackerError):
@@ -21,6 +26,9 @@ class Journal(Protocol):
 
     def lead(self) -> dict[str, bytes] | None:
         """Tries once to become the only writer. Returns the records, or None if another tracker leads.
+
+        The records are in today's format. The journal itself is upgraded with the first commit, so one that turns out
+        to be another job's can still be resumed by its own release.
 
         Raises ValueError for a journal that is unfit, and leaves it untouched. Raises JournalLost if out of reach.
         """

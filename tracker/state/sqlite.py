@@ -11,7 +11,8 @@ import tempfile
 import threading
 import zlib
 
-from tracker.state.journal import FORMAT, JournalLost, Writes
+from tracker.state import migrate
+from tracker.state.journal import FORMAT, JournalLost, Writes, writes_between
 from worker._common.output import write_bytes
 
 _APPLICATION_ID = int.from_bytes(b"CTrk", "big")
@@ -34,11 +35,14 @@ class SqliteJournal:
         self._resources = contextlib.ExitStack()
         self._database: sqlite3.Connection | None = None
         self._lost = "it is not open"
+        self._upgrade: Writes | None = None  # What the next commit must also store, if the file is of an older format.
 
     def lead(self) -> dict[str, bytes]:
         try:
             self._claim()
-            records = self._read_copy()
+            stored, version = self._read_copy()
+            records = migrate.upgrade(stored, version)
+            self._upgrade = writes_between(stored, records) if version < FORMAT else None
             os.chmod(self._path, 0o600)
             self._database = sqlite3.connect(self._path, check_same_thread=False)
             self._resources.callback(self._database.close)
@@ -65,15 +69,20 @@ class SqliteJournal:
             raise JournalLost(f"Cannot write the journal {self._path}: {self._lost}")
 
     def commit(self, changes: Writes) -> None:
-        encoded = [(key.encode(), value) for key, value in changes.items()]
         with self._lock:
             self.check()
             assert self._database is not None
+            upgrade, self._upgrade = self._upgrade, None
+            encoded = [(key.encode(), value) for key, value in ((upgrade or {}) | changes).items()]
             try:
                 with self._database as database:
                     database.executemany("DELETE FROM records WHERE key = ?", [(k,) for k, v in encoded if v is None])
                     rows = [(key, value, _crc(key, value)) for key, value in encoded if value is not None]
                     database.executemany("REPLACE INTO records VALUES (?, ?, ?)", rows)
+                    if upgrade is not None:
+                        database.execute(f"PRAGMA user_version = {FORMAT}")
+                if upgrade is not None:  # Earlier releases look for the format in the file's header alone.
+                    database.execute("PRAGMA wal_checkpoint")
             except sqlite3.Error as error:
                 self._lost = f"{error}. Mend that, and start the tracker again to resume the job"
                 self.check()
@@ -102,7 +111,7 @@ class SqliteJournal:
             raise ValueError("is not a regular file; choose another path")
         self._take_lock()
         with open(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600), "rb") as file:
-            _lock(file.fileno(), fcntl.LOCK_SH)  # The first release locks the database itself.
+            _lock(file.fileno(), fcntl.LOCK_SH)  # A tracker of b01de22 that still runs has locked the database itself.
             self._check_header(file.fileno())
 
     def _check_header(self, fd: int) -> None:
@@ -115,21 +124,21 @@ class SqliteJournal:
         magic, version, application = _HEADER.unpack(os.pread(fd, _HEADER.size, 0).ljust(_HEADER.size))
         if (magic, application) != (b"SQLite format 3\0", _APPLICATION_ID):
             raise ValueError("is not a tracker's journal, or is damaged; choose another path")
-        if version > FORMAT:
-            raise ValueError(f"has format {version}, which is newer than this tracker's {FORMAT}; upgrade the tracker")
+        migrate.refuse_newer(version)
 
-    def _read_copy(self) -> dict[str, bytes]:
-        """Even reading makes SQLite recover and checkpoint, and a refused journal must stay as it is."""
+    def _read_copy(self) -> tuple[dict[str, bytes], int]:
+        """With the format. Even reading makes SQLite recover and checkpoint, and a refused journal must not change."""
         with tempfile.TemporaryDirectory() as folder:
             copy = shutil.copyfile(self._path, os.path.join(folder, "journal"))
             with contextlib.suppress(FileNotFoundError):
                 shutil.copyfile(f"{self._path}-wal", f"{copy}-wal")
             with contextlib.closing(sqlite3.connect(copy)) as database:
                 (verdict,) = database.execute("PRAGMA integrity_check(1)").fetchone()
+                (version,) = database.execute("PRAGMA user_version").fetchone()
                 rows = database.execute("SELECT CAST(key AS BLOB), CAST(value AS BLOB), crc FROM records").fetchall()
         if verdict != "ok" or any(crc != _crc(key, value) for key, value, crc in rows):
             raise sqlite3.DatabaseError("a checksum or its structure is wrong")
-        return {key.decode(): value for key, value, _ in rows}
+        return {key.decode(): value for key, value, _ in rows}, version
 
 
 def _lock(fd: int, kind: int) -> None:

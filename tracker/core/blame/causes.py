@@ -54,7 +54,7 @@ def _symptom_of(cause: str, status: str) -> str:
 
 
 def _kind_of(report: pb.Exit | pb.Failure) -> "pb.FailureKind.ValueType":
-    """For a report of an earlier release. A wrapper's other statuses may come with the stack of a crash."""
+    """For a report that names none. A wrapper's other statuses may come with the stack of a crash."""
     if report.status < 0:
         return pb.KIND_SIGNAL
     if report.traceback and report.status in (0, 1):
