@@ -4,7 +4,7 @@ PIP := -m pip install --quiet --disable-pip-version-check
 PROTOC := .venv-protoc/bin
 PYTEST := $(BIN)/python -m pytest --dist worksteal
 
-RELEASES := .venv-b01de22/ready .venv-0716cd0/ready
+RELEASE := .venv-d1a72a5/ready
 HANGS := .venv/frameworks .venv-mpich/ready .venv-old-torch/ready
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
@@ -60,14 +60,14 @@ simulate: .venv/dev
 	PYTHONPATH=tests $(BIN)/python -m support.simulation --schedules 20000 --healing
 	PYTHONPATH=tests $(BIN)/python -m support.simulation --schedules 5000 --checks
 
-bench: .venv-ft/ready .venv/frameworks $(RELEASES)
+bench: .venv-ft/ready .venv/frameworks $(RELEASE)
 	$(BIN)/python -m benchmarks --plot docs/formation.png
 
 # For example: make bench-hangs ARGS='--repeats 1 nccl-off mpi'
 bench-hangs: $(HANGS)
 	$(BIN)/python -m benchmarks.hangs $(ARGS)
 
-bench-quick: .venv/frameworks $(RELEASES)
+bench-quick: .venv/frameworks $(RELEASE)
 	mkdir -p build
 	$(BIN)/python -m benchmarks --quick --plot build/formation.png
 
@@ -85,8 +85,8 @@ bench-quick: .venv/frameworks $(RELEASES)
 		transformers accelerate lightning mpi4py uv 'dask[dataframe,distributed]'
 	touch $@
 
-# An earlier release, from this repository's history.
-$(RELEASES): .venv-%/ready:
+# The last release, from this repository's history, for the benchmarks to compare with.
+$(RELEASE): .venv-%/ready:
 	$(PYTHON) -m venv $(@D)
 	git archive --prefix=$(@D)/source/ $* | tar -x
 	$(@D)/bin/python $(PIP) './$(@D)/source[web,etcd,reflection]' grpcio-health-checking

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 Run = Callable[[], dict[str, float]]
-RELEASE = "0716cd0"
+RELEASE = "d1a72a5"
 _OWN_RUN_FOLDER = "unshare", "--mount", "sh", "-c", 'mount -t tmpfs none /run && exec "$@"', "-"
 _ROOT = Path(__file__).parents[1]
 

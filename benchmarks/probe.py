@@ -17,7 +17,6 @@ import psutil
 from tracker.core import recovery
 from tracker.core.model import events
 from tracker.core.model.rules import Rules
-from tracker_proto import features
 from tracker_proto.v1 import tracker_pb2 as pb
 
 RUN = (sys.executable, "-m", "tracker", "run")
@@ -83,11 +82,11 @@ def idle(seconds: str, gpus: str = "0") -> dict[str, float]:
 def verdict(size: str) -> dict[str, float]:
     """The core's time from the launchers' reports until it has named the rank, with every launcher answering."""
     ranks, culprit = int(size), int(size) // 2
-    job = recovery.restore(Rules(ranks, ranks), None, 0)
+    job = recovery.restore(Rules(ranks, ranks, preflight="off"), None, 0)
     wait = pb.Wait(op="all_reduce", group="0", number=10, members=[{"stop": ranks, "step": 1}])
     reports = {}
     for first in range(0, ranks, _SEATS):
-        join = pb.Join(incarnation=str(first), role=pb.Join.LAUNCHER, seats=_SEATS, rank=first, features=features.ALL)
+        join = pb.Join(incarnation=str(first), role=pb.Join.LAUNCHER, seats=_SEATS, rank=first)
         job.handle(events.Joined(join, "127.0.0.1"), 0)
         seats = [pb.Activity(seat=seat, state="WAITING", age=60, wait=wait, pid=1) for seat in range(_SEATS)]
         if culprit in range(first, first + _SEATS):

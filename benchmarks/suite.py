@@ -175,8 +175,8 @@ class Suite:
         count, most = self._size(12_500, 100), self._size(15_625, 125)
         small, large, few_seats, million = interleave(
             1,
-            swarm(count // 10, 8, 1, "children"),
-            swarm(count, 8, self._size(110, 55), "children"),
+            swarm(count // 10, 8, 1),
+            swarm(count, 8, self._size(110, 55)),
             swarm(most, 8, 0).make(TODAY),
             swarm(most, 64, 0),
         )

@@ -1,8 +1,6 @@
 """A real tracker and thousands of simulated members, each on a real connection, from formation to a failure.
 
-python -m benchmarks.swarm TRACKER_COMMAND MEMBERS SEATS IDLE_SECONDS [children]
-
-A tracker that launchers cannot speak to has a barrier only with `children`, where each of them has a stream of its own.
+python -m benchmarks.swarm TRACKER_COMMAND MEMBERS SEATS IDLE_SECONDS
 """
 
 import asyncio
@@ -24,9 +22,7 @@ import psutil
 
 from tracker.agent.proxy.session import ProxySession
 from tracker_proto import channel as wire
-from tracker_proto import features
 from tracker_proto.pacing import pace_interval, steps_interval
-from tracker_proto.seats import seat_ticket
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.actions import Action, Reply, Request, Send
 from worker._client.retry import Retry
@@ -167,9 +163,7 @@ def _fetch(url: str) -> bytes:
         return response.read()
 
 
-async def run(
-    tracker: psutil.Popen, address: str, site: str, count: int, seats: int, idle: float, children: bool
-) -> dict[str, float]:
+async def run(tracker: psutil.Popen, address: str, site: str, count: int, seats: int, idle: float) -> dict[str, float]:
     role, size = pb.Join.LAUNCHER if seats > 1 else pb.Join.WORKER, count * seats
     joins = [
         (
@@ -187,15 +181,14 @@ async def run(
     assert all(seat.rank == int(member.join.task_id) * seats for member, seat in zip(members, seated, strict=True))
 
     tracker.cpu_percent()
-    is_told = seats > 1 and features.PROGRESS in members[0].session.welcome.features
-    await (_train(members, size, idle) if is_told else asyncio.sleep(idle))
+    are_launchers = seats > 1
+    await (_train(members, size, idle) if are_launchers else asyncio.sleep(idle))
     figures["idle"] = tracker.cpu_percent()
     first = members[0]
     (status,) = await _timed(figures, "status", [first.pages("Status", pb.StatusRequest())])
     running = sum(worker.state == "running" for page in status for worker in pb.JobStatus.FromString(page).workers)
     assert running == size, "someone was declared dead"
-    is_spoken = seats > 1 and features.SPEAKS in first.session.welcome.features
-    if is_spoken:
+    if are_launchers:
         arrivals = [_gather_children(member.session) for member in members]
         await _timed(figures, "barrier", map(_spoken_barrier, members, arrivals))
         await asyncio.sleep(figures["barrier"] / 2)  # The tracker has yet to hear that each release was written.
@@ -206,24 +199,8 @@ async def run(
     assert sum(block.seats for page in roster for block in pb.RosterPage.FromString(page).blocks) == size
     figures["memory"] = 1024 * int(Path(f"/proc/{tracker.pid}/status").read_text().partition("VmHWM:")[2].split()[0])
 
-    speakers = members if seats == 1 else []
-    if children and not is_spoken:  # Each over its launcher's connection, for want of descriptors.
-        tickets = [
-            (
-                member.channel,
-                pb.Join(
-                    incarnation=f"child{rank}",
-                    role=pb.Join.CHILD,
-                    seats=1,
-                    ticket=seat_ticket(member.join.incarnation, rank),
-                ),
-            )
-            for member, seat in zip(members, seated, strict=True)
-            for rank in range(seat.rank, seat.rank + seats)
-        ]
-        members += (speakers := await _join_all(tickets, address))
-    if speakers:
-        await _timed(figures, "barrier", map(_barrier, speakers))
+    if not are_launchers:
+        await _timed(figures, "barrier", map(_barrier, members))
     await first.apply(first.session.report, pb.Exit(cause="a planted failure"), time.monotonic())
     failures = await _timed(figures, "notice", (member.until(lambda session: session.error) for member in members))
     assert {failure.rank for failure in failures} == {seated[0].rank}
@@ -232,7 +209,7 @@ async def run(
     return figures
 
 
-def main(program: str, count: str, seats: str, idle: str, children: str = "") -> None:
+def main(program: str, count: str, seats: str, idle: str) -> None:
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     gc.disable()
@@ -244,9 +221,7 @@ def main(program: str, count: str, seats: str, idle: str, children: str = "") ->
     )
     try:
         address = next(line for line in tracker.stderr if line.startswith("export")).strip().partition("=")[2]
-        measuring = run(
-            tracker, address, f"http://127.0.0.1:{port}", int(count), int(seats), float(idle), bool(children)
-        )
+        measuring = run(tracker, address, f"http://127.0.0.1:{port}", int(count), int(seats), float(idle))
         print(json.dumps(asyncio.new_event_loop().run_until_complete(measuring)), flush=True)
     finally:
         if tracker.poll() is None:

@@ -16,5 +16,5 @@ OF_MACHINES = frozenset(
 
 
 def name_of(kind: "pb.FailureKind.ValueType") -> str:
-    """It is empty where nothing has failed, and for a kind that only a later release knows."""
+    """It is empty where nothing has failed, or the kind is not known."""
     return NAMES.get(kind, "")

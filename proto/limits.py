@@ -11,7 +11,6 @@ WORLD_SIZE = 1_000_000
 LAUNCHER_SEATS = 4096
 NAME_BYTES = 256
 LABELS = 32
-FEATURES = 64
 ADDRESS_FILE_BYTES = 16 * MIB
 CANDIDATES = 64
 HOST_LIST = 1_000_000
@@ -117,10 +116,6 @@ def check_join(join: pb.Join) -> None:
     for key, value in join.labels.items():
         check_name("label", key)
         check_name(f"label {key}", value)
-    if len(join.features) > FEATURES:
-        raise ValueError(f"a join may list {FEATURES} features, not {len(join.features)}")
-    for feature in join.features:
-        check_name("feature", feature)
     most = LAUNCHER_SEATS if join.role == pb.Join.LAUNCHER else 1
     if not 1 <= join.seats <= most:
         raise ValueError(f"this member may claim from 1 to {most} seats, not {join.seats}")

@@ -115,7 +115,7 @@ class Handler(rendezvous.RendezvousHandler):
 
     @contextmanager
     def _connection(self) -> Iterator[Connection]:
-        """A tracker of the first release cannot be closed, and then only this node is."""
+        """A tracker that goes in mid-call has ended the job, so nothing is left to ask of it."""
         try:
             with closing(dial_within(_CALL_SECONDS, self._target)) as connection, suppress(CallError):
                 yield connection

@@ -6,7 +6,7 @@ import threading
 import time
 from typing import Any
 
-from tracker_proto import features, limits
+from tracker_proto import limits
 from tracker_proto.errors import TrackerError, WaitTimeout
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.link import Link
@@ -39,9 +39,7 @@ class Collectives:
                 data = _JSON + json.dumps(value, separators=(",", ":"), default=scalar).encode()
             except (TypeError, ValueError) as error:
                 raise TypeError(f"A collective takes bytes or JSON types: {error}") from None
-        if len(data) > limits.VALUE_BYTES:
-            is_free = features.FULL_VALUES in self._link.session.welcome.features
-            limits.check_value(limits.payload_size(data) if is_free else len(data))
+        limits.check_value(len(data) - 1)  # The first byte only gives its type.
         return data
 
     def enter(self, message: pb.Up, timeout: float | None) -> list[Any]:

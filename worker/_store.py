@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import SupportsIndex
 
-from tracker_proto import features, limits
+from tracker_proto import limits
 from tracker_proto.errors import WaitTimeout
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.link import Link
@@ -54,8 +54,6 @@ class Store:
         return self._ask(_Call(op=_Call.COUNT)).number
 
     def _extended(self, op: "pb.StoreCall.Op.ValueType", *keys: str, value: bytes | str = b"") -> pb.StoreReply:
-        if features.QUEUES not in self._link.session.welcome.features:
-            raise NotImplementedError("The tracker is of a release whose store cannot do this; upgrade it")
         return self._ask(_Call(op=op, keys=map(_key, keys), value=_value(value)))
 
     def _ask(self, call: pb.StoreCall, timeout: float | None = None) -> pb.StoreReply:

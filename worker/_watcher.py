@@ -8,7 +8,6 @@ import threading
 import time
 from collections import Counter
 
-from tracker_proto import features
 from tracker_proto.pacing import pace_interval
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker import _process
@@ -34,9 +33,7 @@ class Watcher:
 
     def start(self, link: Link) -> None:
         """Only a main thread is sampled. torch's counts are the whole process's, and threads can be hundreds."""
-        session = link.session
-        if self._thread is threading.main_thread() and session.join.role == pb.Join.WORKER:
-            self._is_sampling = features.WATCH in session.welcome.features
+        self._is_sampling = self._thread is threading.main_thread() and link.session.join.role == pb.Join.WORKER
         if self._is_sampling:
             sampler = _samplers.get(os.getpid()) or _samplers.setdefault(os.getpid(), Sampler())
             Background("watch", lambda: self._watch(link, sampler), console.report_crash).try_start()

@@ -37,7 +37,7 @@ class Launcher:
     """Has ranks 4 and 5, and a grace of 10 s."""
 
     def __init__(self, **terms):
-        self.ending, self.now, self.heard = Ending(Terms(range(4, 6), **terms)), 0, Heard()
+        self.ending, self.now, self.heard = Ending(Terms(range(4, 6), grace=10, **terms)), 0, Heard()
         self.actions = []
 
     def get(self, event):
@@ -187,10 +187,6 @@ class TestBeforeALaterGeneration:
         launcher = Launcher(owns_tracker=True).hear(is_hosted=True, **news).hear(grace=True).get(Suspended(3600))
         assert not launcher.wait(9).did(Kill)
 
-    def test_a_tracker_of_the_first_release_is_not_asked(self, news):
-        launcher = Launcher(has_planned_ends=False).hear(**news)
-        assert launcher.did(Terminate) and not launcher.did(AskGrace)
-
 
 def test_children_save_if_the_tracker_dies_just_after_it_has_asked_them_to():
     launcher = Launcher().hear(wind_down="asked").hear(is_down=True).wait(9)
@@ -230,7 +226,7 @@ def test_without_a_tracker_one_failure_ends_the_rest(is_down, action, phase):
 
 
 def test_on_lost_tracker_kill_kills_waits_and_rejoins():
-    launcher = Launcher(kills_when_lost=True, may_form_again=True).hear(may_be_given_up=True, lost="Lost")
+    launcher = Launcher(on_lost_tracker="kill", may_form_again=True).hear(may_be_given_up=True, lost="Lost")
     assert launcher.did(Kill) and [one.report.kind for one in launcher.did(Report)] == [pb.KIND_SILENCE] * 2
     assert launcher.left().wait(30).hear(lost="", outcome=RESTARTING).ending.rejoins
 

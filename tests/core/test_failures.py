@@ -12,7 +12,7 @@ from tracker.logs import ops
 from tracker.logs.pipeline import Flow, Pipeline
 from tracker.server.intake import Intake
 from tracker.status_json import as_json
-from tracker_proto import features, limits
+from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client import exits
 from worker._common.reports import error_of
@@ -30,11 +30,11 @@ class Stage:
     """Launchers of one seat each, on hosts of their own."""
 
     def __init__(self, *patterns, size=2, **rules):
-        self.intake, self.rules = intake(*patterns), Rules(size, size, **rules)
+        self.intake, self.rules = intake(*patterns), Rules(size, size, preflight="off", **rules)
         self.now, self.journal, self.notices, self.activities = 1000.0, {}, [], {}
         self.job = recovery.restore(self.rules, {}, self.now)
         for rank in range(size):
-            join = pb.Join(incarnation=str(rank), role="LAUNCHER", seats=1, machine=f"h{rank}", features=features.ALL)
+            join = pb.Join(incarnation=str(rank), role="LAUNCHER", seats=1, machine=f"h{rank}")
             self.handle(events.Joined(join, "127.0.0.1"))
 
     def handle(self, event):
@@ -53,8 +53,8 @@ class Stage:
         asyncio.run(self.intake.seen(seen))
         self.handle(events.Received(str(rank), pb.Up(seen=seen)))
 
-    def report(self, rank, report, how="exit", relayed=()):
-        asyncio.run(self.intake.report(report, relayed))
+    def report(self, rank, report, how="exit"):
+        asyncio.run(self.intake.report(report))
         self.handle(events.Received(str(rank), pb.Up(**{how: report})))
 
     def wait(self, seconds):
@@ -81,9 +81,9 @@ class Stage:
         (exits.failure_of(KeyError("x")), "exception"),
         (exits.failure_of(SystemExit("bye")), "exit"),
         (pb.Exit(cause="exit status 1", status=1, kind="KIND_HANG"), "hang"),
-        (pb.Exit(cause="of a later release", status=-9, kind=99), None),
+        (pb.Exit(cause="of no known kind", status=-9, kind=99), None),
         (pb.Exit(was_asked=True, cause="it had to be killed"), "preempted"),
-        # Earlier releases send no kind.
+        # A client in another language may send no kind.
         (pb.Exit(cause="x", traceback="Traceback", status=1), "exception"),
         (pb.Exit(cause="x", status=3), "exit"),
         (pb.Exit(cause="x", traceback="the stack of a crash", status=-11), "signal"),
@@ -110,20 +110,19 @@ def test_the_trackers_own_findings_have_kinds():
 
 @pytest.mark.parametrize("pattern", ["nothing", r"\d{4,}", ".+"])
 @pytest.mark.parametrize(
-    ("fields", "relayed", "blamed"),
+    ("fields", "blamed"),
     [
-        ({"cause": GLOO, "traceback": "Traceback", "status": 1}, [], 1),
-        ({"cause": "exit status 1", "status": 1, "last_lines": [{"text": GLOO}]}, [], 1),
-        ({"cause": "exit status 1", "status": 1}, [GLOO], 1),
-        ({"cause": "killed by SIGABRT", "status": -6, "consequence": "CONSEQUENCE_TIMEOUT"}, [], 1),
-        ({"cause": GLOO, "traceback": "Traceback", "consequence": 99}, [], 1),
-        ({"cause": GLOO, "traceback": "Traceback", "consequence": "CONSEQUENCE_NONE"}, [], 0),
+        ({"cause": GLOO, "traceback": "Traceback", "status": 1}, 1),
+        ({"cause": "exit status 1", "status": 1, "last_lines": [{"text": GLOO}]}, 1),
+        ({"cause": "killed by SIGABRT", "status": -6, "consequence": "CONSEQUENCE_TIMEOUT"}, 1),
+        ({"cause": GLOO, "traceback": "Traceback", "consequence": 99}, 1),
+        ({"cause": GLOO, "traceback": "Traceback", "consequence": "CONSEQUENCE_NONE"}, 0),
     ],
 )
-def test_redaction_does_not_change_who_is_blamed(pattern, fields, relayed, blamed):
+def test_redaction_does_not_change_who_is_blamed(pattern, fields, blamed):
     stage = Stage(pattern, hang_warn=1000)
     stage.see(1, **OUTSIDE)
-    stage.report(0, pb.Exit(**fields), relayed=relayed)
+    stage.report(0, pb.Exit(**fields))
     assert stage.verdict().rank == blamed
 
 

@@ -45,11 +45,8 @@ def test_healthy_hosts_start_at_once_and_without_a_word(size):
     assert len(job.dialled) == (size * (size - 1) if size <= partners.ALL_PAIRS_UP_TO else 4 * size)
 
 
-@pytest.mark.parametrize(
-    "how", [{"machine_id": "one"}, {"takes_checks": False}], ids=["one machine", "earlier release"]
-)
-def test_some_launchers_are_never_asked(how):
-    job = CheckedJob(3).join(0, 1, 2, **how)
+def test_launchers_on_one_machine_are_never_asked():
+    job = CheckedJob(3).join(0, 1, 2, machine_id="one")
     assert (job.asked, job.formed_at) == ([], 0)
 
 

@@ -12,7 +12,7 @@ from tracker.core.forming import ranks
 from tracker.core.model import events, notices
 from tracker.core.model.member import Member
 from tracker.core.model.rules import Rules
-from tracker_proto import features, limits
+from tracker_proto import limits
 from tracker_proto.seats import pack_seats
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.reports import describe_failure, describe_progress
@@ -93,9 +93,9 @@ def test_work_is_linear_in_the_number_of_workers():
 
 def test_work_grows_with_launchers_and_not_with_their_seats():
     def life(seats):
-        job = recovery.restore(Rules(50 * seats, 50 * seats), None, 0)
+        job = recovery.restore(Rules(50 * seats, 50 * seats, preflight="off"), None, 0)
         for task in map(str, range(50)):
-            join = pb.Join(incarnation=task, task_id=task, seats=seats, role="LAUNCHER", features=features.ALL)
+            join = pb.Join(incarnation=task, task_id=task, seats=seats, role="LAUNCHER")
             job.handle(events.Joined(join, "net"), 0)
         for task in map(str, range(50)):
             answers = send(job, task, arrivals={"enter": {}, "seats": pack_seats((1 << seats) - 1)})

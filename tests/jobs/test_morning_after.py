@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from support.lab import HOST, ROOT
+from support.lab import HOST
 
 FAILS = """
     import os, sys, time
@@ -80,12 +80,7 @@ def test_rank_files_as_they_are_found(lab):
     assert "holds no generation-G" in lab.tracker("logs", "--file", "home").ends(2).err
 
 
-def test_a_log_that_has_gone_and_an_older_record_say_so(lab):
-    lab.tracker("run", "--log-file", "log", "true").ends()
+def test_a_log_that_has_gone_says_so(lab):
+    lab.tracker("run", "--log-file", "log", "--keep-logs", 0, "true").ends()
     (lab.folder / "log").unlink()
     assert "is not there; if it has moved, give --file" in lab.tracker("logs").ends(2).err
-    older = (ROOT / "tests/fixtures/format-1/record.jsonl").read_text()
-    (lab.folder / "home/.local/state/cluster-tracker/older.jsonl").write_text(older)
-    asked = lab.tracker("logs", "llm-7b")
-    asked.wait()
-    assert "did not record where its lines went" in asked.err

@@ -176,7 +176,7 @@ def test_a_job_is_found_by_slurms_id_before_any_id_that_begins_so(lab, records):
 
 
 def test_damage_is_reported_and_skipped(lab, records):
-    plant(records, "newer", format=2)
+    plant(records, "newer", format=3)
     whole = plant(records, "holed").read_text().splitlines()
     (records / "holed.jsonl").write_text("\n".join([*whole[:2], '{"time": "?"}', "[" * 99_999, *whole[2:], '{"ti']))
     (records / "empty.jsonl").touch()

@@ -8,7 +8,6 @@ from tracker.core import recovery
 from tracker.core.model.events import Joined, Received
 from tracker.core.model.notices import Formed, Warned
 from tracker.core.model.rules import Rules
-from tracker_proto import features
 from tracker_proto.v1 import tracker_pb2 as pb
 from tracker_proto.v1.preflight_pb2 import Check, Checked, Dialled, Endpoint, Fact, Facts, Listening
 
@@ -75,14 +74,9 @@ class CheckedJob:
 
     def join(self, *hosts, **fields):
         for host in hosts:
-            join = pb.Join(role=pb.Join.LAUNCHER, seats=1, task_id=str(host), features=features.ALL, free_port=29500)
+            join = pb.Join(role=pb.Join.LAUNCHER, seats=1, task_id=str(host), free_port=29500)
             join.incarnation, join.previous = f"{host}-{next(self._order)}", self._ids.get(host, "")
-            join.machine, join.machine_id, join.host, join.takes_checks = (
-                f"n{host}",
-                f"id{host}",
-                address_of(host),
-                True,
-            )
+            join.machine, join.machine_id, join.host = f"n{host}", f"id{host}", address_of(host)
             for name, value in fields.items():
                 setattr(join, name, value)
             self._ids[host], self._hosts[join.incarnation] = join.incarnation, host

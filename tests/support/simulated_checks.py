@@ -17,7 +17,7 @@ _FAULTS_IN_A_CHECK = ("kill", "suspend", "partition", "reset", "depart", "crash"
 
 class CheckingAgent(Agent):
     def __init__(self, world, task_id, seats, **fields):
-        super().__init__(world, task_id, seats, machine_id=task_id, takes_checks=task_id != world.old_host, **fields)
+        super().__init__(world, task_id, seats, machine_id=task_id, **fields)
 
     def apply(self, step, *arguments):
         def noting_checks(*arguments):
@@ -30,7 +30,6 @@ class CheckingAgent(Agent):
 
     def _obey(self, check):
         world = self.world
-        assert self.join.takes_checks, "a launcher of an earlier release was asked to check"
         hosts = list(world.seats)
         if check.HasField("opening"):
             world.listeners[self.machine] = self
@@ -59,7 +58,6 @@ class CheckingWorld(HealingWorld):
         rng, rules = self.random, super().make_rules()
         mode = rng.choice(["warn", "strict"])
         self.listeners = {}
-        self.old_host = rng.choice([None, None, *self.seats])
         # With `strict`, these could rightly end the job, and a healing schedule must finish.
         self.firewalled_host, self.odd_host = (
             rng.choice([None, *self.seats]) if mode == "warn" else None for _ in range(2)

@@ -50,6 +50,7 @@ class Agent(Launcher):
     def __init__(self, world, task_id, seats, **fields):
         kills_after = world.random.choice([0, 0, world.rules.heartbeat_timeout])
         super().__init__(world, task_id, seats, grace=_GRACE, kills_after=kills_after, **fields)
+        world.agents.append(self)
 
     def successor(self):
         return Absent()
@@ -78,7 +79,7 @@ class HealingWorld(World):
         self.seats |= {f"spare-{n}": 1 for n in range(spares)}
         self.is_gentle = rng.random() < 0.3
         self.bad_host = None if self.is_gentle else rng.choice([None, *self.seats])
-        self.failures, self.awaited = 0, set()
+        self.failures, self.awaited, self.agents = 0, set(), []
         return Rules(
             world_size=size,
             min_workers=rng.choice([size, rng.randint(1, size)]),
@@ -162,6 +163,8 @@ class HealingWorld(World):
     def noticed(self, notice):
         if isinstance(notice, notices.Formed):
             self.check_waited_for_checks(notice.world_size)
+            earlier = (one for one in self.agents if one.ending and one.seat.generation < notice.generation)
+            assert not any(one.breaks_promise for one in earlier), "a group formed beside ranks that could still write"
         super().noticed(notice)
         self.seen.add(type(notice).__name__)
         if isinstance(notice, notices.Restarting) and notice.cause.joiners:

@@ -18,7 +18,7 @@ class Launcher(Member):
 
     def __init__(self, world, task_id, seats, **fields):
         super().__init__(world, task_id, role=pb.Join.LAUNCHER, seats=seats, **fields)
-        self.children, self.ending, self.was_signalled = [], None, False
+        self.children, self.ending, self.was_signalled, self.has_frozen = [], None, False, False
         self.make_session = ProxySession if world.agents_speak else Session
         self._speak_at, self._suspended_seconds, self._reaped = math.inf, 0.0, set()
 
@@ -29,12 +29,19 @@ class Launcher(Member):
         return any(child.is_working() for child in self.children)
 
     def begin(self):
-        self.ending = Ending(events.Terms.of(self.session, owns_tracker=False))
+        policy = self.world.random.choice(["auto", "kill"]) if self.join.kills_after else "continue"
+        self.ending = Ending(events.Terms.of(self.session, False, policy))
         for rank in range(self.seat.rank, self.seat.rank + self.join.seats):
             child = self.make_child(self.world, "", self, role=pb.Join.CHILD, ticket=seat_ticket(self.id, rank))
             self.children.append(child)
             self.world.after(self.world.random.uniform(0, 0.5), child.start)
         self._tick_ending()
+
+    @property
+    def breaks_promise(self):
+        """For when a later group forms. One that is suspended or told to go can answer for nothing."""
+        is_excused = self.has_frozen or self.was_signalled or self._suspended_seconds
+        return self.join.kills_after and not is_excused and any(child.alive for child in self.children)
 
     # ---- Faults ----
 
@@ -94,6 +101,7 @@ class Launcher(Member):
         for action in self.ending.handle(event, world.now - self._suspended_seconds):
             world.note(self.id, "does", action)
             self._perform(action)
+            world.seen |= {"FINISHING"} if isinstance(action, events.LetGo) else set()  # It passes within one event.
         world.seen.add(self.ending.phase.name)
         if self.ending.phase is Phase.OVER:
             self.at_fault |= not self.session.outcome  # One that gives up on the tracker looks dead.
@@ -112,6 +120,10 @@ class Launcher(Member):
             case events.Kill():
                 self.at_fault |= not (self.session.outcome or self.session.wind_down)
                 self._kill_children()
+            case events.Freeze() | events.Thaw():
+                self.has_frozen = isinstance(action, events.Freeze)
+                if not self.has_frozen:
+                    world.check_save(self.seat.generation)
             case events.AskGrace():
                 self.apply(self.session.ask_grace)
             case events.Depart(report):

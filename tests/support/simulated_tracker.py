@@ -4,7 +4,6 @@ from tracker.core import queries
 from tracker.core.blame import causes
 from tracker.core.model import events
 from tracker.server.engine import Engine
-from tracker_proto import features
 from tracker_proto.addresses import Address
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.retry import DialError, Step
@@ -96,7 +95,6 @@ class Tracker:
                 instance="run",
                 durable=world.journal is not None,
                 resume_timeout=world.rules.resume_timeout,
-                features=features.ALL,
             )
         )
         world.after(0, self.run, None, self._tick)

@@ -20,7 +20,6 @@ from tracker.core.model import events, notices
 from tracker.core.model.decisions import Action
 from tracker.core.model.rules import Rules
 from tracker.telling.describe import describe
-from tracker_proto import features
 from tracker_proto.errors import ProtocolError
 from tracker_proto.seats import seat_ticket
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -34,7 +33,7 @@ from worker._common.reports import (
 )
 
 _BYTES = ("value", "expected")
-_LISTS = ("keys", "hosts", "sort_by", "members", "features", "counted_groups", "sends_to", "receives_from")
+_LISTS = ("keys", "hosts", "sort_by", "members", "counted_groups", "sends_to", "receives_from")
 _OF_A_WAIT = {field.name for field in pb.Wait.DESCRIPTOR.fields}
 _TEXTS = (
     "task_id",
@@ -89,7 +88,7 @@ class Stage:
         fields = {key: _value(key, text) for key, _, text in (word.partition("=") for word in words if "=" in word)}
         match [word for word in words if "=" not in word]:
             case ["rules"]:
-                self.rules = Rules(**{"min_workers": fields["world_size"], **fields})
+                self.rules = Rules(**{"min_workers": fields["world_size"], "preflight": "off", **fields})
                 self.now, self.journal, self.joins = 1000.0, {}, {}
                 self.seen = {}
                 return self._start()
@@ -134,7 +133,7 @@ class Stage:
         self.seats = seats
         for who in "abcdefgh"[: self.rules.world_size // seats]:
             self.seen[who] = {}
-            self.handle(self._event(who, "joins", {"role": "LAUNCHER", "seats": seats, "features": features.ALL}))
+            self.handle(self._event(who, "joins", {"role": "LAUNCHER", "seats": seats}))
         return self._see(f"0-{self.rules.world_size - 1}", "moving", {})
 
     def _see(self, ranks, state, fields):
@@ -217,7 +216,7 @@ class Stage:
 
     def _describe(self, effect):
         match effect:
-            case events.Send(members, message) if message.WhichOneof("kind") not in ("progress", "stack_request"):
+            case events.Send(members, message) if message.WhichOneof("kind") != "progress":
                 if message.HasField("assignment"):
                     self.joins[members[0]].generation = message.assignment.generation
                 return f"to {', '.join(members)}: {_words(message)}"

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from support.lab import ROOT, TRACKER
+from support.lab import TRACKER
 from tracker.agent.checks.interfaces import has_gpus
 
 TRACKERS_PORT = 29600
@@ -198,20 +198,6 @@ def test_one_machine_loads_nothing_of_the_check(lab):
     assert "tracker.agent.agent" in modules
     assert [name for name in modules if re.search(r"preflight|core\.checks|checks\.(net|same|inter)", name)] == []
     assert {(0, "None"), (1, "None")} <= set(job.messages)
-
-
-@pytest.mark.parametrize("release", ["b01de22", "0716cd0"])
-@pytest.mark.parametrize("earlier", [1, 2], ids=["its tracker", "its launcher"])
-def test_a_job_runs_with_an_earlier_release(lab, network, earlier, release):
-    if not (released := ROOT / f".venv-{release}/bin/tracker").exists():
-        pytest.skip(f"needs `make .venv-{release}/ready`")
-    cluster, launchers = Cluster(lab, network, 3), []
-    for number in (1, 2, 3):
-        flags = ("--world-size", 3, *("--preflight", "strict") * (earlier != 1)) if number == 1 else ()
-        launchers.append(cluster.start(number, HELLO, *flags, tracker=released if number == earlier else TRACKER))
-    finish(lab, launchers)
-    steered = ["None"] * 3 if earlier == 1 else ["eth0", "None", "eth0"]
-    assert ([text.split()[1] for _, text in sorted(launchers[0].messages)], findings(launchers[0])) == (steered, [])
 
 
 def test_doctor_names_the_interfaces_and_what_it_has_not_checked(lab, network):

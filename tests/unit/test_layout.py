@@ -108,7 +108,6 @@ def test_the_table(found, role, launchers):
         (layout("n1", slurm("n1,n2")), "LIST lists 2 hosts, but only this one trains"),
         (layout("n1", slurm("n1,n2"), task(0, 2), is_standalone=True), "with --standalone each trains alone"),
         (layout("n1", listing("n1,n2"), nodes=(1, 1)), "with --nnodes 1 this one trains alone"),
-        (layout("n1", None, task(1, 2)), "each of 2 launchers hosts its own group"),
         (decide(LayoutFlags(), Surroundings(machine("n1"), unlisted_peers="no list")), "no list"),
         (layout("n1", listing("localhost,n2")), "starts with localhost"),
         (layout("n2", **STATIC, node_rank=0), "n1 is not an address of this machine"),
@@ -121,6 +120,7 @@ def test_what_may_be_a_mistake_is_said(found, words):
 @pytest.mark.parametrize(
     ("arguments", "wishes", "words"),
     [
+        (("n1", None, task(1, 2)), {}, "nothing tells them where to meet"),
         (("n2", listing("localhost,n2")), {}, "replace localhost by a name"),
         ((machine("ubuntu", "10.0.0.2", ubuntu="127.0.1.1"), listing("ubuntu,10.0.0.2")), {}, "replace ubuntu"),
         (("n1",), {"nodes": (2, 2)}, "add --rdzv-endpoint"),

@@ -34,7 +34,7 @@ def test_commands_of_one_job_may_differ_in_hosts_and_ranks(first, second, is_one
     for host, line in enumerate((first, second)):
         join = plan(*line.split(), hosts="192.0.2.1,127.0.0.1").join
         job.join(host, command=join.command, command_shape=join.command_shape)
-    assert ("different commands" not in job.run(1).job.life.group.warning) == is_one_job
+    assert bool(job.run(1).job.group) == is_one_job
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ from tracker.logs.step_pattern import StepPattern
 from tracker.signals import Signalled
 from tracker.tasks import Tasks, in_thread
 from tracker.telling.console import show
-from tracker_proto import features, reasons
+from tracker_proto import reasons
 from tracker_proto.errors import TrackerError
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.dial import Dialer
@@ -172,7 +172,6 @@ class Agent:
         spec, hosted = self._spec, self._hosted
         join = pb.Join(role=pb.Join.LAUNCHER, seats=spec.seats, grace=spec.grace, free_port=spec.master_port or 0)
         join.MergeFrom(self._plan.join)
-        join.takes_checks = True
         join.tracker_process = hosted.process if hosted else ""
         join.can_notify = self._alarm.is_armed and not (hosted and hosted.leads)
         join.previous = self._link.session.join.incarnation if self._link else ""
@@ -251,8 +250,7 @@ class Agent:
         if not (server := self._proxy_server):
             return None
         assert isinstance(link.session, ProxySession)
-        is_known = features.SPEAKS in link.session.welcome.features
-        server.proxy = Proxy(self._loop, tasks, link, link.session) if is_known else None
+        server.proxy = Proxy(self._loop, tasks, link, link.session)
         return server.proxy
 
     def _progress(self, link: Link) -> Progress:

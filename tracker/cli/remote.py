@@ -31,8 +31,6 @@ def connect(job: str | None, address: str | None, address_file: str | None) -> I
         try:
             yield connection
         except CallError as error:
-            if error.code == "UNIMPLEMENTED":
-                raise TrackerError("That tracker is of an earlier release, which cannot do this") from None
             if error.is_our_fault:
                 raise ValueError(str(error)) from None
             raise TrackerLost(f"Lost the tracker at {connection.address}: {error}") from None

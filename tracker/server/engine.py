@@ -9,7 +9,6 @@ from tracker.core.model.events import Changes, Dropped, Event, Joined, Paused, S
 from tracker.core.model.notices import Notice
 from tracker.core.model.rules import Rules
 from tracker.state.journal import Writes
-from tracker_proto import features
 from tracker_proto.v1 import tracker_pb2 as pb
 
 TICK_SECONDS = 0.05
@@ -66,7 +65,6 @@ class Engine:
         self._commit = pb.CommitId(term=term)
         self._commits = {commit.term: commit for commit in (*earlier, self._commit)}
         self._stamp = b""
-        self._stamped: set[Recipient] = set()
 
     def handle(self, event: Event) -> None:
         self._handle(event, self._now())
@@ -82,13 +80,10 @@ class Engine:
         if self._journalled and join.commit.number > self._commits.get(join.commit.term, pb.CommitId()).number:
             self._handle(Stop(_BEHIND), now)
         self.recipients[join.incarnation] = recipient
-        if self._journalled and features.COMMITS in join.features:
-            self._stamped.add(recipient)
         self._handle(Joined(join, origin), now)
         return True
 
     def disconnect(self, recipient: Recipient, *, is_drop: bool = True) -> None:
-        self._stamped.discard(recipient)
         if self.recipients.get(member_id := recipient.join.incarnation) is recipient:
             del self.recipients[member_id]
             if is_drop:
@@ -150,9 +145,8 @@ class Engine:
 
     def _perform(self, held: _Held) -> None:
         for recipients, message in held.sends:
-            data = message.SerializeToString()
-            stamped = data + self._stamp  # Concatenated messages parse as one.
+            data = message.SerializeToString() + self._stamp  # Concatenated messages parse as one.
             for recipient in recipients:
-                recipient.deliver(message, stamped if recipient in self._stamped else data)
+                recipient.deliver(message, data)
         for notice in held.notices:
             self._host.notify(notice)

@@ -26,12 +26,11 @@ class Intake:
         self._flow = flow
         self._tries_lines_from = 0.0
 
-    async def report(self, report: pb.Exit, relayed_lines: Sequence[str] = ()) -> None:
-        """`relayed_lines` stand in for the last lines of a sender whose reports have none."""
+    async def report(self, report: pb.Exit) -> None:
         started = time.monotonic()
         del report.last_lines[: -limits.LAST_LINES]
         lines = [line.text for line in report.last_lines]
-        causes.classify(report, lines or relayed_lines)
+        causes.classify(report, lines)
         # Ranks print alike, and a launcher's reports are read in turn. So after hard lines, no more are tried for now.
         tried = lines[::-1] if started >= self._tries_lines_from else []
         cause, traceback, *texts = await self._redact([report.cause, report.traceback, *tried])

@@ -1,7 +1,6 @@
 """One member's stream: what it says goes to the core, and what the core says is queued for it."""
 
 import asyncio
-import itertools
 
 from google.protobuf.message import DecodeError
 
@@ -9,7 +8,7 @@ from tracker.core.model.events import Received
 from tracker.server.calls import Call, end, origin_of
 from tracker.server.runtime import JobRuntime
 from tracker.server.transfers import TransferLimit
-from tracker_proto import features, limits
+from tracker_proto import limits
 from tracker_proto.errors import ProtocolError
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common import console
@@ -24,7 +23,6 @@ class MemberStream:
         "_call",
         "_closing",
         "_fault",
-        "_relayed_lines",
         "_runtime",
         "_unsent",
         "_unsent_bytes",
@@ -41,7 +39,6 @@ class MemberStream:
         self._wake: asyncio.Future[None] | None = None
         self._closing = False
         self._fault = ""
-        self._relayed_lines: dict[int, list[str]] = {}
 
     async def serve(self, transfers: TransferLimit) -> None:
         runtime = self._runtime
@@ -71,14 +68,6 @@ class MemberStream:
         self._closing |= message.WhichOneof("kind") in _FINAL_KINDS
         self._wake_writer()
 
-    def note_lines(self, batch: pb.LogBatch) -> None:
-        """The first release's reports have no last lines, so these must tell whether a rank was only a victim."""
-        if features.REPORTS not in self.join.features:
-            for seat, message in zip(batch.seats or itertools.repeat(0), batch.messages, strict=False):
-                lines = self._relayed_lines.setdefault(seat, [])
-                lines.append(message[: limits.LAST_LINE_CHARS])
-                del lines[: -limits.LAST_LINES]
-
     def hang_up(self, fault: str = "") -> None:
         self._closing, self._fault = True, self._fault or fault
         self._wake_writer()
@@ -107,13 +96,10 @@ class MemberStream:
             while (data := await self._call.read()) is not grpc.aio.EOF and not self._closing:
                 message = pb.Up.FromString(data)
                 kind = message.WhichOneof("kind")
-                if kind == "stack":  # As the first release answers.
-                    stack = pb.Activity(stack=message.stack.text)
-                    kind, message = "seen", pb.Up(seen=pb.Seen(request=message.stack.request, seats=[stack]))
                 if kind == "seen":
                     await self._runtime.intake.seen(message.seen)
                 elif kind in ("exit", "depart"):
-                    await self._take_in(getattr(message, kind))
+                    await self._runtime.intake.report(getattr(message, kind))
                 else:
                     _check(kind, message)
                 if not self._closing:
@@ -127,9 +113,6 @@ class MemberStream:
             console.report_crash(error)
         finally:
             self.hang_up()
-
-    async def _take_in(self, report: pb.Exit) -> None:
-        await self._runtime.intake.report(report, self._relayed_lines.get(report.seat, ()))
 
 
 def _check(kind: str | None, message: pb.Up) -> None:

@@ -88,8 +88,6 @@ class MembersApi:
             await asyncio.shield(written)
         except JournalLost as error:
             await end(call, grpc.StatusCode.UNAVAILABLE, str(error))
-        if isinstance(stream := runtime.engine.recipients.get(member_id), MemberStream):
-            stream.note_lines(batch)
 
     async def roster(self, runtime: JobRuntime, call: Call) -> None:
         await _seated(runtime, call)

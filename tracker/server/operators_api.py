@@ -40,7 +40,7 @@ class OperatorsApi:
     async def intervene(self, runtime: JobRuntime, call: Call) -> None:
         event = Intervened(pb.Intervention.FromString(await read(call)), origin_of(call))
         if not event.wish.WhichOneof("kind"):
-            raise ProtocolError("this tracker does not know that intervention; upgrade it")
+            raise ProtocolError("an intervention must say what is wished")
         runtime.engine.handle(Tick())  # So that nothing is due between the question and the deed.
         decision = queries.decision(runtime.job, event)
         is_refused = decision.action is Action.REFUSE

@@ -26,7 +26,7 @@ from tracker.tasks import Tasks, first_of, in_thread
 from tracker.telling.describe import describe
 from tracker.telling.record import Recorder
 from tracker.telling.sink import Sink
-from tracker_proto import __version__, features, limits
+from tracker_proto import __version__, limits
 from tracker_proto.errors import ProtocolError
 from tracker_proto.v1 import journal_pb2
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -81,7 +81,6 @@ class JobRuntime:
             durable=bool(journal),
             resume_timeout=on_wire(config.rules.resume_timeout),
             heartbeat_timeout=on_wire(config.rules.heartbeat_timeout),
-            features=features.ALL,
             report_after=config.rules.report_after,
             slow_window=on_wire(config.rules.slow_window),
             progress=config.options.progress or "",

@@ -9,7 +9,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tracker_proto import features
 from tracker_proto.addresses import is_loopback
 from tracker_proto.errors import JoinTimeout, TrackerError, TrackerLost, TrackerUnreachable
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -93,7 +92,6 @@ class Session:
         self._leave_by: float | None = None
         self._deadline = self._connect_deadline()
         """When the present state has lasted too long."""
-        join.features[:] = features.ALL
 
     @property
     def wake_at(self) -> float:
@@ -154,17 +152,12 @@ class Session:
 
     def tell_seen(self, seen: pb.Seen, now: float) -> list[Action]:
         """It is worth nothing later, so it is not repeated."""
-        if features.WATCH in self.welcome.features:
-            self._send(pb.Up(seen=seen))
-        elif seen.request:
-            text = "\n".join(filter(None, (seen.seats[0].stack, seen.seats[0].more_stacks)))
-            self._send(pb.Up(stack=pb.Stack(request=seen.request, text=text)))
+        self._send(pb.Up(seen=seen))
         return self._take()
 
     def tell_checked(self, data: bytes, now: float) -> list[Action]:
         """It is not repeated. What the tracker does not hear is not known."""
-        if features.PREFLIGHT in self.welcome.features:
-            self._send(pb.Up(checked=data))
+        self._send(pb.Up(checked=data))
         return self._take()
 
     def leave(self, now: float) -> list[Action]:
@@ -277,8 +270,6 @@ class Session:
             self._actions.append(Changed())
         elif kind == "absence" and self.state is State.SEATED:
             self._hear_absence(down.absence)
-        elif kind == "stack_request":
-            self._actions.append(Look(pb.Look(request=down.stack_request)))
         elif kind == "look":
             self._actions.append(Look(down.look))
         elif kind == "check":
@@ -307,13 +298,11 @@ class Session:
         self._retry.succeeded()
         if self.assignment:
             self._become(State.SEATED)
-        elif features.SPARES in welcome.features and not self.was_spare:
-            self._become(State.JOINING, self._form_deadline)
-        else:  # A spare waits for as long as the job runs, and this tracker would not say that we are one.
-            self._become(State.JOINING)
+        else:  # A spare waits for as long as the job runs.
+            self._become(State.JOINING, math.inf if self.was_spare else self._form_deadline)
         if self._leave_by is None:
             self._resume(now)
-        for message in self._said if features.PLANNED_ENDS in welcome.features else ():
+        for message in self._said:
             self._send(message)
         for exit_, since in self._exits.values():
             self._send_exit(exit_, since, now)
@@ -354,18 +343,14 @@ class Session:
         self._requests.fail(self.why_unusable())
 
     def _say(self, message: pb.Up) -> list[Action]:
-        if self._leave_by is None and features.PLANNED_ENDS in self.welcome.features:
+        if self._leave_by is None:
             self._said.append(message)
             self._send(message)
         return self._take()
 
     def _send_exit(self, exit_: pb.Exit, since: float, now: float) -> None:
         message = pb.Up(exit=exit_)
-        if features.REPORTS not in self.welcome.features:
-            for field in ("time", "last_lines"):
-                message.exit.ClearField(field)
-        else:
-            message.exit.age = now - since
+        message.exit.age = now - since
         self._send(message)
 
     def _send(self, message: pb.Up) -> None:

@@ -37,6 +37,6 @@ def decline(target: Target, join: pb.Join, report: pb.Exit, seconds: float) -> N
 
 
 def _try_call(target: Target, method: str, request: pb.Preparing | pb.Declining, seconds: float) -> None:
-    """The tracker may not be up yet, or be too old to know the call. It then goes by its timeouts."""
+    """The tracker may not be up yet. It then goes by its timeouts."""
     with contextlib.suppress(TrackerError, CallError), contextlib.closing(dial_within(seconds, target)) as connection:
         connection.call(method, request, pb.Empty, seconds)

@@ -17,7 +17,7 @@ from tracker.agent.machine.links import LinkWatch
 from tracker.agent.machine.memory import MemoryFacts, MemoryWatch
 from tracker.agent.machine.mounts import Space
 from tracker.agent.machine.processes import Rank
-from tracker_proto import features, limits
+from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
 from tracker_proto.v1.vitals_pb2 import Vitals
 from worker._client.link import Link
@@ -157,8 +157,6 @@ class Monitor:
                 yield pb.Warning(kind="open_files", text=f"{text}: it has {used:,}, and `ulimit -n` is {limit:,}")
 
     def _tell(self) -> None:
-        if features.VITALS not in self._link.session.welcome.features:
-            return
         if self._stream != (stream := self._link.stream_number):
             self._stream, self._told, self._warnings_told = stream, None, 0
         vitals, warnings = self._vitals(), list(self._warnings.values())[self._warnings_told :]

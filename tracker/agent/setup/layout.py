@@ -219,8 +219,7 @@ def _in_allocation(wishes: LayoutFlags, around: Surroundings, allocation: Alloca
     port = wishes.port or _port_of(allocation.job)
     layout = Layout(Role.JOINS, launchers, least, counted_by, Address(hosts[0], port), task_id=task_id)
     layout = replace(layout, hosts=hosts if allocation.is_one_each else ())
-    if allocation.job and not wishes.port:  # Where a launcher of the first release hosts.
-        layout = replace(layout, guesses=[Address(hosts[0], DEFAULT_PORT)])
+    if allocation.job and not wishes.port:
         layout = replace(layout, why_there=f"Each job has a port of its own, so {_other_port(port)}")
     if task and task.node and task.node[0] in hosts:
         return _hosting(layout, hosts[0]) if task.node == (hosts[0], 0) else layout
@@ -240,7 +239,7 @@ def _by_number(layout: Layout, machine: Machine, hosts: list[str], allocation: A
         return _hosting(layout, hosts[0]) if is_first else layout
     if not is_first:
         others = [Address(host, layout.tracker.port) for host in distinct[1 : limits.CANDIDATES]]
-        return replace(layout, guesses=[*others, *layout.guesses])
+        return replace(layout, guesses=others)
     places = machine.places(distinct)
     if places and places[0] >= limits.CANDIDATES:
         raise ValueError(f"Task 0 is on {distinct[places[0]]}, where the others will not look; list that host first")

@@ -12,7 +12,7 @@ from tracker.agent.watch.probe_socket import ProbeSocket
 from tracker.agent.watch.progress import Progress
 from tracker.agent.watch.seat import WatchedSeat
 from tracker.tasks import Tasks, in_thread
-from tracker_proto import features, limits
+from tracker_proto import limits
 from tracker_proto.pacing import pace_interval
 from tracker_proto.seats import seat_ticket
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -57,8 +57,7 @@ class Watcher:
         self._tree = procfs.ProcessTree()
         self._traffic_due = 0.0
         self._now = loop.clock.now
-        if features.WATCH in link.session.welcome.features:
-            tasks.spawn(self._check_forever())
+        tasks.spawn(self._check_forever())
         if self._glances_per_second:
             tasks.spawn(self._pace_forever())
 
@@ -122,8 +121,6 @@ class Watcher:
         self._tell(0, [change for view in views if (change := view.observer.change(self._now()))])
 
     def _tell_progress(self, views: list[WatchedSeat], is_urgent: bool = False) -> None:
-        if features.PROGRESS not in self._link.session.welcome.features:
-            return
         try:
             self._progress.read(views, self._now())
             if news := self._progress.news(self._now(), is_urgent):

@@ -11,7 +11,7 @@ _OUTCOMES, _USES, _KINDS = (frozenset(enum.values()) for enum in (Dialled.Outcom
 
 
 def read(data: bytes) -> Checked:
-    """Raises ProtocolError. What only a later release knows is left out, or counts as not known."""
+    """Raises ProtocolError."""
     try:
         checked = Checked.FromString(data)
     except DecodeError as error:
@@ -21,14 +21,13 @@ def read(data: bytes) -> Checked:
         raise ProtocolError("the answer to a check is too large")
     if len(checked.listening.secret) > limits.NAME_BYTES or not all(map(_is_sound, endpoints)):
         raise ProtocolError("a launcher may listen only at an IP address and a port")
-    for place in reversed(range(len(endpoints))):
-        if endpoints[place].use not in _USES:
-            del endpoints[place]
-    for miss in checked.dialled.misses:
-        miss.outcome = miss.outcome if miss.outcome in _OUTCOMES else Dialled.UNKNOWN
+    uses, outcomes = {one.use for one in endpoints}, {miss.outcome for miss in checked.dialled.misses}
+    kinds = {fact.kind for fact in (*checked.facts.facts, *checked.loaded.facts)}
+    if not (uses <= _USES and outcomes <= _OUTCOMES and kinds <= _KINDS):
+        raise ProtocolError("the answer to a check holds a value that the protocol does not have")
     for facts in (checked.facts.facts, checked.loaded.facts):
         for place in reversed(range(len(facts))):
-            if (fact := facts[place]).kind not in _KINDS or len(fact.name) + len(fact.value) > 2 * limits.NAME_BYTES:
+            if len(facts[place].name) + len(facts[place].value) > 2 * limits.NAME_BYTES:
                 del facts[place]
     return checked
 

@@ -1,7 +1,7 @@
 """One check of the links between a group's machines: launchers listen, dial, and dial again where that has failed.
 
-A link counts only if the launchers at both its ends have answered in that round. So one that is frozen, gone or of an
-earlier release makes its links unknown, and never bad.
+A link counts only if the launchers at both its ends have answered in that round. So one that is frozen or gone makes
+its links unknown, and never bad.
 """
 
 from collections import defaultdict
@@ -41,7 +41,7 @@ class NetworkCheck:
         self._context = context
         self._names = Names(members)
         self._is_present = is_present
-        self._launchers = [member for member in members if member.join.takes_checks and is_present(member)]
+        self._launchers = [member for member in members if member.is_launcher and is_present(member)]
         by_machine = {member.join.machine_id: member for member in reversed(self._launchers)}
         self._dialers = [member for member in self._launchers if by_machine[member.join.machine_id] is member]
         self._new_machines = {

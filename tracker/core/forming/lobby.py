@@ -15,7 +15,7 @@ from tracker.core.model.events import Declined
 from tracker.core.model.member import Member, Seating, requested_ranks
 from tracker.core.model.notices import Forming, Refused, Unhealthy
 from tracker.core.model.rules import Rules
-from tracker_proto import features, limits, reasons
+from tracker_proto import limits, reasons
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
 
@@ -258,8 +258,7 @@ class Lobby:
     def _keep_as_spare(self, member: Member) -> None:
         self.spares.add(member)
         self._waiting[member.id][1].cancel()  # A spare waits for as long as the job runs.
-        if features.SPARES in member.join.features:
-            self._context.send([member], pb.Down(spare=pb.Empty()))
+        self._context.send([member], pb.Down(spare=pb.Empty()))
         self._await_growth(member)
 
     def _in_the_way_of(self, member: Member) -> list[Member]:

@@ -89,7 +89,7 @@ class Preflight:
 
     def holds(self, members: Sequence[Member]) -> bool:
         """Whether this group, which is in rank order, must wait. If not, it forms."""
-        launchers = [member for member in members if member.join.takes_checks]
+        launchers = [member for member in members if member.is_launcher]
         carried = () if self._is_strict else self._checked
         newcomers = {one.id for one in launchers if one.id not in self._checked and one.join.previous not in carried}
         self._checked = {launcher.id for launcher in launchers}

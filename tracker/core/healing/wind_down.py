@@ -7,7 +7,6 @@ from tracker.core.group.seats import Seats
 from tracker.core.model.context import Context
 from tracker.core.model.member import Member, Seat
 from tracker.core.model.notices import WoundDown
-from tracker_proto import features
 from tracker_proto.v1 import tracker_pb2 as pb
 
 _REPORT_SECONDS = 2.0  # For a launcher to hear of it, and at the end to say whom it has killed.
@@ -20,7 +19,8 @@ class WindDown:
         self.cut_short_by = 0
         self._context = context
         self._seats = seats
-        self._launchers = [owner for owner in seats.owners if _obeys(owner) and not owner.left]
+        # A worker without a launcher cannot be sent a signal. It learns of the end from the outcome.
+        self._launchers = [owner for owner in seats.owners if owner.is_launcher and not owner.left]
         self._ranks = [
             rank for launcher in self._launchers for rank in launcher.ranks if seats[rank] is not Seat.FINISHED
         ]
@@ -43,7 +43,7 @@ class WindDown:
         return not self._awaited
 
     def remind(self, member: Member) -> None:
-        if _obeys(member):
+        if member.is_launcher:
             self._context.send([member], self._message)
 
     def close(self) -> WoundDown:
@@ -55,8 +55,3 @@ class WindDown:
     @property
     def _message(self) -> pb.Down:
         return pb.Down(wind_down=self.why)
-
-
-def _obeys(member: Member) -> bool:
-    """A worker without a launcher cannot be sent a signal. It learns of the end from the outcome."""
-    return member.is_launcher and features.PLANNED_ENDS in member.join.features

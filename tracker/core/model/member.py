@@ -4,7 +4,7 @@ import enum
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from tracker_proto import features, limits
+from tracker_proto import limits
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
 
@@ -75,10 +75,6 @@ class Member:
         return self.join.role != pb.Join.XGBOOST
 
     @property
-    def is_watcher(self) -> bool:
-        return features.WATCH in self.join.features
-
-    @property
     def key(self) -> str:
         return PREFIX + self.id
 
@@ -147,8 +143,8 @@ class Seating:
 
 
 def can_be_checked(members: Collection[Member]) -> bool:
-    """Whether they span several machines, and some launcher among them takes part in the pre-flight check."""
-    if not any(member.join.takes_checks for member in members):
+    """Whether they span several machines, and a launcher is among them to check them."""
+    if not any(member.is_launcher for member in members):
         return False
     identified = {member.join.machine for member in members if member.join.machine_id}
     joins = (member.join for member in members if member.join.machine_id or member.join.machine not in identified)

@@ -152,7 +152,7 @@ class Observations:
     def _ask(self, members: list[Member], look: Look) -> None:
         """Only an operator's look names seats. A stall's wants to know of the culprit's neighbours too."""
         whole = []
-        for member in (one for one in members if one.is_watcher):
+        for member in members:
             if look.on_over and len(ranks := look.unanswered[member]) < member.join.seats:
                 narrow = pb.Down(look=look.request)
                 narrow.look.seats.extend(rank - member.rank for rank in ranks)
@@ -160,12 +160,11 @@ class Observations:
             else:
                 whole.append(member)
         self._context.send(whole, pb.Down(look=look.request))
-        self._context.send((one for one in members if not one.is_watcher), pb.Down(stack_request=look.request.request))
 
     def _sources(self, rank: int) -> list[Member]:
         """Who can give a rank's stack: its launcher, and its own library unless a probe does it better."""
         owner, speaker = self._seats.owner_of[rank], self._seats.speaker(rank)
-        sources = [owner] if owner.is_launcher and owner.is_watcher else []
+        sources = [owner] if owner.is_launcher else []
         if not speaker.is_launcher and not (sources and self.told.get(rank, UNKNOWN).is_sampled):
             sources.append(speaker)
         is_there = self._seats[rank] in UNDECIDED
@@ -244,7 +243,7 @@ class Observations:
         for member, ranks in look.unanswered.items():
             for rank in ranks:
                 # What it last said may be long out of date. It is put right by whatever it says next.
-                if member.is_watcher and rank in self.told and not member.is_child and rank not in look.answers:
+                if rank in self.told and not member.is_child and rank not in look.answers:
                     self.told[rank] = unheard(self.told[rank], Doing.SILENT)
 
 

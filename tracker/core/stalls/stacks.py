@@ -51,9 +51,7 @@ def _why_unasked(rank: int, seats: Seats) -> str:
         return "speaks only XGBoost's protocol"
     if speaker.dropped_at is not None or speaker.left:
         return "not connected"
-    if speaker.is_watcher:
-        return "has no process at the moment"
-    return "has not called bootstrap(), and its launcher is too old to look"
+    return "has no process at the moment"
 
 
 def profiles(look: Look, wanted: Iterable[int]) -> list[pb.StackGroup]:
@@ -61,8 +59,6 @@ def profiles(look: Look, wanted: Iterable[int]) -> list[pb.StackGroup]:
     given = {rank: answer.profile for rank, answer in look.answers.items() if answer.profile}
     groups = [pb.StackGroup(ranks=[rank], profile=given[rank], answered=True) for rank in sorted(given)]
     if rest := [rank for rank in wanted if rank not in given]:
-        why = (
-            "no probe has answered: it has ended, is frozen, holds the GIL, runs no Python, or is of an earlier release"
-        )
+        why = "no probe has answered: it has ended, is frozen, holds the GIL, or runs no Python"
         groups.append(pb.StackGroup(ranks=rest, text="the group has ended meanwhile" if look.was_cut_short else why))
     return groups

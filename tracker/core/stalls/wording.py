@@ -1,4 +1,4 @@
-"""A diagnosis in words. They travel as text, so that every release tells the same story."""
+"""A diagnosis in words."""
 
 import math
 from collections import defaultdict
