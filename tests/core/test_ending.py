@@ -11,9 +11,12 @@ from tracker.agent.ending_events import (
     Counted,
     Depart,
     Exited,
+    Freeze,
     GotSignal,
     Heard,
     Kill,
+    KillSeats,
+    LetGo,
     Report,
     Say,
     StopTracker,
@@ -21,6 +24,7 @@ from tracker.agent.ending_events import (
     Tell,
     Terminate,
     Terms,
+    Thaw,
 )
 from tracker.agent.system.clock import Clock
 from tracker.signals import is_echo
@@ -37,7 +41,7 @@ class Launcher:
     """Has ranks 4 and 5, and a grace of 10 s."""
 
     def __init__(self, **terms):
-        self.ending, self.now, self.heard = Ending(Terms(range(4, 6), grace=10, **terms)), 0, Heard()
+        self.ending, self.now, self.heard = Ending(Terms(range(4, 6), **{"grace": 10, **terms})), 0, Heard()
         self.actions = []
 
     def get(self, event):
@@ -229,6 +233,74 @@ def test_on_lost_tracker_kill_kills_waits_and_rejoins():
     launcher = Launcher(on_lost_tracker="kill", may_form_again=True).hear(may_be_given_up=True, lost="Lost")
     assert launcher.did(Kill) and [one.report.kind for one in launcher.did(Report)] == [pb.KIND_SILENCE] * 2
     assert launcher.left().wait(30).hear(lost="", outcome=RESTARTING).ending.rejoins
+
+
+CUT_OFF = {"may_be_given_up": True, "lost": "Lost"}
+
+
+def cut_off(**terms):
+    return Launcher(**{"on_lost_tracker": "auto", "may_form_again": True, **terms}).hear(**CUT_OFF)
+
+
+def test_ranks_that_could_be_replaced_are_frozen_until_the_tracker_says_that_they_are_not():
+    launcher = cut_off().wait(100).hear(may_be_given_up=False, lost="")
+    assert launcher.did(Freeze) and not launcher.did(Thaw | Kill)
+    assert launcher.hear(is_confirmed=True).did(Thaw) and launcher.phase is Phase.RUNNING
+
+
+def test_ranks_that_could_not_be_replaced_go_on():
+    assert cut_off(may_form_again=False).wait(600).phase is Phase.RUNNING
+
+
+@pytest.mark.parametrize(("is_durable", "phase"), [(False, Phase.RUNNING), (True, Phase.FROZEN)])
+def test_so_do_those_whose_tracker_is_dead_for_good(is_durable, phase):
+    launcher = Launcher(on_lost_tracker="auto", may_form_again=True, is_durable=is_durable)
+    assert launcher.hear(is_down=True, **CUT_OFF).phase is phase
+
+
+def test_a_port_that_is_found_closed_after_a_suspension_proves_nothing():
+    launcher = Launcher(on_lost_tracker="auto", may_form_again=True).get(Suspended(60))
+    assert launcher.hear(is_down=True, is_closed=True, **CUT_OFF).did(Kill)
+
+
+@pytest.mark.parametrize(
+    "then",
+    [
+        lambda launcher: launcher.hear(is_down=True, is_closed=True),
+        lambda launcher: launcher.hear(lost="", outcome=RESTARTING).hear(grace=False),
+        lambda launcher: launcher.hear(lost="", outcome=FINISHED).hear(is_down=True, is_closed=True),
+        lambda launcher: launcher.get(GotSignal(TERM)),
+        lambda launcher: launcher.wait(600),
+    ],
+    ids=["the job has ended meanwhile", "it has gone on", "it has finished", "a signal", "nothing"],
+)
+def test_frozen_ranks_never_run_again_without_the_trackers_word(then):
+    launcher = then(cut_off())
+    assert launcher.did(Kill) and not launcher.did(Thaw | Terminate)
+
+
+@pytest.mark.parametrize("news", [{"outcome": FINISHED}, {"lost": "Lost", "is_down": True}])
+def test_what_finished_ranks_leave_running_is_let_go(news):
+    launcher = Launcher().exit(0, 0).get(Counted(set(), {0})).hear(**news).wait(0.5)
+    assert launcher.did(LetGo) and not launcher.did(Terminate | Kill)
+    assert (launcher.phase, launcher.ending.exit_status) == (Phase.OVER, 0)
+
+
+def test_but_not_if_the_job_fails_elsewhere():
+    launcher = Launcher().exit(0, 0).get(Counted(set(), {0})).hear(outcome=FAILED)
+    assert launcher.did(Terminate) and not launcher.did(LetGo)
+
+
+@pytest.mark.parametrize(
+    ("news", "killed"),
+    [({"outcome": FAILED}, [{0}]), ({"outcome": RESTARTING}, [{0}]), ({"wind_down": "asked"}, [])],
+    ids=["a failure", "a restart", "a planned end"],
+)
+def test_after_a_failure_a_lifeless_rank_gets_only_ten_seconds_of_the_grace(news, killed):
+    launcher = Launcher(grace=30).hear(**news).hear(grace=True).get(Counted({0, 1}, {0, 1}, {0: 99, 1: 9}))
+    assert not launcher.wait(9.75).did(KillSeats)
+    assert [action.seats for action in launcher.wait(19).did(KillSeats)] == killed
+    assert not launcher.did(Kill)
 
 
 def test_the_clock_leaves_out_a_suspension_and_nothing_else():

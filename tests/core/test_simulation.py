@@ -170,6 +170,10 @@ def a_launcher_takes_no_notice_of_its_suspension(patch):
     patch.setattr(ending.Ending, "_hear_suspension", lambda self, seconds: None)
 
 
+def a_launcher_that_is_cut_off_freezes_nothing(patch):
+    patch.setattr(ending.Ending, "_must_freeze", False)
+
+
 def a_launcher_without_an_outcome_exits_0(patch):
     patch.setattr(ending.Ending, "exit_status", property(lambda self: int(self._tracker.outcome is not None)))
 
@@ -188,6 +192,7 @@ def a_pause_never_ends(patch):
         (no_fence_holds, "stale generation saved"),
         (a_launcher_lets_its_children_save_unasked, "stale generation saved"),
         (a_launcher_takes_no_notice_of_its_suspension, "stale generation saved"),
+        (a_launcher_that_is_cut_off_freezes_nothing, "could still write"),
         (a_launcher_without_an_outcome_exits_0, "exited 0 in mid-job"),
         (nobody_waits_for_checks, "running its checks"),
         (an_operators_wish_spends_a_restart, "spent without a failure"),

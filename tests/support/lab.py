@@ -90,6 +90,10 @@ def is_alive(pid):
         return False
 
 
+def _tagged(text):
+    return [(int(rank), line) for rank, line in re.findall(r"^\S+ \[rank (\d+) \S+\] (.*)$", text, re.M)]
+
+
 class Process:
     def __init__(self, command, stem, env, **options):
         self.command = [str(word) for word in command]
@@ -121,8 +125,13 @@ class Process:
 
     @property
     def messages(self):
-        """(rank, message) for each line of text output."""
-        return [(int(rank), text) for rank, text in re.findall(r"^\S+ \[rank (\d+) \S+\] (.*)$", self.out, re.M)]
+        """(rank, message) for each line that the ranks have put on stdout."""
+        return _tagged(self.out)
+
+    @property
+    def complaints(self):
+        """The same for stderr."""
+        return _tagged(self.dated_err)
 
     def expect(self, pattern, seconds=None):
         def look():

@@ -14,7 +14,7 @@ from tracker_proto.v1 import tracker_pb2 as pb
 
 _GRACE = 3.0
 _PLANNED = ("restart", "exclude", "readmit", "reset")
-_FAILURES = ("kill", "raise", "partition", "depart", "crash", "pause", "suspend", "hang")
+_FAILURES = ("kill", "raise", "partition", "cut off", "depart", "crash", "pause", "suspend", "hang")
 
 
 class Trainer(Worker):
@@ -131,6 +131,9 @@ class HealingWorld(World):
             victim.signal()
         elif fault == "suspend" and isinstance(victim, Agent):
             victim.suspend(self.random.choice([1.5, 6, 15]))
+        elif fault == "cut off":  # For long enough that the job goes on without it.
+            victim.cut_off_until = max(victim.cut_off_until, self.now + self.random.choice([8, 20]))
+            super().apply_fault("partition", victim)
         elif fault == "hang" and isinstance(victim, Trainer):
             victim.at_fault, victim.hung_until = True, self.now + self.random.choice([8, 40])
         else:

@@ -108,13 +108,19 @@ def test_the_table(found, role, launchers):
         (layout("n1", slurm("n1,n2")), "LIST lists 2 hosts, but only this one trains"),
         (layout("n1", slurm("n1,n2"), task(0, 2), is_standalone=True), "with --standalone each trains alone"),
         (layout("n1", listing("n1,n2"), nodes=(1, 1)), "with --nnodes 1 this one trains alone"),
-        (decide(LayoutFlags(), Surroundings(machine("n1"), unlisted_peers="no list")), "no list"),
         (layout("n1", listing("localhost,n2")), "starts with localhost"),
         (layout("n2", **STATIC, node_rank=0), "n1 is not an address of this machine"),
     ],
 )
 def test_what_may_be_a_mistake_is_said(found, words):
     assert words in found.warning
+
+
+def test_one_of_several_machines_trains_alone_only_if_told_to():
+    around = Surroundings(machine("n1"), unlisted_peers="no list")
+    with pytest.raises(ValueError, match=r"no list\. If it is to train alone, give --standalone"):
+        decide(LayoutFlags(), around)
+    assert decide(LayoutFlags(is_standalone=True), around).role is Role.ALONE
 
 
 @pytest.mark.parametrize(

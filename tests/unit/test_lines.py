@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracker.agent.system.pipes import LineSplitter
+from tracker.agent.system.lines import LineSplitter
 from tracker.logs import Record, render, saved
 from tracker.logs.batch import Batch, Sender
 from tracker.logs.history import History
@@ -40,10 +40,40 @@ def test_invalid_bytes_read_as_pythons_own_escapes(pieces):
     assert split(*pieces, b"\n") == [b"".join(pieces).decode(errors="backslashreplace")]
 
 
-def test_invalid_bytes_are_shown_and_an_endless_line_is_cut():
+def test_invalid_bytes_are_shown():
     assert split(b"\xff\n\xc3") == ["\\xff", "\\xc3"]
-    assert split(*[b"x" * limits.LOG_LINE_CHARS] * 3) == ["x" * limits.LOG_LINE_CHARS + "… [131,072 characters cut]"]
-    assert split(b"a\n" + b"x" * (limits.LOG_LINE_CHARS + 1) + b"\n")[1].endswith("x… [1 characters cut]")
+
+
+@given(st.lists(st.text("ab", max_size=25), max_size=4), st.integers(1, 10))
+def test_a_line_past_the_limit_is_broken_and_nothing_of_it_is_lost(lines, size):
+    data = "".join(f"{line}\n" for line in lines).encode()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(limits, "LOG_LINE_CHARS", 10)
+        parts = split(*(data[start : start + size] for start in range(0, len(data), size)))
+    assert "".join(parts) == "".join(lines) and all(len(part) <= 10 for part in parts)
+    assert all(line in parts for line in lines if len(line) < 10)
+
+
+@pytest.mark.parametrize(
+    "line", ["id=1 text=first\rsecond", "1,2,3\r4,5,6\r7,8,9", "name,age\rada,36\rgrace,45", "loading…\rdone"]
+)
+@pytest.mark.parametrize("size", [1, 3, 100])
+def test_text_before_a_return_is_kept(line, size):
+    data = f"{line}\n".encode()
+    chunks = [data[start : start + size] for start in range(0, len(data), size)]
+    assert split(*chunks) == [line]
+    assert all(text in "\r".join(split(*chunks, seconds_apart=0.7)) for text in line.split("\r"))
+
+
+@pytest.mark.parametrize("frame", ["\rfile-{0}x{0}", "step {} loss 0.{}\r", "{}/100\r", "{}% [{}s]\r"])
+def test_a_bar_that_redraws_itself_is_thinned(frame):
+    frames = [frame.format(number, number).encode() for number in range(100)]
+    assert split(*frames, b"\n")[-1:] == [frames[-1].decode().strip()]
+    assert len(split(*frames, b"\n", seconds_apart=0.03)) <= 4
+
+
+def test_text_before_a_bar_is_kept():
+    assert split(b"result: ok", b"\r1%", b"\r2%", b"\r3%\n") == ["result: ok\r3%"]
 
 
 @given(st.text() | st.text("\n\r\x1b[2Jm\x08\x85\u2028\u202e rank0]"))

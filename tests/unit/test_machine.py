@@ -4,7 +4,6 @@ import os
 
 import pytest
 
-from tracker.agent import remote
 from tracker.agent.children import environment
 from tracker.agent.machine import cgroups, gpus, numa
 from worker._common import hostfile, machine
@@ -88,14 +87,6 @@ def test_without_a_driver_auto_does_not_believe_the_variable(tmp_path, monkeypat
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(1000))))
     assert gpus.count_processes("auto") < 1000
-
-
-@pytest.mark.parametrize(
-    ("name", "is_forwarded"),
-    [("CUDA_DEVICE_MAX_CONNECTIONS", True), ("NCCL_DEBUG", True), ("CUDA_VISIBLE_DEVICES", False), ("HOME", False)],
-)
-def test_ssh_forwards_settings_but_not_the_choice_of_gpus(name, is_forwarded):
-    assert bool(remote._FORWARDED.fullmatch(name)) is is_forwarded
 
 
 def write(root, files):

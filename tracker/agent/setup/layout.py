@@ -56,7 +56,7 @@ class Surroundings:
     source: str = ""
     """Of the allocation."""
     unlisted_peers: str = ""
-    """What to say if this machine trains alone, although it seems to be one of several."""
+    """Why this machine seems to be one of several, although nothing lists them."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,9 @@ def decide(wishes: LayoutFlags, around: Surroundings) -> Layout:
             f"{task.source} says {task.size} launchers, but nothing tells them where to meet, so each would train "
             "alone. List their hosts in --hosts or TRACKER_HOSTS, or give --standalone for separate jobs"
         )
-    return Layout(Role.ALONE, task_id=task_id, warning="" if wishes.expects_others else around.unlisted_peers)
+    if around.unlisted_peers and not wishes.expects_others:
+        raise ValueError(f"{around.unlisted_peers}. If it is to train alone, give --standalone")
+    return Layout(Role.ALONE, task_id=task_id)
 
 
 def _alone(around: Surroundings, because: str) -> Layout:
