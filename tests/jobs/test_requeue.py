@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 
 import pytest
 
@@ -10,7 +11,8 @@ from support.lab import eventually
 from support.receiver import Receiver
 
 SCONTROL = """#!/bin/sh
-[ "$1" = show ] && exec cat shown
+[ "$1" = show ] && cat shown && echo >> looks && exit
+[ -e overtakes ] && exec mv overtakes shown
 [ -e refuses ] && echo "Requested operation is presently disabled" >&2 && exit 1
 echo "$@" >> asked
 """
@@ -32,11 +34,11 @@ class Slurm:
         lab.plain(SCONTROL, "scontrol").chmod(0o755)
 
     def shows(self, state="RUNNING", used="00:00:00", more=""):
-        self._lab.plain(f"{more} JobState={state} RunTime={used} TimeLimit=01:00:00", "draft")
+        self._lab.plain(f"JobId=7 {more} JobState={state} RunTime={used} TimeLimit=01:00:00", "draft")
         (self._lab.folder / "draft").rename(self._lab.folder / "shown")
 
-    def run(self, *flags, restarts=None):
-        variables = {"PATH": f"{self._lab.folder}:{os.environ['PATH']}", "SLURM_JOB_ID": 7}
+    def run(self, *flags, restarts=None, **more):
+        variables = {"PATH": f"{self._lab.folder}:{os.environ['PATH']}", "SLURM_JOB_ID": 7, **more}
         command = sys.executable, self._lab.plain(SAVES)
         return self._lab.tracker(
             "run", "--requeue", *flags, *command, env=variables | {"SLURM_RESTART_COUNT": restarts}
@@ -82,6 +84,35 @@ def test_scancel_while_the_ranks_save_ahead_of_the_limit_is_final(lab, slurm):
     slurm.shows("COMPLETING")
     (lab.folder / "slow").unlink()
     assert ("not requeued: it was cancelled" in job.ends(1).err, slurm.asked) == (True, "")
+
+
+def test_scancel_between_the_look_and_the_requeue_is_final(lab, slurm):
+    slurm.shows(used="00:59:50")
+    lab.plain("JobId=7 JobState=COMPLETING", "overtakes")
+    assert ("not requeued: it was cancelled" in slurm.run().ends(1).err, slurm.asked) == (True, "")
+
+
+def test_variables_of_the_job_that_submitted_this_one_are_not_believed(lab, slurm):
+    slurm.shows(used="00:59:50")
+    slurm.run(restarts=5, SLURM_ARRAY_JOB_ID=3, SLURM_ARRAY_TASK_ID=1).wait()
+    assert slurm.asked == "requeue Incomplete 7\n"
+    assert lab.json("report", 7)["outcome"] == "requeued"
+
+
+def test_ranks_that_use_up_a_preemptions_grace_are_requeued_at_its_end(lab, slurm):
+    lab.touch("slow")
+    slurm.shows()
+    job = slurm.run("--grace", 600)
+    job.expect("run None")
+    slurm.shows(more="StartTime=1 PreemptTime=2")
+    looks = (lab.folder / "looks").read_text()
+    job.signal(signal.SIGTERM)
+    eventually(lambda: (lab.folder / "looks").read_text() != looks)
+    assert slurm.asked == ""
+    slurm.shows(more=f"StartTime=1 PreemptTime=2 EndTime={time.time():.0f}")
+    eventually(lambda: slurm.asked == "requeue Incomplete 7\n", "the requeue, while the rank still saves")
+    (lab.folder / "slow").unlink()
+    job.expect("is requeued: it was preempted")
 
 
 def test_a_job_that_is_stopped_on_purpose_is_not_requeued(lab, slurm):

@@ -33,6 +33,7 @@ PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
 PartitionName=all Nodes=ALL Default=YES OverSubscribe=FORCE:4
 PartitionName=urgent Nodes=ALL PriorityTier=2
+PartitionName=graceful Nodes=ALL GraceTime=120
 """
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 
 import pytest
 
@@ -22,6 +23,18 @@ TRAINS = """
     time.sleep(1)
     checkpoint.write_text(str(step))
     """
+# It saves for as long as the file `slow` exists.
+SAVES = """
+    import os, signal, time
+    asked = []
+    signal.signal(signal.SIGTERM, lambda *_: asked.append(True))
+    print("up", os.environ["RANK"], flush=True)
+    while not asked: time.sleep(0.05)
+    print("saving", flush=True)
+    while os.path.exists("slow"): time.sleep(0.05)
+    open(f"saved-{os.environ['SLURM_JOB_ID']}-{os.environ['RANK']}", "w")
+    """
+URGENT = "sbatch", "--partition=urgent", "--nodes=4", "--exclusive", "--wrap=sleep 600"
 
 
 @pytest.fixture
@@ -72,13 +85,57 @@ def test_a_preempted_job_is_requeued_but_no_cancelled_or_failed_one(lab, slurm, 
         path.unlink()
     lab.start("sbatch", *TWO_SMALL_NODES, RECIPE, script, **slurm).ends()
     await_output(lab, "step 2/", job=3)
-    lab.start("sbatch", "--partition=urgent", "--nodes=4", "--exclusive", "--wrap", "sleep 600", **slurm).ends()
+    lab.start(*URGENT, **slurm).ends()
     await_output(lab, "Slurm's job 3 is requeued: it was preempted", job=3)
     eventually(lambda: shown(3)["JobState"] == "PENDING")
     assert len(list(lab.folder.glob("saved*"))) == 2
     assert [one["outcome"] for one in lab.json("ls", "--all")] == ["requeued", "failed", "stopped"]
     lab.start("scancel", 3, 4, **slurm).ends()
     eventually(lambda: shown(4)["JobState"] == "CANCELLED")
+
+
+def test_a_preemption_requeues_no_job_that_is_cancelled_in_its_grace_and_none_but_ours(lab, slurm, shown):
+    """Job 1 is an array's task that is not preempted. It submits jobs 2 and 3, which inherit its variables."""
+    lab.touch("slow")
+    submit = f"sbatch -p graceful --exclusive -o slurm-%j.out --wrap 'srun tracker run --requeue {lab.plain(SAVES)}'"
+    parent = f"{submit} -w n2; {submit} -w n3; sleep 600"
+    lab.start("sbatch", "--array=0", "--nodelist=n1", "--wrap", parent, **slurm).ends()
+    for job in (2, 3):
+        await_output(lab, "up 0", job)
+    lab.start(*URGENT, "--nodes=3", "--exclude=n1", **slurm).ends()
+    for job in (2, 3):
+        await_output(lab, "saving", job)
+    time.sleep(2)  # Slurm's times are whole seconds.
+    lab.start("scancel", 2, **slurm).ends()
+    (lab.folder / "slow").unlink()
+    await_output(lab, "Slurm's job 2 is not requeued: it was cancelled", 2)
+    await_output(lab, "Slurm's job 3 is requeued: it was preempted", 3)
+    eventually(lambda: [shown(job)["JobState"] for job in (2, 3)] == ["CANCELLED", "PENDING"])
+    assert (shown(1)["JobState"], shown(1)["Restarts"]) == ("RUNNING", "0")
+    lab.start("scancel", 1, 3, 4, **slurm).ends()
+    eventually(lambda: shown(1)["JobState"] == "CANCELLED")
+
+
+def test_a_save_may_take_all_of_a_preemptions_grace_with_or_without_requeue(lab, slurm, shown):
+    lab.touch("slow")
+    script = lab.plain(SAVES)
+    for job, flag in enumerate(["", "--requeue"], 1):
+        run = f"srun tracker run {flag} {script}"
+        lab.start("sbatch", "--partition=graceful", "--nodes=2", "--exclusive", "--wrap", run, **slurm).ends()
+        for rank in (0, 1):
+            await_output(lab, f"up {rank}", job)
+    lab.start(*URGENT, **slurm).ends()
+    for job in (1, 2):
+        await_output(lab, "saving", job)
+    time.sleep(35)  # Longer than the default grace, and than the tracker's wait for it.
+    assert shown(2)["Restarts"] == "0"
+    (lab.folder / "slow").unlink()
+    eventually(lambda: shown(3)["JobState"] == "RUNNING")
+    assert len(list(lab.folder.glob("saved-*"))) == 4
+    assert all("ranks 0-1 ended in time" in (lab.folder / f"slurm-{job}.out").read_text() for job in (1, 2))
+    assert shown(2)["JobState"] == "PENDING"
+    lab.start("scancel", 2, 3, **slurm).ends()
+    eventually(lambda: shown(3)["JobState"] == "CANCELLED")
 
 
 @pytest.mark.skipif(os.cpu_count() < 2, reason="no node can be smaller than another")

@@ -1,22 +1,25 @@
 import math
+from unittest import mock
 
 import pytest
 
-from tracker.server.requeue import policy, slurm
+from tracker import scontrol
+from tracker.agent.setup import slurm_grace
+from tracker.server.requeue import policy
 from tracker.server.requeue.policy import Verdict
 
-SHOWN = """JobId=7 JobName=train
+SHOWN = """JobName=train Restarts=9
    JobState=RUNNING Reason=None Dependency=(null)
    Requeue=1 Restarts=1 BatchFlag=1 Reboot=0 ExitCode=0:0
    RunTime=02:00:00 TimeLimit=1-00:00:00 TimeMin=N/A
-   StartTime=2026-03-02T21:00:00 EndTime=2026-03-03T21:00:00 Deadline=N/A
-   PreemptEligibleTime=2026-03-02T21:00:00 PreemptTime=None
+   StartTime=1000 EndTime=87400 Deadline=N/A
+   PreemptEligibleTime=1000 PreemptTime=None
    Command=/home/a/job.sh Reason=TimeLimit
 """
 
 
 def job(**changes):
-    return slurm.parse(" ".join(f"{name}={value}" for name, value in changes.items()) + f" {SHOWN}")
+    return scontrol.parse(" ".join(["JobId=7", *(f"{name}={value}" for name, value in changes.items()), SHOWN]), "7")
 
 
 @pytest.mark.parametrize(
@@ -29,14 +32,23 @@ def job(**changes):
         ({"TimeLimit": "UNLIMITED"}, False, Verdict.NOT_SLURMS_DOING),
         ({"JobState": "COMPLETING", "Reason": "TimeLimit"}, False, Verdict.TIME_LIMIT),
         ({"JobState": "COMPLETING", "RunTime": "23:59:30"}, True, Verdict.CANCELLED),
-        ({"PreemptTime": "2026-03-02T23:00:00"}, False, Verdict.PREEMPTED),
-        ({"JobState": "CANCELLED", "PreemptTime": "2026-03-02T23:00:00"}, False, Verdict.CANCELLED),
-        ({"JobState": "COMPLETING", "PreemptTime": "2026-03-01T23:00:00"}, False, Verdict.CANCELLED),
+        ({"PreemptTime": 5000}, False, Verdict.PREEMPTED),
+        ({"JobState": "SIGNALING", "PreemptTime": 5000}, False, Verdict.PREEMPTED),
+        ({"JobState": "COMPLETING", "PreemptTime": 5000, "EndTime": 5000}, False, Verdict.PREEMPTED),
+        ({"JobState": "COMPLETING", "PreemptTime": 5000, "EndTime": 5001}, False, Verdict.PREEMPTED),
+        ({"JobState": "COMPLETING", "PreemptTime": 5000, "EndTime": 5002}, False, Verdict.CANCELLED),
+        ({"JobState": "CANCELLED", "PreemptTime": 5000, "EndTime": 5000}, False, Verdict.CANCELLED),
+        ({"JobState": "COMPLETING", "PreemptTime": 999, "EndTime": 1000}, False, Verdict.CANCELLED),
         ({"JobState": "COMPLETING", "Restarts": 2}, False, Verdict.ALREADY_REQUEUED),
     ],
 )
 def test_slurms_endings_are_told_apart(changes, is_own_timing, verdict):
     assert policy.judge(job(**changes), 1, is_own_timing) is verdict
+
+
+@pytest.mark.parametrize(("at", "verdict"), [(5000, Verdict.CANCELLED), (5120, Verdict.PREEMPTED)])
+def test_scancel_in_the_first_second_of_a_grace_is_told_from_its_end(at, verdict):
+    assert policy.judge(job(JobState="COMPLETING", PreemptTime=at, EndTime=at), 1, False, 5000) is verdict
 
 
 def test_ranks_are_asked_in_time_for_their_grace():
@@ -68,7 +80,36 @@ def test_runs_without_a_record_count_as_fruitless():
     assert policy.is_in_vain([], 5)
 
 
-def test_a_task_of_an_array_names_only_itself(monkeypatch):
-    for name, value in {"JOB_ID": "7", "ARRAY_JOB_ID": "7", "ARRAY_TASK_ID": "0"}.items():
-        monkeypatch.setenv(f"SLURM_{name}", value)
-    assert slurm.job_id() == "7_0"
+def test_only_the_task_with_our_id_counts_and_it_names_only_itself():
+    tasks = f"JobId=8 ArrayJobId=7 ArrayTaskId=0 {SHOWN}\nJobId=7 ArrayJobId=7 ArrayTaskId=1 {SHOWN}"
+    assert [scontrol.parse(tasks, own).name for own in "87"] + [job().name] == ["7_0", "7_1", "7"]
+    with pytest.raises(scontrol.SlurmError):
+        scontrol.parse(tasks, "9")
+
+
+SILENT = scontrol.SlurmError()
+
+
+@pytest.mark.parametrize(
+    ("answers", "granted"),
+    [
+        ([job(PreemptTime=5000)], math.inf),
+        ([job(JobState="COMPLETING", Reason="TimeLimit")], math.inf),
+        ([job(JobState="COMPLETING", Restarts=2)], math.inf),
+        ([job(RunTime="23:55:00")], math.inf),
+        ([job()], None),
+        ([job(TimeLimit="UNLIMITED")], None),
+        ([SILENT, job(PreemptTime=5000)], math.inf),
+        ([SILENT, SILENT], None),
+    ],
+)
+def test_the_grace_is_left_to_slurm_only_where_slurm_will_end_it(monkeypatch, answers, granted):
+    look, sleep = mock.Mock(side_effect=answers), mock.Mock()
+    monkeypatch.setattr(scontrol, "look", look)
+    monkeypatch.setattr(slurm_grace, "time", mock.Mock(sleep=sleep))
+    monkeypatch.setattr(slurm_grace, "random", mock.Mock(uniform=max))
+    assert (slurm_grace.granted_seconds(), look.call_count) == (None, 0)
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setenv("SLURM_JOB_NUM_NODES", "4000")
+    assert slurm_grace.granted_seconds() == granted
+    assert (look.call_count, sleep.call_args_list[0]) == (len(answers), mock.call(10))

@@ -4,12 +4,10 @@ import enum
 from collections.abc import Sequence
 
 from tracker.records.events import Event
-from tracker.server.requeue.slurm import SlurmJob
+from tracker.scontrol import SlurmJob
 from tracker_proto import limits
 
 _MARGIN_SECONDS = 20.0  # For the last lines, the record and scontrol.
-_WARNING_SECONDS = 900.0
-_EARLY_SIGNAL_SECONDS = 60.0  # Slurm may send the signal of `sbatch --signal` this much too soon.
 
 
 class Verdict(enum.Enum):
@@ -29,19 +27,30 @@ def seconds_to_work(job: SlurmJob, grace: float) -> float:
     return job.seconds_left - min(grace + _MARGIN_SECONDS, job.limit / 2)
 
 
-def judge(job: SlurmJob, own_restarts: int, is_own_timing: bool) -> Verdict:
-    """For a run that has ended by our own timing, or else on a SIGTERM, which looks the same whoever has sent it."""
+def judge(job: SlurmJob, own_restarts: int, is_own_timing: bool, grace_began_at: float | None = None) -> Verdict:
+    """For a run that has ended by our own timing, or else on a SIGTERM, which looks the same whoever has sent it.
+
+    `grace_began_at` is the job's `preempted_at`, if an earlier look has found it in a preemption's grace.
+    """
     if job.restarts > own_restarts:
         return Verdict.ALREADY_REQUEUED
-    if job.is_preempted:
+    if job.is_in_grace or _has_ended_by_preemption(job, grace_began_at):
         return Verdict.PREEMPTED
     if job.has_timed_out:
         return Verdict.TIME_LIMIT
     if not job.is_running:
         return Verdict.CANCELLED
-    # Nothing but its time tells the warning of `sbatch --signal` from somebody's `kill`.
-    is_warning = job.seconds_left <= min(_WARNING_SECONDS, job.limit / 2 + _EARLY_SIGNAL_SECONDS)
-    return Verdict.TIME_LIMIT if is_own_timing or is_warning else Verdict.NOT_SLURMS_DOING
+    return Verdict.TIME_LIMIT if is_own_timing or job.is_near_limit else Verdict.NOT_SLURMS_DOING
+
+
+def _has_ended_by_preemption(job: SlurmJob, grace_began_at: float | None) -> bool:
+    """While we live, the state is COMPLETING whoever has ended the job, so only the times can tell.
+
+    When a preemption ends a job, Slurm sets its PreemptTime anew, and then its EndTime. `scancel` sets only the latter.
+    """
+    if job.state != "COMPLETING":
+        return job.state == "PREEMPTED"
+    return job.preempted_at != grace_began_at and 0 <= job.ends_at - job.preempted_at <= 1
 
 
 def is_in_vain(events: Sequence[Event], own_restarts: int) -> bool:

@@ -11,13 +11,14 @@ from pathlib import Path
 
 import tenacity
 
+from tracker import scontrol
 from tracker.core.model.notices import Ended, Notice
 from tracker.options import Options, Requeue
 from tracker.records import folder, secrets
 from tracker.records.events import Outcome
-from tracker.server.requeue import policy, slurm
+from tracker.scontrol import SlurmError, SlurmJob
+from tracker.server.requeue import policy
 from tracker.server.requeue.policy import Verdict
-from tracker.server.requeue.slurm import SlurmError, SlurmJob
 from tracker.tasks import first_of, in_thread
 from tracker.telling.describe import Words
 from tracker.telling.record import Recorder
@@ -28,6 +29,8 @@ from worker._common.variables import read
 
 _LOOK_SECONDS = 300.0  # An administrator may change the limit.
 _LOOK_AGAIN_SECONDS = 10.0
+_SAVING_LOOK_SECONDS = 5.0  # Well within Slurm's usual KillWait.
+_LAST_SECONDS = 2.0
 _persistently = tenacity.retry(
     retry=tenacity.retry_if_exception_type(SlurmError),
     wait=tenacity.wait_exponential(0.5),
@@ -42,9 +45,12 @@ class Requeuer:
     def __init__(self, options: Options, terms: Requeue) -> None:
         self._options = options
         self._terms = terms
-        self._run = slurm.restarts()
+        # Both stand in until Slurm has answered.
+        self._name, self._run = scontrol.job_id(), int(run) if (run := read("SLURM_RESTART_COUNT")).isdecimal() else 0
+        self._has_looked = False
+        self._grace_began_at: float | None = None
         # One batch script may run several jobs of ours.
-        names = read("SLURM_CLUSTER_NAME"), slurm.job_id(), secrets.hide(options._command)[0]
+        names = read("SLURM_CLUSTER_NAME"), scontrol.job_id(), secrets.hide(options._command)[0]
         self._key = hashlib.sha256(ascii(names).encode()).hexdigest()[:16]
         self._is_own_timing = self._was_stopped_on_purpose = False
         self._held: tuple[Ended, Words] | None = None
@@ -53,6 +59,8 @@ class Requeuer:
 
     def earlier_id(self) -> str | None:
         """That of the job's earlier runs, whose record this run continues. It may block."""
+        with contextlib.suppress(SlurmError):
+            self._look()
         if not self._run:
             return None
         found = folder.entries(lambda damage: None)
@@ -62,7 +70,7 @@ class Requeuer:
 
     def stand_before(self, recorder: Recorder) -> "Requeuer":
         self._recorder = recorder
-        recorder.facts |= {"requeue_key": self._key, "slurm_job": slurm.job_id(), "run": self._run}
+        recorder.facts |= {"requeue_key": self._key, "slurm_job": self._name, "run": self._run}
         return self
 
     def tell(self, notice: Notice, words: Words) -> None:
@@ -79,11 +87,9 @@ class Requeuer:
             wind_down("ahead of Slurm's time limit")
         elif not self._got_sigterm:
             self._was_stopped_on_purpose = stopping.is_set()
-        elif not self._has_ended.is_set():
-            # Once Slurm ends a job, its SIGKILL may come before the ranks have saved, and asking early hastens nothing.
-            with contextlib.suppress(SlurmError):
-                if not (await in_thread(slurm.look)).is_running and not self._has_ended.is_set():
-                    self._outcome = in_thread(self._decide)
+            return
+        if await first_of(self._await_slurms_end(), self._has_ended.wait()) and not self._has_ended.is_set():
+            self._outcome = in_thread(self._decide)
 
     async def settle(self) -> None:
         """Call it once the ranks have gone. Slurm ends every process of a job that it requeues."""
@@ -115,7 +121,7 @@ class Requeuer:
         while True:
             pause, trouble = _LOOK_SECONDS, ""
             try:
-                job = await asyncio.wait_for(in_thread(slurm.look), 2 if due_at <= time.monotonic() else None)
+                job = await asyncio.wait_for(in_thread(self._look), 2 if due_at <= time.monotonic() else None)
                 due_at, trouble = time.monotonic() + policy.seconds_to_work(job, self._terms.grace), _obstacle(job)
             except (SlurmError, asyncio.TimeoutError) as error:
                 if due_at == math.inf:
@@ -127,9 +133,29 @@ class Requeuer:
                 return
             await asyncio.sleep(min(left, pause))
 
+    async def _await_slurms_end(self) -> None:
+        """While the ranks save, a requeue would cut their time to KillWait. After Slurm's SIGKILL it is too late."""
+        while True:
+            left = math.inf
+            with contextlib.suppress(SlurmError):
+                job = await in_thread(self._look)
+                if not job.is_running or (left := job.ends_at - time.time()) <= _LAST_SECONDS:
+                    return
+            await asyncio.sleep(min(left - _LAST_SECONDS, _SAVING_LOOK_SECONDS))
+
+    def _look(self) -> SlurmJob:
+        """Blocks. Raises SlurmError."""
+        job = scontrol.look()
+        if not self._has_looked and job.is_running:  # Any later count may already be that of the next run.
+            self._run = job.restarts
+        self._name, self._has_looked = job.name, True
+        if job.is_in_grace:
+            self._grace_began_at = job.preempted_at
+        return job
+
     def _decide(self) -> tuple[bool, str]:
         """Whether the job will run again, and words for that. It blocks."""
-        name = f"Slurm's job {slurm.job_id()}"
+        name = f"Slurm's job {self._name}"
         is_in_vain = policy.is_in_vain(self._recorder.events, self._run)
         try:
             verdict = self._requeue_if_due(is_in_vain)
@@ -146,10 +172,20 @@ class Requeuer:
     @_persistently
     def _requeue_if_due(self, is_in_vain: bool) -> Verdict:
         """Each attempt looks afresh: the job may have been cancelled since, or a lost answer may have been yes."""
-        verdict = policy.judge(slurm.look(), self._run, self._is_own_timing)
+        job = self._look()
+        verdict = policy.judge(job, self._run, self._is_own_timing, self._grace_began_at)
         if verdict.needs_requeue and not is_in_vain:
-            slurm.requeue()
+            scontrol.requeue(job)
+            if job.is_running and self._was_left_alone():
+                return self._requeue_if_due(is_in_vain)
         return verdict
+
+    def _was_left_alone(self) -> bool:
+        """Slurm also says yes for a job that has stopped running since the look, as by `scancel`."""
+        with contextlib.suppress(SlurmError):
+            job = self._look()
+            return not job.is_running and job.restarts <= self._run
+        return False
 
 
 def _obstacle(job: SlurmJob) -> str:
