@@ -4,6 +4,7 @@ import json
 import re
 import signal
 import sys
+import time
 
 import pytest
 
@@ -38,10 +39,12 @@ def test_one_message_is_enough_to_act_on_and_gives_no_secret_away(lab):
     ]
     assert [failure[key] for key in ("event", "id", "job", "rank", "kind")] == ["failure", name, "llm", 1, "exception"]
     assert (ended["event"], ended["outcome"]) == ("ended", "finished")
-    assert [json.loads(line) for line in (lab.folder / "told").read_text().splitlines()] == [failure, ended]
+    in_full, also_ended = map(json.loads, (lab.folder / "told").read_text().splitlines())
+    assert (in_full | failure, also_ended) == (in_full, ended)
+    assert "in load" in in_full["traceback"] and "traceback" not in failure
     kept = [path.read_text() for path in lab.folder.rglob("*.jsonl")]
     assert len(kept) == 2 and SECRET not in "".join([job.out, job.err, *kept, json.dumps(receiver.taken)])
-    assert "hf_secret" not in json.dumps(failure) and not (lab.folder / "ran").exists()
+    assert "hf_secret" not in json.dumps(in_full) and not (lab.folder / "ran").exists()
 
 
 def test_a_stall_is_told_while_it_lasts_and_a_signal_still_sends_the_end(lab):
@@ -83,6 +86,19 @@ def test_dead_receivers_hold_up_no_restart_and_no_other_receiver(lab):
     assert set(warned) == {"--notify URL 1", "--notify URL 2", "--notify URL 3", "--notify-command"}
     assert SECRET not in job.err and "waiting up to 3 s for the last notification" in job.err
     eventually(lambda: [is_alive(int(pid)) for pid in (lab.folder / "pids").read_text().split()] == [False, False])
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "SIGKILL"])
+def test_no_command_outlives_the_tracker(lab, number):
+    # `timeout` makes a process group of its own.
+    command = "echo $$ >> pids; timeout 99 sh -c 'echo $$ >> pids; touch begun; exec sleep 99'; true"
+    job = lab.run_plain(1, WAITS, "--notify-on", "formed", "--notify-command", command)
+    lab.await_file("begun")
+    pids = [int(pid) for pid in (lab.folder / "pids").read_text().split()]
+    while job.running:
+        job.signal(number)
+        time.sleep(0.2)
+    eventually(lambda: not any(map(is_alive, pids)), "the command's end", seconds=20)
 
 
 @pytest.mark.parametrize("is_hosted", [True, False], ids=["in a launcher", "apart"])

@@ -20,15 +20,18 @@ class Request(NamedTuple):
 
 class Receiver:
     def __init__(self, *answers, then=200):
-        """An answer is a status, a status with headers, SILENCE or TRICKLE. After them, it answers `then`."""
+        """An answer is a status, a status with headers, SILENCE or TRICKLE. After them, it answers `then`.
+
+        That may also be a function of the request's body.
+        """
         self.requests, self._closed, answers = [], threading.Event(), list(answers)
         receiver = self
 
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
-                answer = answers.pop(0) if answers else then
-                status, headers = answer if isinstance(answer, tuple) else (answer, {})
                 body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+                answer = answers.pop(0) if answers else then(body) if callable(then) else then
+                status, headers = answer if isinstance(answer, tuple) else (answer, {})
                 receiver.requests.append(Request(time.monotonic(), self.path, dict(self.headers), body, status))
                 if status in (SILENCE, TRICKLE):
                     while not receiver._closed.wait(0.05):

@@ -2,6 +2,7 @@ import json
 import math
 import re
 import sys
+import threading
 
 import pytest
 from hypothesis import given
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from support.lab import ROOT, eventually
 from support.receiver import SECRET, SILENCE, TRICKLE, Receiver
 from tracker.options import Options
-from tracker.telling.notify import notifier, receivers
+from tracker.telling.notify import forms, notifier, receivers
 from tracker.telling.notify.backlog import Backlog, News
 from tracker.telling.notify.message import compose
 from tracker.telling.notify.receivers import Undelivered
@@ -108,7 +109,7 @@ def test_a_warnings_own_step_is_not_confused_with_the_jobs():
     assert compose(News(event("warning", kind="network")), STARTED, False).plain.endswith("tracker report 6f1c")
 
 
-MENTIONS = ["<!channel>", "<@U1>", "<@&1>", "<@!1>", "@everyone", "a@here"]
+MENTIONS = ["<!channel>", "<@U1>", "<@&1>", "<@!1>", "@everyone", "a@here", "<users/all>"]
 HOSTILE = [*MENTIONS, "[a](b)", "<https://a|b>", "&", "`", "😀", "\x1b[2J", "\ud800"]
 
 
@@ -116,10 +117,10 @@ HOSTILE = [*MENTIONS, "[a](b)", "<https://a|b>", "&", "`", "😀", "\x1b[2J", "\
 def test_the_users_text_stays_text_and_fits(text):
     one = event("failure", f"First failure: {text}")
     message = compose(News(one, (one, one), one, {"failure": 3}, (one,) * 3), {**STARTED, "job": text[:256]}, False)
-    sent = json.loads(json.dumps(message.as_json))
+    sent = json.loads(json.dumps(forms.in_full(message)))
     for words in (sent["text"], sent["content"], message.plain):
         assert len(words.encode("utf-16-le")) <= 4000 and words.endswith("tracker report 6f1c")
-        assert not re.search(r"@[\w&!]|<[!h]|\x1b", words)
+        assert not re.search(r"@[\w&!]|<[!hu]|\x1b", words)
     assert not re.search("[<>]|&(?!amp;|lt;|gt;)", sent["text"])
     assert not re.search(r"[\[`<]", re.sub(r"\\.", "", sent["content"]))
     assert (sent["allowed_mentions"], sent["mrkdwn"]) == ({"parse": []}, False)
@@ -131,7 +132,7 @@ def test_the_users_text_stays_text_and_fits(text):
         ("2", 2),
         (" 0.25 ", 0.25),
         ("Thu, 01 Jan 1970 00:01:00 GMT", 50),
-        ("9" * 400, 3600),
+        ("9" * 400, 60),
         ("soon", 0),
         ("", 0),
         ("nan", 0),
@@ -149,6 +150,87 @@ def test_only_what_may_pass_is_tried_again_and_no_redirect_is_followed(status, m
     (request,) = receiver.requests
     assert (raised.value.may_pass, SECRET in str(raised.value)) == (may_pass, False)
     assert request.headers["Authorization"] == "Basic bWU6cEBzcw==" and "urllib" not in request.headers["User-Agent"]
+
+
+DISCORD = "/api/webhooks/12/a-b_c"
+FAILURE = compose(
+    News(event("failure", "First failure: a_b", rank=1, traceback="deep", last_lines=["deep"], consequences=["deep"])),
+    STARTED,
+    False,
+)
+
+
+def sent_to(path):
+    with Receiver() as receiver:
+        receivers.for_url(f"http://{receiver.address}{path}", "it").send(FAILURE)
+    return receiver.taken[0]
+
+
+@pytest.mark.parametrize(
+    ("path", "keys"),
+    [
+        ("/services/T01/B02/abc", {"text", "mrkdwn"}),
+        (f"{DISCORD}?thread_id=3", {"content", "allowed_mentions"}),
+        (f"{DISCORD}/slack", {"text", "mrkdwn"}),
+        ("/v1/spaces/AAA/messages?key=k&token=t", {"text"}),
+        ("/workflows/1a/triggers/manual/paths/invoke?sig=s", {"type", "attachments"}),
+        ("/hooks/abc", forms.in_full(FAILURE).keys() - {"traceback", "last_lines", "consequences"}),
+    ],
+)
+def test_each_service_gets_the_keys_that_it_takes_and_none_the_traceback(path, keys):
+    body = sent_to(path)
+    assert body.keys() == keys and "First failure" in str(body) and "deep" not in str(body)
+
+
+def test_teams_gets_a_card_of_plain_lines():
+    (attachment,) = sent_to("/powerautomate/automations/direct/workflows/1a/triggers/manual/paths/invoke")[
+        "attachments"
+    ]
+    card = attachment["content"]
+    assert (attachment["contentType"], card["type"]) == ("application/vnd.microsoft.card.adaptive", "AdaptiveCard")
+    assert [block["inlines"][0]["text"] for block in card["body"]] == FAILURE.lines
+
+
+@pytest.mark.parametrize(
+    ("path", "seconds"), [(DISCORD, 2), ("/api/v6/webhooks/1/a", 2), ("/api/v10/webhooks/1/a", 60), ("/hook", 60)]
+)
+def test_only_discords_old_urls_ask_for_milliseconds(path, seconds):
+    with Receiver((429, {"Retry-After": "2000"})) as receiver, pytest.raises(Undelivered) as raised:
+        receivers.for_url(f"http://{receiver.address}{path}", "it").send(FAILURE)
+    assert raised.value.retry_after == seconds
+
+
+def test_a_wait_that_would_outlast_the_tracker_ends_in_a_last_attempt(monkeypatch):
+    monkeypatch.setattr(notifier, "CLOSING_SECONDS", 20.5)
+    monkeypatch.setattr(notifier, "_CLOSING_PAUSE", 20)
+    asleep, sleep = threading.Event(), notifier._Courier._sleep
+    monkeypatch.setattr(notifier._Courier, "_sleep", lambda *arguments: (asleep.set(), sleep(*arguments)))
+    with Receiver((429, {"Retry-After": "2000"})) as receiver:
+        sender = notifier.Notifier(Subscription.of(Options(1, notify=receiver.url)), lambda: STARTED)
+        sender.tell(event("ended", phase="failed"))
+        eventually(asleep.is_set)
+        sender.close()
+    assert receiver.events == ["ended"]
+
+
+@pytest.mark.parametrize(("topics", "may_pass"), [("bad", True), ("good/bad", False)])
+def test_apprise_is_not_tried_again_where_a_target_may_have_the_message(topics, may_pass):
+    pytest.importorskip("apprise")
+    with Receiver(then=lambda body: 200 if body["topic"] == "good" else 403) as receiver:
+        sender = receivers.for_url(f"ntfy://{receiver.address}/{topics}?mode=private", "it")
+        with pytest.raises(Undelivered) as raised:
+            sender.send(FAILURE)
+    assert (raised.value.may_pass, len(receiver.taken)) == (may_pass, not may_pass)
+
+
+def test_a_command_gets_the_traceback_and_keeps_its_status_and_what_it_leaves_running(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    command = "cat > told; wait; (until [ -e go ]; do sleep 0.02; done; touch mailed) & exit 3"
+    with pytest.raises(Undelivered, match="3"):
+        receivers.Command(command).send(FAILURE)
+    (tmp_path / "go").touch()
+    eventually((tmp_path / "mailed").exists)
+    assert json.loads((tmp_path / "told").read_text())["traceback"] == "deep"
 
 
 def test_an_answer_that_trickles_in_has_a_deadline(monkeypatch):

@@ -1,4 +1,4 @@
-"""The words and the JSON of one notification. The words must be enough to act on, and fit on a phone."""
+"""The words and the facts of one notification. The words must be enough to act on, and fit on a phone."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -15,9 +15,8 @@ _LINE_CHARS, _ASIDE_CHARS = 500, 160
 _MESSAGE_UNITS = 2000  # Discord's limit. It counts as UTF-16 does.
 _ASIDES = 3
 _COMMANDS = {"stall": "stacks", "straggler": "profile", "slowdown": "profile"}
-# A space of no width leaves `@everyone`, `<!here>` and `<https://…|a label>` readable, and makes them plain text.
-_MENTION = re.compile(r"(?<!\w)@(?=[\w&!])|@(?=everyone|here)|<(?=[!#]|\w+:)")
-_MARKDOWN = re.compile(r"[\\*_~|`\[\]<]|^[#>-]")
+# A space of no width leaves `@everyone`, `<!here>`, `<users/all>` and `<https://…|a label>` readable, as plain text.
+_MENTION = re.compile(r"(?<!\w)@(?=[\w&!])|@(?=everyone|here)|<(?=[!#]|\w+:|users/)")
 
 
 @dataclass(frozen=True)
@@ -28,20 +27,9 @@ class Message:
 
     @property
     def plain(self) -> str:
-        return self._fitted(str)
+        return self.fitted(str)
 
-    @property
-    def as_json(self) -> dict[str, Any]:
-        """Slack reads `text` and `mrkdwn`, and Discord `content` and `allowed_mentions`. Each ignores the rest."""
-        return {
-            **self.facts,
-            "text": self._fitted(lambda line: line.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")),
-            "mrkdwn": False,
-            "content": self._fitted(lambda line: _MARKDOWN.sub(r"\\\g<0>", line)),
-            "allowed_mentions": {"parse": []},
-        }
-
-    def _fitted(self, escape: Callable[[str], str]) -> str:
+    def fitted(self, escape: Callable[[str], str]) -> str:
         """Lines are cut before they are escaped, so that no escape is cut in two, and the last line always fits."""
         length = _LINE_CHARS
         while True:

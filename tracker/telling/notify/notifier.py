@@ -48,12 +48,12 @@ class Notifier:
 
     def close(self) -> None:
         """Sends what is left, and waits CLOSING_SECONDS for that at most."""
-        for courier in self._couriers:
-            courier.wind_up()
         began = time.monotonic()
+        deadline = began + CLOSING_SECONDS
+        for courier in self._couriers:
+            courier.wind_up(last_chance=deadline - _CLOSING_PAUSE)
         if not all(courier.done.wait(began + _QUIET_SECONDS - time.monotonic()) for courier in self._couriers):
             say(f"waiting up to {CLOSING_SECONDS:g} s for the last notification to be taken")
-        deadline = began + CLOSING_SECONDS
         for courier in self._couriers:
             courier.finish(deadline)
 
@@ -64,7 +64,7 @@ class _Courier:
         self._backlog = backlog
         self._word = word
         self._changed = threading.Condition()  # It also guards the backlog.
-        self._over_at = math.inf
+        self._over_at = self._last_chance = math.inf
         self._not_before = 0.0
         self._is_abandoned = False
         self._trouble = ""  # Why the latest attempt has failed, if it has.
@@ -80,8 +80,9 @@ class _Courier:
         if event["phase"] in ENDED:  # The tracker may linger for long.
             self.wind_up()
 
-    def wind_up(self) -> None:
+    def wind_up(self, last_chance: float = math.inf) -> None:
         with self._changed:
+            self._last_chance = min(self._last_chance, last_chance)
             self._over_at = min(self._over_at, time.monotonic())
             self._changed.notify()
 
@@ -155,12 +156,13 @@ class _Courier:
         return max(error.retry_after, _back_off(state))
 
     def _sleep(self, seconds: float) -> None:
-        """The job's end cuts our own back-off short, but never the wait that the receiver has asked for."""
-        until = time.monotonic() + seconds
+        """The job's end cuts our own back-off short, and only the last chance a wait that the receiver asked for."""
+        began = time.monotonic()
         with self._changed:
             while not self._is_abandoned:
-                hurried = max(self._not_before, self._over_at, until - seconds + _CLOSING_PAUSE)
-                if (left := min(until, hurried) - time.monotonic()) <= 0:
+                hurried = max(self._not_before, self._over_at, began + _CLOSING_PAUSE)
+                last_chance = self._last_chance if self._last_chance > began else math.inf
+                if (left := min(began + seconds, hurried, last_chance) - time.monotonic()) <= 0:
                     return
                 self._changed.wait(left)
         raise Undelivered(self._trouble)

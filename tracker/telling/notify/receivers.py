@@ -4,15 +4,11 @@ A URL is a secret, and so may a command be. No error that is raised here quotes 
 """
 
 import base64
-import contextlib
 import email.utils
 import http.client
 import json
-import os
 import re
-import signal
 import ssl
-import subprocess
 import time
 import urllib.error
 import urllib.request
@@ -22,7 +18,9 @@ from typing import Protocol
 from urllib.parse import unquote_to_bytes, urlsplit
 
 from tracker.extras import extra
+from tracker.telling.notify import forms
 from tracker.telling.notify.message import Message
+from tracker.telling.notify.shell import Shell
 from tracker_proto import __version__
 from worker._common.reports import describe_status
 from worker._common.threads import Background
@@ -30,7 +28,7 @@ from worker._common.threads import Background
 _ANSWER_SECONDS = 30.0  # A receiver that is only slow has acted on the message, and would act on each retry too.
 _ATTEMPT_SECONDS = _ANSWER_SECONDS + 5
 _LOOK_SECONDS = 0.1
-_LONGEST_RETRY_AFTER = 3600.0
+_LONGEST_RETRY_AFTER = 60.0  # All later messages wait too, and a receiver may mean another unit.
 
 
 class Undelivered(Exception):
@@ -56,7 +54,7 @@ class Receiver(Protocol):
         """Blocks. Raises Undelivered."""
 
     def abandon(self) -> None:
-        """Ends whatever a `send` on another thread would leave behind when this process exits."""
+        """Ends whatever a `send` on another thread has started."""
 
 
 def send_in_time(receiver: Receiver, message: Message, is_overtaken: Callable[[], bool] = lambda: False) -> None:
@@ -100,13 +98,14 @@ class Webhook(Receiver):
             raise ValueError(f"{name} needs a valid host, and any port must be from 1 to 65535")
         login, _, host = parts.netloc.rpartition("@")
         self._url = parts._replace(netloc=host).geturl()
+        self._form, self._retry_after_unit = forms.for_path(parts.path), forms.retry_after_unit(parts.path)
         # Discord refuses urllib's own User-Agent.
         self._headers = {"Content-Type": "application/json", "User-Agent": f"cluster-tracker/{__version__}"}
         if login:
             self._headers["Authorization"] = f"Basic {base64.b64encode(unquote_to_bytes(login)).decode()}"
 
     def send(self, message: Message) -> None:
-        request = urllib.request.Request(self._url, json.dumps(message.as_json).encode(), self._headers)
+        request = urllib.request.Request(self._url, json.dumps(self._form(message)).encode(), self._headers)
         try:
             urllib.request.build_opener(_NoRedirects).open(request, timeout=_ANSWER_SECONDS).close()
         except urllib.error.HTTPError as answer:
@@ -114,7 +113,7 @@ class Webhook(Receiver):
                 raise Undelivered(
                     f"it answers {answer.code} {http.client.responses.get(answer.code, '')}".rstrip(),
                     may_pass=answer.code in (408, 425, 429) or answer.code >= 500,
-                    retry_after=seconds_of(answer.headers.get("Retry-After", ""), time.time()),
+                    retry_after=seconds_of(answer.headers.get("Retry-After", ""), time.time(), self._retry_after_unit),
                 ) from None
         except (OSError, http.client.HTTPException) as error:
             raise _unreached(error.reason if isinstance(error, urllib.error.URLError) else error) from None
@@ -139,10 +138,10 @@ def _unreached(error: object) -> Undelivered:
     return Undelivered(f"it cannot be reached ({why})", may_pass=True)
 
 
-def seconds_of(retry_after: str, now: float) -> float:
-    """The header holds seconds or a date. Anything else asks for no wait."""
+def seconds_of(retry_after: str, now: float, unit: float = 1) -> float:
+    """The header holds a number or a date. Anything else asks for no wait."""
     if re.fullmatch(r"[0-9]+(\.[0-9]*)?", retry_after.strip()):
-        return min(float(retry_after), _LONGEST_RETRY_AFTER)
+        return min(float(retry_after) * unit, _LONGEST_RETRY_AFTER)
     try:
         return min(max(email.utils.parsedate_to_datetime(retry_after).timestamp() - now, 0), _LONGEST_RETRY_AFTER)
     except (ValueError, OverflowError):
@@ -161,7 +160,9 @@ class Apprise(Receiver):
     def send(self, message: Message) -> None:
         title = f"tracker: {message.facts['event']}"
         if not self._service.notify(message.plain, title, body_format="text"):
-            raise Undelivered("Apprise cannot deliver it; `apprise -vv -b test URL` says why", may_pass=True)
+            # It does not say which of a URL's targets have failed, and the others must not get the message again.
+            targets = sum(map(len, self._service))
+            raise Undelivered("Apprise cannot deliver it; `apprise -vv -b test URL` says why", may_pass=targets <= 1)
 
     def abandon(self) -> None:
         pass
@@ -176,34 +177,22 @@ class Command(Receiver):
         if not command.strip():
             raise ValueError("--notify-command is empty; give a shell command that reads JSON from its stdin")
         self._command = command
-        self._processes: set[subprocess.Popen[bytes]] = set()
+        self._running: set[Shell] = set()
 
     def send(self, message: Message) -> None:
+        stdin = f"{json.dumps(forms.in_full(message))}\n".encode()
         try:
-            # Its stdout must not pass for the job's lines. In a session of its own, it is out of reach of Ctrl-C.
-            process = subprocess.Popen(
-                self._command, shell=True, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
-            )
+            shell = Shell(self._command)
         except OSError as error:
             raise Undelivered(f"it cannot be started ({error.strerror})", may_pass=True) from None
-        self._processes.add(process)
-        with process:
-            try:
-                process.communicate(f"{json.dumps(message.as_json)}\n".encode(), _ANSWER_SECONDS)
-            except subprocess.TimeoutExpired:
-                _kill(process)
-                raise Undelivered(f"it did not end within {_ANSWER_SECONDS:g} s") from None
-            finally:
-                self._processes.discard(process)
-        if process.returncode:
-            raise Undelivered(f"it has failed: {describe_status(process.returncode)}")
+        self._running.add(shell)
+        status = shell.run(stdin, _ANSWER_SECONDS)
+        self._running.discard(shell)
+        if status is None:
+            raise Undelivered(f"it did not end within {_ANSWER_SECONDS:g} s")
+        if status:
+            raise Undelivered(f"it has failed: {describe_status(status)}")
 
     def abandon(self) -> None:
-        for process in self._processes.copy():
-            _kill(process)
-
-
-def _kill(process: subprocess.Popen[bytes]) -> None:
-    if process.returncode is None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
+        for shell in self._running.copy():
+            shell.kill()
