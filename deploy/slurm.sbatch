@@ -13,6 +13,5 @@
 # One launcher runs on each node, with all of that node's CPUs, however many it has. It starts a rank for each GPU.
 # Whatever the site's defaults, a launcher that exits must not end the others: they may still heal, save or requeue.
 # Ahead of the time limit, and on preemption, the ranks get SIGTERM and can save, and the job is requeued.
-# Keep --grace below the KillWait of `scontrol show config`, which is 30 s by default. A preempted job gets no more.
 srun --whole --cpu-bind=none --kill-on-bad-exit=0 --wait=0 \
-    tracker run -n gpu --requeue --grace 25 --max-restarts 3 --log-file "job-$SLURM_JOB_ID.jsonl" -- "$@"
+    tracker run -n gpu --requeue --max-restarts 3 --log-file "job-$SLURM_JOB_ID.jsonl" -- "$@"

@@ -154,6 +154,7 @@ class Options:
     _succession: Succession | None = None
     _known_as: str | None = None
     """The name by which the other launchers find this machine."""
+    _hides_lines: bool = False
     _own_launcher: pb.Join | None = None
     _requeue: Requeue | None = None
 

@@ -16,7 +16,7 @@ from pathlib import Path
 HOSTS = ("gpu1", "gpu2", "gpu3", "gpu4")
 TRAIN = sys.executable, str(Path(__file__).with_name("train.py").resolve())
 TRACKER = sys.executable, "-m", "tracker"
-EVERYWHERE = "--job llm-7b --address-file job --heartbeat-timeout 6 --grace 5 --on-lost-tracker kill"
+EVERYWHERE = "--job llm-7b --address-file job --heartbeat-timeout 6 --grace 5"
 ON_THE_FIRST = "--serve --world-size 4 --min-workers 2 --last-call 5 --grow --max-restarts 8 --hang-timeout 6"
 
 
@@ -68,8 +68,11 @@ def storm(cluster):
     quiet = {"stderr": subprocess.DEVNULL}
     first = cluster.launch("gpu1", ON_THE_FIRST, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
 
+    printed = set()
+
     def until(pattern):
         for line in first.stdout:
+            printed.update(re.findall(r"^\S+ \[rank .*", line))
             if re.match(r"tracker: |First failure|.*\] (step|final)", line):
                 print(line.rstrip()[:200], flush=True)
             if found := re.search(pattern, line):
@@ -109,6 +112,8 @@ def storm(cluster):
     loss = float(until(r"final loss (\S+)")[1])
     until("the job has finished")
     print("exit statuses", {host: launcher.wait() for host, launcher in cluster.launchers.items()})
+    kept = subprocess.check_output([*TRACKER, "logs", "llm-7b"], text=True).splitlines()
+    print(f"`tracker logs llm-7b` has {len(printed.intersection(kept))} of the {len(printed)} lines that were printed")
     return loss
 
 

@@ -1371,6 +1371,7 @@ class Down(google.protobuf.message.Message):
     REFUSAL_FIELD_NUMBER: builtins.int
     GOODBYE_FIELD_NUMBER: builtins.int
     COMMIT_FIELD_NUMBER: builtins.int
+    ENDS_JOB_FIELD_NUMBER: builtins.int
     wind_down: builtins.str
     """To launchers: end the children, for this reason. The group works on meanwhile."""
     grace: builtins.bool
@@ -1380,6 +1381,8 @@ class Down(google.protobuf.message.Message):
     check: builtins.bytes
     """To launchers: a serialised Check, of preflight.proto."""
     stopped: builtins.str
+    ends_job: builtins.bool
+    """With `wind_down`: no generation follows."""
     @property
     def welcome(self) -> global___Welcome: ...
     @property
@@ -1437,9 +1440,10 @@ class Down(google.protobuf.message.Message):
         refusal: global___Refusal | None = ...,
         goodbye: global___Empty | None = ...,
         commit: global___CommitId | None = ...,
+        ends_job: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["absence", b"absence", "assignment", b"assignment", "check", b"check", "commit", b"commit", "failure", b"failure", "finished", b"finished", "goodbye", b"goodbye", "grace", b"grace", "join_timeout", b"join_timeout", "kind", b"kind", "look", b"look", "progress", b"progress", "refusal", b"refusal", "reply", b"reply", "round", b"round", "spare", b"spare", "stopped", b"stopped", "welcome", b"welcome", "wind_down", b"wind_down"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["absence", b"absence", "assignment", b"assignment", "check", b"check", "commit", b"commit", "failure", b"failure", "finished", b"finished", "goodbye", b"goodbye", "grace", b"grace", "join_timeout", b"join_timeout", "kind", b"kind", "look", b"look", "progress", b"progress", "refusal", b"refusal", "reply", b"reply", "round", b"round", "spare", b"spare", "stopped", b"stopped", "welcome", b"welcome", "wind_down", b"wind_down"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["absence", b"absence", "assignment", b"assignment", "check", b"check", "commit", b"commit", "ends_job", b"ends_job", "failure", b"failure", "finished", b"finished", "goodbye", b"goodbye", "grace", b"grace", "join_timeout", b"join_timeout", "kind", b"kind", "look", b"look", "progress", b"progress", "refusal", b"refusal", "reply", b"reply", "round", b"round", "spare", b"spare", "stopped", b"stopped", "welcome", b"welcome", "wind_down", b"wind_down"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["welcome", "progress", "assignment", "round", "reply", "look", "spare", "wind_down", "grace", "absence", "check", "failure", "stopped", "finished", "join_timeout", "refusal", "goodbye"] | None: ...
 
 global___Down = Down

@@ -8,6 +8,7 @@ import pytest
 from tracker.agent.ending import Ending, Phase
 from tracker.agent.ending_events import (
     AskGrace,
+    AskScheduler,
     Counted,
     Depart,
     Exited,
@@ -19,6 +20,7 @@ from tracker.agent.ending_events import (
     LetGo,
     Report,
     Say,
+    SchedulerKills,
     StopTracker,
     Suspended,
     Tell,
@@ -301,6 +303,23 @@ def test_after_a_failure_a_lifeless_rank_gets_only_ten_seconds_of_the_grace(news
     assert not launcher.wait(9.75).did(KillSeats)
     assert [action.seats for action in launcher.wait(19).did(KillSeats)] == killed
     assert not launcher.did(Kill)
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        lambda launcher: launcher.get(GotSignal(TERM)),
+        lambda launcher: launcher.hear(wind_down="asked", wind_down_ends_job=True).hear(grace=True),
+    ],
+)
+def test_a_scheduler_that_ends_the_job_keeps_the_time_itself(end):
+    launcher = end(Launcher())
+    assert launcher.did(AskScheduler) and not launcher.get(SchedulerKills()).wait(600).did(Kill)
+    assert launcher.hear(outcome=RESTARTING).did(Kill)
+
+
+def test_it_is_not_asked_where_a_generation_follows():
+    assert not Launcher().hear(wind_down="asked").hear(grace=True).did(AskScheduler)
 
 
 def test_the_clock_leaves_out_a_suspension_and_nothing_else():

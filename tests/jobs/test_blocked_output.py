@@ -13,6 +13,7 @@ import time
 import pytest
 
 from support.lab import HELLO, PATIENCE, eventually, form, full_pipe, is_alive
+from tracker_proto import limits
 from tracker_proto.errors import TrackerError
 from worker import bootstrap, log_tracker
 
@@ -45,6 +46,54 @@ def test_every_line_reaches_a_slow_pipe_whole(lab, is_blocking):
     assert read_slowly(reader, tracker) == EXPECTED
     assert (one.wait(), tracker.wait()) == (0, 0)
     assert read_slowly(*piped(lambda **options: lab.tracker("logs", "--file", "log", **options))) == EXPECTED
+
+
+PRINTS = """
+    import sys
+    for n in range(int(sys.argv[1])):
+        print(n, "x" * 1000)
+        if n % 100 == 0: open("printed", "w").write(str(n))
+    raise KeyError("the end")
+    """
+
+
+def saved(lab):
+    lines = (lab.folder / "log").read_text().split("\n")[:-1] if (lab.folder / "log").exists() else []
+    return [line["message"] for line in map(json.loads, lines)]
+
+
+def numbers(lines):
+    return [int(words[-2]) for words in map(str.split, lines) if words[-1:] == ["x" * 1000]]
+
+
+@pytest.mark.parametrize("is_interrupted", [False, True])
+def test_the_files_are_whole_while_the_console_is_paused_and_a_failed_job_waits_for_it(lab, is_interrupted):
+    job = lab.tracker("run", "--log-file", "log", lab.plain(PRINTS), 1000, stdout=subprocess.PIPE)
+    job.expect("waiting for the console")
+    assert numbers(saved(lab)) == list(range(1000)) and "KeyError: 'the end'" in saved(lab)
+    assert job.complaints[-1] == (0, "KeyError: 'the end'") and job.running
+    if is_interrupted:
+        job.signal(signal.SIGINT)
+        assert "`tracker logs" in job.ends(130).err
+        assert numbers(lab.tracker("logs").ends().out.splitlines()) == list(range(1000))
+    else:
+        assert numbers(job.popen.stdout.read().decode().splitlines()) == list(range(1000))
+        job.ends(1)
+
+
+def test_a_paused_console_holds_the_job_back_past_every_timeout_and_costs_it_nothing(lab):
+    flags = "--log-file", "log", "--heartbeat-timeout", 2, "--hang-warn", 1, "--hang-timeout", 1
+    job = lab.tracker("run", *flags, lab.plain(PRINTS), 60_000, stdout=subprocess.PIPE)
+    eventually(lambda: (lab.folder / "log").exists() and (lab.folder / "log").stat().st_size > limits.LOG_UNSHOWN_CHARS)
+    time.sleep(8)
+    assert int((lab.folder / "printed").read_text() or 0) < 50_000 and "Stalled" not in job.err
+    assert numbers(job.popen.stdout.read().decode().splitlines()) == list(range(60_000))
+    assert numbers(saved(lab)) == list(range(60_000)) and not numbers(text for _, text in job.ends(1).complaints)
+
+
+def test_our_own_messages_never_land_inside_a_line(lab):
+    job = lab.tracker("run", lab.plain(PRINTS), 2000, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    assert numbers(line.decode() for line in job.popen.stdout if not time.sleep(0.001)) == list(range(2000))
 
 
 def test_a_full_stderr_holds_up_no_workers_error_or_exit(lab, embed):

@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 
+import psutil
 import pytest
 
 from support.lab import TRACKER, eventually, is_alive
@@ -49,6 +50,72 @@ def test_such_a_script_does_not_outlive_a_launcher_that_is_killed(lab):
     script = int(job.expect(r"up (\d+)")[1])
     job.kill()
     eventually(lambda: not is_alive(script))
+
+
+@pytest.mark.parametrize("wrapper", ["", "timeout 600", "setsid -w"])
+def test_no_rank_outlives_a_launcher_that_is_killed_with_its_watchdog(lab, wrapper):
+    script = lab.plain(SAVES.replace('print("up"', 'time.sleep(1); print("up"'))
+    job = lab.tracker("run", "bash", "-c", f"{wrapper} {sys.executable} {script}; exit")
+    rank = int(job.expect(r"up (\d+)")[1])
+    (watchdog,) = [one for one in psutil.Process(job.pid).children() if "watchdog" in one.cmdline()]
+    assert "tracker" not in " ".join(watchdog.cmdline())
+    watchdog.suspend()
+    job.kill()
+    watchdog.kill()
+    eventually(lambda: not is_alive(rank))
+
+
+def test_after_a_failure_a_slow_save_has_the_grace_and_a_hung_rank_does_not(lab):
+    script = lab.plain("""
+        import os, signal, sys, time
+        rank = os.environ["RANK"]
+        def save(*_):
+            with open("checkpoint", "wb", buffering=0) as file:
+                for _ in range(14): file.write(b"x" * 1000); time.sleep(1)
+            sys.exit()
+        signal.signal(signal.SIGTERM, save if rank == "0" else signal.SIG_IGN)
+        open(f"up{rank}", "w")
+        while rank == "2":
+            if os.path.exists("up0") and os.path.exists("up1"): sys.exit(3)
+        time.sleep(600)
+        """)
+    job = lab.tracker("run", "-n", 3, script).ends(3)
+    assert (lab.folder / "checkpoint").stat().st_size == 14_000
+    assert "killed rank 1, after 10 s of the grace with no sign of life" in job.err
+
+
+def test_what_a_finished_job_leaves_running_is_named_and_its_output_never_skips_a_filter(lab):
+    leaves = "(until [ -e go ]; do sleep 0.05; done; echo hunter2) & echo $! > pid"
+    job = lab.tracker("run", "--log-pipeline", "redact('hunter2')", "sh", "-c", leaves, env={"TMPDIR": lab.folder})
+    job.wait()
+    lab.touch()
+    named, path = job.ends().expect(r"left running by the job: (.*); further output goes to (.*)").groups()
+    assert f"sh ({(lab.folder / 'pid').read_text().strip()})" in named
+    eventually(lambda: (lab.folder / path).read_text() == "hunter2\n")
+    assert "hunter2" not in job.out
+
+
+@pytest.mark.parametrize("path", [".", ":/nowhere", "{folder}"])
+def test_the_script_gets_its_own_modules_and_the_launcher_ours(lab, path):
+    for name in ("worker", "tracker", "signal", "random"):
+        lab.plain("MINE = __name__", f"{name}.py")
+    script = lab.plain("import worker, tracker; print(worker.MINE, tracker.MINE)")
+    job = lab.tracker("run", script, env={"PYTHONPATH": path.format(folder=lab.folder)})
+    assert job.ends().messages == [(0, "worker tracker")]
+
+
+@pytest.mark.parametrize("module", ["worker._group", "click", "tracker.agent.main"])
+def test_ctrl_c_during_the_launchers_imports_prints_no_traceback(lab, module):
+    job = lab.python(f"""
+        for name in [name for name in sys.modules if name.startswith("worker")]: del sys.modules[name]
+        class Interrupts:
+            def find_spec(name, *more):
+                if name == {module!r}: signal.raise_signal(signal.SIGINT)
+        sys.meta_path.insert(0, Interrupts)
+        sys.argv[1:] = "run", "true"
+        import cluster_tracker; cluster_tracker.main()
+        """)
+    assert job.ends(130).err == ""
 
 
 def test_the_workers_of_a_nested_launcher_do_not_outlive_it_but_a_daemon_does(lab):

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 
+import psutil
 import pytest
 
 from support.lab import IDLE, eventually, is_alive
@@ -182,7 +183,7 @@ def test_a_launcher_that_was_frozen_past_its_generation_kills_at_once(lab):
     """The failure lies unread in its socket, and looks fresh when it wakes."""
     tracker = lab.serve(2, "--min-workers", 1, "--last-call", 1, "--max-restarts", 1)
     code = f"signal.signal(signal.SIGTERM, lambda *_: open('stale', 'w')){REPORTS}"
-    _, frozen = (launch(lab, number, code, "--grace", 1) for number in (1, 2))
+    _, frozen = (launch(lab, number, code, "--grace", 1, "--on-lost-tracker", "continue") for number in (1, 2))
     await_said(tracker, "up 2 0", 2)
     frozen.signal(signal.SIGSTOP)
     os.kill(int(said(tracker, "up")[0].split()[-1]), signal.SIGKILL)
@@ -190,6 +191,41 @@ def test_a_launcher_that_was_frozen_past_its_generation_kills_at_once(lab):
     frozen.signal(signal.SIGCONT)
     assert "killed this machine's processes at once" in frozen.ends(1).err
     assert not (lab.folder / "stale").exists()
+
+
+def test_the_ranks_of_a_launcher_that_is_stopped_are_gone_before_it_is_replaced(lab):
+    tracker = lab.serve(2, "--min-workers", 1, "--last-call", 2, "--max-restarts", 1, "--heartbeat-timeout", 4)
+    code = f"""import fcntl
+lock, is_later = open("checkpoint", "w"), os.environ["TORCHELASTIC_RESTART_COUNT"] != "0"
+fcntl.flock(lock, fcntl.LOCK_NB | (fcntl.LOCK_EX if is_later else fcntl.LOCK_SH)){REPORTS}"""
+    stays, stopped = (launch(lab, number, code) for number in (1, 2))
+    await_said(tracker, "up 2 0", 2)
+    stopped.signal(signal.SIGSTOP)
+    await_said(tracker, "up 1 1", 1)
+    lab.touch()
+    assert (stays.wait(), tracker.wait()) == (0, 0)
+
+
+def test_ranks_that_are_frozen_while_the_tracker_is_paused_go_on_when_it_wakes(lab):
+    tracker = lab.serve(1, "--max-restarts", 1, "--heartbeat-timeout", 3)
+    launcher = launch(lab, 1, REPORTS)
+    await_said(tracker, "up", 1)
+    rank = psutil.Process(int(said(tracker, "up")[0].split()[-1]))
+    tracker.signal(signal.SIGSTOP)
+    eventually(lambda: rank.status() == psutil.STATUS_STOPPED)
+    lab.touch()
+    tracker.signal(signal.SIGCONT)
+    assert "processes go on" in launcher.ends().err and len(said(tracker.ends(), "up")) == 1
+
+
+def test_ranks_go_on_when_the_tracker_is_dead_for_good(lab):
+    tracker = lab.serve(1, "--max-restarts", 1)
+    launcher = launch(lab, 1, REPORTS)
+    await_said(tracker, "up", 1)
+    tracker.kill()
+    launcher.expect("This machine's processes go on")
+    lab.touch()
+    launcher.ends()
 
 
 def test_a_launcher_without_a_tracker_ends_the_rest_when_one_child_fails(lab):

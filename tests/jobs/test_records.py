@@ -63,7 +63,7 @@ def test_a_killed_trackers_job_is_lost_at_once_and_keeps_its_story(lab, records)
     job.kill()
     assert (lab.json("ls"), lab.json("report")["phase"]) == ([], "lost")
     assert lab.json("report")["generations"][0]["hosts"] == [{"host": HOST, "first_rank": 0, "ranks": 1}]
-    assert [path.suffix for path in records.iterdir()] == [".jsonl"]
+    assert sorted(path.suffix for path in records.iterdir()) == [".jsonl", ".log"]
 
 
 def test_a_resumed_job_goes_on_in_the_same_record(lab):
@@ -103,7 +103,7 @@ def test_the_story_of_a_bad_night(lab, records):
         False,
     )
 
-    (path,) = records.iterdir()
+    (path,) = records.glob("*.jsonl")
     token = re.search(r"\[redacted\] (\w{48})", job.out)[1]
     assert not any(secret in path.read_text() for secret in ("hf_secret", token, "hunter-two"))
     assert [stat.S_IMODE(one.stat().st_mode) for one in (records, path)] == [0o700, 0o600]

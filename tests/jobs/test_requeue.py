@@ -76,10 +76,10 @@ def test_the_runs_make_one_job_whose_end_is_told_once(lab, slurm):
 
 def test_scancel_while_the_ranks_save_ahead_of_the_limit_is_final(lab, slurm):
     lab.touch("slow")
-    slurm.shows(used="00:59:27")
+    slurm.shows(used="00:59:07")
     job = slurm.run()
     job.expect("run None")
-    slurm.shows(used="00:59:30")
+    slurm.shows(used="00:59:10")
     lab.await_file("saving")
     slurm.shows("COMPLETING")
     (lab.folder / "slow").unlink()

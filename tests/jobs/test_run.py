@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -112,12 +113,12 @@ def test_children_never_outlive_the_launcher(lab, number):
     started = pids(job, 2)
     job.signal(number)
     assert job.wait() == (-9 if number == signal.SIGKILL else 128 + number)
-    assert "Traceback" not in job.err
+    assert not re.search("^Traceback", job.err, re.M)
     eventually(lambda: not any(map(is_alive, started)))
 
 
-def test_what_a_finished_child_left_behind_is_ended(lab):
-    job = lab.run(1, WITH_GRANDCHILD).ends()
+def test_what_a_failed_child_left_behind_is_ended(lab):
+    job = lab.run(1, f"{WITH_GRANDCHILD}sys.exit(3)").ends(3)
     eventually(lambda: not any(map(is_alive, pids(job, 1))))
 
 
@@ -270,6 +271,32 @@ def test_a_request_for_a_checkpoint_harms_no_tracker_and_no_launcher_that_waits(
     assert (early.wait(), tracker.wait()) == (0, 0)
 
 
+def test_each_role_counts_its_own_ranks(lab):
+    tracker, code = lab.serve(3), "print(*map(os.getenv, ('ROLE_NAME', 'ROLE_RANK', 'ROLE_WORLD_SIZE', 'WORLD_SIZE')))"
+    for seats, role in ((2, "trainer"), (1, "rollout")):
+        lab.run(seats, code, "--role", role, "--address-file", lab.address_file)
+    assert sorted(text for _, text in tracker.ends().messages) == ["rollout 0 1 3", "trainer 0 2 3", "trainer 1 2 3"]
+
+
+def test_mpis_launchers_that_cannot_meet_are_refused(lab):
+    mpi = {"OMPI_COMM_WORLD_RANK": 0, "OMPI_COMM_WORLD_SIZE": 2}
+    assert "--standalone" in lab.tracker("run", "touch", "ran", env=mpi).ends(2).err
+    assert not (lab.folder / "ran").exists()
+    lab.tracker("run", "--standalone", "true", env=mpi).ends()
+
+
+@pytest.mark.parametrize("tie", [(), ("--role", "other"), ("--job", "one")])
+def test_launchers_with_different_programs_are_one_job_only_if_something_says_so(lab, tie):
+    where = "--hosts", "127.0.0.1,127.0.0.2", "--port", free_port()
+    first = lab.tracker("run", *where, *(tie if "--job" in tie else ()), "echo", "a")
+    first.expect("listening")
+    second = lab.tracker("run", *where, *tie, "echo", "b")
+    if not tie:
+        assert "runs another command" in second.ends(1).err
+        lab.tracker("run", *where, "echo", "a")
+    assert sorted(text for _, text in first.ends().messages) == ["a", "b" if tie else "a"]
+
+
 def test_blocks_in_a_row_each_join_the_group(lab):
     code = "for n in range(12):\n    with bootstrap() as group: assert group.allgather(n) == [n] * 3"
     lab.run(3, code).ends()
@@ -278,10 +305,11 @@ def test_blocks_in_a_row_each_join_the_group(lab):
 def test_a_helper_that_floods_a_finished_jobs_output_does_not_keep_it_alive(lab):
     code = """
         import subprocess
-        print(subprocess.Popen(["yes", "x" * 999], start_new_session=True).pid, file=open("pid", "w"))
+        print(subprocess.Popen(["timeout", "60", "yes", "x" * 999], start_new_session=True).pid, file=open("pid", "w"))
         """
-    lab.run(1, code, "--grace", 600, stdout=subprocess.DEVNULL).ends()
-    eventually(lambda: not is_alive(int((lab.folder / "pid").read_text())))  # Its pipe has closed.
+    job = lab.run(1, code, "--grace", 600, stdout=subprocess.DEVNULL).ends()
+    os.killpg(int((lab.folder / "pid").read_text()), signal.SIGKILL)
+    assert "left running by the job: a detached process" in job.err
 
 
 def test_a_process_whose_output_is_redirected_gets_its_grace(lab):

@@ -1,5 +1,6 @@
 """A launcher speaks for its children. All that a child can tell is the same as if it had dialled the tracker itself."""
 
+import json
 import os
 import random
 import signal
@@ -190,7 +191,8 @@ def test_a_tracker_that_is_killed_again_and_again_loses_and_repeats_nothing(lab,
     lab.touch()
     for process in (*launchers, tracker):
         process.ends()
-    said = lab.tracker("logs", "--file", "log").ends().messages
+    lines = map(json.loads, (lab.folder / "log").read_text().splitlines())
+    said = [(line["rank"], line["message"]) for line in lines if "stream" not in line]  # A child prints that it waits.
     for rank in range(4):
         assert [int(text) for speaker, text in said if speaker == rank] == list(range(1, len(said) // 4 + 1))
 

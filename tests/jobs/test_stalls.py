@@ -126,7 +126,7 @@ def test_a_rank_that_waits_for_its_own_process_shows_that_stack_too(lab, method)
 def test_the_cause_is_the_real_exception_or_the_stack_of_a_crash(lab, wrapper):
     raising = lab.plain("try: {}['handled']\nexcept KeyError: pass\nraise ValueError('bad shard')")
     job = lab.tracker("run", *wrapper, sys.executable, raising).ends(1)
-    assert f"First failure: rank 0 on {HOST}: ValueError: bad shard\n  Traceback" in job.err
+    assert f"First failure: rank 0 on {HOST}: ValueError: bad shard\n  At train.py:3 in <module>." in job.err
     assert (job.err.count('train.py", line 3'), "handled" in job.err) == (1, False)
     crashing = lab.plain("import ctypes\ndef decode(): ctypes.string_at(0)\ndecode()", "crash.py")
     job = lab.tracker("run", *wrapper, sys.executable, crashing).ends(139)

@@ -200,7 +200,8 @@ def test_a_prompt_is_shown_but_a_slow_line_stays_whole(lab):
 def test_one_rank_gets_the_terminal_and_its_lines_are_shown_once_and_saved(lab):
     code = """
         if os.environ["RANK"] == "1":
-            print("\\033[2Kbar", sys.stdin.isatty(), sys.stdout.isatty(), *os.get_terminal_size())
+            facts = sys.stdin.isatty(), sys.stdout.isatty(), *os.get_terminal_size()
+            sys.stdout.write("\\033[2Kbar %s %s %d %d\\n" % facts)  # At once, so that rank 0's line cannot split it.
             answer = 42
             breakpoint()
         else: print("plain", sys.stdout.isatty(), repr(sys.stdin.read()))

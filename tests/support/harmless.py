@@ -1,6 +1,7 @@
 """Awkward scripts, which would show the probe or a parked process if anything could.
 
-Each runs under plain Python, under `tracker run`, and after a warm restart, and must print, write and exit alike.
+Each runs under plain Python, under `tracker run`, and after a warm restart, and must print, write and exit alike, and
+leave the same processes running. tests/system/test_like_torchrun.py adds the real torchrun.
 """
 
 import os
@@ -8,6 +9,8 @@ import re
 import sys
 import textwrap
 from dataclasses import dataclass, field
+
+from support.lab import TRACKER, eventually, is_alive
 
 # Every script begins here. It imports a stand-in for a framework, and holds back the generation before the warm one.
 _GATE = """
@@ -23,6 +26,8 @@ _GATE = """
     """
 _HEAVY = "import time; IMPORTED_AT = time.time()"
 _LAUNCHERS_VARIABLES = "TRACKER_ TORCH MASTER_ RANK WORLD_ LOCAL_ GROUP_ ROLE_ OMP_ PYTHONPATH".split()  # noqa: SIM905
+TORCHRUN_FLAGS = "--standalone", "--local-addr=127.0.0.1"
+_TAG = re.compile(r"^\S+ \[rank 0 \S+\] ")
 _SHADOWED = ("json", "select", "tokenize", "traceback", "struct", "worker")
 
 
@@ -34,6 +39,8 @@ class Script:
     arguments: tuple = ("train.py",)
     files: dict = field(default_factory=dict)
     """`own/` is on PYTHONPATH."""
+    leaves: bool = False
+    """It leaves processes running, whose ids are in `../RUN.pids`. They wait for `../released`, and print `done`."""
 
 
 SCRIPTS = {
@@ -206,6 +213,49 @@ SCRIPTS = {
         """,
         status=5,
     ),
+    "lines": Script(
+        """
+        import json, os, sys
+        print(json.dumps({"ids": list(range(40_000))}))
+        print("id=1 text=first\\rsecond")
+        for number in range(3000): print(number, file=sys.stderr if number % 3 else sys.stdout)
+        os.write(2, "été 雪\\n".encode())
+        print("no end of line", end="")
+        """
+    ),
+    "own modules": Script(
+        """
+        import logging, random, tracker, worker
+        print(tracker.MINE, worker.MINE, random.MINE, logging.MINE)
+        """,
+        files={f"own/{name}.py": "MINE = __name__" for name in ("tracker/__init__", "worker", "random", "logging")},
+    ),
+    "leftovers": Script(
+        """
+        import os, subprocess, sys
+        wait = "until [ -e ../released ]; do sleep 0.02; done"
+        packer = subprocess.Popen(f"{wait}; sort | gzip -n | cksum > archive", shell=True, stdin=subprocess.PIPE)
+        packer.stdin.write(b"b\\na\\n")
+        packer.stdin.close()
+        copier = subprocess.Popen(["nohup", "sh", "-c", f"{wait}; cp train.py copy; echo copied >&2"])
+        evaluation = subprocess.Popen([sys.executable, "evaluate.py"], start_new_session=True, stdin=subprocess.DEVNULL)
+        while not os.path.exists("evaluating"): pass
+        print(packer.pid, copier.pid, evaluation.pid, file=open(f"../{os.environ['RUN']}.pids", "w"))
+        print("trained")
+        """,
+        files={
+            "evaluate.py": """
+                import os, sys, time, types
+                sys.modules["torch"] = types.ModuleType("torch")
+                time.sleep(1.5)  # The probe has told of that.
+                open("evaluating", "w")
+                while not os.path.exists("../released"): time.sleep(0.02)
+                print("done")
+                print("score", file=open("score", "w"), flush=True)
+                """
+        },
+        leaves=True,
+    ),
     "exec": Script(
         """
         import os, sys
@@ -220,38 +270,50 @@ SCRIPTS = {
 }
 
 
-def check(lab, name, python=sys.executable):
+def check(lab, name, python=sys.executable, with_torchrun=False):
     script = SCRIPTS[name]
-    launcher = sys.executable, "-m", "tracker", "run"
-    prefixes = {
-        "plain": (),
-        "cold": (*launcher, "--"),
-        "warm": (*launcher, "--max-restarts=1", "--preload=heavy", "--"),
-    }
+    prefixes = {"plain": (), "cold": (TRACKER, "run", "--")}
+    if with_torchrun:  # It is a Python too, and must not meet the script's modules.
+        prefixes["torchrun"] = sys.executable, "-I", "-m", "torch.distributed.run", *TORCHRUN_FLAGS, "--no-python"
+    else:
+        prefixes["warm"] = TRACKER, "run", "--max-restarts=1", "--preload=heavy", "--"
     runs = {way: _start(lab, way, script, [*prefix, python]) for way, prefix in prefixes.items()}
-    runs["warm"].expect("are parked")
-    lab.touch()
-    plain, cold, warm = (_outcome(lab.folder / way, run, script) for way, run in runs.items())
-    assert plain["status"] == script.status and plain["lines"]
-    assert cold == plain
-    assert warm == plain
-    for way in ("cold", "warm"):
-        printed = iter(_lines(lab.folder / way, [text for _, text in runs[way].messages]))
-        assert all(
-            line in printed for line in _lines(lab.folder / "plain", runs["plain"].out.splitlines())
-        )  # In order.
-        assert ("First failure" in runs[way].err.rpartition("restarting")[2]) == bool(script.status)
+    if "warm" in runs:
+        runs["warm"].expect("are parked")
+        lab.touch()
+    try:
+        left = {way: _left_running(lab, way, run, script) for way, run in runs.items()}
+    finally:
+        lab.touch("released")
+    for way, run in runs.items() if script.leaves else ():
+        assert len(left[way]) == 3, f"{way} has ended some"
+        eventually(lambda way=way: not any(map(is_alive, left[way])))
+        eventually(lambda run=run: "done" in run.out and "copied\n" in run.err)
+    plain, *others = (_outcome(lab.folder / way, run, script) for way, run in runs.items())
+    assert plain["status"] == script.status and plain["stdout"] + plain["stderr"]
+    for way, outcome in zip(list(runs)[1:], others, strict=True):
+        if way == "torchrun":  # It exits with 1 for any failure, and its own lines have no mark.
+            printed = iter(outcome["stderr"])
+            assert all(line in printed for line in plain["stderr"])
+            assert outcome == {**plain, "status": int(bool(script.status)), "stderr": outcome["stderr"]}
+        else:
+            assert outcome == plain, way
+            assert ("First failure" in runs[way].err.rpartition("restarting")[2]) == bool(script.status)
+
+
+def _left_running(lab, way, run, script):
+    run.wait()
+    pids = (lab.folder / f"{way}.pids").read_text().split() if script.leaves else ()
+    return [pid for pid in map(int, pids) if is_alive(pid)]
 
 
 def _start(lab, way, script, command):
     folder = lab.folder / way
     (folder / "own").mkdir(parents=True)
     for name, text in _sources(script).items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(textwrap.dedent(text))
-    # The launcher is a Python too, and must not meet the script's modules.
     own = {"PYTHONPATH": folder / "own"} if any(name.startswith("own/") for name in script.files) else {}
-    if way != "plain":
-        command = [command[0], "-I", *command[1:]]
     (typed := folder.with_suffix(".stdin")).write_text("first\nsecond\n")
     with open(typed) as stdin:
         # As torchrun does, the launcher turns the buffering of stdout off.
@@ -270,11 +332,15 @@ def _sources(script):
 
 def _outcome(folder, run, script):
     status = run.wait()
-    lines = (run.out + run.err).splitlines() if folder.name == "plain" else [text for _, text in run.messages]
+    out, err = run.out.splitlines(), run.dated_err.splitlines()
+    if folder.name in ("cold", "warm"):  # What a leftover prints has no tag.
+        out = [_TAG.sub("", line) for line in out]
+        err = [_TAG.sub("", line) for line in err if _TAG.match(line) or line == "copied"]
     paths = {os.path.relpath(path, folder): path for path in folder.rglob("*") if path.is_file()}
     return {
         "status": 128 - status if status < 0 else status,
-        "lines": sorted(_lines(folder, lines)),  # Those of stdout and stderr may overtake each other.
+        "stdout": _lines(folder, out),
+        "stderr": _lines(folder, err),
         "files": {
             name: path.read_text()
             for name, path in paths.items()

@@ -48,7 +48,7 @@ class Agent(Launcher):
     make_child = Trainer
 
     def __init__(self, world, task_id, seats, **fields):
-        kills_after = world.random.choice([0, 0, world.rules.heartbeat_timeout])
+        kills_after = world.random.choice([0, world.rules.heartbeat_timeout])
         super().__init__(world, task_id, seats, grace=_GRACE, kills_after=kills_after, **fields)
         world.agents.append(self)
 
@@ -131,9 +131,10 @@ class HealingWorld(World):
             victim.signal()
         elif fault == "suspend" and isinstance(victim, Agent):
             victim.suspend(self.random.choice([1.5, 6, 15]))
-        elif fault == "cut off":  # For long enough that the job goes on without it.
+        elif fault == "cut off" and (launchers := [one for one in self.agents if one.alive and one.stream]):
+            victim = self.random.choice(launchers)
             victim.cut_off_until = max(victim.cut_off_until, self.now + self.random.choice([8, 20]))
-            super().apply_fault("partition", victim)
+            self.disconnect(victim, "partition")
         elif fault == "hang" and isinstance(victim, Trainer):
             victim.at_fault, victim.hung_until = True, self.now + self.random.choice([8, 40])
         else:

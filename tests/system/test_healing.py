@@ -36,8 +36,37 @@ def test_an_unmodified_job_goes_through_the_storm(lab):
     assert "(restart 6 of 8)" in out and "(restart 7" not in out
     assert out.count("restarting: nobody failed") == 2
     assert "{'gpu1': 0, 'gpu2': 0, 'gpu3': 0, 'gpu4': 1}" in out
+    assert re.search(r"has (\d{2,}) of the \1 lines", out)
     healed, undisturbed = map(float, re.search(r"loss (\S+) after the storm, and (\S+)", out).groups())
     assert healed == pytest.approx(undisturbed, abs=1e-9)
+
+
+@pytest.mark.parametrize("link", ["stays cut", "heals after the end"])
+def test_by_default_a_cut_off_rank_writes_nothing_once_the_job_has_gone_on(lab, network, link):
+    """Its storage is still within reach."""
+    one, two = network.host("one", "10.77.0.1"), network.host("two", "10.77.0.2")
+    script = lab.plain("""
+        import os, time
+        generation = os.environ["TORCHELASTIC_RESTART_COUNT"]
+        print("up", os.environ["RANK"], os.getpid())
+        for _ in range(10 if generation == "1" else 10**6):
+            if os.environ["RANK"] == "0": print(generation, file=open("checkpoints", "a"), flush=True)
+            time.sleep(0.05)
+        """)
+    tracker = lab.serve(2, "--min-workers", 1, "--last-call", 5, "--max-restarts", 1, host=None, prefix=one, env=QUICK)
+    far, near = (
+        lab.tracker("run", "--address-file", lab.address_file, script, prefix=host, env={"TRACKER_TASK_ID": task})
+        for task, host in enumerate((two, one))
+    )
+    stale = int(tracker.expect(r"up 0 (\d+)")[1])
+    network.cut("two")
+    assert (tracker.wait(), near.wait()) == (0, 0)
+    if link == "stays cut":
+        far.signal(signal.SIGTERM)
+    else:
+        network.heal("two")
+    assert far.wait() != 0 and not is_alive(stale)
+    assert re.fullmatch("0+1{10}", (lab.folder / "checkpoints").read_text().replace("\n", ""))
 
 
 @pytest.mark.parametrize("policy", ["continue", "kill"])

@@ -186,6 +186,24 @@ def test_ssh_starts_every_host_in_this_folder_with_the_same_arguments(lab, ssh, 
     assert world([job]) == ["0 3 0 master", "1 3 0 gpu1", "2 3 1 gpu1"]
 
 
+def test_far_ranks_get_the_callers_variables_but_not_its_login(lab, ssh):
+    show = "echo $HF_HOME $WANDB_PROJECT $ADDED ${DISPLAY:-none}"
+    given = {"HF_HOME": "/hf", "WANDB_PROJECT": "it's", "DISPLAY": ":7"}
+    job = ssh("--hosts", "master,gpu1", "--env", "ADDED=1", "sh", "-c", show, env=given).ends()
+    assert sorted(job.messages) == [(0, "/hf it's 1 :7"), (1, "/hf it's 1 none")]
+    assert "gives the other hosts no terminal" in ssh("--hosts", "master,gpu1", "--tty", 1, "true").ends(2).err
+
+
+def test_what_a_far_rank_leaves_running_outlives_ssh(lab, ssh):
+    leaves = "(until [ -e go ]; do sleep 0.05; done; echo late && touch done$RANK) &"
+    job = ssh("--hosts", "master,gpu1", "sh", "-c", leaves, env={"TMPDIR": lab.folder})
+    job.wait()
+    lab.touch()
+    assert job.ends().err.count("left running by the job") == 2
+    for name in ("done0", "done1"):
+        lab.await_file(name)
+
+
 def test_ssh_copes_with_a_crowded_home_an_install_by_pythonpath_and_a_remote_command(lab, ssh):
     (lab.folder / "far").mkdir()
     for name in ("worker", "tracker", "click"):

@@ -174,12 +174,16 @@ def sent_to(path):
         (f"{DISCORD}/slack", {"text", "mrkdwn"}),
         ("/v1/spaces/AAA/messages?key=k&token=t", {"text"}),
         ("/workflows/1a/triggers/manual/paths/invoke?sig=s", {"type", "attachments"}),
-        ("/hooks/abc", forms.in_full(FAILURE).keys() - {"traceback", "last_lines", "consequences"}),
+        (f"/hooks/{'a1' * 13}", {"text", "mrkdwn"}),
     ],
 )
 def test_each_service_gets_the_keys_that_it_takes_and_none_the_traceback(path, keys):
     body = sent_to(path)
     assert body.keys() == keys and "First failure" in str(body) and "deep" not in str(body)
+
+
+def test_a_webhook_of_the_users_own_gets_everything():
+    assert sent_to("/alerts")["traceback"] == "deep"
 
 
 def test_teams_gets_a_card_of_plain_lines():

@@ -91,25 +91,25 @@ SILENT = scontrol.SlurmError()
 
 
 @pytest.mark.parametrize(
-    ("answers", "granted"),
+    ("answers", "is_ending"),
     [
-        ([job(PreemptTime=5000)], math.inf),
-        ([job(JobState="COMPLETING", Reason="TimeLimit")], math.inf),
-        ([job(JobState="COMPLETING", Restarts=2)], math.inf),
-        ([job(RunTime="23:55:00")], math.inf),
-        ([job()], None),
-        ([job(TimeLimit="UNLIMITED")], None),
-        ([SILENT, job(PreemptTime=5000)], math.inf),
-        ([SILENT, SILENT], None),
+        ([job(PreemptTime=5000)], True),
+        ([job(JobState="COMPLETING", Reason="TimeLimit")], True),
+        ([job(JobState="COMPLETING", Restarts=2)], True),
+        ([job(RunTime="23:55:00")], True),
+        ([job()], False),
+        ([job(TimeLimit="UNLIMITED")], False),
+        ([SILENT, job(PreemptTime=5000)], True),
+        ([SILENT, SILENT], False),
     ],
 )
-def test_the_grace_is_left_to_slurm_only_where_slurm_will_end_it(monkeypatch, answers, granted):
+def test_the_grace_is_left_to_slurm_only_where_slurm_will_end_it(monkeypatch, answers, is_ending):
     look, sleep = mock.Mock(side_effect=answers), mock.Mock()
     monkeypatch.setattr(scontrol, "look", look)
     monkeypatch.setattr(slurm_grace, "time", mock.Mock(sleep=sleep))
     monkeypatch.setattr(slurm_grace, "random", mock.Mock(uniform=max))
-    assert (slurm_grace.granted_seconds(), look.call_count) == (None, 0)
+    assert (slurm_grace.is_ending_job(), look.call_count) == (False, 0)
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     monkeypatch.setenv("SLURM_JOB_NUM_NODES", "4000")
-    assert slurm_grace.granted_seconds() == granted
+    assert slurm_grace.is_ending_job() == is_ending
     assert (look.call_count, sleep.call_args_list[0]) == (len(answers), mock.call(10))

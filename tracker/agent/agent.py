@@ -50,6 +50,7 @@ if TYPE_CHECKING:
     from tracker.agent.checks.preflight import Preflight
 
 _DECLINE_SECONDS = 60.0
+_SOONEST_DROP = 0.6  # Of the heartbeat timeout. The rest may have passed in the pause before a ping.
 _STALLED_SECONDS, _POLL_SECONDS = 2.0, 0.01
 
 
@@ -143,6 +144,7 @@ class Agent:
 
     async def _supervise(self, link: Link, dialer: Dialer, looks: "asyncio.Queue[pb.Look]") -> Ending:
         loop = self._loop
+        self._runner.kill_all_if_stopped_for(self._time_until_replaced(link.session))
         async with Tasks(console.report_crash) as tasks:  # They only watch, so the job goes on without one.
             proxy = self._open_proxy(link, tasks)
             watcher = Watcher(loop, self._runner, tasks, self._probes, link, proxy, self._progress(link))
@@ -165,6 +167,13 @@ class Agent:
                     tasks.spawn(self._pool.keep_up_with(children.running, environment.program))
                 await supervisor.run()
         return supervisor.ending
+
+    def _time_until_replaced(self, session: Session) -> float:
+        """A launcher that is itself stopped cannot keep its promise to stop its children, so its watchdog must."""
+        is_replaceable = session.assignment and session.assignment.may_form_again
+        if not (session.join.kills_after and (is_replaceable or self._spec.on_lost_tracker == "kill")):
+            return math.inf
+        return _SOONEST_DROP * session.join.kills_after + limit(session.welcome.resume_timeout) - 1
 
     # ---- Joining ----
 

@@ -17,6 +17,7 @@ from collections.abc import Set as AbstractSet
 from tracker.agent.ending_events import (
     Action,
     AskGrace,
+    AskScheduler,
     Counted,
     Depart,
     Event,
@@ -29,6 +30,7 @@ from tracker.agent.ending_events import (
     LetGo,
     Report,
     Say,
+    SchedulerKills,
     StopTracker,
     Suspended,
     Tell,
@@ -85,7 +87,7 @@ class Ending:
         self._now = 0.0
         self._entered_at = self._deadline = math.inf  # Both are of the present phase.
         self._idle_since = math.inf
-        self._may_have_missed_news = self._next_generation_waits = False
+        self._may_have_missed_news = self._next_generation_waits = self._scheduler_kills = False
         self._suspended_while_asking = 0.0
         self._untold: set[int] = set()  # The seats of a planned end that the tracker has yet to hear of.
         self._in_time: list[int] = []
@@ -126,6 +128,10 @@ class Ending:
             case Exited(seat, report, age) if self.phase in (Phase.RUNNING, Phase.FROZEN):  # Else it is our own doing.
                 self._statuses[seat] = report.status
                 self._actions.append(Report(seat, report, age))
+            case SchedulerKills() if self.phase is Phase.SAVING:
+                self._scheduler_kills = True
+                self._said.add("grace")
+                self._actions.append(Say("Slurm is ending the job, so the ranks have all the time that it grants"))
             case Suspended(seconds):
                 self._hear_suspension(seconds)
                 return []  # What was heard before it is too old to act on.
@@ -230,7 +236,7 @@ class Ending:
         elif tracker.is_down and not self._may_have_missed_news:
             # It has died just after it spoke, so what it said is fresh, and no later generation exists.
             self._save(next_generation_waits=True)
-        elif tracker.is_down and not tracker.lost:
+        elif tracker.is_down and not (tracker.lost or tracker.is_closed):
             self._deadline = self._now + _ANSWER_SECONDS  # It has a journal, and will answer when it is back.
         elif tracker.is_closed or self._must_keep_promise or self._now >= self._deadline:
             self._kill_at_once("the tracker does not say whether they may")
@@ -241,7 +247,7 @@ class Ending:
             self._become(Phase.WAITING)
         elif self._next_generation_waits and self._tracker.grace is False:
             self._kill_at_once("their generation is over")
-        elif self._cut_short_by or self._now >= self._deadline:
+        elif self._cut_short_by or (self._now >= self._deadline and not self._has_schedulers_time):
             self._kill()
         elif lifeless := self._newly_lifeless():
             self._lifeless |= lifeless
@@ -303,6 +309,8 @@ class Ending:
     def _save(self, number: int = signal.SIGTERM, *, next_generation_waits: bool = False) -> None:
         self._next_generation_waits = next_generation_waits
         self._actions.append(Terminate(number))
+        if self._signals[:1] == [signal.SIGTERM] or self._tracker.wind_down_ends_job:
+            self._actions.append(AskScheduler())
         self._become(Phase.SAVING, self._terms.grace - self._suspended_while_asking)
 
     def _kill_at_once(self, why: str) -> None:
@@ -351,6 +359,12 @@ class Ending:
             return set()
         lifeless = self._children.lifeless
         return {seat for seat in lifeless if lifeless[seat] >= _LIFELESS_SECONDS} - self._lifeless
+
+    @property
+    def _has_schedulers_time(self) -> bool:
+        """A later generation waits only for our own grace."""
+        outcome = self._tracker.outcome
+        return self._scheduler_kills and not (outcome and outcome.failure.restarting)
 
     @property
     def _has_failed(self) -> bool:

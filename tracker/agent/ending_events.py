@@ -62,6 +62,7 @@ class Heard:
     """It leads from this launcher's own process."""
     is_confirmed: bool = False
     """On the present stream, it has said that the generation goes on."""
+    wind_down_ends_job: bool = False
 
     @classmethod
     def of(cls, session: Session, is_hosted: bool, now: float) -> "Heard":
@@ -76,6 +77,7 @@ class Heard:
             session.may_be_given_up(now),
             is_hosted,
             session.is_confirmed,
+            session.wind_down_ends_job,
         )
 
 
@@ -113,7 +115,12 @@ class Suspended:
     seconds: float
 
 
-Event = Heard | GotSignal | Exited | Counted | Suspended
+@dataclass(frozen=True)
+class SchedulerKills:
+    """The scheduler is ending the job, and sends SIGKILL itself when the time that it grants is up."""
+
+
+Event = Heard | GotSignal | Exited | Counted | Suspended | SchedulerKills
 
 
 # ---- Actions ----
@@ -155,6 +162,11 @@ class AskGrace:
 
 
 @dataclass(frozen=True)
+class AskScheduler:
+    """Whether it is ending the job. Only a yes is answered."""
+
+
+@dataclass(frozen=True)
 class Depart:
     report: pb.Exit
 
@@ -189,4 +201,4 @@ class TellOutcome:
 
 
 _OnChildren = Terminate | Kill | KillSeats | Freeze | Thaw | LetGo
-Action = _OnChildren | AskGrace | Depart | StopTracker | Report | Say | Tell | TellOutcome
+Action = _OnChildren | AskGrace | AskScheduler | Depart | StopTracker | Report | Say | Tell | TellOutcome

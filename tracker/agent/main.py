@@ -145,7 +145,8 @@ def _host(plan: Plan, folder: str) -> tuple["HostedTracker | None", Target | Non
     from tracker.server.listen import PortTaken
 
     options = plan.tracker
-    if plan.spec.hides_lines and not (options.log_dir or options.log_file):
+    options._hides_lines = plan.spec.hides_lines
+    if options._hides_lines and not (options.log_dir or options.log_file):
         options.log_dir = _folder_for_hidden_lines()
     hosted = StandbyTracker(plan.tracker, folder, plan.defers) if plan.stands_by else HostedTracker(plan.tracker)
     if plan.is_private and plan.tracker.host == "127.0.0.1" and sys.stderr and sys.stderr.isatty():

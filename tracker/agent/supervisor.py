@@ -1,5 +1,6 @@
 """Sees one generation through on this machine. It tells the pure `Ending` what happens, and does what that says."""
 
+import asyncio
 import signal
 import time
 from typing import Protocol
@@ -9,6 +10,7 @@ from tracker.agent.children.group import ChildGroup
 from tracker.agent.ending import Ending, Phase
 from tracker.agent.setup.spec import WorkerSpec
 from tracker.agent.system.loop import Loop
+from tracker.tasks import in_thread
 from tracker.telling.console import show
 from tracker_proto.errors import PeerFailed
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -44,7 +46,7 @@ class Supervisor:
         self._link = link
         self._children = children
         self._hosted = hosted
-        self._is_remote = spec.is_remote
+        self._spec = spec
         self._signals_told = 0
         self._suspended_seconds = loop.clock.suspended_seconds
         children.on_exit = self.exited
@@ -89,6 +91,10 @@ class Supervisor:
             self._signals_told += 1
             self._handle(events.GotSignal(number))
 
+    def _hear_scheduler(self, is_ending_job: "asyncio.Future[bool]") -> None:
+        if is_ending_job.result():
+            self._handle(events.SchedulerKills())
+
     def _handle(self, event: events.Event) -> None:
         clock = self._loop.clock
         now = clock.now()
@@ -99,7 +105,8 @@ class Supervisor:
             self._perform(action)
 
     def _perform(self, action: events.Action) -> None:
-        tells_story = not (self._is_remote or self._hosts_tracker)  # Otherwise the tracker does, on the same stderr.
+        # Otherwise the tracker does, on the same stderr.
+        tells_story = not (self._spec.is_remote or self._hosts_tracker)
         match action:
             case events.Terminate(number):
                 self._children.terminate(number)
@@ -115,6 +122,10 @@ class Supervisor:
                 self._children.let_go()
             case events.AskGrace():
                 self._link.ask_grace()
+            case events.AskScheduler() if self._spec.takes_slurms_grace:
+                from tracker.agent.setup import slurm_grace
+
+                in_thread(slurm_grace.is_ending_job).add_done_callback(self._hear_scheduler)
             case events.Depart(report):
                 self._link.depart(report)
             case events.StopTracker(how) if self._hosted:

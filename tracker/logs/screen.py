@@ -5,6 +5,7 @@ pipe would. They still send what they have read, so every line that was printed 
 """
 
 import contextlib
+import os
 import queue
 import sys
 import threading
@@ -17,7 +18,7 @@ from tracker.logs.record import Record
 from tracker.logs.sinks import Report, once
 from tracker_proto import limits
 from worker._common import console
-from worker._common.output import are_one_place, write_text
+from worker._common.output import write_text
 from worker._common.threads import Background
 
 _PATIENCE = 0.5
@@ -105,7 +106,7 @@ class Streams(Screen):
     """This process's stdout and stderr. Where the two lead to one place, one printer keeps the lines in order."""
 
     def __init__(self, log_format: str, renderer: render.Renderer | None, report: Report) -> None:
-        self._are_one = are_one_place()
+        self._are_one = _are_one_place()
         names = ["stdout"] if self._are_one or log_format == "json" else ["stdout", "stderr"]
         super().__init__(len(names))
         self._outputs = [
@@ -146,3 +147,10 @@ class Callback(Screen):
                 self._on_log(record)
             except Exception as error:
                 self._report(f"on_log raised {error!r}; the job goes on")
+
+
+def _are_one_place() -> bool:
+    """Whether stdout and stderr are one terminal, pipe or file."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        return os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())
+    return False

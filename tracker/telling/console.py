@@ -10,7 +10,6 @@ from tracker.options import Options
 from tracker.telling.describe import Words, describe
 from worker._common.console import quote, say
 from worker._common.dates import dated
-from worker._common.output import are_one_place
 from worker._common.text import count
 from worker._common.tracebacks import apart_from, place_of, was_printed
 
@@ -46,8 +45,8 @@ class Console:
 
 
 def prints_all_beside_stderr(options: Options) -> bool:
-    """Whether the ranks' lines appear unfiltered where ours do, as on a terminal."""
-    return not options.log_pipeline and options.log_format == "text" and are_one_place()
+    """Whether a rank's traceback appears, unfiltered, where our own lines do."""
+    return not (options.log_pipeline or options._hides_lines) and options.log_format == "text"
 
 
 def _without_printed_traceback(notice: Blamed) -> Blamed:

@@ -69,6 +69,7 @@ class Session:
         """What calls raise. It is cleared if a tracker that was only silent comes back."""
         self.wind_down: str | None = None
         """Why a launcher is asked to end its children."""
+        self.wind_down_ends_job = False
         self.grace: bool | None = None
         """The answer to `ask_grace`."""
         self.is_confirmed = False
@@ -263,7 +264,7 @@ class Session:
         elif kind == "spare":
             self.was_spare, self._deadline = True, math.inf
         elif kind == "wind_down":
-            self.wind_down = down.wind_down
+            self.wind_down, self.wind_down_ends_job = down.wind_down, down.ends_job
             self._actions.append(Changed())
         elif kind == "grace":
             self.grace = down.grace

@@ -1,10 +1,8 @@
 """Writes that arrive whole."""
 
-import contextlib
 import io
 import os
 import select
-import sys
 from typing import TextIO
 
 
@@ -29,13 +27,6 @@ def write_text(stream: TextIO, text: str) -> None:
         stream.flush()
     else:
         write_bytes(fd, data)
-
-
-def are_one_place() -> bool:
-    """Whether stdout and stderr are one terminal, pipe or file."""
-    with contextlib.suppress(OSError, ValueError, AttributeError):
-        return os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())
-    return False
 
 
 def _descriptor(stream: TextIO) -> int | None:

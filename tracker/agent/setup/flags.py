@@ -42,6 +42,7 @@ class LaunchFlags:
     no_python: bool = False
     run_path: bool = False
     grace: float = 30.0
+    names_grace: bool = False
     no_probe: bool = False
     health_check: str | None = None
     health_check_timeout: float = 60.0
@@ -83,6 +84,7 @@ class LaunchFlags:
         """From the command line's values, or from `as_json`."""
         trackers = {name: value for name, value in given.items() if name in _FOR_THE_TRACKER}
         own = {one.name: given[one.name] for one in dataclasses.fields(cls) if one.name in given}
+        own["names_grace"] = given.get("names_grace", "grace" in given)
         return cls(**{**own, "tracker": Options(**{"world_size": 0, **trackers}), "named": frozenset(trackers)})
 
     def as_json(self) -> dict[str, Any]:

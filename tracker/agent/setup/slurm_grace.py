@@ -6,7 +6,6 @@ that never ends would keep its nodes until the time limit.
 """
 
 import contextlib
-import math
 import random
 import time
 
@@ -18,18 +17,18 @@ _LONGEST_SPREAD = 10.0  # The answer must come within the default grace.
 _ATTEMPTS = 2
 
 
-def granted_seconds() -> float | None:
-    """Infinite if Slurm is ending this job, or is about to. None if it is not, or does not say. It blocks.
+def is_ending_job() -> bool:
+    """Whether Slurm is ending this job, or is about to. False if it does not say. It blocks.
 
     Every launcher of a job comes here in the same moment, so each first waits for a random part of a spread.
     """
     if not scontrol.job_id():
-        return None
+        return False
     nodes = read("SLURM_JOB_NUM_NODES")
     spread = min((int(nodes) if nodes.isdecimal() else 1) / _QUESTIONS_A_SECOND, _LONGEST_SPREAD)
     for attempt in range(_ATTEMPTS):
         time.sleep(attempt + random.uniform(0, spread))
         with contextlib.suppress(scontrol.SlurmError):
             job = scontrol.look()
-            return math.inf if not job.is_running or job.is_in_grace or job.is_near_limit else None
-    return None
+            return not job.is_running or job.is_in_grace or job.is_near_limit
+    return False

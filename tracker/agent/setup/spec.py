@@ -21,6 +21,7 @@ class WorkerSpec:
     command: Sequence[str]
     seats: int
     grace: float
+    takes_slurms_grace: bool = False
     probes: bool = True
     health_check: str | None = None
     health_check_timeout: float = LaunchFlags.health_check_timeout
@@ -68,6 +69,7 @@ def make_spec(words: Sequence[str], flags: LaunchFlags, slots: int) -> WorkerSpe
         _complete(words, is_module=flags.module, no_python=no_python, is_torchruns=flags.is_torchruns),
         seats,
         flags.grace,
+        takes_slurms_grace=not flags.names_grace and bool(read("SLURM_JOB_ID")),
         probes=not flags.no_probe,
         health_check=flags.health_check,
         health_check_timeout=flags.health_check_timeout,

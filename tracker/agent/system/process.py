@@ -126,6 +126,9 @@ class Runner:
     def __exit__(self, *exception: object) -> None:
         self._watchdog.close()
 
+    def kill_all_if_stopped_for(self, seconds: float) -> None:
+        self._watchdog.set_patience(seconds)
+
     def start(self, program: Program) -> Process:
         """Raises OSError."""
         return Process(self._loop, self._watchdog, program)

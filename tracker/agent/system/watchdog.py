@@ -1,11 +1,13 @@
-"""Kills the sessions of the launcher's processes if the launcher dies, even of SIGKILL."""
+"""Kills the sessions of the launcher's processes if the launcher dies, even of SIGKILL, or is stopped for too long."""
 
 import contextlib
+import math
 import os
 import subprocess
 from collections.abc import Iterable
 
 from tracker.agent.system.loop import Loop
+from worker._common import procfs
 from worker._common.output import write_bytes
 
 # The pipe closes when the launcher goes, however it goes. A shell starts a hundred times faster than Python.
@@ -13,26 +15,39 @@ from worker._common.output import write_bytes
 # A session's other groups are found in /proc, in several passes, because a process may fork while it is looked for.
 _SCRIPT = r"""
 trap '' HUP INT QUIT TERM USR1 USR2 ALRM XCPU
-sessions=
+sessions= guard=
+kill_all() {
+    for session in $sessions; do kill -s KILL -- "-$session"; done
+    for pass in ${sessions:+1 2 3}; do
+        for process in /proc/[0-9]*; do
+            read -r stat < "$process/stat" && set -- ${stat##*) } || continue
+            case " $sessions " in *" ${4:-none} "*) kill -s KILL "${process#/proc/}" ;; esac
+        done
+    done
+}
+count_stopped_seconds() {
+    seconds=0
+    while [ "$seconds" -lt "$1" ] && sleep 1 && read -r stat < "/proc/$PPID/stat"; do
+        case ${stat##*) } in [Tt]*) seconds=$((seconds + 1)) ;; *) seconds=0 ;; esac
+    done
+    [ "$seconds" -lt "$1" ] || echo overdue > "/proc/$$/fd/0"
+}
 while read -r verb more; do
     pipe=
     case $verb in
         starting) pipe=$more ;;
         also) sessions="$sessions $more" ;;
         only) sessions=$more ;;
+        patience) kill -s KILL $guard; guard=; [ -z "$more" ] || { count_stopped_seconds "$more" & guard=$!; } ;;
+        overdue) guard=; kill_all ;;
     esac
 done
 for link in ${pipe:+$(find /proc/[0-9]*/fd/[12] -lname "pipe:\[$pipe\]")}; do
     link=${link#/proc/}
     sessions="$sessions ${link%%/*}"
 done
-for session in $sessions; do kill -s KILL -- "-$session"; done
-for pass in ${sessions:+1 2 3}; do
-    for process in /proc/[0-9]*; do
-        read -r stat < "$process/stat" && set -- ${stat##*) } || continue
-        case " $sessions " in *" ${4:-none} "*) kill -s KILL "${process#/proc/}" ;; esac
-    done
-done
+kill_all
+kill -s KILL $guard
 [ -z "$folder" ] || { rm -f "$folder"/*; rmdir "$folder"; }
 """
 
@@ -43,6 +58,7 @@ class Watchdog:
         self._folder = folder
         self._loop = loop
         self._sessions: set[int] = set()
+        self._patience: list[int] = []
         self._is_stale = self._is_closed = False
         self._start()
 
@@ -59,6 +75,13 @@ class Watchdog:
         if not self._is_stale:
             self._is_stale = True
             self._loop.events.call_soon(self._flush)
+
+    def set_patience(self, seconds: float) -> None:
+        """The sessions are also killed once the launcher has been stopped this long, as by Ctrl-Z. Only on Linux."""
+        patience = [max(int(seconds), 1)] if seconds < math.inf and procfs.name_of(os.getpid()) else []
+        if patience != self._patience:
+            self._patience = patience
+            self._tell("patience", patience)
 
     def close(self) -> None:
         """Sets the shell to its work, as the launcher's death would."""
@@ -91,6 +114,7 @@ class Watchdog:
             os.close(self._pipe)
             self._start()
             self._flush()
+            self._tell("patience", self._patience)
 
     def _tell(self, verb: str, numbers: Iterable[int]) -> None:
         if not self._is_closed:

@@ -26,7 +26,7 @@ class WindDown:
         ]
         self._awaited = self._ranks.copy()
         self._grace = max((launcher.grace for launcher in self._launchers), default=0)
-        self._timer = context.after(self._grace + _REPORT_SECONDS, self._awaited.clear)
+        self._timer = context.after(self._grace + _REPORT_SECONDS, self._give_up)
         context.send(self._launchers, self._message)
 
     @property
@@ -52,6 +52,14 @@ class WindDown:
         late = [rank for rank in self._ranks if rank not in in_time]
         return WoundDown(sorted(in_time), late, self._grace, self.cut_short_by)
 
+    def _give_up(self) -> None:
+        """No generation follows a stop, so a launcher that is still there may let its ranks save for longer."""
+        there = (one for one in self._launchers if one.dropped_at is None and not one.left)
+        if self.outcome.HasField("stopped") and any(map(self._seats.undecided, there)):
+            self._timer = self._context.after(_REPORT_SECONDS, self._give_up)
+        else:
+            self._awaited.clear()
+
     @property
     def _message(self) -> pb.Down:
-        return pb.Down(wind_down=self.why)
+        return pb.Down(wind_down=self.why, ends_job=self.outcome.HasField("stopped"))

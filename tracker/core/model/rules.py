@@ -1,5 +1,5 @@
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tracker_proto.v1 import tracker_pb2 as pb
 
@@ -32,7 +32,7 @@ class Rules:
     slow_window: float = 60.0
     own_machine: str = ""
     """The name of the tracker's."""
-    own_launcher: pb.Join | None = None
+    own_launcher: pb.Join | None = field(default=None, compare=False)
     """What is known beforehand of the launcher that hosts the tracker."""
 
     def weight_of(self, join: pb.Join) -> int:

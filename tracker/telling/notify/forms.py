@@ -9,29 +9,23 @@ from tracker.telling.notify.message import Message
 Form = Callable[[Message], dict[str, Any]]
 
 _MARKDOWN = re.compile(r"[\\*_~|`\[\]<]|^[#>-]")
-_RANKS_TEXT = ("traceback", "last_lines", "consequences")
 _DISCORD = r"/api(?:/v(\d{1,3}))?/webhooks/\d+/[\w-]+"
 _DISCORDS_FIRST_VERSION_IN_SECONDS = 8
 
 
 def in_full(message: Message) -> dict[str, Any]:
-    """For the user's own command."""
+    """For the user's own command or webhook."""
     return {**message.facts, **_slack(message), **_discord(message)}
 
 
 def for_path(path: str) -> Form:
-    return next((form for pattern, form in _CHATS.items() if re.search(f"{pattern}/?$", path)), _any_webhook)
+    return next((form for pattern, form in _CHATS.items() if re.search(f"{pattern}/?$", path)), in_full)
 
 
 def retry_after_unit(path: str) -> float:
     """In seconds. The URL that Discord offers to copy names no version, and its old versions count milliseconds."""
     discord = re.search(_DISCORD, path)
     return 0.001 if discord and int(discord[1] or 0) < _DISCORDS_FIRST_VERSION_IN_SECONDS else 1
-
-
-def _any_webhook(message: Message) -> dict[str, Any]:
-    """It may be a chat host too, which would keep the ranks' text and never show it."""
-    return {key: value for key, value in in_full(message).items() if key not in _RANKS_TEXT}
 
 
 def _slack(message: Message) -> dict[str, Any]:
@@ -59,6 +53,7 @@ def _teams(message: Message) -> dict[str, Any]:
 
 _CHATS: dict[str, Form] = {
     rf"(/services/T\w+/B\w+/\w+|{_DISCORD}/slack)": _slack,
+    r"^/hooks/([a-z0-9]{26}|\w{17,24}/\w{48})": _slack,  # Mattermost and Rocket.Chat.
     _DISCORD: _discord,
     r"/v1/spaces/[^/]+/messages": _google_chat,
     r"(/triggers/manual/paths/invoke|/webhookb2/.+)": _teams,

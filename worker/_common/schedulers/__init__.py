@@ -35,5 +35,5 @@ def is_launched() -> bool:
 
 
 def unlisted_peers() -> str:
-    """Where no source is set: a warning with its remedy, if this machine shows signs of being one of several."""
+    """Where no source is set: a refusal with its remedy, if this machine shows signs of being one of several."""
     return batch.unlisted_peers() or tpu.unlisted_peers()

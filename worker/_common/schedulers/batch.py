@@ -23,7 +23,7 @@ def unlisted_peers() -> str:
     if not (_is_pbs_task() and variable("PBS_JOBID")):
         return ""
     return (
-        "this task of PBS has no PBS_NODEFILE, so it trains alone; for one world, add "
+        "this task of PBS has no PBS_NODEFILE, so it would train alone; for one world, add "
         '--hosts "$(paste -sd, $PBS_NODEFILE)" in the job script, or use --ssh in place of pbsdsh'
     )
 

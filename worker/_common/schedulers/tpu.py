@@ -50,7 +50,7 @@ def unlisted_peers() -> str:
     if not (index := (variable("TPU_WORKER_ID") or (named[1] if named else "")).lstrip("0")):
         return ""
     return (
-        f"this is worker {index} of a TPU slice, but no variable lists the slice's hosts, so each trains alone; "
+        f"this is worker {index} of a TPU slice, but no variable lists the slice's hosts, so each would train alone; "
         "for one world, give all of them the same --hosts and TRACKER_TOKEN"
     )
 
