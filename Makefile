@@ -8,13 +8,26 @@ RELEASE := .venv-d1a72a5/ready
 HANGS := .venv/frameworks .venv-mpich/ready .venv-old-torch/ready
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
-.PHONY: demo test test-public-grpc test-all test-gpu test-deploy lint proto proto-check simulate bench bench-hangs bench-quick
+# A crash, a hang, a restart, a killed launcher, workers without one, and the log afterwards.
+SOME_JOBS := $(addprefix tests/jobs/, \
+	test_morning_after.py::test_every_job_keeps_its_log_unasked \
+	test_run.py::test_children_never_outlive_the_launcher \
+	test_run.py::test_launchers_respawn_until_no_restart_is_left \
+	test_run.py::test_each_role_counts_its_own_ranks \
+	test_stalls.py::test_the_cause_is_the_real_exception_or_the_stack_of_a_crash \
+	test_notify.py::test_a_stall_is_told_while_it_lasts_and_a_signal_still_sends_the_end \
+	test_collectives.py)
+
+.PHONY: demo test test-jobs test-public-grpc test-all test-gpu test-deploy lint proto proto-check simulate bench bench-hangs bench-quick
 
 demo: .venv/product
 	$(BIN)/tracker run -n 4 -- $(BIN)/python examples/hello.py
 
 test: .venv/dev
-	$(PYTEST) -n 6 --ignore tests/system --ignore tests/gpu --ignore tests/deploy
+	$(PYTEST) -n 3 tests/core tests/unit $(SOME_JOBS)
+
+test-jobs: .venv/dev
+	$(PYTEST) -n 6 tests/jobs
 
 # The tests of streams again, with grpcio's private layer turned off.
 test-public-grpc: .venv/dev

@@ -38,11 +38,12 @@ def test_a_seed_replays_the_same_story(capsys):
 
 # Where the search for a rare schedule begins. It goes on from there if a change to the simulator has moved it.
 FIRST_SEEDS = {
-    "the_journal_forgets_answers": 531,
+    "the_journal_forgets_answers": 637,
     "a_refusal_unseats_the_holder": 341,
-    "a_launcher_without_an_outcome_exits_0": 567,
-    "a_launcher_takes_no_notice_of_its_suspension": 873,
-    "nobody_waits_for_checks": 212,
+    "a_launcher_without_an_outcome_exits_0": 624,
+    "a_launcher_takes_no_notice_of_its_suspension": 2555,
+    "nobody_waits_for_checks": 261,
+    "reports_are_dated_by_their_arrival": 1249,
 }
 
 
@@ -164,6 +165,7 @@ def an_operators_wish_spends_a_restart(patch):
 
 def a_launcher_lets_its_children_save_unasked(patch):
     patch.setattr(ending.Ending, "_ask", ending.Ending._save)
+    patch.setitem(ending.TRANSITIONS, ending.Phase.FROZEN, tuple(ending.Phase))
 
 
 def a_launcher_takes_no_notice_of_its_suspension(patch):

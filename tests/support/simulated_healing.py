@@ -135,6 +135,8 @@ class HealingWorld(World):
             victim = self.random.choice(launchers)
             victim.cut_off_until = max(victim.cut_off_until, self.now + self.random.choice([8, 20]))
             self.disconnect(victim, "partition")
+            for child in victim.children:  # They are at work, and notice nothing.
+                child.at_fault, child.hung_until = True, victim.cut_off_until
         elif fault == "hang" and isinstance(victim, Trainer):
             victim.at_fault, victim.hung_until = True, self.now + self.random.choice([8, 40])
         else:
@@ -154,9 +156,9 @@ class HealingWorld(World):
         job = self.tracker.engine.job
         return job.lobby.forming and not job.lobby.excluded and job.lobby.seating.weight < self.rules.min_workers
 
-    def check_waited_for_checks(self, size):
-        """No group forms short while a launcher that would fit is running its checks."""
-        if not self.tracker.engine.job.lobby.excluded:
+    def check_waited_for_checks(self, size, seconds):
+        """No group forms short while a launcher that would fit is running its checks, unless somebody's time is up."""
+        if not self.tracker.engine.job.lobby.excluded and seconds < 30:
             left_out = [
                 one for one in self.awaited if not one.session and size + one.join.seats <= self.rules.world_size
             ]
@@ -166,7 +168,7 @@ class HealingWorld(World):
 
     def noticed(self, notice):
         if isinstance(notice, notices.Formed):
-            self.check_waited_for_checks(notice.world_size)
+            self.check_waited_for_checks(notice.world_size, notice.seconds)
             earlier = (one for one in self.agents if one.ending and one.seat.generation < notice.generation)
             assert not any(one.breaks_promise for one in earlier), "a group formed beside ranks that could still write"
         super().noticed(notice)
