@@ -42,6 +42,7 @@ FIRST_SEEDS = {
     "a_refusal_unseats_the_holder": 341,
     "a_launcher_without_an_outcome_exits_0": 624,
     "a_launcher_takes_no_notice_of_its_suspension": 2555,
+    "a_launcher_that_is_cut_off_freezes_nothing": 748,
     "nobody_waits_for_checks": 261,
     "reports_are_dated_by_their_arrival": 1249,
 }

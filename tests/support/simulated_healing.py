@@ -23,8 +23,12 @@ class Trainer(Worker):
     def successor(self):
         return Absent()
 
+    absorbed_until = 0.0
+
     def _changed(self):
-        if not (self.parent and self.session.outcome):  # Like most scripts, it goes on until its launcher ends it.
+        if self.world.now < self.absorbed_until:
+            self.world.at(self.absorbed_until, self._changed)
+        elif not (self.parent and self.session.outcome):  # Like most scripts, it goes on until its launcher ends it.
             super()._changed()
 
     def _program(self, seat):
@@ -136,7 +140,7 @@ class HealingWorld(World):
             victim.cut_off_until = max(victim.cut_off_until, self.now + self.random.choice([8, 20]))
             self.disconnect(victim, "partition")
             for child in victim.children:  # They are at work, and notice nothing.
-                child.at_fault, child.hung_until = True, victim.cut_off_until
+                child.at_fault, child.absorbed_until = True, victim.cut_off_until
         elif fault == "hang" and isinstance(victim, Trainer):
             victim.at_fault, victim.hung_until = True, self.now + self.random.choice([8, 40])
         else:
