@@ -99,6 +99,11 @@ def test_what_is_a_hosts_own_or_a_secret_is_left_out(facts_of):
     )
 
 
+@pytest.mark.parametrize("option", ["--passwd", "--db-pass", "--apikey", "--pin", "--api-keys 1", "--opts DB.PASSWORD"])
+def test_a_secret_that_is_a_number_is_no_fact(facts_of, option):
+    assert facts_of(f"python train.py {option} 483920 https://me:made-up@host/?a=1") == facts_of("python train.py")
+
+
 def test_a_hosts_share_moment_and_hardware_are_left_out_however_they_are_spelled(facts_of):
     own = "--start 10 --end 20 --pid 7 --run-name 1231 --nodeRank 2 --numWorkers 4 --n-jobs 8 -j 8 --ngpus 4 --mem 16"
     common = "python train.py --lr-end 0.01 --batchSize 32"

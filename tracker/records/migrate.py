@@ -6,7 +6,7 @@ each time that it is read, and by its own shape: only a `started` event says its
 
 from typing import Any
 
-from tracker.records import secrets
+from worker._common import secrets
 
 FORMAT = 2
 Event = dict[str, Any]

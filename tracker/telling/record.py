@@ -27,7 +27,6 @@ from tracker.core.model.notices import (
     Warned,
 )
 from tracker.core.progress.count import mark_of
-from tracker.records import secrets
 from tracker.records.events import ENDED, FORMAT, Event, Outcome
 from tracker.records.writer import Writer, hidden
 from tracker.status_json import failure_as_json, progress_as_json
@@ -36,14 +35,14 @@ from tracker_proto import __version__, limits
 from tracker_proto.address_file import AddressFile
 from tracker_proto.v1 import tracker_pb2 as pb
 from tracker_proto.v1.vitals_pb2 import Vitals
+from worker._client.privacy import Privacy
+from worker._common import secrets
 from worker._common.readings import describe_vitals, memory_share
 
 if TYPE_CHECKING:
     from tracker.telling.notify.notifier import Notifier
     from tracker.telling.notify.subscription import Subscription
 
-_SHORTEST_TOKEN = 4  # Hiding any shorter one would garble the text, and give the token away.
-_SHORTEST_VALUE = 6  # The same, and a flag that only looks secret may have a value such as `False`.
 # The gaps between recorded steps grow with the job's age, so a month has under 2,000 and a plot loses nothing.
 _PROGRESS_SECONDS, _PROGRESS_POINTS = 5.0, 200
 # Readings are rationed likewise, to about 900 in a month. Memory that is fuller than ever before is always recorded.
@@ -84,14 +83,12 @@ class Recorder:
         self, published: AddressFile, port: int, status: pb.JobStatus, tokens: list[str], is_resumed: bool
     ) -> None:
         command, values = secrets.hide(self._config.options._command)
-        stand_ins = {token: "[token]" for token in tokens if len(token) >= _SHORTEST_TOKEN}
-        stand_ins |= {value: secrets.HIDDEN for value in values if len(value) >= _SHORTEST_VALUE}
-        stand_ins |= dict.fromkeys(self._subscription.secrets if self._subscription else (), secrets.HIDDEN)
+        privacy = Privacy()
+        privacy.add_tokens([*tokens, *values, *(self._subscription.secrets if self._subscription else ())])
 
         def hide(text: str) -> str:
-            for secret, stand_in in stand_ins.items():  # A script may print its variables or its arguments.
-                text = text.replace(secret, stand_in)
-            return self._hide(text)
+            """Members hide their own secrets. This is for the tracker's, which no member need know."""
+            return self._hide(privacy.hider().text(text))
 
         options, addresses = self._config.options, [str(address) for address in published.addresses]
         live = {"addresses": addresses, "port": port, "token": self.token} if options._command else None

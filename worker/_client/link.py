@@ -17,6 +17,7 @@ from tracker_proto.errors import PeerFailed, TrackerError, TrackerLost
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.actions import Action, Answer, Changed, Check, Dial, Look, Reply, Request, Say, Send, Tell
 from worker._client.outbox import Outbox
+from worker._client.privacy import Privacy
 from worker._client.retry import CALL_PAUSE, DialError, Step
 from worker._client.session import Session, State
 from worker._client.transport import CallError, Channel, Route, Stream
@@ -49,6 +50,7 @@ class Link:
         self.session = session
         self.route = route
         self.connection: Channel | None = None
+        self.privacy = Privacy()
         self.settled = Latch()
         """Set once the session is seated or closed."""
         self.closed = Latch()
@@ -141,9 +143,11 @@ class Link:
         now = time.monotonic()
         since = now if since is None else since
         exit_.time = time.time() - (now - since)
+        self.privacy.hide_report(exit_)
         self._post(self.session.report, exit_, since)
 
     def depart(self, report: pb.Exit) -> None:
+        self.privacy.hide_report(report)
         self._post(self.session.depart, report)
 
     def ask_grace(self) -> None:
@@ -155,6 +159,7 @@ class Link:
             self._work.put(connection.close)
 
     def tell_seen(self, seen: pb.Seen) -> None:
+        self.privacy.hide_seen(seen)
         self._post(self.session.tell_seen, seen)
 
     def tell_checked(self, data: bytes) -> None:
@@ -238,7 +243,7 @@ class Link:
         session = self.session
         if session.assignment and not self.settled.is_set:
             stall_timeout = session.timeouts.heartbeat + (session.time_to_return if session.welcome.durable else 0)
-            self.outbox = Outbox(session.assignment.rank, stall_timeout, self.send_lines, self._work.put)
+            self.outbox = Outbox(session.assignment.rank, stall_timeout, self.send_lines, self._work.put, self.privacy)
         if session.assignment or session.state is State.CLOSED:
             self.settled.set()
         if session.state is not State.SEATED:  # Its deadline has moved. A seated session has none of its own.
@@ -299,6 +304,8 @@ class Link:
     def _open_stream(self) -> tuple[Channel, Stream]:
         session = self.session
         connection = self.route.reach(session)
+        if credentials := getattr(self.route, "credentials", None):  # The way to a launcher has none.
+            self.privacy.add_tokens([credentials.token])
         with self._lock:
             if session.state is State.CLOSED:
                 connection.close()
@@ -334,6 +341,8 @@ class Link:
     def send_lines(self, batch: pb.LogBatch, timeout: float) -> pb.LogReceipt | None:
         """None unless the tracker has them."""
         batch.incarnation = self.session.join.incarnation
+        if batch.child or (batch.messages and not batch.streams):  # Printed lines were hidden as they were read.
+            self.privacy.hide_batch(batch)
         try:
             return self._retry(lambda to: to.call("Log", batch, pb.LogReceipt, finite(timeout)), lambda: self.is_lost)
         except TrackerError:

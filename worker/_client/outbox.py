@@ -15,6 +15,7 @@ from typing import Any
 
 from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._client.privacy import Privacy
 from worker._common import console
 from worker._common.text import LEVELS, cut, encodable, inert_lines
 from worker._common.threads import Background, Latch, current_background
@@ -62,11 +63,13 @@ class Outbox:
         stall_timeout: float,
         send: Callable[[pb.LogBatch, float], pb.LogReceipt | None],
         in_background: Callable[[Callable[[], None]], None],
+        privacy: Privacy,
     ) -> None:
         """`send` takes a timeout, and gives None unless the tracker has the batch. `in_background` must not block."""
         self.is_held = False
         """The tracker's console is far behind, so the program should wait, as it would for a full pipe."""
         self.recent: collections.deque[Line] = collections.deque(maxlen=limits.LAST_LINES)
+        self.privacy = privacy
         self._first_rank = first_rank
         self._stall_timeout = stall_timeout
         self._send = send
@@ -101,7 +104,7 @@ class Outbox:
             time.sleep(_POLL_SECONDS)
         if self._chars >= limits.LOG_QUEUE_CHARS and not self._await_room():
             self._spilled = True
-            console.write_now(as_local_text([line], self._first_rank))
+            console.write_now(self._as_text([line]))
             return
         self._chars += len(message) + len(fields) + _LINE_OVERHEAD
         self._queue.append(line)
@@ -256,7 +259,11 @@ class Outbox:
         if items:
             self._spilled = True
             lines = (line for item in items for line in (item if isinstance(item, Printed) else [item]))
-            console.keep(as_local_text(lines, self._first_rank))
+            console.keep(self._as_text(lines))
+
+    def _as_text(self, lines: Iterable[Line]) -> str:
+        """For stderr, which a scheduler keeps in a file that others can read."""
+        return self.privacy.hider().text(as_local_text(lines, self._first_rank))
 
 
 def _columns(items: list[Printed]) -> list[list[Any]]:

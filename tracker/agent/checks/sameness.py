@@ -18,6 +18,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from tracker.agent.checks.interfaces import with_nccl_files
 from tracker_proto import limits
 from tracker_proto.v1.preflight_pb2 import Fact, Facts
+from worker._common import secrets
 from worker._common.text import encodable
 
 _SCRIPTS = (".py", ".sh")
@@ -25,7 +26,7 @@ _CONFIGURATION = (*_SCRIPTS, ".yaml", ".yml", ".json", ".jsonnet", ".toml", ".in
 _LOGS = (".log", ".out", ".err", ".pid")
 # These are looked for among the words of an option's name.
 _OUTPUTS = {"o", "out", "output", "outfile", "log", "logfile", "save", "result", "results", "metrics", "report"}
-_SECRETS = {"token", "key", "secret", "password", "credentials", "cert", "pin"}
+_IDENTITIES = {"cert"}
 _PLACES = {"rank", "node", "host", "machine", "id", "idx", "index", "shard", "port", "seed", "local", "master", "role"}
 _SHARES = {"start", "begin", "end", "stop", "offset", "part", "partition", "slice", "nr"}
 _MOMENTS = {"pid", "timestamp", "stamp", "date", "name"}
@@ -86,7 +87,7 @@ def _of_command(command: Sequence[str]) -> Iterator[Fact]:
         if digest := _digest(path or program):
             yield _fact(Fact.FILE, os.path.basename(program), digest)
     # Of an option that is given twice, the last value counts.
-    facts = (_of_argument(option, value) for option, value in _arguments(command[place + 1 :]))
+    facts = (_of_argument(option, value) for option, value in _arguments(secrets.hide_words(command[place + 1 :])))
     yield from {fact.name: fact for fact in facts if fact}.values()
 
 
@@ -95,7 +96,7 @@ def _arguments(words: Sequence[str]) -> Iterator[tuple[str, str]]:
     option = ""
     for word in words[: limits.FACTS]:
         name, has_value, value = word.partition("=")
-        if has_value:
+        if has_value and "://" not in name:
             yield name, value
         elif word.startswith("-") and not _NUMBER.fullmatch(word):
             option = word
@@ -107,7 +108,7 @@ def _arguments(words: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 def _of_argument(option: str, value: str) -> Fact | None:
     words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", option)}
-    if words & (_OUTPUTS | _SECRETS) or value.lower().endswith(_LOGS):
+    if words & (_OUTPUTS | _IDENTITIES) or secrets.named(option) or value.lower().endswith(_LOGS):
         return None
     if _NUMBER.fullmatch(value):  # Any other value may be a secret, or the host's own.
         is_common = option and not words & (_PLACES | _MOMENTS | _HARDWARE) and not _is_share(words, value)

@@ -94,6 +94,7 @@ class Child:
         """torchrun gives each of its workers a session. The id of one that has ended may go to a stranger."""
         if runs:
             self.process.adopt(pid)
+            self.output.learn_secrets(pid)
         elif self.process.status is None and not self._is_ending:
             self.process.disown(pid)
 

@@ -48,12 +48,13 @@ class ChildGroup:
         loop.on_checkpoint_signal = self._pass_on
         watcher.on_inquiry, watcher.explain = examiner.tell_now, self._explain_exception
         if proxy:
-            proxy.explain = self._explain_exception
+            proxy.explain = self._finish_childs_report
 
     def start(self, seat: int) -> bool:
         """Returns False if the command cannot be started, which is reported as that seat's failure."""
         self._environment.forget_error(seat)
         program = self._environment.program(seat)
+        self._outbox.privacy.add_program(seat, program.command, program.environment)
         try:
             process = self._start_process(seat, program)
         except OSError as error:
@@ -152,6 +153,10 @@ class ChildGroup:
         if report.cause and not self._is_ending:  # Any later exit is our own doing.
             self._examiner.explain_exit(seat, report, output.recent, output.abort_reason, time.time() - age)
         self.on_exit(seat, report, age)
+
+    def _finish_childs_report(self, seat: int, report: pb.Exit) -> None:
+        self._explain_exception(seat, report)
+        self._outbox.privacy.hide_report(report)  # The child may not know all of this seat's secrets.
 
     def _explain_exception(self, seat: int, report: pb.Exit | pb.Raised) -> None:
         if report.cause and report.traceback and not self._is_ending:

@@ -1,10 +1,12 @@
-"""A child's lines on their way to the outbox."""
+"""A child's lines on their way to the outbox, which gets them without secrets. Watchers get them as they were."""
 
 import collections
+import contextlib
 import os
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 from tracker.agent.system.loop import Loop
 from tracker.agent.system.pipes import PipeReader
@@ -42,6 +44,7 @@ class Output:
         self._unread_times: collections.deque[float] = collections.deque(maxlen=_UNREAD_LINES)
         self._bytes_told = 0
         self._may_be_held = True
+        self._in_long_line: set[int] = set()  # The streams whose latest line goes on.
         self._seat = seat
         self._outbox = outbox
         self._on_data = on_data
@@ -71,6 +74,14 @@ class Output:
             if ends_line:
                 reader.end_line()
 
+    def learn_secrets(self, pid: int) -> None:
+        """A wrapper may give its script variables and arguments that the launcher has never seen."""
+        with contextlib.suppress(OSError):
+            command, entries = (
+                os.fsdecode(Path(f"/proc/{pid}/{name}").read_bytes()).split("\0") for name in ("cmdline", "environ")
+            )
+            self._outbox.privacy.add_program(self._seat, command, dict(entry.partition("=")[::2] for entry in entries))
+
     def ignore_holds(self) -> None:
         """A rank that has only its grace to save in must not spend it waiting for the console."""
         self._may_be_held = False
@@ -92,7 +103,7 @@ class Output:
         if stream > 1 and self._readers[0].is_held_back:
             self._readers[0].catch_up()  # An error must not overtake the output that was waiting for room before it.
         now = time.time()
-        self._outbox.put_printed(lines, now, level, self._seat)
+        self._outbox.put_printed(self._hidden(stream, lines) if lines else lines, now, level, self._seat)
         if lines and len(lines[0]) > _WATCHED_CHARS:  # Any other has come within one read.
             lines = [cut(line, _WATCHED_CHARS) for line in lines]
         if stream == len(self._readers):
@@ -102,3 +113,13 @@ class Output:
         self._unread.extend(latest := lines[-_UNREAD_LINES:])
         self._unread_times.extend([now] * len(latest))
         self.recent.extend([(line, now, level, self._seat, "") for line in lines[-limits.LAST_LINES :]])
+
+    def _hidden(self, stream: int, lines: list[str]) -> list[str]:
+        """A line that is too long comes in pieces, which may part a secret. Only a read's first line can be so long."""
+        hider = self._outbox.privacy.hider(self._seat)
+        goes_on, is_long = stream in self._in_long_line, len(lines[0]) >= limits.LOG_LINE_CHARS
+        if not (goes_on or is_long):
+            return hider.lines(lines)
+        (self._in_long_line.add if is_long else self._in_long_line.discard)(stream)
+        pieces, rest = lines[: 1 + is_long], lines[1 + is_long :]
+        return [hider.piece(piece, follows_cut=True, ends_in_cut=is_long) for piece in pieces] + hider.lines(rest)

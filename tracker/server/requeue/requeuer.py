@@ -14,7 +14,7 @@ import tenacity
 from tracker import scontrol
 from tracker.core.model.notices import Ended, Notice
 from tracker.options import Options, Requeue
-from tracker.records import folder, secrets
+from tracker.records import folder
 from tracker.records.events import Outcome
 from tracker.scontrol import SlurmError, SlurmJob
 from tracker.server.requeue import policy
@@ -24,6 +24,7 @@ from tracker.telling.describe import Words
 from tracker.telling.record import Recorder
 from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common import secrets
 from worker._common.console import say
 from worker._common.variables import read
 
