@@ -1,5 +1,6 @@
 """Which step a launcher reads off a script's lines. The lines are written in the forms that their programs print."""
 
+import math
 from types import SimpleNamespace
 
 import pytest
@@ -179,6 +180,49 @@ def test_a_loss_that_turns_to_nan_is_told_once_with_its_step(loss):
 @pytest.mark.parametrize("form", ["step {} loss 0.3 val_loss=nan", "step {} loss 0.3 (nanoGPT)", "loss nanny {}"])
 def test_a_loss_that_was_never_a_number_is_no_news(form):
     assert not Launcher().sees(*printing(form)).warnings
+
+
+COUNTERS = (
+    bar("Generating"),
+    "model.bin:  12%|█▏        | 1.{}G/5.00G [00:05<00:40, 11.2MB/s]",
+    "shard: 1.{}GB [00:05, 11.2MB/s]",
+    "copied part {}",
+    "12:00:01 wrote shard-000{}.tar in 3 s",
+    "Epoch {}: loss 0.5, waiting for data 3%",
+    "answered {} requests, retries: 0",
+    "{}.5% done",
+)
+NO_COUNTERS = (
+    "connection refused, attempt {}/100",
+    "request {} failed, retrying",
+    "waiting for the server ({})",
+    "2026-03-01 10:00:{0},1{0} alive",
+    "20260301-1000{} alive",
+    "[17723592{}] alive",
+    "alive for {} seconds",
+    "alive for 1m{}s",
+    "alive, elapsed={}",
+    "alive, retries: {}",
+    "alive, load 0.{}",
+    "alive, lr {}e-5",
+    "Training:  12%|█▏        | 60/500 [00:{0}<01:{0}, {0}it/s]",
+)
+
+
+@pytest.mark.parametrize("form", COUNTERS + NO_COUNTERS)
+def test_any_counter_is_a_sign_of_life_but_no_clock_or_retry_is(form):
+    progress = Launcher().sees(*printing(form, [10, 20, 30, 40, 50]), "done").progress
+    assert progress.rose_at(0) == (5 if form in COUNTERS else -math.inf)
+
+
+def test_a_counter_with_a_total_is_followed_through_lines_that_differ():
+    assert Launcher().sees("cats.png (1/9)", "dogs.jpg (2/9)").progress.rose_at(0) == 2
+
+
+def test_a_gauge_or_a_roll_call_is_no_counter_but_a_count_that_begins_again_is():
+    assert Launcher().sees(*printing("queue {}", [5, 3, 4, 6, 2, 7, 8, 1, 9])).progress.rose_at(0) == -math.inf
+    assert Launcher().sees(*["worker 1 is up\nworker 2 is up"] * 3).progress.rose_at(0) == -math.inf
+    assert Launcher().sees(*printing("scored {}", [1, 2, 3, 4, 1, 2])).progress.rose_at(0) == 6
 
 
 PIECES = st.sampled_from(

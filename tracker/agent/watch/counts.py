@@ -4,6 +4,7 @@ A script also counts its downloads, its evaluations and its retries. So a guesse
 rises, and gives way only to one with better evidence, or to one that has outlasted it.
 """
 
+import math
 import zlib
 from dataclasses import dataclass
 
@@ -33,6 +34,8 @@ class _Series:
 class Counts:
     def __init__(self, believed: set[str]) -> None:
         """`believed` holds the shapes that have proved themselves, in this generation or an earlier one."""
+        self.rose_at = -math.inf
+        """When a believed count last rose."""
         self._believed = believed
         self._series: dict[str, _Series] = {}
         self._chosen: _Series | None = None
@@ -69,6 +72,8 @@ class Counts:
                 return None
             series.seconds += at - earlier
             series.lead += at - earlier
+            if series.is_believed:
+                self.rose_at = max(self.rose_at, at)
         else:
             self._make_room()
             count = Count(source, zlib.crc32(shape.encode(errors="replace")), reading, at)

@@ -4,10 +4,12 @@ Lines are read here, and not as they stream past, so that a flood of them costs 
 """
 
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 
 from tracker.agent.watch import step_lines
+from tracker.agent.watch.counters import Counters
 from tracker.agent.watch.counts import Counts
 from tracker.agent.watch.losses import Losses
 from tracker.agent.watch.seat import WatchedSeat
@@ -21,6 +23,7 @@ from worker._common.text import cut, encodable
 
 _SEATS_AT_EACH_END = 8
 _OLDEST_READ, _NEWEST_READ = 4, 28
+_COUNTED_LINES = 16
 _PATTERN_SECONDS = 0.02
 _PATTERN_STRIKES = 3
 _COLLECTIVES_WEIGHT, _FRAMEWORK_WEIGHT = 1, 50
@@ -36,6 +39,7 @@ class Progress:
         self._strikes = 0
         ends = [*range(len(ranks))[:_SEATS_AT_EACH_END], *range(len(ranks))[-_SEATS_AT_EACH_END:]]
         self._seats = {seat: (Counts(believed), Losses()) for seat in ends}
+        self._counters = [Counters() for _ in ranks]
         self._collectives: Count | None = None
         self._interval = steps_interval(ranks, world_size)
         self._due = now + self._interval * ranks.start / world_size
@@ -46,8 +50,15 @@ class Progress:
     def read(self, views: Iterable[WatchedSeat], now: float) -> None:
         deadline = time.thread_time() + _PATTERN_SECONDS
         for view in views:
+            lines = [(text, now - age) for text, age in view.take_lines()]
+            self._counters[view.seat].take((step_lines.plain(line), at) for line, at in lines[-_COUNTED_LINES:])
             if view.seat in self._seats:
-                self._read_seat(view, now, deadline)
+                self._read_seat(view, lines, now, deadline)
+
+    def rose_at(self, seat: int) -> float:
+        """When any counter or bar of the seat last rose, whatever it counts, or -inf."""
+        steps_rose_at = self._seats[seat][0].rose_at if seat in self._seats else -math.inf
+        return max(self._counters[seat].rose_at, steps_rose_at)
 
     def news(self, now: float, is_urgent: bool = False) -> pb.Seen | None:
         """Returns what the tracker does not know yet, unless it is too soon to tell."""
@@ -73,9 +84,8 @@ class Progress:
                 best, steps.seat = steps, seat
         return best
 
-    def _read_seat(self, view: WatchedSeat, now: float, deadline: float) -> None:
+    def _read_seat(self, view: WatchedSeat, lines: Sequence[Dated], now: float, deadline: float) -> None:
         counts, losses = self._seats[view.seat]
-        lines = [(text, now - age) for text, age in view.take_lines()]
         for reading, at in self._match(lines, deadline):
             counts.given(pb.Steps.PATTERN, PATTERN_WEIGHT, reading, at)
         if loop := view.loop:
