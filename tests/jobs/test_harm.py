@@ -52,9 +52,9 @@ def test_such_a_script_does_not_outlive_a_launcher_that_is_killed(lab):
     eventually(lambda: not is_alive(script))
 
 
-@pytest.mark.parametrize("wrapper", ["", "timeout 600", "setsid -w"])
+@pytest.mark.parametrize("wrapper", ["", "timeout 600", "setsid -w", "timeout 600 env -u PYTHONPATH"])
 def test_no_rank_outlives_a_launcher_that_is_killed_with_its_watchdog(lab, wrapper):
-    script = lab.plain(SAVES.replace('print("up"', 'time.sleep(1); print("up"'))
+    script = lab.plain(SAVES.replace('print("up"', 'time.sleep(5); print("up"'))
     job = lab.tracker("run", "bash", "-c", f"{wrapper} {sys.executable} {script}; exit")
     rank = int(job.expect(r"up (\d+)")[1])
     (watchdog,) = [one for one in psutil.Process(job.pid).children() if "watchdog" in one.cmdline()]

@@ -208,7 +208,8 @@ fcntl.flock(lock, fcntl.LOCK_NB | (fcntl.LOCK_EX if is_later else fcntl.LOCK_SH)
 
 def test_ranks_that_are_frozen_while_the_tracker_is_paused_go_on_when_it_wakes(lab):
     tracker = lab.serve(1, "--max-restarts", 1, "--heartbeat-timeout", 3)
-    launcher = launch(lab, 1, REPORTS)
+    counts = "import itertools\nfor n in itertools.takewhile(lambda n: not os.path.exists('go'), itertools.count()):"
+    launcher = launch(lab, 1, REPORTS.replace('until("go")', f"{counts} print(n); time.sleep(0.05)"))
     await_said(tracker, "up", 1)
     rank = psutil.Process(int(said(tracker, "up")[0].split()[-1]))
     tracker.signal(signal.SIGSTOP)
@@ -216,6 +217,8 @@ def test_ranks_that_are_frozen_while_the_tracker_is_paused_go_on_when_it_wakes(l
     lab.touch()
     tracker.signal(signal.SIGCONT)
     assert "processes go on" in launcher.ends().err and len(said(tracker.ends(), "up")) == 1
+    counted = [int(text) for _, text in tracker.messages[1:]]
+    assert counted == list(range(len(counted))) and f"[rank 0] {counted[-1] - 1}" in launcher.err
 
 
 def test_ranks_go_on_when_the_tracker_is_dead_for_good(lab):

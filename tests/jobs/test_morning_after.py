@@ -96,6 +96,13 @@ def test_a_line_larger_than_any_message_is_whole_everywhere(lab, code):
     assert (lab.folder / "logs/generation-0/rank-0.log").read_text() == f"{line}\n"
 
 
+def test_the_kept_log_stands_in_for_files_that_could_not_be_written(lab):
+    (lab.folder / "logs").mkdir()
+    (lab.folder / "logs/generation-0").touch()
+    lab.tracker("run", "--log-dir", "logs", "echo", "kept").ends()
+    assert lab.tracker("logs").ends().messages == [(0, "kept")]
+
+
 def test_redirected_lines_are_kept_though_no_folder_is_named(lab):
     job = lab.tracker("run", "--redirects", 3, "--keep-logs", 0, "echo", "hidden", env={"TMPDIR": lab.folder}).ends()
     folder = job.expect(r"stay off the console are in (\S+);")[1]

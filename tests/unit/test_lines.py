@@ -55,7 +55,14 @@ def test_a_line_past_the_limit_is_broken_and_nothing_of_it_is_lost(lines, size):
 
 
 @pytest.mark.parametrize(
-    "line", ["id=1 text=first\rsecond", "1,2,3\r4,5,6\r7,8,9", "name,age\rada,36\rgrace,45", "loading…\rdone"]
+    "line",
+    [
+        "id=1 text=first\rsecond",
+        "1,2,3\r4,5,6\r7,8,9",
+        "\r".join(f"{row},cat,0.{row}" for row in range(9)),
+        "id=1 acc=50%\rid=2 acc=60%\rid=3 acc=70%",
+        "loading…\rdone",
+    ],
 )
 @pytest.mark.parametrize("size", [1, 3, 100])
 def test_text_before_a_return_is_kept(line, size):
@@ -72,8 +79,12 @@ def test_a_bar_that_redraws_itself_is_thinned(frame):
     assert len(split(*frames, b"\n", seconds_apart=0.03)) <= 4
 
 
+def test_a_line_that_only_begins_with_a_return_is_no_bar():
+    assert split(b"\rWARNING: NaN in batch 5\rresult 0.93\n") == ["WARNING: NaN in batch 5\rresult 0.93"]
+
+
 def test_text_before_a_bar_is_kept():
-    assert split(b"result: ok", b"\r1%", b"\r2%", b"\r3%\n") == ["result: ok\r3%"]
+    assert split(b"result: ok", b"\r1%", b"\r2%", b"\r3%", b"\r4%\n") == ["result: ok\r4%"]
 
 
 @given(st.text() | st.text("\n\r\x1b[2Jm\x08\x85\u2028\u202e rank0]"))

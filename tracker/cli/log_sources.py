@@ -89,6 +89,9 @@ def _of_ended(entry: Entry, ranks: Sequence[int]) -> Source:
     for path in gone:
         say(f"{path}, where the job {name} kept its lines, is not there; if it has moved, give --file")
     parts = kept_log.by_job(entry.path.parent).get(name)
+    if parts and kept_log.outranks_files(entry.path.parent, name):
+        say(f"the job {name} could not write all its lines to its own files, so these come from the kept log")
+        return Source(_with_gaps_told(parts))
     if files := [share for share in files if share.path not in gone and not (share.is_mixed and parts)]:
         _introduce(name, files)
         return Source(page for share in files for page in _read_file(share))

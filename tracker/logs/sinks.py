@@ -35,6 +35,7 @@ class RankFiles:
     """A plain file for each rank of each generation. None is kept open, since there may be a million."""
 
     def __init__(self, folder: pathlib.Path, report: Report) -> None:
+        self.has_failed = False
         self._folder = folder
         self._report = once(report)
 
@@ -49,6 +50,7 @@ class RankFiles:
                 with open(folder / f"rank-{rank}.log", "a", encoding="utf-8") as file:
                     file.write("\n".join([*lines, ""]))
         except OSError as error:
+            self.has_failed = True
             self._report(f"cannot write to --log-dir {self._folder} ({error.strerror}); the job goes on")
 
 
@@ -74,6 +76,11 @@ class LogFile:
         self._is_regular = stat.S_ISREG(os.fstat(self._fd).st_mode)
         self._durable = durable and self._is_regular
         self._may_be_torn = False
+        self._errors: set[int | None] = set()  # Its duplicates share it.
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._errors)
 
     def end_torn_line(self) -> None:
         """A writer that was killed, or met a full disk, may have left half a line, which would spoil the next."""
@@ -95,6 +102,7 @@ class LogFile:
         except OSError as error:
             self._report(f"cannot write to --log-file {self._path} ({error.strerror}); the job goes on")
             self._may_be_torn = True
+            self._errors.add(error.errno)
 
     def write(self, plan: journal.LogWrite, has_standbys: bool) -> None:
         """A leader that wakes here, after a standby has completed the plan, changes nothing."""

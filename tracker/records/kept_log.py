@@ -26,6 +26,7 @@ from worker._common.text import cut
 from worker._common.threads import Background, Latch
 
 _NAME = re.compile(r"(\w+)\.([0-9]{1,18})\.log")
+_OUTRANKS = ".files-failed"
 _PARTS = 16
 _START_SHARE = 4  # The start gets a quarter of the size, and so does the longest line.
 _PAGE_LINES = 4096
@@ -66,10 +67,23 @@ class KeptLog:
                 self._waiting_chars -= self._waiting.popleft()[2]
             self._changed.notify()
 
+    def outrank_files(self) -> None:
+        """--log-file or --log-dir has lost lines, so this log may have more. It may block."""
+        with contextlib.suppress(OSError):
+            (self._folder / f"{self._job_id}{_OUTRANKS}").touch(0o600)
+
     def close(self) -> None:
         with self._changed:
             self._is_closing = True
             self._changed.notify()
+
+    def wait(self, seconds: float) -> None:
+        """Until it is closed, or has written nothing for this long."""
+        position = None
+        while position != self._next:
+            position = self._next
+            if self.closed.wait(seconds):
+                return
 
     def _run(self) -> None:
         earlier = 0  # The lines of this job's earlier trackers.
@@ -112,8 +126,10 @@ class KeptLog:
         if self._parts and not self._parts[-1].path.stat().st_size:  # A full disk must not fill with empty files.
             self._parts.pop().path.unlink()
         path = self._folder / f"{self._job_id}.{first}.log"
-        self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-        self._parts = [*(part for part in self._parts if part.path != path), Part(path, first)]
+        self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        if size := os.fstat(self._fd).st_size:  # It holds a torn line.
+            write_bytes(self._fd, b"\n")
+        self._parts = [*(part for part in self._parts if part.path != path), Part(path, first, size)]
         self._next = first
 
     def _close_part(self) -> None:
@@ -165,6 +181,10 @@ def by_job(folder: Path) -> dict[str, list[Part]]:
                     stat = entry.stat()
                     logs[name[1]].append(Part(Path(entry.path), int(name[2]), stat.st_size, stat.st_mtime))
     return {job_id: sorted(parts, key=lambda part: part.first) for job_id, parts in logs.items()}
+
+
+def outranks_files(folder: Path, job_id: str) -> bool:
+    return os.path.exists(folder / f"{job_id}{_OUTRANKS}")
 
 
 def read(parts: list[Part]) -> Iterator[list[Record] | int]:

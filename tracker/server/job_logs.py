@@ -9,6 +9,9 @@ from tracker.records.kept_log import KeptLog
 from worker._common.console import say
 
 
+_STALLED_SECONDS = 2.0
+
+
 class JobLogs:
     def __init__(
         self, config: Config, job_id: str, file: sinks.LogFile | None, renderer: render.Renderer | None
@@ -36,6 +39,8 @@ class JobLogs:
         kept, claim, self._kept, self._claim = self._kept, self._claim, None, None
         if claim:
             claim.release()
+        if kept and any(one and one.has_failed for one in (self.outlets.file, self.outlets.rank_files)):
+            kept.outrank_files()
         if kept:
             kept.close()
-            kept.closed.wait(seconds)
+            kept.wait(min(seconds, _STALLED_SECONDS))

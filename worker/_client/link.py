@@ -243,7 +243,14 @@ class Link:
         session = self.session
         if session.assignment and not self.settled.is_set:
             stall_timeout = session.timeouts.heartbeat + (session.time_to_return if session.welcome.durable else 0)
-            self.outbox = Outbox(session.assignment.rank, stall_timeout, self.send_lines, self._work.put, self.privacy)
+            self.outbox = Outbox(
+                session.assignment.rank,
+                stall_timeout,
+                self.send_lines,
+                self._work.put,
+                self.privacy,
+                lambda: self.is_lost,
+            )
         if session.assignment or session.state is State.CLOSED:
             self.settled.set()
         if session.state is not State.SEATED:  # Its deadline has moved. A seated session has none of its own.

@@ -64,6 +64,7 @@ class Outbox:
         send: Callable[[pb.LogBatch, float], pb.LogReceipt | None],
         in_background: Callable[[Callable[[], None]], None],
         privacy: Privacy,
+        is_lost: Callable[[], bool],
     ) -> None:
         """`send` takes a timeout, and gives None unless the tracker has the batch. `in_background` must not block."""
         self.is_held = False
@@ -78,6 +79,9 @@ class Outbox:
         self._chars = 0
         self._taking = threading.Lock()
         self._in_flight: list[Line | Printed] = []
+        self._is_lost = is_lost
+        self._missed: collections.deque[pb.LogBatch] = collections.deque()  # For a lost tracker, should it return.
+        self._missed_bytes = 0
         self._batches = 0
         self._progress_at = time.monotonic()
         self._wakes: queue.SimpleQueue[bool] = queue.SimpleQueue()
@@ -126,7 +130,7 @@ class Outbox:
     def mark(self) -> Latch:
         """Set once every line so far is written by the tracker, or has gone to stderr instead."""
         reached = Latch()
-        if not self._queue and self._idle:
+        if not (self._queue or self._missed) and self._idle:
             reached.set()
         else:
             self._queue.append(reached)
@@ -180,7 +184,7 @@ class Outbox:
         pause = _FIRST_HELD_SECONDS
         while True:
             try:
-                if not self._wakes.get(timeout=pause if self.is_held else None):
+                if not self._wakes.get(timeout=pause if self.is_held or self._missed else None):
                     return
                 pause = _FIRST_HELD_SECONDS
             except queue.Empty:
@@ -189,14 +193,28 @@ class Outbox:
             self._send_all(math.inf)
 
     def _deliver(self, batch: pb.LogBatch, timeout: float) -> bool:
-        receipt = self._send(batch, timeout)
+        receipt = self._send(batch, timeout) if self._send_missed(timeout) else None
         self.is_held = receipt is not None and receipt.hold and self._has_sender
+        if receipt is None and batch.number and self._is_lost():
+            self._missed.append(batch)
+            self._missed_bytes += batch.ByteSize()
+            while self._missed_bytes > limits.LOG_QUEUE_CHARS:
+                self._missed_bytes -= self._missed.popleft().ByteSize()
         return receipt is not None
+
+    def _send_missed(self, timeout: float) -> bool:
+        """They go first, since the tracker takes no batch after a later one. False if it is still lost."""
+        while self._missed:
+            if self._send(self._missed[0], timeout) is None and self._is_lost():
+                return False
+            self._missed_bytes -= self._missed.popleft().ByteSize()
+        return True
 
     def _send_all(self, timeout: float) -> None:
         self._idle = True  # Always before the queue is looked at, so that a line that comes later wakes us.
         while self._queue and not self._closed:
             self._idle = False
+            self._send_missed(timeout)
             items, chars = self._take_batch()
             delivered = not items or self._deliver(self._encode(items), timeout)
             while not delivered and console.is_full() and not self._closed:

@@ -1,5 +1,6 @@
 """One generation's processes on this machine, from their start until none is left. Others decide when they end."""
 
+import errno
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -18,6 +19,7 @@ from worker._client.outbox import Outbox
 from worker._common import procfs
 
 _UNCAUGHT, _CANNOT_START = 1, 126
+_GUARD_SECONDS = 2.0
 
 
 class ChildGroup:
@@ -45,6 +47,7 @@ class ChildGroup:
         self._all: list[Child] = []
         self._present: dict[int, Child] = {}  # By seat, those of which some process may be left.
         self._is_ending = self._is_killing = False
+        self._guard_due = loop.clock.now() + _GUARD_SECONDS
         loop.on_checkpoint_signal = self._pass_on
         watcher.on_inquiry, watcher.explain = examiner.tell_now, self._explain_exception
         if proxy:
@@ -59,6 +62,7 @@ class ChildGroup:
             process = self._start_process(seat, program)
         except OSError as error:
             cause = f"cannot start {program.command[0]}: {error.strerror}"
+            cause += "; raise `ulimit -n`" if error.errno == errno.EMFILE else ""
             self.on_exit(seat, exits.failure(cause, status=_CANNOT_START, kind=pb.KIND_EXIT), 0)
             return False
         view = self._watcher.add(seat, process.pid, partial(self._failed, seat))
@@ -110,6 +114,10 @@ class ChildGroup:
         """
         if self._is_killing:  # A process may have forked as it was killed.
             self.kill()
+        if (now := self._loop.clock.now()) >= self._guard_due:
+            self._guard_due, all_sessions = now + _GUARD_SECONDS, procfs.by_session() or {}
+            for child in self._present.values():
+                child.process.guard_groups(all_sessions)
         if followed := [seat for seat in self._present if self._is_ending or seat not in self.running]:
             sessions = procfs.by_session()
             for seat in followed:

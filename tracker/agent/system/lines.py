@@ -1,7 +1,8 @@
 """From bytes to lines, with no I/O and no clock. Nothing is dropped but the frames of a bar that redraws itself.
 
-A frame is the text between two carriage returns. It is redrawn if its line began with a return, as tqdm's do, or if the
-next frame has the same words. Of such frames, one a second is kept at most, and the last.
+A frame is the text between two carriage returns. A bar shows itself in two ways: its line begins with a return, as
+tqdm's do, and its frames have the same words. One sign is enough only in a line of many frames. Of a bar's frames,
+one a second is kept at most, and the last.
 """
 
 import codecs
@@ -12,9 +13,11 @@ from tracker_proto import limits
 
 _FRAME_SECONDS = 1.0
 _LONGEST_FRAME = 64 * limits.KIB
+_FEW_FRAMES = 3
 _UP = "\x1b[A"
 _BACK_DOWN = re.compile(r"(?<=\x1b\[A)\n+")  # tqdm goes down a line for each frame of an inner bar, and up again.
 _WORDS = re.compile(r"[^\W\d_]{3,}|%|(?<=\d)/(?=\d)")  # Units, such as s and ms, come and go.
+_COUNTER = re.compile(r"[\d.]+(%|/\d+)")
 
 
 class LineSplitter:
@@ -25,7 +28,8 @@ class LineSplitter:
         self._next_frame_at = -math.inf
         self._is_bar = False
         self._returned_at = math.inf  # When the unfinished line was first seen to have a return.
-        self._kept: list[str] = []  # Its earlier frames that nothing has redrawn.
+        self._frames = 0
+        self._kept: list[tuple[str, bool]] = []  # Its earlier frames, each with whether it may yet prove a bar's.
         self._last = ""  # Its latest whole frame.
         self._parts: list[str] = []  # What has come since.
         self._kept_chars = self._part_chars = 0
@@ -83,9 +87,15 @@ class LineSplitter:
         if not frame:
             self._is_bar |= not last
             return
-        self._last = frame
-        if last and not self._is_bar and not _is_redrawn(last, frame) and last != self._shown:
-            self._kept.append(last)
+        self._last, self._frames = frame, self._frames + 1
+        if self._frames == _FEW_FRAMES + 1:
+            self._kept = [(text, False) for text, is_in_doubt in self._kept if not is_in_doubt]
+        if last in ("", self._shown):
+            return
+        is_long = self._frames > _FEW_FRAMES
+        signs = [self._is_bar, _is_like(last, frame)]
+        if not (all(signs) or (any(signs) and is_long)):
+            self._kept.append((last, any(signs)))
             self._kept_chars += len(last) + 1
 
     def _take_frame(self, now: float) -> list[str]:
@@ -95,7 +105,7 @@ class LineSplitter:
             return []
         self._next_frame_at = now + self._frame_gap
         self._frame_gap = min(2 * self._frame_gap, self._longest_frame_gap)
-        lines = ["\r".join(self._kept)] if self._kept else []
+        lines = ["\r".join(text for text, _ in self._kept)] if self._kept else []
         if self._parts and self._last not in ("", self._shown) and not self._is_bar:
             lines.append(self._last)  # It is not known yet whether the next frame redraws it.
             self._last = ""
@@ -107,15 +117,18 @@ class LineSplitter:
     def _take_line(self) -> list[str]:
         if self._parts:
             self._end_frame("")
-        frames = [*self._kept, *([] if self._last == self._shown else [self._last])]
+        frames = [*(text for text, _ in self._kept), *([] if self._last == self._shown else [self._last])]
         self._kept, self._last, self._kept_chars, self._shown = [], "", 0, None
-        self._is_bar, self._returned_at = False, math.inf
+        self._is_bar, self._returned_at, self._frames = False, math.inf, 0
         line, longest = "\r".join(frames), limits.LOG_LINE_CHARS
         return [line[start : start + longest] for start in range(0, len(line) or len(frames), longest)]
 
 
-def _is_redrawn(frame: str, by: str) -> bool:
-    return max(len(frame), len(by)) <= _LONGEST_FRAME and _WORDS.findall(frame) == _WORDS.findall(by) != []
+def _is_like(frame: str, following: str) -> bool:
+    """Rows of a table can have the same words too, but are not written for people, with spaces."""
+    if max(len(frame), len(following)) > _LONGEST_FRAME or not (" " in frame or _COUNTER.fullmatch(frame)):
+        return False
+    return _WORDS.findall(frame) == _WORDS.findall(following) != []
 
 
 def _escaped(text: str) -> str:

@@ -81,6 +81,16 @@ class Process:
             if os.getsid(pid) in self._sessions and (group := os.getpgid(pid)) not in self._tripwires:
                 self._tripwires[group] = Tripwire(group)
 
+    def guard_groups(self, by_session: Mapping[int, Sequence[int]]) -> None:
+        """Gives each of its present process groups a tripwire. `timeout` and a shell's job control make new ones."""
+        groups = {self.pid} if self._sessions else set()
+        for pid in (pid for session in self._sessions for pid in by_session.get(session, ())):
+            with contextlib.suppress(OSError):
+                groups.add(os.getpgid(pid))
+        for group in self._tripwires.keys() - groups:
+            self._tripwires.pop(group).remove()
+        self._tripwires |= {group: Tripwire(group) for group in groups - self._tripwires.keys()}
+
     def disown(self, session: int) -> None:
         if session != self.pid and session in self._tripwires:
             self._tripwires.pop(session).remove()

@@ -7,6 +7,7 @@ the owner and the signal. It remembers the group itself and not its id, so no st
 import contextlib
 import fcntl
 import os
+import resource
 import signal
 
 
@@ -16,6 +17,8 @@ class Tripwire:
         self._ends: tuple[int, ...] = ()
         with contextlib.suppress(OSError, AttributeError):
             self._ends = os.pipe()
+            if 0 < resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 2 * max(self._ends):  # The ranks need the rest.
+                self.remove()
             for end in self._ends:  # Either may be closed first.
                 fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
                 fcntl.fcntl(end, fcntl.F_SETOWN, -group)
