@@ -20,7 +20,8 @@ import heavy
 view = dict(
     argv=sys.argv, path=sys.path, name=__name__, flags=repr(sys.flags), threads=threading.active_count(),
     files=len(os.listdir("/proc/self/fd")), nice=os.nice(0), leads=os.getsid(0) == os.getpid(),
-    signals=[str(signal.getsignal(n)) for n in (2, 13, 15)], variables=dict(os.environ), site=hasattr(sys, "users_own"),
+    signals=[str(signal.getsignal(n)) for n in (2, 13, 15)], variables=dict(os.environ),
+    site=hasattr(sys.modules.get("sitecustomize"), "MINE"),
 )
 print(json.dumps(dict(is_warm=heavy.IMPORTED_AT < began, view=view)))
 if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
@@ -51,7 +52,7 @@ def both_generations(lab, job):
 
 def test_a_script_cannot_tell_a_parked_process_from_a_cold_one(lab):
     (lab.folder / "site").mkdir()
-    lab.plain("import sys; sys.users_own = True", "site/sitecustomize.py")
+    lab.plain("MINE = True", "site/sitecustomize.py")
     job = start(lab, env={"PYTHONPATH": lab.folder / "site"})
     job.expect("are parked")
     cold, warm = both_generations(lab, job)
@@ -64,11 +65,9 @@ def test_a_script_cannot_tell_a_parked_process_from_a_cold_one(lab):
 @pytest.mark.parametrize(
     ("changes", "why"),
     [
-        ({"before": "os.environ['XLA_FLAGS'] = 'x'"}, "XLA_FLAGS is set before heavy is imported"),
-        (
-            {"before": "import importlib.util; importlib.util.find_spec('heavy'); os.environ['XLA_FLAGS'] = 'x'"},
-            "XLA_FLAGS is set before heavy is imported",
-        ),
+        ({"before": "os.umask(0o22)"}, "train.py:5 may do something that later imports notice"),
+        ({"before": "os.environ['SET_BY_HEAVY'] = '2'"}, "importing heavy changes SET_BY_HEAVY"),
+        ({"before": "import grpc"}, r"importing grpc may do something .*--preload"),
         ({"heavy": f"{HEAVY}os.environ['MASTER_ADDR']"}, r"heavy cannot be imported early \(KeyError"),
         ({"heavy": f"{HEAVY}import sys\nif 'MASTER_ADDR' not in os.environ: os._exit(5)"}, "has ended .exit status 5"),
         (
@@ -106,14 +105,33 @@ def test_a_parked_process_that_has_gone_stale_starts_afresh(lab, edited, why):
 
 
 @pytest.mark.parametrize("name", ["CUDA_VISIBLE_DEVICES", "SET_BY_HEAVY"])
-def test_an_import_that_follows_a_change_of_a_variable_is_left_to_the_script(lab, name):
+def test_an_early_import_sees_the_variables_that_the_script_sets_before_it(lab, name):
     driver = (
         f"import ctypes; getenv = ctypes.CDLL(None).getenv; getenv.restype = ctypes.c_char_p; SAW = getenv(b'{name}')"
     )
-    write(lab, {"heavy/__init__.py": HEAVY, "heavy/driver.py": driver})
-    job = start(lab, after=f"os.environ['{name}'] = '3'; import heavy.driver; assert heavy.driver.SAW == b'3'")
-    job.expect(f"(?s)only partly warm, because {name} is set before heavy.driver.*are parked")
+    write(lab, {"heavy/__init__.py": HEAVY, "heavy/driver.py": f"{HEAVY.splitlines()[0]}\nAT = time.time()\n{driver}"})
+    after = f"was = os.getenv('{name}'); os.environ['{name}'] = '3'; from heavy.driver import AT, SAW"
+    job = start(lab, after=f"{after}; assert was != '3' and SAW == b'3'; heavy.IMPORTED_AT = AT")
+    job.expect("are parked")
     assert [one["is_warm"] for one in both_generations(lab, job)] == [False, True]
+
+
+def test_a_rank_that_has_finished_is_not_taken_for_a_wrapper(lab):
+    hasty = """
+        import os, runpy
+        from tracker.agent.children import warm
+        class Patience:  # It runs out when the test says so.
+            def __lt__(self, seconds): return os.path.exists("go")
+        warm._PROBE_SECONDS, warm._CHECK_SECONDS = Patience(), 0.01
+        runpy.run_module("tracker", run_name="__main__")
+        """
+    script = lab.script("until('go' if os.environ['RANK'] == '0' else 'end')")
+    job = lab.start(sys.executable, lab.plain(hasty, "hasty.py"), "run", "-n", 2, "--warm", sys.executable, script)
+    job.expect("are parked")
+    lab.touch()
+    eventually(lambda: len(psutil.Process(job.pid).children()) == 4)  # A rank, two parked, and the watchdog.
+    lab.touch("end")
+    assert "cold" not in job.ends().err
 
 
 NOTES_ITS_RUN = "import os; print(os.environ['TORCHELASTIC_RESTART_COUNT'], file=open('ran', 'a'), flush=True)"
@@ -126,15 +144,15 @@ FLAX = "site-packages/flax.py"  # One of the frameworks that are preloaded unask
         # A package may look the user's module up, as transformers does.
         (
             {"datasets.py": NOTES_ITS_RUN, FLAX: f"{HEAVY}import importlib.util; importlib.util.find_spec('datasets')"},
-            "import datasets",
+            "import flax, datasets",
             "are parked",
         ),
-        ({"datasets/coco.py": NOTES_ITS_RUN, FLAX: HEAVY}, "import datasets.coco", "are parked"),
-        ({"editable/optax.py": NOTES_ITS_RUN, FLAX: HEAVY}, "import optax", "are parked"),
+        ({"datasets/coco.py": NOTES_ITS_RUN, FLAX: HEAVY}, "import datasets.coco", "cold, because coco.py:1"),
+        ({"editable/optax.py": NOTES_ITS_RUN, FLAX: HEAVY}, "import optax", "cold, because optax.py:1"),
         (
             {"editable/sitecustomize.py": f"import sys\nif 'train.py' in sys.argv[0]: {NOTES_ITS_RUN}", FLAX: HEAVY},
             "",
-            "are parked",
+            "cold, because sitecustomize.py:2",
         ),
         (
             {"wave.py": NOTES_ITS_RUN, FLAX: f"{HEAVY}try: import wave\nexcept: pass"},
@@ -177,9 +195,8 @@ def test_bad_flags_are_named(lab):
     assert "leave out --no-probe" in lab.tracker("run", "--warm", "--no-probe", "true").ends(2).err
 
 
-# Two exit handlers in C stand in for a slow teardown.
-TEARS_DOWN = """
-    import ctypes, os, signal, sys, time
+SURVIVES = """
+    import ctypes, gc, os, signal, sys, time
     if os.environ["TORCHELASTIC_RESTART_COUNT"] == "1": sys.exit()
     while os.environ["RANK"] == "1":
         os._exit(3) if os.path.exists("ready") else time.sleep(0.02)
@@ -187,26 +204,34 @@ TEARS_DOWN = """
     libc = ctypes.CDLL(None)
     libc.fopen.restype = libc.strdup.restype = ctypes.c_void_p
     libc.__cxa_atexit(libc.mkdir, ctypes.c_void_p(libc.strdup(b"torn down")), None)
-    libc.__cxa_atexit(libc.usleep, {milliseconds}_000, None)
+    libc.__cxa_atexit(libc.usleep, 500_000, None)
     {holds}
     libc.printf(b"from C\\n")
     os.mkdir("ready")
     time.sleep(60)
     """
+IN_A_CYCLE = "; kept = [kept]; kept.append(kept)"
 HOLDINGS = {
-    "file": "kept = open('kept', 'w'); kept.write('all')",
+    "nothing": "print('all', end='', file=open('kept', 'w'))",
+    "file": f"kept = open('kept', 'w'); kept.write('all'); kept.flush(){IN_A_CYCLE}",
     "native file": "libc.fputs(b'all', ctypes.c_void_p(libc.fopen(b'kept', b'w')))",
-    "finalizer": "kept = type('Saver', (), {'__del__': lambda self, open=open: open('kept', 'w').write('all')})()",
+    "finalizer": "kept = type('Saver', (), {'__del__': lambda self, open=open: open('kept', 'w').write('all')})()"
+    + IN_A_CYCLE,
 }
 
 
-def test_a_restart_does_not_wait_for_a_teardown_that_only_frees_memory(lab):
-    job = lab.run_plain(2, TEARS_DOWN.format(milliseconds=5000, holds=""), "--warm", "--max-restarts", 1).ends()
-    assert not (lab.folder / "torn down").exists() and "from C" in job.out
-    assert "starts cold, because the last generation ended before one could be parked" in job.err
-
-
 @pytest.mark.parametrize("holds", HOLDINGS.values(), ids=HOLDINGS)
-def test_it_waits_for_one_that_can_still_write(lab, holds):
-    lab.run_plain(2, TEARS_DOWN.format(milliseconds=300, holds=holds), "--warm", "--max-restarts", 1).ends()
-    assert (lab.folder / "torn down").exists() and (lab.folder / "kept").read_text() == "all"
+def test_a_survivor_runs_its_native_exit_handlers_and_writes_what_it_holds(lab, holds):
+    job = lab.run_plain(2, SURVIVES.format(holds=holds), "--warm", "--max-restarts", 1).ends()
+    assert (lab.folder / "torn down").exists() and (lab.folder / "kept").read_text() == "all" and "from C" in job.out
+
+
+def test_cycles_that_only_hold_memory_are_left_to_the_kernel(lab):
+    code = """
+        import gc
+        from worker._probe.warm import teardown
+        before = gc.get_freeze_count()
+        teardown.shorten()
+        print("is short:", gc.get_freeze_count() > before)
+        """
+    assert "is short: True" in lab.run_plain(1, code, "--no-probe").ends().out

@@ -4,7 +4,7 @@
     reporter     the probe's thread, which talks to the launcher through `channel`, and arms `dumps`
     sampler      runs the readers, here and in a worker that has no launcher
     readers/     one file for each thing that is read
-    parked       holds a process back for a warm restart, and imports for it through `preload`
+    warm/        holds a process back for a warm restart, and makes the script's imports early
 
 The package is loaded by its path into users' processes, which may belong to any environment from Python 3.10 on. So it
 imports nothing else of ours. Of the standard library it takes only what is built in or loaded already, and only at the

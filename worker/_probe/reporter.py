@@ -59,10 +59,6 @@ class _Reporter:
                     {"has_ended": True, **{key: sample.get(key) for key in ("raised", "loop", "loaded")}}, False
                 )
 
-    def tell_if_spent(self, only_frees_memory: Callable[[], bool]) -> None:
-        if self._pid == os.getpid() and self._channel.is_ours and only_frees_memory():
-            self._channel.send({"is_spent": True}, False)
-
     def disown(self) -> None:
         """A forked child calls this, since its crash must not pass for its parent's."""
         self._silence_dumps()
@@ -147,31 +143,32 @@ def load(parked_on: str) -> Callable[[], None] | None:
         return None
     is_helper = "from multiprocessing." in arguments
     readers: list[Callable[[View], Reader]] = [*READERS]
-    log = None
+    compiler = None
     if (packages := os.environ.get("TRACKER_PRELOAD")) and not is_helper:
-        from . import teardown
-        from .readers.imports import ImportLog, Imports
+        from .readers.imports import Imports
+        from .warm import teardown
+        from .warm.compiler import Compiler
 
-        log = ImportLog(packages)
-        readers.append(lambda view: Imports(view, log))
+        compiler = Compiler()
+        readers.append(lambda view: Imports(view, packages, compiler))
     if os.environ.get("TRACKER_COMPARES") and not is_helper:
         from .readers.modules import Modules
 
         readers.append(Modules)
     if parked_on:
-        from . import parked
+        from .warm import parked
     _quietly(_let_py_spy_in)
 
     def start() -> None:
-        if log and not atexit._ncallbacks():  # Handlers run in reverse, so an earlier one would come after ours.
-            atexit.register(_quietly, lambda: _tell_if_spent(teardown.only_frees_memory))
+        if compiler and not atexit._ncallbacks():  # Handlers run in reverse, so an earlier one would come after ours.
+            atexit.register(_quietly, teardown.shorten)
         atexit.register(_quietly, _at_exit)
         os.register_at_fork(before=lambda: _quietly(_before_fork), after_in_child=lambda: _quietly(_after_fork))
-        if log:
-            log.begin()
+        if compiler:
+            sys.meta_path.insert(0, compiler)
         if parked_on:
-            assert log is not None
-            parked.wait(int(parked_on), log)
+            assert compiler is not None
+            parked.wait(int(parked_on), compiler)
         _quietly(lambda: _call_in(readers, is_helper))
 
     return start
@@ -200,11 +197,6 @@ def _let_py_spy_in() -> None:
 def _at_exit() -> None:
     if _reporter:
         _reporter.finish()
-
-
-def _tell_if_spent(only_frees_memory: Callable[[], bool]) -> None:
-    if _reporter:
-        _reporter.tell_if_spent(only_frees_memory)
 
 
 def _before_fork() -> None:

@@ -1,7 +1,7 @@
 """--warm: the next generation's processes, started early and parked with their imports done.
 
 A parked process is the user's own command. Our `sitecustomize` holds it before the first line of the script, so nothing
-of the script can run early. worker/_probe/parked.py is its side, and decides whether it still equals a cold one.
+of the script can run early. worker/_probe/warm is its side, and decides whether it still equals a cold one.
 """
 
 import asyncio
@@ -29,6 +29,9 @@ from worker._common.reports import describe_status
 FRAMEWORKS = (
     *("torch", "torchvision", "torchaudio", "transformers", "accelerate", "lightning", "pytorch_lightning", "datasets"),
     *("jax", "jaxlib", "flax", "optax", "tensorflow", "keras", "xgboost", "sklearn", "pandas", "scipy", "numpy"),
+    *("torchmetrics", "timm", "peft", "trl", "diffusers", "tokenizers", "safetensors", "huggingface_hub", "einops"),
+    *("chex", "orbax", "lightgbm", "pyarrow", "h5py", "PIL", "matplotlib", "tqdm", "yaml", "omegaconf", "psutil"),
+    *("packaging", "typing_extensions", "requests", "rich", "click"),
 )
 _CHECK_SECONDS = 0.25
 _PROBE_SECONDS = 10.0
@@ -43,8 +46,8 @@ class _Parked:
     def __init__(self, runner: Runner, program: Program) -> None:
         """Raises OSError."""
         self.program = program
-        self.sent = 0
-        """The number of imports that it has been given."""
+        self.sent = -1
+        """The number of the running process's modules that it has been told of."""
         self.is_busy = False
         self._socket, theirs = socket.socketpair()
         with theirs:
@@ -75,15 +78,17 @@ class _Parked:
 
 class WarmPool:
     def __init__(self, loop: Loop, runner: Runner, tasks: Tasks, spec: WorkerSpec) -> None:
-        self.packages = spec.preload or FRAMEWORKS
+        self.packages = (*FRAMEWORKS, *spec.preload)
         self._loop = loop
         self._runner = runner
         self._spec = spec
         self._parked: dict[int, _Parked] = {}
-        self._safe_imports: dict[int, int] = {}  # By seat, where only its first so many can be done early.
+        self._safe_steps: dict[int, int] = {}  # By seat, where only its first so many imports can be done early.
+        self._why_unsafe: dict[int, str] = {}  # And what is wrong with the next.
         self._tasks = tasks
         self._said: set[str] = set()
         self._has_begun = False
+        self._has_seen_probe = False
 
     async def keep_up_with(self, running: Mapping[int, Child], program_of: Callable[[int], Program]) -> None:
         """Runs for one generation. A seat's successor starts only once the seat's own imports have come to rest."""
@@ -91,6 +96,7 @@ class WarmPool:
         while True:
             await asyncio.sleep(_CHECK_SECONDS)
             probes = {seat: child.view.own_probe for seat, child in running.items()}
+            self._has_seen_probe |= any(probes.values())
             if any(probe and not probe.has_settled for probe in probes.values()):
                 continue
             for seat, probe in probes.items():
@@ -98,8 +104,8 @@ class WarmPool:
                     break
                 if probe and seat in running:
                     await self._advance(seat, probe, program_of(seat))
-                elif self._loop.clock.now() - began > _PROBE_SECONDS:
-                    self._cannot(seat, _NOT_PYTHON)
+                elif not self._has_seen_probe and self._loop.clock.now() - began > _PROBE_SECONDS:
+                    self._cannot(seat, _NOT_PYTHON)  # Any process lacks a probe for a while, as it starts or ends.
 
     def take(self, seat: int, program: Program) -> Process | None:
         """None if the seat must start cold."""
@@ -113,7 +119,7 @@ class WarmPool:
             return parked.process
         if parked:
             parked.kill()
-        if self._has_begun and self._safe_imports.get(seat) != 0:
+        if self._has_begun and self._safe_steps.get(seat) != 0:
             why = (
                 "its command or its CPUs have changed"
                 if parked
@@ -128,8 +134,7 @@ class WarmPool:
 
     async def _advance(self, seat: int, probe: ProbePeer, program: Program) -> None:
         parked, command = self._parked.get(seat), program.command
-        imports = probe.imports[: self._safe_imports.get(seat)]
-        if self._safe_imports.get(seat) == 0 or (parked and (parked.is_busy or parked.sent >= len(imports))):
+        if self._safe_steps.get(seat) == 0 or (parked and (parked.is_busy or parked.sent >= len(probe.imports))):
             return
         if not parked:
             if not (
@@ -155,8 +160,9 @@ class WarmPool:
                 raise
             self._parked[seat] = parked
             self._tasks.spawn(self._hear(seat, parked))
-        parked.send("import", parked.sent, imports[parked.sent :], list(self._spec.preload))
-        parked.sent, parked.is_busy = len(imports), True
+            parked.send([*FRAMEWORKS], [*self._spec.preload], self._safe_steps.get(seat))
+        parked.send("import", probe.imports, probe.compiler_met)
+        parked.sent, parked.is_busy = len(probe.imports), True
 
     async def _hear(self, seat: int, parked: _Parked) -> None:
         with contextlib.suppress(OSError):
@@ -165,25 +171,31 @@ class WarmPool:
                 parked.is_busy = False
                 if verb == "cold":
                     self._say_once(f"a process starts cold, because {why}")
-                elif verb == "unsafe":
-                    self._give_up(seat, parked, int(number), why)
-                elif all(not one.is_busy for one in self._parked.values()) and len(self._parked) == self._spec.seats:
-                    say("the next generation's processes are parked, with their imports done")
+                elif verb == "unsafe":  # It is spoilt. Another takes its place, and stops short of that import.
+                    self._drop(seat, parked)
+                    self._safe_steps[seat], self._why_unsafe[seat] = int(number), why
+                    if number == "0":
+                        self._cannot(seat, why)
+                elif verb == "useless":
+                    self._drop(seat, parked)
+                    self._cannot(seat, self._why_unsafe.get(seat, why))
+                else:
+                    if verb == "partly":
+                        self._say_once(f"restarts will be only partly warm, because {self._why_unsafe.get(seat, why)}")
+                    if all(not one.is_busy for one in self._parked.values()) and len(self._parked) == self._spec.seats:
+                        say("the next generation's processes are parked, with their imports done")
         parked.hang_up()
         if self._parked.get(seat) is parked:
             await self._loop.until(lambda: parked.process.status is not None, 1)
-            self._give_up(
-                seat, parked, 0, f"a parked process has ended ({describe_status(parked.process.status or 0)})"
-            )
+            self._drop(seat, parked)
+            self._cannot(seat, f"a parked process has ended ({describe_status(parked.process.status or 0)})")
 
-    def _give_up(self, seat: int, parked: _Parked, safe_imports: int, why: str) -> None:
+    def _drop(self, seat: int, parked: _Parked) -> None:
         if self._parked.get(seat) is parked:
             self._parked.pop(seat).kill()
-        self._safe_imports[seat] = safe_imports
-        self._say_once(f"restarts will be {'only partly warm' if safe_imports else 'cold'}, because {why}")
 
     def _cannot(self, seat: int, why: str) -> None:
-        self._safe_imports[seat] = 0
+        self._safe_steps[seat] = 0
         self._say_once(f"restarts will be cold, because {why}")
 
     def _say_once(self, text: str) -> None:

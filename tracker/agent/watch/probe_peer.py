@@ -15,8 +15,6 @@ from worker._client.samples import Sample, describe_stopped, read_raised
 from worker._probe.reporter import GLANCES
 from worker._probe.waits import Frame
 
-Import = tuple[str, list[str], list[str]]
-"""A module, and the variables and folders that the script had set before importing it. Only probes look inside."""
 _MOST_IMPORTS = 100_000
 _FRAME = re.compile(r'  File "(.*)", line (\d{1,9}) in (.*)')
 _THREAD = re.compile(r"^(?=(?:Current t|T)hread 0x)", re.MULTILINE)
@@ -41,11 +39,12 @@ class ProbePeer:
         self.has_ended = False
         """Its probe will say no more: it has run its last exit handler, or has hung up."""
         self.is_spent = False
-        """With --warm: all that it still does is to free its memory."""
         self.uncaught: pb.Raised | None = None
         """The exception that has ended the script. It is the cause only if the process then exits with a failure."""
-        self.imports: list[Import] = []
-        """It is filled only with --warm, like `arguments` and `has_settled`."""
+        self.imports: list[str] = []
+        """The modules that it has loaded of the packages to preload. This and the next three need --warm."""
+        self.compiler_met: dict[str, str] = {}
+        """What surrounded its import of torch's compiler. Only probes look inside."""
         self.arguments: list[str] = []
         self.has_settled = False
         """It has imported nothing since its last sample."""
@@ -92,9 +91,6 @@ class ProbePeer:
         if "gave_up" in message:
             self.connection.say_once(describe_stopped("a process altogether", message["gave_up"]))
             return
-        if "is_spent" in message:
-            self.is_spent = True
-            return
         self.loop = _read_loop(message.get("loop") or {}) or self.loop
         if message.get("has_ended"):
             self.sample.raised, self.sample.is_leaving, self.sample.wait = read_raised(message["raised"]), True, None
@@ -117,7 +113,9 @@ class ProbePeer:
 
     def _hear_imports(self, message: dict[str, Any]) -> None:
         new = message["imports"][: _MOST_IMPORTS - len(self.imports)]
-        self.imports += [(str(name), [*map(str, changed)], [*map(str, paths)]) for name, changed, paths in new]
+        self.imports += map(str, new)
+        if met := message.get("compiler_met"):
+            self.compiler_met = {str(name): str(digest) for name, digest in met.items()}
         self.arguments = [*map(str, message["arguments"])]
         self.has_settled = not new and not any("importlib._bootstrap" in file for file, _, _ in self.sample.stack)
 

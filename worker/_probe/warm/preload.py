@@ -47,10 +47,11 @@ class Files:
 class Guard:
     """While it is entered, it is first in `sys.meta_path`, and sees each module before that runs."""
 
-    def __init__(self, named: list[str], files: Files) -> None:
-        """`named` are the packages of --preload, which may run early even if they are the user's."""
+    def __init__(self, packages: list[str], named: list[str], files: Files) -> None:
+        """`packages` may run early if they are installed, and those `named` by --preload in any case."""
         self.refusal = ""
         """It is kept here too, in case a bare `except` swallows the exception."""
+        self._packages = packages
         self._named = {name.partition(".")[0] for name in named}
         self._files = files
         self._standard = os.path.join(os.path.realpath(os.path.dirname(os.__file__)), "")
@@ -61,22 +62,21 @@ class Guard:
     def __exit__(self, *exception: object) -> None:
         sys.meta_path.remove(self)
 
-    def may_import(self, package: str) -> bool:
+    def may_import(self, spec: ModuleSpec) -> bool:
         """False where the name of a framework is that of the user's own module, or of an editable install."""
+        package = spec.name.partition(".")[0]
         if package in self._named:
             return True
-        spec = getattr(sys.modules.get(package), "__spec__", None) or self._find(package, None, None)
-        if spec is None:  # The script finds it in a way of its own.
-            return False
         places = [spec.origin] if spec.has_location else spec.submodule_search_locations
-        return places is None or any(self._is_installed(str(place)) for place in places)
+        is_known = package in self._packages or package in sys.stdlib_module_names
+        return is_known and (places is None or any(self.is_installed(str(place)) for place in places))
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        spec = self._find(name, path, target)
+        spec = self.find(name, path, target)
         if spec is None or not (spec.has_location and spec.origin):  # Built in, or a namespace, which has no code.
             return spec
         self._files.add(spec.origin)
-        if self._is_installed(spec.origin):
+        if self.is_installed(spec.origin):
             return spec
         if name.partition(".")[0] not in self._named:
             spec.loader = _Refusing(self, spec)  # type: ignore[assignment]
@@ -85,12 +85,12 @@ class Guard:
                 self._files.add_folder(folder)
         return spec
 
-    def _find(self, name: str, path: Any, target: Any) -> ModuleSpec | None:
+    def find(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
         later = finders[finders.index(self) + 1 :] if self in finders else finders
         return next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
 
-    def _is_installed(self, path: str) -> bool:
+    def is_installed(self, path: str) -> bool:
         """A link from site-packages to the user's own folder is an editable install too."""
         real = os.path.realpath(path)
         return real.startswith(self._standard) or any(mark in real for mark in _INSTALLED)

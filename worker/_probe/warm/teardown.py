@@ -1,8 +1,8 @@
-"""With --warm: whether a process that has run its last exit handler can still write anything.
+"""Shortens Python's teardown, which takes a second with PyTorch and is most of a warm restart.
 
-What remains is Python's teardown, which takes a second with PyTorch, and is most of a warm restart. If it can only free
-memory, the launcher need not wait for it. Every doubt counts as a write. Native code's exit handlers cannot be seen:
-one that opens a file of its own is cut off, as it is by SIGTERM.
+Nearly all of that time goes into collecting the cycles that modules, classes and functions form. If that could only
+free memory, it is left to the kernel. All else takes its course: what the modules hold is released, files are flushed,
+native exit handlers run, and the status is the script's. Every doubt counts as a write.
 """
 
 from __future__ import annotations
@@ -13,27 +13,23 @@ import os
 import stat
 import sys
 
+from .. import channel
+
 _MOST_BLOCKS = 5_000_000  # Looking through a larger heap takes about as long as tearing it down.
 _OWN_FROZEN_OBJECTS = 5000  # Python 3.12 freezes a few hundred by itself.
 _FILES = (_io.FileIO, _io.BufferedReader, _io.BufferedWriter, _io.BufferedRandom, _io.TextIOWrapper)
 _GENERATOR = type(letter for letter in "")
 
 
-def only_frees_memory() -> bool:
-    """It flushes the output, as the teardown would."""
-    ctypes = sys.modules.get("ctypes")
-    is_out_of_sight = gc.get_freeze_count() > _OWN_FROZEN_OBJECTS or os.environ.get("LD_PRELOAD")
-    if (
-        not ctypes
-        or is_out_of_sight
-        or sys.getallocatedblocks() > _MOST_BLOCKS
-        or _writes_a_file()
-        or _has_finalizers()
-    ):
-        return False
-    for stream in filter(None, (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)):
-        stream.flush()
-    return bool(ctypes.CDLL(None).fflush(None) == 0)
+def shorten() -> None:
+    """Call it after the last exit handler."""
+    is_out_of_sight = gc.get_freeze_count() > _OWN_FROZEN_OBJECTS or sys.getallocatedblocks() > _MOST_BLOCKS
+    if is_out_of_sight or _writes_a_file() or _has_finalizers():
+        return
+    # Python empties a module that outlives sys.modules. It leaves the variables of any other to the collector.
+    kept: list[object] = [*sys.modules.values()]
+    kept.append(kept)
+    gc.freeze()
 
 
 def _writes_a_file() -> bool:
@@ -56,7 +52,7 @@ def _is_harmless(one: object) -> bool:
         return one.gi_frame is None  # type: ignore[attr-defined]
     if type(one) in _FILES:
         return bool(one.closed or not one.writable() or _is_standard(one))  # type: ignore[attr-defined]
-    return type(one).__module__ in ("socket", "_socket", f"{__package__}.channel")  # They have no buffer.
+    return type(one).__module__ in ("socket", "_socket", channel.__name__)  # They have no buffer.
 
 
 def _is_standard(file: object) -> bool:
