@@ -56,23 +56,23 @@ class _Parked:
                 os.environb.pop(name, None)
 
     def _load_compiler(self, met: dict[str, str]) -> str:
-        """Returns why not, if that is the script's doing."""
+        """Returns the end of a sentence that says why not."""
         if not met or "torch" not in sys.modules or compiler.NAME in sys.modules:
             return ""
         if different := self._watch.first_difference(met):
-            return f"the script changes {different} before {compiler.NAME} is imported"
+            return f", and {different} changes before {compiler.NAME} is imported"
         try:
             self._early.load(compiler.NAME)
         except Noticeable:
             pass
         return ""
 
-    def _reply(self, loaded: list[str], why: str) -> str:
+    def _reply(self, loaded: list[str], further: str) -> str:
         left = [name for name in loaded if name not in sys.modules]
-        if len(left) <= _FEW_LEFT * len(loaded) and all("." in name for name in left):
+        if len(left) <= _FEW_LEFT * len(loaded):
             return "ready 0 "
         verb = "partly" if len(left) < len(loaded) else "useless"
-        return f"{verb} 0 {why or self._end or 'the script imports them in a way of its own'}"
+        return f"{verb} 0 {self._end or 'the script imports modules in a way of its own'}{further}"
 
 
 def wait(descriptor: int, watch: compiler.Compiler) -> None:
