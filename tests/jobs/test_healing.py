@@ -214,11 +214,12 @@ def test_ranks_that_are_frozen_while_the_tracker_is_paused_go_on_when_it_wakes(l
     rank = psutil.Process(int(said(tracker, "up")[0].split()[-1]))
     tracker.signal(signal.SIGSTOP)
     eventually(lambda: rank.status() == psutil.STATUS_STOPPED)
+    missed = int(launcher.expect(r"^\[rank 0\] (\d+)$")[1])
     lab.touch()
     tracker.signal(signal.SIGCONT)
     assert "processes go on" in launcher.ends().err and len(said(tracker.ends(), "up")) == 1
     counted = [int(text) for _, text in tracker.messages[1:]]
-    assert counted == list(range(len(counted))) and f"[rank 0] {counted[-1] - 1}" in launcher.err
+    assert counted == list(range(len(counted))) and missed in counted
 
 
 def test_ranks_go_on_when_the_tracker_is_dead_for_good(lab):

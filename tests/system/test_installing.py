@@ -11,7 +11,7 @@ import pytest
 from support.lab import IDLE, ROOT, eventually
 from support.network import need
 
-SOURCES = ("pyproject.toml", "README.md", "LICENSE", "proto", "tracker", "worker")
+SOURCES = ("pyproject.toml", "README.md", "LICENSE", "cluster_tracker.py", "proto", "tracker", "worker")
 
 
 def copy(names, folder):

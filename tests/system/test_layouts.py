@@ -127,9 +127,9 @@ def test_two_machines_of_one_name_have_their_own_local_ranks(lab, hosts):
     assert found == [f"{rank} 4 {rank % 2} ubuntu" for rank in range(4)]
 
 
-def test_two_jobs_that_merge_are_warned(lab, hosts):
+def test_two_jobs_that_would_merge_are_kept_apart(lab, hosts):
     launchers = [lab.tracker("run", "--hosts", "master,gpu1", "echo", n, prefix=hosts[n], env=TOKEN) for n in range(2)]
-    assert all("give each its own --job" in one.ends().err for one in launchers)
+    assert "give each job its own --port" in launchers[1].ends(1).err and not launchers[0].messages
 
 
 def test_task_0_need_not_be_on_the_first_host(lab, hosts):
@@ -214,6 +214,7 @@ def test_ssh_copes_with_a_crowded_home_an_install_by_pythonpath_and_a_remote_com
     (installed := lab.folder / "it's installed").mkdir()
     for name, folder in (("tracker", "tracker"), ("worker", "worker"), ("tracker_proto", "proto")):
         (installed / name).symlink_to(ROOT / folder)
+    (installed / "cluster_tracker.py").symlink_to(ROOT / "cluster_tracker.py")
     path = {"PYTHONPATH": f"{installed.name}:{sysconfig.get_path('purelib')}"}
     launcher = lab.folder / "empty/bin/python", "-m", "tracker"
     assert world([ssh("--hosts", "master,gpu1", lab.plain(PLACE), launcher=launcher, env=path)]) == ONE_WORLD

@@ -33,4 +33,4 @@ def test_it_finds_the_line_and_the_exception(lab, python):
 def test_it_works_behind_uv_run(lab):
     need("uv")
     command = "uv", "run", "--offline", "--no-project", "python", lab.plain("raise KeyError(3)")
-    assert ": KeyError: 3\n  Traceback" in lab.tracker("run", *command).ends(1).err
+    assert ": KeyError: 3\n  At train.py:1" in lab.tracker("run", *command).ends(1).err

@@ -72,8 +72,6 @@ class Child:
         if self._held_signal and not self._is_exit_moving(now):
             self._signal(self._held_signal, rank)
             self._held_signal = 0
-        if self._is_ending and (probe := self.view.own_probe) and probe.is_spent and self.process.status is None:
-            self._signal(signal.SIGKILL, [self.process.pid])  # It still counts until it is gone, with its GPU's memory.
         if self._spares_helpers and not rank:
             self._helpers_due = self._helpers_due if self._helpers_due < math.inf else now + _FLUSH_SECONDS
             if now >= self._helpers_due:

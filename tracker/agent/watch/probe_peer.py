@@ -38,7 +38,6 @@ class ProbePeer:
         """The main script has ended. The process may still join threads, run exit handlers or tear down."""
         self.has_ended = False
         """Its probe will say no more: it has run its last exit handler, or has hung up."""
-        self.is_spent = False
         self.uncaught: pb.Raised | None = None
         """The exception that has ended the script. It is the cause only if the process then exits with a failure."""
         self.imports: list[str] = []
