@@ -1,4 +1,6 @@
-"""The kinds of failure, by the names that users see."""
+"""The kinds of failure and of warning, by the names that users see."""
+
+import enum
 
 from tracker_proto.v1 import tracker_pb2 as pb
 
@@ -18,3 +20,23 @@ OF_MACHINES = frozenset(
 def name_of(kind: "pb.FailureKind.ValueType") -> str:
     """It is empty where nothing has failed, or the kind is not known."""
     return NAMES.get(kind, "")
+
+
+class WarningKind(str, enum.Enum):
+    """Every `pb.Warning.kind`. The tracker takes no other, and each has a row in docs/troubleshooting.md."""
+
+    NAN = "nan"
+    MEMORY = "memory"
+    OOM_KILL = "oom_kill"
+    DISK = "disk"
+    MOUNT = "mount"
+    OPEN_FILES = "open_files"
+    GPU_THROTTLED = "gpu_throttled"
+    GPU_ERRORS = "gpu_errors"
+    GPU_DRIVER = "gpu_driver"
+    LINK = "link"
+    HOST = "host"
+    NETWORK = "network"
+    MISMATCH = "mismatch"
+    PREFLIGHT = "preflight"
+    PATTERN = "pattern"

@@ -6,7 +6,6 @@ from support.lab import ROOT
 from tracker.agent import ending
 from tracker.cli.run import run
 from tracker.core.model.member import SEAT_TRANSITIONS
-from tracker.telling import describe
 from tracker_proto import kinds, reasons
 from worker._client import session
 from worker._common.settings import DECLARED
@@ -58,11 +57,9 @@ def test_a_table_of_states_agrees_with_the_code(title, transitions, unlisted):
 
 
 def test_troubleshooting_lists_every_refusal_failure_and_warning():
-    source = "".join(path.read_text() for path in (ROOT / "tracker").rglob("*.py"))
-    warnings = {*re.findall(r'pb\.Warning\(\s*kind="(\w+)"', source), *describe._TITLES}
     assert column("troubleshooting.md", "## Rejected").keys() == set(reasons.REJECTIONS)
     assert column("troubleshooting.md", "## First failure").keys() == set(kinds.NAMES.values())
-    assert column("troubleshooting.md", "## Warnings").keys() == warnings
+    assert column("troubleshooting.md", "## Warnings").keys() == set(kinds.WarningKind)
 
 
 def test_the_table_of_timeouts_has_every_one():

@@ -6,6 +6,7 @@ from typing import Any
 from tracker.core.model.events import Event, LoggedSteps, Received
 from tracker.logs.batch import Sender
 from tracker_proto import limits
+from tracker_proto.kinds import WarningKind
 from tracker_proto.v1 import tracker_pb2 as pb
 
 
@@ -21,7 +22,9 @@ def events_of(member_id: str, sender: Sender, batch: pb.LogBatch) -> list[Event]
     if lines[-1].get("loss") == "nan":
         text = f"the loss is nan at step {steps[-1][0]:,}, on rank {rank} on {sender.host}"
         events.append(
-            Received(member_id, pb.Up(seen=pb.Seen(warnings=[pb.Warning(kind="nan", text=text, is_jobs=True)])))
+            Received(
+                member_id, pb.Up(seen=pb.Seen(warnings=[pb.Warning(kind=WarningKind.NAN, text=text, is_jobs=True)]))
+            )
         )
     return events
 

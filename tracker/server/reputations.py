@@ -7,6 +7,7 @@ from tracker.records import folder
 from tracker.records.hosts import recent_stories, repeat_offenders
 from tracker.records.story import Story
 from tracker.tasks import in_thread
+from tracker_proto.kinds import WarningKind
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.text import encodable
 
@@ -20,7 +21,7 @@ class Reputations:
     async def check(self, hosts: Collection[str]) -> None:
         """The records are read on a thread, since a home folder may hang."""
         for host, text in await in_thread(self._offenders, hosts):
-            self._advise(Advised(pb.Warning(kind="host", text=encodable(text)), host))
+            self._advise(Advised(pb.Warning(kind=WarningKind.HOST, text=encodable(text)), host))
 
     def _offenders(self, hosts: Collection[str]) -> list[tuple[str, str]]:
         try:

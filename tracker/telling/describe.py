@@ -27,6 +27,7 @@ from tracker.core.model.notices import (
     WoundDown,
 )
 from tracker.records.words import duration, rate_text
+from tracker_proto.kinds import WarningKind
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.reports import (
     describe_check,
@@ -39,7 +40,7 @@ from worker._common.reports import (
 )
 from worker._common.text import count, inert
 
-_TITLES = {"network": "Network", "mismatch": "Mismatch"}
+_TITLES: dict[str, str] = {WarningKind.NETWORK: "Network", WarningKind.MISMATCH: "Mismatch"}
 
 
 @dataclass(frozen=True)

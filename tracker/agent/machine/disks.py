@@ -12,6 +12,7 @@ from tracker.agent.machine.forecast import Forecast, roughly
 from tracker.agent.machine.gauge import Gauge, refresh
 from tracker.agent.machine.mounts import Mount, Space
 from tracker_proto import limits
+from tracker_proto.kinds import WarningKind
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.readings import part_of
 
@@ -94,7 +95,9 @@ class DiskWatch:
             if (seconds := disk.gauge.unanswered_for(now)) >= _DEAD_SECONDS:
                 point, kind = disk.mount.point, disk.mount.kind
                 text = f"the mount {point} ({kind}) on {self._host} has not answered for {seconds:.0f} s"
-                yield pb.Warning(kind="mount", subject=point, text=f"{text}; a rank that touches it will hang")
+                yield pb.Warning(
+                    kind=WarningKind.MOUNT, subject=point, text=f"{text}; a rank that touches it will hang"
+                )
 
     def shared_memory_at_failure(self, now: float) -> Space | None:
         if not self._shared_memory:
@@ -161,7 +164,7 @@ class DiskWatch:
             how = "is full" if space.is_full else f"will be full in {roughly(left or 0)} at this rate"
             name = point if disk is self._shared_memory else f"the disk {point}"
             text = f"{name} on {self._host} {how}: {describe_space(space)}"
-            yield pb.Warning(kind="disk", subject=point, text=text, is_jobs=not is_local)
+            yield pb.Warning(kind=WarningKind.DISK, subject=point, text=text, is_jobs=not is_local)
 
 
 def describe_space(space: Space) -> str:

@@ -11,6 +11,7 @@ from tracker.agent.machine.gauge import Gauge, refresh
 from tracker.agent.machine.nvml import Gpu
 from tracker.agent.machine.processes import Rank
 from tracker_proto import limits
+from tracker_proto.kinds import WarningKind
 from tracker_proto.v1 import tracker_pb2 as pb
 from tracker_proto.v1.vitals_pb2 import Vitals
 from worker._common import console, machine
@@ -69,7 +70,7 @@ class GpuWatch:
     def read(self, now: float) -> Iterator[pb.Warning]:
         if self._gauge.unanswered_for(now) >= limits.DRIVER_SECONDS:
             text = f"the GPU driver on {self._host} has not answered for {limits.DRIVER_SECONDS:g} s; check nvidia-smi"
-            yield pb.Warning(kind="gpu_driver", text=text)
+            yield pb.Warning(kind=WarningKind.GPU_DRIVER, text=text)
         gpus = self._poll(now)
         self._place_ranks(gpus)
         for gpu in gpus:
@@ -79,11 +80,11 @@ class GpuWatch:
                 continue
             name = f"GPU {number} on {self._host}, {users},"
             if fault := self._fault(gpu):
-                yield pb.Warning(kind="gpu_errors", subject=str(number), text=f"{name} is faulty: {fault}")
+                yield pb.Warning(kind=WarningKind.GPU_ERRORS, subject=str(number), text=f"{name} is faulty: {fault}")
             if self._throttled[number] >= _THROTTLED_READINGS:
                 heat = "" if gpu.temperature is None else f", at {gpu.temperature} °C"
                 text = f"{name} is throttled ({gpu.throttled}{heat}), and may keep the other ranks waiting"
-                yield pb.Warning(kind="gpu_throttled", subject=str(number), text=text)
+                yield pb.Warning(kind=WarningKind.GPU_THROTTLED, subject=str(number), text=text)
 
     def vitals(self) -> list[Vitals.Gpu]:
         return [

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tracker.agent.machine.cgroups import read
 from tracker.agent.machine.gauge import Gauge
+from tracker_proto.kinds import WarningKind
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.text import count
 
@@ -42,7 +43,7 @@ class LinkWatch:
                 text = (
                     f"the link {port} on {self._host} has {how} since the group formed; check its cable and its switch"
                 )
-                yield pb.Warning(kind="link", subject=port, text=text)
+                yield pb.Warning(kind=WarningKind.LINK, subject=port, text=text)
 
     def _count(self) -> dict[tuple[str, str], int]:
         if self._files is None:

@@ -12,6 +12,7 @@ from tracker.agent.machine import cgroups, processes
 from tracker.agent.machine.cgroups import Memory, MemoryCgroup
 from tracker.agent.machine.forecast import Forecast, roughly
 from tracker.agent.machine.processes import Rank
+from tracker_proto.kinds import WarningKind
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.ranks import name_ranks
 from worker._common.readings import part_of, size
@@ -123,7 +124,7 @@ class MemoryWatch:
             if left is not None or memory.used >= _NEARLY_FULL * memory.limit:
                 how = "is nearly full" if left is None else f"will run out in {roughly(left)} at this rate"
                 text = f"memory on {self._host} {how}: {part_of(memory.used, memory.limit)} is in use"
-                yield pb.Warning(kind="memory", text="; ".join(filter(None, (text, describe_holders(facts)))))
+                yield pb.Warning(kind=WarningKind.MEMORY, text="; ".join(filter(None, (text, describe_holders(facts)))))
             # A pool that has lost a worker waits for it for ever, and no failure would ever tell why.
             is_recent = _HELPER_SECONDS / 2 <= now - account.killed_at <= _HELPER_SECONDS
             if is_recent and (
@@ -132,7 +133,9 @@ class MemoryWatch:
                 text = (
                     f"the kernel has killed a process of {name_ranks(left_behind)} on {self._host} for want of memory"
                 )
-                yield pb.Warning(kind="oom_kill", text=f"{text}; the rank goes on, and may wait for it for ever")
+                yield pb.Warning(
+                    kind=WarningKind.OOM_KILL, text=f"{text}; the rank goes on, and may wait for it for ever"
+                )
 
     def facts(self, rank: Rank, now: float) -> MemoryFacts:
         self.count_kills(now)

@@ -18,6 +18,7 @@ from tracker.agent.machine.memory import MemoryFacts, MemoryWatch
 from tracker.agent.machine.mounts import Space
 from tracker.agent.machine.processes import Rank
 from tracker_proto import limits
+from tracker_proto.kinds import WarningKind
 from tracker_proto.v1 import tracker_pb2 as pb
 from tracker_proto.v1.vitals_pb2 import Vitals
 from worker._client.link import Link
@@ -154,7 +155,9 @@ class Monitor:
             used, limit = rank.open_files, rank.open_files_limit
             if limit and (left := self._files[rank.number].seconds_left(used, limit, now)) is not None:
                 text = f"rank {rank.number} on {self._host} will run out of open files in {roughly(left)} at this rate"
-                yield pb.Warning(kind="open_files", text=f"{text}: it has {used:,}, and `ulimit -n` is {limit:,}")
+                yield pb.Warning(
+                    kind=WarningKind.OPEN_FILES, text=f"{text}: it has {used:,}, and `ulimit -n` is {limit:,}"
+                )
 
     def _tell(self) -> None:
         if self._stream != (stream := self._link.stream_number):

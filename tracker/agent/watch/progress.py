@@ -17,6 +17,7 @@ from tracker.core.progress.count import Count, Reading
 from tracker.core.progress.steps import PATTERN_WEIGHT
 from tracker.logs.step_pattern import StepPattern
 from tracker_proto import limits
+from tracker_proto.kinds import WarningKind
 from tracker_proto.pacing import steps_interval
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.text import cut, encodable
@@ -117,7 +118,7 @@ class Progress:
         if self._strikes >= _PATTERN_STRIKES:
             self._pattern = None
             text = f"--progress is too slow on the lines of {self._host}, and is no longer used there; simplify it"
-            self._warnings["pattern"] = pb.Warning(kind="pattern", text=text, is_jobs=True)
+            self._warnings["pattern"] = pb.Warning(kind=WarningKind.PATTERN, text=text, is_jobs=True)
 
     def _warn_of_nan(self, seat: int, line: str, guess: step_lines.Guess | None, now: float) -> None:
         steps = self._best(now)
@@ -125,7 +126,7 @@ class Progress:
         when = "" if step is None else f" at step {step:,}"
         text = f"the loss is nan{when}, on rank {self._ranks[seat]} on {self._host}: {line.strip()}"
         self._warnings["nan"] = pb.Warning(
-            kind="nan", text=encodable(cut(text, 8 * limits.LAST_LINE_CHARS)), is_jobs=True
+            kind=WarningKind.NAN, text=encodable(cut(text, 8 * limits.LAST_LINE_CHARS)), is_jobs=True
         )
 
 

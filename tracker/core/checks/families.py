@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from tracker.core.checks.finding import Finding
 from tracker_proto.addresses import is_loopback
+from tracker_proto.kinds import WarningKind
 from tracker_proto.v1.preflight_pb2 import Endpoint, Listening
 from worker._common.text import some
 
@@ -31,4 +32,4 @@ def find(hosts: Iterable[tuple[str, Listening]]) -> list[Finding]:
         f"gloo would use {side(odd)}, but {side(usual)}, and cannot mix the two. "
         "Export GLOO_SOCKET_IFNAME on every host; gloo then takes that interface's IPv4 address, if it has one"
     )
-    return [Finding("network", "families", text, culprits, culprits)]
+    return [Finding(WarningKind.NETWORK, "families", text, culprits, culprits)]

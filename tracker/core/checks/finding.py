@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
+from tracker_proto.kinds import WarningKind
+
 
 @dataclass(frozen=True)
 class Finding:
-    kind: str
-    """`network` or `mismatch`, as the kind of its warning."""
+    kind: WarningKind
     subject: str
     """It is equal whenever the same fault is found again, although ports and partners change."""
     text: str

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tracker.core.checks.finding import Finding
 from tracker_proto import limits
+from tracker_proto.kinds import WarningKind
 from tracker_proto.v1.preflight_pb2 import Fact, Facts
 from worker._common.text import natural_key, some
 
@@ -110,7 +111,7 @@ def _finding(hosts: list[str], differences: list[_Difference]) -> Finding:
     grave = [one for one in differences if one.topic.kind in _MUST_AGREE and _exists_on_both(one)]
     culprits = tuple(hosts) if all(one.is_outvoted for one in grave or differences) else ()
     subject = f"{odd} {some([one.topic.name or str(one.topic.kind) for one in differences])}"
-    return Finding("mismatch", subject, text, culprits, culprits, fails_strict=bool(grave))
+    return Finding(WarningKind.MISMATCH, subject, text, culprits, culprits, fails_strict=bool(grave))
 
 
 def _exists_on_both(difference: _Difference) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from tracker.core.checks.faults import Fault, Miss, Shape
 from tracker.core.checks.finding import Finding
+from tracker_proto.kinds import WarningKind
 from tracker_proto.v1.preflight_pb2 import Dialled, Endpoint
 from worker._common.text import count, some
 
@@ -35,7 +36,7 @@ def describe(fault: Fault, names: Sequence[str]) -> Finding:
         parties = tuple(names[host] for host in sorted((miss.source, miss.target)))
         avoidable_without = parties[1:] if len(names) > 2 else ()  # Either would do, and the first may be rank 0's.
     subject = f"{fault.shape.name} {miss.outcome} {some(parties)}"
-    return Finding("network", subject, f"{text}. {_remedy(fault, names)}", culprits, avoidable_without)
+    return Finding(WarningKind.NETWORK, subject, f"{text}. {_remedy(fault, names)}", culprits, avoidable_without)
 
 
 def _who(fault: Fault, names: Sequence[str]) -> str:

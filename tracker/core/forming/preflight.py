@@ -22,6 +22,7 @@ from tracker.core.model.member import Member
 from tracker.core.model.rules import Rules
 from tracker.core.progress.warnings import Warnings
 from tracker.core.stalls.observations import Observations
+from tracker_proto.kinds import WarningKind
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
 from tracker_proto.v1.preflight_pb2 import Facts
@@ -185,7 +186,7 @@ class Preflight:
     def _tell_of_waiting(self, hosts: str) -> None:
         """Every seat is taken, so nothing else would say why the group does not form."""
         text = f"--preflight strict waits up to {self._rules.last_call:g} s for a spare to take the place of {hosts}"
-        self._warnings.hear(pb.Warning(kind="preflight", subject=hosts, text=text), "", 0)
+        self._warnings.hear(pb.Warning(kind=WarningKind.PREFLIGHT, subject=hosts, text=text), "", 0)
 
     def _take_mismatches(self, findings: list[Finding]) -> None:
         self._mismatches += findings

@@ -5,8 +5,12 @@ import collections
 from tracker.core.model.context import Context
 from tracker.core.model.notices import Warned
 from tracker_proto import limits
+from tracker_proto.errors import ProtocolError
+from tracker_proto.kinds import WarningKind
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common.text import cut
 
+_KINDS = frozenset(WarningKind)
 _SHOWN = 20
 _OF_ONE_KIND = limits.WARNINGS // 10  # A fault of all hosts at once must leave room for other news.
 
@@ -19,6 +23,8 @@ class Warnings:
         self._count = 0
 
     def hear(self, warning: pb.Warning, host: str, generation: int) -> None:
+        if warning.kind not in _KINDS:
+            raise ProtocolError(f"no warning has the kind {cut(warning.kind, 40)!r}")
         if self._count >= limits.WARNINGS:
             return
         key, told = (warning.subject, generation if warning.is_jobs else host), self._told[warning.kind]

@@ -8,6 +8,7 @@ from typing import Any
 from tracker.records.events import Event
 from tracker.records.words import duration
 from tracker.telling.notify.backlog import News
+from tracker_proto.kinds import WarningKind
 from worker._common.text import inert, inert_lines
 from worker._common.tracebacks import place_of
 
@@ -102,7 +103,7 @@ def _asides(news: News) -> Iterator[str]:
 def _next_step(event: Event, started: Event) -> Iterator[str]:
     if started.get("command"):  # Only a job that a command has started has a record under its id.
         # Of the warnings, only one about the loss comes from the ranks' lines.
-        command = "logs" if event.get("kind") == "nan" else _COMMANDS.get(event["event"], "report")
+        command = "logs" if event.get("kind") == WarningKind.NAN else _COMMANDS.get(event["event"], "report")
         yield f"More: tracker {command} {started['id']}"
 
 
