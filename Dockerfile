@@ -13,6 +13,7 @@ ENV PATH=/opt/tracker/bin:$PATH
 USER 10001
 WORKDIR /home/tracker
 EXPOSE 29600
+# It proves the tracker by the same token as any caller: TRACKER_TOKEN, or else this user's own.
 HEALTHCHECK --interval=10s --timeout=10s CMD ["tracker", "doctor", "--address", "127.0.0.1"]
 ENTRYPOINT ["tracker"]
 CMD ["serve", "--world-size", "1"]

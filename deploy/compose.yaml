@@ -1,4 +1,5 @@
-# TRACKER_TOKEN=$(openssl rand -hex 16) docker compose -f deploy/compose.yaml up
+# TRACKER_TOKEN=$(openssl rand -hex 24) docker compose -f deploy/compose.yaml up
+# The page's token: docker compose -f deploy/compose.yaml exec tracker tracker token
 # Nothing is stored between runs, so a second `up` starts a new job.
 services:
   tracker:

@@ -2,7 +2,7 @@
 apiVersion: v1
 kind: Secret
 metadata: {name: train-token}
-stringData: {TRACKER_TOKEN: replace-this-with-a-random-secret}
+stringData: {TRACKER_TOKEN: replace-this-with-a-random-secret}  # Refused as it is: use `openssl rand -hex 24`.
 ---
 apiVersion: v1
 kind: Service
@@ -28,7 +28,7 @@ spec:
           imagePullPolicy: IfNotPresent
           args: [serve, --world-size, "8", --max-restarts, "3", --http-port, "8080"]
           envFrom: [{secretRef: {name: train-token}}]
-          readinessProbe: {grpc: {port: 29600}}
+          readinessProbe: {httpGet: {path: /healthz, port: 8080}}  # A gRPC probe cannot speak TLS.
           livenessProbe: {httpGet: {path: /healthz, port: 8080}, timeoutSeconds: 10, failureThreshold: 6}
 ---
 apiVersion: batch/v1

@@ -1,3 +1,3 @@
 """What the tracker and its workers must agree on: messages, errors, addresses, reasons and limits."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

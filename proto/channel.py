@@ -5,12 +5,14 @@ import math
 from tracker_proto import limits
 
 SERVICE = "cluster_tracker.v1.Tracker"
-PROTOCOL = "1"
+PROTOCOL = "2"
 
 INSTANCE_KEY = "tracker-instance"
 TOKEN_KEY = "authorization"
 JOB_KEY = "tracker-job-bin"
 PROTOCOL_KEY = "tracker-protocol"
+INSTALL_KEY = "tracker-install-bin"
+TOKEN_NAME_KEY = "tracker-token-name"
 REFUSAL_KEY = "tracker-refusal"
 
 Options = list[tuple[str, int | str]]

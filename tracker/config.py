@@ -17,7 +17,7 @@ from tracker_proto.limits import whole_number
 from worker._common import hostlist
 from worker._common.settings import settings
 from worker._common.timeouts import limit
-from worker._common.tokens import check_token
+from worker._common.tokens import NO_AUTH, check_token
 
 _SHORTEST_WINDOW = 2.0  # Probes report once a second.
 _MOST_TIMES = 2**32 - 1  # What the protocol's counts can hold.
@@ -36,6 +36,14 @@ class Config:
         if re.search(r"\s#", self.job):
             raise ValueError(f"--job {self.job!r} would start a comment in the address file; remove the #")
         self.token = check_token(options.token or settings.token or "", "the token")
+        if self.token == NO_AUTH and not options.no_auth:
+            raise ValueError(f"The token {NO_AUTH!r} is everyone's; choose a secret one, or give --no-auth")
+        self.read_token = settings.read_token or ""
+        if self.read_token and self.read_token == self.token:
+            raise ValueError("TRACKER_READ_TOKEN must differ from the token that controls the job")
+        self.plaintext = settings.plaintext if options.plaintext is None else options.plaintext
+        if self.plaintext and options.tls_cert:
+            raise ValueError("--plaintext or TRACKER_PLAINTEXT turns TLS off, and --tls-cert turns it on; give one")
         self.advertise = settings.advertise if options.advertise is None else options.advertise
         self.slow_seconds = settings.slow_ms / 1000 or math.inf
         self.kept_bytes = _kept_bytes(options)

@@ -72,8 +72,9 @@ class Tracker:
             on_log=on_log,
             **flags,
         )
+        self._config = Config(options)
         self._service = Service(
-            Config(options),
+            self._config,
             is_command=self._is_command,
             on_listening=lambda listening: _resolve(self._listening, listening),
             on_lingering=self._conclude,
@@ -107,6 +108,11 @@ class Tracker:
         """The bound port. Waits until ready."""
         return self._wait().port
 
+    @property
+    def read_token(self) -> str:
+        """It opens the page and the metrics, and nothing else. Waits until ready."""
+        return self._wait().read_token
+
     def run(self) -> "Future[None]":
         """Starts serving. The future ends with the job. It raises PeerFailed, JoinTimeout or TrackerLost."""
         with self._lock:
@@ -128,6 +134,7 @@ class Tracker:
             "token": content.token,
             "job": content.job,
             "instance": content.instance,
+            **({"plaintext": True} if self._config.plaintext else {}),
         }
 
     def stop(self) -> None:

@@ -118,8 +118,8 @@ class Options:
     xgboost_port: int | None = _flag(None, "PORT", "Serve unmodified XGBoost workers.", int)
     xgboost_allow: Sequence[str] = _flag((), "CIDR", "A network whose XGBoost workers may connect.", multiple=True)
 
-    no_auth: bool = _flag(False, "", "Admit everyone, without a token.", bool)
-    tls_cert: str | None = _flag(None, "FILE", "The tracker's certificate. Turns TLS on.")
+    no_auth: bool = _flag(False, "", "Admit everyone, without a token; or join such a tracker.", bool, for_joiners=True)
+    tls_cert: str | None = _flag(None, "FILE", "Your own certificate, in place of the token's.")
     tls_key: str | None = _flag(None, "FILE", "Its key.")
     tls_ca: str | None = _flag(None, "FILE", "Admit only callers with a certificate from this authority.")
 
@@ -141,6 +141,8 @@ class Options:
 
     # Only for `Tracker`. A token on a command line would show in `ps`.
     token: str | None = None
+    plaintext: bool | None = None
+    """The commands' flag sets TRACKER_PLAINTEXT instead, which their ranks and far launchers inherit."""
     on_log: "Callable[[Record], object] | None" = None
 
     _like_rabit: bool = False
@@ -148,8 +150,8 @@ class Options:
     """If set, the job has a record in the user's own folder."""
     _launcher_weight: int = 0
     _size_source: str = ""
-    _members_token: str = ""
-    """Another token, which admits members but no operator."""
+    _guest_token: str = ""
+    """One that follows from the job's name. It gives a seat, and nobody else's lines."""
     _also_at_default_port: bool = False
     _succession: Succession | None = None
     _known_as: str | None = None

@@ -32,6 +32,7 @@ def bootstrap(
     connect_timeout: float | None = None,
     on_failure: OnFailure = "raise",
     instance: str | None = None,
+    plaintext: bool | None = None,
 ) -> Group:
     """Finds the tracker, takes a seat, and blocks until the group has formed.
 
@@ -39,8 +40,8 @@ def bootstrap(
             log_tracker(f"I am rank {group.rank} of {group.world_size}")
 
     `rank` is a request, and `world_size` an expectation that the tracker checks. `advertise` and `peer_port` are what
-    peers should dial. `on_failure` is "raise", "exit", or a callable that takes the PeerFailed. `instance` comes from
-    `Tracker.worker_args()`. Whatever is not given comes from `worker.settings`.
+    peers should dial. `on_failure` is "raise", "exit", or a callable that takes the PeerFailed. `instance` and
+    `plaintext` come from `Tracker.worker_args()`. Whatever is not given comes from `worker.settings`.
 
     A second call in one thread returns that thread's live group.
     """
@@ -54,7 +55,7 @@ def bootstrap(
             return group
         group.close()
     join = _request(rank, world_size, peer_port)
-    target = Target(address, address_file, token, job, instance or "")
+    target = Target(address, address_file, token, job, instance or "", plaintext=plaintext)
     # What the environment says of this process's identity can describe only one of its workers.
     claim = _process.first_worker
     is_first = _process.current() is None and claim.acquire(blocking=False)
@@ -78,6 +79,8 @@ def _route(join: pb.Join, target: Target) -> Route:
             return Launcher(settings.local, join.ticket)
     from worker._client.dial import Dialer
 
+    if join.role == pb.Join.CHILD:
+        target.token = target.token or settings.seat_token
     return Dialer(target)
 
 

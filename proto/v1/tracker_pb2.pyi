@@ -3,20 +3,25 @@
 isort:skip_file
 The contract between a tracker and its callers.
 
+Calls travel over TLS, unless the tracker listens only on loopback or has --plaintext. Its certificate is the user's
+own, or is derived from the caller's token: see docs/production.md.
+
 Every call carries this metadata, which the tracker checks in this order:
 
-  tracker-instance  the run that the caller expects, if it knows one
-  authorization     "Bearer TOKEN"
-  tracker-job-bin   the job that the caller expects, as UTF-8, if it names one
-  tracker-protocol  the caller's protocol version; "1" when absent
+  tracker-instance     the run that the caller expects, if it knows one
+  tracker-protocol     "2". The releases that send none spoke "1"
+  tracker-install-bin  optional, for the words of a mismatch: lines with the caller's protocol, version, path and Python
+  tracker-token-name   in place of a token, to ask why a connection has failed. ABORTED means that the token is right
+  authorization        "Bearer TOKEN"
+  tracker-job-bin      the job that the caller expects, as UTF-8, if it names one
 
-A call that fails a check ends with the trailer `tracker-refusal`:
+A call that fails a check ends with the trailer `tracker-refusal`, and with the tracker's own `tracker-install-bin`:
 
   standby          UNAVAILABLE          another tracker leads this job; try the other addresses
   stale            FAILED_PRECONDITION  another instance answers here; look the address up again
-  unauthenticated  UNAUTHENTICATED      the token is missing or wrong
+  version          FAILED_PRECONDITION  the tracker speaks another protocol
+  unauthenticated  UNAUTHENTICATED      the token is missing or wrong, or does not allow this call
   wrong_job        FAILED_PRECONDITION  the tracker serves another job
-  version          FAILED_PRECONDITION  the tracker does not speak the caller's version
 
 A malformed or out-of-order message ends its own call with INVALID_ARGUMENT. Durations are in seconds, and 0 means
 no limit. Sizes are bounded by tracker_proto.limits.
@@ -1461,6 +1466,8 @@ class Welcome(google.protobuf.message.Message):
     HEARTBEAT_TIMEOUT_FIELD_NUMBER: builtins.int
     SLOW_WINDOW_FIELD_NUMBER: builtins.int
     PROGRESS_FIELD_NUMBER: builtins.int
+    SEAT_TOKEN_FIELD_NUMBER: builtins.int
+    READ_TOKEN_FIELD_NUMBER: builtins.int
     instance: builtins.str
     job: builtins.str
     version: builtins.str
@@ -1474,6 +1481,10 @@ class Welcome(google.protobuf.message.Message):
     """A Pace covers this long. 0 if none is wanted."""
     progress: builtins.str
     """The pattern of --progress."""
+    seat_token: builtins.str
+    """To a launcher, for its children."""
+    read_token: builtins.str
+    """For the page and the metrics. Only from Probe, and to a caller who may control the job."""
     def __init__(
         self,
         *,
@@ -1486,8 +1497,10 @@ class Welcome(google.protobuf.message.Message):
         heartbeat_timeout: builtins.float = ...,
         slow_window: builtins.float = ...,
         progress: builtins.str = ...,
+        seat_token: builtins.str = ...,
+        read_token: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["durable", b"durable", "heartbeat_timeout", b"heartbeat_timeout", "instance", b"instance", "job", b"job", "progress", b"progress", "report_after", b"report_after", "resume_timeout", b"resume_timeout", "slow_window", b"slow_window", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["durable", b"durable", "heartbeat_timeout", b"heartbeat_timeout", "instance", b"instance", "job", b"job", "progress", b"progress", "read_token", b"read_token", "report_after", b"report_after", "resume_timeout", b"resume_timeout", "seat_token", b"seat_token", "slow_window", b"slow_window", "version", b"version"]) -> None: ...
 
 global___Welcome = Welcome
 

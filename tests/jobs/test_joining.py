@@ -12,7 +12,6 @@ from tracker.server.members_api import MembersApi
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker import bootstrap, log_tracker
 from worker._client import session
-from worker._client.connection import Credentials
 from worker._client.retry import Retry
 from worker._common import console
 
@@ -167,12 +166,6 @@ def test_a_refusal_is_logged_and_harms_nobody(embed, capfd, wish, reason, words)
     tracker.done.result(PATIENCE)
     console.drain()
     assert capfd.readouterr().err.count(f"({reason})") == 1
-
-
-def test_another_protocol_version_is_refused(embed, monkeypatch):
-    metadata = Credentials.metadata
-    monkeypatch.setattr(Credentials, "metadata", lambda self: (*metadata(self), ("tracker-protocol", "2")))
-    assert refusal(**embed(1).worker_args()).reason == "version"
 
 
 def test_the_timeout_names_the_absent_to_everyone(lab):

@@ -15,7 +15,7 @@ from support.lab import HELLO, HOST, ROOT, eventually, free_port
 WAITS = "print('up'); until('go')"
 FAILS_TWICE = """
 if os.environ["TORCHELASTIC_RESTART_COUNT"] != "2":
-    print("<b>key</b> hf_secret", os.environ["TRACKER_TOKEN"], sys.argv[-1], file=sys.stderr)
+    print("<b>key</b> hf_secret", os.environ["TRACKER_SEAT_TOKEN"], sys.argv[-1], file=sys.stderr)
     if os.environ["RANK"] == "1": raise ValueError("<script>hf_secret \\x1b[2J")
     time.sleep(600)
 """

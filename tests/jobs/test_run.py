@@ -40,7 +40,7 @@ def test_a_process_that_never_bootstraps_has_torchruns_variables(lab):
     assert [second[name] for name in names.split()] == ["1", "2", "1", "2", "0", "1", "127.0.0.1"]
     assert second["TORCHELASTIC_USE_AGENT_STORE"] == "False"
     assert first["MASTER_PORT"] == second["MASTER_PORT"] != "0"
-    assert first["TRACKER_TOKEN"] not in job.err
+    assert first["TRACKER_SEAT_TOKEN"] not in job.err
 
 
 def test_each_stream_is_relayed_in_order(lab):

@@ -11,7 +11,8 @@ from worker._common.rpc import grpc
 class Raw:
     def __init__(self, tracker, **metadata):
         self.channel = grpc.insecure_channel(f"127.0.0.1:{tracker.port}", wire.client_options(30))
-        shown = {wire.TOKEN_KEY: f"Bearer {tracker.worker_args()['token']}", **metadata}
+        token = tracker.worker_args()["token"]
+        shown = {wire.PROTOCOL_KEY: wire.PROTOCOL, wire.TOKEN_KEY: f"Bearer {token}", **metadata}
         self.metadata = tuple((key, value) for key, value in shown.items() if value)
         self.incarnation = os.urandom(8).hex()
 

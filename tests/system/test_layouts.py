@@ -178,9 +178,7 @@ def ssh(lab, hosts):
 def test_ssh_starts_every_host_in_this_folder_with_the_same_arguments(lab, ssh, on):
     (lab.folder / "file").write_text("master\nroot@gpu1 slots=2\n")
     arguments = ["two words", 'it\'s "$HOME" `id`; *', "", "new\nline", "é\\"]
-    code = (
-        f"import sys; assert sys.argv[1:] == {arguments!r}; assert 'TRACKER_TOKEN' in __import__('os').environ; {PLACE}"
-    )
+    code = f"import sys; assert sys.argv[1:] == {arguments!r}; assert 'TRACKER_SEAT_TOKEN' in __import__('os').environ; {PLACE}"
     lab.plain(code)
     job = ssh("--hostfile", "file", "train.py", *arguments, on=on)
     assert world([job]) == ["0 3 0 master", "1 3 0 gpu1", "2 3 1 gpu1"]

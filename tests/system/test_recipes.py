@@ -1,5 +1,7 @@
 """deploy/: each container's command runs with its environment, on a host of its own."""
 
+import json
+import re
 import shutil
 
 import pytest
@@ -45,6 +47,9 @@ def test_compose_also_works_a_second_time(cluster):
         server = cluster.start(
             cluster.host("tracker"), ["tracker", *tracker["command"]], tracker["environment"] | secret
         )
+        check = json.loads(re.search(r"HEALTHCHECK .* CMD (.*)", (ROOT / "Dockerfile").read_text())[1])
+        server.expect("listening")
+        assert "; encrypted" in cluster.start(cluster.host("tracker"), check, secret).ends().out
         workers = [
             cluster.start(cluster.host(f"w{n}"), command, worker["environment"] | secret)
             for n in range(worker["deploy"]["replicas"])
@@ -59,6 +64,7 @@ def test_kubernetes(lab, cluster, recipe):
     for document in documents:
         kubernetes_validate.validate(document, "1.30", strict=True)
     assert service["spec"]["selector"] == trackers["spec"]["template"]["metadata"]["labels"]
+    assert "placeholder" in lab.tracker("serve", "-n", 1, env=secret["stringData"]).ends(2).err
     shutil.copy(ROOT / "examples/hello.py", lab.folder / "train.py")
     etcd = cluster.host("etcd")
     if "standby" in recipe:
@@ -69,7 +75,7 @@ def test_kubernetes(lab, cluster, recipe):
         name, pod = job["metadata"]["name"], job["spec"]["template"]["spec"]
         (container,) = pod["containers"]
         assert container["envFrom"] == [{"secretRef": secret["metadata"]}]
-        variables = {one["name"]: one["value"] for one in container.get("env", [])} | secret["stringData"]
+        variables = {one["name"]: one["value"] for one in container.get("env", [])} | {"TRACKER_TOKEN": "s3cret"}
         for index in range(job["spec"].get("completions", 1)):
             host = cluster.host(f"{name}-{index}", service_name, f"{name}-{index}.{pod.get('subdomain')}")
             injected = {
@@ -84,13 +90,12 @@ def test_kubernetes(lab, cluster, recipe):
 
     servers = list(start(trackers, service["metadata"]["name"]))
     container = trackers["spec"]["template"]["spec"]["containers"][0]
-    ready, live = container["readinessProbe"]["grpc"], container["livenessProbe"]["httpGet"]
+    ready, live = container["readinessProbe"]["httpGet"], container["livenessProbe"]["httpGet"]
     probe = f"""
-        import grpc, http.client
-        channel = grpc.insecure_channel("127.0.0.1:{ready["port"]}")
-        assert channel.unary_unary("/grpc.health.v1.Health/Check")(b"") == b"\\x08\\x01"
-        (web := http.client.HTTPConnection("127.0.0.1", {live["port"]})).request("GET", "{live["path"]}")
-        assert web.getresponse().status == 200
+        import http.client
+        for one in {[ready, live]}:
+            (web := http.client.HTTPConnection("127.0.0.1", one["port"])).request("GET", one["path"])
+            assert web.getresponse().status == 200
         """
     for host, _ in servers:
         eventually(lambda host=host: lab.python(probe, prefix=host).wait() == 0)

@@ -61,11 +61,11 @@ def run(words: Sequence[str], flags: LaunchFlags) -> int:
     return _launch(*remote.plan_first(words, flags, listed, around, added))
 
 
-def run_from_stdin() -> int:
+def run_from_stdin(started_by: str) -> int:
     """The far end of --ssh."""
     from tracker.agent import remote
 
-    return _launch(remote.plan_far())
+    return _launch(remote.plan_far(started_by))
 
 
 def _launch_or_end_step(plan: Plan) -> int:

@@ -13,7 +13,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -29,17 +29,20 @@ from tracker.agent.system.loop import Loop
 from tracker.agent.system.pipes import PipeReader
 from tracker.agent.system.process import Process, Program, Runner
 from tracker.options import FLAGS, Options
+from tracker_proto import channel as wire
 from tracker_proto import limits
 from tracker_proto.addresses import Address, is_loopback
+from tracker_proto.installs import Install, mismatch
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.target import Target
-from worker._common import console
+from worker._common import console, install
 from worker._common.console import say
 from worker._common.hostfile import Host
 from worker._common.text import inert
 from worker._common.threads import Background
 
 _LAST_WORDS = 5
+_USAGE_ERROR = 2
 _EXIT_SECONDS = 5.0
 _LOGINS_AT_ONCE = 8  # By default, sshd drops some once ten are under way, and a jump host sees all of ours.
 _LOGIN_SECONDS = 5.0  # One that takes longer is probably to a dead host, and no longer holds the others up.
@@ -88,8 +91,11 @@ def _is_sure(flags: LaunchFlags, place: int | None) -> bool:
     return place == 0 or not isinstance(flags.procs, str)
 
 
-def plan_far() -> Plan:
+def plan_far(started_by: str) -> Plan:
     """For a launcher that ssh has started. From now on, it ends when its stdin does. Raises ValueError."""
+    print(ssh.STARTED, flush=True)
+    if (first := Install.decode(bytes.fromhex(started_by))).protocol != wire.PROTOCOL:
+        raise ValueError(mismatch("this host", install.with_origin(), "the first host", first))
     order = json.loads(sys.stdin.buffer.readline() or "null")
     if not isinstance(order, dict):
         raise ValueError("--from-stdin is only for `tracker run --ssh`")
@@ -134,6 +140,15 @@ class _FarHost(NamedTuple):
     retries: int = 0
 
 
+@dataclass
+class _Login:
+    """What has come back over one ssh."""
+
+    last_words: list[str] = field(default_factory=list)
+    program: str = ""
+    """The one that the far shell has started, until that says that it runs."""
+
+
 class RemoteLaunchers:
     def __init__(self, hosts: Sequence[_FarHost], order: dict[str, Any], surplus: int, grace: float) -> None:
         """The first group can form without `surplus` of the listed seats."""
@@ -176,12 +191,12 @@ class RemoteLaunchers:
         process = self._runner.start(
             Program(ssh.command(self._ssh, far.host), stdin=subprocess.PIPE, merges_output=True)
         )
-        words: list[str] = []
-        relay = partial(self._relay, far, process, words)
+        login = _Login()
+        relay = partial(self._relay, far, process, login)
         self._running[process] = PipeReader(loop, process.outputs[0], relay, console.is_full)
         self._logging_in.add(process)
         loop.events.call_later(_LOGIN_SECONDS, self._let_next_log_in, process)
-        process.on_exit = partial(self._exited, far, process, words)
+        process.on_exit = partial(self._exited, far, process, login)
         order = {**self._order, **hosted.invitation(), "place": far.place, "slots": far.host.slots}
         line = json.dumps({**order, "folder": os.getcwd()})
         data = os.fsencode(f"{ssh.start_line()}\n{line}\n")
@@ -196,20 +211,24 @@ class RemoteLaunchers:
         self._unstarted.append(far._replace(retries=far.retries + 1))
         self._start_more()
 
-    def _relay(self, far: _FarHost, process: Process, last_words: list[str], lines: list[str]) -> None:
+    def _relay(self, far: _FarHost, process: Process, login: _Login, lines: list[str]) -> None:
         if any(line.endswith(ssh.LOGGED_IN) for line in lines):
             lines = [line.removesuffix(ssh.LOGGED_IN) for line in lines if line != ssh.LOGGED_IN]
             self._let_next_log_in(process)
-        last_words[:] = [*last_words, *filter(str.strip, lines)][-_LAST_WORDS:]
         for line in lines:
+            if line.startswith(ssh.STARTING) or line == ssh.STARTED:
+                login.program = line.partition(ssh.STARTING)[2]
+                continue
+            login.last_words = [*login.last_words, *filter(str.strip, [line])][-_LAST_WORDS:]
             console.keep(f"{inert(far.host.name)}: {inert(line)}\n")
 
-    def _exited(self, far: _FarHost, process: Process, words: list[str], status: int) -> None:
+    def _exited(self, far: _FarHost, process: Process, login: _Login, status: int) -> None:
         """The tracker cannot know that a host will never come. Once a group has formed, it alone decides."""
         hosted = self._hosted
         self._running.pop(process).close()
         process.kill()  # ssh may have left a proxy command.
         self._let_next_log_in(process)
+        words = login.last_words
         if status == ssh.UNREACHABLE and ssh.was_turned_away(words) and far.retries < len(_RETRY_PAUSES):
             self._pausing += 1
             self._loop.events.call_later(_RETRY_PAUSES[far.retries], self._retry, far)
@@ -217,6 +236,8 @@ class RemoteLaunchers:
         if hosted.has_ended or status == 0 or (status == 1 and hosted.has_formed):  # The tracker has said why.
             return
         said = " ".join(words) or f"it ended with status {status}"
+        if status == _USAGE_ERROR and login.program:
+            said = mismatch(far.host.name, ssh.earlier_install(login.program), "this launcher", install.with_origin())
         how = "cannot be reached" if status == ssh.UNREACHABLE else "has no launcher"
         self._surplus -= far.weight
         if hosted.has_formed:

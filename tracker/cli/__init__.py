@@ -27,6 +27,7 @@ _COMMANDS = (
     "stop",
     "restart",
     "exclude",
+    "token",
     "doctor",
     "env",
 )

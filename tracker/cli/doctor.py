@@ -12,6 +12,7 @@ from tracker.cli import flags
 from tracker.cli.env import misspellings
 from tracker_proto import __version__
 from tracker_proto.addresses import is_loopback
+from tracker_proto.channel import PROTOCOL
 from tracker_proto.errors import DiscoveryError
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client import discovery
@@ -24,7 +25,7 @@ from worker._common.interfaces import is_local_bridge, usable
 from worker._common.settings import check_all
 from worker._common.text import inert
 
-_CHECKS = ("source", "file", "name", "connection", "token", "job", "version")
+_CHECKS = ("source", "file", "name", "connection", "version", "token", "job")
 _CHECK_OF_STEP = {Step.ENDED_FILE: "file", Step.TLS: "connection", Step.STALE: "connection", Step.STANDBY: "connection"}
 _ADVICE = {
     Step.FILE: "Start `tracker serve --address-file` with this path, on a filesystem that both machines see.",
@@ -121,10 +122,10 @@ def _local_facts(dialer: Dialer) -> dict[str, str]:
 def _remote_facts(connection: Connection, welcome: pb.Welcome) -> dict[str, str]:
     return {
         "name": f"{connection.address.host} is {connection.endpoint.host}",
-        "connection": f"{connection.endpoint}, from {connection.own_host}",
+        "connection": f"{connection.endpoint}, from {connection.own_host}; {connection.privacy.value}",
         "token": "accepted",
         "job": welcome.job or "the tracker names none",
-        "version": f"tracker {welcome.version}, here {__version__}",
+        "version": f"tracker {welcome.version}, here {__version__}; both speak protocol {PROTOCOL}",
     }
 
 

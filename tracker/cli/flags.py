@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import click
 
 from tracker.options import FLAGS, spelled
+from worker._common.settings import DECLARED
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
@@ -34,9 +35,24 @@ def _together(*flags: Any) -> Callable[[_Command], _Command]:
 ranks = click.option(
     "--rank", metavar="R", help="Only this rank. May be repeated.", type=click.IntRange(0, 2**31), multiple=True
 )
+
+
+def _turn_encryption_off(context: click.Context, flag: click.Parameter, is_given: bool) -> None:
+    if is_given:
+        DECLARED["plaintext"].var.set(True)
+
+
+plaintext = click.option(
+    "--plaintext",
+    is_flag=True,
+    expose_value=False,
+    callback=_turn_encryption_off,
+    help="Do not encrypt. Both sides need it. [TRACKER_PLAINTEXT]",
+)
 finding = _together(
     click.option("--address", metavar="HOST[:PORT]", help="The tracker. By default it is found as workers find it."),
     click.option("--address-file", metavar="FILE", help="The tracker's address file."),
+    plaintext,
 )
 naming = _together(click.argument("job", required=False), finding)
 serving = _together(*map(declared, FLAGS))
@@ -52,7 +68,8 @@ _GROUPS = {
     "Logs": "log_format log_file log_dir keep_logs log_pipeline log_ops",
 }
 _NETWORK = (
-    "host port advertise address_file_mode http_port linger xgboost_port xgboost_allow no_auth tls_cert tls_key tls_ca"
+    "host port advertise address_file_mode http_port linger xgboost_port xgboost_allow no_auth plaintext "
+    "tls_cert tls_key tls_ca"
 )
 
 

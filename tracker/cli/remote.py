@@ -20,6 +20,7 @@ from worker._common import machine
 from worker._common.console import say
 from worker._common.settings import is_set, settings
 from worker._common.timeouts import limit
+from worker._common.tokens import instance_of
 
 _CONNECT_SECONDS = 2.0  # Enough for a tracker that was started a moment ago.
 
@@ -61,6 +62,10 @@ def _target(job: str | None, address: str | None, address_file: str | None) -> T
                 else f"No job is called {job!r}; see `tracker ls --all`"
             )
         return _of_record(found, f"match {job!r}")
+    if settings.seat_token and not (address or address_file):  # A rank has no token for this, but its user may have.
+        own = folder.matching(instance_of(settings.seat_token), folder.entries(say, only_live=True))
+        if any(one.live for one in own):
+            return _of_record(own, "match this rank's job")
     if address or address_file or settings.address or settings.address_file:
         return as_workers_do
     live = [one for one in folder.entries(say, only_live=True) if one.live]

@@ -86,11 +86,12 @@ class _Run(flags.Grouped):
     hidden=True,
 )
 @click.option("--from-stdin", is_flag=True, hidden=True)
+@click.option("--started-by", default="", hidden=True)
 @flags.finding
 @flags.serving
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, shell_complete=completion.files)
 @click.pass_context
-def run(context: click.Context, /, command: tuple[str, ...], from_stdin: bool, **options: Any) -> int:
+def run(context: click.Context, /, command: tuple[str, ...], from_stdin: bool, started_by: str, **options: Any) -> int:
     """Start K processes as workers, with RANK and the rest set.
 
     It joins the tracker that an address names. Under a scheduler, or with --hosts, the first launcher hosts one for
@@ -108,7 +109,7 @@ def run(context: click.Context, /, command: tuple[str, ...], from_stdin: bool, *
     from tracker.agent.setup.flags import LaunchFlags
 
     if from_stdin:
-        return main.run_from_stdin()
+        return main.run_from_stdin(started_by)
     if not command:
         raise click.UsageError("Missing argument 'COMMAND...'.", context)
     given = flags.given(options)

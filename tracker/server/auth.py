@@ -1,70 +1,137 @@
-"""Who gets in. proto/v1/tracker.proto lists the checks in their order."""
+"""Who gets in, and with which rights. proto/v1/tracker.proto lists the checks in their order."""
 
 import hmac
-from typing import Any
+import secrets
+from typing import Any, NamedTuple, NoReturn
 
 from tracker.config import Config
 from tracker.core.model.notices import Refused
 from tracker.server.calls import Call, end, origin_of
+from tracker.server.rights import Rights, lesser_token
 from tracker.server.runtime import JobRuntime
 from tracker_proto import channel as wire
 from tracker_proto import reasons
+from tracker_proto.installs import Install, mismatch
+from tracker_proto.v1 import journal_pb2
+from worker._client import tls
+from worker._common import install
 from worker._common.rpc import grpc
-from worker._common.tokens import USER_TOKEN_FILE
+from worker._common.tokens import NO_AUTH, USER_TOKEN_FILE
 
-_CODES = {reasons.STANDBY: grpc.StatusCode.UNAVAILABLE, reasons.UNAUTHENTICATED: grpc.StatusCode.UNAUTHENTICATED}
 _WAYS_IN = (
     "Give the tracker's token by the token argument or TRACKER_TOKEN, use its address file or worker_args(), "
     f"or share {USER_TOKEN_FILE} with it"
 )
+_CANNOT_PROVE = (
+    "the tracker has --no-auth, so it cannot prove that it knows the caller's token. "
+    f"To join it all the same, use its address file, give `tracker run` --no-auth, or set TRACKER_TOKEN={NO_AUTH}"
+)
+
+
+class Admitted(NamedTuple):
+    runtime: JobRuntime
+    rights: Rights
+    seat_token: str
+    """For the caller's ranks. It never has more rights than the caller."""
+    read_token: str
+    """Empty unless the caller may have it."""
 
 
 class Auth:
-    def __init__(self, config: Config, user_token: str) -> None:
+    def __init__(self, config: Config, user_token: str, identity: journal_pb2.Identity) -> None:
+        """All tokens are known before the port opens, since each needs a certificate. A standby's change once."""
         self.runtime: JobRuntime | None = None
         """None while this tracker stands by."""
         self._config = config
         self._user_token = user_token
+        self._records_token = secrets.token_hex(24)
+        self._adopt(identity)
 
-    def tokens(self, is_member: bool = True) -> list[str]:
-        own = [self._user_token, self.runtime.identity.token if self.runtime else ""]
-        own += [self._config.options._members_token] * is_member
-        records = self.runtime.recorder.token if self.runtime else ""
-        return [*filter(None, [*([self._config.token] if self._config.token else own), records])]
+    def lead(self, runtime: JobRuntime) -> None:
+        self._adopt(runtime.identity)
+        runtime.recorder.token = self._records_token
+        self.runtime = runtime
 
-    def accepts(self, token: str, is_member: bool = False) -> bool:
-        given = token.strip().encode(errors="replace")
-        return self._config.options.no_auth or any(
-            hmac.compare_digest(given, one.encode()) for one in self.tokens(is_member)
-        )
+    def tokens(self) -> list[str]:
+        """All that are secret, to be hidden."""
+        return list(self._rights)
 
-    async def admit(self, call: Call, is_member: bool) -> JobRuntime:
+    def callers_tokens(self) -> list[str]:
+        """Those that gRPC admits. It may be called from any thread."""
+        return [token for token, rights in self._rights.items() if rights is not Rights.READER]
+
+    def may_read(self, token: str) -> bool:
+        return self._rights_of(token) in (Rights.OWNER, Rights.READER)
+
+    async def admit(self, call: Call, method: str) -> Admitted:
         if (runtime := self.runtime) is None:
-            await end(call, _CODES[reasons.STANDBY], "that tracker stands by, and no leader answers", reasons.STANDBY)
+            await end(
+                call, grpc.StatusCode.UNAVAILABLE, "that tracker stands by, and no leader answers", reasons.STANDBY
+            )
         shown = dict(call.invocation_metadata())
         if shown.get(wire.INSTANCE_KEY, runtime.identity.instance) != runtime.identity.instance:
             detail = "another tracker instance answers there, so the address is stale"
             await end(call, grpc.StatusCode.FAILED_PRECONDITION, detail, reasons.STALE)
-        if refusal := self._refusal(runtime, shown, is_member):
-            reason, detail = refusal
-            runtime.notify(Refused(f"a caller from {origin_of(call)}", reason, detail.partition(". ")[0]))
-            await end(call, _CODES.get(reason, grpc.StatusCode.FAILED_PRECONDITION), detail, reason)
-        return runtime
-
-    def _refusal(self, runtime: JobRuntime, shown: dict[str, Any], is_member: bool) -> tuple[str, str] | None:
+        if shown.get(wire.PROTOCOL_KEY) != wire.PROTOCOL:
+            words = mismatch("the caller", _install_of(shown), "the tracker", install.with_origin())
+            await refuse(runtime, call, reasons.VERSION, words)
+        if name := shown.get(wire.TOKEN_NAME_KEY):
+            await self._say_why_unproven(runtime, call, name)
         token = bearer(shown.get(wire.TOKEN_KEY, ""))
-        if not self.accepts(token, is_member):
-            return reasons.UNAUTHENTICATED, f"the token is {'wrong' if token else 'missing'}. {_WAYS_IN}"
-        job = shown.get(wire.JOB_KEY, b"").decode(errors="replace")
-        if not wire.same_job(runtime.identity.job, job):
-            detail = (
-                f"the tracker serves job {runtime.identity.job!r}, not {job[:100]!r}. Check TRACKER_JOB and the address"
-            )
-            return reasons.WRONG_JOB, detail
-        if (protocol := shown.get(wire.PROTOCOL_KEY, "1")) != wire.PROTOCOL:
-            detail = f"the caller speaks protocol {protocol[:20]}, and the tracker {wire.PROTOCOL}. Upgrade the older"
-            return reasons.VERSION, detail
-        return None
+        if (rights := self._rights_of(token)) is None:
+            detail = f"the token is {'wrong' if token else 'missing'}. {_WAYS_IN}"
+            await refuse(runtime, call, reasons.UNAUTHENTICATED, detail)
+        if not rights.allows(method):
+            await refuse(runtime, call, reasons.UNAUTHENTICATED, rights.limit)
+        job, own_job = shown.get(wire.JOB_KEY, b"").decode(errors="replace"), runtime.identity.job
+        if not wire.same_job(own_job, job):
+            detail = f"the tracker serves job {own_job!r}, not {job[:100]!r}. Check TRACKER_JOB and the address"
+            await refuse(runtime, call, reasons.WRONG_JOB, detail)
+        if rights is Rights.OWNER:
+            return Admitted(runtime, rights, self._seat_token, self.read_token)
+        return Admitted(runtime, rights, token, "")
+
+    def _adopt(self, identity: journal_pb2.Identity) -> None:
+        config = self._config
+        self._seat_token = f"{identity.instance}.{lesser_token(identity.token, Rights.SEAT)}"
+        self.read_token = config.read_token or lesser_token(identity.token, Rights.READER)
+        owners = [config.token] if config.token else [self._user_token, identity.token]
+        granted = {
+            self.read_token: Rights.READER,
+            self._seat_token: Rights.SEAT,
+            "" if config.token else config.options._guest_token: Rights.GUEST,
+            **dict.fromkeys([*owners, self._records_token], Rights.OWNER),
+        }
+        self._rights = {token: rights for token, rights in granted.items() if token not in ("", NO_AUTH)}
+
+    def _rights_of(self, token: str) -> Rights | None:
+        if self._config.options.no_auth:
+            return Rights.OWNER
+        given = token.strip().encode(errors="replace")
+        return next((rights for one, rights in self._rights.items() if hmac.compare_digest(given, one.encode())), None)
+
+    async def _say_why_unproven(self, runtime: JobRuntime, call: Call, name: str) -> NoReturn:
+        """The caller's connection has failed, so it has kept its token to itself."""
+        if name == NO_AUTH or name in map(tls.name_of, [NO_AUTH, *self.callers_tokens()]):
+            await end(call, grpc.StatusCode.ABORTED, "the token is not at fault")
+        detail = _CANNOT_PROVE if self._config.options.no_auth else f"the token is wrong. {_WAYS_IN}"
+        await refuse(runtime, call, reasons.UNAUTHENTICATED, detail)
+
+
+async def refuse(runtime: JobRuntime, call: Call, reason: str, detail: str) -> NoReturn:
+    """The tracker's own output gets the first sentence."""
+    runtime.notify(Refused(f"a caller from {origin_of(call)}", reason, detail.partition(". ")[0]))
+    is_token = reason == reasons.UNAUTHENTICATED
+    await end(
+        call, grpc.StatusCode.UNAUTHENTICATED if is_token else grpc.StatusCode.FAILED_PRECONDITION, detail, reason
+    )
+
+
+def _install_of(shown: dict[str, Any]) -> Install:
+    """A client in another language may send only the number."""
+    if wire.INSTALL_KEY not in shown and wire.PROTOCOL_KEY in shown:
+        return Install(shown[wire.PROTOCOL_KEY][:20], "of an unknown version")
+    return Install.decode(shown.get(wire.INSTALL_KEY, b""))
 
 
 def bearer(header: str) -> str:

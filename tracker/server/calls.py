@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from tracker_proto import channel as wire
+from tracker_proto import reasons
 from tracker_proto.addresses import as_ip
 from tracker_proto.errors import ProtocolError
+from worker._common import install
 from worker._common.rpc import grpc
 
 Call = Any  # grpc.aio.ServicerContext, over bytes.
 
-_DETAIL_BYTES = 600  # Escaping triples it, and gRPC drops a status at random above 8 KiB.
+_DETAIL_BYTES = 1500  # Escaping triples it, and gRPC drops a status at random above 8 KiB.
 
 
 async def read(call: Call) -> bytes:
@@ -24,7 +26,8 @@ async def read(call: Call) -> bytes:
 
 async def end(call: Call, code: grpc.StatusCode, detail: str, refusal: str = "") -> NoReturn:
     short = detail.encode(errors="replace")[:_DETAIL_BYTES].decode(errors="ignore")
-    await call.abort(code, short, ((wire.REFUSAL_KEY, refusal),) if refusal else ())
+    own = install.with_origin() if refusal == reasons.VERSION else install.own()
+    await call.abort(code, short, ((wire.REFUSAL_KEY, refusal), (wire.INSTALL_KEY, own.encode())) if refusal else ())
     raise AssertionError("abort() always raises")
 
 

@@ -11,7 +11,7 @@ from tracker_proto import limits
 from tracker_proto.address_file import AddressFile, parse
 from tracker_proto.errors import DiscoveryError
 from worker._common import address_file
-from worker._common.tokens import USER_TOKEN_FILE, read_user_token
+from worker._common.tokens import NO_AUTH, USER_TOKEN_FILE, read_user_token
 
 
 def user_token(create: bool) -> str:
@@ -31,8 +31,9 @@ def publish(path: str, content: AddressFile, mode: int | None) -> None:
         raise ValueError(f"--address-file {path} is not a regular file; choose another path")
     if _holds_other_work(path):
         raise ValueError(f"--address-file {path} holds something else, which would be lost; choose another path")
+    usual_mode = 0o644 if content.token in ("", NO_AUTH) else 0o600
     try:
-        with _sibling(path, str(content), (0o600 if content.token else 0o644) if mode is None else mode) as draft:
+        with _sibling(path, str(content), usual_mode if mode is None else mode) as draft:
             os.replace(draft, path)
     except OSError as error:
         raise ValueError(f"Cannot write --address-file {path}: {error.strerror}; choose another path") from None

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from google.protobuf.wrappers_pb2 import StringValue
 
 from tracker.config import Config
-from tracker.server.auth import Auth
+from tracker.server.auth import Admitted, Auth
 from tracker.server.calls import Call, end, read
 from tracker.server.members_api import MembersApi
 from tracker.server.operators_api import OperatorsApi
@@ -23,24 +23,22 @@ from worker._common.rpc import grpc
 from worker.env import StrVar
 
 Method = Callable[[JobRuntime, Call], Awaitable[None]]
+_Handler = Callable[[Admitted, Call], Awaitable[None]]
 
 # grpcio-health-checking would narrow the protobuf versions that we accept, for a reply of two bytes.
 _HEALTH = "grpc.health.v1.Health"
 _SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = b"\x08\x01", b"\x08\x02", b"\x08\x03"
-_FOR_MEMBERS = ("Session", "Log", "Roster", "OpenXgboost", "Prepare", "Decline", "Probe")
 _LAST_REPLIES_SECONDS = 0.25
 _VERBOSITY = StrVar("GRPC_VERBOSITY", "")
 
 
 def build(config: Config, auth: Auth, members: MembersApi, operators: OperatorsApi) -> grpc.aio.Server:
     methods: dict[str, Method] = {
-        "Session": members.session,
         "Log": members.log,
         "Roster": members.roster,
         "OpenXgboost": members.open_xgboost,
         "Prepare": members.prepare,
         "Decline": members.decline,
-        "Probe": operators.probe,
         "Status": operators.status,
         "Tail": operators.tail,
         "Stacks": operators.stacks,
@@ -48,13 +46,15 @@ def build(config: Config, auth: Auth, members: MembersApi, operators: OperatorsA
         "Stop": operators.stop,
         "Intervene": operators.intervene,
     }
-    health = _Health(auth)
+    handled: dict[str, _Handler] = {name: _for_any_caller(method) for name, method in methods.items()}
+    handled |= {"Session": members.session, "Probe": operators.probe}
+    health, reflect = _Health(auth), _guarded(auth, "ServerReflectionInfo", _for_any_caller(_reflect))
     services: dict[str, dict[str, Any]] = {
-        wire.SERVICE: {name: _guarded(auth, method, name in _FOR_MEMBERS) for name, method in methods.items()},
+        wire.SERVICE: {name: _guarded(auth, name, method) for name, method in handled.items()},
         _HEALTH: {"Check": health.check, "Watch": health.watch},
     }
     for version in ("v1", "v1alpha"):  # They are the same on the wire.
-        services[f"grpc.reflection.{version}.ServerReflection"] = {"ServerReflectionInfo": _guarded(auth, _reflect)}
+        services[f"grpc.reflection.{version}.ServerReflection"] = {"ServerReflectionInfo": reflect}
     # On the wire every call is a pair of streams. Serving all as such lets each read its request when it chooses.
     handlers = [
         grpc.method_handlers_generic_handler(
@@ -73,11 +73,16 @@ async def close(server: grpc.aio.Server) -> None:
     await asyncio.wait([stopping], timeout=2 * _LAST_REPLIES_SECONDS)
 
 
-def _guarded(auth: Auth, method: Method, is_member: bool = False) -> Callable[[Any, Call], Awaitable[None]]:
+def _for_any_caller(method: Method) -> _Handler:
+    """For a method that answers alike to all who may call it."""
+    return lambda admitted, call: method(admitted.runtime, call)
+
+
+def _guarded(auth: Auth, name: str, method: _Handler) -> Callable[[Any, Call], Awaitable[None]]:
     async def handler(requests: object, call: Call) -> None:
         with contextlib.suppress(grpc.aio.InternalError):  # The caller has gone.
             try:
-                await method(await auth.admit(call, is_member), call)
+                await method(await auth.admit(call, name), call)
             except (DecodeError, ProtocolError) as error:
                 await end(call, grpc.StatusCode.INVALID_ARGUMENT, str(error))
             except (grpc.aio.BaseError, asyncio.InvalidStateError):

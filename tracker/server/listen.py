@@ -10,9 +10,8 @@ from dataclasses import dataclass
 
 from tracker.config import Config
 from tracker.options import Options
-from tracker.server import tls
 from tracker_proto import limits
-from tracker_proto.addresses import DEFAULT_PORT, Address, as_ip, parse_address
+from tracker_proto.addresses import DEFAULT_PORT, Address, as_ip, is_loopback, parse_address
 from worker._common.rpc import grpc
 
 _WILDCARDS = ("", "::", "0.0.0.0")
@@ -33,10 +32,15 @@ class Advertised:
     why: str
 
 
-def bind_grpc(server: grpc.aio.Server, options: Options, ports: Sequence[int]) -> int:
+def is_on_loopback(options: Options) -> bool:
+    return all(map(is_loopback, literal_hosts(options.host)))
+
+
+def bind_grpc(
+    server: grpc.aio.Server, options: Options, ports: Sequence[int], credentials: grpc.ServerCredentials | None
+) -> int:
     """Binds the first port that is free, and never lets go of it to bind again."""
     first, *others = literal_hosts(options.host)
-    credentials = tls.credentials(options)
 
     def bind(host: str, port: int) -> int:
         target = str(Address(host or "::", port))

@@ -5,8 +5,9 @@ import asyncio
 from google.protobuf.message import DecodeError
 
 from tracker.core.model.events import Received
+from tracker.server.auth import Admitted
 from tracker.server.calls import Call, end, origin_of
-from tracker.server.runtime import JobRuntime
+from tracker.server.rights import Rights, for_guest
 from tracker.server.transfers import TransferLimit
 from tracker_proto import limits
 from tracker_proto.errors import ProtocolError
@@ -20,9 +21,11 @@ _LARGE_BYTES = 32 * limits.KIB
 
 class MemberStream:
     __slots__ = (
+        "_admitted",
         "_call",
         "_closing",
         "_fault",
+        "_first_rank",
         "_runtime",
         "_unsent",
         "_unsent_bytes",
@@ -30,8 +33,10 @@ class MemberStream:
         "join",
     )
 
-    def __init__(self, runtime: JobRuntime, call: Call, join: pb.Join) -> None:
-        self._runtime = runtime
+    def __init__(self, admitted: Admitted, call: Call, join: pb.Join) -> None:
+        self._admitted = admitted
+        self._runtime = admitted.runtime
+        self._first_rank: int | None = None
         self._call = call
         self.join = join
         self._unsent: list[bytes] = []
@@ -43,6 +48,8 @@ class MemberStream:
     async def serve(self, transfers: TransferLimit) -> None:
         runtime = self._runtime
         welcome = pb.Down(welcome=runtime.welcome)
+        if self.join.role == pb.Join.LAUNCHER:
+            welcome.welcome.seat_token = self._admitted.seat_token
         self.deliver(welcome, welcome.SerializeToString())
         if not runtime.engine.connect(self, origin_of(self._call)):
             return
@@ -60,6 +67,8 @@ class MemberStream:
     def deliver(self, message: pb.Down, data: bytes) -> None:
         if self._closing:
             return
+        if self._admitted.rights is Rights.GUEST:
+            data = self._for_guest(message) or data
         self._unsent.append(data)
         self._unsent_bytes += len(data)
         if self._unsent_bytes > (most := limits.UNSENT_BYTES * self.join.seats):  # A launcher reads for each child.
@@ -71,6 +80,15 @@ class MemberStream:
     def hang_up(self, fault: str = "") -> None:
         self._closing, self._fault = True, self._fault or fault
         self._wake_writer()
+
+    def _for_guest(self, message: pb.Down) -> bytes | None:
+        """None if it may be sent as it is. A member hears its assignment ahead of any failure, on every stream."""
+        if message.HasField("assignment"):
+            self._first_rank = message.assignment.rank
+        if not message.HasField("failure"):
+            return None
+        own = range(0) if self._first_rank is None else range(self._first_rank, self._first_rank + self.join.seats)
+        return pb.Down(failure=for_guest(message.failure, own)).SerializeToString()
 
     def _wake_writer(self) -> None:
         if self._wake and not self._wake.done():

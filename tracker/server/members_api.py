@@ -6,12 +6,14 @@ from collections.abc import Awaitable, Callable
 from tracker.core import queries
 from tracker.core.model.events import Declined, Prepared
 from tracker.logs.batch import Sender
+from tracker.server.auth import Admitted, refuse
 from tracker.server.calls import Call, callers_fault, end, origin_of, read
 from tracker.server.member_stream import MemberStream
+from tracker.server.rights import Rights
 from tracker.server.runtime import JobRuntime
 from tracker.server.transfers import TransferLimit
 from tracker.state.journal import JournalLost
-from tracker_proto import limits
+from tracker_proto import limits, reasons
 from tracker_proto.errors import ProtocolError
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.rpc import grpc
@@ -29,15 +31,17 @@ class MembersApi:
         self._room = asyncio.Event()
         self._unjoined = 0
 
-    async def session(self, runtime: JobRuntime, call: Call) -> None:
-        join = await self._first_message(call)
+    async def session(self, admitted: Admitted, call: Call) -> None:
+        runtime, join = admitted.runtime, await self._first_message(call)
         with callers_fault():
             limits.check_join(join)
         if join.role not in (pb.Join.WORKER, pb.Join.LAUNCHER, pb.Join.CHILD):
             raise ProtocolError(f"role {join.role} cannot join over gRPC")
+        if admitted.rights is Rights.SEAT and join.role != pb.Join.CHILD:
+            await refuse(runtime, call, reasons.UNAUTHENTICATED, admitted.rights.limit)
         join.host = join.host or runtime.host
         if runtime.serving:
-            await MemberStream(runtime, call, join).serve(self._writes)
+            await MemberStream(admitted, call, join).serve(self._writes)
 
     async def prepare(self, runtime: JobRuntime, call: Call) -> None:
         preparing = pb.Preparing.FromString(await read(call))

@@ -10,6 +10,7 @@ from tracker.core.model.decisions import Action
 from tracker.core.model.events import Intervened, Tick
 from tracker.logs.record import Record
 from tracker.logs.render import json_line
+from tracker.server.auth import Admitted
 from tracker.server.calls import Call, origin_of, read
 from tracker.server.runtime import JobRuntime
 from tracker.tasks import paced
@@ -30,8 +31,9 @@ class OperatorsApi:
     def __init__(self, stop: Callable[[str], None]) -> None:
         self._stop = stop
 
-    async def probe(self, runtime: JobRuntime, call: Call) -> None:
-        await call.write(runtime.welcome.SerializeToString())
+    async def probe(self, admitted: Admitted, call: Call) -> None:
+        extra = pb.Welcome(read_token=admitted.read_token)
+        await call.write(admitted.runtime.welcome.SerializeToString() + extra.SerializeToString())  # They parse as one.
 
     async def stop(self, runtime: JobRuntime, call: Call) -> None:
         self._stop(f"by `tracker stop` from {origin_of(call)}")

@@ -17,7 +17,7 @@ from tracker.core.model.notices import Ended, Formed, Notice
 from tracker.core.recovery import IDENTITY_KEY
 from tracker.extras import extra
 from tracker.logs import render, sinks
-from tracker.server import election, files, garbage, grpc_server, listen
+from tracker.server import election, files, garbage, grpc_server, listen, tls
 from tracker.server.auth import Auth
 from tracker.server.job_logs import JobLogs
 from tracker.server.members_api import MembersApi
@@ -37,6 +37,7 @@ from worker._common.reports import describe_failure
 from worker._common.settings import settings
 from worker._common.text import count
 from worker._common.timeouts import finite
+from worker._common.tokens import NO_AUTH
 
 _T = TypeVar("_T")
 _HURRIED_SECONDS = 0.3
@@ -51,6 +52,7 @@ class Listening:
     content: AddressFile
     port: int
     xgboost_port: int
+    read_token: str
 
 
 class _Abandoned(Exception):
@@ -172,15 +174,21 @@ class Service:
 
     async def _open_ports(self, opened: contextlib.AsyncExitStack, records: Mapping[str, bytes] | None) -> None:
         config, options = self._config, self._options
-        needs_own = not (config.token or options.no_auth)
-        self._auth = Auth(config, await self._on_disk(files.user_token, self._is_command) if needs_own else "")
+        is_shared = bool(self._journal and self._journal.shared)
+        # Workers look for a restarted tracker where they last saw it. A standby has an address of its own.
+        self._identity = saved = identity_of(records or {}, config, None if is_shared else self._journal)
+        saved.instance = self._unattended.earlier_id or saved.instance
+        creates_token = self._is_command and not options.no_auth
+        user_token = "" if config.token else await self._on_disk(files.user_token, creates_token)
+        self._auth = Auth(config, user_token, saved)
         self._xgboost = XgboostServer(config, self._auth)
         operators = OperatorsApi(partial(self.stop, is_planned=True, waits_for_console=True))
         server = grpc_server.build(config, self._auth, MembersApi(self._xgboost.admit), operators)
-        # Workers look for a restarted tracker where they last saw it. A standby has an address of its own.
-        saved = identity_of(records or {}, config, None if self._journal and self._journal.shared else self._journal)
         same_port = saved.port and (saved.port in config.ports or 0 in config.ports)
-        self._port = listen.bind_grpc(server, options, [saved.port] if same_port else config.ports)
+        credentials = tls.by_own_files(options)
+        if not (credentials or config.plaintext or listen.is_on_loopback(options)):
+            credentials = tls.by_tokens(self._auth.callers_tokens, may_change=is_shared)
+        self._port = listen.bind_grpc(server, options, [saved.port] if same_port else config.ports, credentials)
         await server.start()
         opened.push_async_callback(grpc_server.close, server)
         self._advertised = listen.advertised(config, self._port)
@@ -192,7 +200,8 @@ class Service:
             with extra("web", "--http-port"):
                 from tracker.server.web.server import WebServer
             web = WebServer(config, self._auth)
-            say(f"status page at {await web.open(self._advertised.addresses[0].host)}")
+            login = "" if options.no_auth else " (`tracker token` prints its read-only token)"
+            say(f"status page at {await web.open(self._advertised.addresses[0].host)}{login}")
             opened.push_async_callback(web.close)
             self._observers.append(web.notice)
 
@@ -217,7 +226,7 @@ class Service:
 
     async def _lead(self, records: Mapping[str, bytes]) -> pb.Down | None:
         config, journal, host = self._config, self._journal, self._advertised.addresses[0].host
-        identity = identity_of(records, config, journal)
+        identity = identity_of(records, config, journal) if IDENTITY_KEY in records else self._identity
         identity.instance = self._unattended.earlier_id or identity.instance
         identity.port, identity.xgboost_port = self._port, self._xgboost.port
         succession = self._options._succession
@@ -229,7 +238,8 @@ class Service:
             config, identity, host, journal, records, logs.outlets, self._told, self._observers, self._unattended
         )
         runtime.recorder.facts |= logs.facts
-        self._runtime = self._auth.runtime = runtime
+        self._runtime = runtime
+        self._auth.lead(runtime)
         published = None
         try:
             self._xgboost.track_group()
@@ -269,11 +279,11 @@ class Service:
     async def _publish(self, runtime: JobRuntime, resumed: bool) -> AddressFile:
         config, addresses, path = self._config, self._advertised.addresses, self._address_file
         status, has_ended = queries.summary(runtime.job), queries.ending(runtime.job) is not None
-        own_token = "" if config.token or self._options.no_auth else runtime.identity.token
+        own_token = NO_AUTH if self._options.no_auth else "" if config.token else runtime.identity.token
         state = status.phase if has_ended else "listening"
         content = AddressFile(addresses, runtime.identity.instance, config.job, own_token, state)
         if not has_ended:
-            runtime.recorder.open(content, self._port, status, [*self._auth.tokens(), runtime.recorder.token], resumed)
+            runtime.recorder.open(content, self._port, status, self._auth.tokens(), resumed)
         if settings.address_file and not path and self._is_command:
             say("warning: TRACKER_ADDRESS_FILE is set, but only --address-file writes that file")
         if path:
@@ -295,7 +305,7 @@ class Service:
             name, value = ("ADDRESS_FILE", path) if path else ("ADDRESS", str(addresses[0]))
             console.quote(f"export TRACKER_{name}={shlex.quote(value)}")
         with_token = dataclasses.replace(content, token=config.token or own_token)
-        self._on_listening(Listening(with_token, self._port, self._xgboost.port))
+        self._on_listening(Listening(with_token, self._port, self._xgboost.port, self._auth.read_token))
         return content
 
     async def _linger(self, runtime: JobRuntime, ending: pb.Down) -> None:

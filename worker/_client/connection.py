@@ -1,35 +1,45 @@
 """One gRPC channel to one tracker, and what its errors mean."""
 
 import contextlib
+import enum
 import importlib
 import os
 import socket
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
 from tracker_proto import channel as wire
 from tracker_proto import limits, reasons
-from tracker_proto.addresses import Address, as_ip
+from tracker_proto.addresses import Address, as_ip, is_loopback
+from tracker_proto.installs import Install, mismatch
 from worker._client import tls
 from worker._client.retry import DialError, Step
 from worker._client.stream import Metadata, call_errors, open_stream
 from worker._client.transport import CallError, Stream
+from worker._common import install, tcp
 from worker._common.reports import rejected
 from worker._common.rpc import grpc
 from worker._common.text import inert
-from worker._common.tokens import read_user_token
+from worker._common.tokens import NO_AUTH
 
 _Reply = TypeVar("_Reply", bound=Message)
-_TCP_SECONDS = 1.5
+_TCP_SECONDS, _HANDSHAKE_SECONDS, _ASKING_SECONDS = 1.5, 5.0, 2.0
 _ELSEWHERE = {reasons.STANDBY: Step.STANDBY, reasons.STALE: Step.STALE}
 _REFUSED = {reasons.UNAUTHENTICATED: Step.TOKEN, reasons.WRONG_JOB: Step.JOB}
+_NO_TRACKER = "the port is open, but no tracker answers"
 
 # gRPC would import this on the first call, so in each forked worker, where it takes a third of the join.
 with contextlib.suppress(ImportError):
     importlib.import_module("grpc._channel")
+
+
+class Privacy(enum.Enum):
+    CLEAR = "not encrypted"
+    TOKEN = "encrypted with the token's certificate"
+    OWN_FILES = "encrypted with the certificate that TRACKER_TLS_CA vouches for"
 
 
 @dataclass(frozen=True)
@@ -39,12 +49,16 @@ class Credentials:
     token: str
     job: str
     instance: str
+    outlives_job: bool = False
+    """The token is the user's own, or TRACKER_TOKEN."""
+    plaintext: bool = False
 
     def metadata(self) -> Metadata:
-        token = self.token or read_user_token()
         pairs: dict[str, str | bytes] = {
             wire.INSTANCE_KEY: self.instance,
-            wire.TOKEN_KEY: token and f"Bearer {token}",
+            wire.PROTOCOL_KEY: wire.PROTOCOL,
+            wire.INSTALL_KEY: install.own().encode(),
+            wire.TOKEN_KEY: self.token and f"Bearer {self.token}",
             wire.JOB_KEY: self.job.encode(),
         }
         return tuple((key, value) for key, value in pairs.items() if value)
@@ -66,15 +80,14 @@ class Connection:
         """`endpoint` is `address`, resolved."""
         self.address = address
         self.endpoint = endpoint
-        self.own_host = self._try_tcp()
+        self._credentials = credentials
         self._stream: Stream | None = None
         self._metadata = credentials.metadata()
-        options = wire.client_options(heartbeat_timeout)
-        target = f"{'ipv6' if ':' in endpoint.host else 'ipv4'}:{endpoint}".replace("%", "%25")  # No resolver starts.
-        if secured := tls.credentials():
-            self._channel = grpc.secure_channel(target, secured, [*options, ("grpc.default_authority", str(address))])
-        else:
-            self._channel = grpc.insecure_channel(target, options)
+        self._options = wire.client_options(heartbeat_timeout)
+        with self._tcp() as plain:
+            self.own_host = str(plain.getsockname()[0])
+            self.privacy = self._choose_privacy(plain)
+        self._channel = self._open(self.privacy, credentials.token)
 
     def call(self, method: str, request: Message, reply: type[_Reply], timeout: float | None = None) -> _Reply:
         """Raises CallError."""
@@ -104,32 +117,123 @@ class Connection:
             self._stream.close()
         self._channel.close()
 
-    def explain(self, error: CallError, check_tls: bool) -> DialError:
+    def explain(self, error: CallError) -> DialError:
         """The meaning of the error that ended a first call."""
+        try:
+            return self._meaning_of(error) or self._why_no_answer() or self._silence()
+        except DialError as failure:
+            return failure
+
+    def _choose_privacy(self, plain: socket.socket) -> Privacy:
+        """Across a network, nothing that the other side does can turn encryption off."""
+        if tls.has_own_files():
+            if self._credentials.plaintext:
+                raise ValueError(
+                    "--plaintext or TRACKER_PLAINTEXT turns TLS off, and TRACKER_TLS_* turn it on; set one"
+                )
+            return Privacy.OWN_FILES
+        if self._credentials.plaintext:
+            return Privacy.CLEAR
+        if not (is_loopback(self.endpoint.host) and self._answers_in_clear(plain, _HANDSHAKE_SECONDS)):
+            return Privacy.TOKEN
+        # With no certificate to go by, the system says whose the port is. Root could read the token in any case.
+        if self._credentials.outlives_job and (ip := as_ip(self.endpoint.host)):
+            owner = tcp.owner_of_port(ip.packed, self.endpoint.port)
+            if owner not in (None, 0, os.geteuid()):
+                raise self._mismatch(
+                    f"the port belongs to another user ({owner}) and does not encrypt, so it is not given your token; "
+                    "if that is your tracker, set TRACKER_PLAINTEXT=on"
+                )
+        return Privacy.CLEAR
+
+    def _open(self, privacy: Privacy, token: str) -> grpc.Channel:
+        endpoint = self.endpoint
+        target = f"{'ipv6' if ':' in endpoint.host else 'ipv4'}:{endpoint}".replace("%", "%25")  # No resolver starts.
+        if privacy is Privacy.CLEAR:
+            return grpc.insecure_channel(target, self._options)
+        secured, options = (
+            tls.by_token(token or NO_AUTH) if privacy is Privacy.TOKEN else tls.by_own_files(self.address)
+        )
+        return grpc.secure_channel(target, secured, [*self._options, *options])
+
+    def _meaning_of(self, error: CallError) -> DialError | None:
+        """None if nothing has answered."""
         if error.refusal in _ELSEWHERE:
             return DialError.at(_ELSEWHERE[error.refusal], self.address, inert(str(error)))
+        if error.refusal and (theirs := Install.decode(error.install)).protocol != wire.PROTOCOL:
+            words = mismatch("this process", install.with_origin(), "the tracker", theirs)
+            return DialError(Step.VERSION, rejected(reasons.VERSION, words))
         if error.refusal:
             return DialError(_REFUSED.get(error.refusal, Step.VERSION), rejected(error.refusal, str(error)))
         if error.code == "UNIMPLEMENTED":
             return DialError.at(Step.CONNECTION, self.address, "the server there is not a tracker")
         if error.is_our_fault or error.code == "RESOURCE_EXHAUSTED":
             return DialError.at(Step.CONNECTION, self.address, inert(str(error)))
-        if check_tls and (why := tls.mismatch(self.endpoint, self.address.host)):
-            return DialError.at(Step.TLS, self.address, f"TLS mismatch: {why}")
-        return DialError.at(Step.CONNECTION, self.address, "the port is open, but no tracker answers", silent=True)
+        return self._silence() if error.code == "DEADLINE_EXCEEDED" else None
 
-    def _try_tcp(self) -> str:
-        """A plain connection tells why a port is dead, and which of our addresses routes there. gRPC tells neither."""
+    def _why_no_answer(self) -> DialError | None:
+        """Asks again with no token, in whichever way the server speaks. What it says only chooses the error."""
+        with self._tcp() as plain:
+            is_clear = self._answers_in_clear(plain, _TCP_SECONDS)
+        if is_clear and self.privacy is Privacy.CLEAR:
+            return None
+        answer = self._ask_without_token(Privacy.CLEAR if is_clear else Privacy.TOKEN)
+        meaning = self._meaning_of(answer) if answer else None
+        if meaning and meaning.step not in (Step.TOKEN, Step.JOB, Step.STANDBY):
+            return meaning
+        if answer and not (meaning or answer.code == "ABORTED"):  # No tracker of ours has answered in that way.
+            why = None if is_clear else tls.mismatch(self.endpoint, self.address.host)
+            return self._mismatch(why) if why else None
+        if is_clear:
+            own_files = self.privacy is Privacy.OWN_FILES
+            remedy = "unset TRACKER_TLS_CA" if own_files else "give this side --plaintext or TRACKER_PLAINTEXT=on too"
+            return self._mismatch(f"the tracker does not use TLS, as under --plaintext or on loopback; {remedy}")
+        if self.privacy is Privacy.CLEAR:
+            return self._mismatch("the tracker encrypts, and this side has --plaintext or TRACKER_PLAINTEXT; drop that")
+        if self.privacy is Privacy.OWN_FILES:
+            return self._mismatch("the tracker has no --tls-cert, and encrypts by its token; unset TRACKER_TLS_CA")
+        return meaning
+
+    def _ask_without_token(self, privacy: Privacy) -> CallError | None:
+        """The token's name is no secret, and lets the tracker tell a wrong token from a mishap."""
+        name = tls.name_of(self._credentials.token or NO_AUTH) if privacy is self.privacy is Privacy.TOKEN else NO_AUTH
+        shown = (*replace(self._credentials, token="").metadata(), (wire.TOKEN_NAME_KEY, name))
         try:
-            with socket.socket(socket.AF_INET6 if ":" in self.endpoint.host else socket.AF_INET) as plain:
+            with call_errors(), self._open(privacy, NO_AUTH) as channel:
+                probe: Any = channel.unary_unary(f"/{wire.SERVICE}/Probe")
+                probe(b"", timeout=_ASKING_SECONDS, metadata=shown)
+        except CallError as error:
+            return error
+        return None
+
+    def _answers_in_clear(self, plain: socket.socket, seconds: float) -> bool:
+        try:
+            plain.settimeout(seconds)
+            return tls.answers_in_clear(plain)
+        except OSError:
+            raise self._silence() from None
+
+    def _silence(self) -> DialError:
+        return DialError.at(Step.CONNECTION, self.address, _NO_TRACKER, silent=True)
+
+    def _mismatch(self, why: str) -> DialError:
+        return DialError.at(Step.TLS, self.address, f"TLS mismatch: {why}")
+
+    @contextlib.contextmanager
+    def _tcp(self) -> Iterator[socket.socket]:
+        """A plain connection tells why a port is dead, and which of our addresses routes there. gRPC tells neither."""
+        with contextlib.ExitStack() as opened:
+            try:
+                family = socket.AF_INET6 if ":" in self.endpoint.host else socket.AF_INET
+                plain = opened.enter_context(socket.socket(family))
                 plain.settimeout(_TCP_SECONDS)
                 plain.connect(self.endpoint)
                 if plain.getsockname() == plain.getpeername():  # A closed local port can connect to itself.
                     raise ConnectionRefusedError(0, "Connection refused")
-                return str(plain.getsockname()[0])
-        except OSError as error:
-            silent = not isinstance(error, ConnectionRefusedError)
-            raise DialError.at(Step.CONNECTION, self.address, error.strerror or "No answer", silent=silent) from None
+            except OSError as error:
+                silent, why = not isinstance(error, ConnectionRefusedError), error.strerror or "No answer"
+                raise DialError.at(Step.CONNECTION, self.address, why, silent=silent) from None
+            yield plain
 
     def disown(self) -> None:
         """In a forked child: lets go of the inherited socket, so that the tracker notices the parent's death."""

@@ -18,7 +18,7 @@ from tracker_proto.errors import (
 )
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client import discovery
-from worker._client.connection import Connection, Credentials, resolve
+from worker._client.connection import Connection, Credentials, Privacy, resolve
 from worker._client.retry import DialError, Retry, Step
 from worker._client.session import Session
 from worker._client.target import Target
@@ -28,7 +28,7 @@ from worker._common.schedulers.found import Discovery
 from worker._common.settings import settings
 from worker._common.threads import Background
 from worker._common.timeouts import limit
-from worker._common.tokens import check_token
+from worker._common.tokens import check_token, read_user_token
 from worker._common.trace import if_slow, trace
 
 _HEAD_START = 0.05
@@ -101,7 +101,7 @@ class Dialer:
 
     def explain(self, connection: Connection, error: CallError) -> DialError:
         connection.close()
-        failure = connection.explain(error, check_tls=not self._pinned)
+        failure = connection.explain(error)
         failure.unfinished_file = bool(self.found and self.found._file and not self.found._file.state)
         return failure
 
@@ -123,9 +123,11 @@ class Dialer:
         if file and file.state in ("finished", "failed") and not target.accept_ended:
             ended = rejected(reasons.FINISHED, f"the address file says that the job has {file.state}")
             raise DialError(Step.ENDED_FILE, ended)
-        token = check_token(target.token or settings.token or (file.token if file else ""), "the token")
+        jobs_token = target.token or ("" if settings.token or not file else file.token)
+        token = check_token(jobs_token or settings.token or read_user_token(), "the token")
         instance = check_token(target.instance or (file.instance if file else ""), "the instance")
-        self.credentials = Credentials(token, job, instance)
+        plaintext = settings.plaintext if target.plaintext is None else target.plaintext
+        self.credentials = Credentials(token, job, instance, bool(token and not jobs_token), plaintext)
         return found
 
     def _known(self) -> Discovery:
@@ -160,10 +162,28 @@ class Dialer:
         heartbeat = self._heartbeat
         if self.found and len(self.found.addresses) > 1 and not (self.found._file or self.target.instance):
             heartbeat = min(heartbeat, _STANDBY_HEARTBEAT)  # Leave a frozen leader soon: there may be a standby.
-        connection = Connection(address, endpoint, self.credentials, heartbeat)
+        connect, credentials = partial(Connection, address, endpoint, heartbeat_timeout=heartbeat), self.credentials
+        if guest_token := self.target.guest_token:
+            if credentials.token and (connection := self._if_proven(connect(replace(credentials, outlives_job=False)))):
+                return connection
+            credentials = replace(credentials, token=guest_token, outlives_job=False)
+        connection = connect(credentials)
         if probe:
             self._probe(connection)
         return connection
+
+    def _if_proven(self, connection: Connection) -> Connection | None:
+        """None unless the tracker shows the certificate of the user's own token. Until it has, that is not sent."""
+        try:
+            if connection.privacy is Privacy.TOKEN:
+                connection.call("Probe", pb.Empty(), pb.Welcome, _PROBE_SECONDS)
+                self.target.guest_token = ""  # From now on, whoever only knows the job's name cannot pass for it.
+                return connection
+        except CallError as error:
+            if error.refusal or error.code == "DEADLINE_EXCEEDED":
+                raise self.explain(connection, error) from None
+        connection.close()
+        return None
 
     def _probe(self, connection: Connection) -> pb.Welcome:
         try:

@@ -1,9 +1,10 @@
 """The way from a child to the launcher that speaks for it: a Unix socket, with no gRPC.
 
-A frame is four bytes of length and then the data, as in `multiprocessing.connection`. The launcher greets each
-connection with an empty frame. The child's first frame names a method of the protocol, and shows its ticket. A Session
-then goes on with the protocol's own messages. Any other call is one request, and is answered with a frame for each page
-and then one for the status. Those start with a byte that tells them apart. The exception is `Launcher.shortcut`.
+A frame is four bytes of length and then the data, as in `multiprocessing.connection`. The child's first frame names a
+method of the protocol, and shows its ticket and its install. The launcher answers with an empty frame, or with its own
+install if that speaks another protocol. A Session then goes on with the protocol's own messages. Any other call is one
+request, and is answered with a frame for each page and then one for the status. Those start with a byte that tells them
+apart. The exception is `Launcher.shortcut`.
 """
 
 import contextlib
@@ -15,11 +16,15 @@ from typing import TypeVar
 
 from google.protobuf.message import Message
 
+from tracker_proto import reasons
 from tracker_proto.addresses import Address
+from tracker_proto.installs import Install, mismatch
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.retry import DialError, Step
 from worker._client.session import Session
 from worker._client.transport import CallError
+from worker._common import install
+from worker._common.reports import rejected
 
 _Reply = TypeVar("_Reply", bound=Message)
 LENGTH = struct.Struct("!i")
@@ -44,7 +49,7 @@ class Launcher:
     source = "this process's launcher"
 
     def __init__(self, path: str, ticket: str) -> None:
-        """Raises OSError, if this process must dial the tracker itself."""
+        """Raises Rejected, or OSError if this process must dial the tracker itself."""
         self._path = path
         self._ticket = ticket
         self._sockets: set[_Socket] = set()
@@ -108,7 +113,8 @@ class Launcher:
             ) from None
         self._idle[method] = wire
         if code := data[1:].decode():
-            raise CallError(*code.split(" ", 1))
+            name, _, detail = code.partition(" ")
+            raise CallError(name, detail)
 
     def close(self) -> None:
         for one in list(self._sockets):
@@ -130,8 +136,10 @@ class Launcher:
         wire = _Wire(_Socket(socket.AF_UNIX))
         wire.socket.settimeout(timeout)
         wire.socket.connect(self._path)
-        wire.send(f"{method} {self._ticket}".encode())
-        wire.receive()
+        wire.send(f"{method} {self._ticket} ".encode() + install.own().encode())
+        if theirs := wire.receive():
+            words = mismatch("this process", install.with_origin(), "its launcher", Install.decode(theirs))
+            raise rejected(reasons.VERSION, words)
         self._sockets.add(wire.socket)
         return wire
 

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from tracker_proto.channel import REFUSAL_KEY
+from tracker_proto.channel import INSTALL_KEY, REFUSAL_KEY
 from worker._client.transport import CallError, Stream
 from worker._common.rpc import grpc
 from worker._common.settings import settings
@@ -31,8 +31,8 @@ def call_errors() -> Iterator[None]:
 
 
 def _call_error(code: grpc.StatusCode, status: Any) -> CallError:
-    refusal = dict(status.trailing_metadata() or ()).get(REFUSAL_KEY, "")
-    return CallError(code.name, status.details() or "", refusal)
+    trailers = dict(status.trailing_metadata() or ())
+    return CallError(code.name, status.details() or "", trailers.get(REFUSAL_KEY, ""), trailers.get(INSTALL_KEY, b""))
 
 
 def open_stream(channel: grpc.Channel, method: str, metadata: Metadata, first: bytes) -> Stream:

@@ -25,3 +25,6 @@ class Target:
     """Where else the tracker may be. Other jobs' trackers may be there too."""
     why_there: str = ""
     """Is added to the error if `address` cannot be reached."""
+    guest_token: str = ""
+    """One that follows from the job's name. It is used where the tracker cannot prove that it knows the user's own."""
+    plaintext: bool | None = None

@@ -15,11 +15,13 @@ _Reply = TypeVar("_Reply", bound=Message)
 class CallError(Exception):
     """A call or a stream ended badly."""
 
-    def __init__(self, code: str, detail: str, refusal: str = "") -> None:
+    def __init__(self, code: str, detail: str, refusal: str = "", install: bytes = b"") -> None:
         """`code` is the name of gRPC's status, and `refusal` one of `tracker_proto.reasons`."""
         super().__init__(detail)
         self.code = code
         self.refusal = refusal
+        self.install = install
+        """That of the tracker which has refused."""
 
     @property
     def is_our_fault(self) -> bool:

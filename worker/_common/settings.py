@@ -134,12 +134,18 @@ class Settings:
         default_text="Slurm's job id and restart count",
     )
     token = Setting[str | None](_TokenVar("TRACKER_TOKEN", None), "The secret that admits a caller", secret=True)
+    read_token = Setting[str | None](
+        _TokenVar("TRACKER_READ_TOKEN", None), "The tracker's read-only token, in place of a random one", secret=True
+    )
     task_id = _text("TRACKER_TASK_ID", "This worker's lasting name, which orders ranks")
     advertise = _text("TRACKER_ADVERTISE", "The host that others should dial to reach this machine")
     labels = Setting[dict[str, str] | None](
         _LabelsVar("TRACKER_LABELS", None), "This worker's labels, as in rack=r7,gpu=h100"
     )
-    tls_ca = _text("TRACKER_TLS_CA", "The authority that signed the tracker's certificate; turns TLS on")
+    plaintext = Setting[bool](
+        BoolVar("TRACKER_PLAINTEXT", False), "Do not encrypt; both sides need it", default_text="off"
+    )
+    tls_ca = _text("TRACKER_TLS_CA", "The authority that signed the tracker's --tls-cert")
     tls_cert = _text("TRACKER_TLS_CERT", "The caller's certificate, for mutual TLS")
     tls_key = _text("TRACKER_TLS_KEY", "The key of that certificate")
     etcd_password = _text("TRACKER_ETCD_PASSWORD", "The password of the user in --state etcd://USER@…", secret=True)
@@ -160,6 +166,9 @@ class Settings:
         ExtrasVar("TRACKER_DEBUG", ""), "Topics to trace: discovery[env, file, dial], rpc[KIND, ...]"
     )
     seat = _text("TRACKER_SEAT", "Set by `tracker run`: the seat that a child speaks for", secret=True)
+    seat_token = Setting[str | None](
+        _TokenVar("TRACKER_SEAT_TOKEN", None), "Set by `tracker run`: a token that only takes that seat", secret=True
+    )
     agent = _text("TRACKER_AGENT", "Set by `tracker run`: the socket at which a child's probe calls in")
     local = _text(
         "TRACKER_LOCAL", "Set by `tracker run`: the socket at which a child joins. Without it, it dials the tracker"

@@ -1,4 +1,4 @@
-"""The bytes that a process's TCP connections have carried. Linux leaves those out of /proc/PID/io."""
+"""What Linux tells of TCP sockets: who owns one, and the bytes that they have carried, which /proc/PID/io omits."""
 
 import contextlib
 import os
@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 _SOCK_DIAG, _BY_FAMILY, _DUMP_REQUEST, _INFO, _ESTABLISHED = 4, 20, 0x301, 2, 1
 _HEADER, _REQUEST, _ATTRIBUTE = struct.Struct("=IHHII"), struct.Struct("=BBBxI48x"), struct.Struct("=HH")
 _INODE, _ACKED_AND_RECEIVED = struct.Struct("=68xI"), struct.Struct("=120xQQ")
+_ONE_REQUEST, _LISTENER, _OWNER = 1, struct.Struct("!BB6xH2x16s20x8s"), struct.Struct("=64xI")
 _ANSWER_SECONDS = 0.5
 
 
@@ -32,6 +33,21 @@ def bytes_by_socket() -> dict[int, int]:
         with contextlib.suppress(OSError, struct.error):
             carried.update(map(_read_connection, _connections(family)))
     return carried
+
+
+def owner_of_port(packed_ip: bytes, port: int) -> int | None:
+    """The user who listens at this address of this machine. None where the system does not say."""
+    family, no_cookie = socket.AF_INET if len(packed_ip) == 4 else socket.AF_INET6, b"\xff" * 8
+    request = _LISTENER.pack(family, socket.IPPROTO_TCP, port, packed_ip, no_cookie)
+    with (
+        contextlib.suppress(AttributeError, OSError, struct.error),
+        socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _SOCK_DIAG) as kernel,
+    ):
+        kernel.settimeout(_ANSWER_SECONDS)
+        kernel.send(_HEADER.pack(_HEADER.size + len(request), _BY_FAMILY, _ONE_REQUEST, 0, 0) + request)
+        if _HEADER.unpack_from(answer := kernel.recv(1 << 16))[1] == _BY_FAMILY:
+            return int(_OWNER.unpack_from(answer, _HEADER.size)[0])
+    return None
 
 
 def _connections(family: int) -> Iterator[bytes]:

@@ -23,6 +23,8 @@ from worker._probe import startup
 
 _PROBE_FOLDER = os.path.realpath(startup.__path__[0])
 _SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
+# Scripts print their environment. A rank needs none of these, and etcd holds the job's token.
+_LAUNCHERS_SECRETS = ("token", "read_token", "etcd_password", "notify")
 # They describe the launcher, but DeepSpeed and others take them for the process's own.
 _MPIS = {
     "LOCAL_RANK": ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"),
@@ -106,7 +108,7 @@ class Environment:
         mpis = {name: torchruns[ours] for ours, names in _MPIS.items() for name in names if name in os.environ}
         named = self._settings(self._seat.rank + index) | {
             "agent": socket_,
-            "notify": "",  # It is a secret, and scripts print their environment.
+            **dict.fromkeys(_LAUNCHERS_SECRETS, ""),
             "local": self._sockets.proxy,
             "preload": ",".join(self._preload),
             "compares": "1" if self.preflight is not None and index == 0 else "",
@@ -162,7 +164,7 @@ class Environment:
         return {
             "address": ",".join(dict.fromkeys(addresses)),
             "address_file": os.path.abspath(os.path.expanduser(file)) if file else "",
-            "token": dialer.credentials.token,
+            "seat_token": link.session.welcome.seat_token,
             "job": link.session.welcome.job,
             "seat": seat_ticket(link.session.join.incarnation, rank),
         }

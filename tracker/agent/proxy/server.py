@@ -1,6 +1,7 @@
 """The socket at which this launcher's children join the group. worker/_client/local.py is the other end."""
 
 import asyncio
+import contextlib
 import math
 import os
 import time
@@ -14,14 +15,16 @@ from tracker.agent.proxy.session import ProxySession
 from tracker.agent.system.listener import Listener
 from tracker.agent.system.loop import Loop
 from tracker.tasks import Tasks, in_thread
-from tracker_proto import limits
+from tracker_proto import channel as wire
+from tracker_proto import limits, reasons
 from tracker_proto.errors import TrackerError
+from tracker_proto.installs import Install, mismatch
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client import exits
 from worker._client.actions import Tell
 from worker._client.link import Link
 from worker._client.local import PAGE, SHORTCUT, STATUS, frame
-from worker._common import procfs
+from worker._common import install, procfs
 from worker._common.timeouts import limit
 
 _LONGEST_PING_GAP = 1.0
@@ -39,12 +42,15 @@ class ProxyServer:
         self.proxy: Proxy | None = None
 
     def greet(self, connection: ChildConnection, hello: bytes) -> None:
-        method, _, ticket = hello.decode(errors="replace").partition(" ")
+        method, ticket, theirs = (*hello.decode(errors="replace").split(" ", 2), "", "")[:3]
         seat = self.proxy.session.seat_of(ticket) if self.proxy else None
         # A child that has been let in cannot do without its two connections for lines and the roster.
         is_full = method in ("Session", SHORTCUT) and self.listener.open > self.listener.most / 3
         if self.proxy is None or seat is None or is_full:
             connection.close()  # It will dial the tracker, which says what is wrong.
+            return
+        if (child := Install.decode(theirs.encode())).protocol != wire.PROTOCOL:
+            _refuse(connection, child)
             return
         if method == "Session":
             connection.on_frame = partial(self.proxy.hear_join, connection, seat)
@@ -53,6 +59,20 @@ class ProxyServer:
         else:
             connection.on_frame = partial(self.proxy.hear_call, connection, seat, method)
         connection.send(_EMPTY)
+
+
+def _refuse(connection: ChildConnection, child: Install) -> None:
+    """A child that names its install words this itself. Any other takes the greeting for a yes, and sends its Join."""
+    import psutil
+
+    own = install.with_origin()
+    with contextlib.suppress(psutil.Error, IndexError):
+        python = child.python or psutil.Process(connection.pid).cmdline()[0]
+        child = child._replace(python=python, path=child.path or f"the packages of {python}")
+    refusal = pb.Refusal(reason=reasons.VERSION, detail=mismatch("this process", child, "its launcher", own))
+    answers = pb.Down(welcome=pb.Welcome(instance="refused")), pb.Down(refusal=refusal)
+    connection.on_frame = lambda join: connection.send(b"".join(frame(one.SerializeToString()) for one in answers))
+    connection.send(frame(own.encode()))
 
 
 class Proxy:

@@ -21,6 +21,7 @@ from worker._common.console import say
 from worker._common.hostfile import Host
 from worker._common.schedulers import slurm
 from worker._common.settings import is_set, settings
+from worker._common.tokens import NO_AUTH
 from worker._common.variables import read
 
 _ALSO_FOR_JOINERS = {"world_size", "address_file", *(name for name, flag in FLAGS.items() if flag.for_joiners)}
@@ -150,7 +151,13 @@ def _follow(plan: Plan, flags: LaunchFlags) -> None:
     if unused := sorted(named - _ALSO_FOR_JOINERS - shared):
         names = ", ".join(map(spelled, unused))
         say(f"warning: ignoring {names}: this launcher joins a tracker, whose own flags decide")
-    plan.hosts_tracker, plan.joins = False, Target(flags.address, plan.tracker.address_file, job=plan.tracker.job)
+    options, plan.hosts_tracker = plan.tracker, False
+    plan.joins = Target(flags.address, options.address_file, _token_of(options), options.job)
+
+
+def _token_of(options: Options) -> str | None:
+    """With --no-auth, a launcher asks no proof of the tracker, just as the tracker asks none of it."""
+    return NO_AUTH if options.no_auth else None
 
 
 def _meet(plan: Plan, flags: LaunchFlags, layout: Layout, around: Surroundings) -> None:
@@ -170,15 +177,16 @@ def _meet(plan: Plan, flags: LaunchFlags, layout: Layout, around: Surroundings) 
         plan.join.command = _digest(*command[1:] or command)  # An interpreter's path may differ.
         plan.join.command_shape = _shape(command[1:] or command, allocation.hosts if allocation else ())
         plan.join.machine, options._own_launcher = socket.gethostname(), plan.join
-    token = None
+    token = ""
     if (layout.is_torchruns or (allocation and allocation.shares_no_home)) and not settings.token:
         secret = "" if layout.is_torchruns or not allocation else allocation.job
-        token = options._members_token = _digest(options.job or "", secret, str(layout.tracker.port))
+        token = options._guest_token = _digest(options.job or "", secret, str(layout.tracker.port))
     if layout.role is not Role.HOSTS:
         source = "--rdzv-endpoint or --master-addr" if layout.is_torchruns else around.source
         plan.joins = Target(
             str(layout.tracker),
-            token=token,
+            token=_token_of(options),
+            guest_token="" if options.no_auth else token,
             job=options.job,
             source=source,
             guesses=layout.guesses,

@@ -6,12 +6,18 @@ import shutil
 import sys
 from collections.abc import Sequence
 
+from tracker_proto.installs import Install
+from worker._common import install
 from worker._common.hostfile import Host
 from worker._common.settings import settings
 
 UNREACHABLE = 255
 LOGGED_IN = "tracker-has-logged-in"
 """The far shell prints it at once, perhaps after a start-up file's unfinished line."""
+STARTING = "tracker-starts-from="
+"""Then it prints this, and the program that it is about to run."""
+STARTED = "tracker-has-started"
+"""A far launcher prints it first, unless it is too old to understand its command line."""
 
 _SHELL = f"""sh -c 'echo {LOGGED_IN}; IFS= read -r line; eval "$line"'"""
 _OPTIONS = (
@@ -50,8 +56,15 @@ def start_line() -> str:
         folders = os.pathsep.join(os.path.abspath(folder) for folder in known[name].split(os.pathsep))
         exports.append(f'export {name}={shlex.quote(folders)}"${{{name}:+:${name}}}"')
     python, folder = shlex.quote(sys.executable), shlex.quote(os.path.dirname(sys.executable))
-    ours = "; ".join([*exports, f"cd {folder}", f"exec {python} -m cluster_tracker run --from-stdin"])
-    return f"if test -x {python}; then {ours}; fi; exec tracker run --from-stdin"
+    run = f"run --from-stdin --started-by {install.with_origin().encode().hex()}"
+    ours = "; ".join([*exports, f"cd {folder}", f"echo {STARTING}{python}", f"exec {python} -m cluster_tracker {run}"])
+    return f'if test -x {python}; then {ours}; fi; echo "{STARTING}$(command -v tracker)"; exec tracker {run}'
+
+
+def earlier_install(program: str) -> Install:
+    """That of a far program which has not understood `start_line`. pip puts `tracker` beside its Python."""
+    python = program if program == sys.executable else os.path.join(os.path.dirname(program), "python")
+    return Install(path=f"the packages of {program}", python=python)
 
 
 def was_turned_away(last_words: Sequence[str]) -> bool:

@@ -27,7 +27,7 @@ _resolved: dict[str, frozenset[str]] = {}
 def forget_outer_job() -> None:
     """In a child of another launcher, the variables that name a job and its machines were meant for that one."""
     if settings.seat:
-        for name in (*_OF_THE_OUTER_JOB, "seat", "local"):
+        for name in (*_OF_THE_OUTER_JOB, "seat", "seat_token", "local"):
             os.environ.pop(DECLARED[name].var.name, None)
         settings.detect = False
         settings.job = None

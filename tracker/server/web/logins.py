@@ -56,7 +56,8 @@ class Logins:
 
     def _secrets(self) -> list[str]:
         if runtime := self._auth.runtime:
-            self._jobs_secret = runtime.identity.token + runtime.config.token  # A new token ends the old logins.
+            # A new token ends the old logins.
+            self._jobs_secret = runtime.identity.token + runtime.config.token + runtime.config.read_token
         return [*filter(None, [self._jobs_secret]), self._own_secret]
 
 

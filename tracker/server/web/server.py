@@ -96,19 +96,19 @@ class WebServer:
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         token = bearer(request.headers.get("Authorization", ""))
-        if request.path in _OPEN_PATHS or self._logins.is_logged_in(request) or self._auth.accepts(token):
+        if request.path in _OPEN_PATHS or self._logins.is_logged_in(request) or self._auth.may_read(token):
             response = await handler(request)
         elif request.path == "/":
             response = _html(_LOGIN, 401)
         else:
-            response = web.Response(status=401, text="Send the tracker's token as `Authorization: Bearer TOKEN`.\n")
+            response = web.Response(status=401, text="Send what `tracker token` prints as `Authorization: Bearer …`.\n")
         if response.status == 401:
             response.headers["WWW-Authenticate"] = "Bearer"
         response.headers.update(_HEADERS)
         return response
 
     async def _log_in(self, request: web.Request) -> web.Response:
-        if not self._auth.accepts(str((await request.post()).get("token", ""))):
+        if not self._auth.may_read(str((await request.post()).get("token", ""))):
             return _html(_LOGIN.replace('role="alert" hidden', 'role="alert"'), 401)
         response = web.Response(status=303, headers={"Location": "./"})
         self._logins.log_in(request, response)
