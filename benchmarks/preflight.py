@@ -15,20 +15,26 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
-_TRACKER = str(Path(sys.executable).with_name("tracker"))
+TRACKER = str(Path(sys.executable).with_name("tracker"))
 # With a /run of its own, `ip netns` needs no root, and the hosts vanish with this process however it ends.
-_APART = ("unshare", "--map-root-user", "--mount", "--net", "sh", "-c", 'mount -t tmpfs none /run && exec "$@"', "-")
+APART = ("unshare", "--map-root-user", "--mount", "--net", "sh", "-c", 'mount -t tmpfs none /run && exec "$@"', "-")
 _CHECKS_MODULE = re.compile(r"preflight|core\.checks|checks\.(network|sameness|interfaces)|readers\.modules")
 
 
-def one_machine(mode: str) -> dict[str, float]:
-    """`modules` counts those that the launcher and its children import."""
-    command = _TRACKER, "run", "-n", "2", "--preflight", mode, "--", sys.executable, "-c", "pass"
+def imported_by(command: Sequence[str]) -> set[str]:
+    """The modules that a launcher and its children import."""
     traced = subprocess.run(
         command, check=True, capture_output=True, text=True, env={**os.environ, "PYTHONPROFILEIMPORTTIME": "1"}
     )
     modules = set(re.findall(r"import time:.*\| +([\w.]+)$", traced.stdout + traced.stderr, re.MULTILINE))
     assert "tracker.agent.agent" in modules, "the trace does not show the launcher's imports"
+    return modules
+
+
+def one_machine(mode: str) -> dict[str, float]:
+    """`modules` counts those that the launcher and its children import."""
+    command = TRACKER, "run", "-n", "2", "--preflight", mode, "--", sys.executable, "-c", "pass"
+    modules = imported_by(command)
     assert not [*filter(_CHECKS_MODULE.search, modules)], "the check is loaded on one machine"
     began = time.perf_counter()
     subprocess.run(command, check=True, capture_output=True)
@@ -37,8 +43,8 @@ def one_machine(mode: str) -> dict[str, float]:
 
 def hosts(count: str, mode: str) -> dict[str, float]:
     """Empty where the system allows no namespaces."""
-    if not subprocess.run([*_APART, "true"], capture_output=True).returncode:
-        os.execvp(_APART[0], [*_APART, sys.executable, "-m", "benchmarks.preflight", "hosts_here", count, mode])
+    if not subprocess.run([*APART, "true"], capture_output=True).returncode:
+        os.execvp(APART[0], [*APART, sys.executable, "-m", "benchmarks.preflight", "hosts_here", count, mode])
     return {}
 
 
@@ -70,7 +76,7 @@ def _start_on(prefixes: Sequence[Sequence[str]], mode: str, folder: Path) -> flo
     flags = [first, *[()] * (size - 2), ("--health-check", f"cat {gate}")]
     launchers = [
         subprocess.Popen(
-            [*prefix, _TRACKER, "run", "-n", "1", *address, *own, "--", "date", "+started %s.%N"],
+            [*prefix, TRACKER, "run", "-n", "1", *address, *own, "--", "date", "+started %s.%N"],
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,

@@ -59,7 +59,7 @@ def _verdict(target: str, met: bool) -> str:
 class Suite:
     SECTIONS = (
         *("start", "formation", "calls", "logs", "workers", "launchers"),
-        *("faults", "restarts", "watching", "progress", "preflight"),
+        *("faults", "restarts", "watching", "progress", "preflight", "encryption"),
     )
 
     def __init__(self, quick: bool) -> None:
@@ -251,6 +251,24 @@ class Suite:
         count = self._size(10_000, 10)
         large, small = self._times(9, check("tracker", count), check("tracker", count // 10))
         yield within(f"The tracker's CPU to check {count:,} launchers", large, "a tenth", small, 12)
+
+    def encryption(self) -> Iterator[Row]:
+        case, rounds, modes = partial(module, "benchmarks.encryption"), self._size(9), ("encrypted", "plaintext")
+        usual, plain = interleave(rounds, *(case("one_machine", mode) for mode in modes))
+        work, loaded = "`tracker run -n 2` on one machine", min(usual["modules"].values) - min(plain["modules"].values)
+        yield within(work, usual["seconds"], "`--plaintext`", plain["seconds"], None)
+        yield f"{work}: modules that encryption adds", f"{loaded:.0f}", "", "", "", _verdict("none", not loaded)
+        hosts = self._size(8, 4)
+        usual, plain = interleave(rounds, *(case("hosts", hosts, mode) for mode in modes))
+        if usual:  # Otherwise this user may make no namespaces.
+            later = [one - other for one, other in zip(usual["seconds"].values, plain["seconds"].values, strict=True)]
+            yield under(f"{hosts} hosts start later than with `--plaintext` by", Figure(later), "ms", 0.15)
+        size = self._size(256, 32)
+        runs = crowd("encrypted", size), crowd("ours", size).make(TODAY), crowd("rabit", size)
+        encrypted, on_loopback, xgboost = self._times(3, *runs)
+        work = f"{size} separate workers form, encrypted"
+        yield faster(work, encrypted, "XGBoost", xgboost, 2)
+        yield within(work, encrypted, "in clear", on_loopback, None)
 
     def faults(self) -> Iterator[Row]:
         for case, work, unit, target, slow in (

@@ -30,7 +30,7 @@ from worker._client.session import Session, Timeouts
 from worker._common.rpc import grpc
 
 _NO_TIMEOUTS = Timeouts(*[math.inf] * 4)
-_METADATA = ((wire.TOKEN_KEY, "Bearer benchmark"),)
+_METADATA = [(wire.TOKEN_KEY, "Bearer benchmark")]
 _CONNECTING_AT_ONCE = 256  # One process stands in for every machine, and would overrun its own handshakes.
 
 
@@ -213,7 +213,9 @@ def main(program: str, count: str, seats: str, idle: str) -> None:
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     gc.disable()
-    command = [program, "serve", f"-n{int(count) * int(seats)}", "--host=127.0.0.1", "--port=0"]
+    command = [program, "serve", f"-n{int(count) * int(seats)}", "--host=127.0.0.1", "--port=0", "--preflight=off"]
+    if Path(program).parent == Path(sys.executable).parent:  # The last release takes no number for its own.
+        _METADATA.append((wire.PROTOCOL_KEY, wire.PROTOCOL))
     with socket.create_server(("127.0.0.1", 0)) as free:
         command.append(f"--http-port={(port := free.getsockname()[1])}")
     tracker = psutil.Popen(

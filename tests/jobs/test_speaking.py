@@ -14,6 +14,7 @@ import pytest
 from support.lab import HOST, PATIENCE, eventually
 from support.proxy import Proxy
 from worker._client.local import frame
+from worker._common import install
 
 STATE = ("--state", "journal", "--log-file", "log")
 QUICK = {"TRACKER_HEARTBEAT_TIMEOUT": 2, "TRACKER_RESUME_TIMEOUT": 1}
@@ -236,7 +237,7 @@ def test_only_a_launchers_own_children_get_in_at_its_socket(lab):
     for ticket in (foreign, own[:-1], "", "é"):
         assert answer_to(frame(f"Session {ticket}".encode())) == b""
     assert answer_to(b"GET / HTTP/1.1\r\n\r\n") == b""
-    assert answer_to(frame(f"Session {own}".encode())) == frame(b"")
+    assert answer_to(frame(f"Session {own} ".encode() + install.own().encode())) == frame(b"")
     lab.touch()
     for job in jobs:
         assert "Traceback" not in job.ends().err

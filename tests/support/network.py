@@ -90,3 +90,29 @@ class Network:
         self._namespaces.append(f"{self._stem}-{name}")
         _ip(f"-n {self._namespaces[-1]} link set lo up")
         return self._namespaces[-1]
+
+
+class Capture:
+    """Every packet on one host's link, from a packet socket there."""
+
+    _LISTEN = """
+        import socket
+        link = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(3))
+        link.setsockopt(socket.SOL_SOCKET, 33, 1 << 26)  # SO_RCVBUFFORCE, so that none is dropped.
+        link.bind(("eth0", 0))
+        print("capturing", flush=True)
+        with open("capture", "wb") as file:
+            while b"the-last-packet" not in (packet := link.recv(1 << 18)):
+                file.write(packet)
+        """
+
+    def __init__(self, lab, host, neighbour):
+        self._lab, self._host, self._neighbour = lab, host, neighbour
+        self._listener = lab.python(self._LISTEN, prefix=host)
+        self._listener.expect("capturing")
+
+    def finish(self):
+        send = f"socket.socket(type=socket.SOCK_DGRAM).sendto(b'the-last-packet', ({self._neighbour!r}, 9))"
+        self._lab.python(f"import socket; {send}", prefix=self._host).ends()
+        self._listener.ends()
+        return (self._lab.folder / "capture").read_bytes()

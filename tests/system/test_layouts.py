@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from support.lab import ROOT, eventually, is_alive
-from support.network import need
+from support.network import Capture, need
 
 PLACE = "import os; print(*map(os.getenv, ('RANK', 'WORLD_SIZE', 'LOCAL_RANK')), os.uname().nodename)"
 ONE_WORLD = ["0 2 0 master", "1 2 0 gpu1"]
@@ -178,7 +178,7 @@ def ssh(lab, hosts):
 def test_ssh_starts_every_host_in_this_folder_with_the_same_arguments(lab, ssh, on):
     (lab.folder / "file").write_text("master\nroot@gpu1 slots=2\n")
     arguments = ["two words", 'it\'s "$HOME" `id`; *', "", "new\nline", "é\\"]
-    code = f"import sys; assert sys.argv[1:] == {arguments!r}; assert 'TRACKER_SEAT_TOKEN' in __import__('os').environ; {PLACE}"
+    code = f"import os, sys; assert sys.argv[1:] == {arguments!r}; assert 'TRACKER_SEAT_TOKEN' in os.environ; {PLACE}"
     lab.plain(code)
     job = ssh("--hostfile", "file", "train.py", *arguments, on=on)
     assert world([job]) == ["0 3 0 master", "1 3 0 gpu1", "2 3 1 gpu1"]
@@ -200,6 +200,29 @@ def test_what_a_far_rank_leaves_running_outlives_ssh(lab, ssh):
     assert job.ends().err.count("left running by the job") == 2
     for name in ("done0", "done1"):
         lab.await_file(name)
+
+
+@pytest.mark.parametrize("flags", [(), ("--plaintext",)])
+def test_the_launchers_of_ssh_encrypt(lab, hosts, ssh, flags):
+    capture = Capture(lab, hosts[1], "10.77.0.1")
+    assert world([ssh("--hosts", "master,gpu1", *flags, lab.plain(PLACE))]) == ONE_WORLD
+    seen = capture.finish()
+    assert [words in seen for words in (b"1 2 0 gpu1", b"s3cret")] == [bool(flags)] * 2
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ("import tracker_proto.channel as wire; wire.PROTOCOL = '99'", "(protocol 99) in"),
+        ("os._exit(2)", "gpu1 has cluster-tracker 0.1.0 (protocol 1) in the packages of"),  # As at an unknown flag.
+    ],
+    ids=["a later release", "an earlier one"],
+)
+def test_ssh_refuses_another_protocol_at_once(lab, ssh, change, words):
+    (lab.folder / "site").mkdir()
+    lab.plain(f"import os\nif '--from-stdin' in __import__('sys').argv: {change}", "site/sitecustomize.py")
+    said = ssh("--hosts", "master,gpu1", "true", env={"PYTHONPATH": lab.folder / "site"}).ends(1).err
+    assert all(one in said for one in (words, "(protocol 2) in", f"-m pip install {ROOT}`"))
 
 
 def test_ssh_copes_with_a_crowded_home_an_install_by_pythonpath_and_a_remote_command(lab, ssh):
