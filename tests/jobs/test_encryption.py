@@ -59,6 +59,12 @@ def test_a_missing_token_is_named(encrypting):
         bootstrap(f"127.0.0.1:{encrypting(1).port}", **PATIENT)
 
 
+def test_the_users_token_may_appear_while_a_caller_dials(lab, monkeypatch):
+    lab.serve(1)
+    monkeypatch.setattr("worker._client.dial.read_user_token", lambda: "")
+    assert bootstrap(f"127.0.0.1:{lab.port}").rank == 0
+
+
 def test_a_stale_address_is_no_wrong_token(encrypting):
     arguments = {**encrypting(1).worker_args(), "address": f"127.0.0.1:{encrypting(1).port}"}
     with pytest.raises(worker.TrackerUnreachable, match="the address is stale"):

@@ -23,7 +23,7 @@ from worker._common import install, tcp
 from worker._common.reports import rejected
 from worker._common.rpc import grpc
 from worker._common.text import inert
-from worker._common.tokens import NO_AUTH
+from worker._common.tokens import NO_AUTH, read_user_token
 
 _Reply = TypeVar("_Reply", bound=Message)
 _TCP_SECONDS, _HANDSHAKE_SECONDS, _ASKING_SECONDS = 1.5, 5.0, 2.0
@@ -80,11 +80,12 @@ class Connection:
         """`endpoint` is `address`, resolved."""
         self.address = address
         self.endpoint = endpoint
-        self._credentials = credentials
         self._stream: Stream | None = None
-        self._metadata = credentials.metadata()
         self._options = wire.client_options(heartbeat_timeout)
         with self._tcp() as plain:
+            if not credentials.token and (token := read_user_token()):  # A first tracker has made it just now.
+                credentials = replace(credentials, token=token, outlives_job=True)
+            self._credentials, self._metadata = credentials, credentials.metadata()
             self.own_host = str(plain.getsockname()[0])
             self.privacy = self._choose_privacy(plain)
         self._channel = self._open(self.privacy, credentials.token)
