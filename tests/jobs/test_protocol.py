@@ -75,8 +75,9 @@ def test_a_caller_that_sends_no_number_is_an_earlier_release_whatever_its_token(
 
 
 def test_a_child_that_sends_no_number_is_refused_in_the_way_that_it_understands(lab):
-    job = lab.run(1, "print(os.environ['TRACKER_LOCAL'], os.environ['TRACKER_SEAT']); until('go')")
-    path, ticket = job.expect(r"\] (/\S+) (0:\w+)").groups()
+    code = "open('ticket', 'w').write(os.environ['TRACKER_SEAT']); print(os.environ['TRACKER_LOCAL']); until('go')"
+    job = lab.run(1, code)
+    path, ticket = job.expect(r"\] (/\S+members)")[1], (lab.folder / "ticket").read_text()
     with socket.socket(socket.AF_UNIX) as child:
         child.connect(path)
         with Connection(child.detach()) as frames:
