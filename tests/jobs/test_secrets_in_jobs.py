@@ -9,18 +9,18 @@ import pytest
 from support.receiver import Receiver
 from tracker_proto import limits
 
-HUB, ETCD, URLS, ARGUMENT = "made-up-for-the-hub", "made\\up'for\"etcd", "made-up-in-a-url", "made-up-argument"
-VARIABLES = {"HF_TOKEN": HUB, "TRACKER_ETCD_PASSWORD": ETCD}
+HUB, DATABASE, URLS, ARGUMENT = "made-up-for-the-hub", "made\\up'for\"etcd", "made-up-in-a-url", "made-up-argument"
+VARIABLES = {"HF_TOKEN": HUB, "DB_PASSWORD": DATABASE}
 TELLS_ALL = f"""
     import os, sys, json
-    ours = [os.environ[name] for name in ("TRACKER_TOKEN", "TRACKER_SEAT")]
+    ours = [os.environ[name] for name in ("TRACKER_SEAT_TOKEN", "TRACKER_SEAT")]
     with open("ours", "w") as file: json.dump(ours, file)
     print(os.environ, sys.argv); print(json.dumps(dict(os.environ)), file=sys.stderr)
     from worker import bootstrap, log_tracker
     group = bootstrap()
     log_tracker(str(os.environ), variables=dict(os.environ), loss=0.25)
     url = "https://me:" + "{URLS[::-1]}"[::-1] + "@host/a"
-    raise ValueError(os.environ["HF_TOKEN"], os.environ["TRACKER_ETCD_PASSWORD"], url, sys.argv[-1], ours)
+    raise ValueError(os.environ["HF_TOKEN"], os.environ["DB_PASSWORD"], url, sys.argv[-1], ours)
     """
 
 
@@ -41,7 +41,7 @@ def test_a_rank_that_tells_all_gives_nothing_away(lab):
     assert "'HF_TOKEN': '[hidden]'" in job.out and "ValueError: ('[hidden]'" in receiver.taken[0]["text"]
     lines = map(json.loads, (lab.folder / "logs/all").read_text().splitlines())
     (fields,) = [line["fields"] for line in lines if line["fields"]]
-    assert (fields["loss"], fields["variables"]["TRACKER_ETCD_PASSWORD"]) == (0.25, "[hidden]")
+    assert (fields["loss"], fields["variables"]["DB_PASSWORD"]) == (0.25, "[hidden]")
 
 
 @pytest.mark.parametrize("source", ["argument", "address file", "token file"])

@@ -222,9 +222,10 @@ def test_a_line_is_not_acknowledged_before_the_tracker_has_it(lab, machines):
 
 
 def test_only_a_launchers_own_children_get_in_at_its_socket(lab):
-    code = "print(os.environ['TRACKER_LOCAL'], os.environ['TRACKER_SEAT'], 'end', flush=True); until('go'); bootstrap()"
+    code = "print(os.environ['TRACKER_LOCAL'], os.environ['TRACKER_SEAT'][::-1], 'end'); until('go'); bootstrap()"
     jobs = [lab.run(1, code) for _ in range(2)]
     (path, own), (_, foreign) = (job.expect(r"\] (\S+) (\S+) end").groups() for job in jobs)
+    own, foreign = own[::-1], foreign[::-1]  # Lines hide a ticket.
 
     def answer_to(hello):
         with socket.socket(socket.AF_UNIX) as caller:
