@@ -147,6 +147,9 @@ class Suite:
         yield faster(work, ours["seconds"], name, torchrun["seconds"], 1, "µs")
         yield within(work, ours["seconds"], RELEASE, ours["seconds"].released, 1.05, "µs")
         yield "Such lines lost", ours["lost"].show("%"), "", f"{name} {torchrun['lost'].show('%')}", "", ""
+        both = (printing(TODAY.bin / "tracker", *amounts, kind) for kind in ("secrets", "no-secrets"))
+        hiding, plain = interleave(self._size(3), *both)
+        yield within(f"{work}, with five secrets set", hiding["seconds"], "With none", plain["seconds"], 1.05, "µs")
         for size in (1, 8):
             lines = self._size(400_000 // size)
             runs = launched(size, "log", lines), crowd("ours", size, "log", lines)
@@ -202,7 +205,7 @@ class Suite:
         warm, cold, *peers = interleave(self._size(3), *(module("benchmarks.restarts", name, ranks) for name in names))
         for name, peer in zip(names[2:], peers, strict=True):
             work = f"From a SIGKILL to the next step of {ranks} DDP ranks"
-            yield faster(f"{work}, with `--warm`", warm["seconds"], name, peer["seconds"], 10, "s")
+            yield faster(f"{work}, with `--warm`", warm["seconds"], name, peer["seconds"], 8, "s")
             yield faster(f"{work}, without", cold["seconds"], name, peer["seconds"], 1, "s")
         yield within("Their first start, with `--warm`", warm["first_start"], "without", cold["first_start"], 1.1, "s")
 

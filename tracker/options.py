@@ -156,6 +156,8 @@ class Options:
     _succession: Succession | None = None
     _known_as: str | None = None
     """The name by which the other launchers find this machine."""
+    _is_private: bool = False
+    """No other launcher can come."""
     _hides_lines: bool = False
     _own_launcher: pb.Join | None = None
     _requeue: Requeue | None = None

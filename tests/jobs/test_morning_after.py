@@ -96,6 +96,12 @@ def test_a_line_larger_than_any_message_is_whole_everywhere(lab, code):
     assert (lab.folder / "logs/generation-0/rank-0.log").read_text() == f"{line}\n"
 
 
+def test_a_full_disk_under_stdout_fails_the_command_but_not_the_job(lab):
+    with open("/dev/full", "w") as full:
+        job = lab.tracker("run", "echo", "result", stdout=full).ends(1)
+    assert "the job has finished" in job.err and lab.tracker("logs").ends().messages == [(0, "result")]
+
+
 def test_the_kept_log_stands_in_for_files_that_could_not_be_written(lab):
     (lab.folder / "logs").mkdir()
     (lab.folder / "logs/generation-0").touch()

@@ -66,6 +66,10 @@ class HostedTracker(Tracker):
         return self._service.ending is not None and self._service.ending.HasField("finished")
 
     @property
+    def has_lost_output(self) -> bool:
+        return self._service.has_lost_output
+
+    @property
     def has_closed(self) -> bool:
         return self._closed.is_set
 

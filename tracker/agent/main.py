@@ -84,7 +84,7 @@ def _launch_or_end_step(plan: Plan) -> int:
         status = 0
     except OSError:
         status = None
-    if status != 0:
+    if status not in (0, -signal.SIGTERM):  # So is scancel, which may get the signal first.
         say("scancel has failed, so the others wait until --timeout; give srun --kill-on-bad-exit to end them at once")
     return 1
 
@@ -119,7 +119,7 @@ def _launch(plan: Plan, remotes: "RemoteLaunchers | None" = None) -> int:
             status = loop.run(agent.run())
         if loop.signals:
             raise Signalled(loop.signals[0])
-        return status
+    return status or int(hosted is not None and hosted.has_lost_output)
 
 
 @contextlib.contextmanager
@@ -145,7 +145,7 @@ def _host(plan: Plan, folder: str) -> tuple["HostedTracker | None", Target | Non
     from tracker.server.listen import PortTaken
 
     options = plan.tracker
-    options._hides_lines = plan.spec.hides_lines
+    options._hides_lines, options._is_private = plan.spec.hides_lines, plan.is_private
     if options._hides_lines and not (options.log_dir or options.log_file):
         options.log_dir = _folder_for_hidden_lines()
     hosted = StandbyTracker(plan.tracker, folder, plan.defers) if plan.stands_by else HostedTracker(plan.tracker)

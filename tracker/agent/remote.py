@@ -81,7 +81,7 @@ def plan_first(
         )
     plan = Plan(spec, options, pb.Join(place=0 if own is None else own + 1, devices=gpus.fingerprint()))
     plan.line_prefix = flags.line_prefix
-    bare_calls.warn(spec.command, seats, len(hosts) > 1)
+    bare_calls.check(spec.command, seats, len(hosts) > 1)
     order = {"words": list(words), "given": flags.as_json(), "variables": variables.for_other_hosts(os.environ, added)}
     return plan, RemoteLaunchers(others, order, surplus, spec.grace)
 

@@ -56,4 +56,5 @@ async def _serve(config: "Config") -> int:
     for number in ending_signals():
         asyncio.get_running_loop().add_signal_handler(number, interrupt, number)
     ending = await service.run()
-    return 128 + received[0] if received else 0 if ending and ending.HasField("finished") else 1
+    has_succeeded = ending and ending.HasField("finished") and not service.has_lost_output
+    return 128 + received[0] if received else 0 if has_succeeded else 1

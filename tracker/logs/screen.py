@@ -5,6 +5,7 @@ pipe would. They still send what they have read, so every line that was printed 
 """
 
 import contextlib
+import errno
 import os
 import queue
 import sys
@@ -22,6 +23,7 @@ from worker._common.output import write_text
 from worker._common.threads import Background
 
 _PATIENCE = 0.5
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class _Printer:
@@ -63,6 +65,8 @@ class _Printer:
 
 class Screen:
     def __init__(self, printers: int) -> None:
+        self.has_lost_lines = False
+        """A reader that has left, as `head` does, wanted no more, and does not count."""
         self._changed = threading.Condition()
         self._printers = [_Printer(self._changed) for _ in range(printers)]
         self._is_closed = False
@@ -129,6 +133,7 @@ class Streams(Screen):
                     stream.flush()  # What the program that hosts the tracker has printed comes first.
                 write_text(stream, text)
         except (OSError, ValueError, AttributeError) as error:
+            self.has_lost_lines |= getattr(error, "errno", None) in _NO_ROOM
             report(f"cannot write logs to {name} ({getattr(error, 'strerror', 'it is closed')}); the job goes on")
 
 

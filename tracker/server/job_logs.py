@@ -8,7 +8,6 @@ from tracker.records import folder, log_places
 from tracker.records.kept_log import KeptLog
 from worker._common.console import say
 
-
 _STALLED_SECONDS = 2.0
 
 

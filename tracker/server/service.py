@@ -42,6 +42,7 @@ from worker._common.tokens import NO_AUTH
 _T = TypeVar("_T")
 _HURRIED_SECONDS = 0.3
 _RECORD_SECONDS, _KEPT_LOG_SECONDS = 2.0, 10.0
+_HOME_SECONDS = 2.0
 _READER_POLL_SECONDS = 0.1
 
 
@@ -91,6 +92,8 @@ class Service:
         self.on_group: Callable[[Iterable[range]], None] = lambda members_ranks: None
         """Gets each member's ranks, whenever a group has formed or is resumed."""
         self.has_formed = False
+        self.has_lost_output = False
+        """Lines did not reach stdout or stderr, as on a full disk. A command that has lost its output has failed."""
         self.ending: pb.Down | None = None
         self._stop_reason = ""
         self._stopping = asyncio.Event()
@@ -178,9 +181,7 @@ class Service:
         # Workers look for a restarted tracker where they last saw it. A standby has an address of its own.
         self._identity = saved = identity_of(records or {}, config, None if is_shared else self._journal)
         saved.instance = self._unattended.earlier_id or saved.instance
-        creates_token = self._is_command and not options.no_auth
-        user_token = "" if config.token else await self._on_disk(files.user_token, creates_token)
-        self._auth = Auth(config, user_token, saved)
+        self._auth = Auth(config, "" if config.token else await self._user_token(), saved)
         self._xgboost = XgboostServer(config, self._auth)
         operators = OperatorsApi(partial(self.stop, is_planned=True, waits_for_console=True))
         server = grpc_server.build(config, self._auth, MembersApi(self._xgboost.admit), operators)
@@ -204,6 +205,13 @@ class Service:
             say(f"status page at {await web.open(self._advertised.addresses[0].host)}{login}")
             opened.push_async_callback(web.close)
             self._observers.append(web.notice)
+
+    async def _user_token(self) -> str:
+        """A job that no other launcher can join does not need it, and so does not wait for a home that hangs."""
+        reading = self._on_disk(files.user_token, self._is_command and not self._options.no_auth)
+        with contextlib.suppress(asyncio.TimeoutError):
+            return await asyncio.wait_for(reading, _HOME_SECONDS if self._options._is_private else None)
+        return ""
 
     async def _lead_or_stand_by(self, records: Mapping[str, bytes] | None) -> pb.Down | None:
         journal, own = self._journal, self._advertised.addresses[0]
@@ -255,6 +263,7 @@ class Service:
             await runtime.wait_until_drained(self._hurrying)
             await self._xgboost.settle()
             await runtime.finish_logs(self._impatient, self._hurrying)
+            self.has_lost_output = logs.outlets.screen.has_lost_lines
             await self._close_logs(logs)
             await self._unattended.settle()
             if ending := queries.ending(runtime.job):

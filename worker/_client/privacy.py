@@ -14,7 +14,7 @@ from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common import consequences, secrets
 from worker._common.hiding import Hider
-from worker._common.tokens import read_user_token
+from worker._common.tokens import glance_at_user_token
 
 # The fields that quote the program. The others hold names, places and numbers, which the tracker decides by.
 _QUOTING = {"cause", "traceback", "text", "last_line", "stack", "more_stacks", "source", "lock_file"}
@@ -86,7 +86,7 @@ class Privacy:
             seen = dict(environment)
             variables = {os.fsdecode(name): os.fsdecode(value) for name, value in seen.items()}
             self._own.update(_of_program(sys.orig_argv, variables), secrets.of_command(map(str, sys.argv)))
-            self._own.update(secrets.of_tokens([_users_token()]))
+            self._own.update(secrets.of_tokens([glance_at_user_token()]))
             self._hiders = {}
             self._environment = seen
         for key, program in self._unread.copy().items():
@@ -98,13 +98,6 @@ class Privacy:
 def _of_program(command: Sequence[str], variables: Mapping[str, str]) -> list[str]:
     values = [secret for name, value in variables.items() for secret in secrets.of_variable(name, value)]
     return values + secrets.of_command(command)
-
-
-def _users_token() -> str:
-    try:
-        return read_user_token()
-    except ValueError:  # Whoever needs it says what is wrong.
-        return ""
 
 
 def _quotes(message: Message) -> Iterator[tuple[Message, str, str]]:

@@ -3,11 +3,14 @@
 import os
 
 from tracker_proto import limits
+from worker._common.threads import Background
 
 USER_TOKEN_FILE = "~/.config/cluster-tracker/token"
 NO_AUTH = "no-auth"
 """The token that everyone has. It encrypts a connection, and proves nothing of either side."""
+_BRIEF_SECONDS = 1.0
 _PLACEHOLDER = "replace-this-with-a-random-secret"
+_hung: list[Background] = []
 
 
 def check_token(token: str, origin: str) -> str:
@@ -32,3 +35,13 @@ def read_user_token() -> str:
             return check_token(file.read(limits.MIB), f"the token in {USER_TOKEN_FILE}")
     except OSError:
         return ""
+
+
+def glance_at_user_token() -> str:
+    """For whoever can do without it. Empty if it is malformed, and a home that hangs costs one short wait."""
+    found: list[str] = []
+    reader = Background("io", lambda: found.append(read_user_token()), lambda error: None)
+    if not any(one.is_alive() for one in _hung) and reader.try_start():
+        reader.join(_BRIEF_SECONDS)
+        _hung[:] = [] if found else [reader]
+    return found[0] if found else ""

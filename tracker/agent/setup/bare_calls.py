@@ -11,10 +11,13 @@ import warnings
 from collections.abc import Iterable, Sequence
 
 from tracker_proto import limits
+from worker._common import schedulers
 from worker._common.console import say
+from worker._common.variables import read
 
 _FOR_JAX = "call worker.jax.initialize() in its place, after `import worker.jax`"
 _FOR_XGBOOST = "write `with worker.xgboost.communicator():` in its place, after `import worker.xgboost`"
+_KNOWS_ITS_WAY = (b"worker.xgboost", b"worker.jax", b"DMLC_", b"JAX_PROCESS_ID")  # The bare call is then its choice.
 _JAXS_CALL = re.compile(r"(?:^|\.)jax\.distributed\.initialize$")
 _XGBOOSTS_CALL = re.compile(r"(?:^|\.)CommunicatorContext$")
 _JAX_LACKS_RANKS = re.compile(
@@ -23,14 +26,20 @@ _JAX_LACKS_RANKS = re.compile(
 )
 
 
-def warn(command: Sequence[str], seats: int, has_peers: bool) -> None:
-    """Reads the script, and runs none of it. With one seat a launcher, JAX's own detection may well be right."""
+def check(command: Sequence[str], seats: int, has_peers: bool) -> None:
+    """Reads the script, and runs none of it. Raises ValueError where each rank would train alone without a word.
+
+    With one seat a launcher, JAX's own detection may well be right. Without a scheduler it fails by itself.
+    """
     script = next((word for word in command if word.endswith(".py") and os.path.isfile(word)), None)
     for line, name in _calls_without_arguments(script) if script and (seats > 1 or has_peers) else ():
-        if _XGBOOSTS_CALL.search(name):
-            say(f"warning: {script}:{line}: with a bare {name}(), each rank trains its own model; {_FOR_XGBOOST}")
-        elif _JAXS_CALL.search(name) and seats > 1:
-            say(f"warning: {script}:{line}: a bare {name}() cannot learn the ranks; {_FOR_JAX}")
+        if _XGBOOSTS_CALL.search(name) and not read("DMLC_TRACKER_URI"):
+            raise ValueError(f"{script}:{line}: with a bare {name}(), each rank trains its own model; {_FOR_XGBOOST}")
+        if _JAXS_CALL.search(name) and seats > 1:
+            words = f"{script}:{line}: a bare {name}() cannot learn the ranks; {_FOR_JAX}"
+            if schedulers.is_launched():
+                raise ValueError(words)
+            say(f"warning: {words}")
 
 
 def remedy(last_words: Iterable[str]) -> str:
@@ -44,6 +53,8 @@ def _calls_without_arguments(script: str) -> list[tuple[int, str]]:
         with open(script, "rb") as file:
             source = file.read(limits.MIB)
         if b"distributed.initialize" not in source and b"CommunicatorContext" not in source:
+            return []
+        if any(mark in source for mark in _KNOWS_ITS_WAY):
             return []
         with warnings.catch_warnings(record=True):
             calls = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Call))

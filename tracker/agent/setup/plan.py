@@ -68,8 +68,7 @@ def make_plan(words: Sequence[str], flags: LaunchFlags, listed: Sequence[Host], 
     plan = Plan(spec, options, _join(spec, layout, around, options.world_size), line_prefix=flags.line_prefix)
     is_by_hand = layout.tracker is not None and not (around.task and around.task.size)
     plan.is_patient = layout.is_torchruns or is_by_hand or "timeout" in flags.named
-    if layout.role is not Role.JOINS:  # Once is enough, however many launchers there are.
-        bare_calls.warn(spec.command, spec.seats, max(layout.launchers, options.world_size) > 1)
+    bare_calls.check(spec.command, spec.seats, max(layout.launchers, options.world_size) > 1)
     if layout.role is Role.FOLLOWS:
         _follow(plan, flags)
         return plan
