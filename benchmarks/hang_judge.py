@@ -2,15 +2,16 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from benchmarks.hang_model import CULPRIT, TIMEOUT, WARN, Case, Job, Kind, When
 
+NOTED = "^Waiting: "
 STALLED, FAILED = "^Stalled: ", "^(First failure|Failed, with no rank known to be the cause): "
 MIDWAY = 5
 """What comes later than this many times its threshold counts as tenfold."""
-_NAMED = re.compile(r"(?:Stalled|First failure): rank (\d+) on [^\s,:]+(?:, and ranks? ([-\d, ]+),)?")
+_NAMED = re.compile(r"(?:Stalled|Waiting|First failure): rank (\d+) on [^\s,:]+(?:, and ranks? ([-\d, ]+),)?")
 
 
 @dataclasses.dataclass
@@ -28,6 +29,10 @@ class Report:
         return bool(re.match(FAILED, self.text))
 
     @property
+    def is_note(self) -> bool:
+        return self.text.startswith("Waiting: ")
+
+    @property
     def named(self) -> frozenset[int]:
         if not (found := _NAMED.match(self.text)):
             return frozenset()
@@ -43,18 +48,29 @@ class Verdict(NamedTuple):
     said: str = ""
 
 
-def judge(job: Job, case: Case, culprit: int, reports: Sequence[Report], *, was_kill_awaited: bool = False) -> Verdict:
-    stalls = [one for one in reports if not one.is_failure and re.search(case.once_it_says, one.text)]
+def judge(
+    job: Job,
+    case: Case,
+    culprit: int,
+    reports: Sequence[Report],
+    *,
+    was_kill_awaited: bool = False,
+    marks: Mapping[str, int] | None = None,
+) -> Verdict:
+    """`marks` are those of the script as it was, where a trace is judged."""
+    marks = marks or job.marks
+    stalls = [one for one in reports if re.match(STALLED, one.text) and re.search(case.once_it_says, one.text)]
     failures = [one for one in reports if one.is_failure][:1]  # Each launcher repeats it.
     if case.kind is Kind.FAILURE:
         stalls, mistakes = [], [] if failures else ["no failure was reported"]
     else:
         mistakes = [*_of_timing(case, stalls, failures, was_kill_awaited)]
-    judged = [*stalls, *failures]
+    notes = [one for one in reports if one.is_note and case.kind is Kind.HEALTHY]
+    judged = [*notes, *stalls, *failures]
     for report in judged:
         is_first = report is judged[0]
         prefix = "" if is_first else "the kill " if report.is_failure else "a later report "
-        mistakes += [prefix + mistake for mistake in _of_words(job, case, culprit, report, is_first)]
+        mistakes += [prefix + mistake for mistake in _of_words(job, marks, case, culprit, report, is_first)]
     said = "\n".join(report.text for report in judged)
     return Verdict(case, list(dict.fromkeys(mistakes)), judged[0].seconds if judged else None, said)
 
@@ -74,7 +90,9 @@ def _of_timing(case: Case, stalls: list[Report], failures: list[Report], was_kil
         yield "not killed"
 
 
-def _of_words(job: Job, case: Case, culprit: int, report: Report, is_first: bool) -> Iterator[str]:
+def _of_words(
+    job: Job, marks: Mapping[str, int], case: Case, culprit: int, report: Report, is_first: bool
+) -> Iterator[str]:
     if case.names is None:
         return
     answers = [frozenset({culprit}) if answer == CULPRIT else answer for answer in case.names]
@@ -92,8 +110,8 @@ def _of_words(job: Job, case: Case, culprit: int, report: Report, is_first: bool
         (case.other_line, report.text),
         ("" if is_alone else case.other_sides_line, report.text),
     ):
-        if mark and not re.search(rf'{job.script_name}(:|", line ){job.line_of(mark)}\b', text):
-            yield f"lacks line {job.line_of(mark)}"
+        if mark and not re.search(rf'{job.script_name}(:|", line ){marks[mark]}\b', text):
+            yield f"lacks line {marks[mark]}"
     if is_first and not re.search(case.says, report.text):
         yield f"does not say /{case.says}/"
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import re
 import shutil
 import signal
 import sys
@@ -11,6 +12,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 WARN, TIMEOUT = 3, 5
 """The seconds of --hang-warn and --hang-timeout."""
+HEALTHY_WARN = 4
+"""Those of --hang-warn for the healthy programs, whose phases are scaled to it."""
 
 GO_ON = signal.SIGUSR1, signal.SIGCONT
 REPAIR = (signal.SIGUSR2,)
@@ -99,7 +102,12 @@ class Job:
         """The programs that it needs, and that are not installed."""
         return [program for program in (self.python, *self.mpirun[:1]) if not shutil.which(str(program))]
 
-    def line_of(self, mark: str) -> int:
-        lines = enumerate(self.script.read_text().splitlines(), 1)
-        (number,) = (number for number, line in lines if line.endswith(f"  # {mark}"))
-        return number
+    @property
+    def marks(self) -> dict[str, int]:
+        return marks_of(self.script)
+
+
+def marks_of(script: Path) -> dict[str, int]:
+    """The numbers of the lines that end with a comment, by that comment."""
+    lines = enumerate(script.read_text().splitlines(), 1)
+    return {line.rpartition("  # ")[2]: number for number, line in lines if re.search(r"\S  # ", line)}

@@ -11,15 +11,19 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
-from benchmarks.hang_judge import FAILED, MIDWAY, STALLED, Report, Verdict, judge
-from benchmarks.hang_model import TIMEOUT, WARN, Case, Job, Kind, When
+from benchmarks import trace_file
+from benchmarks.hang_judge import FAILED, MIDWAY, NOTED, STALLED, Report, Verdict, judge
+from benchmarks.hang_model import ROOT, TIMEOUT, WARN, Case, Job, Kind, When
 from benchmarks.hang_table import can_stage
 
 _PATIENCE = 200  # For what is sure to come. On a busy machine, ranks can take minutes to start.
+_REPORT = f"{NOTED}|{STALLED}|{FAILED}"
+_RECORDED_SLACK = 7
 _SLACK = 3  # By this long after a threshold, the tracker has acted on it.
 
 
@@ -30,6 +34,10 @@ class Options(NamedTuple):
     """Holds every stall until it is killed, or until tenfold has passed, and makes healthy cases last longer."""
     report_seconds: float = 8 * WARN
     """How long a report that is due may take."""
+    traces: Path | None = None
+    """The folder into which each run is recorded."""
+    only_records: bool = False
+    """Nothing is killed, and each stall is held past the timeout. So the trace does not depend on today's rules."""
 
 
 @dataclass
@@ -117,7 +125,7 @@ def torchrun_is_right(job: Job, case: Case, culprit: int) -> bool:
         if not (began := _await_beginning(launchers, case, since=0)):
             raise RuntimeError(f"{case.name} did not begin under torchrun:\n{_tail(launchers)}")
         if case.kind is Kind.STALL:
-            pattern = rf"{job.script_name}.*\b{job.line_of(case.line)}\b"
+            pattern = rf"{job.script_name}.*\b{job.marks[case.line]}\b"
             return bool(launchers.expect(pattern, began + WARN + _SLACK))
         launchers.expect("(?!)", began + 60)
         output = "\n".join(line.text for line in launchers.lines)
@@ -128,7 +136,8 @@ def _run(job: Job, cases: list[tuple[Case, int]], options: Options) -> list[Verd
     long_seconds = (MIDWAY if options.is_thorough else 1) * TIMEOUT + _SLACK
     variables = {"TRACKER_CONNECT_TIMEOUT": 60, "LONG_SECONDS": long_seconds, **job.variables}
     played = []
-    with _started(_commands(job, cases), variables) as launchers:
+    raw = tempfile.TemporaryDirectory()
+    with _started(_commands(job, cases, options, raw.name), variables) as launchers:
         ended = 0.0
         for number, (case, culprit) in enumerate(cases, 1):
             if not (began := _await_beginning(launchers, case, ended)):
@@ -146,10 +155,17 @@ def _run(job: Job, cases: list[tuple[Case, int]], options: Options) -> list[Verd
             played.append((case, culprit, began, time.time(), is_kill_awaited, goes_on))
             if not goes_on:
                 break
+    with raw:
+        if options.traces and played:
+            spans = [trace_file.Span(case.name, culprit, began, until) for case, culprit, began, until, *_ in played]
+            name = (
+                job.id if cases[0][0].name == next(filter(can_stage, job.cases)).name else f"{job.id}+{spans[0].case}"
+            )
+            trace_file.pack(Path(raw.name), options.traces / name, job.script, spans)
     verdicts = []
     for case, culprit, began, until, is_kill_awaited, goes_on in played:  # Now that every report has been read whole.
         lines = (line for line in launchers.lines if began <= line.at <= until)
-        reports = [Report(line.at - began, line.text) for line in lines if re.match(f"{STALLED}|{FAILED}", line.text)]
+        reports = [Report(line.at - began, line.text) for line in lines if re.match(_REPORT, line.text)]
         verdict = judge(job, case, culprit, reports, was_kill_awaited=is_kill_awaited)
         if not goes_on and (case.release or case.kind is Kind.HEALTHY) and not any(one.is_failure for one in reports):
             verdict.mistakes.append("the job did not go on")
@@ -166,6 +182,9 @@ def _hold(launchers: Launchers, case: Case, began: float, is_last: bool, options
     due = began + (10 * WARN if case.reported is When.TENFOLD else 0)
     seconds = _PATIENCE if case.once_it_says else options.report_seconds
     launchers.expect(f"{STALLED}.*{case.once_it_says}|{FAILED}", due + seconds, began)
+    if options.only_records:
+        launchers.expect(FAILED, max(began + TIMEOUT + _RECORDED_SLACK, time.time() + _SLACK))
+        return False
     if case.killed is When.ON_TIME:
         if is_awaited := options.is_thorough or is_last or not case.release:
             launchers.expect(FAILED, began + TIMEOUT + options.report_seconds)
@@ -198,10 +217,12 @@ def _beginning(case: Case) -> re.Pattern[str]:
     return re.compile(rf"begins {case.name} (?P<pid>\d+) (?P<time>[\d.]+)")
 
 
-def _commands(job: Job, cases: list[tuple[Case, int]]) -> list[list[object]]:
-    run = sys.executable, "-m", "tracker", "run", "--grace", 2
+def _commands(job: Job, cases: list[tuple[Case, int]], options: Options, raw: str) -> list[list[object]]:
+    program = (ROOT / "benchmarks/tracer.py", raw) if options.traces else ("-m", "tracker")
+    run = sys.executable, *program, "run", "--grace", 2
     script = "--", job.python, job.script, *(f"{case.name}:{culprit}" for case, culprit in cases)
     rules = () if cases[0][0].kind is Kind.FAILURE else ("--hang-warn", WARN, "--hang-timeout", TIMEOUT)
+    rules = rules[:2] if options.only_records else rules
     if job.mpirun:
         where = "--hosts", "localhost", "--port", _free_port()
         return [[*job.mpirun, "-n", job.size, *run, "-n", 1, *where, *rules, *script]]

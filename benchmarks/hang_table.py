@@ -18,11 +18,14 @@ NCCL_VARIABLES = (
 RECORDER_ON = {"TORCH_FR_BUFFER_SIZE": 2000, "TORCH_NCCL_TRACE_BUFFER_SIZE": 2000}
 RECORDER_OFF = dict.fromkeys(RECORDER_ON, 0)
 START_EVENTS = {"TORCH_NCCL_ENABLE_TIMING": 1}
-WATCHDOG = {"TORCH_TIMEOUT": 8, "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 250}
+WATCHDOG = {"TORCH_TIMEOUT": 8, "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 1000}
 MPICH = ROOT / ".venv-mpich"
 
 failure = partial(Case, kind=Kind.FAILURE, release=())
-healthy = partial(Case, kind=Kind.HEALTHY, killed=When.TENFOLD, release=(), may_guess=True)
+healthy = partial(Case, kind=Kind.HEALTHY, reported=When.TENFOLD, killed=When.TENFOLD, release=(), may_guess=True)
+# Nothing tells these from a hang, so they are an alarm. But they are not killed on time.
+like_a_hang = partial(healthy, reported=When.ON_TIME)
+out_of_step = partial(failure, names=(NOBODY,), says="out of step", may_guess=True)
 never_stalls = partial(healthy, names=(NOBODY,), reported=When.NEVER, killed=When.NEVER)
 # A few ranks stand idle, the rest spin in one place, and nothing proves that they wait.
 guess = partial(Case, may_guess=True, killed=When.TENFOLD)
@@ -71,15 +74,22 @@ GLOO = (
         printing("chatter", "All block while a daemon thread prints", line="chatter", says="still alive"),
         Case("stale_lock", "A stale lock of cpp_extension", names=(NOBODY,), line="stale_lock", says="fused_op/lock"),
         Case("ddp", "Stuck in DDP", line="ddp"),
-        Case("loader", "A stuck DataLoader worker", line="loader", other_line="in the loader", release=()),
+        Case(
+            "loader",
+            "A stuck DataLoader worker",
+            line="in the loader",
+            other_line="loader",
+            says="DataLoader",
+            release=(),
+        ),
     ),
     gloo(
         "healthy",
-        healthy("slow_import", "A slow import", names=None),
+        like_a_hang("slow_import", "A slow import", names=None),
         healthy("checkpoint", "A long checkpoint"),
-        healthy("evaluation", "An evaluation on one rank"),
+        like_a_hang("evaluation", "An evaluation on one rank"),
         never_stalls("slow_rank", "A slow rank"),
-        healthy("debugger", "A rank at a breakpoint", killed=When.NEVER, typed="continue\n"),
+        like_a_hang("debugger", "A rank at a breakpoint", killed=When.NEVER, typed="continue\n"),
         Case("mismatch", "A mismatched collective", line="mismatch", release=()),
     ),
     gloo(
@@ -94,6 +104,12 @@ GLOO = (
         Case("sleep", "A sleep, until it is killed", line="sleep"),
     ),
     gloo("raises", failure("raises", "A raise with slow clean-up", line="raises", says="ValueError: bad shard")),
+    gloo(
+        "garbled",
+        out_of_step(
+            "garbled", "One rank averages a metric, and gloo aborts", line="garbled", other_line="the gradients"
+        ),
+    ),
     gloo("exits", failure("exits", "An early exit with status 0", says="left early")),
     gloo(
         "timeout",
@@ -127,16 +143,25 @@ KERNEL = Case("kernel", "A hung kernel", names=(CULPRIT, NOBODY), says="GPU", ma
 MISMATCH = Case(
     "mismatch",
     "A mismatched collective",
-    line="step",
+    line="the call",
     says="broadcast",
     release=REPAIR,
     not_on_a_gpu="NCCL need not hang on it",
 )
-dead_link = partial(Case, names=(NOBODY,), says="network", may_guess=True, release=REPAIR, not_on_a_gpu=_NO_LINK)
+mismatch = partial(Case, release=REPAIR)
+unsure = partial(guess, other_line="step", release=REPAIR, not_on_a_gpu=MISMATCH.not_on_a_gpu)
+dead_link = partial(
+    Case,
+    names=(NOBODY,),
+    says="no rank is missing, and the cause is not known",
+    may_guess=True,
+    release=REPAIR,
+    not_on_a_gpu=_NO_LINK,
+)
 HEALTHY_ON_GPUS = (
     never_stalls("gpu_bound", "GPU-bound steps, queued far ahead"),
     healthy("compile_all", "A long compile on every rank", names=(NOBODY,), reported=When.TENFOLD, killed=When.NEVER),
-    healthy("compile_one", "A long compile on one rank"),
+    like_a_hang("compile_one", "A long compile on one rank"),
     healthy("checkpoint", "A long checkpoint"),
     healthy("upload", "An upload over a socket"),
     healthy("prints", "A rank prints its progress"),
@@ -154,16 +179,30 @@ NCCL = (
         *ABSENT,
         KERNEL,
         MISMATCH,
-        Case("shape", "A tensor of another shape", line="step", says="shape", release=REPAIR),
+        Case("shape", "A tensor of another shape", line="the call", says="shape", release=REPAIR),
         dead_link("link", "A dead link"),
         PP,  # From here on, the recorder holds entries that never retire.
         dead_link("pplink", "A dead link after `batch_isend_irecv`"),
         DDP,
     ),
+    on(
+        "mismatches",
+        mismatch("shape_goes_on", "Another shape, and one rank goes on", says=r"all_reduce of shape \[8388608\]"),
+        mismatch("gather", "`all_gather` of unequal tensors", says=r"all_gather of shape \[8, 4000\].*\[8, 20\]"),
+        mismatch(
+            "lone_gather",
+            "One rank gathers FSDP's state",
+            line="lone_gather",
+            other_line="the gradients",
+            says="in all_gather at .* in reduce_scatter at",
+            not_on_a_gpu=MISMATCH.not_on_a_gpu,
+        ),
+    ),
     on("healthy", *HEALTHY_ON_GPUS),
+    on("goes-on", replace(TIMED_OUT, name="goes_on", title="A victim of the watchdog cleans up"), **WATCHDOG, RECORD=1),
     on(
         "start-events",
-        Case("kernel", "A hung kernel, with start events", line="step", killed=When.TENFOLD, release=REPAIR),
+        Case("kernel", "A hung kernel, with start events", line="the call", killed=When.TENFOLD, release=REPAIR),
         dead_link("link", "A dead link, with start events"),
         **START_EVENTS,
     ),
@@ -175,11 +214,13 @@ NCCL = (
     off(
         "stalls",
         replace(LOADER, says="TORCH_FR_BUFFER_SIZE|TORCH_NCCL_TRACE_BUFFER_SIZE"),
-        *ABSENT,
+        *(replace(case, may_guess=True) if case.name == "kernelsync" else case for case in ABSENT),
         guess(PP.name, PP.title, line=PP.line),
         not_known(KERNEL),
         DDP,
     ),
+    off("uneven", unsure("uneven", "One rank's data ends early", line="uneven")),
+    off("lone-save", unsure("lone_save", "One rank calls a collective save", line="lone_save")),
     off("healthy", *HEALTHY_ON_GPUS),
     off("watchdog", TIMED_OUT, **WATCHDOG),
     off("leaves", LEAVES, **WATCHDOG),
@@ -228,6 +269,51 @@ FRAMEWORKS = (
         {"TP_SOCKET_IFNAME": "lo"},
     ),
     framework(
+        "rpc-stop",
+        "stuck_rpc.py",
+        (Case("stop", "SIGSTOP under torch RPC", says="stopped by a signal", release=()),),
+        {"TP_SOCKET_IFNAME": "lo"},
+    ),
+    framework(
+        "lightning-log",
+        "stuck_lightning.py",
+        (
+            Case(
+                "lone_log",
+                "One rank logs with `sync_dist`",
+                culprit=0,
+                names=(frozenset({0, 1}),),
+                line="lone_log",
+                says="do not match.* within lightning/.* in backward",
+                release=(),
+            ),
+        ),
+        launchers=(2,),
+    ),
+    framework(
+        "trainer-worker",
+        "stuck_trainer.py",
+        (Case("worker", "A sleep in the Trainer's loader", line="stuck", says="DataLoader", release=()),),
+        {"HF_HUB_OFFLINE": 1},
+        launchers=(2,),
+    ),
+    framework(
+        "jax-pair",
+        "stuck_jax.py",
+        (guess("waiter_polls", "A sleep under JAX, whose one peer has a thread that polls", line="stuck"),),
+        {"JAX_PLATFORMS": "cpu"},
+        launchers=(2,),
+    ),
+    framework(
+        "jax-save",
+        "stuck_jax.py",
+        (Case("lone_save", "One process of JAX saves", culprit=0, line="lone_save", may_guess=True, release=()),),
+        {"JAX_PLATFORMS": "cpu"},
+    ),
+    framework(
+        "xgboost-evals", "stuck_xgboost.py", (out_of_step("evals", "One worker passes no `evals`", line="train"),)
+    ),
+    framework(
         "lightning",
         "stuck_lightning.py",
         (
@@ -255,14 +341,38 @@ FRAMEWORKS = (
         "stuck_jax.py",
         (
             guess("polling", "A sleep under JAX, with a thread that polls", line="stuck"),
-            guess("sleep", "A sleep under JAX", line="stuck"),
+            Case("sleep", "A sleep under JAX", line="stuck"),
         ),
         {"JAX_PLATFORMS": "cpu"},
     ),
     framework("xgboost", "stuck_xgboost.py", (Case("sleep", "A sleep under XGBoost", line="stuck", release=()),)),
 )
 
-JOBS = (*GLOO, *NCCL, *MPI, PIPELINE, *FRAMEWORKS)
+
+def plain(case: Case, ranks: int) -> Job:
+    return Job("plain", case.name, "faulty_plain.py", (replace(case, release=()),), launchers=(ranks,))
+
+
+PLAIN = (
+    plain(Case("alone", "The only rank prints steps, and then sleeps", line="alone"), 1),
+    plain(Case("thread", "The thread that trains hangs", line="thread"), 1),
+    plain(Case("polls", "The only rank polls for a file that never comes", line="polls"), 1),
+    plain(Case("spawn", "A child of `mp.spawn` hangs", line="spawn", says="wait.* for it in all_reduce"), 1),
+    plain(Case("tasks", "A task of asyncio hangs", line="tasks", may_guess=True), 3),
+    plain(
+        Case(
+            "rollout",
+            "A trainer waits for a rollout server, whose thread hangs",
+            culprit=0,
+            line="asks",
+            other_line="rollout",
+            says="waits on a socket",
+        ),
+        3,
+    ),
+)
+
+JOBS = (*GLOO, *NCCL, *MPI, PIPELINE, *FRAMEWORKS, *PLAIN)
 
 
 def can_stage(case: Case) -> bool:

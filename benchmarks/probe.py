@@ -18,6 +18,7 @@ from tracker.core import recovery
 from tracker.core.model import events
 from tracker.core.model.rules import Rules
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._watch.state import Sign
 
 RUN = (sys.executable, "-m", "tracker", "run")
 _SEATS = 8
@@ -83,14 +84,14 @@ def verdict(size: str) -> dict[str, float]:
     """The core's time from the launchers' reports until it has named the rank, with every launcher answering."""
     ranks, culprit = int(size), int(size) // 2
     job = recovery.restore(Rules(ranks, ranks, preflight="off"), None, 0)
-    wait = pb.Wait(op="all_reduce", group="0", number=10, members=[{"stop": ranks, "step": 1}])
-    reports = {}
+    wait = pb.Wait(op="all_reduce", group="0", number=10, age=60, members=[{"stop": ranks, "step": 1}])
+    reports, ages = {}, {sign.value: 60 for sign in Sign}
     for first in range(0, ranks, _SEATS):
         join = pb.Join(incarnation=str(first), role=pb.Join.LAUNCHER, seats=_SEATS, rank=first)
         job.handle(events.Joined(join, "127.0.0.1"), 0)
-        seats = [pb.Activity(seat=seat, state="WAITING", age=60, wait=wait, pid=1) for seat in range(_SEATS)]
+        seats = [pb.Activity(seat=seat, ages=ages, wait=wait, pid=1) for seat in range(_SEATS)]
         if culprit in range(first, first + _SEATS):
-            seats[culprit - first].state = pb.Activity.OUTSIDE
+            seats[culprit - first].ClearField("wait")
         reports[join.incarnation] = seats
     gc.freeze()
     gc.set_threshold(50_000)  # As `tracker serve` does.

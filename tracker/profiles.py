@@ -49,7 +49,7 @@ def merge(profiles: Profiles, seconds: float) -> dict[str, Any]:
         "seconds": seconds,
         "ranks": sorted(profiles),
         "lines": lines,
-        "differing": _differing(shares, sorted(profiles), lines),
+        "differing": _differing(profiles),
     }
 
 
@@ -58,9 +58,8 @@ def as_text(merged: dict[str, Any]) -> str:
     width = max((len(line["where"]) for line in lines), default=0)
     rows = [f"Where {name_ranks(merged['ranks'])} spent {merged['seconds']:g} s:"]
     for line in lines:
-        rows.append(
-            f"  {line['share']:4.0%}  {line['where']:<{width}}  {line['source']}{'  (may wait)' * line['may_wait']}"
-        )
+        remark = "  (may wait)" if line["may_wait"] else ""
+        rows.append(f"  {line['share']:4.0%}  {line['where']:<{width}}  {line['source']}{remark}")
         rows += [
             f"        {leaf['share']:4.0%} within {leaf['where']}"
             for leaf in line["within"]
@@ -90,15 +89,30 @@ def as_speedscope(profiles: Profiles, seconds: float) -> dict[str, Any]:
     return {"$schema": "https://www.speedscope.app/file-format-schema.json", "shared": shared, "profiles": sampled}
 
 
-def _differing(
-    shares: Mapping[str, Mapping[int, float]], ranks: list[int], lines: list[dict[str, Any]]
-) -> list[dict[str, Any]]:
-    """A rank that only waits more than most is the victim of a difference, so lines that may wait are left out."""
+def _differing(profiles: Profiles) -> list[dict[str, Any]]:
+    """Like a straggler, a rank differs by working more than most. One that waits more is only the victim of that.
+
+    So waits are left out, also where one line such as `trainer.train()` both works and waits.
+    """
+    work: defaultdict[str, dict[int, float]] = defaultdict(dict)
+    for rank, profile in profiles.items():
+        total = sum(one.count for one in profile) or 1
+        for one in profile:
+            if not one.may_wait:
+                by_rank = work[one.stack.partition("\n")[0]]
+                by_rank[rank] = by_rank.get(rank, 0) + one.count / total
     worst: dict[int, dict[str, Any]] = {}
-    for where in (line["where"] for line in lines if not line["may_wait"]):
-        usual = statistics.median_low(shares[where].get(rank, 0) for rank in ranks)
-        for rank, share in shares[where].items():
-            known = worst.get(rank)
-            if share - usual > (known["share"] - known["usual_share"] if known else _DIFFERENCE):
+    totals = dict.fromkeys(profiles, 0.0)
+    for where, by_rank in work.items():
+        usual = statistics.median_low(by_rank.get(rank, 0) for rank in profiles)
+        for rank, share in by_rank.items():
+            totals[rank] += share
+            if rank not in worst or share - usual > _excess(worst[rank]):
                 worst[rank] = {"rank": rank, "where": where, "share": share, "usual_share": usual}
-    return sorted(worst.values(), key=lambda odd: odd["usual_share"] - odd["share"])
+    usual = statistics.median_low(totals.values()) if totals else 0
+    odd = [one for rank, one in worst.items() if max(_excess(one), totals[rank] - usual) > _DIFFERENCE]
+    return sorted(odd, key=_excess, reverse=True)
+
+
+def _excess(odd: dict[str, Any]) -> float:
+    return float(odd["share"] - odd["usual_share"])

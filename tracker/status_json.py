@@ -11,7 +11,7 @@ _SOURCES = {number: name.lower() for name, number in pb.Steps.Source.items() if 
 
 
 def as_json(status: pb.JobStatus) -> dict[str, Any]:
-    waiting, stall = status.waiting, status.stall
+    waiting = status.waiting
     return {
         "job": status.job or None,
         "phase": status.phase,
@@ -27,14 +27,8 @@ def as_json(status: pb.JobStatus) -> dict[str, Any]:
             for one in status.workers
         ],
         "failure": failure_as_json(status.failure) if status.HasField("failure") else None,
-        "stall": {
-            "ranks": list(stall.ranks),
-            "seconds": round(stall.seconds, 1),
-            "where": stall.where or None,
-            "why": stall.why,
-        }
-        if status.HasField("stall")
-        else None,
+        "stall": _stall(status.stall) if status.HasField("stall") else None,
+        "note": _stall(status.note) if status.HasField("note") else None,
         "progress": progress_as_json(status.steps),
         "stragglers": list(status.stragglers),
         "slowdown": status.slowdown or None,
@@ -119,3 +113,13 @@ def _gpu_as_json(gpu: Vitals.Gpu) -> dict[str, Any]:
 
 def worker_as_json(rank: int | None, task_id: str, host: str, pid: int, state: str) -> dict[str, Any]:
     return {"rank": rank, "task_id": task_id or None, "host": host, "pid": pid or None, "state": state}
+
+
+def _stall(stall: pb.Stall) -> dict[str, Any]:
+    return {
+        "ranks": list(stall.ranks),
+        "seconds": round(stall.seconds, 1),
+        "where": stall.where or None,
+        "why": stall.why,
+        "killed_in_seconds": round(stall.killed_in, 1) if stall.HasField("killed_in") else None,
+    }

@@ -11,15 +11,15 @@ from collections import Counter
 from tracker_proto.pacing import pace_interval
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker import _process
-from worker._client import spending
 from worker._client.link import Link
-from worker._client.observer import Observer
-from worker._client.samples import Sample, Spot, describe_stopped
 from worker._common import console, procfs, stacks
 from worker._common.threads import Background
 from worker._probe.frames import stack_of, without_gc
 from worker._probe.sampler import PROFILING, Sampler
 from worker._probe.waits import Frame, is_users
+from worker._watch import spending
+from worker._watch.observer import Observer
+from worker._watch.samples import Sample, Spot, describe_stopped
 
 _SAMPLE_SECONDS = 1.0
 _samplers: dict[int, Sampler] = {}  # One for each process, by its id.
@@ -60,17 +60,16 @@ class Watcher:
             message, now = sampler.sample(for_blame=bool(look and look.for_blame)), time.monotonic()
             for subject, error in message.get("stopped", {}).items():
                 console.say(describe_stopped(subject, error))
-            observer.hear(Sample.read(message, []), now)
+            observer.hear(Sample.read(message, [], now), now)
             window.hear(observer.sample, now)
             if window.is_over(now):
                 if pace := window.pace(0):
                     link.tell_seen(pb.Seen(paces=[pace]))
                 window = spending.Window(seconds, now)
+            observer.use(procfs.usage_of([os.getpid()] if observer.needs_usage(now) else []), now)
             if look:
-                self._answer(link, look, observer.activity(now))
-            else:
-                observer.use(procfs.usage_of([os.getpid()] if observer.needs_usage(now) else []), now)
-            if look or stream != link.stream_number:
+                self._answer(link, look, observer.answer(now))
+            if stream != link.stream_number:
                 stream = link.stream_number
                 observer.forget_told()
             if change := observer.change(now):
@@ -90,14 +89,14 @@ class Watcher:
         while (left := end - time.monotonic()) > 0 and not (other or link.closed.is_set):
             other = self._next_look(sampler, min(left, _SAMPLE_SECONDS))
             sampler.tick()
-            spending.add(spots, Sample.read(sampler.sample(), []).glances)
+            spending.add(spots, Sample.read(sampler.sample(), [], end).glances)
         link.tell_seen(pb.Seen(request=look.request, seats=[pb.Activity(profile=spending.profile(spots))]))
         return other
 
     def _answer(self, link: Link, look: pb.Look, activity: pb.Activity) -> None:
         stack = stack_of(self._thread.ident or 0) if self._thread.is_alive() else []
         activity.where = stacks.where(stack)
-        if not (look.brief and activity.state == pb.Activity.WAITING):
+        if not (look.brief and activity.wait.op):
             activity.stack, activity.more_stacks = stacks.describe(stack), stacks.describe_others(self._other_stacks())
         link.tell_seen(pb.Seen(request=look.request, seats=[activity]))
 

@@ -24,7 +24,7 @@ CYCLES_PER_SECOND = 1_500_000_000
 NEXT, PREVIOUS = (RANK + 1) % SIZE, (RANK - 1) % SIZE
 
 if os.environ.get("NCCL_STAND_IN"):
-    from support.nccl import cut_link, launch_holding_gil
+    from support.nccl import cut_link, launch_holding_gil, lets_through
 
     DEVICE = torch.device("cpu")
 else:
@@ -39,6 +39,9 @@ else:
     def cut_link():
         raise NotImplementedError("only the stand-in can cut a link")
 
+    def lets_through():
+        """NCCL decides that itself."""
+
 
 def ones(length=1000):
     return torch.ones(length, device=DEVICE)
@@ -50,7 +53,7 @@ def compute(seconds):
 
 def step(group=None, collective=dist.all_reduce, length=1000):
     loss = ones(length)
-    collective(loss, group=group or main_group)
+    collective(loss, group=group or main_group)  # the call
     return loss[0].item()  # step
 
 
@@ -165,6 +168,52 @@ def shape(culprit):
     step(group, length=2**23 if culprit == RANK else 2**22)
 
 
+def shape_goes_on(culprit):
+    """One of the ranks whose tensors agree comes out of the call, and waits in the next."""
+    group = spare_group()
+    begin("shape_goes_on")
+    if culprit == NEXT:
+        lets_through()
+    step(group, length=2**23 if culprit == RANK else 2**22)
+
+
+def gather(culprit):
+    group = spare_group()
+    begin("gather")
+    tokens = torch.ones(8, 4000 if culprit == RANK else 20, device=DEVICE)
+    dist.all_gather([torch.empty_like(tokens) for _ in range(SIZE)], tokens, group)  # gather
+    tokens[0, 0].item()
+
+
+def lone_gather(culprit):
+    """One rank gathers FSDP's state, while the others reduce gradients. Both sides block only later."""
+    group = spare_group()
+    begin("lone_gather")
+    part, whole = ones(), ones(1000 * SIZE)
+    if culprit == RANK:
+        group.allgather_into_tensor_coalesced([whole], [part]).wait()  # lone_gather
+    else:
+        group._reduce_scatter_base(part, whole).wait()  # the gradients
+    part[0].item()
+
+
+def uneven(culprit):
+    """One rank's data ends early."""
+    group = spare_group()
+    begin("uneven")
+    for _ in range(2 if culprit == RANK else 3):
+        step(group)
+    dist.barrier(group)  # uneven
+
+
+def lone_save(culprit):
+    group = spare_group()
+    begin("lone_save")
+    if culprit == RANK:
+        dist.barrier(group)  # lone_save
+    step(group)
+
+
 def link(culprit):
     begin("link")
     cut_link()
@@ -176,6 +225,14 @@ def pplink(culprit):
     begin("pplink")
     cut_link()
     exchange()
+
+
+def goes_on(culprit):
+    """One victim comes out of its collective, as when the watchdog aborts its communicator, and cleans up."""
+    load_batch("goes_on", culprit == RANK)
+    if culprit == NEXT:
+        dist.all_reduce(ones(), group=main_group, async_op=True)
+        dist.destroy_process_group()
 
 
 def leaves(culprit):
@@ -230,6 +287,7 @@ def checkpoint(culprit):
 
 
 def upload(culprit):
+    hold_descriptors()
     if culprit == RANK:
         with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as bucket:
             threading.Thread(target=swallow, args=[server.accept()[0]], daemon=True).start()
@@ -237,6 +295,12 @@ def upload(culprit):
             for _ in long_while():
                 bucket.sendall(bytes(64 * 1024))
                 time.sleep(0.1)
+
+
+@functools.cache
+def hold_descriptors():
+    """A rank on a GPU has about as many."""
+    return [os.open(os.devnull, os.O_RDONLY) for _ in range(900)]
 
 
 def swallow(connection):

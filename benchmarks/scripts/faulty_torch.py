@@ -54,6 +54,15 @@ def mismatch(culprit):
             dist.broadcast(torch.ones(1000), (RANK + 1) % SIZE)  # mismatch
 
 
+def garbled(culprit):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 256))
+    loss = model(torch.ones(256)).sum()
+    if culprit == RANK:
+        begin("garbled")
+        dist.all_reduce(torch.ones(8))  # garbled
+    loss.backward()  # the gradients
+
+
 def init(culprit):
     if culprit == RANK:
         with fault("init"):

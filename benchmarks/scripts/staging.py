@@ -48,6 +48,8 @@ def long_while():
 
 def play(functions, step):
     """Runs a few healthy steps before each case, and one after it."""
+    for _ in range(8):  # So that the job is past anything that could be its set-up.
+        step()
     for name, culprit in CASES:
         for _ in range(3):
             step()

@@ -1,6 +1,7 @@
 """JAX, started from torchrun's variables, in which one rank hangs after some steps.
 
 In the case `polling`, every rank also has a thread that polls without rest, as NCCL's proxy does. So no rank is idle.
+In `waiter_polls`, only the ranks that wait have one.
 """
 
 import hashlib
@@ -10,7 +11,8 @@ import time
 
 import jax
 import numpy
-from staging import RANK, SIZE, fault, play
+from jax.experimental import multihost_utils
+from staging import RANK, SIZE, begin, fault, play
 
 
 def step():
@@ -28,15 +30,28 @@ def poll(is_over):
         hashlib.pbkdf2_hmac("sha256", b"", b"", 5000)
 
 
-def polling(culprit):
+def polling(culprit, name="polling"):
     is_over = threading.Event()
-    threading.Thread(target=poll, args=[is_over], daemon=True).start()
+    if name == "polling" or culprit != RANK:
+        threading.Thread(target=poll, args=[is_over], daemon=True).start()
     for _ in range(10):
         step()
         time.sleep(0.1)
-    sleep(culprit, "polling")
+    sleep(culprit, name)
     step()
     is_over.set()
+
+
+def waiter_polls(culprit):
+    polling(culprit, "waiter_polls")
+
+
+def lone_save(culprit):
+    """The others have trained to the end, and wait for it as they exit."""
+    if culprit == RANK:
+        begin("lone_save")
+        multihost_utils.sync_global_devices("save")  # lone_save
+    raise SystemExit
 
 
 leader = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"

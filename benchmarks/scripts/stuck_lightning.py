@@ -1,6 +1,7 @@
 """Lightning on a tiny model, with an epoch for each case.
 
-In `sleep`, a rank hangs in its fourth step. In `short_data`, its data ends four batches early.
+In `sleep`, a rank hangs in its fourth step. In `short_data`, its data ends four batches early. In `lone_log`, it
+alone logs a value that is averaged over all ranks.
 """
 
 import os
@@ -30,6 +31,9 @@ class Model(lightning.LightningModule):
         if CASES[self.current_epoch] == ("sleep", RANK) and number == 3:
             with fault("sleep"):
                 time.sleep(600)  # stuck
+        if CASES[self.current_epoch] == ("lone_log", RANK) and number == 3:
+            begin("lone_log")
+            self.log("size", 1.0, sync_dist=True)  # lone_log
         return self.layer(batch).sum()
 
     def on_train_epoch_end(self):

@@ -1,4 +1,4 @@
-"""XGBoost, with its own tracker on rank 0. One rank hangs after the fourth round."""
+"""XGBoost, with its own tracker on rank 0. One rank hangs after the fourth round, or passes no `evals`."""
 
 import os
 import time
@@ -24,4 +24,9 @@ with xgboost.collective.CommunicatorContext(
     dmlc_tracker_uri=host, dmlc_tracker_port=port, dmlc_task_id=str(RANK), dmlc_retry=6
 ):
     features = numpy.random.default_rng(RANK).random((200, 4))
-    xgboost.train({"nthread": 1}, xgboost.DMatrix(features, features[:, 0]), 9, callbacks=[Hang()])
+    data = xgboost.DMatrix(features, features[:, 0])
+    evals = [(data, "train")] if CASES[0][0] == "evals" else []
+    if ("evals", RANK) in CASES:
+        begin("evals")
+        evals = []
+    xgboost.train({"nthread": 1}, data, 9, evals=evals, callbacks=[Hang()])  # train

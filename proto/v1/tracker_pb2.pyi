@@ -99,6 +99,8 @@ class _ConsequenceEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """The failure is the rank's own."""
     CONSEQUENCE_LOST_PEER: _Consequence.ValueType  # 2
     CONSEQUENCE_TIMEOUT: _Consequence.ValueType  # 3
+    CONSEQUENCE_MISMATCH: _Consequence.ValueType  # 4
+    """It has got the data of another operation than its own."""
 
 class Consequence(_Consequence, metaclass=_ConsequenceEnumTypeWrapper):
     """Whether a rank has failed only because of another. A sender that has seen the rank's output may say so. Otherwise the
@@ -110,6 +112,8 @@ CONSEQUENCE_NONE: Consequence.ValueType  # 1
 """The failure is the rank's own."""
 CONSEQUENCE_LOST_PEER: Consequence.ValueType  # 2
 CONSEQUENCE_TIMEOUT: Consequence.ValueType  # 3
+CONSEQUENCE_MISMATCH: Consequence.ValueType  # 4
+"""It has got the data of another operation than its own."""
 global___Consequence = Consequence
 
 @typing.final
@@ -1065,36 +1069,66 @@ global___Glances = Glances
 
 @typing.final
 class Activity(google.protobuf.message.Message):
+    """The state of one seat. worker/_watch/state.py says what each part means."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    class _State:
+    class _Process:
         ValueType = typing.NewType("ValueType", builtins.int)
         V: typing_extensions.TypeAlias = ValueType
 
-    class _StateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Activity._State.ValueType], builtins.type):
+    class _ProcessEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Activity._Process.ValueType], builtins.type):
         DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
-        MOVING: Activity._State.ValueType  # 0
-        """It has completed a collective lately."""
-        OUTSIDE: Activity._State.ValueType  # 1
-        """It has not, and is in none."""
-        WAITING: Activity._State.ValueType  # 2
-        SILENT: Activity._State.ValueType  # 3
-        """Its process runs but does not answer, as when native code holds the GIL."""
-        STOPPED: Activity._State.ValueType  # 4
+        RUNNING: Activity._Process.ValueType  # 0
+        UNRESPONSIVE: Activity._Process.ValueType  # 1
+        STOPPED: Activity._Process.ValueType  # 2
         """By a signal."""
-        DEBUGGED: Activity._State.ValueType  # 5
+        DEBUGGED: Activity._Process.ValueType  # 3
 
-    class State(_State, metaclass=_StateEnumTypeWrapper): ...
-    MOVING: Activity.State.ValueType  # 0
-    """It has completed a collective lately."""
-    OUTSIDE: Activity.State.ValueType  # 1
-    """It has not, and is in none."""
-    WAITING: Activity.State.ValueType  # 2
-    SILENT: Activity.State.ValueType  # 3
-    """Its process runs but does not answer, as when native code holds the GIL."""
-    STOPPED: Activity.State.ValueType  # 4
+    class Process(_Process, metaclass=_ProcessEnumTypeWrapper): ...
+    RUNNING: Activity.Process.ValueType  # 0
+    UNRESPONSIVE: Activity.Process.ValueType  # 1
+    STOPPED: Activity.Process.ValueType  # 2
     """By a signal."""
-    DEBUGGED: Activity.State.ValueType  # 5
+    DEBUGGED: Activity.Process.ValueType  # 3
+
+    @typing.final
+    class Call(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        OP_FIELD_NUMBER: builtins.int
+        GROUP_FIELD_NUMBER: builtins.int
+        NUMBER_FIELD_NUMBER: builtins.int
+        SHAPE_FIELD_NUMBER: builtins.int
+        op: builtins.str
+        group: builtins.str
+        number: builtins.int
+        shape: builtins.str
+        def __init__(
+            self,
+            *,
+            op: builtins.str = ...,
+            group: builtins.str = ...,
+            number: builtins.int = ...,
+            shape: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["group", b"group", "number", b"number", "op", b"op", "shape", b"shape"]) -> None: ...
+
+    @typing.final
+    class AgesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
     @typing.final
     class CountsEntry(google.protobuf.message.Message):
@@ -1113,81 +1147,69 @@ class Activity(google.protobuf.message.Message):
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
     SEAT_FIELD_NUMBER: builtins.int
-    STATE_FIELD_NUMBER: builtins.int
-    AGE_FIELD_NUMBER: builtins.int
-    QUIET_FIELD_NUMBER: builtins.int
-    STANDING_FIELD_NUMBER: builtins.int
+    PID_FIELD_NUMBER: builtins.int
+    PROCESS_FIELD_NUMBER: builtins.int
+    AGES_FIELD_NUMBER: builtins.int
     WAIT_FIELD_NUMBER: builtins.int
     COUNTS_FIELD_NUMBER: builtins.int
-    IS_SAMPLED_FIELD_NUMBER: builtins.int
-    PID_FIELD_NUMBER: builtins.int
-    WHERE_FIELD_NUMBER: builtins.int
+    COUNTED_GROUPS_FIELD_NUMBER: builtins.int
+    COUNTS_BATCHES_FIELD_NUMBER: builtins.int
+    CALLS_FIELD_NUMBER: builtins.int
+    RECORDER_VARIABLE_FIELD_NUMBER: builtins.int
+    TIMED_OUT_FOR_FIELD_NUMBER: builtins.int
+    IS_READABLE_FIELD_NUMBER: builtins.int
     IS_LEAVING_FIELD_NUMBER: builtins.int
+    WHERE_FIELD_NUMBER: builtins.int
+    DIGEST_FIELD_NUMBER: builtins.int
+    LOCK_FILE_FIELD_NUMBER: builtins.int
+    IS_ON_SOCKET_FIELD_NUMBER: builtins.int
+    HELPERS_WAIT_IN_FIELD_NUMBER: builtins.int
+    FAILED_IN_FIELD_NUMBER: builtins.int
+    USUAL_SECONDS_FIELD_NUMBER: builtins.int
+    WITHIN_FIELD_NUMBER: builtins.int
     RAISED_FIELD_NUMBER: builtins.int
     STACK_FIELD_NUMBER: builtins.int
     MORE_STACKS_FIELD_NUMBER: builtins.int
-    WHERE_DIGEST_FIELD_NUMBER: builtins.int
-    IN_PLACE_FIELD_NUMBER: builtins.int
-    IS_IDLE_FIELD_NUMBER: builtins.int
-    SILENT_FIELD_NUMBER: builtins.int
-    HAS_ADVANCED_FIELD_NUMBER: builtins.int
-    COUNTED_GROUPS_FIELD_NUMBER: builtins.int
-    COUNTS_BATCHES_FIELD_NUMBER: builtins.int
-    LOCK_FILE_FIELD_NUMBER: builtins.int
-    RECORDER_VARIABLE_FIELD_NUMBER: builtins.int
     LAST_LINE_FIELD_NUMBER: builtins.int
     PROFILE_FIELD_NUMBER: builtins.int
-    UNTOUCHED_FIELD_NUMBER: builtins.int
     seat: builtins.int
-    state: global___Activity.State.ValueType
-    age: builtins.float
-    """How long it has waited, or been stopped. Otherwise, how long it has completed nothing."""
-    quiet: builtins.float
-    """How long it has used neither CPU nor I/O. 0 if it is busy, or that is not known."""
-    standing: builtins.float
-    """How long it has been quiet, printed nothing, and stayed on one line."""
-    is_sampled: builtins.bool
-    """Its stack can be read, so a wait would have been seen."""
     pid: builtins.int
-    where: builtins.str
-    """The user's own file, line and function."""
+    process: global___Activity.Process.ValueType
+    counts_batches: builtins.bool
+    recorder_variable: builtins.str
+    timed_out_for: builtins.float
+    is_readable: builtins.bool
     is_leaving: builtins.bool
     """It has destroyed its process group, or its program has ended."""
+    where: builtins.str
+    """Its place."""
+    digest: builtins.str
+    """The tracker sets it, so that lines can be compared after `redact` has changed `where`."""
+    lock_file: builtins.str
+    is_on_socket: builtins.bool
+    helpers_wait_in: builtins.str
+    failed_in: builtins.str
+    usual_seconds: builtins.float
+    within: builtins.str
     stack: builtins.str
-    """Only in answer to a Look."""
     more_stacks: builtins.str
     """Of its other threads, and of the processes that it waits for."""
-    where_digest: builtins.str
-    """The tracker sets it, so that lines can be compared after `redact` has changed `where`."""
-    in_place: builtins.float
-    """How long it has neither advanced nor worked, whether it sleeps, polls or spins."""
-    is_idle: builtins.bool
-    """Its main thread uses next to no CPU."""
-    silent: builtins.float
-    """How long it has printed nothing."""
-    has_advanced: builtins.bool
-    """It has been through several steps or collectives."""
-    counts_batches: builtins.bool
-    """Batches of sends and receives raise those too."""
-    lock_file: builtins.str
-    """It waits for this one."""
-    recorder_variable: builtins.str
-    """Its flight recorder is off, and this variable turns it on."""
     last_line: builtins.str
-    """What it printed last. Only in answer to a Look."""
-    untouched: builtins.float
-    """How long it has moved not even a trickle of data through files or sockets."""
+    @property
+    def ages(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
+        """How long ago it showed each sign. One that is left out may still go on."""
+
     @property
     def wait(self) -> global___Wait: ...
     @property
-    def counts(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
-        """Operations begun, by the name of the group."""
-
+    def counts(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
     @property
-    def raised(self) -> global___Raised: ...
+    def counted_groups(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
-    def counted_groups(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Those of `counts` in which every member must reach the same number."""
+    def calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Activity.Call]: ...
+    @property
+    def raised(self) -> global___Raised:
+        """Only in answer to a Look."""
 
     @property
     def profile(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Glances]:
@@ -1197,38 +1219,34 @@ class Activity(google.protobuf.message.Message):
         self,
         *,
         seat: builtins.int = ...,
-        state: global___Activity.State.ValueType = ...,
-        age: builtins.float = ...,
-        quiet: builtins.float = ...,
-        standing: builtins.float = ...,
+        pid: builtins.int = ...,
+        process: global___Activity.Process.ValueType = ...,
+        ages: collections.abc.Mapping[builtins.int, builtins.float] | None = ...,
         wait: global___Wait | None = ...,
         counts: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
-        is_sampled: builtins.bool = ...,
-        pid: builtins.int = ...,
-        where: builtins.str = ...,
+        counted_groups: collections.abc.Iterable[builtins.str] | None = ...,
+        counts_batches: builtins.bool = ...,
+        calls: collections.abc.Iterable[global___Activity.Call] | None = ...,
+        recorder_variable: builtins.str = ...,
+        timed_out_for: builtins.float = ...,
+        is_readable: builtins.bool = ...,
         is_leaving: builtins.bool = ...,
+        where: builtins.str = ...,
+        digest: builtins.str = ...,
+        lock_file: builtins.str = ...,
+        is_on_socket: builtins.bool = ...,
+        helpers_wait_in: builtins.str = ...,
+        failed_in: builtins.str = ...,
+        usual_seconds: builtins.float = ...,
+        within: builtins.str = ...,
         raised: global___Raised | None = ...,
         stack: builtins.str = ...,
         more_stacks: builtins.str = ...,
-        where_digest: builtins.str = ...,
-        in_place: builtins.float = ...,
-        is_idle: builtins.bool = ...,
-        silent: builtins.float | None = ...,
-        has_advanced: builtins.bool = ...,
-        counted_groups: collections.abc.Iterable[builtins.str] | None = ...,
-        counts_batches: builtins.bool = ...,
-        lock_file: builtins.str = ...,
-        recorder_variable: builtins.str = ...,
         last_line: builtins.str = ...,
         profile: collections.abc.Iterable[global___Glances] | None = ...,
-        untouched: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_silent", b"_silent", "_untouched", b"_untouched", "raised", b"raised", "silent", b"silent", "untouched", b"untouched", "wait", b"wait"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_silent", b"_silent", "_untouched", b"_untouched", "age", b"age", "counted_groups", b"counted_groups", "counts", b"counts", "counts_batches", b"counts_batches", "has_advanced", b"has_advanced", "in_place", b"in_place", "is_idle", b"is_idle", "is_leaving", b"is_leaving", "is_sampled", b"is_sampled", "last_line", b"last_line", "lock_file", b"lock_file", "more_stacks", b"more_stacks", "pid", b"pid", "profile", b"profile", "quiet", b"quiet", "raised", b"raised", "recorder_variable", b"recorder_variable", "seat", b"seat", "silent", b"silent", "stack", b"stack", "standing", b"standing", "state", b"state", "untouched", b"untouched", "wait", b"wait", "where", b"where", "where_digest", b"where_digest"]) -> None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_silent", b"_silent"]) -> typing.Literal["silent"] | None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_untouched", b"_untouched"]) -> typing.Literal["untouched"] | None: ...
+    def HasField(self, field_name: typing.Literal["raised", b"raised", "wait", b"wait"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ages", b"ages", "calls", b"calls", "counted_groups", b"counted_groups", "counts", b"counts", "counts_batches", b"counts_batches", "digest", b"digest", "failed_in", b"failed_in", "helpers_wait_in", b"helpers_wait_in", "is_leaving", b"is_leaving", "is_on_socket", b"is_on_socket", "is_readable", b"is_readable", "last_line", b"last_line", "lock_file", b"lock_file", "more_stacks", b"more_stacks", "pid", b"pid", "process", b"process", "profile", b"profile", "raised", b"raised", "recorder_variable", b"recorder_variable", "seat", b"seat", "stack", b"stack", "timed_out_for", b"timed_out_for", "usual_seconds", b"usual_seconds", "wait", b"wait", "where", b"where", "within", b"within"]) -> None: ...
 
 global___Activity = Activity
 
@@ -1260,7 +1278,7 @@ class Wait(google.protobuf.message.Message):
     MEMBERS_FIELD_NUMBER: builtins.int
     NUMBER_FIELD_NUMBER: builtins.int
     SHAPE_FIELD_NUMBER: builtins.int
-    PEER_FIELD_NUMBER: builtins.int
+    AGE_FIELD_NUMBER: builtins.int
     SENDS_TO_FIELD_NUMBER: builtins.int
     RECEIVES_FROM_FIELD_NUMBER: builtins.int
     IS_ON_GPU_FIELD_NUMBER: builtins.int
@@ -1272,8 +1290,7 @@ class Wait(google.protobuf.message.Message):
     """Its place among the group's operations, from 1, where known."""
     shape: builtins.str
     """Of its tensors, for the operations in which all must agree."""
-    peer: builtins.int
-    """For a send or a receive."""
+    age: builtins.float
     is_on_gpu: builtins.bool
     has_started: builtins.bool
     """Whether its GPU has reached the operation, where that is known."""
@@ -1282,9 +1299,7 @@ class Wait(google.protobuf.message.Message):
         """Empty means every rank."""
 
     @property
-    def sends_to(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """For a batch of them."""
-
+    def sends_to(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def receives_from(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
@@ -1295,18 +1310,15 @@ class Wait(google.protobuf.message.Message):
         members: collections.abc.Iterable[global___Wait.Span] | None = ...,
         number: builtins.int = ...,
         shape: builtins.str = ...,
-        peer: builtins.int | None = ...,
+        age: builtins.float = ...,
         sends_to: collections.abc.Iterable[builtins.int] | None = ...,
         receives_from: collections.abc.Iterable[builtins.int] | None = ...,
         is_on_gpu: builtins.bool = ...,
         has_started: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_has_started", b"_has_started", "_peer", b"_peer", "has_started", b"has_started", "peer", b"peer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_has_started", b"_has_started", "_peer", b"_peer", "group", b"group", "has_started", b"has_started", "is_on_gpu", b"is_on_gpu", "members", b"members", "number", b"number", "op", b"op", "peer", b"peer", "receives_from", b"receives_from", "sends_to", b"sends_to", "shape", b"shape"]) -> None: ...
-    @typing.overload
+    def HasField(self, field_name: typing.Literal["_has_started", b"_has_started", "has_started", b"has_started"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_has_started", b"_has_started", "age", b"age", "group", b"group", "has_started", b"has_started", "is_on_gpu", b"is_on_gpu", "members", b"members", "number", b"number", "op", b"op", "receives_from", b"receives_from", "sends_to", b"sends_to", "shape", b"shape"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_has_started", b"_has_started"]) -> typing.Literal["has_started"] | None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_peer", b"_peer"]) -> typing.Literal["peer"] | None: ...
 
 global___Wait = Wait
 
@@ -1909,6 +1921,7 @@ class Failure(google.protobuf.message.Message):
     REPEATS_FIELD_NUMBER: builtins.int
     IS_PROGRAMS_FIELD_NUMBER: builtins.int
     WAS_STARTING_FIELD_NUMBER: builtins.int
+    WAITS_ON_SOCKET_FIELD_NUMBER: builtins.int
     EVIDENCE_FIELD_NUMBER: builtins.int
     COUNTS_AGAINST_HOST_FIELD_NUMBER: builtins.int
     CLEARED_HOST_FIELD_NUMBER: builtins.int
@@ -1942,6 +1955,8 @@ class Failure(google.protobuf.message.Message):
     """It recurs in a way that no host explains."""
     was_starting: builtins.bool
     """The ranks had not got through their framework's set-up."""
+    waits_on_socket: builtins.bool
+    """The rank that hangs waits for a service, so its host may be sound."""
     counts_against_host: builtins.bool
     cleared_host: builtins.str
     """That host's failures just before this one have turned out to be the program's."""
@@ -1984,13 +1999,14 @@ class Failure(google.protobuf.message.Message):
         repeats: builtins.int = ...,
         is_programs: builtins.bool = ...,
         was_starting: builtins.bool = ...,
+        waits_on_socket: builtins.bool = ...,
         evidence: tracker_proto.v1.vitals_pb2.Evidence | None = ...,
         counts_against_host: builtins.bool = ...,
         cleared_host: builtins.str = ...,
         last_reading: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_step", b"_step", "evidence", b"evidence", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_step", b"_step", "cause", b"cause", "cleared_host", b"cleared_host", "consequence", b"consequence", "consequences", b"consequences", "counts_against_host", b"counts_against_host", "evidence", b"evidence", "generation", b"generation", "host", b"host", "is_planned", b"is_planned", "is_programs", b"is_programs", "joiners", b"joiners", "kind", b"kind", "last_lines", b"last_lines", "last_reading", b"last_reading", "no_culprit", b"no_culprit", "others", b"others", "rank", b"rank", "repeats", b"repeats", "restarting", b"restarting", "since", b"since", "status", b"status", "step", b"step", "symptom", b"symptom", "time", b"time", "traceback", b"traceback", "was_starting", b"was_starting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_step", b"_step", "cause", b"cause", "cleared_host", b"cleared_host", "consequence", b"consequence", "consequences", b"consequences", "counts_against_host", b"counts_against_host", "evidence", b"evidence", "generation", b"generation", "host", b"host", "is_planned", b"is_planned", "is_programs", b"is_programs", "joiners", b"joiners", "kind", b"kind", "last_lines", b"last_lines", "last_reading", b"last_reading", "no_culprit", b"no_culprit", "others", b"others", "rank", b"rank", "repeats", b"repeats", "restarting", b"restarting", "since", b"since", "status", b"status", "step", b"step", "symptom", b"symptom", "time", b"time", "traceback", b"traceback", "waits_on_socket", b"waits_on_socket", "was_starting", b"was_starting"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
 
 global___Failure = Failure
@@ -2220,6 +2236,7 @@ class JobStatus(google.protobuf.message.Message):
     COMPLETE_FIELD_NUMBER: builtins.int
     STOPPED_FIELD_NUMBER: builtins.int
     STALL_FIELD_NUMBER: builtins.int
+    NOTE_FIELD_NUMBER: builtins.int
     STRAGGLERS_FIELD_NUMBER: builtins.int
     RESTARTS_FIELD_NUMBER: builtins.int
     EXCLUDED_FIELD_NUMBER: builtins.int
@@ -2253,6 +2270,10 @@ class JobStatus(google.protobuf.message.Message):
     @property
     def stall(self) -> global___Stall: ...
     @property
+    def note(self) -> global___Stall:
+        """A long wait that may well be healthy. There is never both."""
+
+    @property
     def stragglers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def excluded(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
@@ -2285,6 +2306,7 @@ class JobStatus(google.protobuf.message.Message):
         complete: builtins.bool = ...,
         stopped: builtins.str = ...,
         stall: global___Stall | None = ...,
+        note: global___Stall | None = ...,
         stragglers: collections.abc.Iterable[builtins.int] | None = ...,
         restarts: builtins.int = ...,
         excluded: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
@@ -2296,8 +2318,8 @@ class JobStatus(google.protobuf.message.Message):
         warnings: collections.abc.Iterable[global___Warning] | None = ...,
         hosts: collections.abc.Iterable[tracker_proto.v1.vitals_pb2.Vitals] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["failure", b"failure", "progress", b"progress", "stall", b"stall", "steps", b"steps", "waiting", b"waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["complete", b"complete", "excluded", b"excluded", "failure", b"failure", "generation", b"generation", "hosts", b"hosts", "is_closed", b"is_closed", "job", b"job", "phase", b"phase", "progress", b"progress", "restarts", b"restarts", "slowdown", b"slowdown", "stall", b"stall", "steps", b"steps", "stopped", b"stopped", "stragglers", b"stragglers", "unhealthy", b"unhealthy", "waiting", b"waiting", "warnings", b"warnings", "winding_down", b"winding_down", "workers", b"workers"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["failure", b"failure", "note", b"note", "progress", b"progress", "stall", b"stall", "steps", b"steps", "waiting", b"waiting"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["complete", b"complete", "excluded", b"excluded", "failure", b"failure", "generation", b"generation", "hosts", b"hosts", "is_closed", b"is_closed", "job", b"job", "note", b"note", "phase", b"phase", "progress", b"progress", "restarts", b"restarts", "slowdown", b"slowdown", "stall", b"stall", "steps", b"steps", "stopped", b"stopped", "stragglers", b"stragglers", "unhealthy", b"unhealthy", "waiting", b"waiting", "warnings", b"warnings", "winding_down", b"winding_down", "workers", b"workers"]) -> None: ...
 
 global___JobStatus = JobStatus
 
@@ -2360,6 +2382,8 @@ class Stall(google.protobuf.message.Message):
     WHY_FIELD_NUMBER: builtins.int
     STACK_FIELD_NUMBER: builtins.int
     IS_TIE_FIELD_NUMBER: builtins.int
+    KILLED_IN_FIELD_NUMBER: builtins.int
+    IS_NOTE_FIELD_NUMBER: builtins.int
     host: builtins.str
     """Of the first, like `where` and `stack`."""
     seconds: builtins.float
@@ -2368,6 +2392,10 @@ class Stall(google.protobuf.message.Message):
     stack: builtins.str
     is_tie: builtins.bool
     """The ranks are on different sides, and nothing says which side is at fault."""
+    killed_in: builtins.float
+    """Seconds until --hang-timeout ends it, if it will."""
+    is_note: builtins.bool
+    """It may well be healthy."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Those at fault, the likeliest first. Empty if no rank is."""
@@ -2382,8 +2410,12 @@ class Stall(google.protobuf.message.Message):
         why: builtins.str = ...,
         stack: builtins.str = ...,
         is_tie: builtins.bool = ...,
+        killed_in: builtins.float | None = ...,
+        is_note: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["host", b"host", "is_tie", b"is_tie", "ranks", b"ranks", "seconds", b"seconds", "stack", b"stack", "where", b"where", "why", b"why"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_killed_in", b"_killed_in", "killed_in", b"killed_in"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_killed_in", b"_killed_in", "host", b"host", "is_note", b"is_note", "is_tie", b"is_tie", "killed_in", b"killed_in", "ranks", b"ranks", "seconds", b"seconds", "stack", b"stack", "where", b"where", "why", b"why"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_killed_in", b"_killed_in"]) -> typing.Literal["killed_in"] | None: ...
 
 global___Stall = Stall
 

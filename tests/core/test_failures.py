@@ -17,9 +17,10 @@ from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client import exits
 from worker._common.reports import error_of
 from worker._common.text import cut, cut_middle
+from worker._watch.state import Sign
 
 GLOO = "RuntimeError: Timed out waiting 30000ms for recv operation to complete"
-OUTSIDE, WAITING = {"state": "OUTSIDE"}, {"state": "WAITING", "wait": {"op": "all_reduce"}}
+OUTSIDE, WAITING = {}, {"wait": {"op": "all_reduce", "age": 100}}
 
 
 def intake(*patterns):
@@ -48,8 +49,8 @@ class Stage:
 
     def see(self, rank, request=0, **fields):
         self.activities[rank] = fields
-        ages = dict.fromkeys(("age", "quiet", "standing"), 100)
-        seen = pb.Seen(request=request, seats=[{"pid": 1, "is_sampled": True, "counts": {"g": 9}, **ages, **fields}])
+        ages = {"ages": {sign.value: 100 for sign in Sign}}
+        seen = pb.Seen(request=request, seats=[{"pid": 1, "is_readable": True, "counts": {"g": 9}, **ages, **fields}])
         asyncio.run(self.intake.seen(seen))
         self.handle(events.Received(str(rank), pb.Up(seen=seen)))
 
@@ -185,7 +186,7 @@ def test_a_text_that_is_cut_on_each_step_of_its_way_gives_the_true_count():
 
 def test_an_operators_look_that_gets_no_answer_harms_nobody():
     stage = Stage(hang_warn=1000)
-    stage.see(1, state="MOVING")
+    stage.see(1, ages={})
     stage.see(0, **OUTSIDE, stack="in train")
     del stage.activities[1]
     stage.handle(events.StacksWanted(7, [], 1))
@@ -195,7 +196,7 @@ def test_an_operators_look_that_gets_no_answer_harms_nobody():
         ([0], "in train"),
         ([1], "no answer in 1 s"),
     ]
-    assert (taken.asker, stage.job.group.seen.told[1].doing.name) == (7, "MOVING")
+    assert (taken.asker, stage.job.group.seen.told[1].process.name) == (7, "RUNNING")
 
 
 def test_an_operators_look_ends_with_its_generation():

@@ -1,114 +1,256 @@
-"""The diagnosis on generated jobs. The transcripts tell its rules one by one."""
+"""The diagnosis on generated jobs. The transcripts tell its rules one by one, and the traces play real runs."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracker.core.stalls import wording
-from tracker.core.stalls.diagnosis import diagnose
-from tracker.core.stalls.facts import Doing, Observation, Wait
+from tracker.core.diagnosis import policy, words
+from tracker.core.diagnosis.graph import diagnose
+from tracker.core.diagnosis.scene import Basis, Scene, Shape
 from worker._common.ranks import as_spans
-from worker._probe.waits import SOME_COLLECTIVE
+from worker._probe.waits import SOME_COLLECTIVE, SOME_WORK
+from worker._watch.state import Call, Place, Process, RankState, Sign, Wait
+
+SPINS = (Sign.SPIN, Sign.CPU, Sign.RAN)
+ON_GPU = {"counted_groups": ("g",), "recorder_variable": "V"}
+
+
+def rank(where="", wait=None, shows=(), since=0, count=9, **fields):
+    """It has stood since `since`, but for the signs that it `shows`."""
+    last = {sign: since for sign in Sign if sign not in shows}
+    return RankState(place=Place(where), wait=wait, last=last, counts={"g": count}, **{"is_readable": True, **fields})
+
+
+def scene(*states, now=60, **fields):
+    return Scene(dict(enumerate(states)), len(states), now, is_training=True, **fields)
+
+
+def stall(*states, **fields):
+    return diagnose(scene(*states, **fields), 60)
+
+
+def why(*states):
+    return words.why(stall(*states), scene(*states))
 
 
 @given(st.data())
 def test_the_one_rank_that_does_not_wait_is_found_through_any_chain_of_waits(data):
     order = data.draw(st.permutations(range(data.draw(st.integers(2, 12)))))
-    seen = {order[0]: Observation(Doing.OUTSIDE, 0, is_sampled=True)}
-    for index, rank in enumerate(order[1:], 1):
+    states = [rank()] * len(order)
+    for index, waiter in enumerate(order[1:], 1):
         other = order[data.draw(st.integers(0, index - 1))]
-        pair = Wait("all_reduce", f"group {rank}", tuple(as_spans(sorted([rank, other]))))
-        seen[rank] = Observation(
-            Doing.WAITING, 0, data.draw(st.sampled_from([pair, Wait("recv", receives_from=(other,))]))
-        )
-    assert diagnose(seen, len(order), 60, 60).ranks == [order[0]]
-    assert diagnose(seen, len(order), 59, 60) is None
+        pair = Wait("all_reduce", 0, f"group {waiter}", tuple(as_spans(sorted([waiter, other]))))
+        states[waiter] = rank(wait=data.draw(st.sampled_from([pair, Wait("recv", 0, receives_from=(other,))])))
+    assert stall(*states).culprits == [order[0]]
+    assert stall(*states, now=59) is None
 
 
 def test_a_rank_that_began_to_wait_a_moment_later_is_listed_with_the_others():
-    wait = Wait("all_reduce", "world")
-    seen = {rank: Observation(Doing.WAITING, since, wait) for rank, since in ((0, 0), (1, 0.5), (3, 0))}
-    found = diagnose({**seen, 2: Observation(Doing.OUTSIDE, 0, is_sampled=True)}, 4, 60, 60)
-    assert (found.ranks, sorted(found.others)) == ([2], [0, 1, 3])
+    found = stall(rank(wait=Wait("all_reduce", 0, "g")), rank(wait=Wait("all_reduce", 0.5, "g")), rank())
+    assert (found.culprits, found.others) == ([2], [0, 1])
 
 
 def test_a_stop_that_is_noticed_late_is_still_the_explanation():
-    stands = {"standing_since": 2, "in_place_since": 0, "is_sampled": True, "is_idle": True}
-    seen = {rank: Observation(Doing.OUTSIDE, 0, where="a.py:8", **stands) for rank in (0, 1)}
-    seen[2] = Observation(Doing.STOPPED, 1, where="a.py:4", **stands)
-    assert wording.why(diagnose(seen, 3, 60, 60), seen) == "it is stopped by a signal"
+    stopped = rank("a.py:4", process=Process.STOPPED)
+    stopped.last[Sign.RAN] = 1
+    waiter = rank(wait=Wait("all_reduce", 0, "g"))
+    assert stall(waiter, stopped).shape is Shape.STOPPED
+    assert why(rank("a.py:8"), rank("a.py:8"), stopped) == "it is stopped by a signal"
 
 
 def test_the_root_of_a_gather_is_not_blamed_for_waiting_on_a_line_of_its_own():
-    seen = {
-        rank: Observation(Doing.OUTSIDE, 0, where=where, standing_since=0, is_sampled=True)
-        for rank, where in enumerate(["root", "leaf", "load", "leaf"])
-    }
-    found = diagnose(seen, 4, 60, 60)
-    assert (found.ranks, found.is_tie) == ([0, 2], True)
-    assert wording.why(found, seen) == (
-        "one of them is probably at fault: rank 0 stays at root; rank 2 stays at load; ranks 1, 3 stay at leaf"
+    states = map(rank, ["root", "leaf", "load", "leaf", "leaf"])
+    assert why(*states) == (
+        "one of them is probably at fault: rank 0 stays at root; rank 2 stays at load; ranks 1, 3-4 stay at leaf"
     )
+
+
+def test_without_a_majority_the_rarer_lines_are_still_a_tie():
+    found = stall(*map(rank, ["root", "leaf", "load", "leaf"]))
+    assert (found.culprits, found.is_tie) == ([0, 2], True)
 
 
 @pytest.mark.parametrize("size", [3, 4])
 def test_a_spinning_rank_that_is_starved_of_cpu_waits_with_the_others_on_its_line(size):
-    def rank(where, is_idle):
-        return Observation(Doing.OUTSIDE, 0, where=where, in_place_since=0, is_idle=is_idle, is_sampled=True)
+    assert stall(rank("sleep"), rank("allreduce"), *[rank("allreduce", shows=SPINS)] * (size - 2)).culprits == [0]
 
-    ranks = [rank("sleep", True), rank("allreduce", True), *[rank("allreduce", False)] * (size - 2)]
-    assert diagnose(dict(enumerate(ranks)), size, 60, 60).ranks == [0]
+
+def test_of_two_that_stand_the_one_whose_other_thread_spins_probably_waits():
+    found = stall(rank("step", shows=[Sign.CPU]), rank("sleep"))
+    assert (found.culprits, found.is_certain) == ([1], False)
 
 
 def test_a_guess_is_held_back_while_a_proof_is_about_to_be_due():
-    stands = {"in_place_since": 0, "is_sampled": True, "is_idle": True}
-    seen = {rank: Observation(Doing.WAITING, 1, Wait("update"), where="a.py:8", **stands) for rank in (0, 1)}
-    seen[2] = Observation(Doing.OUTSIDE, 0, where="a.py:4", **stands)
-    assert diagnose(seen, 3, 60, 60) is None
-    assert (diagnose(seen, 3, 61, 60).ranks, diagnose(seen, 3, 61, 60).is_certain) == ([2], True)
+    states = rank("a.py:8", Wait("update", 1)), rank("a.py:8"), rank("a.py:8"), rank("a.py:4")
+    assert stall(*states) is None
+    assert stall(*states, now=61).is_certain
+
+
+@pytest.mark.parametrize(
+    "states",
+    [
+        (rank("a"), rank("a"), rank("b", shows=[Sign.ADVANCED])),
+        (rank("a"), rank("a"), rank("b", is_readable=False)),
+        (rank("a"), rank("b", shows=[Sign.NEW_STACK])),
+    ],
+    ids=["one advances", "one cannot be seen", "half work"],
+)
+def test_nothing_is_guessed_while(states):
+    assert stall(*states) is None
+
+
+def test_the_jobs_step_and_our_own_barriers_are_advances():
+    assert stall(rank("a"), stepped_at=1) is stall(rank("a"), met_at=1) is None
+
+
+WAITER = rank(wait=Wait("all_reduce", 0, "g"))
+
+
+@pytest.mark.parametrize(
+    ("culprit", "other"),
+    [
+        (rank(), rank(since=40)),
+        (rank(), rank(shows=SPINS)),
+        (rank(), rank(is_readable=False)),
+        (rank(process=Process.UNRESPONSIVE), rank()),
+        (rank(), rank(shows=SPINS, process=Process.UNRESPONSIVE, count=1, **ON_GPU)),
+    ],
+    ids=["came later", "spins", "cannot be seen", "answers", "launches a kernel"],
+)
+def test_of_two_absent_ranks_the_less_likely_is_not_named(culprit, other):
+    assert stall(WAITER, other, culprit).culprits == [2]
+
+
+def test_another_threads_collectives_do_not_hide_a_main_thread_that_stands():
+    assert stall(WAITER, rank(shows=[Sign.ADVANCED])).culprits == [1]
+    assert stall(WAITER, rank(shows=[Sign.ADVANCED, Sign.RAN])) is None
+
+
+def test_a_rank_that_has_ended_is_absent_only_from_its_own_groups():
+    ended = rank(process=Process.ENDED)
+    assert stall(rank(wait=Wait("update", 0)), ended, rank()).culprits == [2]
+
+
+def test_the_stages_of_a_pipeline_differ_in_their_counts_on_old_torch():
+    stages = [rank("a", shows=SPINS, count=count, counts_batches=True, **ON_GPU) for count in (8, 9, 9)]
+    assert stall(*stages).culprits == []
+
+
+def test_a_rank_that_is_behind_and_spins_is_only_probably_at_fault():
+    found = stall(*(rank("a", shows=SPINS, count=count, **ON_GPU) for count in (8, 9, 9)))
+    assert (found.culprits, found.basis, found.is_certain) == ([0], Basis.COUNTED, False)
+
+
+def test_a_loop_of_computations_that_prints_is_not_one_wait():
+    assert stall(rank("a", Wait("a JAX computation", 0), shows=[Sign.OUTPUT, Sign.NEW_STACK])) is None
+
+
+def test_where_all_are_in_one_unrecorded_call_the_minority_line_is_named():
+    found = stall(*(rank(line, Wait("a JAX computation", 0)) for line in ("save", "step", "step")))
+    assert (found.shape, found.culprits, found.is_certain) == (Shape.MISMATCH, [0], False)
+    assert stall(*(rank(line, Wait("a JAX computation", 0), [Sign.CPU]) for line in "abb")).culprits == []
+    assert stall(*(rank(line, Wait("all_reduce", 0, "g", number=9)) for line in "abb")).culprits == []
+
+
+def test_ranks_in_different_unrecorded_calls_are_a_mismatch():
+    assert stall(*(rank("a", Wait(op, 0)) for op in ("update", "eval", "update"))).culprits == [1]
+
+
+def test_ranks_that_all_wait_for_unrecorded_work_probably_wait_for_each_other():
+    assert stall(*[rank("a", Wait(SOME_WORK, 0))] * 2).shape is Shape.CYCLE
+
+
+def test_gpus_that_are_all_at_their_own_work_prove_no_wait():
+    wait = Wait("all_reduce", 0, "g", number=9, is_on_gpu=True, has_started=False)
+    assert stall(*[rank(wait=wait)] * 2).basis is Basis.LIKELY
+
+
+def test_only_tensors_of_another_size_are_a_mismatch_and_only_once_all_have_called():
+    def waits(shape):
+        return rank(wait=Wait("all_reduce", 0, "g", number=9, shape=shape))
+
+    assert stall(waits("[2, 3]"), waits("[6]"), waits("[6]")).shape is Shape.NOBODY
+    assert stall(waits("[7]"), waits("[6]"), rank(count=8)).culprits == [2]
+    gone_on = rank(calls=(Call("all_reduce", "g", 9, "[6]"),))
+    assert stall(waits("[7]"), waits("[6]"), gone_on).culprits == [0]
 
 
 def test_a_wait_whose_entry_is_unread_closes_no_cycle():
-    ring = [Wait("batch", sends_to=((rank + 1) % 3,), receives_from=((rank - 1) % 3,)) for rank in range(3)]
-    ring[1] = Wait(SOME_COLLECTIVE, is_on_gpu=True)
-    found = diagnose({rank: Observation(Doing.WAITING, 0, wait) for rank, wait in enumerate(ring)}, 3, 60, 60)
-    assert (found.ranks, found.others) == ([], [0, 1, 2])
+    ring = [Wait("batch", 0, sends_to=((one + 1) % 3,), receives_from=((one - 1) % 3,)) for one in range(3)]
+    ring[1] = Wait(SOME_COLLECTIVE, 0, is_on_gpu=True)
+    found = stall(*(rank(wait=wait) for wait in ring))
+    assert (found.culprits, found.others) == ([], [0, 1, 2])
+
+
+def test_a_victim_of_the_watchdog_that_has_gone_on_is_not_blamed():
+    """As on a GPU, where one was found busy in `destroy_process_group`."""
+    cleaning = rank("destroy", shows=[*SPINS, Sign.NEW_STACK], count=4, counted_groups=("g",), timed_out_since=0)
+    found = stall(replace(cleaning, place=Place("step")), cleaning, rank("load", count=3, counted_groups=("g",)))
+    assert (found.culprits, found.others, found.basis) == ([2], [0, 1], Basis.TIMED_OUT)
+
+
+def test_a_long_pause_that_has_ended_before_earns_time():
+    states = WAITER, replace(rank(), place=Place("save", usual_seconds=100))
+    assert policy.seconds_for(stall(*states), scene(*states), policy.ON_TIME, 60) == 200
 
 
 PEERS = st.lists(st.integers(0, 6), max_size=2).map(tuple)
+TIMES = st.sampled_from([0, 99])
+GROUPS = st.sampled_from(["", "a", "b"])
+OPS = st.sampled_from(["all_reduce", "send", "recv", SOME_COLLECTIVE, "a JAX computation"])
 WAITS = st.builds(
     Wait,
-    st.sampled_from(["all_reduce", "send", "recv"]),
-    st.sampled_from(["", "a", "b"]),
+    OPS,
+    TIMES,
+    GROUPS,
     st.lists(st.builds(range, st.integers(0, 6), st.integers(0, 9)), max_size=2).map(tuple),
     st.integers(0, 2),
+    st.sampled_from(["", "[2]"]),
     sends_to=PEERS,
     receives_from=PEERS,
     is_on_gpu=st.booleans(),
     has_started=st.none() | st.booleans(),
 )
-TIMES = st.sampled_from([0, 99])
-OBSERVATIONS = st.builds(
-    Observation,
-    st.just(Doing.WAITING) | st.sampled_from(Doing),
-    TIMES,
-    WAITS,
-    standing_since=TIMES,
-    is_sampled=st.booleans(),
-    in_place_since=TIMES,
-    is_idle=st.booleans(),
-    has_advanced=st.booleans(),
-    where=st.sampled_from(["a.py:1", "a.py:2"]),
+STATES = st.builds(
+    RankState,
+    st.just(Process.RUNNING) | st.sampled_from(Process),
+    st.sampled_from([Place("a.py:1"), Place("a.py:2")]),
+    st.none() | WAITS,
+    st.just(dict.fromkeys(Sign, 0)) | st.dictionaries(st.sampled_from(Sign), TIMES),
+    st.dictionaries(GROUPS, st.integers(0, 2)),
+    st.lists(GROUPS, max_size=1).map(tuple),
+    calls=st.lists(st.builds(Call, OPS, GROUPS, st.integers(0, 2), st.just("")), max_size=1).map(tuple),
+    recorder_variable=st.sampled_from(["", "V"]),
+    timed_out_since=st.sampled_from([math.inf, math.inf, 0]),
+    is_readable=st.booleans(),
 )
 
 
-@given(st.lists(OBSERVATIONS, min_size=1, max_size=5))
+@given(st.lists(STATES, min_size=1, max_size=5))
 def test_whatever_members_claim_there_is_an_answer_in_words(claims):
-    seen = dict(enumerate(claims))
-    if found := diagnose(seen, len(seen), 100, 60):
-        assert set(found.ranks or found.others) & seen.keys() and wording.why(found, seen)
+    if found := diagnose(seen := scene(*claims, now=100), 60):
+        assert found.ranks[0] in seen.states and words.why(found, seen) and policy.rule_for(found, seen, 60)
 
 
 @given(st.sets(st.integers(0, 40)))
 def test_spans_hold_exactly_their_ranks(ranks):
-    assert [rank for span in as_spans(sorted(ranks)) for rank in span] == sorted(ranks)
+    assert [one for span in as_spans(sorted(ranks)) for one in span] == sorted(ranks)
+
+
+def test_the_manual_has_the_policy(request):
+    times = {policy.AT_ONCE: "At once", policy.ON_TIME: "On time", policy.TENFOLD: "At tenfold", policy.NEVER: "Never"}
+    head = "| What is seen | `Waiting:` | `Stalled:` | Killed |\n|---|---|---|---|\n"
+    rows = [
+        (rule.text, "On time" if rule.is_told and rule.alarm > 1 else "", times[rule.alarm], times[rule.kill])
+        for rule in policy.RULES
+    ]
+    path = Path(__file__).parents[2] / "docs/hangs.md"
+    before, _, rest = path.read_text().partition(head)
+    text = before + head + "".join(f"| {' | '.join(row)} |\n" for row in rows) + rest[f"\n{rest}".index("\n\n") :]
+    if request.config.getoption("--rewrite"):
+        path.write_text(text)
+    assert path.read_text() == text

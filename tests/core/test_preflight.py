@@ -358,10 +358,8 @@ def test_a_ranks_own_error_is_never_put_down_to_the_network():
 
 
 def all_wait(job, collectives):
-    wait = pb.Wait(op="all_reduce", group="0", number=collectives)
-    activity = pb.Activity(
-        state=pb.Activity.WAITING, age=100, wait=wait, counts={"0": collectives}, is_sampled=True, pid=1
-    )
+    wait = pb.Wait(op="all_reduce", group="0", number=collectives, age=100)
+    activity = pb.Activity(wait=wait, counts={"0": collectives}, is_readable=True, pid=1)
     for host in range(len(job.hosts)):
         job.say(host, seen=pb.Seen(seats=[activity]))
     job.activity = activity

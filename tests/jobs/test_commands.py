@@ -66,6 +66,7 @@ def test_status_follows_a_job_to_its_end(lab):
         "workers": [{"rank": None, "task_id": "0", "host": HOST, "pid": first.pid, "state": "joined"}],
         "failure": None,
         "stall": None,
+        "note": None,
         "stopped": None,
         "waiting": None,
         "progress": None,

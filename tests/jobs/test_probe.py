@@ -64,7 +64,7 @@ def test_a_rank_whose_work_runs_in_a_second_thread_is_not_blamed_for_a_peers_dea
         threading.Thread(target=work).start()
         """
     job = lab.run_plain(2, code, "--hang-warn", 2)
-    job.expect("^Stalled")  # By now the launcher has long seen that both main threads have ended.
+    job.expect("^Waiting")  # By now the launcher has long seen that both main threads have ended.
     lab.touch()
     assert f"First failure: rank 1 on {HOST}: killed by SIGKILL" in job.ends(137).err
 
@@ -133,5 +133,5 @@ def test_helpers_cannot_use_up_the_launchers_descriptors(lab):
         time.sleep(600)
         """
     job = lab.run_plain(2, code, "--hang-warn", 2, prefix=["prlimit", "--nofile=80:500"])
-    job.expect("^Stalled: .* at train.py:4")
+    job.expect("^Waiting: .* at train.py:4")
     assert "Traceback" not in job.err

@@ -18,6 +18,7 @@ def load():
     time.sleep(600)  # hf_secret
 def reduce():
     threading.Event().wait()
+for step in range(1, 30): print(f"step {step}/99 loss 0.5"); time.sleep(0.1)
 load() if os.environ["RANK"] == "2" else reduce()
 """
 NO_SPY = "from tracker import cli; from tracker.agent.watch import py_spy; py_spy.program = lambda: None; cli.main()"
@@ -57,6 +58,20 @@ def test_a_process_that_cannot_speak_is_read_from_outside(lab, fault, has_spy, f
     script = sys.executable, lab.plain(STUCK)
     job = lab.start(sys.executable, *command, "run", "-n", 3, "--hang-warn", 4, *flags, *script, env={"FAULT": fault})
     assert words in job.expect("^Stalled: rank 2 .*")[0]
+
+
+def test_an_idle_job_gets_a_note_which_is_no_stall_and_notifies_nobody(lab):
+    code = "import os, time\nwhile not os.path.exists('done'): time.sleep(0.1)"
+    job = lab.run_plain(1, code, "--hang-warn", 2, "--hang-timeout", 100, "--notify-command", "cat >> notified")
+    job.expect(r"^Waiting: rank 0 .* at train.py:2 in <module>: it is idle there. If .* ends it in \d+ s")
+    status = lab.status()
+    assert (status["stall"], status["note"]["where"]) == (None, "train.py:2 in <module>")
+    assert 100 < status["note"]["killed_in_seconds"] < 1000
+    assert "Waiting: rank 0" in lab.ask("status").ends().out
+    (lab.folder / "done").touch()
+    assert "Stalled" not in job.ends().err
+    notified = (lab.folder / "notified").read_text()
+    assert notified and "Waiting" not in notified
 
 
 def test_a_stopped_process_that_is_no_python_is_named_and_its_return_is_told(lab):

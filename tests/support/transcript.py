@@ -31,7 +31,19 @@ from worker._common.reports import (
     error_of,
     error_of_problem,
 )
+from worker._watch.state import Sign
 
+_PROCESSES = {"silent": "UNRESPONSIVE", "stopped": "STOPPED", "debugged": "DEBUGGED"}
+_SPINS = (Sign.CPU, Sign.SPIN, Sign.RAN)
+_SIGNS = {
+    "moving": tuple(Sign),
+    "busy": (*_SPINS, Sign.NEW_STACK),
+    "spins": _SPINS,
+    "prints": (Sign.OUTPUT,),
+    "loops": (Sign.LOOP, Sign.RAN),
+    "calls": (Sign.TRAFFIC, Sign.RAN),
+    "advances": (Sign.ADVANCED,),
+}
 _BYTES = ("value", "expected")
 _LISTS = ("keys", "hosts", "sort_by", "members", "counted_groups", "sends_to", "receives_from")
 _OF_A_WAIT = {field.name for field in pb.Wait.DESCRIPTOR.fields}
@@ -54,6 +66,7 @@ _TEXTS = (
     "traceback",
     "last_line",
     "lock_file",
+    "failed_in",
     "recorder_variable",
 )
 
@@ -75,7 +88,7 @@ def _value(key, text):
         return dict([text.split(":")])
     if key in _BYTES or key in _LISTS:
         return text.encode() if key in _BYTES else tuple(text.split(","))
-    return text if key in _TEXTS else float(text) if "." in text else int(text)
+    return text if key in _TEXTS else float(text) if "." in text or text == "inf" else int(text)
 
 
 def _ranks(text):
@@ -143,27 +156,24 @@ class Stage:
         wait["members"] = [{"start": rank, "stop": rank + 1} for rank in map(int, wait.get("members", ()))]
         counts = {wait.get("group", "world"): fields.pop("count", wait.get("number", 9))}
         raised = {"cause": fields.pop("raising", ""), "is_uncaught": fields.pop("uncaught", 0)}
-        works, spins, prints = (fields.pop(key, 0) for key in ("busy", "spins", "prints"))
-        is_idle = fields["is_idle"] = not (works or spins)
-        lasts = {"quiet": is_idle, "standing": is_idle and not prints, "in_place": not works, "silent": not prints}
-        timed, fields["silent"] = ["age", *filter(lasts.get, lasts)], 0
+        shown = {sign for word, signs in _SIGNS.items() if fields.pop(word, word == state) for sign in signs}
         said = []
         for rank in _ranks(ranks):
             who, seat = "abcdefgh"[rank // self.seats], rank % self.seats
+            process = _PROCESSES.get(state, "RUNNING")
             activity = pb.Activity(
-                seat=seat, state=state.upper(), wait=wait, raised=raised, pid=1, is_sampled=True, **fields
+                seat=seat, process=process, wait=wait, raised=raised, pid=1, is_readable=True, **fields
             )
             causes.classify_raised(activity.raised)
             activity.counts.update({group: number for group, number in counts.items() if number})
-            self.seen[who][seat] = activity, timed, self.now - 0.001
+            self.seen[who][seat] = activity, set(Sign) - shown, self.now - 0.001
             said += self.handle(events.Received(who, pb.Up(seen=pb.Seen(seats=[self._aged(who, seat)]))))
         return said
 
     def _aged(self, who, seat):
-        activity, timed, since = self.seen[who][seat]
-        for name in timed:
-            setattr(activity, name, self.now - since)
-        activity.raised.age = self.now - since
+        activity, lacking, since = self.seen[who][seat]
+        activity.ages.update({sign.value: self.now - since for sign in lacking})
+        activity.raised.age = activity.wait.age = self.now - since
         return activity
 
     def _answer(self, send):
@@ -224,7 +234,7 @@ class Stage:
                 return f"forming: {describe_progress(progress)}"
             case notices.RoundOverdue(open_round):
                 return f"stalled: {describe_round(open_round)}"
-            case notices.Stalled(stall):
+            case notices.Stalled(stall) | notices.Waiting(stall):
                 return describe_stall(stall)
             case notices.Moving(seconds):
                 return f"moving again after {seconds:.0f} s"

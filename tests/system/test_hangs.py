@@ -1,15 +1,26 @@
 """Who is named when a real framework hangs, in scripts that never import us. benchmarks/hang_table.py has the cases."""
 
 import importlib.util
+import os
+from pathlib import Path
 
 import pytest
 
-from benchmarks.hang_player import play
-from benchmarks.hang_table import JOBS, can_stage
+from benchmarks import replay, trace_file
+from benchmarks.hang_model import WARN
+from benchmarks.hang_player import Options, play
+from benchmarks.hang_table import IS_GPU_REAL, JOBS, can_stage
+from benchmarks.hangs import select
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
 
-NCCL_JOBS = [job for job in JOBS if job.suite.startswith("nccl")]
+# tests/core/test_traces.py plays the whole table. These show that a live run still gives what the traces hold.
+SAMPLE = (
+    *("gloo-stalls/gil", "gloo-stalls/stop", "gloo-whole-job/loader", "gloo-garbled", "gloo-old-torch/ring"),
+    *("nccl-mismatches/lone_gather", "nccl-off-healthy/upload", "nccl-goes-on", "mpi-mpich"),
+    *("frameworks-lightning/sleep", "frameworks-jax-pair", "frameworks-xgboost", "plain-tasks"),
+)
+NCCL_JOBS = [job for job in JOBS if job.suite.startswith("nccl") and IS_GPU_REAL]
 UNSTAGED = [
     pytest.param(job, id=f"{job.id}/{case.name}", marks=pytest.mark.skip(reason=f"{case.title}: {case.not_on_a_gpu}"))
     for job in NCCL_JOBS
@@ -18,24 +29,33 @@ UNSTAGED = [
 ]
 
 
-def check(job):
+def check(job, options):
     if job.missing:
         pytest.skip(f"needs {job.missing[0]}")
-    wrong = [f"{one.case.name}: {'; '.join(one.mistakes)}\n{one.said}" for one in play(job) if one.mistakes]
+    wrong = [f"{one.case.name}: {'; '.join(one.mistakes)}\n{one.said}" for one in play(job, options) if one.mistakes]
     assert not wrong, "\n\n".join(wrong)
 
 
-@pytest.mark.parametrize(
-    "job", [*(job for job in NCCL_JOBS if any(map(can_stage, job.cases))), *UNSTAGED], ids=lambda job: job.id
-)
-def test_on_nccl(job):
-    """`make test-gpu` runs this on a GPU. Everywhere else it runs on the stand-in."""
-    check(job)
+if IS_GPU_REAL:
+
+    @pytest.mark.parametrize(
+        "job", [*(job for job in NCCL_JOBS if any(map(can_stage, job.cases))), *UNSTAGED], ids=lambda job: job.id
+    )
+    def test_on_nccl(job):
+        """`make test-gpu` runs this. Its traces are played on any machine from then on."""
+        check(job, Options(traces=Path(os.environ.get("GPU_TRACES", trace_file.FOLDER / "gpu"))))
 
 
-@pytest.mark.parametrize("job", [job for job in JOBS if job not in NCCL_JOBS], ids=lambda job: job.id)
-def test_on_cpus(job):
-    check(job)
+@pytest.mark.parametrize("job", select(SAMPLE), ids=lambda job: job.id)
+def test_a_sample_of_the_table(job):
+    check(job, Options())
+
+
+def test_a_recorded_run_is_played_to_the_verdict_that_it_got(tmp_path):
+    check(*select(["plain-spawn"]), Options(traces=tmp_path))
+    trace = trace_file.load(*tmp_path.iterdir())
+    stall, *_ = replay.play_case(trace, *trace.spans, hang_warn=WARN).reports()
+    assert f"faulty_plain.py:{trace.marks['spawn']} in spawned" in stall.headline
 
 
 def test_workers_without_a_launcher_are_watched_inside_torch(lab):

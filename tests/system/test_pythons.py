@@ -26,7 +26,7 @@ def test_a_script_is_said_to_end_only_when_it_does(lab, python, name):
 
 
 def test_it_finds_the_line_and_the_exception(lab, python):
-    lab.tracker("run", "--hang-warn", 2, python, lab.plain(STUCK)).expect("^Stalled: .* at train.py:2 in load")
+    lab.tracker("run", "--hang-warn", 2, python, lab.plain(STUCK)).expect("^Waiting: .* at train.py:2 in load")
     assert ": KeyError: 3\n" in lab.tracker("run", python, "-c", "{}[3]").ends(1).err
 
 

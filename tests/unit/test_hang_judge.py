@@ -11,8 +11,8 @@ def mistakes(name, *reports, **options):
     (job,) = select([name])
     (case,) = job.cases
     places = {
-        "here": f"{job.script_name}:{case.line and job.line_of(case.line)}",
-        "there": f'{job.script_name}", line {case.other_sides_line and job.line_of(case.other_sides_line)},',
+        "here": f"{job.script_name}:{case.line and job.marks[case.line]}",
+        "there": f'{job.script_name}", line {case.other_sides_line and job.marks[case.other_sides_line]},',
     }
     told = [Report(seconds, text.format(**places)) for seconds, text in reports]
     return "; ".join(judge(job, case, 1, told, **options).mistakes)
@@ -21,6 +21,7 @@ def mistakes(name, *reports, **options):
 STALL = "Stalled: rank 1 on a for 3 s at {here} in f: ranks 0, 2 wait for it"
 KILL = "First failure: rank 1 on a: hung for 5 s at {here} in f: ranks 0, 2 wait for it"
 BOTH = "Stalled: rank 0 on a, and rank 1, for 3 s: they wait for each other\n  {here}"
+NOBODY_MISSING = "no rank is missing, and the cause is not known"
 NOT_KNOWN = "Stalled: the job for 30 s: not known"
 
 
@@ -41,8 +42,12 @@ NOT_KNOWN = "Stalled: the job for 30 s: not known"
         ("nccl-off/kernel", [(31, "Stalled: the job for 30 s: all is well")], "does not say"),
         ("nccl-healthy/upload", [], ""),
         ("nccl-healthy/independent", [(4, NOT_KNOWN)], "reported, which it never should be"),
-        ("nccl-link", [(9, "Failed, with no rank known to be the cause: the network")], ""),
-        ("nccl-link", [(9, "First failure: rank 1 on a: the network")], "names rank 1, and not nobody"),
+        (
+            "nccl-link",
+            [(9, f"Failed, with no rank known to be the cause: {NOBODY_MISSING}")],
+            "",
+        ),
+        ("nccl-link", [(9, "First failure: rank 1 on a: it hangs")], "names rank 1, and not nobody"),
         ("nccl-link", [], "no failure was reported"),
         ("mesh", [(4, STALL)], ""),
         ("mesh", [(4, BOTH + "\n  {there}")], ""),
@@ -62,4 +67,4 @@ def test_every_mark_is_on_one_line_and_no_job_plays_a_case_twice():
     for job in JOBS:
         assert len({case.name for case in job.cases}) == len(job.cases)
         for case in job.cases:
-            assert all(map(job.line_of, filter(None, (case.line, case.other_line, case.other_sides_line))))
+            assert all(map(job.marks.get, filter(None, (case.line, case.other_line, case.other_sides_line))))

@@ -9,12 +9,13 @@ from types import SimpleNamespace
 import pytest
 
 from tracker.agent.watch.probe_peer import ProbePeer
-from worker._client.observer import Observer
-from worker._client.samples import Sample
 from worker._probe.channel import as_json
 from worker._probe.readers.base import Reader
 from worker._probe.readers.stack import Stack
 from worker._probe.sampler import READERS, Sampler
+from worker._watch.observer import Observer
+from worker._watch.samples import Sample
+from worker._watch.state import Sign
 
 
 def samples(sampler, count):
@@ -50,18 +51,18 @@ def test_a_reader_survives_an_error_that_passes():
 
 def test_a_rank_whose_stack_cannot_be_read_is_not_taken_to_be_outside_its_waits():
     observer = Observer(0, 1, 1, 0)
-    for readers, is_sampled in ((READERS, True), ([one for one in READERS if one is not Stack], False)):
-        observer.hear(Sample.read(samples(Sampler(readers), 1)[0], []), 0)
-        assert observer.activity(0).is_sampled == is_sampled
+    for readers, is_readable in ((READERS, True), ([one for one in READERS if one is not Stack], False)):
+        observer.hear(Sample.read(samples(Sampler(readers), 1)[0], [], 0), 0)
+        assert observer.state(0).is_readable == is_readable
 
 
 @pytest.mark.parametrize("number", [math.inf, -math.inf, math.nan, -1, 1e300])
 def test_a_number_that_cannot_be_true_costs_only_itself(number):
     message = {"stack": [("a.py", 1, "f")], "still": number, "standing": 2.5, "wait": {"op": "send", "age": number}}
     for sent in (message, json.loads(as_json(message))):
-        sample = Sample.read({**sent, "counts": {"0": number}}, [])
-        assert (sample.stack, sample.standing, sample.wait.op) == ([("a.py", 1, "f")], 2.5, "send")
-        assert (sample.still, sample.waited, sample.counts) == (0, 0, {})
+        sample = Sample.read({**sent, "counts": {"0": number}}, [], 10)
+        assert (sample.stack, sample.last[Sign.RAN], sample.wait.op) == ([("a.py", 1, "f")], 7.5, "send")
+        assert (sample.last[Sign.ADVANCED], sample.wait.since, sample.counts) == (10, 10, {})
 
 
 def test_a_stack_that_begins_in_a_function_as_a_greenlets_does_is_no_ending():
@@ -84,7 +85,7 @@ def test_an_exception_that_was_only_printed_is_not_uncaught(monkeypatch):
 
 
 def test_the_launcher_hears_of_an_exit_and_never_takes_it_for_a_failure():
-    peer = ProbePeer(SimpleNamespace(pid=1), {"pid": 1, "thread": 2, "is_helper": False}, lambda *news: None)
+    peer = ProbePeer(SimpleNamespace(pid=1), {"pid": 1, "thread": 2, "is_helper": False}, float, lambda *news: None)
     peer.hear({"is_answer": False, "is_exiting": False})
     assert not peer.is_exiting
     peer.hear({"is_answer": False, "is_exiting": True})

@@ -2,8 +2,8 @@
 
 import pytest
 
-from worker._client.samples import Sample, Spot
-from worker._client.spending import Window
+from worker._watch.samples import Sample, Spot
+from worker._watch.spending import Window
 
 
 @pytest.mark.parametrize(

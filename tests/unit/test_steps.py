@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tracker.agent.watch.progress import Progress
 from tracker.logs.step_pattern import StepPattern
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._client.samples import Sample
+from worker._watch.samples import Sample
 
 
 class Launcher:

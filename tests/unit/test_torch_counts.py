@@ -1,7 +1,8 @@
-"""NCCL's flight recorder, in the form that torch's source gives it. This has not run against a GPU."""
+"""NCCL's flight recorder, in the form that torch's source gives it, and as an H200 has dumped it."""
 
 import json
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +12,7 @@ from worker._probe.readers.flight_recorder import GLOOS, NCCLS
 
 
 def pending():
-    wait = flight_recorder.pending([NCCLS, GLOOS])
+    wait = flight_recorder.pending(flight_recorder.entries_of([NCCLS, GLOOS]))
     assert wait is None or wait.pop("is_on_gpu")
     return wait
 
@@ -44,7 +45,7 @@ def entries(monkeypatch):
 def test_the_oldest_operation_that_the_device_has_not_completed_is_the_wait(entries):
     entries += [entry("nccl:barrier", 10, state="completed"), entry("nccl:all_reduce", 11), entry("nccl:broadcast", 12)]
     assert flight_recorder.statuses() == {NCCLS: [("12", "10")], GLOOS: []}
-    assert pending() == {"op": "all_reduce", "group": "7", "members": [4, 6], "number": 11, "shape": "[[8]]"}
+    assert pending() == {"op": "all_reduce", "group": "7", "members": [4, 6], "number": 11, "shape": "[8]"}
 
 
 @pytest.mark.parametrize("name", ["nccl:recv 0<-1", "nccl:send 0->1"])
@@ -65,3 +66,26 @@ def test_only_start_events_tell_whether_the_gpu_has_reached_an_operation(entries
     assert "has_started" not in pending()
     monkeypatch.setenv("TORCH_NCCL_ENABLE_TIMING", "1")
     assert pending()["has_started"] is has_started
+
+
+@pytest.mark.parametrize(("rank", "numbers", "waits"), [("waiting", [5, 6], True), ("absent", [4, 5], False)])
+def test_the_dumps_of_a_real_gpu_are_read(entries, rank, numbers, waits):
+    dump = json.loads((Path(__file__).parents[1] / f"fixtures/gpu-logs/recorder-{rank}-rank.json").read_text())
+    entries += [one | {"process_group": ["7", "default_pg"]} for one in dump["entries"]]
+    calls = [{"op": "all_reduce", "group": "7", "number": number, "shape": "[1000]"} for number in numbers]
+    assert flight_recorder.last_calls(entries) == calls
+    assert pending() == (calls[-1] | {"members": [4, 6]} if waits else None)
+
+
+@pytest.mark.parametrize(
+    ("name", "op"),
+    [
+        ("_reduce_scatter_base", "reduce_scatter"),
+        ("all_gather_into_tensor_coalesced", "all_gather"),
+        ("allreduce_coalesced", "all_reduce"),
+        ("all_reduce_barrier", "barrier"),
+    ],
+)
+def test_an_operation_has_the_name_that_the_user_calls_it_by(entries, name, op):
+    entries.append(entry(f"nccl:{name}", 11))
+    assert pending()["op"] == op

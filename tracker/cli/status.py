@@ -46,7 +46,8 @@ def _print_changes(statuses: Iterable[pb.JobStatus], render: Callable[[pb.JobSta
     shown = None
     for one in statuses:
         text = render(one)
-        one.progress.waited = one.waiting.waited = one.stall.seconds = 0  # The passing of time alone is no news.
+        one.progress.waited = one.waiting.waited = 0  # The passing of time alone is no news.
+        one.stall.seconds = one.stall.killed_in = one.note.seconds = one.note.killed_in = 0
         one.steps.first.age = one.steps.latest.age = one.steps.per_second = 0
         if one != shown:
             click.echo(text)

@@ -54,6 +54,8 @@ def _lines(status: pb.JobStatus) -> list[tuple[str, str]]:
         lines.append(("\n".join(inert_lines(f"{host} stays out: {words}")), "reconnecting"))
     if status.HasField("stall"):
         lines.append((describe_stall(status.stall), "failed"))
+    if status.HasField("note"):
+        lines.append((describe_stall(status.note), "waiting"))
     if status.stragglers:
         lines.append((f"Keeping the others waiting: {name_ranks(status.stragglers)}", "reconnecting"))
     if status.slowdown:

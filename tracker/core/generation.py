@@ -7,6 +7,9 @@ from tracker.core.blame import ordering
 from tracker.core.blame.inquiry import Inquiry
 from tracker.core.blame.readings import Readings
 from tracker.core.blame.suspects import Suspects
+from tracker.core.diagnosis import stacks
+from tracker.core.diagnosis.observations import Look, Observations
+from tracker.core.diagnosis.watch import Watch
 from tracker.core.forming import admission
 from tracker.core.group import collectives
 from tracker.core.group.roster import Roster
@@ -20,9 +23,6 @@ from tracker.core.model.notices import StacksTaken
 from tracker.core.model.rules import Rules
 from tracker.core.progress.pacing import Pacing
 from tracker.core.progress.steps import JobSteps
-from tracker.core.stalls import stacks
-from tracker.core.stalls.observations import Look, Observations
-from tracker.core.stalls.watch import Watch
 from tracker_proto import reasons
 from tracker_proto.errors import ProtocolError
 from tracker_proto.seats import seat_ticket, ticket_rank, unpack_seats
@@ -47,7 +47,7 @@ class Generation:
         self.steps = JobSteps(context, rules.slow_window)
         self.pacing = Pacing(context, rules.slow_window, seats, self.steps, slow_by_design)
         self.seen = Observations(context, seats, self.rounds, self.store, self.steps)
-        self.watch = Watch(context, rules, seats, self.rounds, self.seen)
+        self.watch = Watch(context, rules, seats, self.seen)
         self.readings = Readings(context, rules.own_machine)
         self.suspects = Suspects(context, rules, seats, self.rounds)
         self.inquiry = Inquiry(context, rules, seats, self.suspects, self.seen)

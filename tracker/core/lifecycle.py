@@ -11,6 +11,7 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from tracker.core.blame.hosts import suspicion_of
+from tracker.core.diagnosis import stacks
 from tracker.core.forming.lobby import Lobby
 from tracker.core.generation import Generation
 from tracker.core.healing import policy
@@ -24,7 +25,6 @@ from tracker.core.model.member import Member, Seat, can_be_checked
 from tracker.core.model.notices import Blamed, Ended, Excluded, Formed, NotGrowing, Readmitted, Restarting, WindingDown
 from tracker.core.model.rules import Rules
 from tracker.core.progress.warnings import Warnings
-from tracker.core.stalls import stacks
 from tracker_proto import kinds
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -316,7 +316,8 @@ class Lifecycle:
 
 def _fault(group: Generation, failure: pb.Failure, now: float, formed_at: float) -> Fault:
     is_preempted = failure.kind == pb.KIND_PREEMPTED or group.seats.owner_of[failure.rank].departs
-    host, symptom = "" if failure.no_culprit or is_preempted else failure.host, _symptom(failure)
+    is_hostless = failure.no_culprit or is_preempted or failure.waits_on_socket
+    host, symptom = "" if is_hostless else failure.host, _symptom(failure)
     # A bare exit status says too little: a peer's death may have caused it.
     is_telling = bool(failure.traceback) and not consequences.is_one(failure.consequence)
     is_examined = failure.kind in kinds.OF_MACHINES

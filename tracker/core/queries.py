@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from tracker.core.diagnosis.scene import UNSEEN
 from tracker.core.generation import Generation
 from tracker.core.job import Job
 from tracker.core.lifecycle import Phase
@@ -12,7 +13,6 @@ from tracker.core.model.decisions import Decision
 from tracker.core.model.events import Intervened
 from tracker.core.model.member import Member, Seat
 from tracker.core.model.notices import SlowedDown
-from tracker.core.stalls.facts import UNKNOWN, Doing
 from tracker_proto import limits
 from tracker_proto.seats import seat_task_id
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -126,6 +126,7 @@ def summary(job: Job) -> pb.JobStatus:
         stopped=job.ending.stopped if job.ending else "",
         waiting=job.group.rounds.describe() if job.group else None,
         stall=job.group.watch.stall if job.group else None,
+        note=job.group.watch.note if job.group else None,
         stragglers=job.group.pacing.stragglers if job.group else (),
         steps=job.group.steps.now() if job.group else None,
         warnings=job.life.warnings.latest,
@@ -219,7 +220,7 @@ def _state(group: Generation, rank: int) -> str:
         return "unknown"
     if owner.dropped_at is not None or speaker.dropped_at is not None:
         return "reconnecting"
-    is_seen_waiting = group.seen.told.get(rank, UNKNOWN).doing is Doing.WAITING
+    is_seen_waiting = group.seen.told.get(rank, UNSEEN).wait is not None
     return (
         "waiting"
         if is_seen_waiting or rank in group.rounds.arrivals or rank in group.store.waiting_ranks(speaker)

@@ -14,7 +14,10 @@ from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.text import cut, cut_middle
 
-_STACK_FIELDS, _RAISED_FIELDS = ("where", "stack", "more_stacks", "lock_file", "last_line"), ("cause", "traceback")
+_STACK_FIELDS, _RAISED_FIELDS = (
+    ("where", "within", "stack", "more_stacks", "lock_file", "last_line"),
+    ("cause", "traceback"),
+)
 _GLANCES_FIELDS = ("stack", "leaf", "source")
 _SLACK_CHARS = 100  # The sender's own cut has added a note, and redaction can make a text longer.
 _REDACTING_SECONDS = 2 * limits.PATTERN_SECONDS  # One hard text leaves time for the others.
@@ -47,7 +50,7 @@ class Intake:
             if activity.raised.cause:
                 causes.classify_raised(activity.raised)
             if activity.where and self._flow.redacts:
-                activity.where_digest = hashlib.blake2b(activity.where.encode(), digest_size=8).hexdigest()
+                activity.digest = hashlib.blake2b(activity.where.encode(), digest_size=8).hexdigest()
         parts: list[tuple[Any, Sequence[str]]] = [(warning, ("text",)) for warning in seen.warnings]
         for activity in seen.seats:
             parts += [(activity, _STACK_FIELDS), (activity.raised, _RAISED_FIELDS)]

@@ -22,6 +22,7 @@ from tracker.core.model.notices import (
     Stalled,
     Straggling,
     Unhealthy,
+    Waiting,
     Warned,
     WindingDown,
     WoundDown,
@@ -74,7 +75,7 @@ def describe(notice: Notice, slow_seconds: float) -> Words | None:
             return _line(f"refused {who} ({reason}): {detail}")
         case RoundOverdue(open_round):
             return _line(describe_round(open_round))
-        case Stalled(stall):
+        case Stalled(stall) | Waiting(stall):
             return _finding(describe_stall(stall))
         case Moving(seconds):
             return _line(f"the job is moving again, after a stall of {seconds:.0f} s", is_dated=True)

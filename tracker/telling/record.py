@@ -24,6 +24,7 @@ from tracker.core.model.notices import (
     Stalled,
     Straggling,
     Unhealthy,
+    Waiting,
     Warned,
 )
 from tracker.core.progress.count import mark_of
@@ -170,6 +171,8 @@ class Recorder:
             case Stalled(stall):
                 host = stall.host if stall.ranks else None
                 self._add("stall", text, since=time.time() - stall.seconds, ranks=list(stall.ranks), host=host)
+            case Waiting():
+                self._add("waiting", text)
             case Moving():
                 self._add("moving", text)
             case Straggling(rank, host):

@@ -31,7 +31,22 @@ _PATTERNS = {
         r"|^(Jax|Xla)RuntimeError: .*UNAVAILABLE|JAX distributed service detected fatal errors"
         r"|^XGBoostError: .*/collective/"
     ),
+    pb.CONSEQUENCE_MISMATCH: re.compile(r"op\.preamble\.length <= op\.nbytes"),  # gloo has got another call's data.
 }
+_WATCHDOG = "Watchdog caught collective operation timeout"
+_RAN_FOR = re.compile(r"ran for (\d{1,12}) milliseconds before timing out")
+_ABOUT_A_PEER = re.compile(r"(?:\[rank\d+\]:)?\[E\d{4} \S+ ProcessGroupNCCL\.cpp:\d+\] .*\bdump\b")
+
+
+def watchdogs_seconds(line: str) -> float:
+    """How long the operation had waited, if NCCL's watchdog gives up on one in this line."""
+    found = _RAN_FOR.search(line) if _WATCHDOG in line else None
+    return int(found[1]) / 1000 if found else 0
+
+
+def is_about_a_peer(line: str) -> bool:
+    """Once one rank has timed out, every rank prints errors about a dump."""
+    return bool(_ABOUT_A_PEER.match(line[:_READ_CHARS]))
 
 
 def of_text(text: str) -> Consequence:

@@ -86,11 +86,17 @@ def stall_headline(stall: pb.Stall) -> str:
     who = f"rank {stall.ranks[0]} on {inert(stall.host)}" if stall.ranks else "the job"
     more = f", and {name_ranks(stall.ranks[1:])}," if stall.ranks[1:] else ""
     where = f" at {inert(stall.where)}" if stall.where else ""
-    return f"Stalled: {who}{more} for {stall.seconds:.0f} s{where}: {inert(stall.why)}"
+    kill = (
+        f". If this goes on, --hang-timeout ends it in {stall.killed_in:.0f} s" if stall.HasField("killed_in") else ""
+    )
+    title = "Waiting" if stall.is_note else "Stalled"
+    return f"{title}: {who}{more} for {stall.seconds:.0f} s{where}: {inert(stall.why)}{kill}"
 
 
 def describe_stall(stall: pb.Stall) -> str:
-    return "\n".join([stall_headline(stall), *(f"  {line}" for line in inert_lines(stall.stack) if stall.stack)])
+    """A note is one line."""
+    stack = inert_lines(stall.stack) if stall.stack and not stall.is_note else []
+    return "\n".join([stall_headline(stall), *(f"  {line}" for line in stack)])
 
 
 def rejected(reason: str, detail: str) -> Rejected:

@@ -2,6 +2,7 @@
 
 import linecache
 import os
+import re
 from collections.abc import Sequence
 
 from tracker_proto import limits
@@ -12,6 +13,9 @@ _USERS_FRAMES, _LIBRARY_FRAMES = 12, 8
 _PLUMBING = ("/threading.py", "/contextlib.py", "<frozen ", "/worker/_c", "/torch/distributed/c10d_logger.py")
 _DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py", "/_pydevd_bundle/")
 _PROCESS_WAITS = ("/torch/utils/data/", "/multiprocessing/", "/subprocess.py", "/concurrent/futures/")
+_SOCKETS = ("/socket.py", "/ssl.py", "/grpc/_channel.py", "/zmq/sugar/socket.py", "/_backends/sync.py")
+_TRACEBACK = "Traceback (most recent call last):"
+_TRACEBACKS_FRAME = re.compile(r'^  File "(.*)", line (\d{1,9}), in (.*)', re.MULTILINE)
 
 
 def where(stack: Sequence[Frame]) -> str:
@@ -22,10 +26,16 @@ def where(stack: Sequence[Frame]) -> str:
     return encodable(cut(f"{_short(file)}:{line} in {function}", limits.CAUSE_CHARS))
 
 
+def within(stack: Sequence[Frame]) -> str:
+    """Names the innermost line of a library that stands between the user's code and torch."""
+    beneath = beneath_users(stack)
+    between = [frame for frame in _telling(beneath) if "-packages/" in frame[0] and "/torch/" not in frame[0]]
+    return where(between) if len(beneath) < len(stack) and any("/torch/" in frame[0] for frame in beneath) else ""
+
+
 def describe(stack: Sequence[Frame]) -> str:
     """It reads source files, and so may block."""
-    own = [frame for frame in stack if is_users(frame[0])]
-    beneath = _telling(stack[: stack.index(own[0])] if own else stack)
+    own, beneath = [frame for frame in stack if is_users(frame[0])], _telling(beneath_users(stack))
     lines = []
     for file, line, function in own[:_USERS_FRAMES]:
         lines.append(f'File "{file}", line {line}, in {function}')
@@ -46,12 +56,36 @@ def describe_others(titled: Sequence[tuple[str, Sequence[Frame]]]) -> str:
 
 def is_in_debugger(stack: Sequence[Frame]) -> bool:
     """Whether it is stopped in one. A script that only runs under a debugger has those frames outside its own."""
-    own = next((depth for depth, frame in enumerate(stack) if is_users(frame[0])), len(stack))
-    return any(mark in frame[0] for frame in stack[:own] for mark in _DEBUGGERS)
+    return any(mark in frame[0] for frame in beneath_users(stack) for mark in _DEBUGGERS)
 
 
 def waits_for_processes(stack: Sequence[Frame]) -> bool:
-    return any(mark in frame[0] for frame in stack for mark in _PROCESS_WAITS)
+    return any(mark in frame[0] for frame in beneath_users(stack) for mark in _PROCESS_WAITS)
+
+
+def is_on_socket(stack: Sequence[Frame]) -> bool:
+    return bool(stack) and stack[0][0].endswith(_SOCKETS) and not is_users(stack[0][0])
+
+
+def beneath_users(stack: Sequence[Frame]) -> Sequence[Frame]:
+    """The libraries' frames that the user's innermost line has called."""
+    return stack[: next((depth for depth, frame in enumerate(stack) if is_users(frame[0])), len(stack))]
+
+
+def own_part(stack: Sequence[Frame]) -> list[Frame]:
+    """A forked process has its parent's frames outside its own."""
+    starts = (depth for depth, frame in enumerate(stack) if frame[0].endswith("/multiprocessing/process.py"))
+    return list(stack[: next(starts, len(stack))])
+
+
+def key_of(stack: Sequence[Frame]) -> int:
+    return hash(tuple(stack[len(beneath_users(stack)) :]))
+
+
+def of_traceback(text: str) -> list[Frame]:
+    """Of a chain of exceptions it takes the first, since the others may come from cleaning up after that."""
+    frames = _TRACEBACKS_FRAME.findall(text.partition(_TRACEBACK)[2].partition(_TRACEBACK)[0])
+    return [(file, int(line), function) for file, line, function in reversed(frames)]
 
 
 def _telling(stack: Sequence[Frame]) -> list[Frame]:

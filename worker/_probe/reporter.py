@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 
 GLANCES = 128
 """A request of this byte plus N asks for N glances a second."""
-_LOOK_FOR_BLAME = b"!"  # Any other byte below that asks for a plain look.
+SAMPLE, LOOK, LOOK_FOR_BLAME = b".", b"?", b"!"
+"""The other requests. A look reads more than a sample does, at more cost."""
 _TICK_SECONDS = 0.25
 _TICKS_PER_SAMPLE = 4
 _THREAD_SECONDS = 1.0
@@ -126,10 +127,11 @@ class _Reporter:
         return None
 
     def _report(self, request: bytes) -> None:
-        sample = self._sampler.sample(with_threads=bool(request), for_blame=_LOOK_FOR_BLAME in request)
+        is_look = bool(request.strip(SAMPLE))
+        sample = self._sampler.sample(with_threads=is_look, for_blame=LOOK_FOR_BLAME in request)
         if (stack := sample.pop("stack", [])) != self._sent_stack:
             sample["stack"] = self._sent_stack = stack
-        sample.update(is_answer=bool(request), takes_signal=bool(self._dumps and self._dumps.takes_signal))
+        sample.update(is_answer=is_look, takes_signal=bool(self._dumps and self._dumps.takes_signal))
         self._channel.send(sample)
 
 

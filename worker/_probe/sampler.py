@@ -1,4 +1,4 @@
-"""Runs the readers. A sample is a dict of JSON's types, which `worker._client.observer` reads."""
+"""Runs the readers. A sample is a dict of JSON's types, which `worker._watch.samples` reads."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from .readers.parties import Parties
 from .readers.stack import Stack
 from .readers.threads import Threads
 from .readers.torch_counts import TorchCounts
+from .readers.turns import Turns
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 READERS = (
     *(Stack, TorchCounts, FlightRecorder, Calls, Parties, LockFiles, Exceptions, Ending, Frameworks, Threads),
-    *(Glances, GpuWaits, Loops),
+    *(Glances, GpuWaits, Loops, Turns),
 )
 """In the order in which they run."""
 

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
 Frame = tuple[str, int, str]  # File, line and function. Stacks list the innermost first.
 
 _TORCH_OPS = ("all_", "reduce", "broadcast", "gather", "scatter", "barrier", "monitored_barrier", "send", "recv")
@@ -13,10 +17,13 @@ SOME_COLLECTIVE = "a collective"
 """It is known to be pending, and no more."""
 SOME_WORK = "work.wait()"
 """No recorder knows it, so it is most likely a send or a receive on gloo."""
+RPC_SHUTDOWN = "rpc.shutdown"
+"""A server spends its whole life there."""
 _COMPUTING = {
     "/jax/_src/array.py": {"_value": "a JAX computation"},
     "/jax/_src/api.py": {"block_until_ready": "a JAX computation"},
     "/jax/_src/interpreters/pxla.py": {"__call__": "a JAX computation"},
+    "/jax/_src/pmap.py": {"wrapped": "a JAX computation"},
     "/xgboost/core.py": {name: f"XGBoost's {name.strip('_')}" for name in ("update", "boost", "eval_set", "_init")},
 }
 COMPUTING_OPS = frozenset(op for ops in _COMPUTING.values() for op in ops.values())
@@ -25,6 +32,7 @@ _OTHERS = {
     **_COMPUTING,
     "/jax/_src/distributed.py": {"initialize": "jax.distributed.initialize"},
     "/xgboost/collective.py": {"init": "XGBoost's start", "allreduce": "allreduce", "broadcast": "broadcast"},
+    "/torch/distributed/rpc/api.py": {"shutdown": RPC_SHUTDOWN},
     "/worker/_group.py": {name: name for name in ("barrier", "allgather", "broadcast")},
     "/worker/_store.py": {"get": STORE_OP, "wait": STORE_OP},
 }
@@ -47,6 +55,15 @@ def find_wait(stack: list[Frame]) -> tuple[int, str]:
         elif is_users(file) and "/torch/" not in file:  # torch may have been built in a folder of the user's.
             break
     return found
+
+
+def waits_for_threads(stack: Sequence[Frame]) -> bool:
+    return bool(stack) and stack[0][0].endswith("/threading.py")
+
+
+def loaders_wait(stack: Sequence[Frame]) -> Frame | None:
+    """The frame in which it waits for a DataLoader's workers, if it does."""
+    return next((frame for frame in stack if frame[2] == "_try_get_data" and frame[0].endswith("/dataloader.py")), None)
 
 
 def _op_of(file: str, function: str) -> str:

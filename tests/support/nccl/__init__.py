@@ -10,6 +10,7 @@ It follows torch 2.13, as docs/gpus.md describes it. tests/gpu/test_recorder.py 
 - A collective in a CUDA graph is counted when it is captured. A replay is neither counted nor recorded.
 - The flight recorder obeys TORCH_FR_BUFFER_SIZE, and has start events under TORCH_NCCL_ENABLE_TIMING=1.
 - A watchdog retires operations. When one times out or its peer has gone, it pauses as real torch does, and aborts.
+  Meanwhile every rank prints torch's lines about a dump, the absent one too.
   After `break_gpu`, it rethrows that error of CUDA's at once.
 
 It is unfaithful in these ways:
@@ -19,9 +20,10 @@ It is unfaithful in these ways:
   and copies never block. There is no CUDA context, and no driver that could wedge. support.nvml mocks NVML.
 - A spin takes a quarter of a core, and sleeps in between, so /proc often gives the thread's state as S.
 - The group is a Python subclass of ProcessGroup, with only the operations in backend.py.
-- The recorder and the watchdog are Python. They need the GIL, so a rank that holds it is not aborted. A dump is JSON
-  only, and cannot disturb a capture. Nothing says "watchdog got stuck".
-- A mismatch always hangs, where NCCL may also crash or return garbage.
+- The recorder and the watchdog are Python. They need the GIL, so a rank that holds it is not aborted. A dump cannot
+  disturb a capture, and the pickled one has only the entries. Nothing says "watchdog got stuck".
+- A mismatch hangs on every rank, where NCCL may also crash or return garbage. Only after `lets_through` does a rank
+  come out of one, as was seen of one rank in three on a GPU.
 - All ranks are on one host, and nothing crosses a socket. The addresses in backtraces are invented.
 - SIGUSR2 repairs a rank: every kernel that it has launched so far ends. That lets one job play many faults.
 """
@@ -31,17 +33,18 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from support.nccl import backend, device, recorder
-from support.nccl.backend import cut_link
+from support.nccl.backend import cut_link, lets_through
 from support.nccl.device import launch_holding_gil
 from support.nccl.watchdog import break_gpu
 
-__all__ = ["break_gpu", "cut_link", "launch_holding_gil"]
+__all__ = ["break_gpu", "cut_link", "launch_holding_gil", "lets_through"]
 
 distributed_c10d._NCCL_AVAILABLE = True
 distributed_c10d.ProcessGroupNCCL = backend.Group
 distributed_c10d.default_pg_nccl_timeout = backend.Group.Options._timeout
 dist.batch_isend_irecv = backend.batch_isend_irecv
 torch._C._distributed_c10d._dump_nccl_trace_json = recorder.dump_json
+torch._C._distributed_c10d._dump_nccl_trace = recorder.dump_pickle
 
 # These lie beneath torch's own Python functions, whose frames then show as they would on a GPU.
 torch._C._nccl_version = lambda: 2 << 32 | 29 << 16 | 7

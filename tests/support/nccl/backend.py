@@ -14,13 +14,19 @@ from support.nccl.fabric import Fabric
 _FOREVER = device.pause(10**12)
 _local_ids = itertools.count()
 _fabric = None
-_is_link_cut = False
+_is_link_cut = _lets_through = False
 
 
 def cut_link():
     """The next operation that this rank launches starts, and never ends."""
     global _is_link_cut
     _is_link_cut = True
+
+
+def lets_through():
+    """The next operation that this rank launches ends, whatever its peers have called."""
+    global _lets_through
+    _lets_through = True
 
 
 class Work(dist.Work):
@@ -62,7 +68,7 @@ class Group(dist.ProcessGroup):
         self._streams = {}
         if not _fabric:
             _fabric = Fabric(store, rank)
-            watchdog.start(_fabric)
+            watchdog.start(_fabric, self)
 
     def getBackendName(self):
         return "nccl"
@@ -93,6 +99,14 @@ class Group(dist.ProcessGroup):
         for output in outputs[0]:
             output.copy_(tensors[0])
         return self._collective("all_gather", "ALLGATHER", tensors)
+
+    @frameless_method
+    def _reduce_scatter_base(self, output, tensor, opts=None):
+        return self._collective("_reduce_scatter_base", "_REDUCE_SCATTER_BASE", [tensor])
+
+    @frameless_method
+    def allgather_into_tensor_coalesced(self, outputs, tensors, opts=None):
+        return self._collective("all_gather_into_tensor_coalesced", "COALESCED", tensors)
 
     @frameless_method
     def barrier(self, opts=None):
@@ -184,9 +198,12 @@ def batch_isend_irecv(operations):
 
 def _kernel(channels):
     """The instructions to arrive on each channel and wait for its other ranks, and the arrivals that they wait for."""
-    global _is_link_cut
+    global _is_link_cut, _lets_through
     arrivals = [pair for name, ranks in channels for pair in _fabric.next_meeting(name, ranks).items()]
     instructions = [event.instruction(SET) for rank, event in arrivals if rank == _fabric.rank]
+    if _lets_through:
+        _lets_through = False
+        return instructions, []
     instructions += [event.instruction(AWAIT) for _, event in arrivals]
     if _is_link_cut:
         instructions.append(_FOREVER)

@@ -4,8 +4,11 @@ import collections
 import itertools
 import json
 import os
+import pickle
+import sys
 import threading
 import time
+import traceback
 
 SIZE = int(os.environ.get("TORCH_FR_BUFFER_SIZE") or os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE") or 2000)
 HAS_START_EVENTS = os.environ.get("TORCH_NCCL_ENABLE_TIMING") == "1"
@@ -21,6 +24,9 @@ class Entry:
         """The sends and receives of a batch never get these."""
         sizes = [list(tensor.shape) for tensor in tensors]
         types = [tensor.type().removeprefix("torch.").removesuffix("Tensor") for tensor in tensors]
+        stack = traceback.walk_stack(sys._getframe()) if SIZE else ()
+        places = [(frame.f_code, line) for frame, line in stack if "/support/nccl/" not in frame.f_code.co_filename]
+        self.frames = [{"name": code.co_name, "filename": code.co_filename, "line": line} for code, line in places]
         self.fields = {
             "record_id": next(_ids),
             "pg_id": group.local_id,
@@ -58,6 +64,11 @@ class Entry:
         fields["retired"] = True
         if HAS_START_EVENTS:
             fields["duration_ms"] = (fields["time_discovered_completed_ns"] - fields["time_created_ns"]) / 1e6
+
+
+def dump_pickle(includeCollectives=None, includeStackTraces=None, onlyActive=None):
+    entries = [entry.query() | {"frames": entry.frames} for entry in list(_entries)]
+    return pickle.dumps({"entries": [one for one in entries if not (onlyActive and one["state"] == "completed")]})
 
 
 def dump_json(includeCollectives=None, onlyActive=None):

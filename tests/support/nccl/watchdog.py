@@ -10,6 +10,7 @@ from support.nccl import device, recorder
 
 _PERIOD_SECONDS = 0.1
 _DUMP_SECONDS = 4 * int(os.environ.get("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", 15_000)) / 1000
+_DUMP_SIGNAL = f"dump-signal-{os.environ.get('MASTER_PORT')}"
 _SOURCE = "/pytorch/torch/csrc/distributed/c10d/ProcessGroupNCCL.cpp"
 _REMOTE_ERROR = (
     "NCCL error: remote process exited or there was a network error, NCCL version 2.29.7\n"
@@ -39,8 +40,8 @@ _pending = []
 _device_errors = []
 
 
-def start(fabric):
-    _thread.start_new_thread(device.frameless(_run), (fabric,))
+def start(fabric, world):
+    _thread.start_new_thread(device.frameless(_run), (fabric, world))
 
 
 def watch(operation):
@@ -53,9 +54,14 @@ def break_gpu(error):
     _device_errors.append(f"CUDA error: {error}\n{_DEBUGGING_ADVICE}")
 
 
-def _run(fabric):
+def _run(fabric, world):
+    has_dumped = False
     while True:
         yield _sleep(_PERIOD_SECONDS)
+        if not (has_dumped or _pending) and os.path.exists(_DUMP_SIGNAL):
+            has_dumped = True
+            _log(world, f"{_prefix(world)}Observed flight recorder dump signal from another rank via TCPStore.")
+            _log_dump(world, "another rank")
         for operation in list(_pending):
             group, entry = operation.group, operation.entry
             waited_ms = int((time.monotonic() - operation.enqueued_at) * 1000)
@@ -77,7 +83,14 @@ def _run(fabric):
                     f"ran for {waited_ms} milliseconds before timing out."
                 )
                 _log(group, error)
+                open(_DUMP_SIGNAL, "w").close()
+                _log_dump(group, "this local rank")
                 yield from _abort(operation, error, "checkTimeout", frames=7)
+
+
+def _log_dump(group, origin):
+    _log(group, f"{_prefix(group)}Received a dump signal due to a collective timeout from {origin}")
+    _log(group, f"{_prefix(group)}ProcessGroupNCCL preparing to dump debug info. Include stack trace: 1")
 
 
 def _abort(operation, error, origin, frames):

@@ -19,10 +19,10 @@ from tracker.tasks import Tasks, first_of, in_thread
 from tracker_proto import limits
 from tracker_proto.v1.preflight_pb2 import Check, Checked, Dialled, Dials, Endpoint, Facts, Listening, Opening
 from worker._client.link import Link
-from worker._client.samples import WRONG_DATA
 from worker._common import console
 from worker._common.console import say
 from worker._common.text import encodable, inert
+from worker._watch.samples import WRONG_DATA
 
 _LISTENING_SECONDS = 15.0  # The tracker ends a check well before, unless it has gone.
 _LAST_FACTS_SECONDS = 0.5

@@ -40,7 +40,8 @@ class Child:
         self._exit_moved_at = math.inf
         self._is_ending = False
         self._life_due = 0.0
-        view.on_rank, view.take_lines = self._follow_rank, self.output.take_lines
+        self._signalled_at = math.inf
+        view.on_rank, view.read_lines = self._follow_rank, self.output.take_lines
 
     def exited(self) -> None:
         self.output.catch_up(ends_line=True)  # What it has started may keep the pipe open.
@@ -84,9 +85,9 @@ class Child:
     def _look_for_life(self, family: Sequence[int], now: float) -> None:
         observer = self.view.observer
         if self.process.status is not None:  # Nothing else watches its helpers.
-            observer.lose_probe()
+            observer.lose_probe(now)
             observer.use(procfs.usage_of(family), now)
-        self.lifeless_for, self._life_due = observer.lifeless_for(now), now + _LIFE_SECONDS
+        self.lifeless_for, self._life_due = observer.lifeless_for(now, self._signalled_at), now + _LIFE_SECONDS
 
     def _follow_rank(self, pid: int, runs: bool) -> None:
         """torchrun gives each of its workers a session. The id of one that has ended may go to a stranger."""
@@ -97,7 +98,7 @@ class Child:
             self.process.disown(pid)
 
     def _find_script(self) -> None:
-        self._is_ending = True
+        self._is_ending, self._signalled_at = True, min(self._signalled_at, self._clock.now())
         if self.process.status is None:
             self._script = self.view.observer.pid
             self.process.adopt(self._script)  # Its wrapper may have given it a session of its own.

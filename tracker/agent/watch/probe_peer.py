@@ -1,6 +1,7 @@
 """One Python process whose probe has called in."""
 
 import contextlib
+import math
 import os
 import re
 import signal
@@ -11,9 +12,9 @@ from tracker.agent.watch.probe_socket import ProbeConnection
 from tracker.core.progress.count import Reading
 from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._client.samples import Sample, describe_stopped, read_raised
-from worker._probe.reporter import GLANCES
+from worker._probe.reporter import GLANCES, LOOK, LOOK_FOR_BLAME, SAMPLE
 from worker._probe.waits import Frame
+from worker._watch.samples import Sample, describe_stopped, read_raised
 
 _MOST_IMPORTS = 100_000
 _FRAME = re.compile(r'  File "(.*)", line (\d{1,9}) in (.*)')
@@ -24,13 +25,18 @@ _OUR_OWN = re.compile(r"/worker/_probe/|/worker/_common/threads\.py")
 
 class ProbePeer:
     def __init__(
-        self, connection: ProbeConnection, hello: dict[str, Any], on_news: Callable[["ProbePeer", bool], None]
+        self,
+        connection: ProbeConnection,
+        hello: dict[str, Any],
+        clock: Callable[[], float],
+        on_news: Callable[["ProbePeer", bool], None],
     ) -> None:
         """`on_news` is also told whether a routine sample has come."""
         self.connection = connection
         self.pid = connection.pid or int(hello["pid"])
         self.is_helper = bool(hello["is_helper"])
-        self.sample = Sample()
+        self.sample = Sample.unknown(clock())
+        self.heard_at = -math.inf
         self.loop: Reading | None = None
         """The step of a framework's own loop."""
         self.has_answered = False
@@ -49,6 +55,7 @@ class ProbePeer:
         """It has imported nothing since its last sample."""
         # In a pid namespace of its own, its thread's number means nothing here.
         self._thread = int(hello["thread"]) if connection.pid == hello["pid"] else 0
+        self._clock = clock
         self._on_news = on_news
         self._takes_signal = True
         self._text = ""
@@ -73,7 +80,11 @@ class ProbePeer:
 
     def ask(self, for_blame: bool) -> None:
         self.has_answered = False
-        self.connection.send(b"!" if for_blame else b"?")
+        self.connection.send(LOOK_FOR_BLAME if for_blame else LOOK)
+
+    def ask_for_sample(self) -> None:
+        """A helper speaks only when it is asked."""
+        self.connection.send(SAMPLE)
 
     def set_glances(self, per_second: int) -> None:
         self.connection.send(bytes([GLANCES + per_second]))
@@ -102,7 +113,8 @@ class ProbePeer:
 
     def _hear_sample(self, message: dict[str, Any]) -> None:
         self.has_answered |= bool(message["is_answer"])
-        self.sample = Sample.read(message, self.sample.stack)
+        self.heard_at = self._clock()
+        self.sample = Sample.read(message, self.sample.stack, self.heard_at)
         self.is_exiting |= bool(message.get("is_exiting"))
         self._takes_signal = bool(message.get("takes_signal"))
         for subject, error in message.get("stopped", {}).items():

@@ -10,8 +10,8 @@ from typing import Any, Protocol
 from tracker.agent.system.listener import Listener, pid_of
 from tracker.agent.system.loop import Loop
 from tracker_proto import limits
-from worker._client.samples import WRONG_DATA
 from worker._common.console import say
+from worker._watch.samples import WRONG_DATA
 
 _HELLO_SECONDS = 20.0
 _READS_AT_ONCE = 8

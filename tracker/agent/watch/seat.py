@@ -15,12 +15,12 @@ from tracker.agent.watch.probe_socket import ProbeConnection
 from tracker.core.progress.count import Reading
 from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._client import spending
-from worker._client.observer import Observer
-from worker._client.samples import Sample, Spot
 from worker._common import procfs, stacks, tcp
 from worker._probe.sampler import PROFILING
-from worker._probe.waits import Frame, find_wait
+from worker._probe.waits import loaders_wait
+from worker._watch import spending
+from worker._watch.observer import SILENT_SECONDS, Observer
+from worker._watch.samples import Sample, Spot
 
 _ANSWER_SECONDS = 0.5
 _DUMP_SECONDS = 0.1
@@ -50,7 +50,7 @@ class WatchedSeat:
         self.observer = Observer(seat, pid, report_after, loop.clock.now())
         self.on_rank: Callable[[int, bool], None] = lambda pid, runs: None
         """Told of the script, of any other process that has loaded a framework, and of their ends."""
-        self.take_lines: Callable[[], list[tuple[str, float]]] = list
+        self.read_lines: Callable[[], list[tuple[str, float]]] = list
         """Gives what it has printed since the last call, each line with its age."""
         self.window: spending.Window | None = None
         self.glances_per_second = 0
@@ -68,6 +68,7 @@ class WatchedSeat:
         self._main: ProbePeer | None = None
         self._main_ended_at = self._leaving_since = self._raised_at = math.inf
         self._spied_at = -math.inf
+        self._awaits_loader = False
 
     @property
     def own_probe(self) -> ProbePeer | None:
@@ -90,10 +91,26 @@ class WatchedSeat:
     def printed(self, size: int, last_line: str) -> None:
         self.observer.printed(size, last_line, self._clock())
 
+    def take_lines(self) -> list[tuple[str, float]]:
+        self.observer.read_lines(lines := self.read_lines(), self._clock())
+        return lines
+
+    def change(self, rose_at: float) -> pb.Activity | None:
+        """Call it every second."""
+        now, observer = self._clock(), self._current(rose_at)
+        if self._awaits_loader or (observer.needs_usage(now) and stacks.waits_for_processes(observer.sample.stack)):
+            for probed in self._others():
+                if probed.is_helper:
+                    probed.ask_for_sample()
+        return observer.change(now)
+
+    def answer(self, rose_at: float) -> pb.Activity:
+        return self._current(rose_at).answer(self._clock())
+
     def greet(self, connection: ProbeConnection, hello: dict[str, Any]) -> ProbePeer | None:
         if len(self._probed) >= limits.PROBED_PROCESSES or (hello["is_helper"] and connection.is_scarce):
             return None
-        self._probed.append(probed := ProbePeer(connection, hello, self._hear))
+        self._probed.append(probed := ProbePeer(connection, hello, self._clock, self._hear))
         self._hear(probed, False)
         return probed
 
@@ -105,7 +122,7 @@ class WatchedSeat:
 
     def read_traffic(self, by_socket: Mapping[int, int]) -> None:
         own = {socket: by_socket[socket] for socket in tcp.sockets_of(self._family) if socket in by_socket}
-        self.observer.exertion.use_network(own, self._clock())
+        self.observer.use_network(own, self._clock())
 
     def is_due_for_spy(self) -> bool:
         """Only a process that has come to rest, or has stopped answering, is worth py-spy's 30 ms."""
@@ -121,7 +138,7 @@ class WatchedSeat:
         pid = self._main.pid if self._main and self._has_probe else next(filter(procfs.is_python, self._family), None)
         stack = await py_spy.main_stack(self._runner, pid) if pid else []
         if stack and self.observer.sample is heard:
-            self._take_stack(stack)
+            self.observer.hear_stack(stack, self._clock())
         return bool(stack)
 
     async def refresh(self, for_blame: bool) -> None:
@@ -132,12 +149,13 @@ class WatchedSeat:
         if main and not self.observer.is_unresponsive(self._clock()):
             await loop.until(lambda: main.has_answered, _ANSWER_SECONDS)
         if main and main.has_answered:
-            await loop.until(lambda: all(probed.has_answered for probed in self._others()), _ANSWER_SECONDS)
+            awaited = self._others() if stacks.waits_for_processes(main.sample.stack) else []
+            await loop.until(lambda: all(probed.has_answered for probed in awaited), _ANSWER_SECONDS)
         elif not await self.spy() and main and self.observer.is_unresponsive(self._clock()):
             main.ask_by_signal()
             await asyncio.sleep(_DUMP_SECONDS)
             if stack := main.dumped_stack:
-                self._take_stack(stack)
+                self.observer.hear_stack(stack, self._clock())
 
     async def profile(self, seconds: float) -> Counter[Spot]:
         """Each end asks for a sample, so that no glance from before or after is counted."""
@@ -151,13 +169,6 @@ class WatchedSeat:
         finally:
             self._profiles = [other for other in self._profiles if other is not spots]
             self._set_glances()
-
-    def stacks(self) -> tuple[list[Frame], list[tuple[str, list[Frame]]]]:
-        """The main one, and the others with their titles."""
-        sample = self.observer.sample
-        others = [("Another thread", stack) for stack in sample.threads]
-        others += [("One of its processes", probed.sample.stack) for probed in self._others()]
-        return sample.stack, others
 
     def catch_up(self) -> None:
         for probed in list(self._probed):
@@ -188,9 +199,16 @@ class WatchedSeat:
                 probed.set_glances((probed is self._main) * (PROFILING if self._profiles else self.glances_per_second))
 
     def _others(self) -> list[ProbePeer]:
-        if not stacks.waits_for_processes(self.observer.sample.stack):
-            return []
         return [probed for probed in self._probed if probed is not self._main][:_MOST_OTHERS]
+
+    def _fresh_others(self) -> list[Sample]:
+        return [probed.sample for probed in self._others() if self._clock() - probed.heard_at <= SILENT_SECONDS]
+
+    def _current(self, rose_at: float) -> Observer:
+        observer, main = self.observer, self._main
+        observer.rose_at, observer.others = rose_at, self._fresh_others()
+        observer.crash = main.dumped_stack if main and main.crash else []
+        return observer
 
     def _hear(self, probed: ProbePeer, is_routine: bool) -> None:
         now, observer = self._clock(), self.observer
@@ -216,13 +234,16 @@ class WatchedSeat:
             if not probed.connection.is_open:
                 self._main_ended_at = now
                 if not sample.is_leaving or probed.pid != self._pid:  # The seat goes on in another program.
-                    observer.lose_probe()
+                    observer.lose_probe(now)
                     observer.pid = self._pid
         if not is_routine:
             self._loop.changed()
 
     def _spend(self, sample: Sample, now: float) -> None:
         self.heard_at = now
+        self._awaits_loader = any(loaders_wait([spot.leaf]) for spot, _ in sample.glances)
+        if self._awaits_loader:
+            sample.glances = spending.into_loader(sample.glances, self._fresh_others())
         if self.window:
             self.window.hear(sample, now)
         for spots in self._profiles:
@@ -240,13 +261,3 @@ class WatchedSeat:
             bool(main.sample.counts),
             main.sample.has_framework,
         )
-
-    def _take_stack(self, stack: list[Frame]) -> None:
-        observer, now = self.observer, self._clock()
-        if self._has_probe or observer.sample.is_leaving:  # What the probe said last still holds.
-            observer.sample = dataclasses.replace(observer.sample, stack=stack)
-            return
-        # With no counts, a process that is quiet and where it was has not moved.
-        still = observer.quiet_for(now) if observer.sample.stack in ([], stack) else 0
-        wait = pb.Wait(op=op) if (op := find_wait(stack)[1]) else None
-        observer.hear(Sample(stack, [], wait, still, still, still, in_place=still, idle=still), now, is_probed=False)

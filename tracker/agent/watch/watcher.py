@@ -16,14 +16,14 @@ from tracker_proto import limits
 from tracker_proto.pacing import pace_interval
 from tracker_proto.seats import seat_ticket
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._client import spending
 from worker._client.link import Link
 from worker._common import console, procfs, stacks, tcp
+from worker._watch import spending
 
 _CHECK_SECONDS = 1.0
 _FIRST_CHECK_SECONDS = 0.3
 _TREE_CHECKS = 3
-_TRAFFIC_CPU_SHARE, _LONGEST_TRAFFIC_GAP = 0.002, 15.0
+_TRAFFIC_CPU_SHARE = 0.002
 _PROMPT_SECONDS, _LOOK_SECONDS = 0.25, 1.3
 _SPIES_AT_ONCE = 4
 _SEATS_PER_MESSAGE = 64
@@ -79,6 +79,8 @@ class Watcher:
         view.catch_up()
         view.close()
         self._tell_progress([view], is_urgent=True)
+        if view.last_signs().uncaught or view.last_signs().crash:  # The call that it has failed in may explain that.
+            self._tell(0, [view.answer(self._progress.rose_at(seat))])
 
     async def answer(self, looks: "asyncio.Queue[pb.Look]") -> None:
         while True:
@@ -104,13 +106,8 @@ class Watcher:
 
     def _check(self, spies: Tasks, is_new_stream: bool, reads_tree: bool) -> None:
         views = list(self._views.values())
-        still = [view for view in views if view.observer.needs_usage(self._now())]
-        if reads_tree and still:
-            self._tree.refresh()
-        if still and self._now() >= self._traffic_due:
-            self._read_traffic(still)
+        self._read_machine(views, reads_tree, reads_traffic=self._now() >= self._traffic_due)
         for view in views:
-            view.read_usage(self._tree)
             if is_new_stream:
                 view.observer.forget_told()
             if len(spies.running) < _SPIES_AT_ONCE and view.is_due_for_spy():
@@ -118,7 +115,7 @@ class Watcher:
         if is_new_stream:
             self._progress.forget_told()
         self._tell_progress(views)
-        self._tell(0, [change for view in views if (change := view.observer.change(self._now()))])
+        self._tell(0, [change for view in views if (change := view.change(self._progress.rose_at(view.seat)))])
 
     def _tell_progress(self, views: list[WatchedSeat], is_urgent: bool = False) -> None:
         try:
@@ -155,12 +152,19 @@ class Watcher:
     def _asked_for(self, look: pb.Look) -> list[WatchedSeat]:
         return [self._views[seat] for seat in look.seats or self._views if seat in self._views]
 
-    def _read_traffic(self, views: list[WatchedSeat]) -> None:
-        """Its cost grows with the machine's connections and the ranks' descriptors, so it is rationed."""
-        began, by_socket = time.thread_time(), tcp.bytes_by_socket()
+    def _read_machine(self, views: list[WatchedSeat], reads_tree: bool, reads_traffic: bool) -> None:
+        """The cost of traffic grows with the machine's connections and the ranks' descriptors, so it is rationed."""
+        still = [view for view in views if view.observer.needs_usage(self._now())]
+        if still and reads_tree:
+            self._tree.refresh()
         for view in views:
-            view.read_traffic(by_socket)
-        self._traffic_due = self._now() + min((time.thread_time() - began) / _TRAFFIC_CPU_SHARE, _LONGEST_TRAFFIC_GAP)
+            view.read_usage(self._tree)
+        if still and reads_traffic:
+            began, by_socket = time.thread_time(), tcp.bytes_by_socket()
+            for view in still:
+                view.read_traffic(by_socket)
+            gap = (time.thread_time() - began) / _TRAFFIC_CPU_SHARE
+            self._traffic_due = self._now() + min(gap, self._link.session.welcome.report_after - _CHECK_SECONDS)
 
     async def _answer(self, look: pb.Look) -> None:
         """Those that are quick to answer are told at once, so that one that is stuck delays no verdict."""
@@ -168,7 +172,7 @@ class Watcher:
         self._tell_progress(views, is_urgent=True)
         if look.for_blame:
             self.on_inquiry()
-        self._tree.refresh()
+        self._read_machine(views, reads_tree=True, reads_traffic=True)
         pending = {self._tasks.spawn(view.refresh(look.for_blame)): view for view in views}
         for seconds, is_last in ((_PROMPT_SECONDS, False), (_LOOK_SECONDS - _PROMPT_SECONDS, True)):
             if pending:
@@ -179,15 +183,13 @@ class Watcher:
                 return
 
     async def _describe(self, views: list[WatchedSeat], brief: bool) -> list[pb.Activity]:
-        seen = [(view.observer.activity(self._now()), *view.stacks()) for view in views]
+        seen = [(view.answer(self._progress.rose_at(view.seat)), *view.observer.stacks()) for view in views]
         for activity, _, _ in seen:
             self.explain(activity.seat, activity.raised)
-        for view in views:
-            view.observer.forget_told()  # The tracker takes this answer for the latest, however the seat goes on.
 
         def describe() -> list[pb.Activity]:
             for activity, main, others in seen:
-                if not (brief and activity.state == pb.Activity.WAITING):
+                if not (brief and activity.wait.op):
                     activity.stack, activity.more_stacks = stacks.describe(main), stacks.describe_others(others)
             return [activity for activity, _, _ in seen]
 
@@ -196,7 +198,11 @@ class Watcher:
         return activities
 
     async def _ask_library(self, activity: pb.Activity) -> None:
-        if self._proxy and activity.state != pb.Activity.STOPPED and (own := await self._proxy.stack_of(activity.seat)):
+        if (
+            self._proxy
+            and activity.process != pb.Activity.STOPPED
+            and (own := await self._proxy.stack_of(activity.seat))
+        ):
             activity.where, activity.stack, activity.more_stacks = own.where, own.stack, own.more_stacks
 
     def _tell(self, request: int, activities: list[pb.Activity], more: bool = False) -> None:

@@ -7,24 +7,25 @@ peer or a timeout is the cause only if no other rank can explain it.
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from tracker.core.blame import causes, ordering
 from tracker.core.blame.suspects import Suspects
+from tracker.core.diagnosis import evidence, graph, words
+from tracker.core.diagnosis.observations import Look, Observations
+from tracker.core.diagnosis.scene import UNSEEN, Shape
 from tracker.core.group.seats import UNDECIDED, Seats
 from tracker.core.model.context import NEVER, Context
 from tracker.core.model.member import Member, Seat
 from tracker.core.model.rules import Rules
-from tracker.core.stalls import diagnosis, watch, wording
-from tracker.core.stalls.facts import UNKNOWN, Diagnosis, Doing, Kind, Observation, Wait
-from tracker.core.stalls.observations import Look, Observations
 from tracker_proto.addresses import is_loopback
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common import consequences
 from worker._common.ranks import name_ranks
 from worker._common.text import count
-from worker._probe.waits import SOME_COLLECTIVE
+from worker._probe.waits import COMPUTING_OPS, SETUP_OPS, SOME_COLLECTIVE, STORE_OP
+from worker._watch.state import Process
 
 _RECHECK_SECONDS = 0.05
 _HOLD_SECONDS = 5.0
@@ -93,7 +94,11 @@ class Inquiry:
         may_be_earlier = not ordering.is_killed(first) and any(
             first.at - _HOLD_SECONDS < at < first.at for at in raised_at
         )
-        return None if may_be_earlier and self._may_hold() else first
+        if may_be_earlier and self._may_hold():
+            return None
+        if first.failure.kind == pb.KIND_EXCEPTION and self._failed_in(first):
+            return (self._out_of_step(first) or first) if self.look.is_over else None
+        return first
 
     def _explain(self, victim: journal.Suspect) -> journal.Suspect | None:
         suspects = list(self._suspects.by_rank.values())
@@ -102,6 +107,8 @@ class Inquiry:
             return ordering.first_of(prompt)
         if not self._has_looked_at_all():
             return None
+        if garbled := [one for one in suspects if one.failure.consequence == pb.CONSEQUENCE_MISMATCH]:
+            return self._out_of_step(ordering.first_of(garbled)) or victim
         raising = dict(self._raising())
         victims = {rank for rank, raised in raising.items() if consequences.is_one(raised.consequence)}
         leaving = {rank for rank in self._leaving() if rank not in victims}
@@ -109,6 +116,9 @@ class Inquiry:
             return ordering.first_of([self._add_raised(rank, raising[rank]) for rank in failing])
         if (leaving or raising.keys() - victims) and self._may_hold():
             return None
+        has_left = any(self._seats[rank] is Seat.FINISHED for rank in self._seats.left_at)
+        if has_left and self._failed_in(victim) in COMPUTING_OPS and (found := self._out_of_step(victim)):
+            return found  # Such a library takes any data for any call, and so may run one rank to its end on garbage.
         has_timed_out = any(one.failure.consequence == pb.CONSEQUENCE_TIMEOUT for one in suspects)
         if has_timed_out:  # A rank that has finished may have had no part in that collective.
             explanation = self._stuck(victims, has_timed_out) or self._left_early(victim, leaving)
@@ -131,23 +141,40 @@ class Inquiry:
         return self._suspects.add(ranks[0], pb.Failure(cause=cause, kind=pb.KIND_EXIT), victim.at)
 
     def _stuck(self, victims: set[int], has_timed_out: bool) -> journal.Suspect | None:
-        """Puts the victims back into the waits that they have just come out of, and asks who held them up."""
-        victims, now = {*victims, *self._suspects.by_rank}, self._context.awake
-        seen = _back_in_their_waits(self._seen.all(), victims, self._seen.last_waits)
-        found = diagnosis.diagnose(seen, len(self._seats), now, _STUCK_SECONDS)
-        if not found or not (has_timed_out or found.kind is Kind.STOPPED):
+        """Asks who held the victims up in the waits that they have just come out of."""
+        scene = self._seen.scene({*victims, *self._suspects.by_rank})
+        stall = graph.diagnose(scene, _STUCK_SECONDS)
+        if not stall or not (has_timed_out or stall.shape is Shape.STOPPED):
             return None
-        found = dataclasses.replace(found, since=max(found.since, self._seen.began))
-        if found.kind not in (Kind.STOPPED, Kind.ABSENT) and any(map(_is_vague, seen.values())):
-            # Nobody is absent. What looks like a disagreement may be only what we do not know of some rank's wait.
-            found = Diagnosis(Kind.ALL_WAIT, [], sorted([*found.ranks, *found.others]), found.since)
-        if not found.ranks or found.is_tie:
-            is_alone = len([*found.ranks, *found.others]) == 1  # Then it has waited for something else than a peer.
-            return None if is_alone else self._hung(watch.describe(found, seen, self.look, self._seats, now))
-        culprit = seen.get(found.ranks[0], UNKNOWN)
-        if culprit.doing is Doing.ENDED or not (culprit.is_sampled or culprit.doing is Doing.STOPPED):
+        stall = dataclasses.replace(stall, since=max(stall.since, self._seen.began))
+        is_vague = any(wait.op == SOME_COLLECTIVE and not wait.group for wait in stall.waits.values())
+        if is_vague and stall.shape is Shape.CYCLE:  # That may be only what we do not know of some rank's wait.
+            stall = dataclasses.replace(
+                stall, shape=Shape.NOBODY, culprits=[], others=sorted(stall.ranks), is_tie=False
+            )
+        if len(stall.ranks) == 1 and stall.shape is Shape.NOBODY:
+            return None  # It has waited for something else than a peer.
+        culprit = scene.of(stall.ranks[0])
+        if stall.shape is Shape.ABSENT and (culprit.process is Process.ENDED or not culprit.is_readable):
             return None  # It has left; or we cannot see into it, and it may be about to time out itself.
-        return self._hung(watch.describe(found, seen, self.look, self._seats, now))
+        return self._hung(words.describe(stall, scene, self.look, self._seats.host(stall.ranks[0])))
+
+    def _failed_in(self, suspect: journal.Suspect) -> str:
+        return self._seen.told.get(suspect.failure.rank, UNSEEN).place.failed_in
+
+    def _out_of_step(self, first: journal.Suspect) -> journal.Suspect | None:
+        """A rank that has failed in one collective call, while all its peers were in others, has got their data."""
+        scene, failure = self._seen.scene(), first.failure
+        states = {rank: state for rank, state in scene.states.items() if state.place.where}
+        ops = {rank: state.place.failed_in or (state.wait.op if state.wait else "") for rank, state in states.items()}
+        ops |= {rank: words.FINISHED for rank, state in scene.states.items() if state.process is Process.ENDED}
+        sides = set(ops.values())
+        are_apart = len(sides) > 1 and sides.isdisjoint(("", STORE_OP, *SETUP_OPS))
+        if len(ops) < 2 or not (are_apart or failure.consequence == pb.CONSEQUENCE_MISMATCH):
+            return None
+        cause = f"{words.out_of_step(scene, ops)}. For rank {failure.rank}, it showed as: {failure.cause}"
+        failure.cause, failure.no_culprit, failure.consequence = cause, True, pb.CONSEQUENCE_NONE
+        return first
 
     def _unless_our_link(self, first: journal.Suspect) -> journal.Suspect | None:
         """If one machine is silent, it is at fault. If all are, the one that they have in common is likelier."""
@@ -184,8 +211,9 @@ class Inquiry:
                 yield rank, answer.raised
 
     def _leaving(self) -> Iterator[int]:
-        for rank in {*self._seen.leaving, *self._seats.left_at}:
-            if self._seats[rank] is Seat.CLOSED or (self._seats[rank] is Seat.OPEN and rank in self._seen.leaving):
+        leaving = {rank for rank, state in self._seen.told.items() if state.is_leaving}
+        for rank in {*leaving, *self._seats.left_at}:
+            if self._seats[rank] is Seat.CLOSED or (self._seats[rank] is Seat.OPEN and rank in leaving):
                 yield rank
 
     def _may_hold(self) -> bool:
@@ -207,7 +235,8 @@ class Inquiry:
         suspect.failure.cause, suspect.failure.traceback = _hung_for(stall), stall.stack or suspect.failure.traceback
         suspect.failure.since = self._context.now - stall.seconds
         suspect.failure.kind, suspect.failure.consequence = pb.KIND_HANG, pb.CONSEQUENCE_NONE
-        suspect.failure.symptom = causes.as_symptom(self._seen.told.get(stall.ranks[0], UNKNOWN).line)
+        place = self._seen.told.get(stall.ranks[0], UNSEEN).place
+        suspect.failure.symptom, suspect.failure.waits_on_socket = causes.as_symptom(place.line), place.is_on_socket
         return suspect
 
     def _nobody(self, rank: int, kind: "pb.FailureKind.ValueType", cause: str, stack: str) -> journal.Suspect:
@@ -219,37 +248,13 @@ class Inquiry:
         self.verdict = failure = ordering.verdict(first, self._suspects.by_rank.values())
         failure.since = failure.since or first.at
         lines = self._suspects.last_lines.of(failure.rank) or failure.last_lines[:]
-        failure.last_lines[:] = [] if failure.no_culprit else lines
-        seen = self._seen.all()
-        alive = {rank: seen[rank] for rank in self.look.answers if rank in seen and self._seats[rank] in UNDECIDED}
-        failure.others.extend(wording.positions(alive))
-
-
-def _back_in_their_waits(
-    seen: dict[int, Observation], victims: set[int], last_waits: Mapping[int, Observation]
-) -> dict[int, Observation]:
-    for rank in victims:
-        latest, last_wait = seen.get(rank, UNKNOWN), last_waits.get(rank)
-        if latest.doing is not Doing.WAITING:
-            is_current = last_wait is not None and last_wait.counts == latest.counts
-            seen[rank] = last_wait if last_wait and is_current else _waiting_somewhere(latest, -math.inf)
-    # On a GPU, a rank that spins, and has begun all that a victim has, is only the next to time out.
-    if vague := next((seen[rank] for rank in victims if _is_vague(seen[rank]) and seen[rank].counted_groups), None):
-        for rank, one in seen.items():
-            shared = set(one.counted_groups) & set(vague.counted_groups)
-            is_level = all(one.counts.get(group, 0) >= vague.counts.get(group, 0) for group in shared)
-            if one.doing is Doing.OUTSIDE and one.spins and is_level:
-                seen[rank] = _waiting_somewhere(one, one.in_place_since)
-    return seen
-
-
-def _waiting_somewhere(one: Observation, since: float) -> Observation:
-    wait = Wait(SOME_COLLECTIVE, is_on_gpu=bool(one.counted_groups))
-    return dataclasses.replace(one, doing=Doing.WAITING, since=since, wait=wait)
-
-
-def _is_vague(one: Observation) -> bool:
-    return one.doing is Doing.WAITING and one.wait.op == SOME_COLLECTIVE and not one.wait.group
+        failure.last_lines[:] = (
+            [] if failure.no_culprit else [one for one in lines if not consequences.is_about_a_peer(one)]
+        )
+        scene = self._seen.scene()
+        ops = {rank: edge.wait.op for rank, edge in evidence.gather(scene, -math.inf).items()}
+        alive = [rank for rank in self.look.answers if rank in scene.states and self._seats[rank] in UNDECIDED]
+        failure.others.extend(words.positions(scene, alive, lambda rank: ops.get(rank, "")))
 
 
 def _hung_for(stall: pb.Stall) -> str:

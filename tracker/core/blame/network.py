@@ -7,27 +7,24 @@ fault that was there before the start explains nothing once the ranks have commu
 from collections.abc import Collection, Sequence
 
 from tracker.core.checks.finding import Finding
+from tracker.core.diagnosis.scene import Scene
 from tracker.core.group.seats import Seats
-from tracker.core.stalls.facts import UNKNOWN, Doing, Observations
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common import consequences
 
-_SET_UP_COLLECTIVES = 1
+
+def may_explain_stall(stall: pb.Stall, scene: Scene) -> bool:
+    return all(scene.of(rank).wait for rank in stall.ranks)
 
 
-def may_explain_stall(stall: pb.Stall, seen: Observations) -> bool:
-    return all(seen.get(rank, UNKNOWN).doing is Doing.WAITING for rank in stall.ranks)
-
-
-def may_explain_failure(failure: pb.Failure, seen: Observations) -> bool:
+def may_explain_failure(failure: pb.Failure, scene: Scene) -> bool:
     if failure.kind == pb.KIND_HANG:
-        return failure.no_culprit or seen.get(failure.rank, UNKNOWN).doing is Doing.WAITING
+        return failure.no_culprit or scene.of(failure.rank).wait is not None
     return consequences.is_one(failure.consequence) or failure.was_starting
 
 
-def relevant(findings: Sequence[Finding], known_at_start: Collection[str], seen: Observations) -> list[Finding]:
-    has_communicated = any(one.has_advanced or sum(one.counts.values()) > _SET_UP_COLLECTIVES for one in seen.values())
-    return [finding for finding in findings if not (has_communicated and finding.subject in known_at_start)]
+def relevant(findings: Sequence[Finding], known_at_start: Collection[str], scene: Scene) -> list[Finding]:
+    return [finding for finding in findings if not (scene.has_communicated and finding.subject in known_at_start)]
 
 
 def blame(failure: pb.Failure, findings: Sequence[Finding], seats: Seats) -> None:

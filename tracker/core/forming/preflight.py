@@ -15,13 +15,13 @@ from tracker.core.checks.finding import Finding
 from tracker.core.checks.names import Names
 from tracker.core.checks.network import SURVEY_SECONDS, NetworkCheck
 from tracker.core.checks.sameness import Comparison, Topic
+from tracker.core.diagnosis.observations import Observations
 from tracker.core.group.seats import Seats
 from tracker.core.healing import policy
 from tracker.core.model.context import Alarm, Context
 from tracker.core.model.member import Member
 from tracker.core.model.rules import Rules
 from tracker.core.progress.warnings import Warnings
-from tracker.core.stalls.observations import Observations
 from tracker_proto.kinds import WarningKind
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -201,14 +201,16 @@ class Preflight:
                 stall.why += f". A fresh check finds that {findings[0].text}"
         elif stall and stall is not self._stall and not (self._start or self._recheck):
             self._stall = stall
-            if self._context.awake - self._rechecked_at >= _RECHECK_GAP and blame.may_explain_stall(stall, seen.all()):
+            if self._context.awake - self._rechecked_at >= _RECHECK_GAP and blame.may_explain_stall(
+                stall, seen.scene()
+            ):
                 self._recheck, self._rechecked_at = self._check(seats.owners), self._context.awake
 
     def delays(self, failure: pb.Failure, seats: Seats, seen: Observations) -> bool:
         """Whether the verdict must wait for a check. Once that is over, `failure` has what it found."""
         self._loaded.conclude()  # A difference may be the cause, and the job may end before the rest have spoken.
         if failure is not self._failure:
-            if not blame.may_explain_failure(failure, seen.all()):
+            if not blame.may_explain_failure(failure, seen.scene()):
                 return False
             if self._start:  # It is about to end, and only it has tried MASTER_PORT.
                 return True
@@ -221,7 +223,7 @@ class Preflight:
 
     def _take_recheck(self, seen: Observations) -> list[Finding]:
         check, self._recheck = self._recheck, None
-        findings = blame.relevant((check and check.findings) or [], self._known_at_start, seen.all())
+        findings = blame.relevant((check and check.findings) or [], self._known_at_start, seen.scene())
         self._tell(dataclasses.replace(finding, subject=f"{finding.subject} again") for finding in findings)
         return findings
 

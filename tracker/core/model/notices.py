@@ -40,6 +40,13 @@ class Stalled:
 
 
 @dataclass(slots=True)
+class Waiting:
+    """A long wait that may well be healthy."""
+
+    note: pb.Stall
+
+
+@dataclass(slots=True)
 class Moving:
     """A stall that was told is over."""
 
@@ -183,6 +190,7 @@ Notice = (
     | RoundOverdue
     | RoundOver
     | Stalled
+    | Waiting
     | Moving
     | Advanced
     | Straggling

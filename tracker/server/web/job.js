@@ -114,6 +114,7 @@ function drawJob() {
   drawPart("missing", job.missing, (names) => names.map((name) => element("li", "", name)));
   drawPart("failure", job.failure, drawVerdict);
   drawPart("stall", job.stall, drawVerdict);
+  drawPart("note", job.note, (text) => [text]);
   drawPart("out", job.out, (hosts) => hosts.map((text) => element("pre", "", text)));
   drawPart("warnings", job.warnings, (warnings) =>
     warnings.map(([date, text]) => element("p", "event warning", element("time", "", date), ` ${text}`)));

@@ -54,6 +54,7 @@ async def job_view(runtime: JobRuntime) -> dict[str, Any]:
         + ["\n".join(inert_lines(f"{host} stays out: {why}")) for host, why in sorted(status.unhealthy.items())],
         "failure": describe_failure(failure) if failure else None,
         "stall": describe_stall(status.stall) if status.HasField("stall") else None,
+        "note": describe_stall(status.note) if status.HasField("note") else None,
         "states": ranks.tally,
         "hosts": [(inert(host), seats) for host, seats in hosts.items()],
         "machines": table_of(facts.get("hosts", ())),

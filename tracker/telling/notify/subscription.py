@@ -13,6 +13,7 @@ from worker._common.settings import settings
 USUAL_EVENTS = ("failure", "stall", "moving", "straggler", "slowdown", "warning", "excluded", "ended")
 EVENTS = (
     *USUAL_EVENTS,
+    "waiting",
     *("started", "formed", "restarting", "slowdown_over", "readmitted", "unhealthy", "requeued", "left", "lost"),
 )
 _AROUND_A_URL = " \t\r\n\ufeff,;'\""

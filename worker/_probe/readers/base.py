@@ -33,6 +33,10 @@ class View:
         self.is_urgent = False
         """A reader sets this in a tick, to have the sample sent at once."""
         self.stack: list[Frame] = []
+        self.cpu_share = 0.0
+        """Of a core, that it has used since the last tick."""
+        self.stirred_at = 0.0
+        """When a glance last found it under another stack than the glance before."""
         self.stood_at = 0.0
         """When the thread last ran."""
         self.busy_at = 0.0

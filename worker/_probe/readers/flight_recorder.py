@@ -6,7 +6,7 @@ import os
 import sys
 
 from ..torch_groups import groups, ranks_of, torch_version
-from ..waits import SOME_COLLECTIVE
+from ..waits import SOME_COLLECTIVE, is_users
 from .base import STILL_SECONDS, Reader, View
 
 TYPE_CHECKING = False
@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     Entry = dict[str, Any]
 
 NCCLS, GLOOS = "_dump_nccl_trace_json", "_dump_fr_trace_json"
-_SAME_SHAPE = ("all_reduce", "broadcast")
+_SAME_SHAPE = ("all_reduce", "broadcast", "all_gather", "reduce_scatter", "reduce")
+_VARIANTS = ("_coalesced", "_base", "_into_tensor", "_tensor", "_oop")
+_CALLS_BEFORE, _CALLERS_FRAMES = 4, 4
 _START_EVENTS = ("TORCH_NCCL_ENABLE_TIMING", "TORCH_NCCL_DESYNC_DEBUG")
 _UNREAD = {"op": SOME_COLLECTIVE, "is_on_gpu": True}
 
@@ -34,6 +36,7 @@ class FlightRecorder(Reader):
         super().__init__(view)
         self._statuses: dict[str, list[tuple[str, str]]] = {}
         self._counts = view.counts
+        self._calls: list[dict[str, Any]] = []
         self._pending: dict[str, Any] | None = None
         """None until it is read, and empty if the status misled: operations can complete out of order."""
 
@@ -43,12 +46,12 @@ class FlightRecorder(Reader):
         if _completed(self._statuses) != _completed(earlier):
             view.moved_at = view.now
         if self._statuses != earlier:
-            self._pending = None
+            self._pending, self._calls = None, []
 
     def report(self, sample: dict[str, Any]) -> None:
         view = self.view
         if view.counts != self._counts:
-            self._counts, self._pending = view.counts, None
+            self._counts, self._pending, self._calls = view.counts, None, []
         if view.counted_groups and not self._statuses.get(NCCLS) and any(view.counts.values()):
             sample["recorder_variable"] = (
                 "TORCH_FR_BUFFER_SIZE" if torch_version() >= (2, 8) else "TORCH_NCCL_TRACE_BUFFER_SIZE"
@@ -58,10 +61,19 @@ class FlightRecorder(Reader):
         # Sends and receives share the status's numbers with collectives, so on NCCL it can hide one that is pending.
         is_asked = view.wants_threads and bool(self._statuses.get(NCCLS))
         if is_asked or (self._pending is None and self._is_behind(GLOOS)):
-            self._pending = view.torch.read(lambda: pending([NCCLS, GLOOS] if is_asked else [GLOOS])) or {}
+            self._pending = view.torch.read(lambda: self._read([NCCLS, GLOOS] if is_asked else [GLOOS])) or {}
+        if self._calls:
+            sample["calls"] = self._calls
         wait = _UNREAD if self._pending is None and self._is_behind(NCCLS) and not view.op else self._pending
         if wait and not self._has_left_behind(wait):
             sample["wait"] = {**wait, "age": age}
+
+    def _read(self, recorders: list[str]) -> dict[str, Any] | None:
+        entries = entries_of(recorders)
+        self._calls, wait = last_calls(entries), pending(entries)
+        if wait and wait["is_on_gpu"] and wait.get("number"):
+            wait["caller"] = _caller(wait["group"], wait["number"])
+        return wait
 
     def _is_behind(self, recorder: str) -> bool:
         return any(enqueued != completed for enqueued, completed in self._statuses.get(recorder, ()))
@@ -94,16 +106,27 @@ def statuses() -> dict[str, list[tuple[str, str]]]:
     }
 
 
-def pending(recorders: list[str]) -> dict[str, Any] | None:
-    """Returns the oldest operation that is not over, with collectives first. It costs tens of milliseconds."""
-    entries = [entry for recorder in recorders for entry in _dump(recorder, with_entries=True).get("entries", ())]
+def entries_of(recorders: list[str]) -> list[Entry]:
+    """It costs tens of milliseconds."""
+    return [entry for recorder in recorders for entry in _dump(recorder, with_entries=True).get("entries", ())]
+
+
+def last_calls(entries: list[Entry]) -> list[dict[str, Any]]:
+    """The collectives up to the first that is not over. NCCL can let one rank out of a call that does not match."""
+    calls = [one for one in entries if not one["is_p2p"] and _op_of(one) != "coalesced"]
+    end = next((index for index, one in enumerate(calls) if not _is_over(one)), len(calls) - 1)
+    known = {name for group, name in groups() if ranks_of(group)}
+    return [_call(one) for one in calls[max(end - _CALLS_BEFORE, 0) : end + 1] if one["process_group"][0] in known]
+
+
+def pending(entries: list[Entry]) -> dict[str, Any] | None:
+    """Returns the oldest operation that is not over, with collectives first."""
     batches: dict[tuple[str, int], list[Entry]] = {_batch_of(one): [] for one in entries if _op_of(one) == "coalesced"}
     unfinished = []
     for entry in entries:
         if entry["is_p2p"] and _batch_of(entry) in batches:  # It never retires. Only its batch's closing entry does.
             batches[_batch_of(entry)].append(entry)
-        # On gloo `state` never changes. On NCCL it changes before the watchdog retires the entry.
-        elif not entry["retired"] and entry["state"] != "completed":
+        elif not _is_over(entry):
             unfinished.append(entry)
     if not unfinished:
         return None
@@ -120,14 +143,28 @@ def pending(recorders: list[str]) -> dict[str, Any] | None:
         return {**wait, "op": "batch_isend_irecv", "sends_to": peers["send"], "receives_from": peers["recv"]}
     if is_on_gpu and has_start_events():
         wait["has_started"] = entry["state"] == "started"
-    shape = str(entry["input_sizes"]) if op in _SAME_SHAPE else ""
-    return {
-        **wait,
-        "group": name if ranks else "",
-        "members": ranks,
-        "number": entry["collective_seq_id"],
-        "shape": shape,
-    }
+    return {**wait, **_call(entry), "group": name if ranks else "", "members": ranks}
+
+
+def _call(entry: Entry) -> dict[str, Any]:
+    op, sizes = _op_of(entry), entry["input_sizes"]
+    shape = str(sizes[0] if len(sizes) == 1 else sizes) if op in _SAME_SHAPE else ""
+    return {"op": op, "group": entry["process_group"][0], "number": entry["collective_seq_id"], "shape": shape}
+
+
+def _caller(group: str, number: int) -> list[tuple[str, int, str]]:
+    """The user's frames that called an operation. Its rank has gone on since, and only the pickled dump has them."""
+    dump = getattr(sys.modules["torch._C._distributed_c10d"], "_dump_nccl_trace", None)
+    for entry in sys.modules["pickle"].loads(dump(True, True, True)).get("entries", ()) if dump else ():
+        if (entry["process_group"][0], entry["collective_seq_id"]) == (group, number):
+            frames = [(one["filename"], one["line"], one["name"]) for one in entry.get("frames", ())]
+            return [frame for frame in frames if is_users(frame[0])][:_CALLERS_FRAMES]
+    return []
+
+
+def _is_over(entry: Entry) -> bool:
+    """On gloo `state` never changes. On NCCL it changes before the watchdog retires the entry."""
+    return bool(entry["retired"] or entry["state"] == "completed")
 
 
 def _completed(by_recorder: dict[str, list[tuple[str, str]]]) -> list[str]:
@@ -135,8 +172,11 @@ def _completed(by_recorder: dict[str, list[tuple[str, str]]]) -> list[str]:
 
 
 def _op_of(entry: Entry) -> str:
-    """From a name such as `nccl:recv 1<-0`."""
-    op = str(entry["profiling_name"]).partition(":")[2].partition(" ")[0]
+    """As the user calls it, from a name such as `nccl:recv 1<-0` or `nccl:_reduce_scatter_base`."""
+    op = str(entry["profiling_name"]).partition(":")[2].partition(" ")[0].lstrip("_")
+    for variant in _VARIANTS:
+        op = op.removesuffix(variant)
+    op = op.replace("allreduce", "all_reduce").replace("allgather", "all_gather")
     return "barrier" if op == "all_reduce_barrier" else op
 
 

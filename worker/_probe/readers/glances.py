@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..frames import stack_of
-from ..waits import find_wait, is_users
+from ..waits import find_wait, is_users, loaders_wait
 from .base import Reader, View
 
 TYPE_CHECKING = False
@@ -21,10 +21,13 @@ class Glances(Reader):
     def __init__(self, view: View) -> None:
         super().__init__(view)
         self._counts: dict[tuple[Frame, ...], int] = {}
+        self._latest: tuple[Frame, ...] = ()
 
     def glance(self) -> None:
         stack = tuple(stack_of(self.view.thread))
         self._counts[stack] = self._counts.get(stack, 0) + 1
+        if stack != self._latest:
+            self._latest, self.view.stirred_at = stack, self.view.now
 
     def report(self, sample: dict[str, Any]) -> None:
         """Of each stack it keeps the user's own frames, the innermost frame of all, and the wait that it shows."""
@@ -33,4 +36,4 @@ class Glances(Reader):
         for stack, count in counts.items():
             own = [frame for frame in stack if is_users(frame[0])][:depth]
             if stack:
-                sample["glances"].append([count, own, stack[0], find_wait(list(stack))[1]])
+                sample["glances"].append([count, own, loaders_wait(stack) or stack[0], find_wait(list(stack))[1]])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 
 from ..frames import stack_of
+from ..tasks import with_task
 from .base import Reader, View
 
 TYPE_CHECKING = False
@@ -26,15 +27,17 @@ class Stack(Reader):
         self._cpu = 0.0
         self._place: list[Frame] = []
         self._was_elsewhere = False
-        self._wakes = 0
+        self._woke_at = 0.0
 
     def tick(self) -> None:
         view = self.view
         earlier, view.stack = view.stack, []  # If this tick raises, the other readers get no stale stack.
         cpu = time.clock_gettime(self._cpu_clock) if self._cpu_clock is not None else 0.0
-        view.stack = stack_of(view.thread)
+        view.stack = with_task(stack_of(view.thread), view.thread)
         share, self._cpu = (cpu - self._cpu) / max(view.step, 0.25), cpu
-        self._wakes += share > 0
+        view.cpu_share = share
+        if share > 0:
+            self._woke_at = view.now
         if view.stack != earlier or share > _RUNNING_CPU_SHARE:
             view.stood_at = view.now
         if share > _BUSY_CPU_SHARE:
@@ -42,10 +45,11 @@ class Stack(Reader):
         # A loop that polls is now and then caught between two sleeps, and has gone nowhere.
         if view.stack != self._place and (share > _BUSY_CPU_SHARE or self._was_elsewhere):
             self._place, view.arrived_at = view.stack, view.now
+        elif view.stirred_at >= view.now - view.step and share > _BUSY_CPU_SHARE:
+            view.arrived_at = view.now
         self._was_elsewhere = view.stack != self._place
 
     def report(self, sample: dict[str, Any]) -> None:
         view = self.view
-        sample.update(stack=view.stack, standing=view.now - view.stood_at, wakes=self._wakes)
+        sample.update(stack=view.stack, standing=view.now - view.stood_at, asleep=view.now - self._woke_at)
         sample.update(in_place=view.now - view.arrived_at, idle=view.now - view.busy_at)
-        self._wakes = 0

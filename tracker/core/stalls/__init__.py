@@ -1,1 +1,0 @@
-"""Whether ranks wait in vain, and for whom."""
