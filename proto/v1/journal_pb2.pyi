@@ -226,6 +226,22 @@ class History(google.protobuf.message.Message):
 
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+        @typing.final
+        class UnrelatedEntry(google.protobuf.message.Message):
+            DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+            KEY_FIELD_NUMBER: builtins.int
+            VALUE_FIELD_NUMBER: builtins.int
+            key: builtins.str
+            value: builtins.int
+            def __init__(
+                self,
+                *,
+                key: builtins.str = ...,
+                value: builtins.int = ...,
+            ) -> None: ...
+            def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
         HOST_FIELD_NUMBER: builtins.int
         RANK_FIELD_NUMBER: builtins.int
         SYMPTOM_TEXT_FIELD_NUMBER: builtins.int
@@ -233,6 +249,8 @@ class History(google.protobuf.message.Message):
         HAS_EXCLUDED_FIELD_NUMBER: builtins.int
         IS_PROGRAMS_FIELD_NUMBER: builtins.int
         SYMPTOM_FIELD_NUMBER: builtins.int
+        IS_OWN_ERROR_FIELD_NUMBER: builtins.int
+        UNRELATED_FIELD_NUMBER: builtins.int
         host: builtins.str
         rank: builtins.int
         symptom_text: builtins.str
@@ -241,6 +259,12 @@ class History(google.protobuf.message.Message):
         has_excluded: builtins.bool
         is_programs: builtins.bool
         symptom: builtins.str
+        is_own_error: builtins.bool
+        """The program raised it, or chose its exit status."""
+        @property
+        def unrelated(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+            """The strikes of this host's other faults in this streak."""
+
         def __init__(
             self,
             *,
@@ -251,8 +275,10 @@ class History(google.protobuf.message.Message):
             has_excluded: builtins.bool = ...,
             is_programs: builtins.bool = ...,
             symptom: builtins.str = ...,
+            is_own_error: builtins.bool = ...,
+            unrelated: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["has_excluded", b"has_excluded", "host", b"host", "is_programs", b"is_programs", "rank", b"rank", "strikes", b"strikes", "symptom", b"symptom", "symptom_text", b"symptom_text"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["has_excluded", b"has_excluded", "host", b"host", "is_own_error", b"is_own_error", "is_programs", b"is_programs", "rank", b"rank", "strikes", b"strikes", "symptom", b"symptom", "symptom_text", b"symptom_text", "unrelated", b"unrelated"]) -> None: ...
 
     @typing.final
     class Recurrence(google.protobuf.message.Message):

@@ -177,3 +177,12 @@ def test_vitals_have_a_limit_and_no_warning_follows_the_end():
     cluster.stage.perform(["stop"])
     cluster.tell("a", seen={"warnings": [{"kind": "memory", "text": "late"}]})
     assert cluster.said == ["out of order: a machine's vitals may take 131,072 bytes"]
+
+
+def test_a_crash_and_an_unrelated_exception_leave_no_host_out():
+    cluster = Cluster()
+    cluster.fail("b", "SIGNAL")
+    causes.classify(report := pb.Exit(cause="JSONDecodeError: Expecting value", status=1, kind="KIND_EXCEPTION"), [])
+    cluster.tell("b", exit=report)
+    cluster.stage.perform(["wait", "10"])
+    assert (cluster.status.restarts, cluster.excluded) == (2, [])

@@ -107,3 +107,24 @@ def test_the_same_failure_at_the_same_step_is_the_programs_and_costs_no_host():
 def test_max_repeats_ends_the_job_only_when_no_step_is_gained(steps, facts, ends_at):
     decisions = loop(steps, dataclasses.replace(RULES, max_repeats=3, exclude_after=0), **facts)
     assert next((index for index, one in enumerate(decisions) if one.action is not Action.FORM_AGAIN), None) == ends_at
+
+
+@pytest.mark.parametrize(
+    ("failures", "excluded_at"),
+    [
+        (["hang", "JSONDecodeError"], None),
+        (["JSONDecodeError", "hang"], None),
+        (["JSONDecodeError", "KeyError"], None),
+        (["JSONDecodeError", "JSONDecodeError"], 1),
+        (["hang", "killed by SIGSEGV"], 1),
+        (["hang", "AcceleratorError", "hang"], 2),
+        (["AcceleratorError", "hang", "AcceleratorError"], 2),
+    ],
+)
+def test_only_related_failures_add_up_against_a_host(failures, excluded_at):
+    history, actions = journal.History(), []
+    for cause in failures:
+        fault = Fault("gpu1", 1, symptom_of(cause), False, lasted=100, is_own_error=cause.endswith("Error"))
+        decision, history = policy.after_failure(RULES, history, Standing({"gpu0": 1, "gpu1": 1}), fault)
+        actions.append(decision.action)
+    assert (actions.index(Action.EXCLUDE) if Action.EXCLUDE in actions else None) == excluded_at

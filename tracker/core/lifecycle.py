@@ -6,6 +6,7 @@ forming ──► running ──► finished
    └───────────┘                    a failure with restarts left, growth, or an operator's wish
 """
 
+import dataclasses
 import enum
 from collections import Counter
 from typing import TYPE_CHECKING
@@ -328,7 +329,8 @@ def _fault(group: Generation, failure: pb.Failure, now: float, formed_at: float)
     steps.latest.age = max(steps.latest.age - (now - (failure.since or now)), 0)
     was_starting = not steps.source and (failure.was_starting or group.seen.is_setting_up)
     suspicion = suspicion_of(failure, others, is_shared)
-    return Fault(host, failure.rank, symptom, is_shared, now - formed_at, steps, was_starting, is_preempted, suspicion)
+    fault = Fault(host, failure.rank, symptom, is_shared, now - formed_at, steps, was_starting, is_preempted, suspicion)
+    return dataclasses.replace(fault, is_own_error=failure.kind in (pb.KIND_EXCEPTION, pb.KIND_EXIT))
 
 
 def _symptom(failure: pb.Failure) -> str:

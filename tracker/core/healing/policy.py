@@ -23,6 +23,7 @@ from worker._common.text import count, some
 
 _QUICK_SECONDS = 60.0
 _LONGEST_PAUSE = 30.0
+_MOST_FAMILIES = 32
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Fault:
     was_starting: bool = False
     is_preemption: bool = False
     suspicion: Suspicion = Suspicion.OPEN
+    is_own_error: bool = False
+    """The program raised it, or chose its exit status."""
 
     @property
     def is_strike(self) -> bool:
@@ -159,15 +162,26 @@ def applied(decision: Decision, history: journal.History) -> journal.History:
 
 def _extend(before: journal.History.Streak, fault: Fault) -> journal.History.Streak:
     streak = journal.History.Streak(host=fault.host, rank=fault.rank, symptom=fault.symptom, strikes=1)
+    streak.is_own_error = fault.is_own_error
     is_alike = streak.symptom == before.symptom
     if fault.host == before.host:
-        streak.strikes, streak.is_programs = before.strikes + 1, before.is_programs and is_alike
+        strikes = {**before.unrelated, _family(streak if is_alike else before): before.strikes}
+        streak.strikes, streak.is_programs = strikes.pop(_family(streak), 0) + 1, before.is_programs and is_alike
+        streak.unrelated.update(dict(sorted(strikes.items())[:_MOST_FAMILIES]))
     elif before.host:
         # Ranks shift when a group shrinks, and a bug may show in several ways. So any two of these signs will do.
         signs = (fault.rank == before.rank, is_alike, before.has_excluded or before.is_programs)
         streak.is_programs = sum(signs) >= 2
     streak.is_programs |= fault.is_shared
     return streak
+
+
+def _family(streak: journal.History.Streak) -> str:
+    """Only failures of one family add up. A bad host hangs, crashes and falls silent by turns, so those are one.
+
+    An error of the program's own says what went wrong, and has to do with no failure that says something else.
+    """
+    return streak.symptom if streak.is_own_error else ""
 
 
 def _judge(
