@@ -190,3 +190,14 @@ def test_wherever_the_tasks_are_one_hosts_and_the_others_look_there(nodes, is_sr
     where = Address(f"n{nodes[host]}", found[host].tracker.port)
     assert found[host].known_as == where.host
     assert all(where in (one.tracker, *one.guesses) for one in found if one.role is JOINS)
+
+
+@pytest.mark.parametrize("wishes", [C10D, {**STATIC, "node_rank": 0}, {"expects_others": True}])
+def test_a_batch_shell_that_waits_for_other_nodes_is_told_that_srun_is_missing(wishes):
+    def warning(source, nodes, task=None):
+        return decide(LayoutFlags(**wishes), Surroundings(machine("n1"), task, slurm(nodes), source)).warning
+
+    assert re.search("batch shell.* srun is probably missing", warning("SLURM_JOB_NODELIST", "n1,n2"))
+    assert not warning("SLURM_STEP_NODELIST", "n1,n2", task(0, 2))
+    assert not warning("SLURM_JOB_NODELIST", "n1,n2", task(0, 2))  # Under mpirun.
+    assert not warning("SLURM_JOB_NODELIST", "n1")

@@ -58,6 +58,12 @@ class Surroundings:
     unlisted_peers: str = ""
     """Why this machine seems to be one of several, although nothing lists them."""
 
+    @property
+    def is_batch_shell(self) -> bool:
+        """Of a job on several nodes. A task of srun's has its step's list of nodes, and a number."""
+        is_spread = self.allocation is not None and len(set(self.allocation.hosts)) > 1
+        return self.source == "SLURM_JOB_NODELIST" and is_spread and not self.task
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -83,6 +89,19 @@ class Layout:
 
 
 def decide(wishes: LayoutFlags, around: Surroundings) -> Layout:
+    layout = _decide(wishes, around)
+    is_first = layout.role in (Role.HOSTS, Role.HOSTS_IF_FIRST)
+    if is_first and around.is_batch_shell and (layout.launchers > 1 or wishes.expects_others):
+        # It is not refused, since the script may start the other launchers in a way of its own.
+        warning = (
+            "this is Slurm's batch shell, which runs on the first node alone, so srun is probably missing: "
+            "no other launcher will join unless you put srun before the command"
+        )
+        return replace(layout, warning=warning)
+    return layout
+
+
+def _decide(wishes: LayoutFlags, around: Surroundings) -> Layout:
     task, nodes = around.task, wishes.nodes
     task_id = str(wishes.node_rank) if wishes.node_rank is not None else task.task_id if task else ""
     if wishes.node_rank is not None and nodes and wishes.node_rank >= nodes[1]:
