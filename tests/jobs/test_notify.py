@@ -123,6 +123,21 @@ def test_one_launcher_says_that_the_tracker_is_lost(lab, is_hosted):
     assert f"The launcher on {HOST} has lost the tracker" in lost["text"]
 
 
+def test_a_tracker_that_is_killed_between_generations_is_told_of_too(lab):
+    with Receiver() as receiver:
+        tracker = lab.serve(2, "--max-restarts", 1)
+        joining = "run", "--address-file", lab.address_file, sys.executable, lab.plain(WAITS)
+        stays = lab.tracker(*joining, env={"TRACKER_NOTIFY": receiver.url, "TRACKER_RECONNECT_TIMEOUT": 1})
+        leaves = lab.tracker(*joining)
+        eventually(lambda: tracker.out.count("] up") == 2)
+        leaves.kill()
+        tracker.expect("restarting: ")
+        eventually(lambda: lab.status()["joined"] == 1)
+        tracker.kill()
+        stays.wait()
+    assert [one["event"] for one in receiver.taken] == ["lost"]
+
+
 def test_doctor_sends_a_trial_message_also_through_apprise(lab):
     pytest.importorskip("apprise")
     with Receiver() as receiver, Receiver(then=403) as refuses:

@@ -104,7 +104,7 @@ class Agent:
                     self._leaving = [link for link in self._leaving if not link.closed.is_set]
                 return status
         finally:
-            await self._alarm.finish(self._leaving[-1] if self._leaving else None)
+            await self._alarm.finish(self._link)
             for link in self._leaving:
                 await self._leave(link, wait_for_lines=True)
 

@@ -8,7 +8,9 @@ from tracker.agent.setup.spec import WorkerSpec
 from tracker.agent.system.loop import Loop
 from tracker.options import Options
 from tracker.tasks import in_thread
+from tracker_proto.errors import Rejected
 from worker._client.link import Link
+from worker._client.session import Session
 
 if TYPE_CHECKING:
     from tracker.telling.notify.subscription import Subscription
@@ -21,6 +23,7 @@ class LostTrackerAlarm:
         self._spec = spec
         self._sending: asyncio.Future[None] | None = None
         self._subscription: Subscription | None = None
+        self._chosen_on: Link | None = None  # The choice holds until the next generation has formed.
         if options.notifies:
             from tracker.telling.notify import subscription
 
@@ -32,16 +35,20 @@ class LostTrackerAlarm:
 
     async def keep_watch(self, link: Link) -> None:
         """For as long as the children run."""
-        if link.seat().tells_of_loss:
+        self._chosen_on = link if link.seat().tells_of_loss else None
+        if self._chosen_on:
             await self._loop.until(lambda: link.session.error and not link.session.outcome)
             self._sound(link, self._response(link))
 
     async def finish(self, link: Link | None) -> None:
-        """A launcher may leave before the tracker counts as lost, as when ssh has ended with the tracker's machine."""
-        session = link and link.session
-        is_chosen = session and session.assignment and session.assignment.tells_of_loss
-        if link and session and is_chosen and not session.outcome and (session.error or session.is_tracker_down):
-            self._sound(link, "has no ranks left")
+        """Takes the latest link, which between generations has no seat.
+
+        A launcher may leave before the tracker counts as lost, as when ssh has ended with the tracker's machine.
+        """
+        if link and link.session.assignment:
+            self._chosen_on = link if link.session.assignment.tells_of_loss else None
+        if link and self._chosen_on and _is_lost(link.session):
+            self._sound(self._chosen_on, "has no ranks left")
         if self._sending:
             await self._sending
 
@@ -58,3 +65,9 @@ class LostTrackerAlarm:
 
             facts = link.session.welcome, link.seat(), shlex.join(self._spec.command)
             self._sending = in_thread(tell_of_lost_tracker, self._subscription, *facts, f"It {response}")
+
+
+def _is_lost(session: Session) -> bool:
+    """A refusal is an answer too, be it only from an address file which says that the job is over."""
+    has_answer = session.outcome or isinstance(session.error, Rejected)
+    return not has_answer and bool(session.error or session.is_tracker_down)
