@@ -25,6 +25,7 @@ while "PATIENCE" in os.environ:
     time.sleep(0.1)
 dist.destroy_process_group()
 """
+UNTIL_GO = "import os, time\nwhile not os.path.exists('../go'): time.sleep(0.02)"
 
 
 class Cluster:
@@ -147,6 +148,20 @@ def test_the_host_with_another_script_configuration_and_package_is_named(lab, ne
     ]
     report = json.dumps(lab.json("report"))
     assert "config.yaml has other contents" in report
+
+
+def test_strict_compares_only_the_files_that_the_ranks_read(lab, network):
+    cluster, launchers = Cluster(lab, network, 2), []
+    (lab.folder / "n1/stats.json").write_text("{}")
+    for number in (1, 2):
+        (lab.folder / f"n{number}/vocab.json").write_text(str(number))
+        flags = ("--world-size", 2, "--preflight", "strict") if number == 1 else ()
+        code = "open('vocab.json').read(); open('stats.json', 'w').write('[]')"
+        arguments = "--stats", "stats.json", "--vocab", "vocab.json"
+        launchers.append(cluster.start(number, f"{code}\n{UNTIL_GO}", *flags, arguments=arguments))
+    launchers[0].expect("^Mismatch: ")
+    finish(lab, launchers)
+    assert findings(launchers[0]) == ["Mismatch: n2 differs from n1: vocab.json has other contents"]
 
 
 def test_a_link_that_is_cut_while_the_job_trains_is_its_failure(lab, network):

@@ -5,11 +5,13 @@ import contextlib
 import socket
 import sys
 import types
+from types import SimpleNamespace
 
 import pytest
 
-from tracker.agent.checks import interfaces, network, sameness
+from tracker.agent.checks import interfaces, network, preflight, sameness
 from tracker.agent.checks.interfaces import Interface
+from tracker.agent.checks.reads import Reads
 from tracker_proto import limits
 from tracker_proto.v1.preflight_pb2 import Dialled, Fact
 from worker._probe.readers.base import View
@@ -59,8 +61,19 @@ def test_nccls_choice(own, named, chosen):
     assert interfaces.choose_as_nccl(own, {"NCCL_SOCKET_IFNAME": named}) == chosen
 
 
+def test_nccl_takes_an_interface_that_has_only_a_link_local_address_and_it_is_not_dialled(monkeypatch):
+    addresses = {"eth0": (socket.AF_INET, "10.0.0.1"), "ib0": (socket.AF_INET6, "fe80::1%ib0")}
+    listed = {name: [SimpleNamespace(family=family, address=address)] for name, (family, address) in addresses.items()}
+    monkeypatch.setattr(interfaces.psutil, "net_if_addrs", lambda: listed)
+    monkeypatch.setattr(interfaces.psutil, "net_if_stats", lambda: dict.fromkeys(listed, SimpleNamespace(isup=True)))
+    monkeypatch.setattr(interfaces, "has_gpus", lambda: True)
+    survey = interfaces.survey({"GLOO_SOCKET_IFNAME": "eth0"})
+    assert survey.nccl.name == "ib0"
+    assert [one.interface for one in preflight._endpoints(survey, is_gloo_ours=False)] == ["eth0"]
+
+
 def test_nccls_file_gives_what_the_environment_lacks(tmp_path):
-    (tmp_path / "conf").write_text("# NCCL_NET=IB\nNCCL_SOCKET_IFNAME==eth0\nNCCL_ALGO=Tree\n")
+    (tmp_path / "conf").write_text("# NCCL_NET=IB\nNCCL_SOCKET_IFNAME==eth0\r\nNCCL_ALGO=Tree\n")
     variables = interfaces.with_nccl_files({"NCCL_CONF_FILE": str(tmp_path / "conf"), "NCCL_ALGO": "Ring"})
     assert [variables.get(f"NCCL_{name}") for name in ("NET", "SOCKET_IFNAME", "ALGO")] == [None, "=eth0", "Ring"]
 
@@ -89,6 +102,25 @@ def test_a_named_file_travels_as_a_digest_however_it_was_saved(facts_of, option)
     )
     assert plain == windows != other
     assert len(plain["c.yaml"]) == 16
+
+
+@pytest.mark.parametrize("argument", ["--stats s.json", "s.json", "--dump=s.yaml", "--scores s.csv"])
+def test_a_file_that_may_be_an_output_is_not_compared_before_the_start(facts_of, argument):
+    line = f"python train.py {argument}"
+    assert facts_of(line, s_json=b"1", s_yaml=b"1", s_csv=b"1") == facts_of("python train.py")
+    assert list(sameness.if_read(line.split(), "default")) == [argument.replace("=", " ").split()[-1]]
+
+
+def test_only_a_file_that_is_read_before_it_is_written_counts_as_read(tmp_path):
+    read, written, untouched = paths = [tmp_path / name for name in "abc"]
+    for path in paths:
+        path.write_text("earlier")
+    with contextlib.closing(Reads(map(str, [*paths, tmp_path / "missing"]))) as reads:
+        written.write_text("later")
+        for path in (read, written, read):
+            path.read_text()
+        untouched.stat()
+        assert (reads.take(), reads.take()) == ([str(read)], [])
 
 
 def test_what_is_a_hosts_own_or_a_secret_is_left_out(facts_of):

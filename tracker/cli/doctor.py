@@ -154,6 +154,8 @@ def _show_choice(library: str, variable: str, choice: Interface, is_named: bool,
         _show("warn", library, f"{variable} names {choice.name!r}, which has no address here.{remedy}")
     elif library == "gloo" and survey.is_gloo_stranded and route:
         _show("note", library, f"{text}. On several machines, `tracker run` sets {variable}={route.name} instead")
+    elif choice.is_link_local:
+        _show("warn", library, f"{text}. That address is link-local, so it may not reach other machines.{remedy}")
     elif is_loopback(choice.address) or is_local_bridge(choice.name):
         _show("warn", library, f"{text}. Other machines probably cannot reach it.{remedy}")
     else:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from tracker_proto.addresses import as_ip, is_loopback
+from tracker_proto.addresses import is_loopback
 
 GLOO_VARIABLE, NCCL_VARIABLE = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
 _MOST_FOR_GLOO = 4
@@ -25,6 +25,11 @@ class Interface:
     address: str = ""
     """Empty if a variable names an interface that is not there, or has none."""
     is_running: bool = True
+
+    @property
+    def is_link_local(self) -> bool:
+        """NCCL takes an interface that has only such an address, but no other host can dial it by that alone."""
+        return self.address.lower().startswith("fe80:")
 
 
 @dataclass(frozen=True)
@@ -54,12 +59,13 @@ class Survey:
 
 def survey(environment: Mapping[str, str], advertised: str = "", landmarks: Iterable[str] = ()) -> Survey:
     """`landmarks` are IP addresses of the job's machines. This looks up the host's name, which may block."""
-    own, variables = _own_interfaces(), with_nccl_files(environment)
+    listed, variables = _own_interfaces(), with_nccl_files(environment)
+    own = [one for one in listed if not one.is_link_local]
     resolved = [] if _gloo_names(variables) else _resolve(socket.gethostname())
     by_address = {one.address: one for one in own if not is_loopback(one.address)}
     sources = (_source_towards(address) for address in landmarks if address not in by_address)
     route = by_address.get(advertised) or next((by_address[one] for one in sources if one in by_address), None)
-    gloo, nccl = choose_as_gloo(own, variables, resolved), choose_as_nccl(own, variables)
+    gloo, nccl = choose_as_gloo(own, variables, resolved), choose_as_nccl(listed, variables)
     return Survey(own, gloo, nccl, route, variables, resolved)
 
 
@@ -85,7 +91,7 @@ def with_nccl_files(environment: Mapping[str, str]) -> dict[str, str]:
     variables = dict(environment)
     for path in (environment.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf"):
         with contextlib.suppress(OSError), open(path, encoding="utf-8", errors="replace", newline="\n") as file:
-            for name, _, value in (line.removesuffix("\n").partition("=") for line in file):
+            for name, _, value in (line.rstrip("\r\n").partition("=") for line in file):
                 if name.startswith("NCCL_"):
                     variables.setdefault(name, value)
     return variables
@@ -116,7 +122,7 @@ def _own_interfaces() -> list[Interface]:
         for family in (socket.AF_INET, socket.AF_INET6)
         for name, entries in psutil.net_if_addrs().items()
         for entry in entries
-        if entry.family == family and (ip := as_ip(entry.address)) and not (ip.version == 6 and ip.is_link_local)
+        if entry.family == family
     ]
 
 

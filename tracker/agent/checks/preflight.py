@@ -13,6 +13,7 @@ from typing import Any
 from tracker.agent.checks import interfaces, network, sameness
 from tracker.agent.checks.interfaces import GLOO_VARIABLE, Interface, Survey
 from tracker.agent.checks.network import Listener, Outcome
+from tracker.agent.checks.reads import Reads
 from tracker.agent.setup.spec import WorkerSpec
 from tracker.agent.watch.probe_socket import ProbeSocket
 from tracker.tasks import Tasks, first_of, in_thread
@@ -40,6 +41,7 @@ class Preflight:
         self._part: _Part | None = None
         self._reading: set[asyncio.Task[object]] = set()
         self._stated: set[tuple[int, str]] = set()  # A wrapper and its script may load the same package.
+        self._unread: tuple[Reads, dict[str, Facts]] | None = None  # The files that count only once they are read.
 
     def hear(self, link: Link, data: bytes, free_master_port: Callable[[], None]) -> None:
         """`free_master_port` lets go of the port that the launcher holds for rank 0."""
@@ -63,6 +65,7 @@ class Preflight:
         if self._part:
             self._part.have_ranks_started = True
             self._part.leave_master_port()
+            self._listen_for_reads(self._part)
         if self._probes:
             self._probes.on_loaded = partial(self._hear_loaded, link)
         if (survey := self._stranded) and survey.route and not self._variables:
@@ -76,6 +79,9 @@ class Preflight:
     async def finish_generation(self) -> None:
         """A short script's modules are known only as it ends."""
         self._stop_listening()
+        if self._part:
+            self._tell_reads(self._part.link)
+        self._forget_unread()
         if self._reading:
             await asyncio.wait(self._reading, timeout=_LAST_FACTS_SECONDS)
         self._stated.clear()
@@ -134,7 +140,34 @@ class Preflight:
 
     async def _describe(self, part: "_Part") -> None:
         facts = await in_thread(sameness.before_start, self._spec.command, self._spec.role, dict(os.environ))
+        unread = await in_thread(self._watch_files)  # Before the answer, which lets the ranks start.
+        self._forget_unread()
+        self._unread = unread
+        self._listen_for_reads(part)
         part.answer(Checked(facts=facts))
+
+    def _watch_files(self) -> tuple[Reads, dict[str, Facts]] | None:
+        """Where that cannot be done, they are not compared."""
+        with contextlib.suppress(OSError):
+            if facts := sameness.if_read(self._spec.command, self._spec.role):
+                return Reads(facts), facts
+        return None
+
+    def _listen_for_reads(self, part: "_Part") -> None:
+        if self._unread and part.have_ranks_started:
+            asyncio.get_running_loop().add_reader(self._unread[0].descriptor, self._tell_reads, part.link)
+
+    def _tell_reads(self, link: Link) -> None:
+        if self._unread:
+            reads, facts = self._unread
+            for path in reads.take():
+                link.tell_checked(Checked(loaded=facts[path]).SerializeToString())
+
+    def _forget_unread(self) -> None:
+        if self._unread:
+            asyncio.get_running_loop().remove_reader(self._unread[0].descriptor)
+            self._unread[0].close()
+            self._unread = None
 
     async def _describe_loaded(self, link: Link, python: str, modules: list[sameness.Module]) -> None:
         facts = await in_thread(sameness.once_loaded, self._spec.command, self._spec.role, python, modules)
@@ -230,13 +263,13 @@ class _Part:
 
 
 def _endpoints(survey: Survey, is_gloo_ours: bool) -> list[Endpoint]:
-    """NCCL's choice matters only where it may run."""
+    """NCCL's choice matters only where it may run. One that cannot be dialled is not known to be good or bad."""
 
     def endpoint(use: "Endpoint.Use.ValueType", interface: Interface, is_named: bool = False) -> Endpoint:
         name = encodable(interface.name)[: limits.NAME_BYTES]
         return Endpoint(use=use, address=interface.address, interface=name, is_named=is_named)
 
     endpoints = [endpoint(Endpoint.GLOO, one, survey.is_gloo_named and not is_gloo_ours) for one in survey.gloo]
-    if survey.nccl and (survey.is_nccl_named or interfaces.has_gpus()):
+    if survey.nccl and not survey.nccl.is_link_local and (survey.is_nccl_named or interfaces.has_gpus()):
         endpoints.append(endpoint(Endpoint.NCCL, survey.nccl, survey.is_nccl_named))
     return endpoints + ([endpoint(Endpoint.ROUTE, survey.route)] if survey.route else [])

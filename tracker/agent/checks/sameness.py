@@ -22,10 +22,12 @@ from worker._common import secrets
 from worker._common.text import encodable
 
 _SCRIPTS = (".py", ".sh")
-_CONFIGURATION = (*_SCRIPTS, ".yaml", ".yml", ".json", ".jsonnet", ".toml", ".ini", ".cfg", ".conf", ".gin")
+_WRITTEN_BY_HAND = (*_SCRIPTS, ".jsonnet", ".toml", ".ini", ".cfg", ".conf", ".gin")
+_CONFIGURATION = (*_WRITTEN_BY_HAND, ".yaml", ".yml", ".json")  # Programs write these three too.
 _LOGS = (".log", ".out", ".err", ".pid")
 # These are looked for among the words of an option's name.
 _OUTPUTS = {"o", "out", "output", "outfile", "log", "logfile", "save", "result", "results", "metrics", "report"}
+_CONFIGURES = {"c", "cfg", "conf", "config", "configs", "configuration", "deepspeed"}
 _IDENTITIES = {"cert"}
 _PLACES = {"rank", "node", "host", "machine", "id", "idx", "index", "shard", "port", "seed", "local", "master", "role"}
 _SHARES = {"start", "begin", "end", "stop", "offset", "part", "partition", "slice", "nr"}
@@ -52,6 +54,13 @@ def before_start(command: Sequence[str], role: str, environment: Mapping[str, st
     if os.path.realpath(shutil.which(command[0]) or "") == os.path.realpath(sys.executable):
         facts.append(_fact(Fact.PYTHON, "", sys.version.split()[0]))
     return _facts(command, role, facts)
+
+
+def if_read(command: Sequence[str], role: str) -> dict[str, Facts]:
+    """By path, the files on the command line that may be outputs. Each is to be stated only once it has been read."""
+    unsure = [(option, value) for option, value in _arguments_of(command) if not _is_input(option, value)]
+    facts = {value: fact for option, value in unsure if (fact := _of_argument(option, value))}
+    return {path: _facts(command, role, [fact]) for path, fact in facts.items() if fact.value}
 
 
 def once_loaded(command: Sequence[str], role: str, python: str, modules: Iterable[Module]) -> Facts:
@@ -87,8 +96,26 @@ def _of_command(command: Sequence[str]) -> Iterator[Fact]:
         if digest := _digest(path or program):
             yield _fact(Fact.FILE, os.path.basename(program), digest)
     # Of an option that is given twice, the last value counts.
-    facts = (_of_argument(option, value) for option, value in _arguments(secrets.hide_words(command[place + 1 :])))
+    inputs = [(option, value) for option, value in _arguments_of(command) if _is_input(option, value)]
+    facts = (_of_argument(option, value) for option, value in inputs)
     yield from {fact.name: fact for fact in facts if fact}.values()
+
+
+def _arguments_of(command: Sequence[str]) -> Iterator[tuple[str, str]]:
+    return _arguments(secrets.hide_words(command[_program_place(command) + 1 :]))
+
+
+def _is_input(option: str, value: str) -> bool:
+    """Whether that is known before the program has run. Any other file may be what an earlier run has left."""
+    if _NUMBER.fullmatch(value) or value.lower().endswith(_WRITTEN_BY_HAND):
+        return True
+    if option:
+        return bool(_words(option) & _CONFIGURES) and value.lower().endswith(_CONFIGURATION)
+    return value.lower().endswith((".yaml", ".yml"))
+
+
+def _words(option: str) -> set[str]:
+    return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", option)}
 
 
 def _arguments(words: Sequence[str]) -> Iterator[tuple[str, str]]:
@@ -107,7 +134,7 @@ def _arguments(words: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 
 def _of_argument(option: str, value: str) -> Fact | None:
-    words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", option)}
+    words = _words(option)
     if words & (_OUTPUTS | _IDENTITIES) or secrets.named(option) or value.lower().endswith(_LOGS):
         return None
     if _NUMBER.fullmatch(value):  # Any other value may be a secret, or the host's own.
