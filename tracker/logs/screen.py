@@ -5,7 +5,9 @@ pipe would. They still send what they have read, so every line that was printed 
 """
 
 import contextlib
+import dataclasses
 import errno
+import math
 import os
 import queue
 import sys
@@ -14,16 +16,20 @@ from collections.abc import Callable
 from functools import partial
 
 from tracker.logs import render
-from tracker.logs.batch import Lines, chars_of, select
+from tracker.logs.batch import Batch, Lines, chars_of, select
 from tracker.logs.record import Record
 from tracker.logs.sinks import Report, once
 from tracker_proto import limits
 from worker._common import console
 from worker._common.output import write_text
 from worker._common.threads import Background
+from worker._common.tracebacks import ASSERTION_MARK, KernelAssertion, kernel_assertion
 
 _PATIENCE = 0.5
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_COPIES_SECONDS = 10.0  # Later, it is that of a rank which has started again.
+_MOST_ASSERTIONS = 100_000
+_COPIES_NOTE = "[other threads failed the same assertion; `tracker logs` has their lines]"
 
 
 class _Printer:
@@ -106,6 +112,35 @@ class Screen:
         raise NotImplementedError
 
 
+class _AssertionCopies:
+    """Each thread of a GPU that fails an assertion prints it, thousands in all. The console shows a rank's first."""
+
+    def __init__(self) -> None:
+        self._first_at: dict[tuple[int, KernelAssertion], float] = {}
+        self._noted: set[tuple[int, KernelAssertion]] = set()
+
+    def removed_from(self, lines: Lines) -> Lines:
+        messages = lines.messages if isinstance(lines, Batch) else [record.message for record in lines]
+        if ASSERTION_MARK not in "".join(messages):
+            return lines
+        return [shown for record in lines if (shown := self._shown(record))]
+
+    def _shown(self, record: Record) -> Record | None:
+        if not (assertion := kernel_assertion(record.message)):
+            return record
+        if len(self._first_at) >= _MOST_ASSERTIONS:
+            self._first_at, self._noted = {}, set()
+        key = record.rank, assertion
+        if record.time - self._first_at.get(key, -math.inf) > _COPIES_SECONDS:
+            self._first_at[key] = record.time
+            self._noted.discard(key)
+            return record
+        if key in self._noted:
+            return None
+        self._noted.add(key)
+        return dataclasses.replace(record, message=_COPIES_NOTE)
+
+
 class Streams(Screen):
     """This process's stdout and stderr. Where the two lead to one place, one printer keeps the lines in order."""
 
@@ -113,11 +148,14 @@ class Streams(Screen):
         self._are_one = _are_one_place()
         names = ["stdout"] if self._are_one or log_format == "json" else ["stdout", "stderr"]
         super().__init__(len(names))
+        self._copies = None if log_format == "json" else _AssertionCopies()  # JSON is for programs.
         self._outputs = [
             (name, renderer or render.renderer(log_format, getattr(sys, name)), once(report)) for name in names
         ]
 
     def _put(self, lines: Lines) -> None:
+        if self._copies:
+            lines = self._copies.removed_from(lines)
         for printer, (name, as_text, report) in zip(self._printers, self._outputs, strict=True):
             if text := as_text(select(lines, partial(self._goes_to, name))):
                 printer.put(partial(self._write, name, text, report), len(text))

@@ -1,12 +1,30 @@
-"""Reads a traceback that has come as text, in order to show it briefly and once. Nothing is decided by it."""
+"""Reads an error that has come as text, in order to show it briefly and once."""
 
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from worker._probe.waits import is_users
 
 _FRAME = re.compile(r'^[ |]*File "(.+)", line (\d+),? in (.+)$', re.MULTILINE)
 _TORCHS_PREFIX = re.compile(r"^\[rank\d+\]: ?")
+ASSERTION_MARK = "] Assertion `"
+"""Every line that `kernel_assertion` takes has it, and it is much cheaper to look for."""
+# As in: /src/Indexing.cu:16: gather_kernel: block: [8,0,0], thread: [0,0,0] Assertion `ind < size` failed.
+_ASSERTION = re.compile(r"(\S+:\d+): (.+?): block: \[[\d, ]+\], thread: \[[\d, ]+\] Assertion `(.*)` failed")
+_ASSERTION_CHARS = 2000
+
+
+class KernelAssertion(NamedTuple):
+    place: str
+    kernel: str
+    condition: str
+
+
+def kernel_assertion(line: str) -> KernelAssertion | None:
+    """It is the same for all the threads of a GPU that fail it, each of which prints a line."""
+    found = _ASSERTION.match(line, 0, _ASSERTION_CHARS) if ASSERTION_MARK in line else None
+    return KernelAssertion(*found.groups()) if found else None
 
 
 def place_of(traceback: str) -> str:
