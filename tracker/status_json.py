@@ -5,6 +5,7 @@ from typing import Any
 from tracker_proto import kinds
 from tracker_proto.v1 import tracker_pb2 as pb
 from tracker_proto.v1.vitals_pb2 import Vitals
+from worker._common.readings import is_waiting
 from worker._common.reports import missing_of
 
 _SOURCES = {number: name.lower() for name, number in pb.Steps.Source.items() if number}
@@ -104,6 +105,9 @@ def _gpu_as_json(gpu: Vitals.Gpu) -> dict[str, Any]:
         "memory_used": gpu.memory_used if gpu.memory_total else None,
         "memory_total": gpu.memory_total or None,
         "utilization": gpu.utilization if gpu.HasField("utilization") else None,
+        "power": gpu.power or None,
+        "power_limit": gpu.power_limit or None,
+        "waiting": is_waiting(gpu),
         "temperature": gpu.temperature if gpu.HasField("temperature") else None,
         "throttled": gpu.throttled or None,
         "fault": gpu.fault or None,

@@ -699,7 +699,7 @@ class Exit(google.protobuf.message.Message):
     kind: global___FailureKind.ValueType
     consequence: global___Consequence.ValueType
     symptom: builtins.str
-    """The tracker sets it: a short digest of what stays the same when one fault strikes again."""
+    """A short digest of what stays the same when one fault strikes again. The tracker fills it in."""
     cut_short_by: builtins.int
     """With `was_asked`: the signal that made its launcher kill it before the grace was over."""
     was_starting: builtins.bool

@@ -53,6 +53,8 @@ class Vitals(google.protobuf.message.Message):
         FAULT_FIELD_NUMBER: builtins.int
         RANKS_FIELD_NUMBER: builtins.int
         IS_FAULT_NEW_FIELD_NUMBER: builtins.int
+        POWER_FIELD_NUMBER: builtins.int
+        POWER_LIMIT_FIELD_NUMBER: builtins.int
         index: builtins.int
         """As nvidia-smi numbers it."""
         uuid: builtins.str
@@ -60,7 +62,7 @@ class Vitals(google.protobuf.message.Message):
         memory_used: builtins.int
         memory_total: builtins.int
         utilization: builtins.int
-        """In per cent."""
+        """In per cent. It counts a kernel that only waits, as NCCL's do."""
         temperature: builtins.int
         """In degrees Celsius."""
         throttled: builtins.str
@@ -69,6 +71,9 @@ class Vitals(google.protobuf.message.Message):
         """Likewise."""
         is_fault_new: builtins.bool
         """It has come in this generation."""
+        power: builtins.int
+        """In watts, as the mean of the latest readings. It tells work from waiting."""
+        power_limit: builtins.int
         @property
         def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
             """Those that are known to use it."""
@@ -87,9 +92,11 @@ class Vitals(google.protobuf.message.Message):
             fault: builtins.str = ...,
             ranks: collections.abc.Iterable[builtins.int] | None = ...,
             is_fault_new: builtins.bool = ...,
+            power: builtins.int = ...,
+            power_limit: builtins.int = ...,
         ) -> None: ...
         def HasField(self, field_name: typing.Literal["_temperature", b"_temperature", "_utilization", b"_utilization", "temperature", b"temperature", "utilization", b"utilization"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["_temperature", b"_temperature", "_utilization", b"_utilization", "fault", b"fault", "index", b"index", "is_fault_new", b"is_fault_new", "memory_total", b"memory_total", "memory_used", b"memory_used", "name", b"name", "ranks", b"ranks", "temperature", b"temperature", "throttled", b"throttled", "utilization", b"utilization", "uuid", b"uuid"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["_temperature", b"_temperature", "_utilization", b"_utilization", "fault", b"fault", "index", b"index", "is_fault_new", b"is_fault_new", "memory_total", b"memory_total", "memory_used", b"memory_used", "name", b"name", "power", b"power", "power_limit", b"power_limit", "ranks", b"ranks", "temperature", b"temperature", "throttled", b"throttled", "utilization", b"utilization", "uuid", b"uuid"]) -> None: ...
         @typing.overload
         def WhichOneof(self, oneof_group: typing.Literal["_temperature", b"_temperature"]) -> typing.Literal["temperature"] | None: ...
         @typing.overload

@@ -18,7 +18,7 @@ if os.environ.get("NCCL_STAND_IN"):
     from support.nvml import Gpus
 
     def take(size):
-        if size > 80 * GIB:
+        if size > 71 * GIB:
             raise torch.OutOfMemoryError(
                 f"CUDA out of memory. Tried to allocate {size / GIB:.2f} GiB. GPU 0 has a total capacity of 79.11 GiB "
                 "of which 71.02 GiB is free."
@@ -45,7 +45,8 @@ else:
 
 
 def too_much():
-    take(2 * total_memory())
+    """It would fit, if the other process were not there."""
+    take(total_memory() * 93 // 100)
 
 
 def ecc():

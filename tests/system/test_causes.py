@@ -96,7 +96,8 @@ def test_a_data_loaders_leak(lab, cgroup):
     lab.run_plain(1, code, prefix=cgroup(450).prefix).ends(1)
     failure = first_failure(lab)
     assert failure["kind"] == "out_of_memory"
-    assert re.search("killed one of its helper processes .* 450 MiB.*DataLoader worker", failure["cause"])
+    # It says "probably" if the worker has lived and died between two readings.
+    assert re.search("helper.* 450 MiB.*fewer or smaller data loader workers.*DataLoader worker", failure["cause"])
 
 
 def test_a_host_with_less_memory_than_the_others_use_is_left_out(lab, cgroup):

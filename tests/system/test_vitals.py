@@ -6,7 +6,7 @@ import urllib.request
 import pytest
 
 from support.lab import HOST, ROOT, eventually, free_port
-from support.nvml import Gpus
+from support.nvml import WAITS_IN_NCCL, Gpus
 
 ON_A_GPU = """
 import os, time
@@ -32,7 +32,7 @@ def placed(lab):
 
 def test_a_throttled_gpu_is_named_once_with_its_rank_and_shows_everywhere(lab, gpus):
     gpus.set(0, reasons=0x40)  # It is not ours.
-    gpus.set(1, reasons=0x40, temperature=91)
+    gpus.set(1, reasons=0x40, temperature=91, **WAITS_IN_NCCL)
     port = free_port()
     job = lab.run_plain("gpu", ON_A_GPU, "--http-port", port, "--no-auth", env=on(gpus))
     job.expect(rf"^Warning: GPU 1 on {HOST}, used by rank 1, is throttled \(too hot, at 91 °C\)")
@@ -42,10 +42,17 @@ def test_a_throttled_gpu_is_named_once_with_its_rank_and_shows_everywhere(lab, g
         (1, [1], "too hot"),
     ]
     assert [one["kind"] for one in status["warnings"]] == ["gpu_throttled"]
-    assert "  GPU 1 (rank 1): 1 GiB of 80 GiB, 97% busy, 91 °C, throttled (too hot)" in lab.ask("status").ends().out
+    assert [(gpu["utilization"], gpu["power"], gpu["waiting"]) for gpu in status["hosts"][0]["gpus"]] == [
+        (98, 660, False),
+        (100, 131, True),
+    ]
+    line = "  GPU 1 (rank 1): 1 GiB of 80 GiB, 19% of full power (probably waiting), 91 °C, throttled (too hot)"
+    assert line in lab.ask("status").ends().out
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}/metrics") as reply:
         metrics = dict(line.rsplit(" ", 1) for line in reply.read().decode().splitlines() if line[0] != "#")
     assert (metrics['tracker_gpus{state="throttled"}'], metrics["tracker_gpu_temperature_celsius"]) == ("1.0", "91.0")
+    assert (metrics["tracker_gpus_waiting"], metrics["tracker_gpu_utilization_ratio"]) == ("1.0", "0.99")
+    assert float(metrics["tracker_gpu_power_ratio"]) == pytest.approx((660 + 131) / 1400)
     assert 0 < float(metrics["tracker_memory_used_bytes"]) < float(metrics["tracker_memory_limit_bytes"])
     lab.touch()
     assert job.ends().err.count("Warning:") == 1
@@ -70,6 +77,21 @@ with worker.bootstrap() as group:
     assert re.search(
         "^First failure: rank 1 .*: GPU fault on GPU 1: Xid 79, it has fallen off.* hung for", job.err, re.M
     )
+
+
+def test_a_kernels_assertion_shows_once_and_the_files_have_every_line(lab, gpus):
+    code = """
+    import sys
+    from support import gpu_errors
+    line = gpu_errors.printed("device-side-assert")[0]
+    sys.stderr.write("".join(line.replace("[0,0,0]", f"[{thread},0,0]") + "\\n" for thread in range(2048)))
+    raise RuntimeError("CUDA error: device-side assert triggered")
+    """
+    job = lab.run_plain(1, code, "--log-file", "log", env=on(gpus)).ends(1)
+    assert re.search("^First failure: rank 0 .*: an assertion failed on the GPU, in vectorized_gather", job.err, re.M)
+    assert 0 < (job.out + job.err).count("] Assertion `") <= 2  # As it was printed, and among the last lines.
+    assert job.err.count("other threads failed the same assertion") == 1
+    assert (lab.folder / "log").read_text().count("] Assertion `") == 2048
 
 
 def test_a_wedged_driver_costs_only_its_readings(lab, gpus):

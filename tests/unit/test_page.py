@@ -70,12 +70,16 @@ def test_hosts_in_trouble_come_first_and_an_empty_column_is_left_out():
         return {"host": name, "memory_used": used << 30, "memory_limit": limit << 30, "disks": [], "gpus": gpus}
 
     sound = {"index": 0, "memory_used": 79 << 30, "memory_total": 80 << 30, "utilization": 99, "temperature": 60}
-    sound |= {"fault": None, "throttled": None}
-    hot = {**sound, "index": 1, "utilization": 40, "temperature": None, "throttled": "too hot"}
+    sound |= {"fault": None, "throttled": None, "power": 660, "power_limit": 700, "waiting": False}
+    hot = {**sound, "index": 1, "power": 131, "waiting": True, "temperature": None, "throttled": "too hot"}
     titles, *rows = table_of([host("a", gpus=[sound]), host("b", 0, 0), host("c", 8), host("d", gpus=[sound, hot])])
     assert titles == ["Host", "Memory", "GPUs"] and [row[0].text for row in rows] == ["c", "d", "a", "b"]
     assert (rows[0][1], rows[3][1].text) == (("8.0 of 8.0 GiB", 1, True), "not known")
-    assert rows[1][2].text == "2 GPUs, 40 to 99% busy, 60 °C, up to 79.0 of 80.0 GiB\nGPU 1: throttled (too hot)"
+    assert rows[1][2].text == (
+        "2 GPUs, 19 to 94% of full power (1 probably waiting), 60 °C, up to 79.0 of 80.0 GiB\n"
+        "GPU 1: throttled (too hot)"
+    )
+    assert "99% busy or waiting" in table_of([host("a", gpus=[sound | {"waiting": None}])])[1][2].text
     assert table_of([]) == []
 
 

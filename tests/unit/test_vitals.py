@@ -19,6 +19,7 @@ from tracker.agent.machine.memory import MemoryWatch
 from tracker.agent.machine.processes import Rank
 from tracker_proto.limits import MIB
 from tracker_proto.v1.vitals_pb2 import Vitals
+from worker._common.readings import describe_vitals
 
 GIB = 1024 * MIB
 GONE = 2**22 + 1  # No process of Linux's has this id.
@@ -106,7 +107,29 @@ def pod(request, tmp_path, monkeypatch):
 
 
 def test_memory_is_the_tightest_cgroups_without_its_cache(pod):
-    assert cgroups.MemoryCgroup(cgroups.membership()).tightest() == (100 * MIB, GIB, True)
+    assert cgroups.MemoryCgroup(cgroups.membership()).tightest() == (100 * MIB, GIB, True, False)
+
+
+@pytest.mark.parametrize("pod", [2], indirect=True)
+def test_the_limit_at_which_the_kernel_throttles_is_warned_of(pod, tmp_path):
+    write(tmp_path, {"pod/memory.high": 500 * MIB, "pod/job/memory.high": "max"})
+    pod(490, kills=5)
+    (warning,) = MemoryWatch("gpu1", [rank(0, os.getpid())], earlier_kills=5).read(1)
+    assert "490 MiB of 500 MiB is in use" in warning.text and "the kernel slows the ranks down" in warning.text
+
+
+def test_a_helper_that_was_never_seen_is_taken_for_killed_only_at_once(pod):
+    watch = MemoryWatch("gpu1", [own := rank(0, os.getpid())], earlier_kills=4)
+    assert [watch.facts(own, now).has_lost_helper for now in (0, 4)] == [True, False]
+
+
+def test_a_kill_is_a_ranks_own_only_if_one_of_its_processes_did_not_outlive_it(pod):
+    ranks = [rank(0, os.getpid()), rank(1, os.getpid())]
+    ranks[0].family, ranks[1].family = [os.getpid(), GONE], [os.getpid(), os.getppid()]
+    watch = MemoryWatch("gpu1", ranks, earlier_kills=4)
+    watch.count_kills(0)
+    ranks[1].family = [os.getpid(), GONE]  # Its loader exits a little later.
+    assert [watch.facts(one, 4).has_lost_helper for one in ranks] == [True, False]
 
 
 def test_a_kill_explains_only_the_rank_that_did_not_outlive_it(pod):
@@ -192,6 +215,28 @@ def test_a_dead_mount_is_named_and_the_other_disks_are_still_read(tmp_path, monk
     assert "the mount /my data (nfs4) on gpu1 has not answered for 25 s" in next(watch.read(25)).text
     assert watch.full_at_failure(25) is None  # /boot is full, but no job writes there.
     release.set()
+
+
+def test_a_full_disk_that_the_command_names_is_warned_of_only_once_it_is_written(tmp_path, monkeypatch):
+    data = tmp_path.resolve() / "data"
+    table = f"1 0 8:1 / / rw - ext4 /dev/sda1 rw\n2 1 8:2 / {data} rw - ext4 /dev/sda2 rw"
+    write(tmp_path, {"mountinfo": table, "data/shard": ""})
+    os.utime(data, (0, 1))
+    monkeypatch.setattr(mounts, "_TABLE", tmp_path / "mountinfo")
+    monkeypatch.setattr(mounts, "space_of", lambda mount: mounts.Space(mount, 1 if mount.point == "/" else GIB, GIB))
+    watch = disks.DiskWatch("gpu1", ["python", "train.py", "--data", str(data)])
+
+    def warned(times):
+        subjects = set()
+        for now in times:
+            subjects |= {warning.subject for warning in watch.read(now)}
+            for gauge in (watch._named, *(disk.gauge for disk in watch._disks.values())):
+                gauge.wait(60)
+        return subjects
+
+    assert warned(range(0, 500, 100)) == set()
+    (data / "checkpoint").touch()
+    assert warned(range(500, 1000, 100)) == {str(data)}
 
 
 def test_link_errors_count_from_the_generations_start(tmp_path, monkeypatch):
@@ -285,6 +330,39 @@ def test_in_a_container_only_an_earlier_process_is_an_intruder_and_ranks_are_gue
         "GPU 1 on gpu1, probably used by rank 1, is throttled (by its hardware, at 55 °C), and may keep the other "
         "ranks waiting"
     }
+
+
+@pytest.mark.parametrize(
+    ("readings", "words"),
+    [
+        ([mock.TRAINS], "94% of full power,"),
+        ([mock.WAITS_IN_NCCL], "19% of full power (probably waiting),"),
+        ([mock.RUNS_TINY_KERNELS], "18% of full power (probably waiting),"),
+        ([mock.TRAINS] * 3 + [mock.WAITS_IN_NCCL] * 5, "19% of full power (probably waiting),"),
+        ([mock.WAITS_IN_NCCL] * 4 + [mock.TRAINS], "34% of full power,"),
+        ([mock.WAITS_IN_NCCL | {"power": "not supported"}], "100% busy or waiting,"),
+    ],
+)
+def test_a_gpus_figure_tells_work_from_waiting(machine, readings, words):
+    machine.set(0, **readings[0])
+    watch = watching([])
+    for number, reading in enumerate(readings, 1):
+        machine.set(0, **reading)
+        refresh([watch._gauge])
+        list(watch.read(number / 100))
+    assert words in describe_vitals(Vitals(gpus=watch.vitals()))[1]
+
+
+def test_a_gpu_that_begins_to_wait_is_told_although_it_is_as_busy():
+    working, waiting = (Vitals(gpus=[{"utilization": 100, "power": watts, "power_limit": 700}]) for watts in (660, 131))
+    assert changes.differ(working, waiting) and not changes.differ(working, working)
+
+
+def test_ranks_are_counted_against_the_gpus_that_they_may_see(machine, monkeypatch):
+    ranks = [rank(number, os.getpid()) for number in range(2)]
+    assert watching(ranks).seating(ranks[1]) == (2, 3, 1)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2")
+    assert watching(ranks).seating(ranks[1]).lacks_gpus
 
 
 def test_a_wedged_driver_is_warned_of(machine):

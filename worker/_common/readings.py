@@ -6,6 +6,8 @@ from worker._common.text import inert
 
 NEARLY_FULL = 0.9
 """A machine that dies whole with this share of its memory in use has probably run out."""
+# An H200 drew 19% of its limit while it only waited in NCCL, and over 90% while it trained.
+_WAITING_POWER = 0.3
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
 
 
@@ -22,6 +24,15 @@ def part_of(used: float, whole: float) -> str:
 
 def memory_share(vitals: Vitals) -> float:
     return vitals.memory_used / vitals.memory_limit if vitals.memory_limit else 0
+
+
+def power_share(gpu: Vitals.Gpu) -> float | None:
+    return gpu.power / gpu.power_limit if gpu.power and gpu.power_limit else None
+
+
+def is_waiting(gpu: Vitals.Gpu) -> bool | None:
+    """Whether it probably does next to no work. Its utilization cannot tell, since NCCL spins while it waits."""
+    return None if (share := power_share(gpu)) is None else share < _WAITING_POWER
 
 
 def trouble(vitals: Vitals) -> tuple[bool, float]:
@@ -44,10 +55,16 @@ def describe_vitals(vitals: Vitals) -> list[str]:
 def _describe_gpu(gpu: Vitals.Gpu) -> str:
     parts = (
         gpu.memory_total and part_of(gpu.memory_used, gpu.memory_total),
-        gpu.HasField("utilization") and f"{gpu.utilization}% busy",
+        _describe_work(gpu),
         gpu.HasField("temperature") and f"{gpu.temperature} °C",
         gpu.throttled and f"throttled ({gpu.throttled})",
         gpu.fault,
     )
     users = f" ({name_ranks(gpu.ranks)})" if gpu.ranks else ""
     return inert(f"GPU {gpu.index}{users}: {', '.join(str(part) for part in parts if part) or 'not known'}")
+
+
+def _describe_work(gpu: Vitals.Gpu) -> str:
+    if (share := power_share(gpu)) is None:
+        return f"{gpu.utilization}% busy or waiting" if gpu.HasField("utilization") else ""
+    return f"{share:.0%} of full power" + (" (probably waiting)" if is_waiting(gpu) else "")

@@ -17,7 +17,11 @@ from pathlib import Path
 
 GIB = 1024**3
 _SOURCE = Path(__file__).with_name("mock.c")
-_HEALTHY = {"memory_total": 80 * GIB, "memory_used": GIB, "utilization": 97, "temperature": 55, "ecc_errors": 3}
+_HEALTHY = {"memory_total": 80 * GIB, "memory_used": GIB, "power_limit": 700_000, "temperature": 55, "ecc_errors": 3}
+# As they were read on an H200. Power is in milliwatts.
+TRAINS = {"utilization": 98, "power": 660_000}
+WAITS_IN_NCCL = {"utilization": 100, "power": 131_000}
+RUNS_TINY_KERNELS = {"utilization": 7, "power": 129_000}
 
 
 def library():
@@ -41,7 +45,7 @@ class Gpus:
         gpus = cls(folder)
         for number in range(count):
             (gpus.folder / str(number)).mkdir(parents=True)
-            gpus.set(number, reasons=0x4, recovery=0, remapping_failed=0, **_HEALTHY)
+            gpus.set(number, reasons=0x4, recovery=0, remapping_failed=0, **_HEALTHY, **TRAINS)
         (gpus.folder / "xids").touch()
         (gpus.folder / "count").write_text(str(count))
         return gpus

@@ -99,6 +99,12 @@ int nvmlDeviceGetUtilizationRates(Device *device, Utilization *rates) {
   return get_small(device, "utilization", &rates->gpu);
 }
 
+int nvmlDeviceGetPowerUsage(Device *device, unsigned *milliwatts) { return get_small(device, "power", milliwatts); }
+
+int nvmlDeviceGetEnforcedPowerLimit(Device *device, unsigned *milliwatts) {
+  return get_small(device, "power_limit", milliwatts);
+}
+
 int nvmlDeviceGetTemperature(Device *device, int sensor, unsigned *degrees) {
   return get_small(device, "temperature", degrees);
 }

@@ -1,4 +1,4 @@
-"""Has one generation's machine watched, and asks it why a rank has failed.
+"""Monitors the machine for one generation, and explains its ranks' failures.
 
 What does the work is loaded only once the ranks have started, so it never delays them. Whatever goes wrong in it costs
 only the explanation.
@@ -8,6 +8,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from tracker.agent.children.native_errors import NativeErrors
 from tracker.agent.machine import cgroups
 from tracker.agent.setup.spec import WorkerSpec
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -55,20 +56,20 @@ class Examiner:
                 self._current().tell_now()
 
     def explain_exit(
-        self, seat: int, report: pb.Exit, last_lines: Sequence[Line], abort_reason: str, ended_at: float
+        self, seat: int, report: pb.Exit, last_lines: Sequence[Line], native: NativeErrors, ended_at: float
     ) -> None:
         with self._harmless:
             from tracker.agent.children import fatal_error, findings
 
-            error = fatal_error.find(report, last_lines, abort_reason, ended_at)
+            error = fatal_error.find(report, last_lines, native, ended_at)
             findings.explain(report, error, self._current().scene(seat))
 
-    def explain_exception(self, seat: int, report: pb.Exit | pb.Raised) -> None:
+    def explain_exception(self, seat: int, report: pb.Exit | pb.Raised, native: NativeErrors) -> None:
         """For a rank that has not exited yet. Tearing torch down takes longer than the tracker waits for a verdict."""
         with self._harmless:
             from tracker.agent.children import fatal_error, findings
 
-            error = fatal_error.of_traceback(report.cause, report.traceback)
+            error = fatal_error.of_traceback(report.cause, report.traceback, native)
             findings.explain(report, error, self._current().scene(seat))
 
     def close(self) -> None:

@@ -1,25 +1,22 @@
-"""From a rank's fatal error and the state of its machine to the kind of its failure. It only decides.
+"""From a rank's fatal error and the state of its machine to the cause of its failure. It only decides.
 
 An error that names its cause sets a kind by itself. One that only suggests a cause needs the machine to confirm it.
 """
 
+import contextlib
 import re
 import signal
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
 
+from tracker.agent.children import evidence
 from tracker.agent.children.fatal_error import FatalError
-from tracker.agent.machine.disks import SHARED_MEMORY, FullDisk, describe_space
-from tracker.agent.machine.gpu_watch import GpuFacts
-from tracker.agent.machine.memory import describe_holders
+from tracker.agent.machine.disks import SHARED_MEMORY, FullDisk
 from tracker.agent.machine.vitals import Scene
+from tracker.agent.setup import bare_calls
+from tracker.core.blame.causes import Cause, Evidence, Explanation, Remark
 from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
-from tracker_proto.v1.vitals_pb2 import Evidence
 from worker._common import consequences
-from worker._common.ranks import name_ranks
-from worker._common.readings import size
-from worker._common.text import cut, encodable, some
 
 _GPU_FAULT = re.compile(
     r"(?:CUDA error: |[Cc]uda failure (?:\d+ )?'|CUDA_ERROR_\w+: |Error \d+: )"
@@ -34,11 +31,29 @@ _GPU_WORDS = re.compile(r"(?i)cuda|nccl|cublas|cudnn|AcceleratorError|XlaRuntime
 _NO_MEMORY = re.compile(
     r"^(?:[\w.]+\._Array)?MemoryError\b|std::bad_alloc|DefaultCPUAllocator: (?:can't|not enough)", re.M
 )
+_ASKED = re.compile(r"Tried to allocate ([\d.]+) (\w+)")
+_TOTAL = re.compile(r"total capaci?ty of ([\d.]+) (\w+)")
+_FREE = re.compile(r"of which ([\d.]+) (\w+) is free")
+_UNUSED = re.compile(r"([\d.]+) (\w+) is reserved by PyTorch but unallocated")
+_UNITS = {"bytes": 1, "KiB": limits.KIB, "MiB": limits.MIB, "GiB": 1024 * limits.MIB}
+_TELLING_SHARE, _HUGE_SHARE = 0.05, 0.5  # Of a GPU's memory.
+# The errors of a kernel that has gone wrong, which are those that an Xid of the program's comes with.
+_KERNEL_FAILED = re.compile(
+    r"device-side assert|illegal (?:memory access|instruction)|misaligned address|unspecified launch failure"
+    r"|launch timed out|CUDA_ERROR_(?:ASSERT|ILLEGAL|MISALIGNED|LAUNCH_FAILED)"
+)
+_NO_SUCH_GPU = re.compile(r"invalid device ordinal")
+_SAME_GPU = re.compile(r"Duplicate GPU detected ?: rank (\d{1,9}) and rank (\d{1,9})")
 _HELPER_KILLED = re.compile(
-    r"DataLoader worker \(pid.{0,80}\) (?:is killed by signal: Killed|exited unexpectedly)|BrokenProcessPool"
-    r"|SIGKILL|(?i:(?:exit|return) ?(?:code|status)\D{0,4}(?:-9|137)\b)|abruptly died"
+    r"is killed by signal: Killed|SIGKILL|(?i:(?:exit|return) ?(?:code|status)\D{0,4}(?:-9|137)\b)"
+)
+# These do not say how it ended. One that has an exit code was not killed.
+_HELPER_GONE = re.compile(
+    r"DataLoader worker \(pid.{0,80}\) exited unexpectedly(?! with exit code)|BrokenProcessPool|abruptly died"
 )
 _NO_SPACE = re.compile(r"(?i)No space left on device|Disk quota exceeded|Not enough free space to write")
+_SYSTEMS_OWN = re.compile(r"OSError: (?:\[Errno \d+\]|Not enough free space)")
+_PYTHONS_FORM = re.compile(r"\[Errno \d+\]")
 # These seldom have another reason than a full disk, so any disk that is full is the likely one.
 _TORN = re.compile(
     r"unexpected pos \d+ vs \d+|PytorchStreamWriter failed writing|iostream error|\d+ requested and \d+ written"
@@ -55,63 +70,150 @@ _NO_DESCRIPTORS = re.compile(r"Too many open files(?! in system)")
 _SENT_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
-@dataclass(frozen=True)
-class Finding:
-    kind: "pb.FailureKind.ValueType"
-    words: str
-    evidence: Evidence = field(default_factory=Evidence)
-    last_words: str = ""
-    """The printed line that it rests on, if it does."""
-
-
 def explain(report: pb.Exit | pb.Raised, error: FatalError, scene: Scene) -> None:
-    """Puts the cause first, if more is known of it. The report's own words stay in it."""
-    said = _with_innermost(report.cause, error)
     if not report.consequence and consequences.is_one(own := consequences.of_text(report.cause)):
         report.consequence = own  # Some patterns look at the start of the cause, which may change.
-    if finding := next(filter(None, (find(error, scene) for find in _FINDERS)), None):
-        report.kind, report.consequence = finding.kind, pb.CONSEQUENCE_NONE
-        report.evidence.CopyFrom(finding.evidence)
-        said = f"{finding.words}. It showed as: {said}"
-        if finding.last_words:
-            said += f" (it last printed: {finding.last_words})"
-    elif not consequences.is_one(consequences.of_text(said)):
-        said += _hint(error, scene)
-    report.cause = encodable(cut(said, limits.CAUSE_CHARS))
+    cause_of(report, error, scene).write_to(report)
 
 
-def _with_innermost(cause: str, error: FatalError) -> str:
+def cause_of(report: pb.Exit | pb.Raised, error: FatalError, scene: Scene) -> Cause:
+    original = _with_innermost(report.cause, error)
+    is_victim = consequences.is_one(report.consequence) or consequences.is_one(consequences.of_text(original))
+    # A victim's error only repeats another's, but NCCL's names the peer.
+    if error.reason and (error.has_nccls_reason or not is_victim):
+        original = _with_innermost(report.cause, error, error.reason)
+    last_lines = [line.text for line in report.last_lines] if isinstance(report, pb.Exit) else []
+    found: Evidence | None = next(filter(None, (find(error, scene) for find in _EXPLANATIONS)), None)
+    if not found and bare_calls.has_failed_jax([report.cause, *last_lines]):
+        found = evidence.BareJaxCall()
+    elif not (found or is_victim):
+        found = _remark(error, scene)
+    return Cause.of(report.kind, original, found)
+
+
+def _with_innermost(cause: str, error: FatalError, reason: str = "") -> str:
+    said = error.innermost or cause
+    if reason and reason not in said:
+        # The first line may break off in the middle of a sentence.
+        is_open = said.rstrip().endswith((":", ",", ".", "!", "?")) or reason[0].islower()
+        said = f"{said.rstrip()}{' ' if is_open else '; '}{reason}"
     if not error.innermost:
-        return cause
+        return said
     if error.is_relayed:  # The wrapper says only where it happened.
-        return f"{error.innermost} (passed on as {cause})"
-    return f"{cause}: {error.innermost}" if error.signal else f"{cause}, after {error.innermost}"
+        return f"{said} (passed on as {cause})"
+    return f"{cause}: {said}" if error.signal else f"{cause}, after {said}"
 
 
-def _killed_for_memory(error: FatalError, scene: Scene) -> Finding | None:
-    is_helper = bool(_HELPER_KILLED.search(error.text))
-    if not (is_helper or error.signal == signal.SIGKILL):
+# ---- Memory ----
+
+
+def _killed_for_memory(error: FatalError, scene: Scene) -> Explanation | None:
+    says_killed = bool(_HELPER_KILLED.search(error.text))
+    if says_killed or _HELPER_GONE.search(error.text):
+        facts = scene.memory()
+        is_sure = facts.has_lost_script or facts.has_lost_helper
+        if is_sure or (says_killed and facts.has_seen_kill):
+            return evidence.OomKill(facts, is_sure, has_hit_helper=True, is_loaders="DataLoader" in error.text)
+    elif error.signal == signal.SIGKILL:
+        facts = scene.memory()
+        if facts.was_killed or (error.is_behind_wrapper and (facts.has_lost_script or facts.has_lost_helper)):
+            return evidence.OomKill(facts)
+    return None
+
+
+def _refused_memory(error: FatalError, scene: Scene) -> Explanation | None:
+    return evidence.RefusedAllocation(scene.memory()) if _NO_MEMORY.search(error.text) else None
+
+
+# ---- Disks ----
+
+
+def _shared_memory(error: FatalError, scene: Scene) -> Explanation | None:
+    is_named = bool(_NO_SPACE.search(error.text) and _IN_SHARED_MEMORY.search(error.text)) and not _is_hearsay(error)
+    is_suggested = bool(_BUS_ERROR.search(error.text))
+    if not (is_named or is_suggested or error.signal == signal.SIGBUS):
         return None
-    facts = scene.memory()
-    was_killed = facts.was_killed or (error.is_behind_wrapper and facts.has_lost_script)
-    if not (facts.has_seen_kill if is_helper else was_killed):
+    space = scene.shared_memory()
+    is_sure = is_named or bool(space and space.is_full)
+    # A worker's segments go with it, so a small /dev/shm is often empty again by now.
+    is_small = space is not None and is_suggested and space.size <= _SMALL_SHARED_MEMORY
+    return evidence.FullSharedMemory(space.size if space else 0, is_sure) if is_sure or is_small else None
+
+
+def _disk(error: FatalError, scene: Scene) -> Explanation | None:
+    in_context = _NO_SPACE.search(error.context)
+    # The script may have dealt with an error that it was handling, unless it then failed to write.
+    if own := _own_lack_of_space(error) or (in_context if _WRITE_FAILED.search(error.text) else None):
+        path = _PATH.search(own.string)
+        space = scene.disk_of(path[1]) if path else None
+        if "quota" in own[0]:
+            return evidence.QuotaUsedUp(space)
+        return _no_space(FullDisk(space) if space else scene.full_disk())
+    last_words = error.last_words if _NO_SPACE.search(error.last_words) else ""
+    is_quoted = bool(_NO_SPACE.search(error.text))
+    is_likely = last_words or _TORN.search(error.text) or (is_quoted and not _is_hearsay(error))
+    if not (is_likely or is_quoted or in_context or error.signal == signal.SIGBUS):
         return None
-    words = f"out of memory: the kernel killed {'one of its helper processes' if is_helper else 'it'}"
-    if facts.memory:
-        words += f" at the {'cgroup' if facts.memory.is_cgroups else 'machine'}'s limit of {size(facts.memory.limit)}"
-    if holders := describe_holders(facts, "held", shown=8):
-        was_sudden = facts.memory and facts.memory.used < facts.memory.limit / 2
-        words += (
-            f". {'Most of that was taken at once: just before' if was_sudden else 'At the last reading'}, {holders}"
-        )
-    helpers = "data loader workers" if "DataLoader" in error.text else "helpers"
-    remedy = f"Use fewer or smaller {helpers}" if is_helper else "Hold less in each rank"
-    return Finding(
-        pb.KIND_OUT_OF_MEMORY, f"{words}. {remedy}, or ask for more memory", Evidence(memory_room=facts.room)
-    )
+    full = scene.full_disk()
+    return _no_space(full, last_words) if full and (is_likely or full.is_sure) else None
 
 
-def _gpu_fault(error: FatalError, scene: Scene) -> Finding | None:
+def _own_lack_of_space(error: FatalError) -> re.Match[str] | None:
+    """Only the system's own error proves it. Any other may be quoting a server, whose disk is not ours."""
+    return next(filter(None, map(_NO_SPACE.search, filter(_SYSTEMS_OWN.match, error.heads))), None)
+
+
+def _is_hearsay(error: FatalError) -> bool:
+    """It quotes an OSError of Python's that this process has not raised."""
+    has_raised = _own_lack_of_space(error) or _NO_SPACE.search(error.context)
+    return bool(_PYTHONS_FORM.search(error.text)) and not has_raised
+
+
+def _no_space(full: FullDisk | None, last_words: str = "") -> Explanation:
+    if full and full.space.mount.point == SHARED_MEMORY:
+        return evidence.FullSharedMemory(full.space.size, full.is_sure)
+    return evidence.NoSpace(full, last_words)
+
+
+# ---- GPUs ----
+
+
+def _gpu_memory(error: FatalError, scene: Scene) -> Explanation | None:
+    """Others are named only if the request would have fitted without them, and they held more than a context."""
+    if not _GPU_MEMORY.search(error.text):
+        return None
+    ordinal = _GPU_ORDINAL.search(error.text)
+    gpu = scene.gpu(int(ordinal[1]) if ordinal else None)
+    asked, total, free, unused = (_figure(pattern, error.text) for pattern in (_ASKED, _TOTAL, _FREE, _UNUSED))
+    total = total or (gpu.memory_total if gpu else 0)
+    shortfall, telling = asked - free, max(_TELLING_SHARE * total, 1)
+    if gpu and not 0 < total < asked:
+        if sum(gpu.intruders.values()) >= max(shortfall, telling):
+            return evidence.Intruders(gpu, gpu.intruders, total)
+        if sum(gpu.neighbours.values()) >= max(shortfall, telling):
+            return evidence.Neighbours(gpu, gpu.neighbours)
+    if 0 < _HUGE_SHARE * total <= asked:
+        return evidence.HugeRequest(gpu, asked, total)
+    if asked and unused >= max(asked, telling):
+        return evidence.Fragmentation(gpu, asked, unused)
+    return evidence.FullGpu(gpu)
+
+
+def _figure(pattern: re.Pattern[str], text: str) -> int:
+    """In bytes. 0 if the error does not give it."""
+    with contextlib.suppress(KeyError, ValueError, OverflowError):
+        if found := pattern.search(text):
+            return int(float(found[1]) * _UNITS[found[2]])
+    return 0
+
+
+def _wrong_gpu(error: FatalError, scene: Scene) -> Explanation | None:
+    if same := _SAME_GPU.search(error.text):
+        return evidence.SharedGpu(sorted(map(int, same.groups())), scene.seating())
+    return evidence.MissingGpu(scene.seating()) if _NO_SUCH_GPU.search(error.text) else None
+
+
+def _gpu_fault(error: FatalError, scene: Scene) -> Explanation | None:
     named = _GPU_FAULT.search(error.text)
     if not (named or _may_be_gpus(error)):
         return None
@@ -120,120 +222,12 @@ def _gpu_fault(error: FatalError, scene: Scene) -> Finding | None:
     counted = gpu.fault if gpu and (gpu.is_in_use or _GPU_WORDS.search(error.text)) else ""
     if not (fault := counted or (named and named[1])):
         return None
-    words = f"GPU fault{_on(gpu)}: {fault}. Have this machine checked, or run without it"
-    return Finding(pb.KIND_GPU_FAULT, words, Evidence(is_hardwares=bool(counted) or "uncorrectable" in fault))
+    return evidence.GpuFault(gpu, fault, is_hardwares=bool(counted) or "uncorrectable" in fault)
 
 
-def _gpu_memory(error: FatalError, scene: Scene) -> Finding | None:
-    if not _GPU_MEMORY.search(error.text):
-        return None
-    ordinal = _GPU_ORDINAL.search(error.text)
-    gpu = scene.gpu(int(ordinal[1]) if ordinal else None)
-    words, remedy = f"out of GPU memory{_on(gpu)}", "Use a smaller batch or model"
-    if gpu and gpu.intruders:
-        held = some([f"process {pid} held {size(held)}" for pid, held in gpu.intruders.items()], shown=3)
-        words += f": outside this launcher's ranks, {held} of its {size(gpu.memory_total)}"
-        remedy = "End what does not belong there, or choose another GPU"
-    elif gpu and gpu.neighbours:
-        words += f": {name_ranks(gpu.neighbours)} also held {size(sum(gpu.neighbours.values()))} of it"
-        remedy = "Give each rank a GPU of its own, as with torch.cuda.set_device, or use a smaller batch"
-    evidence = Evidence(has_intruder=bool(gpu and gpu.intruders))
-    return Finding(pb.KIND_GPU_OUT_OF_MEMORY, f"{words}. {remedy}", evidence)
-
-
-def _shared_memory(error: FatalError, scene: Scene) -> Finding | None:
-    is_named = bool(_NO_SPACE.search(error.text) and _IN_SHARED_MEMORY.search(error.text))
-    is_suggested = bool(_BUS_ERROR.search(error.text))
-    if not (is_named or is_suggested or error.signal == signal.SIGBUS):
-        return None
-    space = scene.shared_memory()
-    # A worker's segments go with it, so a small /dev/shm is often empty again by now.
-    is_small = space is not None and is_suggested and space.size <= _SMALL_SHARED_MEMORY
-    if not (is_named or is_small or (space and space.is_full)):
-        return None
-    return _full_shared_memory(space.size if space else 0, is_sure=is_named or bool(space and space.is_full))
-
-
-def _full_shared_memory(total: int, is_sure: bool) -> Finding:
-    words = f"{SHARED_MEMORY} is {'' if is_sure else 'probably '}full" + (
-        f": its size is {size(total)}" if total else ""
-    )
-    remedy = (
-        "Raise that with Docker's --shm-size or a Kubernetes emptyDir of medium Memory, or use fewer loader workers"
-    )
-    return Finding(pb.KIND_SHARED_MEMORY_FULL, f"{words}. {remedy}", Evidence(shared_memory_size=total))
-
-
-def _disk(error: FatalError, scene: Scene) -> Finding | None:
-    if error.signal == signal.SIGBUS or _NO_SPACE.search(error.last_words):
-        return _confirmed_disk(error, scene)
-    is_write, in_context = _WRITE_FAILED.search(error.text), _NO_SPACE.search(error.context)
-    named = _NO_SPACE.search(error.text) or (in_context if is_write else None)
-    if not (named or is_write or in_context):
-        return None
-    path = _PATH.search(named.string) if named else None
-    space = scene.disk_of(path[1]) if path else None
-    if named and "quota" in named[0]:  # A quota follows its user to every machine.
-        where = f" on {space.mount.point}" if space else ""
-        return Finding(pb.KIND_DISK_FULL, f"disk full: the quota{where} is used up. Remove files, or write elsewhere")
-    full = FullDisk(space) if space else scene.full_disk()
-    if not (named or _TORN.search(error.text) or (full and full.is_sure)):  # The script may have dealt with that error.
-        return None
-    if not full:
-        words = "disk full: which one is not known, since none is full now. Check where the script writes"
-        return Finding(pb.KIND_DISK_FULL, words) if named else None
-    return _full_disk(full)
-
-
-def _confirmed_disk(error: FatalError, scene: Scene) -> Finding | None:
-    """For weak signs: SIGBUS has other reasons than a mapped file's full disk, and last words may be no reason."""
-    full = scene.full_disk()
-    if not full or (error.signal and not full.is_sure):
-        return None
-    return replace(_full_disk(full), last_words=error.last_words)
-
-
-def _full_disk(full: FullDisk) -> Finding:
-    if (mount := full.space.mount).point == SHARED_MEMORY:
-        return _full_shared_memory(full.space.size, full.is_sure)
-    which = f"{'' if full.is_sure else 'probably '}{mount.point} ({mount.kind})"
-    words = f"disk full: {which}, where {describe_space(full.space)}{'' if full.space.is_full else ' by now'}"
-    evidence = Evidence(local_disk=0 if full.may_be_a_networks else mount.local_id)
-    return Finding(pb.KIND_DISK_FULL, f"{words}. Make room, or write elsewhere", evidence)
-
-
-def _refused_memory(error: FatalError, scene: Scene) -> Finding | None:
-    if not _NO_MEMORY.search(error.text):
-        return None
-    facts = scene.memory()
-    known = (f"the limit is {size(facts.memory.limit)}" if facts.memory else "", describe_holders(facts, "held"))
-    words = "; ".join(filter(None, ("out of memory: an allocation was refused", *known)))
-    return Finding(pb.KIND_OUT_OF_MEMORY, f"{words}. Check its size, and `ulimit -v`")
-
-
-_FINDERS: tuple[Callable[[FatalError, Scene], Finding | None], ...] = (
-    _killed_for_memory,
-    _gpu_memory,
-    _shared_memory,
-    _disk,
-    _refused_memory,
-    _gpu_fault,
-)
-
-
-def _hint(error: FatalError, scene: Scene) -> str:
-    """What helps, and sets no kind."""
-    if _NO_DESCRIPTORS.search(error.text):
-        limit = f", which is {scene.open_files_limit:,}" if scene.open_files_limit else ""
-        return f"; close files sooner, or raise `ulimit -n`{limit}"
-    if error.signal == signal.SIGBUS and (space := scene.shared_memory()) and space.size <= _SMALL_SHARED_MEMORY:
-        return f"; a full {SHARED_MEMORY} is one reason for that, and its size is only {size(space.size)}"
-    if not error.signal and scene.memory().has_lost_script:
-        return "; just before, the kernel had killed a process on this machine for want of memory"
-    if _may_be_gpus(error) and (gpu := scene.gpu()) and gpu.programs_xids:
-        xids = ", ".join(map(str, gpu.programs_xids))
-        return f"; GPU {gpu.number} has logged Xid {xids}, which usually means a bug in the program"
-    return ""
+def _failed_assertion(error: FatalError, scene: Scene) -> Explanation | None:
+    """Every later call to that GPU fails, each with an error of its own, such as cuBLAS's."""
+    return evidence.FailedAssertion(error.assertion) if error.assertion and _GPU_WORDS.search(error.text) else None
 
 
 def _may_be_gpus(error: FatalError) -> bool:
@@ -241,7 +235,30 @@ def _may_be_gpus(error: FatalError) -> bool:
     return bool(_GPU_WORDS.search(error.text)) if error.is_exception else error.signal not in _SENT_SIGNALS
 
 
-def _on(gpu: GpuFacts | None) -> str:
-    if not gpu:
-        return ""
-    return f"{'' if gpu.is_sure else ', probably'} on GPU {gpu.number}" + (f" ({gpu.uuid})" if gpu.uuid else "")
+# The first that finds something wins. A GPU that is lost is also one that is not there.
+_EXPLANATIONS: tuple[Callable[[FatalError, Scene], Explanation | None], ...] = (
+    _killed_for_memory,
+    _gpu_memory,
+    _shared_memory,
+    _disk,
+    _refused_memory,
+    _gpu_fault,
+    _failed_assertion,
+    _wrong_gpu,
+)
+
+
+def _remark(error: FatalError, scene: Scene) -> Remark | None:
+    if _NO_DESCRIPTORS.search(error.text):
+        return evidence.FewDescriptors(scene.open_files_limit)
+    if error.signal == signal.SIGBUS and (space := scene.shared_memory()) and space.size <= _SMALL_SHARED_MEMORY:
+        return evidence.SmallSharedMemory(space.size)
+    if _KERNEL_FAILED.search(error.text):
+        return evidence.FailedKernel(scene.gpu())
+    if _WRITE_FAILED.search(error.text) and (full := scene.full_disk()) and full.is_sure:
+        return evidence.NearbyFullDisk(full.space)
+    if not error.signal:
+        facts = scene.memory()
+        if facts.has_lost_script or (facts.has_seen_kill and _HELPER_GONE.search(error.text)):
+            return evidence.NearbyKill()
+    return None

@@ -9,6 +9,7 @@ from tracker.agent.children import leftovers, postmortem
 from tracker.agent.children.child import Child
 from tracker.agent.children.environment import Environment
 from tracker.agent.children.examiner import Examiner
+from tracker.agent.children.native_errors import NativeErrors
 from tracker.agent.proxy.server import Proxy
 from tracker.agent.system.loop import Loop
 from tracker.agent.system.process import Process, Program, send
@@ -157,9 +158,9 @@ class ChildGroup:
         if self._proxy:
             self._proxy.catch_up(seat)
         recorded = self._environment.recorded_error(seat) if status > 0 else None
-        report, age = postmortem.examine(status, child.view.last_signs(), recorded, output.recent, output.abort_reason)
+        report, age = postmortem.examine(status, child.view.last_signs(), recorded, output.recent, output.native.abort)
         if report.cause and not self._is_ending:  # Any later exit is our own doing.
-            self._examiner.explain_exit(seat, report, output.recent, output.abort_reason, time.time() - age)
+            self._examiner.explain_exit(seat, report, output.recent, output.native, time.time() - age)
         self.on_exit(seat, report, age)
 
     def _finish_childs_report(self, seat: int, report: pb.Exit) -> None:
@@ -168,4 +169,6 @@ class ChildGroup:
 
     def _explain_exception(self, seat: int, report: pb.Exit | pb.Raised) -> None:
         if report.cause and report.traceback and not self._is_ending:
-            self._examiner.explain_exception(seat, report)
+            if child := self.running.get(seat):
+                child.output.catch_up()  # A kernel's assertion is printed before its exception is raised.
+            self._examiner.explain_exception(seat, report, child.output.native if child else NativeErrors())

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from tracker.agent.children.native_errors import NativeErrors
 from tracker.agent.system.loop import Loop
 from tracker.agent.system.pipes import PipeReader
 from tracker.agent.system.process import Process
@@ -17,7 +18,6 @@ from worker._common import console
 from worker._common.text import LEVEL_NUMBERS, QUIET, cut
 
 _INFO = LEVEL_NUMBERS["info"]
-_ABORT_MARK = "  what():  "
 _UNREAD_LINES = 1000
 _WATCHED_CHARS = 64 * limits.KIB
 _LONGEST_FRAME_GAP = 30.0  # In a file, a frame a second from every rank would bury all else.
@@ -38,8 +38,7 @@ class Output:
     ) -> None:
         """`on_data` gets the number of new bytes, and the last whole line among them."""
         self.recent: collections.deque[Line] = collections.deque(maxlen=limits.LAST_LINES)
-        self.abort_reason = ""
-        """What C++ has said as it ended the process. Long backtraces follow it, so the last lines often lack it."""
+        self.native = NativeErrors()
         self._unread: collections.deque[str] = collections.deque(maxlen=_UNREAD_LINES)
         self._unread_times: collections.deque[float] = collections.deque(maxlen=_UNREAD_LINES)
         self._bytes_told = 0
@@ -106,13 +105,12 @@ class Output:
         self._outbox.put_printed(self._hidden(stream, lines) if lines else lines, now, level, self._seat)
         if lines and len(lines[0]) > _WATCHED_CHARS:  # Any other has come within one read.
             lines = [cut(line, _WATCHED_CHARS) for line in lines]
-        if stream == len(self._readers):
-            self.abort_reason = next((line for line in reversed(lines) if _ABORT_MARK in line), self.abort_reason)
+        telling = self.native.read(lines) if stream == len(self._readers) else lines
         earlier, self._bytes_told = self._bytes_told, sum(reader.bytes_read for reader in self._readers)
         self._on_data(self._bytes_told - earlier, lines[-1] if lines else "")
         self._unread.extend(latest := lines[-_UNREAD_LINES:])
         self._unread_times.extend([now] * len(latest))
-        self.recent.extend([(line, now, level, self._seat, "") for line in lines[-limits.LAST_LINES :]])
+        self.recent.extend([(line, now, level, self._seat, "") for line in telling[-limits.LAST_LINES :]])
 
     def _hidden(self, stream: int, lines: list[str]) -> list[str]:
         """A line that is too long comes in pieces, which may part a secret. Only a read's first line can be so long."""

@@ -3,7 +3,6 @@
 import signal
 from collections.abc import Sequence
 
-from tracker.agent.setup import bare_calls
 from tracker.agent.watch.seat import LastSigns
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client import exits
@@ -15,11 +14,12 @@ _ABORTED = (-signal.SIGABRT, 128 + signal.SIGABRT)
 
 
 def examine(
-    status: int, signs: LastSigns, recorded: tuple[str, str] | None, last_lines: Sequence[Line], abort_reason: str
+    status: int, signs: LastSigns, recorded: tuple[str, str] | None, last_lines: Sequence[Line], abort: Sequence[str]
 ) -> tuple[pb.Exit, float]:
     """Returns the report, and the seconds since its first sign.
 
-    `recorded` is the cause and the traceback that torch's `@record` has written, if it has.
+    `recorded` is the cause and the traceback that torch's `@record` has written, if it has. `abort` is what C++
+    has said as it ended the process.
     """
     if not status:
         return pb.Exit(), signs.leaving_for
@@ -34,9 +34,7 @@ def examine(
         report = exits.failure(
             describe_status(status), signs.crash, status, pb.KIND_SIGNAL if signs.crash else pb.KIND_EXIT
         )
-    if abort_reason and status in _ABORTED:
-        report.consequence = consequences.of_text(abort_reason)
+    if abort and status in _ABORTED:
+        report.consequence = consequences.of_text(abort[0])
     report.last_lines.extend(as_last_lines(last_lines))
-    if remedy := bare_calls.remedy([report.cause, *(line.text for line in report.last_lines)]):
-        report.cause = f"{report.cause.removesuffix('.')}. {remedy}"
     return report, age

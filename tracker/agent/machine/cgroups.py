@@ -19,6 +19,8 @@ class Memory(NamedTuple):
     limit: int
     is_cgroups: bool = False
     """The limit is a cgroup's, and not the machine's own."""
+    is_soft: bool = False
+    """It is `memory.high`, past which the kernel slows the processes down, and kills none."""
 
     @property
     def free(self) -> int:
@@ -55,7 +57,7 @@ class MemoryCgroup:
 
     def __init__(self, membership: str) -> None:
         folders = list(_cgroups("memory", membership))
-        self._limits = _existing(folders, "memory.max", "memory.limit_in_bytes")
+        self._limits = _existing(folders, "memory.max", "memory.high", "memory.limit_in_bytes")
         self._kills = _existing(folders, "memory.events", "memory.oom_control")[:1]
         self._meminfo = str(_PROC / "meminfo")
 
@@ -76,9 +78,10 @@ class MemoryCgroup:
             if (limit := read(path)).isdecimal() and 0 < int(limit) < (total or math.inf):
                 stat = read(f"{os.path.dirname(path)}/memory.stat")
                 # Shared memory is listed among the cached files, but it cannot give way.
-                names = ("anon", "shmem") if path.endswith(".max") else ("total_rss", "total_shmem")
+                names = ("total_rss", "total_shmem") if path.endswith("_in_bytes") else ("anon", "shmem")
                 if stat:
-                    found.append(Memory(sum(_number(name, stat) or 0 for name in names), int(limit), True))
+                    used = sum(_number(name, stat) or 0 for name in names)
+                    found.append(Memory(used, int(limit), is_cgroups=True, is_soft=path.endswith(".high")))
         return min(found, key=lambda memory: memory.free, default=None)
 
 

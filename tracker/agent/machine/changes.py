@@ -2,10 +2,12 @@
 
 from tracker_proto.limits import MIB
 from tracker_proto.v1.vitals_pb2 import Vitals
+from worker._common.readings import is_waiting, power_share
 
 _SHARE_OF_USED, _SHARE_OF_FREE = 0.05, 0.25
 _LEAST_BYTES, _LEAST_FILES = 4 * MIB, 16
 _UTILIZATION_POINTS, _DEGREES = 50, 5
+_POWER_POINTS = 0.15
 
 
 def differ(told: Vitals, now: Vitals) -> bool:
@@ -32,6 +34,8 @@ def _gpus_differ(told: Vitals.Gpu, now: Vitals.Gpu) -> bool:
     return (
         _has_moved(told.memory_used, now.memory_used, now.memory_total)
         or abs(told.utilization - now.utilization) >= _UTILIZATION_POINTS
+        or abs((power_share(told) or 0) - (power_share(now) or 0)) >= _POWER_POINTS
+        or is_waiting(told) != is_waiting(now)
         or abs(told.temperature - now.temperature) >= _DEGREES
     )
 

@@ -57,10 +57,11 @@ class DiskWatch:
         self._disks: dict[str, _Disk] = {}  # By device.
         self._others: dict[str, _Disk] = {}
         self._shared_memory = self._watch(SHARED_MEMORY, is_written=True, only_at=SHARED_MEMORY)
-        # A checkpoint may be open too briefly to be seen, but the command often names its folder.
+        # A checkpoint may be open too briefly to be seen, but the command often names its folder, which then changes.
         words = (word.rpartition("=")[2] for word in command[1:])
         named = [word for word in words if not (word.startswith("-") or word.endswith(".py"))][:_MOST_WORDS]
-        self._named = Gauge(lambda: [os.path.realpath(path) for path in named])
+        self._named = Gauge(lambda: {os.path.realpath(path): _changed_at(path) for path in named}, _NETWORK_GAP)
+        self._first_changed_at: dict[str, int] = {}
         with contextlib.suppress(OSError):  # These need no answer from a mount, which may be dead already.
             self._watch(os.getcwd(), is_written=True)
             for path in named:
@@ -87,8 +88,8 @@ class DiskWatch:
             self._watch(folder, is_written)
 
     def read(self, now: float) -> Iterator[pb.Warning]:
-        for path in self._named.poll(now) or ():
-            self._watch(path, is_written=True)
+        for path, changed_at in (self._named.poll(now) or {}).items():
+            self._watch(path, is_written=changed_at != self._first_changed_at.setdefault(path, changed_at))
         for disk in self._disks.values():
             if (space := disk.gauge.poll(now)) and disk.is_written and space.size:
                 yield from self._judge(disk, space, now)
@@ -165,6 +166,13 @@ class DiskWatch:
             name = point if disk is self._shared_memory else f"the disk {point}"
             text = f"{name} on {self._host} {how}: {describe_space(space)}"
             yield pb.Warning(kind=WarningKind.DISK, subject=point, text=text, is_jobs=not is_local)
+
+
+def _changed_at(path: str) -> int:
+    """0 if it is not there. It is only compared with itself, so a file server's clock may be wrong."""
+    with contextlib.suppress(OSError):
+        return os.stat(path).st_mtime_ns
+    return 0
 
 
 def describe_space(space: Space) -> str:

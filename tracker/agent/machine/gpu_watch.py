@@ -2,9 +2,11 @@
 
 import collections
 import math
+import statistics
 import time
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tracker.agent.machine import nvml
 from tracker.agent.machine.gauge import Gauge, refresh
@@ -23,6 +25,7 @@ _GAP = 2.9
 _FRESH_SECONDS = 0.1  # All ranks may fail at once, and one reading serves them.
 _BEFORE_RANKS_SECONDS = 1.0  # No rank has filled a GPU this soon after its start.
 _THROTTLED_READINGS = 3
+_POWER_READINGS = 5  # One may fall within a step, and the next within the wait for its data.
 _INTRUDER_SHARE = 0.05
 _PROGRAMS_XIDS = frozenset({13, 31, 43, 45, 68, 109})
 _HARMLESS_XIDS = frozenset({63, 92})  # A memory row has been replaced, and errors have been corrected.
@@ -48,6 +51,19 @@ class GpuFacts:
     """Those held by each other rank."""
 
 
+class Seating(NamedTuple):
+    """Of one launcher."""
+
+    ranks: int
+    gpus: int | None
+    local_rank: int
+    """That of the rank which has failed."""
+
+    @property
+    def lacks_gpus(self) -> bool:
+        return self.gpus is not None and self.ranks > self.gpus
+
+
 class GpuWatch:
     def __init__(self, host: str, ranks: Collection[Rank], now: float, age: float) -> None:
         """`age` is the time since the first rank was started."""
@@ -64,6 +80,7 @@ class GpuWatch:
         self._homes: dict[int, dict[int, int]] = {}  # By rank, what it last held on each GPU.
         self._busy: set[int] = set()  # The GPUs on which any process has been seen.
         self._throttled: collections.Counter[int] = collections.Counter()
+        self._watts: dict[int, list[int]] = {}  # Each GPU's latest readings.
         self._gauge = Gauge(self._read, _GAP)
         self._poll(now)
 
@@ -76,6 +93,8 @@ class GpuWatch:
         for gpu in gpus:
             number = gpu.identity.number
             self._throttled[number] = self._throttled[number] + 1 if gpu.throttled else 0
+            earlier = self._watts.get(number, [])[1 - _POWER_READINGS :]
+            self._watts[number] = [*earlier, gpu.watts] if gpu.watts else []
             if not (users := self._describe_users(number)):
                 continue
             name = f"GPU {number} on {self._host}, {users},"
@@ -95,6 +114,8 @@ class GpuWatch:
                 memory_used=gpu.memory_used,
                 memory_total=gpu.memory_total,
                 utilization=gpu.utilization,
+                power=round(statistics.fmean(self._watts.get(gpu.identity.number) or [gpu.watts])),
+                power_limit=gpu.watts_limit,
                 temperature=gpu.temperature,
                 throttled=gpu.throttled if self._throttled[gpu.identity.number] >= _THROTTLED_READINGS else "",
                 fault=self._fault(gpu),
@@ -106,9 +127,7 @@ class GpuWatch:
 
     def facts(self, rank: Rank, ordinal: int | None) -> GpuFacts | None:
         """`ordinal` is the rank's own number for the GPU, if its error gives one."""
-        if not self._is_absent and time.monotonic() - self._refreshed_at >= _FRESH_SECONDS:
-            refresh([self._gauge])
-            self._refreshed_at = time.monotonic()
+        self._refresh()
         gpus = {gpu.identity.number: gpu for gpu in self._gauge.latest or ()}
         self._place_ranks(gpus.values())
         homes = self._homes.get(rank.number, {})
@@ -139,6 +158,11 @@ class GpuWatch:
             neighbours=neighbours,
         )
 
+    def seating(self, rank: Rank) -> Seating:
+        self._refresh()
+        # Without the driver's word, only the variable tells. The driver does not list a part of a GPU (MIG).
+        return Seating(len(self._ranks), len(self._visible or self._listed or ()) or None, rank.local_rank)
+
     def close(self) -> None:
         def close_driver() -> None:
             if self._gauge.wait(limits.DRIVER_SECONDS) and self._driver:
@@ -146,6 +170,11 @@ class GpuWatch:
 
         if not self._is_absent:
             Background("vitals", close_driver, console.report_crash).try_start()
+
+    def _refresh(self) -> None:
+        if not self._is_absent and time.monotonic() - self._refreshed_at >= _FRESH_SECONDS:
+            refresh([self._gauge])
+            self._refreshed_at = time.monotonic()
 
     def _poll(self, now: float) -> list[Gpu]:
         return [] if self._is_absent else self._gauge.poll(now) or []

@@ -21,6 +21,7 @@ _NEARLY_FULL = 0.95
 _LIKELY_SHARE = 0.8
 _STALE_SHARE = 0.05
 _HELPER_SECONDS = 15.0  # A DataLoader looks for dead workers every 5 s.
+_AT_ONCE_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class MemoryFacts:
     """It has done so lately, and the script behind the rank's wrapper did not outlive that."""
     has_seen_kill: bool = False
     """It has done so lately, whomever it hit."""
+    has_lost_helper: bool = False
+    """It has done so lately, and one of the rank's other processes did not outlive that."""
     unexplained: int = 0
     """What has been taken since the ranks' processes were read. It may be theirs."""
 
@@ -65,6 +68,7 @@ class _Account:
         self.victims: set[int] = set()
         # The ranks that lost their script, or their largest process, to the latest kills.
         self.bereaved: set[int] = set()
+        self.thinned: set[int] = set()  # Those that lost any other process.
 
 
 class MemoryWatch:
@@ -95,10 +99,11 @@ class MemoryWatch:
             before, account.kills = account.kills, account.cgroup.oom_kills()
             if before is not None and (account.kills or 0) > before and _may_be_ours(account):
                 if now - account.killed_at > _HELPER_SECONDS:
-                    account.before_kill, account.bereaved = account.latest, set()
+                    account.before_kill, account.bereaved, account.thinned = account.latest, set(), set()
                 running = [rank for rank in ranks if rank.runs]
                 account.victims |= {rank.number for rank in running if processes.is_dying(rank.pid)}
                 account.bereaved |= {rank.number for rank in running if _has_lost_script(rank)}
+                account.thinned |= {rank.number for rank in running if any(map(processes.is_dying, rank.helpers))}
                 account.killed_at = now
 
     def measure(self) -> int:
@@ -124,6 +129,8 @@ class MemoryWatch:
             if left is not None or memory.used >= _NEARLY_FULL * memory.limit:
                 how = "is nearly full" if left is None else f"will run out in {roughly(left)} at this rate"
                 text = f"memory on {self._host} {how}: {part_of(memory.used, memory.limit)} is in use"
+                if memory.is_soft:
+                    text += ", and past that limit, which is the cgroup's memory.high, the kernel slows the ranks down"
                 yield pb.Warning(kind=WarningKind.MEMORY, text="; ".join(filter(None, (text, describe_holders(facts)))))
             # A pool that has lost a worker waits for it for ever, and no failure would ever tell why.
             is_recent = _HELPER_SECONDS / 2 <= now - account.killed_at <= _HELPER_SECONDS
@@ -142,8 +149,15 @@ class MemoryWatch:
         account = self._account(rank.membership)
         was_killed, has_seen_kill = rank.number in account.victims, now - account.killed_at <= _HELPER_SECONDS
         before = account.before_kill if was_killed or has_seen_kill else account.latest
-        has_lost_script = has_seen_kill and rank.number in account.bereaved
-        return replace(before, was_killed=was_killed, has_lost_script=has_lost_script, has_seen_kill=has_seen_kill)
+        # A process may be started and killed between two readings. Then only the moment speaks for it.
+        has_lost_unseen = not rank.helpers and now - account.killed_at <= _AT_ONCE_SECONDS
+        return replace(
+            before,
+            was_killed=was_killed,
+            has_seen_kill=has_seen_kill,
+            has_lost_script=has_seen_kill and rank.number in account.bereaved,
+            has_lost_helper=has_lost_unseen or (has_seen_kill and rank.number in account.thinned),
+        )
 
     def _groups(self) -> list[tuple[_Account, list[Rank]]]:
         groups: dict[str, list[Rank]] = {}

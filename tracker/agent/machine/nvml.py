@@ -37,6 +37,9 @@ class Gpu:
     memory_used: int = 0
     memory_total: int = 0
     utilization: int | None = None
+    """The share of the time in which a kernel ran, in per cent. NCCL's kernels also run while they wait."""
+    watts: int = 0
+    watts_limit: int = 0
     temperature: int | None = None
     throttled: str = ""
     ecc_errors: int | None = None
@@ -133,6 +136,8 @@ class Driver:
             memory_used=memory.used if memory else 0,
             memory_total=memory.total if memory else 0,
             utilization=rates.gpu if rates else None,
+            watts=(get("PowerUsage") or 0) // 1000,
+            watts_limit=(get("EnforcedPowerLimit") or 0) // 1000,
             temperature=get("Temperature", _GPU_SENSOR),
             throttled=next((why for bits, why in _THROTTLES.items() if reasons & bits), ""),
             ecc_errors=get("TotalEccErrors", _UNCORRECTED, _SINCE_DRIVER_LOADED),

@@ -45,6 +45,10 @@ class Rank:
     """The files that it has open, and whether for writing."""
     _processes: dict[int, psutil.Process] = field(default_factory=dict)
 
+    @property
+    def helpers(self) -> set[int]:
+        return set(self.family) - {self.pid, self.script()}
+
     def read_memory(self, family: Sequence[int]) -> None:
         """A process that is dying has given its memory back already, and the reading before that is worth more."""
         known, self._processes, sizes = self._processes, {}, {}

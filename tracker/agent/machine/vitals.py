@@ -12,7 +12,7 @@ from tracker.agent.machine.changes import differ
 from tracker.agent.machine.disks import DiskWatch, FullDisk
 from tracker.agent.machine.forecast import Forecast, roughly
 from tracker.agent.machine.gauge import rationed
-from tracker.agent.machine.gpu_watch import GpuFacts, GpuWatch
+from tracker.agent.machine.gpu_watch import GpuFacts, GpuWatch, Seating
 from tracker.agent.machine.links import LinkWatch
 from tracker.agent.machine.memory import MemoryFacts, MemoryWatch
 from tracker.agent.machine.mounts import Space
@@ -215,6 +215,9 @@ class Scene:
 
     def gpu(self, ordinal: int | None = None) -> GpuFacts | None:
         return self._gpus.facts(self._rank, ordinal)
+
+    def seating(self) -> Seating:
+        return self._gpus.seating(self._rank)
 
 
 def _as_disk(space: Space) -> Vitals.Disk:

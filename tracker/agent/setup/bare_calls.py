@@ -15,7 +15,7 @@ from worker._common import schedulers
 from worker._common.console import say
 from worker._common.variables import read
 
-_FOR_JAX = "call worker.jax.initialize() in its place, after `import worker.jax`"
+FOR_JAX = "call worker.jax.initialize() in its place, after `import worker.jax`"
 _FOR_XGBOOST = "write `with worker.xgboost.communicator():` in its place, after `import worker.xgboost`"
 _KNOWS_ITS_WAY = (b"worker.xgboost", b"worker.jax", b"DMLC_", b"JAX_PROCESS_ID")  # The bare call is then its choice.
 _JAXS_CALL = re.compile(r"(?:^|\.)jax\.distributed\.initialize$")
@@ -36,16 +36,15 @@ def check(command: Sequence[str], seats: int, has_peers: bool) -> None:
         if _XGBOOSTS_CALL.search(name) and not read("DMLC_TRACKER_URI"):
             raise ValueError(f"{script}:{line}: with a bare {name}(), each rank trains its own model; {_FOR_XGBOOST}")
         if _JAXS_CALL.search(name) and seats > 1:
-            words = f"{script}:{line}: a bare {name}() cannot learn the ranks; {_FOR_JAX}"
+            words = f"{script}:{line}: a bare {name}() cannot learn the ranks; {FOR_JAX}"
             if schedulers.is_launched():
                 raise ValueError(words)
             say(f"warning: {words}")
 
 
-def remedy(last_words: Iterable[str]) -> str:
-    """For a process that has failed with these words, wherever the call was. Empty if they are about something else."""
-    lacks_ranks = any(map(_JAX_LACKS_RANKS.search, last_words))
-    return f"jax.distributed.initialize() cannot learn the ranks; {_FOR_JAX}" if lacks_ranks else ""
+def has_failed_jax(last_words: Iterable[str]) -> bool:
+    """Whether a bare call is why a process has failed with these words, wherever the call was."""
+    return any(map(_JAX_LACKS_RANKS.search, last_words))
 
 
 def _calls_without_arguments(script: str) -> list[tuple[int, str]]:

@@ -1,16 +1,41 @@
 """What each launcher last said of its machine in one generation, and what that adds to a verdict."""
 
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 
-from tracker.core.blame import causes
+from tracker.core.blame.causes import Cause, Explanation, Remark
 from tracker.core.model.context import Context
 from tracker.core.model.member import Member
 from tracker.core.model.notices import Measured
 from tracker_proto import limits
 from tracker_proto.errors import ProtocolError
 from tracker_proto.v1 import tracker_pb2 as pb
-from tracker_proto.v1.vitals_pb2 import Vitals
+from tracker_proto.v1.vitals_pb2 import Evidence, Vitals
 from worker._common.readings import NEARLY_FULL, describe_vitals, memory_share, part_of
+
+
+@dataclass(frozen=True)
+class _FullMemory(Remark):
+    vitals: Vitals
+
+    def words(self) -> str:
+        used = part_of(self.vitals.memory_used, self.vitals.memory_limit)
+        return f"It probably ran out of memory: at its last reading, {used} was in use"
+
+    def sentence(self, original: str) -> str:
+        return f"{original}. {self.words()}"
+
+
+@dataclass(frozen=True)
+class _FaultyGpu(Explanation):
+    gpu: Vitals.Gpu
+    kind = pb.KIND_GPU_FAULT
+
+    def words(self) -> str:
+        return f"GPU fault on GPU {self.gpu.index}: {self.gpu.fault}"
+
+    def about_host(self) -> Evidence:
+        return Evidence(is_hardwares=True)
 
 
 class Readings:
@@ -41,12 +66,9 @@ class Readings:
         if failure.kind == pb.KIND_SILENCE:
             failure.last_reading[:] = describe_vitals(vitals)
             if memory_share(vitals) >= NEARLY_FULL:
-                used = part_of(vitals.memory_used, vitals.memory_limit)
-                failure.cause += f". It probably ran out of memory: at its last reading, {used} was in use"
+                Cause.of(failure.kind, failure.cause, _FullMemory(vitals)).write_to(failure)
         elif failure.kind == pb.KIND_HANG and (gpu := _faulty_gpu(vitals, failure.rank)):
-            failure.cause = f"GPU fault on GPU {gpu.index}: {gpu.fault}. It showed as: {failure.cause}"
-            failure.kind, failure.evidence.is_hardwares = pb.KIND_GPU_FAULT, True
-            failure.symptom = causes.symptom_of_kind(failure.kind)
+            Cause.of(failure.kind, failure.cause, _FaultyGpu(gpu)).write_to(failure)
 
 
 def _faulty_gpu(vitals: Vitals, rank: int) -> Vitals.Gpu | None:

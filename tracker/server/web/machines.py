@@ -52,8 +52,8 @@ def _gpus(gpus: Sequence[Reading]) -> Cell:
     sized = [(gpu["memory_used"], gpu["memory_total"]) for gpu in gpus if gpu["memory_total"]]
     parts = (
         count(len(gpus), "GPU"),
-        _spread(gpus, "utilization", "% busy"),
-        _spread(gpus, "temperature", " °C"),
+        _work(gpus),
+        _spread([gpu["temperature"] for gpu in gpus], " °C"),
         f"up to {_part_of(*max(sized, key=lambda pair: pair[0] / pair[1]))}" if sized else "",
     )
     troubles = [f"GPU {gpu['index']}: {gpu['fault']}" for gpu in gpus if gpu["fault"]]
@@ -61,7 +61,16 @@ def _gpus(gpus: Sequence[Reading]) -> Cell:
     return Cell("\n".join([", ".join(filter(None, parts)), *map(inert, troubles)]), is_trouble=bool(troubles))
 
 
-def _spread(gpus: Sequence[Reading], key: str, unit: str) -> str:
-    if not (known := [gpu[key] for gpu in gpus if gpu[key] is not None]):
+def _work(gpus: Sequence[Reading]) -> str:
+    powered = [gpu for gpu in gpus if gpu["waiting"] is not None]
+    if not powered:
+        return _spread([gpu["utilization"] for gpu in gpus], "% busy or waiting")
+    power = _spread([round(100 * gpu["power"] / gpu["power_limit"]) for gpu in powered], "% of full power")
+    waiting = [gpu for gpu in powered if gpu["waiting"]]
+    return f"{power} ({len(waiting)} probably waiting)" if waiting else power
+
+
+def _spread(values: Sequence[int | None], unit: str) -> str:
+    if not (known := [value for value in values if value is not None]):
         return ""
     return f"{min(known)}{unit}" if min(known) == max(known) else f"{min(known)} to {max(known)}{unit}"

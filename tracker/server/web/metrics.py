@@ -15,7 +15,7 @@ from tracker.tasks import paced
 from tracker_proto import kinds, reasons
 from tracker_proto.v1 import tracker_pb2 as pb
 from tracker_proto.v1.vitals_pb2 import Vitals
-from worker._common.readings import memory_share
+from worker._common.readings import is_waiting, memory_share, power_share
 
 _PHASES = ("forming", "running", "finished", "failed")
 _PROGRESS = {
@@ -129,6 +129,10 @@ def _vitals(hosts: Sequence[Vitals]) -> Iterator[Metric]:
         yield GaugeMetricFamily("tracker_gpu_memory_total_bytes", "That GPU's memory", fullest.memory_total)
     if busy := [gpu.utilization for gpu in gpus if gpu.HasField("utilization")]:
         yield GaugeMetricFamily("tracker_gpu_utilization_ratio", "The mean of all GPUs", sum(busy) / len(busy) / 100)
+    if shares := [share for gpu in gpus if (share := power_share(gpu)) is not None]:
+        yield GaugeMetricFamily("tracker_gpu_power_ratio", "The mean of all GPUs", sum(shares) / len(shares))
+        waiting = [gpu for gpu in gpus if is_waiting(gpu)]
+        yield GaugeMetricFamily("tracker_gpus_waiting", "Those that draw too little power to be at work", len(waiting))
     if heat := [gpu.temperature for gpu in gpus if gpu.HasField("temperature")]:
         yield GaugeMetricFamily("tracker_gpu_temperature_celsius", "Of the hottest GPU", max(heat))
 
