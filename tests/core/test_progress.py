@@ -7,7 +7,7 @@ import pytest
 from support.transcript import Stage
 from tracker.core import queries
 from tracker.core.model import events
-from tracker.core.progress.count import Count, Reading
+from tracker.core.progress.count import Count, Reading, Trust
 from tracker_proto.v1 import tracker_pb2 as pb
 
 WINDOW = 20
@@ -31,12 +31,13 @@ class Training:
     def __init__(self, *rules):
         self.stage, self.said = Stage(), []
         self.stage.perform(["rules", "world_size=4", f"slow_window={WINDOW}.", *rules])
-        self.begin(0)
-
-    def begin(self, step):
         self.stage.perform(["launchers"])
         self.stage.seen.clear()
-        self.step, self.count = step, Count(pb.Steps.LINES, 1, Reading(step, 100_000), self.stage.now)
+        self.begin()
+
+    def begin(self, trust=Trust.LINES, series=1):
+        self.step, self.total = 0, 100_000
+        self.count = Count(trust, series, Reading(0, self.total), self.stage.now)
 
     def send(self, who, **seen):
         self.said += self.stage.handle(events.Received(who, pb.Up(seen=seen)))
@@ -45,7 +46,7 @@ class Training:
         for _ in range(seconds):
             self.said += self.stage.perform(["wait", "1"])
             self.step += rate
-            if self.count.take(Reading(int(self.step), 100_000), self.stage.now):
+            if self.count.take(Reading(int(self.step), self.total), self.stage.now):
                 self.send("a", steps=self.count.told(self.stage.now))
 
     def windows(self, count, shares=(USUAL,) * 4, rate=10, pause=0, **facts):
@@ -118,6 +119,44 @@ def test_a_slowdown_that_one_rank_causes_gives_its_line_and_not_its_victims():
 def test_an_evaluation_or_a_checkpoint_is_no_slowdown(pause):
     job = Training()
     assert job.windows(3) + job.windows(3, [{"evaluate": 1}] * 4, pause=pause) + job.windows(2) == []
+
+
+@pytest.mark.parametrize("new", ["count", "total", "trial", "place"])
+def test_a_new_phase_has_a_usual_rate_of_its_own(new):
+    job, shares = Training(), [{"distil": 1} if new == "place" else USUAL] * 4
+    job.windows(3)
+    if new == "count":
+        job.begin(series=2)
+    job.total = 90_000 if new == "total" else job.total
+    job.step = 0 if new == "trial" else job.step
+    assert job.windows(4, shares, rate=3) == []
+    (began,) = job.windows(3, shares, rate=1)
+    assert "33% of its usual 3" in began
+
+
+@pytest.mark.parametrize(
+    ("shares", "is_told"),
+    [({"forward": 0.28, "load": 0.64, "wait": 0.08}, True), (USUAL, False), ({"forward": 0.9, "score": 0.1}, False)],
+)
+def test_without_steps_a_slowdown_needs_the_same_lines_and_one_that_has_grown(shares, is_told):
+    job = Training()
+    job.begin(Trust.COLLECTIVES)
+    job.windows(3)
+    assert bool(job.windows(3, [shares] * 4, rate=4)) == is_told
+
+
+def test_steps_that_are_longer_than_the_window_are_judged_over_several():
+    job = Training()
+    assert job.windows(20, rate=1 / 32) == []
+    (began,) = job.windows(30, rate=1 / 128)
+    assert began.startswith("Slowdown")
+
+
+def test_a_logged_loss_is_judged_as_a_printed_one_is_and_may_be_told_again():
+    job, said = Training(), []
+    for step, loss in enumerate(["nan", "nan", 0.3, 0.3, "nan", 0.3, 0.3, *["nan"] * 9], 1):
+        said += job.stage.handle(events.LoggedSteps("b", 1, "host-b", [(step, 0, f"loss={loss}")]))
+    assert said == [f"Warning: the loss is nan at step {step}, on rank 1 on host-b" for step in (5, 11)]
 
 
 def test_the_rate_falls_towards_nothing_while_no_step_comes():

@@ -88,7 +88,7 @@ def test_the_story_of_a_bad_night(lab, records):
     assert [(one["generation"], one["rank"], one["host"]) for one in told["failures"]] == [(0, 1, HOST), (1, 1, HOST)]
     assert (told["outcome"], {one["kind"] for one in told["failures"]}) == ("finished", {"exception"})
     assert told["command"].endswith(" --password [hidden]")
-    assert told["failures"][1]["lost_seconds"] > 1 > told["useful_seconds"] / told["seconds"] > 0
+    assert told["failures"][1]["lost_seconds"] > 1 and told["useful_seconds"] is None
 
     text = lab.tracker("report", told["id"]).ends().out
     assert all(
@@ -144,7 +144,7 @@ def test_format_1_tells_the_same_story_for_ever(lab):
     told = lab.json("report", ROOT / "tests/fixtures/format-1/record.jsonl")
     assert (told["phase"], told["job"], told["blamed"]) == ("finished", "llm-7b", {"gpu4": 2, "gpu2": 2})
     assert [failure["generation"] for failure in told["failures"]] == [0, 1, 2, 3]
-    assert 0 < told["useful_seconds"] < told["seconds"]
+    assert told["useful_seconds"] is None and 0 < told["breakdown"]["unknown"] < told["seconds"]
 
 
 def test_a_secret_that_an_earlier_release_stored_is_not_shown(lab, records):

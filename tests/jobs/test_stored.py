@@ -61,7 +61,7 @@ def test_records_are_listed_and_reported(lab, release):
     assert [(one["rank"], one["host"], one["cause"]) for one in told["failures"]] == [stored.RAISED] * 2
     assert {one["kind"] for one in told["failures"]} == {None if release == "0716cd0" else "exception"}
     text = lab.tracker("report", "launchers").ends().out
-    assert "blamed for 2 failures in a row" in text and "Useful   at most" in text and "No step was recorded" in text
+    assert "blamed for 2 failures in a row" in text and "Useful   not known" in text and "No step was recorded" in text
 
 
 @pytest.mark.parametrize("release", RELEASES)

@@ -72,7 +72,29 @@ def test_the_step_is_known_unasked_and_no_other_count_is_ever_shown(lab, code, t
     eventually(has_gone_through_an_evaluation, seconds=200)
     assert {one["total"] for one in shown} == {total}
     assert shown[-1]["source"] == source and 0 < shown[-1]["steps_per_second"] < 25
-    assert (shown[-1]["eta_seconds"] is None) == (total is None)
+    assert (shown[-1]["eta_seconds"] is None) == (source != "framework")
+
+
+def test_lightning_with_two_optimizers_reaches_its_total_and_its_nan_is_told_though_its_bar_prints_nothing(lab):
+    code = """
+        import os, time, lightning, torch
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer, self.automatic_optimization = torch.nn.Linear(2, 1), False
+            def training_step(self, batch, number):
+                time.sleep(0.01 if os.path.exists("go") else 0.3)
+                self.log("loss", float("nan") if number > 9 else 0.5, prog_bar=True)
+                for optimizer in self.optimizers(): optimizer.step()
+            def configure_optimizers(self): return [torch.optim.SGD(self.parameters(), lr=0.1) for _ in "ab"]
+        trainer = lightning.Trainer(accelerator="cpu", max_steps=400, logger=False, enable_checkpointing=False)
+        trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(999, 2)))
+        """
+    (job := lab.run_plain(1, code, env=GLOO)).expect(r"^Warning: the loss is nan at step \d+", 200)
+    lab.touch("go")
+    job.ends()
+    progress = lab.json("report")["progress"]
+    assert (progress["step"], progress["total"]) == (400, 400)
 
 
 def test_a_straggler_is_named_with_its_line_and_then_a_slowdown_and_a_nan(lab):

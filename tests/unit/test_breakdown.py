@@ -2,7 +2,7 @@
 
 import pytest
 
-from tracker.records import story
+from tracker.records import story, words
 
 
 class Record:
@@ -18,11 +18,13 @@ class Record:
         return self
 
     def trains(self, first, last, shows_steps=True):
-        self.add("formed", after=1, world_size=2, hosts=[])
+        return self.add("formed", after=1, world_size=2, hosts=[]).counts(first, last, shows_steps)
+
+    def counts(self, first, last, shows_steps=True, source="lines", series=1):
         began = self.time + 5
         for step in (first, last) * shows_steps:
             points = [{"time": began + one - first, "step": one, "epoch": 0, "position": one} for one in (first, step)]
-            shown = {"step": step, "source": "lines", "series": 1, "stride": 1}
+            shown = {"step": step, "source": source, "series": series, "stride": 1}
             self.add("progress", **shown, first=points[0], latest=points[1])
         self.time = began + last - first
         return self
@@ -67,6 +69,18 @@ def test_a_job_that_never_passes_its_set_up_has_nothing_useful():
 def test_without_steps_as_in_a_record_of_an_earlier_release_the_time_is_unknown():
     told = Record().trains(1, 96, shows_steps=False).fails().trains(1, 96, shows_steps=False).told()
     assert parts(told) == {"starting": 1, "unknown": 200, "recovering": 3}
+    assert told["useful_seconds"] is None and dict(words.facts(told))["Useful"].startswith("not known")
+
+
+def test_only_the_time_in_which_steps_rose_is_useful():
+    record = Record().trains(1, 100).add("warning", after=96).counts(1, 50, series=2).add("warning", after=50)
+    told = record.counts(1, 50, source="collectives", series=3).told()
+    assert told["useful_seconds"] == pytest.approx(150, abs=3)
+    assert words._useful(told).startswith("at least 4")
+
+
+def test_collectives_alone_make_no_time_useful():
+    assert Record().trains(1, 1, shows_steps=False).counts(1, 50, source="collectives").told()["useful_seconds"] is None
 
 
 @pytest.mark.parametrize("ending", ["moving", "started"])

@@ -1,48 +1,16 @@
 """Which step a launcher reads off a script's lines. The lines are written in the forms that their programs print."""
 
+import itertools
 import math
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracker.agent.watch.progress import Progress
+from support.printing import Launcher, bar, printing
+from tracker.core.progress.count import Reading
 from tracker.logs.step_pattern import StepPattern
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._watch.samples import Sample
-
-
-class Launcher:
-    """Reads one seat, once for each second's lines."""
-
-    def __init__(self, pattern="", believed=None):
-        self.progress = Progress(range(1), 1, "gpu1", pattern, set() if believed is None else believed, 0)
-        self.now, self.steps, self.warnings = 0, pb.Steps(), []
-
-    def sees(self, *seconds):
-        for lines in seconds:
-            self.now += 1
-            dated = [(line, 0) for line in lines.split("\n")]
-            observer = SimpleNamespace(sample=Sample())
-            self.progress.read([SimpleNamespace(seat=0, loop=None, observer=observer, take_lines=dated.copy)], self.now)
-            if seen := self.progress.news(self.now):
-                self.steps = seen.steps if seen.HasField("steps") else self.steps
-                self.warnings += [warning.text for warning in seen.warnings]
-        return self
-
-    @property
-    def shown(self):
-        return (self.steps.latest.step, self.steps.total) if self.steps.source else None
-
-
-def printing(form, steps=range(10, 70, 10)):
-    return [form.format(step) for step in steps]
-
-
-def bar(label="", total=500, unit="it", rest=""):
-    return f"{label and label + ': '} 12%|█▏        | {{}}/{total} [00:05<00:40, 11.20{unit}/s{rest}]"
-
 
 TRAINING = {
     "step {}/500": 500,
@@ -62,6 +30,24 @@ TRAINING = {
     bar(): 500,
     bar("Epoch 0", rest=", v_num=0, train_loss=0.2"): 500,
     "Training: {}it [00:05, 11.20it/s]": 0,
+    "[finetune] step {}/500 loss 0.003": 500,
+    "train_retrieval: step {}/500 loss 0.3": 500,
+    "test_autoencoder.py:12 step {} loss 0.3": 0,
+    "eval_every=5 train: step {} loss 0.3": 0,
+    "Train encoder: step {}": 0,
+    "Training embedding, step {}": 0,
+    "WARNING step {}": 0,
+    "Sampling policy: step {} loss 0.3": 0,
+    "[SpawnProcess-1] step {}": 0,
+    "samples 224 | step {}": 0,
+    "train batch {}": 0,
+    "| epoch   1 | {:5}/ 2928 batches | lr 20.00 | ms/batch 5.1 | loss  7.6 |": 2928,
+    "epoch 001: {} / 100 loss=9.1": 100,
+    "03/01 10:00:00 epoch {} loss 0.3, accuracy: 98/100, top5 0.99 (99/100)": 0,
+    "[{}/500] [03/01 10:00:00] loss 0.3": 500,
+    "Epoch [{}/90], Loss: 0.3": 90,
+    bar("Training generator"): 500,
+    bar("Round two", unit="img", rest=", loss=0.3"): 500,
 }
 
 
@@ -91,6 +77,15 @@ NOT_TRAINING = (
     "time per step {} ms",
     "reading /data/batch{}/part.bin",
     "listening on port {}",
+    "Test: [{}/500] Loss 0.4",
+    "Validation, epoch {}: loss 0.4",
+    "Generating: step {}/500",
+    "micro step {} loss 0.3",
+    "attempt 2 of step {}",
+    bar("Tokenize train"),
+    bar("Load training data"),
+    bar("train", unit="files"),
+    bar() + "\x1b[A",
 )
 
 
@@ -111,6 +106,28 @@ def test_a_guess_needs_several_rises_in_one_shape():
     assert Launcher().sees(*printing("batch {}", [32, 16, 32, 8, 64, 16, 32])).shown is None
 
 
+def test_beside_a_loss_one_rise_is_enough_since_steps_may_be_long():
+    assert Launcher().sees("step 1/3 loss 0.5").shown is None
+    assert Launcher().sees("step 1/3 loss 0.5", "step 2/3 loss 0.5").shown == (2, 3)
+    assert Launcher().sees("Epoch 1: loss 0.5", "Epoch 2: loss 0.5").shown == (2, 0)
+
+
+def test_a_count_gives_way_to_a_more_trusted_one_and_not_the_other_way():
+    forms = ("Epoch {} loss 0.3", bar(), "iter {} val_loss 0.3", "step {} loss 0.3", bar("Training"))
+    for lower, higher in itertools.pairwise(forms):
+        low, high = printing(lower, range(1, 30)), printing(higher, range(101, 105))
+        assert Launcher().sees(*low, *high).shown[0] == Launcher().sees(*high, *low).shown[0] == 104
+
+
+def test_the_phase_that_follows_a_finished_count_takes_over_at_once():
+    first, second = printing("[pretrain] step {}/25 loss 0.3", range(26)), printing("[finetune] step {}/350 loss 0.1")
+    assert Launcher().sees(*first, *second[:2]).shown == (20, 350)
+    assert Launcher().sees(*first[:20], *second[:2]).shown == (19, 25)
+    assert Launcher().sees(*first, *printing("step {}/350")).shown == (25, 25)
+    assert Launcher().sees(second[0], *first, second[1]).shown == (25, 25)
+    assert Launcher(r"pretrain. step (?P<step>\d+)/(?P<total>\d+)").sees(*first, *second).shown == (25, 25)
+
+
 def test_a_shape_that_has_proved_itself_is_believed_at_once_after_a_restart():
     Launcher(believed=(believed := set())).sees(*printing("step {}"))
     assert Launcher(believed=believed).sees("step 41").shown == (41, 0)
@@ -128,6 +145,51 @@ def test_a_count_that_begins_again_gives_the_time_left_only_with_the_number_of_e
     steps = Launcher().sees(*printing(first, range(20, 101, 20)), *printing(second, [10, 20])).steps
     assert (steps.latest.epoch, steps.latest.step, steps.latest.position) == (2, 20, 120)
     assert (steps.left if steps.HasField("left") else None) == left
+
+
+@pytest.mark.parametrize(
+    ("lines", "left"),
+    [
+        (printing("rank 0 | step {}/500"), 440),
+        (printing(bar("Epochs")), 440),
+        (printing("Epoch {}/90 loss 0.3"), 30),
+        (printing("Epoch 3/3 step {}/500"), 440),
+        (printing("samples {0} | step {0}/500"), 440),
+        ([*printing("step {}/500"), "epoch 1 loss 0.3", "step 70/500"], 430),
+        ([*printing("Epoch 1/10 step {}/500"), "Epoch 2/10 step 70/500"], 430),
+        (["Epoch 1/10", *printing("step {}/500"), "Epoch 2/10", "step 70/500"], 430),
+        (["Epoch 1/3", *printing("step {}/60"), "Epoch 2/3", "step 10/60"], 50 + 60),
+        (["Epoch 0/3", *printing("step {}/60"), "Epoch 1/3", "step 10/60"], 50 + 60),
+        (printing("Epoch {}/9\n60/60 - 3s - loss: 0.3", [1, 2, 3]), 6 * 60),
+        (["Epoch 1/10", *printing("step {}/500")], None),
+        (["Starting epoch 1", *printing("step {}/500")], None),
+        (["trial 0", *printing("step {}/500")], None),
+        ([*printing("step {}/60"), "Epoch 1/3 is over", "step 10/60"], None),
+        (["Epoch 1/3 loss 0.3", *printing("step {}/60"), "Epoch 2/3 loss 0.3", "step 10/60"], None),
+        (printing("Epoch 1/10 step {}/500"), None),
+        (printing("episode 3 step {}/500"), None),
+        (printing("fold 1 epoch {}/90 loss 0.3"), None),
+        (printing("batch {}/500 loss 0.3"), None),
+        (printing(bar()), None),
+        (printing(bar("Steps") + "\x1b[A"), None),
+        ([*printing(bar()), "epoch 1 loss 0.3", bar().format(70)], None),
+    ],
+)
+def test_the_time_left_is_right_or_withheld(lines, left):
+    launcher = Launcher().sees(*lines)
+    assert launcher.shown and launcher.left == left
+
+
+def test_a_bar_that_shows_the_next_epoch_before_it_begins_again_has_made_no_step():
+    first, second = bar("Epoch 1/3", total=60), bar("Epoch 2/3", total=60)
+    launcher = Launcher().sees(*printing(first), second.format(60), second.format(10))
+    assert (launcher.steps.latest.position, launcher.left) == (70, 50 + 60)
+
+
+def test_a_frameworks_epochs_give_the_time_left_from_the_start_even_if_one_is_missed():
+    launcher = Launcher().sees("", loop=Reading(10, 60, 0, 3, is_exact=True))
+    assert launcher.left == 50 + 120
+    assert launcher.sees("", loop=Reading(20, 60, 1, 3, is_exact=True)).left == 40 + 60
 
 
 def test_torchvisions_lines_give_no_time_left_for_one_epoch_as_if_it_were_the_jobs():
@@ -169,17 +231,6 @@ def test_a_slow_pattern_is_given_up_with_a_warning():
     launcher = Launcher(r"(?P<step>\d+) (a|aa)+$").sees(*["1 " + "a" * 80 + "!"] * 5, *printing("step {}"))
     assert (launcher.shown, len(launcher.warnings)) == ((60, 0), 1)
     assert launcher.warnings[0].startswith("--progress is too slow")
-
-
-@pytest.mark.parametrize("loss", ["loss nan", "loss: NaN", "loss=tensor(nan)", "'loss': nan,"])
-def test_a_loss_that_turns_to_nan_is_told_once_with_its_step(loss):
-    launcher = Launcher().sees(*printing("step {} loss 0.3"), *printing(f"step {{}} {loss}", [70, 80]))
-    assert launcher.warnings == [f"the loss is nan at step 70, on rank 0 on gpu1: step 70 {loss}"]
-
-
-@pytest.mark.parametrize("form", ["step {} loss 0.3 val_loss=nan", "step {} loss 0.3 (nanoGPT)", "loss nanny {}"])
-def test_a_loss_that_was_never_a_number_is_no_news(form):
-    assert not Launcher().sees(*printing(form)).warnings
 
 
 COUNTERS = (

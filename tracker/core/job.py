@@ -79,8 +79,10 @@ class Job:
                 self._drop(member_id)
             case Logged(member_id, lines, sender) if self.group and self.seated(member_id):
                 self.group.logged(sender or member_id, lines)
-            case LoggedSteps(member_id, rank, steps) if self.group and self.seated(member_id) and not self.ending:
-                self.group.steps.hear_logged(rank, [Reading(*one) for one in steps])
+            case LoggedSteps(member_id, rank, host, steps) if self.group and self.seated(member_id) and not self.ending:
+                readings = [Reading(step, total, losses=losses) for step, total, losses in steps]
+                for warning in self.group.steps.hear_logged(rank, host, readings):
+                    self.life.warnings.hear(warning, host, self.life.generation)
             case Advised(warning, host) if not self.ending:
                 self.life.warnings.hear(warning, host, self.life.generation)
             case HeldBack() if self.group:

@@ -74,7 +74,7 @@ def tell(events: Sequence[Event], phase: str, until: float) -> Story:
         "started": first["time"],
         "ended": end if last["phase"] in ENDED else None,
         "seconds": end - first["time"],
-        "useful_seconds": breakdown["training"] + breakdown["unknown"],
+        "useful_seconds": breakdown["training"] if training.has_steps(runs) else None,
         "breakdown": breakdown,
         "progress": progress,
         "rates": list(training.rates(runs)),

@@ -41,15 +41,20 @@ def _parts(runs: list[training.Run], lost_from: float, failure: Event | None) ->
     if not runs:
         yield "starting" if failure and failure.get("was_starting") else "unknown", -math.inf, math.inf
         return
-    began, ended = min(run.began for run in runs), max(run.ended for run in runs)
-    yield "starting", -math.inf, began
-    if math.isnan(lost_from) or not runs[-1].counts_steps:
-        yield "unknown", began, math.inf
+    stepping = sorted((run for run in runs if run.counts_steps), key=lambda run: run.began)
+    until = (stepping or runs)[0].began
+    yield "starting", -math.inf, until
+    if math.isnan(lost_from) or not stepping:
+        yield "unknown", until, math.inf
         return
-    kept_until = min(max(lost_from, began), ended)
-    yield "training", began, kept_until
-    yield "repeated", kept_until, ended
-    yield "repeated" if kept_until < runs[-1].points[-1].time else "unknown", ended, math.inf
+    for run in stepping:
+        began, ended = max(run.began, until), max(run.ended, until)
+        kept_until = min(max(lost_from, began), ended)
+        yield "unknown", until, began  # Between two phases.
+        yield "training", began, kept_until
+        yield "repeated", kept_until, ended
+        until = ended
+    yield "repeated" if lost_from < runs[-1].points[-1].time else "unknown", until, math.inf
 
 
 def _phases(events: Sequence[Event], end: float) -> list[Span]:

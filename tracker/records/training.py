@@ -107,14 +107,18 @@ def lost_from(runs: dict[int, list[Run]], ends_in_loop: bool) -> dict[int, float
     return lost
 
 
+def has_steps(runs: dict[int, list[Run]]) -> bool:
+    return any(run.counts_steps for own in runs.values() for run in own)
+
+
 def rates(runs: dict[int, list[Run]]) -> Iterator[dict[str, Any]]:
     """Each is the mean between two recorded points. Collectives count only in a job that has shown no steps."""
-    has_steps = any(run.counts_steps for own in runs.values() for run in own)
+    by_steps = has_steps(runs)
     for generation, own in runs.items():
-        for before, after in itertools.pairwise(own[-1].points if own[-1].counts_steps == has_steps else ()):
+        for before, after in itertools.pairwise(own[-1].points if own[-1].counts_steps == by_steps else ()):
             if after.time > before.time:
                 rate = (after.position - before.position) / (after.time - before.time)
-                facts = {"generation": generation, "step": after.step if has_steps else None}
+                facts = {"generation": generation, "step": after.step if by_steps else None}
                 yield {"start": before.time, "end": after.time, "per_second": rate, **facts}
 
 

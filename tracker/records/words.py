@@ -116,12 +116,10 @@ def _of(total: int | None) -> str:
 
 def _useful(story: Story) -> str:
     useful, whole, unknown = story["useful_seconds"], story["seconds"], story["breakdown"]["unknown"]
+    if useful is None:
+        return "not known. No step was recorded, so start-up and repeated work cannot be told from training"
     text = f"{useful / whole if whole > 0 else 0:.0%} of the time: {duration(useful)} of {duration(whole)}"
-    if unknown <= _NOTABLE_SHARE * whole:
-        return text
-    has_steps = story["progress"] and story["progress"]["step"] is not None
-    why = "" if has_steps else ". No step was recorded, so start-up and repeated work cannot be told from training"
-    return f"at most {text}{why}"
+    return text if unknown <= _NOTABLE_SHARE * whole else f"at least {text}"
 
 
 def _blamed(story: Story) -> str:

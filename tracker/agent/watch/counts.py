@@ -1,34 +1,31 @@
 """All the counts that one seat shows, and which of them is the training's. It has no I/O.
 
-A script also counts its downloads, its evaluations and its retries. So a guessed count is believed only after several
-rises, and gives way only to one with better evidence, or to one that has outlasted it.
+A script also counts its downloads, its evaluations and its retries. So a guessed count is believed only once it has
+risen, and gives way only to a more trusted one, to one that has outlasted it, or to the phase that follows its end.
 """
 
 import math
 import zlib
 from dataclasses import dataclass
 
-from tracker.agent.watch.step_lines import Evidence, Guess
-from tracker.core.progress.count import Count, Reading, Source
+from tracker.agent.watch import step_lines
+from tracker.core.progress.count import Count, Reading, Trust
 from tracker_proto.v1 import tracker_pb2 as pb
 
 _RISES = 3
-_AGREEMENTS = 3
+_WITH_LOSS = (Trust.EPOCH_LINES, Trust.LINES_WITH_LOSS)
 _MOST_SERIES = 32
 _LONGEST_INTERLUDE = 900.0
-_FRAME_SECONDS = 3.0
 
 
 @dataclass(eq=False)
 class _Series:
     count: Count
-    weight: int
     is_believed: bool
     seconds: float = 0
     """For how long it has been the one that rose last."""
     lead: float = 0
-    """The same, since the chosen one last rose."""
-    agreements: int = 0
+    """For how long it has advanced while the chosen count stood."""
 
 
 class Counts:
@@ -40,68 +37,74 @@ class Counts:
         self._series: dict[str, _Series] = {}
         self._chosen: _Series | None = None
         self._latest: _Series | None = None
+        self._heading = Reading(0)
 
-    def guessed(self, guess: Guess, at: float) -> None:
-        source = pb.Steps.TQDM if guess.is_bar else pb.Steps.LINES
-        shape, other = guess.shape, f"{guess.shape} of {guess.reading.total}"
-        if (usual := self._series.get(shape)) and usual.count.is_interrupted_by(guess.reading, other in self._series):
-            shape = other
-        series = self._take(shape, source, guess.evidence, guess.reading, at)
-        if series and not guess.is_bar:
-            self._confirm_bars(series.count, at)
+    @property
+    def latest(self) -> Reading | None:
+        """The step that the chosen count has reached."""
+        return Reading(self._chosen.count.latest.step) if self._chosen else None
 
-    def given(self, source: Source, weight: int, reading: Reading, at: float) -> None:
-        """For a count that is no guess."""
-        self._believed.add(shape := str(source))
-        self._take(shape, source, weight, reading, at)
-
-    def told(self, now: float) -> pb.Steps | None:
-        chosen, latest = self._chosen, self._latest
-        if not (chosen and latest):
+    def read(self, text: str, at: float) -> Reading | None:
+        """Takes a `plain` line, and returns the step that it shows."""
+        guess = step_lines.guess(text)
+        if (not guess or guess.counts_epochs) and (heading := step_lines.heading(text)):
+            self._heading = heading if heading.epochs else self._heading._replace(lap=heading.lap)
+        if not guess:
             return None
-        # One bar has ended and another runs. Either may be the training's, and the other its preparation or its test.
-        is_unsure = latest is not chosen and latest.weight == chosen.weight and chosen.count.is_finished
-        steps = pb.Steps() if is_unsure and latest.count.source == pb.Steps.TQDM else chosen.count.told(now)
-        steps.weight = chosen.weight
-        return steps
+        shape, reading = guess.shape, guess.reading
+        usual, heading = self._series.get(shape), self._heading
+        if not guess.counts_epochs and reading.epoch is None:
+            reading = reading._replace(lap=reading.lap or heading.lap or reading.lap)
+            # A count that began before any heading is summed up by them, and they name the epoch that has ended.
+            if not usual or usual.count.first.epoch is not None:
+                reading = reading._replace(epoch=heading.epoch, epochs=heading.epochs)
+        other = f"{shape} of {reading.total}"
+        if usual and usual.count.is_interrupted_by(reading, other in self._series):
+            shape = other
+        self.take(shape, guess.trust, reading, at)
+        return reading
 
-    def _take(self, shape: str, source: Source, weight: int, reading: Reading, at: float) -> _Series | None:
+    def take(self, shape: str, trust: Trust, reading: Reading, at: float) -> bool:
+        """Returns whether the count is new or has advanced."""
         if series := self._series.get(shape):
             earlier = max(series.count.latest.at, (self._latest or series).count.latest.at)
             if not series.count.take(reading, at):
-                return None
+                return False
             series.seconds += at - earlier
             series.lead += at - earlier
             if series.is_believed:
                 self.rose_at = max(self.rose_at, at)
         else:
             self._make_room()
-            count = Count(source, zlib.crc32(shape.encode(errors="replace")), reading, at)
-            series = self._series[shape] = _Series(count, weight, shape in self._believed)
-        series.weight = max(series.weight, weight)
-        if series.count.rises >= _RISES and not series.is_believed:
+            count = Count(trust, zlib.crc32(shape.encode(errors="replace")), reading, at)
+            series = self._series[shape] = _Series(count, trust >= Trust.FRAMEWORK or shape in self._believed)
+        series.count.trust = max(series.count.trust, trust)
+        if not series.is_believed and series.count.rises >= (1 if trust in _WITH_LOSS else _RISES):
             series.is_believed = True
-            self._believed.update([shape] * (len(self._believed) < _MOST_SERIES))
+            if len(self._believed) < _MOST_SERIES:
+                self._believed.add(shape)
         if series.is_believed:
             self._choose(series)
-        return series
+        return True
+
+    def told(self, now: float) -> pb.Steps | None:
+        if not (self._chosen and self._latest):
+            return None
+        chosen, latest = self._chosen.count, self._latest.count
+        # One bar has ended and another runs. Either may be the training's, and the other its preparation or its test.
+        is_unsure = latest is not chosen and latest.trust == chosen.trust == Trust.PLAIN_BAR and chosen.is_finished
+        return pb.Steps(weight=chosen.trust) if is_unsure else chosen.told(now)
 
     def _choose(self, latest: _Series) -> None:
         self._latest, chosen = latest, self._chosen or latest
-        has_outlasted = latest.weight == chosen.weight and latest.lead > min(chosen.seconds, _LONGEST_INTERLUDE)
-        self._chosen = latest if latest.weight > chosen.weight or has_outlasted else chosen
+        new, old = latest.count, chosen.count
+        has_outlasted = new.trust == old.trust and latest.lead > min(chosen.seconds, _LONGEST_INTERLUDE)
+        is_next_phase = new.trust >= Trust.LINES_WITH_LOSS and old.is_finished and new.first.at >= old.latest.at
+        is_next_phase &= old.trust != Trust.PATTERN
+        self._chosen = latest if new.trust > old.trust or has_outlasted or is_next_phase else chosen
         if self._chosen is latest:
             for series in self._series.values():
                 series.lead = 0
-
-    def _confirm_bars(self, lines: Count, at: float) -> None:
-        """A plain bar that shows the lines' own step is the training's, and it knows the total."""
-        for series in self._series.values():
-            bar = series.count
-            if series.weight == Evidence.PLAIN_BAR and at - bar.latest.at < _FRAME_SECONDS and not bar.is_finished:
-                agrees = abs(lines.latest.step - bar.latest.step) <= 2 * bar.stride + 1
-                series.agreements = series.agreements + 1 if agrees else 0
-                series.weight = Evidence.TRAINING_BAR if series.agreements >= _AGREEMENTS else series.weight
 
     def _make_room(self) -> None:
         if len(self._series) >= _MOST_SERIES:

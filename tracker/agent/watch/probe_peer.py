@@ -145,4 +145,5 @@ def _read_loop(loop: dict[str, Any]) -> Reading | None:
     known = {key: value for key, value in loop.items() if type(value) is int and 0 <= value <= limits.LARGEST_STEP}
     if not known.get("step"):
         return None
-    return Reading(known["step"], known.get("total", 0), known.get("epoch"), known.get("epochs", 0), True)
+    losses = str(loop.get("losses", ""))
+    return Reading(known["step"], known.get("total", 0), known.get("epoch"), known.get("epochs", 0), True, losses)

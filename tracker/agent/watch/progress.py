@@ -6,28 +6,24 @@ Lines are read here, and not as they stream past, so that a flood of them costs 
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from tracker.agent.watch import step_lines
 from tracker.agent.watch.counters import Counters
 from tracker.agent.watch.counts import Counts
-from tracker.agent.watch.losses import Losses
 from tracker.agent.watch.seat import WatchedSeat
-from tracker.core.progress.count import Count, Reading
-from tracker.core.progress.steps import PATTERN_WEIGHT
+from tracker.core.progress.count import Count, Reading, Trust
+from tracker.core.progress.losses import Losses
 from tracker.logs.step_pattern import StepPattern
-from tracker_proto import limits
 from tracker_proto.kinds import WarningKind
 from tracker_proto.pacing import steps_interval
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._common.text import cut, encodable
 
 _SEATS_AT_EACH_END = 8
 _OLDEST_READ, _NEWEST_READ = 4, 28
 _COUNTED_LINES = 16
 _PATTERN_SECONDS = 0.02
 _PATTERN_STRIKES = 3
-_COLLECTIVES_WEIGHT, _FRAMEWORK_WEIGHT = 1, 50
 
 Dated = tuple[str, float]
 
@@ -39,13 +35,14 @@ class Progress:
         self._pattern = StepPattern(pattern) if pattern else None
         self._strikes = 0
         ends = [*range(len(ranks))[:_SEATS_AT_EACH_END], *range(len(ranks))[-_SEATS_AT_EACH_END:]]
-        self._seats = {seat: (Counts(believed), Losses()) for seat in ends}
+        self._seats = {seat: Counts(believed) for seat in ends}
+        self._losses = Losses()
         self._counters = [Counters() for _ in ranks]
         self._collectives: Count | None = None
         self._interval = steps_interval(ranks, world_size)
         self._due = now + self._interval * ranks.start / world_size
         self._told: object = None
-        self._warnings: dict[str, pb.Warning] = {}
+        self._warnings: list[pb.Warning] = []
         self._warnings_told = 0
 
     def read(self, views: Iterable[WatchedSeat], now: float) -> None:
@@ -58,12 +55,12 @@ class Progress:
 
     def rose_at(self, seat: int) -> float:
         """When any counter or bar of the seat last rose, whatever it counts, or -inf."""
-        steps_rose_at = self._seats[seat][0].rose_at if seat in self._seats else -math.inf
+        steps_rose_at = self._seats[seat].rose_at if seat in self._seats else -math.inf
         return max(self._counters[seat].rose_at, steps_rose_at)
 
     def news(self, now: float, is_urgent: bool = False) -> pb.Seen | None:
         """Returns what the tracker does not know yet, unless it is too soon to tell."""
-        seen = pb.Seen(warnings=list(self._warnings.values())[self._warnings_told :])
+        seen = pb.Seen(warnings=self._warnings[self._warnings_told :])
         self._warnings_told = len(self._warnings)
         if (is_urgent or now >= self._due) and (steps := self._best(now)):
             summary = steps.seat, steps.source, steps.series, steps.latest.position
@@ -79,25 +76,23 @@ class Progress:
         best = None
         if self._collectives and self._collectives.rises > 2:
             best = self._collectives.told(now)
-            best.weight = _COLLECTIVES_WEIGHT
-        for seat, (counts, _) in self._seats.items():
+        for seat, counts in self._seats.items():
             if (steps := counts.told(now)) and (best is None or steps.weight > best.weight):
                 best, steps.seat = steps, seat
         return best
 
     def _read_seat(self, view: WatchedSeat, lines: Sequence[Dated], now: float, deadline: float) -> None:
-        counts, losses = self._seats[view.seat]
+        counts, rank = self._seats[view.seat], self._ranks[view.seat]
         for reading, at in self._match(lines, deadline):
-            counts.given(pb.Steps.PATTERN, PATTERN_WEIGHT, reading, at)
-        if loop := view.loop:
-            counts.given(pb.Steps.FRAMEWORK, _FRAMEWORK_WEIGHT, loop, now)
-        for line, text, at in _telling(lines, lambda text: "loss" in text or step_lines.may_count(text)):
-            if guess := step_lines.guess(text):
-                counts.guessed(guess, at)
-            if "loss" in text and "nan" not in self._warnings and losses.is_nan(text):
-                self._warn_of_nan(view.seat, line, guess, now)
-        if self._ranks[view.seat] == 0 and (begun := sum(view.observer.sample.counts.values())):
-            self._collectives = self._collectives or Count(pb.Steps.COLLECTIVES, 0, Reading(begun), view.heard_at)
+            counts.take(str(pb.Steps.PATTERN), Trust.PATTERN, reading, at)
+        if (loop := view.loop) and counts.take(str(pb.Steps.FRAMEWORK), Trust.FRAMEWORK, loop, now):
+            self._take_losses(rank, step_lines.plain(loop.losses), loop, loop.losses)
+        for line, text, at in _telling(lines):
+            own = counts.read(text, at)
+            if "loss" in text:
+                self._take_losses(rank, text, own or counts.latest, line)
+        if rank == 0 and (begun := sum(view.observer.sample.counts.values())):
+            self._collectives = self._collectives or Count(Trust.COLLECTIVES, 0, Reading(begun), view.heard_at)
             self._collectives.take(Reading(begun), view.heard_at)
 
     def _match(self, lines: Sequence[Dated], deadline: float) -> list[tuple[Reading, float]]:
@@ -118,26 +113,21 @@ class Progress:
         if self._strikes >= _PATTERN_STRIKES:
             self._pattern = None
             text = f"--progress is too slow on the lines of {self._host}, and is no longer used there; simplify it"
-            self._warnings["pattern"] = pb.Warning(kind=WarningKind.PATTERN, text=text, is_jobs=True)
+            self._warnings.append(pb.Warning(kind=WarningKind.PATTERN, text=text, is_jobs=True))
 
-    def _warn_of_nan(self, seat: int, line: str, guess: step_lines.Guess | None, now: float) -> None:
-        steps = self._best(now)
-        step = steps.latest.step if steps and steps.source > pb.Steps.COLLECTIVES else guess and guess.reading.step
-        when = "" if step is None else f" at step {step:,}"
-        text = f"the loss is nan{when}, on rank {self._ranks[seat]} on {self._host}: {line.strip()}"
-        self._warnings["nan"] = pb.Warning(
-            kind=WarningKind.NAN, text=encodable(cut(text, 8 * limits.LAST_LINE_CHARS)), is_jobs=True
-        )
+    def _take_losses(self, rank: int, text: str, reading: Reading | None, line: str) -> None:
+        if warning := self._losses.take(rank, self._host, text, reading, line):
+            self._warnings.append(warning)
 
 
-def _telling(lines: Sequence[Dated], may_tell: Callable[[str], bool]) -> list[tuple[str, str, float]]:
+def _telling(lines: Sequence[Dated]) -> list[tuple[str, str, float]]:
     """The first few and the latest of the lines that are worth a closer look, each with its plain form too."""
 
     def pick(some: Iterable[Dated], most: int) -> list[tuple[str, str, float]]:
         plain = ((line, step_lines.plain(line), at) for line, at in some)
-        return list(itertools.islice((one for one in plain if may_tell(one[1])), most))
+        return list(itertools.islice((one for one in plain if step_lines.may_count(one[1])), most))
 
-    if not may_tell("\n".join(line for line, _ in lines).lower()):
+    if not step_lines.may_count("\n".join(line for line, _ in lines).lower()):
         return []
     newest = pick(reversed(lines), _NEWEST_READ + _OLDEST_READ)[::-1]
     return newest if len(newest) < _NEWEST_READ + _OLDEST_READ else pick(lines, _OLDEST_READ) + newest[_OLDEST_READ:]

@@ -38,11 +38,12 @@ class Logged:
 
 @dataclass(slots=True)
 class LoggedSteps:
-    """What a rank has given as `step` and `total` in the fields of its latest lines."""
+    """What a rank has given as `step`, `total` and `loss` in the fields of its latest lines."""
 
     member: str
     rank: int
-    steps: Sequence[tuple[int, int]]
+    host: str
+    steps: Sequence[tuple[int, int, str]]
 
 
 @dataclass(slots=True)

@@ -28,7 +28,7 @@ class Pacing:
         self._told_in_job, self._told = told, set[int]()
         self._round: dict[int, pb.Pace] = {}
         self._suspects: dict[int, stragglers.Lag] = {}
-        self._slowdown, self._series = Slowdown(window, False), steps.series
+        self._slowdown = Slowdown(window, steps)
         self._is_on = window < math.inf
         self._alarm = Alarm(context)
         self._arm()
@@ -59,11 +59,8 @@ class Pacing:
         has_stepped = self._steps.longest_gap(self._window) < self._window / 2
         is_advancing = has_stepped or sum(pace.has_advanced for pace in paces.values()) > len(self._seats) / 2
         self._judge_ranks(paces if is_advancing and len(paces) > len(self._seats) / 2 else {})
-        if self._series != self._steps.series:
-            self._series = source, _ = self._steps.series
-            self._slowdown = Slowdown(self._window, counts_steps=source > pb.Steps.COLLECTIVES)
         sample = list(itertools.islice(paces.values(), 0, None, len(paces) // _PACES_MERGED + 1))
-        if notice := self._slowdown.judge(self._steps.history, sample, self._laggard(paces)):
+        if notice := self._slowdown.judge(sample, self._laggard(paces)):
             self._context.emit(notice)
 
     def _laggard(self, paces: dict[int, pb.Pace]) -> tuple[str, pb.Pace] | None:

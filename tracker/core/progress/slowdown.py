@@ -1,16 +1,18 @@
 """Whether the whole job has become slower than it usually is.
 
 An evaluation or a checkpoint is one long gap between steps that are as quick as ever. A slowdown makes most of the gaps
-long. So the job's mean rate alone proves nothing.
+long. So the job's mean rate alone proves nothing. Nor does the rate of other work: a new count, total or place in the
+code is a new phase, with a usual rate of its own.
 """
 
 import collections
 import itertools
+import math
 import statistics
 from collections.abc import Sequence
 
 from tracker.core.model.notices import SlowdownOver, SlowedDown
-from tracker.core.progress.steps import Point
+from tracker.core.progress.steps import JobSteps, Point
 from tracker.core.progress.stragglers import mean_shares
 from tracker_proto.v1 import tracker_pb2 as pb
 
@@ -19,25 +21,26 @@ _MOST_GAPS = 0.75
 _FEWEST_GAPS = 4
 _USUAL_WINDOWS = 30
 _NOTABLE_GROWTH = 0.1
+_SAME_CODE, _SAME_CODE_WITHOUT_STEPS = 0.25, 0.75
 
 
 class Slowdown:
-    """Follows one count."""
-
-    def __init__(self, window: float, counts_steps: bool) -> None:
+    def __init__(self, window: float, steps: JobSteps) -> None:
         self.current: SlowedDown | None = None
         self._window = window
-        self._counts_steps = counts_steps
+        self._steps = steps
+        self._phase_began = -math.inf
         self._usual: collections.deque[tuple[float, collections.Counter[int]]] = collections.deque(
             maxlen=_USUAL_WINDOWS
         )
         self._since = self._judged_until = 0.0
 
-    def judge(
-        self, history: Sequence[Point], paces: Sequence[pb.Pace], laggard: tuple[str, pb.Pace] | None
-    ) -> SlowedDown | SlowdownOver | None:
+    def judge(self, paces: Sequence[pb.Pace], laggard: tuple[str, pb.Pace] | None) -> SlowedDown | SlowdownOver | None:
         """Call it once a window, with a fair sample of that window's paces, and the rank that the others wait for."""
-        points = self._latest(history)
+        if self._phase_began != self._steps.phase_began:
+            self._phase_began, self.current = self._steps.phase_began, None
+            self._usual.clear()
+        points, counts_steps = self._latest(), self._steps.series[0] != pb.Steps.COLLECTIVES
         if len(points) <= _FEWEST_GAPS or points[-1][0] == self._judged_until:
             return None
         (start, began), (end, reached) = points[0], points[-1]
@@ -51,28 +54,32 @@ class Slowdown:
             if typical < _RECOVERED * usual:
                 return None
             self.current = None
-            return SlowdownOver(end - self._since, typical, self._counts_steps)
-        if max(rate, brisk) < _SLOW * usual and (self._counts_steps or _is_same_work(shares, usual_shares)):
-            self._since = start
+            return SlowdownOver(end - self._since, typical, counts_steps)
+        if max(rate, brisk) < _SLOW * usual:
             # Over all ranks, the line that has grown most would be the one at which its victims wait.
             who, culprits = (laggard[0], [laggard[1]]) if laggard else ("", paces)
-            self.current = SlowedDown(rate, usual, self._counts_steps, *_grown(culprits, usual_shares), who)
-            return self.current
+            where, share, usual_share = _grown(culprits, usual_shares)
+            # Any loop has collectives, at its own rate. So without steps, only a line that has grown shows a slowdown.
+            has_cause = counts_steps or share - usual_share >= _NOTABLE_GROWTH
+            if has_cause and self._is_same_code(shares, _SAME_CODE if counts_steps else _SAME_CODE_WITHOUT_STEPS):
+                self._since, self.current = start, SlowedDown(rate, usual, counts_steps, where, share, usual_share, who)
+                return self.current
+            self._usual.clear()
         if typical >= _SLOW * usual:  # The beginning of a slowdown must not lower the usual rate.
             self._usual.append((typical, shares))
         return None
 
-    def _latest(self, history: Sequence[Point]) -> list[Point]:
-        """Those of the last window, or as many as it takes to have a few gaps."""
-        points = list(history)
+    def _is_same_code(self, shares: collections.Counter[int], least: float) -> bool:
+        """Whether the lines that still run used to take the `least` share of the time."""
+        usual = sum((earlier for _, earlier in self._usual), collections.Counter[int]())
+        return not shares or sum(share for line, share in usual.items() if line in shares) >= least * usual.total()
+
+    def _latest(self) -> list[Point]:
+        """Those of the last window, or as many of this phase as it takes to have a few gaps."""
+        points = [point for point in self._steps.history if point[0] >= self._phase_began]
         within = sum(at >= points[-1][0] - self._window for at, _ in points)
         covers_window = within < len(points) or (points and points[-1][0] - points[0][0] >= self._window / 2)
         return points[-max(within, _FEWEST_GAPS + 1) :] if covers_window else []
-
-
-def _is_same_work(shares: collections.Counter[int], usual: collections.Counter[int]) -> bool:
-    """An evaluation has collectives too, at its own rate. But the lines of the training do not run in it."""
-    return sum(share for line, share in usual.items() if line in shares) > usual.total() * _MOST_GAPS
 
 
 def _grown(paces: Sequence[pb.Pace], usual: collections.Counter[int]) -> tuple[str, float, float]:

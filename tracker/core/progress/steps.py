@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 from tracker.core.model.context import Context
 from tracker.core.model.notices import Advanced
-from tracker.core.progress.count import Count, Reading
+from tracker.core.progress.count import Count, Reading, Trust
+from tracker.core.progress.losses import Losses
 from tracker_proto.v1 import tracker_pb2 as pb
 
 _RATE_SECONDS = 60.0
 _POINTS_PER_WINDOW, _WINDOWS_KEPT = 60, 4
 _OVERDUE_GAPS, _OVERDUE_SECONDS = 3, 5.0
 _OLDEST = 1e9
-LOGGED_WEIGHT, PATTERN_WEIGHT = 100, 200
 
 Point = tuple[float, int]
 """A time, and the count's position then."""
@@ -30,17 +30,20 @@ class JobSteps:
         """When a step last rose. Collectives do not count here."""
         self.is_sure = False
         """The steps that rose were no guess."""
+        self.phase_began = -math.inf
+        """When the count, or its total, was last a new one. Rates from before then are those of other work."""
         self._steps = pb.Steps()
         self._rank = 0
         self._heard_at = self._reached_at = -math.inf
         self._logged: tuple[int, Count] | None = None
+        self._losses: dict[int, Losses] = {}
 
     @property
     def series(self) -> tuple[int, int]:
         return self._steps.source, self._steps.series
 
     def hear(self, rank: int, steps: pb.Steps) -> None:
-        """Goes by the weightiest count, and among equals by the lowest rank's."""
+        """Goes by the most trusted count, and among equals by the lowest rank's."""
         held = self._steps
         if rank != self._rank and (steps.weight, -rank) < (held.weight, -self._rank):
             return
@@ -53,23 +56,26 @@ class JobSteps:
         if not is_same:
             self.history.clear()
             self.history.append((now - _seconds(steps.first.age), steps.first.position))
+            self.phase_began = self.history[0][0]
+        elif steps.total != held.total or (steps.is_epoch_counted and steps.latest.epoch != held.latest.epoch):
+            self.phase_began = self._reached_at  # What begins again and names no epoch may be a sweep's next trial.
         self._remember((self._reached_at, steps.latest.position))
         if steps.source > pb.Steps.COLLECTIVES and steps.latest.position > steps.first.position:
-            self.stepped_at, self.is_sure = self._reached_at, steps.source >= pb.Steps.FRAMEWORK
+            self.stepped_at, self.is_sure = self._reached_at, steps.source not in (pb.Steps.LINES, pb.Steps.TQDM)
         self._context.emit(Advanced(self.now()))
 
-    def hear_logged(self, rank: int, readings: Sequence[Reading]) -> None:
-        """Takes what `log_tracker(…, step=N)` has said. Only the lowest rank that says it is followed."""
+    def hear_logged(self, rank: int, host: str, readings: Sequence[Reading]) -> list[pb.Warning]:
+        """Takes what `log_tracker(…, step=N)` has said, and returns new warnings. It follows the lowest rank."""
         now = self._context.awake
         if self._logged is None or rank < self._logged[0]:
-            self._logged = rank, Count(pb.Steps.LOG_TRACKER, 0, readings[0], now)
+            self._logged = rank, Count(Trust.LOG_TRACKER, 0, readings[0], now)
         followed, count = self._logged
         if rank == followed:
             for reading in readings:
                 count.take(reading, now)
-            steps = count.told(now)
-            steps.weight = LOGGED_WEIGHT
-            self.hear(rank, steps)
+            self.hear(rank, count.told(now))
+        losses = self._losses.setdefault(rank, Losses())
+        return [warning for one in readings if (warning := losses.take(rank, host, one.losses, one))]
 
     def now(self) -> pb.Steps:
         """Its source is NONE while nothing is known."""

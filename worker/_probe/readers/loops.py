@@ -15,12 +15,15 @@ if TYPE_CHECKING:
 
 
 def _of_lightning(loop: Any) -> dict[str, Any]:
-    batches = loop.epoch_loop
-    if batches.max_steps > 0:
-        return {"step": batches._batches_that_stepped, "total": batches.max_steps}
+    batches, epochs = loop.epoch_loop, loop.max_epochs
     total = vars(loop).get("max_batches", 0)  # It is infinite for a stream of data.
+    # Only what its bar shows is plain numbers. The rest is tensors, which may be on a GPU.
+    shown = loop.trainer._logger_connector._progress_bar_metrics.copy()
+    losses = " ".join(f"{name}={value}" for name, value in shown.items() if "loss" in name and type(value) is float)
+    if batches.max_steps > 0 and not 0 < (epochs or 0) * total < batches.max_steps:
+        return {"step": batches.global_step, "total": batches.max_steps, "losses": losses}
     step, epoch = batches.batch_progress.current.completed, loop.epoch_progress.current.started - 1
-    return {"step": step, "total": total, "epoch": epoch, "epochs": loop.max_epochs}
+    return {"step": step, "total": total, "epoch": epoch, "epochs": epochs, "losses": losses}
 
 
 def _of_trainer(trainer: Any) -> dict[str, Any]:

@@ -1,0 +1,92 @@
+"""Notices that a loss has turned to NaN, be it in a line, in a framework's loop or in `log_tracker`'s fields.
+
+Scripts also show NaN for what they have not computed, and print the word in prose. So the word alone proves nothing.
+It is news where a number used to be.
+"""
+
+import re
+from dataclasses import dataclass
+
+from tracker.core.progress.count import Reading
+from tracker_proto import limits
+from tracker_proto.kinds import WarningKind
+from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common.text import cut, encodable
+
+_IS = r"""['"]?[\s:=|]*\[?(?:tensor\(|array\()?['"]?[-+]?"""
+LOSS = re.compile(
+    rf"(?P<name>loss(?![a-z_/]*scale)[a-z_/]{{0,40}}?(?: train)?){_IS}(?<![a-z_])(?P<value>nan(?!\w)|\d[\d.]*)"
+)
+EVALUATION = re.compile(r"(?<![a-z])(?:eval(?:uat[a-z]+)?|val(?:id(?:at[a-z]+)?)?|test(?:ing)?|dev|sanity)(?![a-z])")
+_NAN_GRADIENT = re.compile(rf"norm{_IS}nan")
+_WORD = re.compile(r"(?<![a-z])(?!nan|inf)[a-z]{3,}")
+_FEW = 4
+_MOST_PLACES, _MOST_WARNINGS = 256, 3
+
+
+@dataclass
+class _Place:
+    """One value of one print statement."""
+
+    numbers: int = 0
+    """In a row, before the NaNs."""
+    nans: int = 0
+    longest_gap: int = 0
+    """The most NaNs that have come between two numbers."""
+    is_told: bool = False
+
+
+class Losses:
+    """Those of one launcher's seats, or of one rank that logs them."""
+
+    def __init__(self) -> None:
+        self._warnings = 0
+        self._places: dict[tuple[int, str], _Place] = {}
+
+    def take(self, rank: int, host: str, text: str, reading: Reading | None, line: str = "") -> pb.Warning | None:
+        """`text` is `line` in lower case and without colours. A loss that was a number again is warned of again."""
+        was_told = any(place.is_told for place in self._places.values())
+        if not self._has_turned(rank, text, reading) or was_told or self._warnings >= _MOST_WARNINGS:
+            return None
+        self._warnings += 1
+        when = f" at step {reading.step:,}" if reading else ""
+        words = f"the loss is nan{when}, on rank {rank} on {host}" + (f": {line.strip()}" if line else "")
+        words = encodable(cut(words, 8 * limits.LAST_LINE_CHARS))
+        return pb.Warning(kind=WarningKind.NAN, subject=str(self._warnings), text=words, is_jobs=True)
+
+    def _has_turned(self, rank: int, text: str, reading: Reading | None) -> bool:
+        losses = list(LOSS.finditer(text))
+        # The transformers Trainer leaves NaNs out of its mean. In half precision, a NaN gradient alone is routine.
+        is_hidden = bool(_NAN_GRADIENT.search(text)) and not any(loss["value"].strip("0.") for loss in losses)
+        has_turned = False
+        for loss in losses:
+            name = " ".join(_WORD.findall(text[: loss.end("name")])[-3:])
+            place = self._place(rank, name)
+            if is_hidden or loss["value"] == "nan":
+                place.nans += 1
+                if place.nans >= self._nans_needed(place, name, is_hidden, reading) + 3 * place.longest_gap:
+                    has_turned = place.is_told = True
+            elif loss["value"].strip("0."):  # 0 is a placeholder too.
+                if place.nans:
+                    place.longest_gap = max(place.longest_gap, place.nans if place.numbers else 0)
+                    place.numbers, place.nans, place.is_told = 0, 0, False
+                place.numbers += 1
+        return has_turned
+
+    def _nans_needed(self, place: _Place, name: str, is_hidden: bool, reading: Reading | None) -> float:
+        if place.numbers > 1:
+            return 1
+        if EVALUATION.search(name):  # It may be a number only in the line after each evaluation.
+            return float("inf")
+        if place.numbers or is_hidden:
+            return _FEW
+        # It has never been a number. That is no placeholder if a framework has logged it, or the job is half over.
+        is_due = reading and (reading.is_exact or (reading.lap is None and reading.step > reading.total / 2 > 0))
+        return _FEW if is_due and not any(other.numbers for other in self._places.values()) else float("inf")
+
+    def _place(self, rank: int, name: str) -> _Place:
+        """Prose makes ever new places, so those that were seen longest ago give way."""
+        place = self._places[rank, name] = self._places.pop((rank, name), _Place())
+        if len(self._places) > _MOST_PLACES:
+            del self._places[next(iter(self._places))]
+        return place
