@@ -124,5 +124,5 @@ def test_a_slow_gpu_is_named_through_its_start_events(lab):
 
 def test_a_bar_into_a_file_gives_few_lines_and_always_its_last(lab):
     code = "import time\nfrom tqdm import trange\nfor _ in trange(120): time.sleep(0.1)"
-    frames = re.findall(r"\d+/120", lab.run_plain(1, code).ends().out)
+    frames = re.findall(r"\d+/120", lab.run_plain(1, code).ends().err)
     assert frames[-1] == "120/120" and len(frames) < 8
