@@ -145,6 +145,31 @@ def test_without_steps_a_slowdown_needs_the_same_lines_and_one_that_has_grown(sh
     assert bool(job.windows(3, [shares] * 4, rate=4)) == is_told
 
 
+def test_a_slowdown_is_told_also_where_no_line_is_known():
+    job = Training()
+    job.windows(3)
+    assert len(job.windows(2, [{}] * 4, rate=4)) == 1
+
+
+def test_the_rates_of_an_earlier_phase_do_not_count_in_one_of_long_steps():
+    job = Training()
+    job.windows(3)
+    job.total = 90_000
+    assert job.windows(12, rate=1 / 16) == []
+
+
+def test_windows_that_are_slow_in_part_do_not_lower_the_usual_rate():
+    job = Training()
+    job.windows(2)
+    for _ in range(5):
+        job.steps(8, 10)
+        job.steps(12, 3)
+        for who in "abcd":
+            job.send(who, paces=[{"glances": 600}])
+    (began,) = job.windows(2, rate=3)
+    assert "of its usual 10" in began
+
+
 def test_steps_that_are_longer_than_the_window_are_judged_over_several():
     job = Training()
     assert job.windows(20, rate=1 / 32) == []

@@ -45,11 +45,11 @@ def test_the_word_alone_is_no_news(form):
         ("step {} loss 0.4 val_loss {}", [0.5, 0.5, NAN], [3]),
         ("step {} actor_loss {}", [0.5, NAN, NAN, NAN, *[0.5, *[NAN] * 5] * 3], []),
         ("step {} loss {}", [NAN] * 24 + [0.3] * 5 + [NAN], [30]),
+        ("step {0} acc {1} loss {1}", [0.3, 0.3, NAN], [3]),
         ("step {} loss {}", [0.0, 0.0, NAN], []),
         ("step {} loss {}", [10.9] + [NAN] * 9, [5]),
         ("step {}/20 loss {} loss_scale 1.0", [NAN] * 20, [11]),
     ],
-    ids=["between evaluations", "evaluation", "rare updates", "a buffer", "zeros", "one number", "from the start"],
 )
 def test_it_is_news_where_a_number_used_to_be(form, values, steps):
     assert told_at(form, values) == steps

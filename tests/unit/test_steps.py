@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.printing import Launcher, bar, printing
-from tracker.core.progress.count import Reading
+from tracker.core.progress.count import Reading, Trust
 from tracker.logs.step_pattern import StepPattern
 from tracker_proto.v1 import tracker_pb2 as pb
 
@@ -41,11 +41,13 @@ TRAINING = {
     "[SpawnProcess-1] step {}": 0,
     "samples 224 | step {}": 0,
     "train batch {}": 0,
+    bar("Epoch 3, val_loss=0.2"): 500,
     "| epoch   1 | {:5}/ 2928 batches | lr 20.00 | ms/batch 5.1 | loss  7.6 |": 2928,
     "epoch 001: {} / 100 loss=9.1": 100,
     "03/01 10:00:00 epoch {} loss 0.3, accuracy: 98/100, top5 0.99 (99/100)": 0,
     "[{}/500] [03/01 10:00:00] loss 0.3": 500,
     "Epoch [{}/90], Loss: 0.3": 90,
+    "[2/5] Epoch {}, Loss: 0.3": 0,
     bar("Training generator"): 500,
     bar("Round two", unit="img", rest=", loss=0.3"): 500,
 }
@@ -81,6 +83,9 @@ NOT_TRAINING = (
     "Validation, epoch {}: loss 0.4",
     "Generating: step {}/500",
     "micro step {} loss 0.3",
+    "tokens per step {}",
+    "Training: 1.{}kit [00:05, 11.20it/s]",
+    "step {}: 12%|█▏        | 1.2G/5.0G [00:05<00:40, 11.2MB/s]",
     "attempt 2 of step {}",
     bar("Tokenize train"),
     bar("Load training data"),
@@ -113,7 +118,7 @@ def test_beside_a_loss_one_rise_is_enough_since_steps_may_be_long():
 
 
 def test_a_count_gives_way_to_a_more_trusted_one_and_not_the_other_way():
-    forms = ("Epoch {} loss 0.3", bar(), "iter {} val_loss 0.3", "step {} loss 0.3", bar("Training"))
+    forms = ("Epoch {} loss 0.3", bar("Epochs"), "iter {} val_loss 0.3", "step {} loss 0.3", bar("Training"))
     for lower, higher in itertools.pairwise(forms):
         low, high = printing(lower, range(1, 30)), printing(higher, range(101, 105))
         assert Launcher().sees(*low, *high).shown[0] == Launcher().sees(*high, *low).shown[0] == 104
@@ -124,6 +129,7 @@ def test_the_phase_that_follows_a_finished_count_takes_over_at_once():
     assert Launcher().sees(*first, *second[:2]).shown == (20, 350)
     assert Launcher().sees(*first[:20], *second[:2]).shown == (19, 25)
     assert Launcher().sees(*first, *printing("step {}/350")).shown == (25, 25)
+    assert Launcher().sees(*[f"epoch 1/2 {line}" for line in first], *second[:2]).shown == (25, 25)
     assert Launcher().sees(second[0], *first, second[1]).shown == (25, 25)
     assert Launcher(r"pretrain. step (?P<step>\d+)/(?P<total>\d+)").sees(*first, *second).shown == (25, 25)
 
@@ -161,6 +167,10 @@ def test_a_count_that_begins_again_gives_the_time_left_only_with_the_number_of_e
         (["Epoch 1/3", *printing("step {}/60"), "Epoch 2/3", "step 10/60"], 50 + 60),
         (["Epoch 0/3", *printing("step {}/60"), "Epoch 1/3", "step 10/60"], 50 + 60),
         (printing("Epoch {}/9\n60/60 - 3s - loss: 0.3", [1, 2, 3]), 6 * 60),
+        (["Epoch 1/3", *printing("step {}/60"), "Epoch 2/3", "best in epoch 1", "step 10/60"], 50 + 60),
+        (["Epoch 1/90", *printing("Epoch {}/90 loss 0.3", [1, 2])], 88),
+        ([*printing(bar("Epoch 1/9")), bar("Epoch 2/9").format(60), bar("Epoch 2/9").format(70)], 430),
+        ([bar("Epoch 9/9").format(0), *printing("step {}/500")], None),
         (["Epoch 1/10", *printing("step {}/500")], None),
         (["Starting epoch 1", *printing("step {}/500")], None),
         (["trial 0", *printing("step {}/500")], None),
@@ -206,6 +216,20 @@ def test_an_evaluation_that_prints_in_the_trainings_own_form_begins_no_epoch(for
     assert (steps.latest.position, steps.left) == (70, 430)
 
 
+def test_a_bars_first_frame_says_nothing_of_where_it_resumes():
+    assert Launcher().sees(*printing(bar(), [0, 301, 302, 303, 304])).steps.first.step == 301
+
+
+def test_a_count_stays_trusted_through_a_frame_without_its_loss():
+    launcher = Launcher().sees(*printing("step {}: time 3, loss 0.3"), "step 70: time 3")
+    assert (launcher.shown, launcher.steps.weight) == ((70, 0), Trust.LINES_WITH_LOSS)
+
+
+def test_a_count_of_epochs_takes_no_epoch_from_their_headings():
+    launcher = Launcher().sees(*printing("Epoch {0}/90\nEpoch {0}/90 loss 0.3"))
+    assert launcher.shown == (60, 90) and not launcher.steps.latest.HasField("epoch")
+
+
 def test_epochs_may_differ_in_length():
     steps = Launcher().sees(*printing("step {}/65"), "step 10/72").steps
     assert (steps.latest.epoch, steps.latest.step, steps.total) == (2, 10, 72)
@@ -239,7 +263,7 @@ COUNTERS = (
     "shard: 1.{}GB [00:05, 11.2MB/s]",
     "copied part {}",
     "12:00:01 wrote shard-000{}.tar in 3 s",
-    "Epoch {}: loss 0.5, waiting for data 3%",
+    "seen {}, loss 0.5, waiting for data 3%",
     "answered {} requests, retries: 0",
     "{}.5% done",
 )
@@ -264,6 +288,10 @@ NO_COUNTERS = (
 def test_any_counter_is_a_sign_of_life_but_no_clock_or_retry_is(form):
     progress = Launcher().sees(*printing(form, [10, 20, 30, 40, 50]), "done").progress
     assert progress.rose_at(0) == (5 if form in COUNTERS else -math.inf)
+
+
+def test_a_frameworks_loop_is_a_sign_of_life_without_any_line():
+    assert Launcher().sees("", loop=Reading(1)).sees("", "", loop=Reading(2)).progress.rose_at(0) == 2
 
 
 def test_a_counter_with_a_total_is_followed_through_lines_that_differ():

@@ -44,7 +44,8 @@ _FRACTION = re.compile(
 _BOOSTING = re.compile(r"^\[?(?P<word>)(?P<step>\d{1,15})[\]:]\t(?P<total>)[\w.'@ -]+:")
 """The round and then a metric, as XGBoost and its kin print them."""
 _BAR = re.compile(
-    r"(?P<label>.*?):?\s*(?:\d+%\|[^|]*\|\s*(?P<step>\d{1,15})/(?P<total>\d{1,15})|(?P<alone>\d{1,15})[a-z]+) \["
+    r"(?P<label>.*?):?\s*(?:\d+%\|[^|]*\|\s*(?P<step>\d{1,15})/(?P<total>\d{1,15})"
+    r"|(?<![\d./])(?P<alone>\d{1,15})[a-z]+) \["
     r"[\d:]+(?:<[\d:?]+)?,\s*[\d.?]+\s?(?:s/(?P<slow>[a-z]+)|(?P<fast>[a-z]+)/s)(?P<rest>.*)\](?P<nested>(?:\x1b\[a)*)\s*$"
 )
 _UNITS = ("it", "its", "iter", "step", "steps", "batch", "batches", "update", "updates", "epoch", "epochs", "round")
