@@ -823,9 +823,7 @@ class Steps(google.protobuf.message.Message):
         LOG_TRACKER: Steps._Source.ValueType  # 5
         PATTERN: Steps._Source.ValueType  # 6
 
-    class Source(_Source, metaclass=_SourceEnumTypeWrapper):
-        """From the least trusted to the most."""
-
+    class Source(_Source, metaclass=_SourceEnumTypeWrapper): ...
     NONE: Steps.Source.ValueType  # 0
     """Its seats have shown counts, but it is not clear which is the training's."""
     COLLECTIVES: Steps.Source.ValueType  # 1
@@ -890,7 +888,7 @@ class Steps(google.protobuf.message.Message):
     per_second: builtins.float
     """The tracker sets it."""
     weight: builtins.int
-    """Of several counts, the one with the greatest is the job's."""
+    """A `Trust`. Of several counts, the one with the greatest is the job's."""
     @property
     def first(self) -> global___Steps.Point:
         """Of this generation."""

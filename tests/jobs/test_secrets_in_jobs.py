@@ -106,6 +106,8 @@ def test_a_health_checks_output_and_a_warning_are_hidden(lab):
     job = lab.run(1, "pass", "--health-check", "echo denied: $HF_TOKEN; false", env=VARIABLES).ends(1)
     assert "denied: [hidden]" in job.err and HUB not in job.err
     job = lab.run(
-        1, "print('step 1 loss 2.0'); print('step 2 loss nan', os.environ['HF_TOKEN']); until('go')", env=VARIABLES
+        1,
+        "print('step 0 loss 3.0\\nstep 1 loss 2.0'); print('step 2 loss nan', os.environ['HF_TOKEN']); until('go')",
+        env=VARIABLES,
     )
     job.expect(r"the loss is nan.*\[hidden\]")

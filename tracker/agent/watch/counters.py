@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 _TIME_UNIT = r"(?:[mnuµ]?s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?)"
 _TIME = re.compile(
-    r"\b[iwef]\d{4}(?= \d\d:)|\d+(?::\d\d)+(?:[.,]\d+)?"  # glog's date, and a clock
+    r"\b[iwef]\d{4}(?= \d\d:)|(?<!\d)\d+(?::\d\d)+(?:[.,]\d+)?"  # glog's date, and a clock
     r"|\d{4}[-/]\d\d[-/]\d\d(?:[t_ ]\d\d[-:_]?\d\d[-:_]?\d\d(?:[.,]\d+)?)?|\d\d/\d\d/\d{2,4}|\b\d{8}[-t_]\d{6}"
     r"|\b[12]\d{9}(?:\d{3}){0,3}(?:\.\d+)?\b"  # since 1970
     rf"|(?<![\w.])(?:[\d.]+ ?/ ?)?(?:[\d.]+ ?{_TIME_UNIT})+\b(?![:=]|/\d)"

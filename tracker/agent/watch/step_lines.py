@@ -49,6 +49,7 @@ _BAR = re.compile(
     r"[\d:]+(?:<[\d:?]+)?,\s*[\d.?]+\s?(?:s/(?P<slow>[a-z]+)|(?P<fast>[a-z]+)/s)(?P<rest>.*)\](?P<nested>(?:\x1b\[a)*)\s*$"
 )
 _UNITS = ("it", "its", "iter", "step", "steps", "batch", "batches", "update", "updates", "epoch", "epochs", "round")
+_PADDING = re.compile(r"\s{3,}")
 _LONGEST = 400
 
 
@@ -61,8 +62,8 @@ class Guess(NamedTuple):
 
 
 def plain(line: str) -> str:
-    """In lower case, without colours, and short enough for any of the patterns here."""
-    return without_colours(line[:_LONGEST]).lower()
+    """In lower case, without colours, and with too few characters and spaces for a pattern here to be slow on."""
+    return _PADDING.sub("  ", without_colours(line[:_LONGEST])).lower()
 
 
 def may_count(text: str) -> bool:
