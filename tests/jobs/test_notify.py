@@ -40,8 +40,7 @@ def test_one_message_is_enough_to_act_on_and_gives_no_secret_away(lab):
     assert [failure[key] for key in ("event", "id", "job", "rank", "kind")] == ["failure", name, "llm", 1, "exception"]
     assert (ended["event"], ended["outcome"]) == ("ended", "finished")
     in_full, also_ended = map(json.loads, (lab.folder / "told").read_text().splitlines())
-    assert (in_full | failure, also_ended) == (in_full, ended)
-    assert "in load" in in_full["traceback"] and "traceback" not in failure
+    assert (in_full, also_ended) == (failure, ended) and "in load" in failure["traceback"]
     kept = [path.read_text() for path in lab.folder.rglob("*.jsonl")]
     assert len(kept) == 2 and SECRET not in "".join([job.out, job.err, *kept, json.dumps(receiver.taken)])
     assert "hf_secret" not in json.dumps(in_full) and not (lab.folder / "ran").exists()
