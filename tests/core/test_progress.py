@@ -192,6 +192,24 @@ def test_the_rate_falls_towards_nothing_while_no_step_comes():
     assert queries.summary(job.stage.job).steps.per_second < 1
 
 
+def test_the_first_step_after_a_failure_says_where_the_restarts_time_went():
+    job = Training("max_restarts=1")
+    for command in ("a exits cause=boom", "wait 0.5", "wait 2", "a leaves", "b leaves", "c leaves", "d leaves"):
+        job.stage.perform(command.split())
+    for who in "efgh":
+        job.stage.perform([who, "joins", "role=LAUNCHER"])
+    job.stage.perform(["wait", "4"])
+    job.begin()
+    for step in (1, 2, 3):
+        job.stage.perform(["wait", "1"])
+        job.count.take(Reading(step, job.total), job.stage.now)
+        job.send("e", steps=job.count.told(job.stage.now))
+    assert job.said == [
+        "the job trains again, 6.5 s after the failure: 0.5 s to find it, 2.0 s to end the ranks and form again, "
+        "and 4.0 s from their start to the first step"
+    ]
+
+
 def test_the_history_of_steps_is_bounded():
     job = Training()
     job.steps(400, 1)

@@ -240,6 +240,7 @@ class Stage:
                 return f"moving again after {seconds:.0f} s"
             case (
                 notices.Restarting()
+                | notices.Recovered()
                 | notices.Straggling()
                 | notices.SlowedDown()
                 | notices.SlowdownOver()

@@ -60,6 +60,15 @@ def test_the_compiler_is_left_to_a_script_that_changes_what_it_takes_in(lab, bef
     assert "is early True" not in texts
 
 
+def test_a_variable_that_is_set_late_matters_only_if_the_compiler_reads_it(lab):
+    before = "import os; os.environ['NCCL_HOSTID'] = 'a'"
+    assert "is early True" in restart(lab, MAKES_AN_OPTIMIZER.format(before=before), "are parked")
+    (lab.folder / "go").unlink()
+    before = "import os; os.environ['SYMPY_DEBUG'] = 'False'"
+    texts = restart(lab, MAKES_AN_OPTIMIZER.format(before=before), "it uses SYMPY_DEBUG, which the script sets first")
+    assert "is early True" not in texts
+
+
 def test_seeds_and_defaults_are_nothing_to_the_import_of_the_compiler(lab):
     script = """
         import gc, random, numpy, torch

@@ -8,6 +8,8 @@ forming ──► running ──► finished
 
 import dataclasses
 import enum
+import itertools
+import math
 from collections import Counter
 from typing import TYPE_CHECKING
 
@@ -23,7 +25,17 @@ from tracker.core.model.context import Context
 from tracker.core.model.decisions import Action, Decision, Reason
 from tracker.core.model.events import Intervened
 from tracker.core.model.member import Member, Seat, can_be_checked
-from tracker.core.model.notices import Blamed, Ended, Excluded, Formed, NotGrowing, Readmitted, Restarting, WindingDown
+from tracker.core.model.notices import (
+    Blamed,
+    Ended,
+    Excluded,
+    Formed,
+    NotGrowing,
+    Readmitted,
+    Recovered,
+    Restarting,
+    WindingDown,
+)
 from tracker.core.model.rules import Rules
 from tracker.core.progress.warnings import Warnings
 from tracker_proto import kinds
@@ -69,6 +81,7 @@ class Lifecycle:
         self.preflight: Preflight | None = None
         lobby.preflight_for = self._preflight_for
         self._slow_by_design: set[int] = set()
+        self._recovering_from: pb.Failure | None = None
 
     @property
     def phase(self) -> Phase:
@@ -184,6 +197,11 @@ class Lifecycle:
 
     def _advance_group(self, group: Generation) -> None:
         group.release_store_calls()
+        if self._recovering_from and group.steps.stepped_at > -math.inf:
+            failure, self._recovering_from = self._recovering_from, None
+            first_step_at = self._context.now - group.steps.now().first.age
+            times = failure.since or failure.time, failure.time, self.formed_at, first_step_at
+            self._context.emit(Recovered(*(max(end - start, 0) for start, end in itertools.pairwise(times))))
         if verdict := group.verdict():
             is_explained = verdict.kind in kinds.OF_MACHINES
             if is_explained or not (self.preflight and self.preflight.delays(verdict, group.seats, group.seen)):
@@ -252,7 +270,7 @@ class Lifecycle:
 
     def _form_again(self, group: Generation, cause: pb.Failure, decision: Decision | None) -> None:
         cause.restarting, cause.generation, cause.time = True, self.generation, self._context.now
-        self.planned_end = cause if cause.is_planned else None
+        self.planned_end, self._recovering_from = (cause, None) if cause.is_planned else (None, cause)
         self._context.emit(Restarting(cause, decision, self.history.restarts, self._rules.max_restarts))
         present = [member for member in group.members.values() if not member.left]
         self.tell_outcome(present, pb.Down(failure=cause))

@@ -13,6 +13,7 @@ from tracker.core.model.notices import (
     NotGrowing,
     Notice,
     Readmitted,
+    Recovered,
     Refused,
     Restarting,
     RoundOver,
@@ -99,6 +100,12 @@ def describe(notice: Notice, slow_seconds: float) -> Words | None:
             return _line(describe_wind_down(in_time, late, grace, cut_short_by))
         case Restarting():
             return _line(f"restarting: {_why_restarting(notice)}")
+        case Recovered(blaming, forming, starting):
+            return _line(
+                f"the job trains again, {duration(blaming + forming + starting)} after the failure: "
+                f"{duration(blaming)} to find it, {duration(forming)} to end the ranks and form again, "
+                f"and {duration(starting)} from their start to the first step"
+            )
         case Excluded(host, why):
             return _line(f"excluding {host}, because {why}", is_dated=True)
         case Readmitted(host):

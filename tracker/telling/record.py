@@ -18,6 +18,7 @@ from tracker.core.model.notices import (
     Moving,
     Notice,
     Readmitted,
+    Recovered,
     Restarting,
     SlowdownOver,
     SlowedDown,
@@ -183,6 +184,8 @@ class Recorder:
                 self._add("slowdown_over", text)
             case Warned(warning):
                 self._add("warning", text, kind=warning.kind, host=warning.host)
+            case Recovered():
+                self._add("recovered", text)
             case Excluded(host):
                 self._add("excluded", text, host=host)
             case Readmitted(host):

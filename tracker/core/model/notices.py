@@ -150,6 +150,16 @@ class Restarting:
 
 
 @dataclass(slots=True)
+class Recovered:
+    """The first step after a failure has come. These are the seconds that each stage took."""
+
+    blaming: float
+    forming: float
+    """It includes the grace, since the last generation's ranks must end first."""
+    starting: float
+
+
+@dataclass(slots=True)
 class Excluded:
     host: str
     why: str
@@ -206,6 +216,7 @@ Notice = (
     | WindingDown
     | WoundDown
     | Restarting
+    | Recovered
     | Excluded
     | Readmitted
     | NotGrowing

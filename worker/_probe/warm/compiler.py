@@ -3,7 +3,8 @@
 That is far beyond any script's opening. But this one import is known: it draws no random number and makes no tensor, so
 seeds and defaults are nothing to it, and tests/system/test_warm.py holds it to that. What it does take in are the
 variables, the working folder, and torch's functions and classes. So the running process notes those as it comes to the
-import, and a parked process makes the import early only if its own are the same.
+import, and a parked process makes the import early only if its own are the same. Only a variable that the import does
+not touch may differ.
 """
 
 from __future__ import annotations
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
 NAME = "torch._dynamo"
 _FUNCTION = type(lambda: None)
 _MODULE = type(sys)
+_VARIABLE = "the variable "
+# We see which variables Python reads, but not which native code does.
+_READ_NATIVELY = ("CUDA", "NVIDIA", "HIP_", "ROCR_", "TORCH", "PYTORCH", "TRITON", "OMP_", "MKL_", "LD_", "LC_", "LANG")
 
 
 class Compiler:
@@ -37,14 +41,25 @@ class Compiler:
 
     def first_difference(self, met: dict[str, str]) -> str:
         """`met` is from a running process, which may have loaded more of torch."""
-        return next((name for name, digest in self._surroundings().items() if met.get(name) != digest), "")
+        native = (_VARIABLE + name for name in self.other_variables(met) if name.startswith(_READ_NATIVELY))
+        rest = (name for name, digest in self._surroundings().items() if met.get(name) != digest)
+        return next(native, "") or next((name for name in rest if not name.startswith(_VARIABLE)), "")
+
+    def other_variables(self, met: dict[str, str]) -> list[str]:
+        """Those that the running process had set differently."""
+        own = self._changed_variables()
+        names = (name for name in {*own, *met} if name.startswith(_VARIABLE) and own.get(name) != met.get(name))
+        return sorted(name.removeprefix(_VARIABLE) for name in names)
+
+    def _changed_variables(self) -> dict[str, str]:
+        return {
+            _VARIABLE + os.fsdecode(name): _digest([repr(os.environb.get(name))])
+            for name in self.first_variables.keys() | os.environb.keys()
+            if os.environb.get(name) != self.first_variables.get(name)
+        }
 
     def _surroundings(self) -> dict[str, str]:
-        variables = self.first_variables.keys() | os.environb.keys()
-        changed = [
-            (one, os.environb.get(one)) for one in variables if os.environb.get(one) != self.first_variables.get(one)
-        ]
-        found = {"a variable": _digest([*map(repr, changed)]), "the working folder": _digest([os.getcwd()])}
+        found = {**self._changed_variables(), "the working folder": _digest([os.getcwd()])}
         home = os.path.dirname(sys.modules["torch"].__file__ or "")
         for name, module in list(sys.modules.items()):
             if name.partition(".")[0] == "torch" and issubclass(type(module), _MODULE):

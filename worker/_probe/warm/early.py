@@ -116,6 +116,19 @@ class Early:
     def load(self, name: str) -> None:
         self._step(name, lambda: __import__(name))
 
+    def load_apart_from(self, name: str, variables: list[str]) -> None:
+        """The script sets these variables before this import, so the import must neither read nor set them."""
+
+        def work() -> None:
+            earlier, self.reads.names = self.reads.names, set()
+            __import__(name)
+            read, self.reads.names = self.reads.names, self.reads.names | earlier
+            if touched := [one for one, value in before.items() if one in read or dict(os.environ).get(one) != value]:
+                raise Unsafe(f"it uses {touched[0]}, which the script sets first")
+
+        before = {one: os.environ.get(one) for one in variables}
+        self._step(name, work)
+
     def read(self, owner: Any, name: str) -> Any:
         """A package may import a part of itself when it is asked for an attribute."""
         is_module = isinstance(owner, type(sys))
