@@ -14,7 +14,7 @@ from worker._common.text import without_colours
 
 _NUMBER = r"(?:\d{1,3}(?:[,_]\d{3}){1,4}|\d{1,15})(?!\w|[.,]\d{3}|\.\d)"
 _TOTAL = rf"\s*(?:/|of)\s*(?P<total>{_NUMBER})"
-_MAY_COUNT = re.compile(r"loss|step|iter|batch|update|epoch|trial|fold|it/s|s/it|it \[|[\]:]\t")
+_MAY_COUNT = ("loss", "step", "iter", "batch", "update", "epoch", "trial", "fold", "it/s", "s/it", "it [", "]\t", ":\t")
 _WORD = re.compile(r"[a-z]+")
 _CHANGING = frozenset(
     "nan inf am pm mon tue wed thu fri sat sun jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
@@ -68,7 +68,7 @@ def plain(line: str) -> str:
 
 def may_count(text: str) -> bool:
     """A cheap test of a `plain` line, or of many at once."""
-    return bool(_MAY_COUNT.search(text))
+    return any(map(text.__contains__, _MAY_COUNT))  # Several times as fast as one pattern.
 
 
 def guess(text: str) -> Guess | None:
