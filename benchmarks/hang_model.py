@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import importlib.util
 import re
 import shutil
 import signal
@@ -35,6 +36,7 @@ class Kind(enum.Enum):
 class When(enum.Enum):
     ON_TIME = "on time"
     TENFOLD = "tenfold"
+    EITHER = "on time or tenfold"
     NEVER = "never"
 
 
@@ -84,6 +86,7 @@ class Job:
     mpirun: tuple[object, ...] = ()
     """The command that starts the launchers, if we do not."""
     python: str = sys.executable
+    package: str = "torch"
 
     @property
     def id(self) -> str:
@@ -99,8 +102,9 @@ class Job:
 
     @property
     def missing(self) -> list[object]:
-        """The programs that it needs, and that are not installed."""
-        return [program for program in (self.python, *self.mpirun[:1]) if not shutil.which(str(program))]
+        """What it needs, and is not installed."""
+        programs = [program for program in (self.python, *self.mpirun[:1]) if not shutil.which(str(program))]
+        return programs if importlib.util.find_spec(self.package) else [self.package, *programs]
 
     @property
     def marks(self) -> dict[str, int]:

@@ -1,11 +1,12 @@
 """Every hang that we stage, and what the tracker must make of it.
 
-With REAL_GPU=1, the suites `nccl` and `nccl-off` run on real NCCL, and not on the stand-in.
+With REAL_GPU=1, the suites `nccl`, `nccl-off` and `ordinary` run on real NCCL, and not on the stand-in or gloo.
 """
 
 import os
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from benchmarks.hang_model import CULPRIT, NOBODY, REPAIR, ROOT, Case, Job, Kind, When
 
@@ -372,7 +373,26 @@ PLAIN = (
     ),
 )
 
-JOBS = (*GLOO, *NCCL, *MPI, PIPELINE, *FRAMEWORKS, *PLAIN)
+
+def ordinary(framework: str, package: str = "torch", **unsure: Any) -> Job:
+    cases = (
+        never_stalls("trains", f"Ordinary training in {framework}"),
+        Case("sleep", f"A sleep in a step of {framework}", line="stuck", release=(), **unsure),
+    )
+    variables = {"FRAMEWORK": framework.lower(), "HF_HUB_OFFLINE": 1}
+    return Job("ordinary", framework.lower(), "ordinary.py", cases, variables, launchers=(2,), package=package)
+
+
+ORDINARY = (
+    ordinary("DDP"),
+    ordinary("FSDP2"),
+    ordinary("Trainer", "transformers"),
+    ordinary("Lightning", "lightning"),
+    # On a GPU, its waits show no frame.
+    ordinary("JAX", "jax_plugins" if IS_GPU_REAL else "jax", may_guess=True, killed=When.EITHER),
+)
+
+JOBS = (*GLOO, *NCCL, *MPI, PIPELINE, *FRAMEWORKS, *PLAIN, *ORDINARY)
 
 
 def can_stage(case: Case) -> bool:

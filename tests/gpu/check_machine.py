@@ -5,6 +5,7 @@ import sys
 
 PACKAGES = {
     "click": "click",
+    "cryptography": "cryptography",
     "grpc": "grpcio",
     "google": "protobuf",
     "psutil": "psutil",

@@ -20,7 +20,7 @@ SAMPLE = (
     *("nccl-mismatches/lone_gather", "nccl-off-healthy/upload", "nccl-goes-on", "mpi-mpich"),
     *("frameworks-lightning/sleep", "frameworks-jax-pair", "frameworks-xgboost", "plain-tasks"),
 )
-NCCL_JOBS = [job for job in JOBS if job.suite.startswith("nccl") and IS_GPU_REAL]
+NCCL_JOBS = [job for job in JOBS if job.suite.startswith(("nccl", "ordinary")) and IS_GPU_REAL]
 UNSTAGED = [
     pytest.param(job, id=f"{job.id}/{case.name}", marks=pytest.mark.skip(reason=f"{case.title}: {case.not_on_a_gpu}"))
     for job in NCCL_JOBS
