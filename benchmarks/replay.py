@@ -183,9 +183,9 @@ class Replay:
     def _on_spied(self, rank, stack):
         self.views[rank].observer.hear_stack([tuple(frame) for frame in stack], self.now)
 
-    def _on_exit(self, rank, status, abort_reason):
+    def _on_exit(self, rank, status, abort):
         self._watcher.remove(rank)
-        report, age = postmortem.examine(status, self.views[rank].last_signs(), None, self._recent[rank], abort_reason)
+        report, age = postmortem.examine(status, self.views[rank].last_signs(), None, self._recent[rank], abort)
         report.seat, report.age = rank, age
         causes.classify(report, [line.text for line in report.last_lines])
         self._handle(events.Received("launcher", pb.Up(exit=report)))

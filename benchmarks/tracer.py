@@ -93,7 +93,7 @@ def hear_stack(observer, stack, now):
 
 @before(ChildGroup)
 def _report(group, child, status):
-    write("exit", child.view, status, child.output.abort_reason)
+    write("exit", child.view, status, child.output.native.abort)
 
 
 async def read_forever(watcher: Watcher, view: WatchedSeat, pid: int) -> None:
