@@ -9,6 +9,7 @@ from tracker.core.checks import partners
 from tracker.core.model.events import Dropped
 from tracker_proto.errors import ProtocolError
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._watch.state import Sign
 from tracker_proto.v1.preflight_pb2 import Checked, Dialled, Endpoint, Fact, Facts, Listening
 
 LOST_PEER = pb.Exit(cause="Connection closed by peer", status=1, consequence=pb.CONSEQUENCE_LOST_PEER)
@@ -359,7 +360,8 @@ def test_a_ranks_own_error_is_never_put_down_to_the_network():
 
 def all_wait(job, collectives):
     wait = pb.Wait(op="all_reduce", group="0", number=collectives, age=100)
-    activity = pb.Activity(wait=wait, counts={"0": collectives}, is_readable=True, pid=1)
+    ages = {sign.value: 100 for sign in Sign}
+    activity = pb.Activity(wait=wait, ages=ages, counts={"0": collectives}, is_readable=True, pid=1)
     for host in range(len(job.hosts)):
         job.say(host, seen=pb.Seen(seats=[activity]))
     job.activity = activity

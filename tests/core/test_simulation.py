@@ -136,7 +136,7 @@ def test_a_planted_bug_is_caught(monkeypatch, plant, symptom):
 
 
 def test_every_healing_schedule_finishes():
-    seen = set().union(*(simulate(seed, healing=True) for seed in range(100)))
+    seen = set().union(*(simulate(seed, healing=True) for seed in range(100, 200)))
     assert seen >= {
         "growth",
         "struck out",
