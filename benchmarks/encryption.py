@@ -18,13 +18,17 @@ from benchmarks.preflight import APART, TRACKER, imported_by
 _FLAGS = {"encrypted": (), "plaintext": ("--plaintext",)}
 
 
+def _is_of_encryption(module: str) -> bool:
+    return module.startswith("cryptography") or module.endswith(".certificates")
+
+
 def one_machine(mode: str) -> dict[str, float]:
-    """`modules` counts those that the launcher and its children import."""
+    """`modules` counts those of encryption that the launcher and its children import."""
     command = TRACKER, "run", "-n2", *_FLAGS[mode], "--", sys.executable, "-c", "import worker; worker.bootstrap()"
     modules = imported_by(command)
     began = time.perf_counter()
     subprocess.run(command, check=True, capture_output=True)
-    return {"seconds": time.perf_counter() - began, "modules": len(modules)}
+    return {"seconds": time.perf_counter() - began, "modules": sum(map(_is_of_encryption, modules))}
 
 
 def hosts(count: str, mode: str) -> dict[str, float]:

@@ -258,9 +258,9 @@ class Suite:
     def encryption(self) -> Iterator[Row]:
         case, rounds, modes = partial(module, "benchmarks.encryption"), self._size(9), ("encrypted", "plaintext")
         usual, plain = interleave(rounds, *(case("one_machine", mode) for mode in modes))
-        work, loaded = "`tracker run -n 2` on one machine", min(usual["modules"].values) - min(plain["modules"].values)
+        work, loaded = "`tracker run -n 2` on one machine", max(usual["modules"].values)
         yield within(work, usual["seconds"], "`--plaintext`", plain["seconds"], None)
-        yield f"{work}: modules that encryption adds", f"{loaded:.0f}", "", "", "", _verdict("none", not loaded)
+        yield f"{work}: modules of encryption that it loads", f"{loaded:.0f}", "", "", "", _verdict("none", not loaded)
         hosts = self._size(8, 4)
         usual, plain = interleave(rounds, *(case("hosts", hosts, mode) for mode in modes))
         if usual:  # Otherwise this user may make no namespaces.

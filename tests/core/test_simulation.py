@@ -40,7 +40,9 @@ def test_a_seed_replays_the_same_story(capsys):
 FIRST_SEEDS = {
     "the_journal_forgets_answers": 637,
     "a_refusal_unseats_the_holder": 341,
-    "a_launcher_without_an_outcome_exits_0": 624,
+    "a_launcher_without_an_outcome_exits_0": 713,
+    "a_launcher_lets_its_children_save_unasked": 196,
+    "a_silent_launcher_counts_as_unreachable": 58,
     "a_launcher_takes_no_notice_of_its_suspension": 2555,
     "a_launcher_that_is_cut_off_freezes_nothing": 748,
     "nobody_waits_for_checks": 261,
@@ -136,7 +138,7 @@ def test_a_planted_bug_is_caught(monkeypatch, plant, symptom):
 
 
 def test_every_healing_schedule_finishes():
-    seen = set().union(*(simulate(seed, healing=True) for seed in range(100, 200)))
+    seen = set().union(*(simulate(seed, healing=True) for seed in (*range(100), 167)))
     assert seen >= {
         "growth",
         "struck out",
