@@ -56,7 +56,7 @@ def progress_as_json(steps: pb.Steps) -> dict[str, Any] | None:
         "epochs": steps.epochs or None,
         "steps_per_second": rate if counts_steps else None,
         "collectives_per_second": None if counts_steps else rate,
-        "eta_seconds": round(steps.left / rate, 1) if rate and steps.HasField("left") else None,
+        "eta_seconds": round(steps.left / rate, 1) if rate and steps.HasField("left") and steps.due_in >= 0 else None,
         "source": _SOURCES[steps.source],
     }
 

@@ -873,6 +873,7 @@ class Steps(google.protobuf.message.Message):
     IS_EPOCH_COUNTED_FIELD_NUMBER: builtins.int
     PER_SECOND_FIELD_NUMBER: builtins.int
     WEIGHT_FIELD_NUMBER: builtins.int
+    DUE_IN_FIELD_NUMBER: builtins.int
     seat: builtins.int
     source: global___Steps.Source.ValueType
     series: builtins.int
@@ -889,6 +890,8 @@ class Steps(google.protobuf.message.Message):
     """The tracker sets it."""
     weight: builtins.int
     """A `Trust`. Of several counts, the one with the greatest is the job's."""
+    due_in: builtins.float
+    """The tracker sets it: how soon the next rise is overdue. Below 0 once it is."""
     @property
     def first(self) -> global___Steps.Point:
         """Of this generation."""
@@ -910,9 +913,12 @@ class Steps(google.protobuf.message.Message):
         is_epoch_counted: builtins.bool = ...,
         per_second: builtins.float | None = ...,
         weight: builtins.int = ...,
+        due_in: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_left", b"_left", "_per_second", b"_per_second", "first", b"first", "latest", b"latest", "left", b"left", "per_second", b"per_second"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_left", b"_left", "_per_second", b"_per_second", "epochs", b"epochs", "first", b"first", "is_epoch_counted", b"is_epoch_counted", "latest", b"latest", "left", b"left", "per_second", b"per_second", "seat", b"seat", "series", b"series", "source", b"source", "stride", b"stride", "total", b"total", "weight", b"weight"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_due_in", b"_due_in", "_left", b"_left", "_per_second", b"_per_second", "due_in", b"due_in", "first", b"first", "latest", b"latest", "left", b"left", "per_second", b"per_second"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_due_in", b"_due_in", "_left", b"_left", "_per_second", b"_per_second", "due_in", b"due_in", "epochs", b"epochs", "first", b"first", "is_epoch_counted", b"is_epoch_counted", "latest", b"latest", "left", b"left", "per_second", b"per_second", "seat", b"seat", "series", b"series", "source", b"source", "stride", b"stride", "total", b"total", "weight", b"weight"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_due_in", b"_due_in"]) -> typing.Literal["due_in"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_left", b"_left"]) -> typing.Literal["left"] | None: ...
     @typing.overload
@@ -1008,6 +1014,7 @@ class Warning(google.protobuf.message.Message):
     IS_JOBS_FIELD_NUMBER: builtins.int
     HOST_FIELD_NUMBER: builtins.int
     TIME_FIELD_NUMBER: builtins.int
+    SHARE_FIELD_NUMBER: builtins.int
     kind: builtins.str
     """As in `nan`."""
     subject: builtins.str
@@ -1019,6 +1026,8 @@ class Warning(google.protobuf.message.Message):
     host: builtins.str
     """The tracker sets these two."""
     time: builtins.float
+    share: builtins.float
+    """How full the memory or the disk was, so that it can be seen to have been freed."""
     def __init__(
         self,
         *,
@@ -1028,8 +1037,9 @@ class Warning(google.protobuf.message.Message):
         is_jobs: builtins.bool = ...,
         host: builtins.str = ...,
         time: builtins.float = ...,
+        share: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["host", b"host", "is_jobs", b"is_jobs", "kind", b"kind", "subject", b"subject", "text", b"text", "time", b"time"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "is_jobs", b"is_jobs", "kind", b"kind", "share", b"share", "subject", b"subject", "text", b"text", "time", b"time"]) -> None: ...
 
 global___Warning = Warning
 
@@ -2245,6 +2255,8 @@ class JobStatus(google.protobuf.message.Message):
     SLOWDOWN_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
     HOSTS_FIELD_NUMBER: builtins.int
+    FULL_SIZE_FIELD_NUMBER: builtins.int
+    STRAGGLING_FIELD_NUMBER: builtins.int
     job: builtins.str
     phase: builtins.str
     generation: builtins.int
@@ -2257,6 +2269,8 @@ class JobStatus(google.protobuf.message.Message):
     is_closed: builtins.bool
     slowdown: builtins.str
     """In words, while one lasts."""
+    full_size: builtins.int
+    """More than the group's size if that has formed with only some of its workers."""
     @property
     def progress(self) -> global___Progress: ...
     @property
@@ -2284,12 +2298,14 @@ class JobStatus(google.protobuf.message.Message):
     @property
     def steps(self) -> global___Steps: ...
     @property
-    def warnings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Warning]:
-        """The latest few."""
-
+    def warnings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Warning]: ...
     @property
     def hosts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tracker_proto.v1.vitals_pb2.Vitals]:
         """In a large job, those that fare worst."""
+
+    @property
+    def straggling(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What was told of the stragglers, in words."""
 
     def __init__(
         self,
@@ -2315,9 +2331,11 @@ class JobStatus(google.protobuf.message.Message):
         slowdown: builtins.str = ...,
         warnings: collections.abc.Iterable[global___Warning] | None = ...,
         hosts: collections.abc.Iterable[tracker_proto.v1.vitals_pb2.Vitals] | None = ...,
+        full_size: builtins.int = ...,
+        straggling: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["failure", b"failure", "note", b"note", "progress", b"progress", "stall", b"stall", "steps", b"steps", "waiting", b"waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["complete", b"complete", "excluded", b"excluded", "failure", b"failure", "generation", b"generation", "hosts", b"hosts", "is_closed", b"is_closed", "job", b"job", "note", b"note", "phase", b"phase", "progress", b"progress", "restarts", b"restarts", "slowdown", b"slowdown", "stall", b"stall", "steps", b"steps", "stopped", b"stopped", "stragglers", b"stragglers", "unhealthy", b"unhealthy", "waiting", b"waiting", "warnings", b"warnings", "winding_down", b"winding_down", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["complete", b"complete", "excluded", b"excluded", "failure", b"failure", "full_size", b"full_size", "generation", b"generation", "hosts", b"hosts", "is_closed", b"is_closed", "job", b"job", "note", b"note", "phase", b"phase", "progress", b"progress", "restarts", b"restarts", "slowdown", b"slowdown", "stall", b"stall", "steps", b"steps", "stopped", b"stopped", "stragglers", b"stragglers", "straggling", b"straggling", "unhealthy", b"unhealthy", "waiting", b"waiting", "warnings", b"warnings", "winding_down", b"winding_down", "workers", b"workers"]) -> None: ...
 
 global___JobStatus = JobStatus
 

@@ -171,6 +171,27 @@ def test_launchers_of_one_host_show_as_one_and_a_large_job_lists_the_worst(monke
     assert [one.host for one in queries.summary(stage.job).hosts] == ["n0", "n5", "n6"]
 
 
+@pytest.mark.parametrize(
+    ("hosts", "joined", "short"),
+    [("aaaaaabb", "aaabb", {"a": 3}), ("ab", "aaabb", {"a": 1, "b": 2}), ("ab", "aaaaab", {})],
+)
+def test_a_host_is_short_of_its_own_share_as_far_as_that_is_known(hosts, joined, short):
+    stage = Stage()
+    stage.perform(["rules", "world_size=8", f"hosts={','.join(hosts)}"])
+    for number, host in enumerate(joined):
+        stage.perform([str(number), "joins", f"machine={host}"])
+    assert queries.summary(stage.job).progress.short == short
+
+
+def test_a_group_that_has_formed_with_its_minimum_says_how_many_it_lacks():
+    stage = Stage()
+    stage.perform(["rules", "world_size=8", "min_workers=5"])
+    for number in range(5):
+        stage.perform([str(number), "joins"])
+    stage.perform(["wait", "11"])
+    assert status_view.as_text(queries.summary(stage.job)).startswith("The job is running, but with only 5 of its 8 w")
+
+
 def test_vitals_have_a_limit_and_no_warning_follows_the_end():
     cluster = Cluster()
     cluster.tell("a", seen={"vitals": {"disks": [{"mount": "x" * limits.VITALS_BYTES}]}})

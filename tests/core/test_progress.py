@@ -188,8 +188,10 @@ def test_the_rate_falls_towards_nothing_while_no_step_comes():
     job = Training()
     job.windows(2)
     assert queries.summary(job.stage.job).steps.per_second == pytest.approx(10)
+    assert queries.summary(job.stage.job).steps.due_in > 0
     job.steps(200, 0)
     assert queries.summary(job.stage.job).steps.per_second < 1
+    assert queries.summary(job.stage.job).steps.due_in < 0
 
 
 def test_the_first_step_after_a_failure_says_where_the_restarts_time_went():

@@ -28,7 +28,7 @@ from tracker_proto import __version__
         (["run", "-n", 5000, "true"], "4096"),
         (["run", "-n", 2, "--world-size", 4, "true"], "add --serve"),
         (["run", "--address", "host:port", "true"], "bad port"),
-        (["status"], "No tracker address is set"),
+        (["status"], "No job of yours is running; see `tracker report` for the last, or give --address\n"),
         (["logs", "--file", "absent"], "Cannot read --file absent"),
         (["frobnicate"], "No such command"),
     ],
@@ -75,7 +75,7 @@ def test_status_follows_a_job_to_its_end(lab):
         "hosts": [],
         "warnings": [],
     }
-    assert lab.ask("status").ends().out.startswith("Job j forming: 1 of 2 joined; missing task 1\n")
+    assert lab.ask("status").ends().out.startswith("Job j is waiting for 1 more worker\n1 of 2 joined; missing task 1")
     screen, terminal = pty.openpty()
     live, watcher = (
         lab.ask("status", "--watch", stdout=terminal, env={"TERM": "xterm"}),
@@ -87,7 +87,7 @@ def test_status_follows_a_job_to_its_end(lab):
     watcher.expect("running")
     lab.touch()
     assert [json.loads(line)["phase"] for line in watcher.ends().out.splitlines()][-1] == "finished"
-    assert b"Job j finished" in drawn + (live.ends() and os.read(screen, 100_000))
+    assert b"Job j has finished" in drawn + (live.ends() and os.read(screen, 100_000))
     assert "says that the job has finished" in lab.ask("status").ends(1).err
 
 
@@ -97,7 +97,7 @@ def test_status_says_how_a_job_was_stopped(lab):
     for watcher in (plain, in_json):
         watcher.expect("forming")
     lab.ask("stop").ends()
-    assert plain.ends().out.endswith("It was stopped by `tracker stop` from 127.0.0.1\n")
+    assert "The job was stopped by `tracker stop` from 127.0.0.1\n" in plain.ends().out
     assert json.loads(in_json.ends().out.splitlines()[-1])["stopped"] == "by `tracker stop` from 127.0.0.1"
 
 

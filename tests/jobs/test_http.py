@@ -24,8 +24,9 @@ def fetch(url, token=None, context=None):
 def test_only_health_is_open(lab):
     url = lab.serve(1, "--http-port", 0).expect(r"status page at (\S+)")[1]
     assert fetch(f"{url}healthz") == (200, "ok\n")
-    for path in ("", "api/status", "metrics", "page/job", "page/log"):
+    for path in ("", "api/status", "metrics"):
         assert [fetch(url + path, token)[0] for token in (None, "wrong", lab.published.token)] == [401, 401, 200]
+    assert fetch(f"{url}page/stream", "wrong")[0] == 401
 
 
 def test_logging_out_ends_every_stream_of_that_login_and_no_other(lab):
@@ -46,7 +47,7 @@ def test_logging_out_ends_every_stream_of_that_login_and_no_other(lab):
         return [cookie.partition(";")[0] for cookie in headers.get_all("Set-Cookie")]
 
     own, others = log_in(), log_in()
-    assert [ask("/page/job", cookies).status for cookies in (own, own[:1], own[1:], [own[0], others[1]])] == [
+    assert [ask("/api/status", cookies).status for cookies in (own, own[:1], own[1:], [own[0], others[1]])] == [
         200,
         401,
         401,
@@ -56,7 +57,7 @@ def test_logging_out_ends_every_stream_of_that_login_and_no_other(lab):
     ask("/logout", own, form="")
     assert [json.loads(stream.readlines()[-1]) for stream in streams[:2]] == [{"is_logged_out": True}] * 2
     assert [json.loads(streams[2].readline())["job"]["state"] for _ in range(2)] == ["forming"] * 2
-    assert ask("/page/job", own).status == 401
+    assert ask("/api/status", own).status == 401
 
 
 def test_status_and_metrics_tell_the_jobs_story(lab):

@@ -90,7 +90,9 @@ def test_the_story_of_a_bad_night(lab, records):
     assert told["command"].endswith(" --password [hidden]")
     assert told["failures"][1]["lost_seconds"] > 1 and told["useful_seconds"] is None
 
-    text = lab.tracker("report", told["id"]).ends().out
+    text, headline = lab.tracker("report", told["id"]).ends().out, told["headline"]["text"]
+    assert headline == f"has finished, after 2 failures, the last of rank 1 on {HOST}"
+    assert text.startswith(f"Job {told['id']} {headline}\n") and job.err.endswith(f"tracker: the job {headline}\n")
     assert all(
         words in text for words in ("Generation 1: 2 ranks", f"ranks 0-1 on {HOST}", "raise ValueError", "<b>key")
     )
@@ -113,6 +115,8 @@ def test_a_stall_is_dated_and_costed(lab):
     job = lab.run(2, code, "--hang-warn", 1)
     job.expect(r"^Stalled: rank 1 ")
     assert re.search(r"^Stalled: rank 1 .*\d\d:\d\d\]$", job.dated_err, re.M)
+    for command in ("status", "report"):
+        assert lab.tracker(command).ends().out.partition("\n")[0].endswith(f" is stalled by rank 1 on {HOST}")
     lab.touch()
     job.ends()
     told = lab.json("report")

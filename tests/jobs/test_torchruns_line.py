@@ -249,17 +249,5 @@ def test_bash_completes_flags_with_the_script_that_is_printed(lab):
     assert job.ends().out == "--max-restarts\n"
 
 
-def test_a_private_run_keeps_its_address_off_a_terminal_but_not_out_of_a_file(lab):
-    master, slave = pty.openpty()
-    watched, logged = lab.tracker("run", "true", stderr=slave), lab.tracker("run", "true")
-    watched.ends()
-    seen = b""
-    while b"has finished" not in seen:
-        seen += os.read(master, 4096)
-    os.close(master)
-    os.close(slave)
-    assert (b"listening" in seen, b"export" in seen, "export TRACKER_ADDRESS" in logged.ends().err) == (
-        False,
-        False,
-        True,
-    )
+def test_a_lone_launcher_prints_no_address(lab):
+    assert [line.split()[1] for line in lab.tracker("run", "true").ends().err.splitlines()] == ["a", "the"]

@@ -3,13 +3,15 @@
 import contextlib
 import socket
 import threading
+import time
 
 
 class Proxy:
-    def __init__(self, port, cut_after_bytes=None):
+    def __init__(self, port, cut_after_bytes=None, host="127.0.0.1"):
         """`cut_after_bytes` cuts each connection in the middle of whatever it is sending at that point."""
         self.cuts, self.drops_requests = 0, False
-        self._port = port
+        self.bytes_passed, self.bytes_a_second = 0, None
+        self._far = host, port
         self._budget = cut_after_bytes
         self._sockets = []
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -33,7 +35,7 @@ class Proxy:
             while True:
                 near = self._listener.accept()[0]
                 try:
-                    far = socket.create_connection(("127.0.0.1", self._port))
+                    far = socket.create_connection(self._far)
                 except OSError:
                     near.close()
                     continue
@@ -46,7 +48,10 @@ class Proxy:
     def _pump(self, source, sink, is_request):
         passed = 0
         with contextlib.suppress(OSError):
-            while data := source.recv(65536):
+            while data := source.recv(self.bytes_a_second // 10 if self.bytes_a_second else 65536):
+                self.bytes_passed += len(data)
+                if (rate := self.bytes_a_second) and not is_request:
+                    time.sleep(min(len(data) / rate, 0.1))
                 if not (is_request and self.drops_requests):
                     sink.sendall(data)
                 if self._budget and (passed := passed + len(data)) > self._budget:

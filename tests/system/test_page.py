@@ -1,9 +1,11 @@
 """The status page in a real Chromium. Screenshots are left in each test's folder."""
 
+import contextlib
 import ctypes
 import os
 import re
 import signal
+from urllib.parse import urlsplit
 
 import pytest
 import trustme
@@ -61,7 +63,7 @@ def test_the_page_answers_what_the_job_is_waiting_for(page, serve):
         return bootstrap(**tracker.worker_args(), task_id=task, advertise=f"gpu{task // 8 + 1}")
 
     joining = in_threads(23, join)
-    page.shows("#headline", "Waiting for 9 more workers")
+    page.shows("#headline", "is waiting for 9 more workers")
     assert page.texts("#missing li") == ["host gpu4", "host gpu3, 1 short"]
     page.shoot("forming")
 
@@ -71,7 +73,8 @@ def test_the_page_answers_what_the_job_is_waiting_for(page, serve):
     groups[0]._link.outbox.flush()
     groups[21]._link.outbox.put("shard 21 is slow to read; retrying", 2, "")
     in_threads(31, lambda n: groups[n + (n >= 21)].barrier("checkpoint"))
-    page.shows("#headline", "Waiting for rank 21 on gpu3: barrier 'checkpoint'")
+    page.shows("#headline", "is waiting for rank 21 on gpu3")
+    page.shows("#detail", "barrier 'checkpoint'")
     page.shows("#log", "slow to read")
     assert (page.texts("#hosts .late"), len(page.texts("#hosts .waiting"))) == (["21"], 31)
     assert page.texts("#legend li") == ["1 late", "31 waiting"]
@@ -79,13 +82,14 @@ def test_the_page_answers_what_the_job_is_waiting_for(page, serve):
     signs = "return ['late', 'waiting'].map(s => getComputedStyle(document.querySelector('.' + s), '::before').content)"
     assert len(set(page.driver.execute_script(signs))) == 2
 
-    page.driver.find_element("css selector", "#hosts .late").click()
-    eventually(lambda: len(page.texts("#log div")) == 1)
+    for clicked, lines in (("#hosts .late", 1), ("#hosts .late", 13), ("#hosts .late", 1), ("#all-ranks", 13)):
+        page.driver.find_element("css selector", clicked).click()
+        eventually(lambda lines=lines: len(page.texts("#log div")) == lines)
     markup = "<img src=x onerror=\"document.title='run'\">"
     groups[21]._link.outbox.put(markup, 1, "")
     with pytest.raises(OSError, match="img"), groups[21]:
         raise OSError(markup)
-    page.shows("#headline", "Rank 21 on gpu3 failed first")
+    page.shows("#headline", "has failed, because of rank 21 on gpu3")
     assert (
         page.shows("#failure-text", "Traceback") and page.shows("#failure-text", markup) and page.shows("#log", markup)
     )
@@ -111,7 +115,6 @@ def test_at_ten_thousand_ranks_only_what_changed_is_drawn_again(page, serve):
     assert page.texts("#first") == ["0"]
 
 
-@pytest.mark.skipif("hosts" not in pb.JobStatus.DESCRIPTOR.fields_by_name, reason="the status has no hosts")
 def test_the_hosts_table_leads_with_the_host_in_trouble(page, serve):
     tracker = serve(16, resume_timeout=600)
     page.log_in("s3cret")
@@ -123,7 +126,7 @@ def test_the_hosts_table_leads_with_the_host_in_trouble(page, serve):
         disks = [{"mount": "/scratch", "used": 1 << 40, "size": 3 << 40}]
         launcher.send(seen={"vitals": {"memory_used": 9 << 36, "memory_limit": 1 << 40, "gpus": gpus, "disks": disks}})
     eventually(lambda: page.texts("#machines td:first-child") == ["gpu2", "gpu1"])
-    assert page.shows("#machines .trouble", "GPU 3: throttled (<b>hot</b>)") and page.shows("td", "576 of 1,024 GiB")
+    assert page.shows("#machines .trouble", "GPU 3: throttled (<b>hot</b>)") and page.shows("td", "576 GiB of 1 TiB")
     page.shoot("machines")
 
 
@@ -141,11 +144,18 @@ while True: print(time.strftime("it is %H:%M"), flush=True); sum(range(10**5)); 
     lab.tracker(*command, env={**TOKEN, "TZ": "JST-9"})
     page.driver.execute_cdp_cmd("Emulation.setTimezoneOverride", {"timezoneId": "America/Denver"})
     page.open(tracker)
-    page.shows("#headline", "Stalled by rank 1 on")
+    page.shows("#headline", "is stalled by rank 1 on")
     page.says("stalled")
     assert page.shows("#stall-text", "train.py:2 in load") and page.shows("#stall-text", "<b>")
     assert page.texts("#hosts .late") == ["1"]
     page.shoot("stalled")
+    page.run("getSelection().selectAllChildren(document.getElementById('stall-text').lastChild)")
+    page.run("document.querySelector('#events details').open = true")
+    selected, shown = page.run("return String(getSelection())"), page.texts("#stall-text")
+    lab.ask("exclude", "elsewhere").ends()
+    eventually(lambda: page.texts("#stall-text") != shown and len(page.texts("#events > *")) > 1, "news")
+    assert page.run("return String(getSelection())") == selected and 'open("data")' in selected
+    assert len(page.texts("#events details[open]")) == 1
 
     tracker.kill()
     page.says("unreachable")
@@ -194,15 +204,16 @@ def test_a_plain_scripts_progress_its_cost_and_its_warning_show(page, lab):
     page.shows(".key", "repeated")
     assert page.shows(".key", "training") and page.shows("#costs", "% of the time") and page.shows("#costs", "(1 time)")
     assert page.box(".rate path")["width"] > page.box(".rate")["width"] / 4
-    page.shows("#headline", "no trouble seen")
+    page.shows("#headline", "is running, after a failure of rank 1 on")
+    assert page.shows("#detail", "shard 7 is damaged")
 
     lab.touch("nan")
-    page.shows("#headline", "Running, with 1 warning")
+    page.shows("#headline", "is running, with 1 warning (nan), after a failure")
     assert page.shows("#detail", "loss is nan")
     page.shoot("warning")
     lab.tracker("stop").ends()
     page.says("stopped")
-    assert page.shows("#warnings", "loss is nan") and list(figures(page)) == ["Step"]
+    assert page.shows("#detail", "loss is nan") and list(figures(page)) == ["Step"]
 
 
 def test_a_straggler_heads_the_page_with_its_line_for_as_long_as_it_is_one(page, lab):
@@ -218,7 +229,7 @@ def test_a_straggler_heads_the_page_with_its_line_for_as_long_as_it_is_one(page,
     page.open(lab.run(4, code, *SERVES, "--slow-window", 2, env=TOKEN))
     page.shows("#headline", "held back by rank 2 on")
     assert page.shows("#detail", " in load") and page.texts("#hosts .slow") == ["2"]
-    assert figures(page)["Time left"] == "not known"
+    assert "Time left" not in figures(page)
     page.shoot("straggler")
     lab.touch("mended")
     eventually(lambda: "held back" not in page.texts("#headline")[0] and not page.texts("#hosts .slow"))
@@ -248,7 +259,7 @@ def test_an_open_page_hears_how_the_job_ends_without_linger(page, lab, end):
         8 if end == "failed" else 4, ENDS_AS_TOLD, *SERVES, "--max-restarts", int(end == "stopped"), env=TOKEN
     )
     page.open(job)
-    page.shows("#headline", "Waiting for rank 3")
+    page.shows("#headline", "is waiting for rank 3")
     if end == "unreachable":
         job.kill()
     else:
@@ -259,12 +270,7 @@ def test_an_open_page_hears_how_the_job_ends_without_linger(page, lab, end):
     job.wait()
     page.says(end)
     page.shows("#offline", "what it last said" if end == "unreachable" else "has exited")
-    page.shows(
-        "#headline",
-        {"failed": "Rank 3 on", "finished": "Every rank", "stopped": "was stopped", "unreachable": "unreachable since"}[
-            end
-        ],
-    )
+    page.shows("#headline", {"failed": "because of rank 3 on", "unreachable": "unreachable since"}.get(end, end))
     assert page.driver.find_element("id", "failure").is_displayed() == (end == "failed")
     if end == "failed":
         assert page.shows("#failure-text", "reading shard 29")
@@ -348,7 +354,7 @@ def test_a_seventh_tab_loads_and_hears_that_the_job_was_stopped_while_forming(pa
     page.says("forming")
     tracker.signal(signal.SIGTERM)
     page.says("stopped")
-    assert page.shows("#detail", "still waiting for 2 more workers")
+    assert page.shows("#detail", "0 of 2 joined")
     assert page.texts("#missing li") == ["host gpu1", "host gpu2"]
 
 
@@ -416,10 +422,10 @@ def test_a_restart_that_cannot_form_names_the_host_that_did_not_come_back(page, 
     assert page.texts("#hosts .name") == ["gpu1", "gpu2", "gpu3"]
     page.shoot("hosts")
     joiners[1].kill()
-    page.shows("#headline", "on gpu3 failed. Waiting for 2 more workers: 4 of 6 joined")
-    assert page.shows("#detail", "restart 1 of 1") and page.texts("#missing li") == ["host gpu3"]
+    page.shows("#headline", "is waiting for 2 more workers, after a failure of rank")
+    assert page.shows("#detail", "4 of 6 joined") and page.texts("#missing li") == ["host gpu3"]
     page.shoot("restarting")
-    page.shows("#headline", "on gpu3 failed, and gpu3 did not come back")
+    page.shows("#headline", "did not form in time, after a failure of rank")
     page.says("failed")
     assert page.shows("#failure-text", "on gpu3") and page.texts("#missing li") == ["host gpu3"]
     first.wait()
@@ -449,11 +455,52 @@ def test_among_2048_ranks_the_cause_stands_out_in_view(page, serve):
     launchers[200].send(exit={"seat": 3, "cause": "RuntimeError: CUDA error: uncorrectable ECC error", "age": 1})
     for launcher in launchers[:222]:
         launcher.send(exit={"seat": 0, "cause": "PeerLeft: a peer has gone"})
-    page.shows("#headline", "Rank 1603 on")
+    page.shows("#headline", "rank 1603 on")
     assert (page.texts("#hosts .cause"), page.texts("#hosts .host > span")[0]) == (["1603"], names[200])
     page.shoot("cause")
     page.resize(*PHONE)
     assert page.box("#log div")["height"] < 45
+
+
+def test_over_a_slow_link_the_page_stays_current_or_says_how_old_it_is(page, serve):
+    tracker = serve(2048, resume_timeout=600)
+    with Proxy(urlsplit(page.driver.current_url).port) as link:
+        page.driver.get(f"http://{link.address}/")
+        page.log_in("s3cret")
+        page.says("forming")
+        launchers = [Raw(tracker).join(role="LAUNCHER", seats=8, machine=f"gpu{n}", task_id=str(n)) for n in range(256)]
+        page.says("running")
+        for n, launcher in enumerate(launchers):
+            gpus = [{"index": k, "memory_used": n + k << 28, "memory_total": 80 << 30} for k in range(8)]
+            launcher.send(seen={"vitals": {"memory_used": n << 30, "memory_limit": 1 << 40, "gpus": gpus}})
+        eventually(lambda: len(page.texts("#machines tr")) == 257)
+        page.run("window.heard = 0; const draw = drawJob; drawJob = () => (heard++, draw())")
+        before = link.bytes_passed
+        eventually(lambda: page.run("return heard") >= 3)
+        assert (link.bytes_passed - before) / page.run("return heard") < 500_000 / 8 / 4  # One comes each second.
+        link.bytes_a_second = 300
+        page.says("behind")
+        assert page.shows("#offline", "This is how the job was at")
+        link.bytes_a_second = 500_000 // 8
+        page.says("running")
+
+
+def test_two_jobs_with_one_port_keep_their_logins_through_two_tunnels(page, lab):
+    port = free_port()
+    trackers = [Tracker(1, host=f"127.0.0.{n}", http_port=port, token=f"s3cret{n}", job=f"job{n}") for n in (1, 2)]
+    with contextlib.ExitStack() as stack:
+        urls = []
+        for n, tracker in enumerate(trackers, 1):
+            tracker.run()
+            tracker.wait_until_ready()
+            stack.callback(tracker._stop, "by the test", hurry=True)
+            urls.append(f"http://{stack.enter_context(Proxy(port, host=f'127.0.0.{n}')).address}/")
+            page.driver.get(urls[-1])
+            page.log_in(f"s3cret{n}")
+            page.shows("#about", f"job{n}")
+        for n, url in enumerate(urls, 1):
+            page.driver.get(url)
+            page.shows("#about", f"job{n}")
 
 
 def test_the_report_is_one_page_that_loads_nothing(page, lab):

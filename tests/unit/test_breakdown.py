@@ -10,7 +10,7 @@ class Record:
 
     def __init__(self):
         self.time, self.generation, self.events = 0, 0, []
-        self.add("started", "forming")
+        self.add("started", "forming", id="6f1c")
 
     def add(self, event, phase="running", after=0, **facts):
         self.time += after
@@ -25,6 +25,7 @@ class Record:
         for step in (first, last) * shows_steps:
             points = [{"time": began + one - first, "step": one, "epoch": 0, "position": one} for one in (first, step)]
             shown = {"step": step, "source": source, "series": series, "stride": 1}
+            shown |= {"total": 500, "steps_per_second": 1, "eta_seconds": 500 - step}
             self.add("progress", **shown, first=points[0], latest=points[1])
         self.time = began + last - first
         return self
@@ -50,6 +51,44 @@ def test_work_after_the_last_checkpoint_is_repeated_and_the_failure_is_charged_f
     told = Record().trains(1, 130).fails().trains(101, 200).told()
     assert parts(told) == {"starting": 9, "training": 200, "repeated": 30, "recovering": 3}
     assert (told["useful_seconds"], told["failures"][0]["lost_seconds"]) == (200, 30 + 3 + 4)
+
+
+@pytest.mark.parametrize("end", ["restarting", "requeued"])
+def test_a_planned_end_is_charged_for_what_it_has_cost(end):
+    record = Record().trains(1, 121).add(end, "forming")
+    record.generation += 1
+    assert record.trains(101, 200).told()["events"][0]["lost_seconds"] == 21 + 1 + 4
+
+
+def test_the_report_of_a_job_that_is_still_hung_says_so_and_has_no_rate():
+    record = Record().trains(1, 96)
+    assert "step 96 of 500, 1 steps a second, 6 min 44 s left" in words.as_text(story.tell(record.events, "running", 0))
+    record.add("stall", after=60, since=101, ranks=[1], host="gpu1")
+    text = words.as_text(story.tell(record.events, "running", 0))
+    assert text.startswith("Job 6f1c is stalled by rank 1 on gpu1\n")
+    assert "step 96 of 500\n" in text and "`tracker stacks 6f1c`" in text
+
+
+def test_a_report_opens_with_its_incidents_and_what_to_do_and_has_each_stack_once():
+    stack = 'File "train.py", line 16, in load\n  batches.get()'
+    body = "".join(f"\n  {line}" for line in stack.splitlines())
+    record = Record()
+    for _ in range(5):
+        record.trains(1, 10).add("stall", after=8, since=record.time, ranks=[1], host="gpu1", text=f"Stalled{body}")
+        record.time += 22
+        record.fails(rank=1, kind="hang", traceback=stack, text=f"First failure: hung{body}")
+    record.trains(1, 10).add("waiting", text="Waiting: a save").add("warning", kind="new", text="Warning: odd")
+    text = words.as_text(record.told())
+    headline, *summary = text.partition("\n\n")[0].splitlines()
+    assert headline == "Job 6f1c has finished, with 1 warning (new), after 5 failures, the last of rank 1 on gpu1"
+    assert [line[23:] for line in summary] == [
+        "2 more of these kinds, which are told below",
+        *["First failure: hung (47 s lost)"] * 3,
+        "Waiting: a save",
+        "Warning: odd",
+        "Look at train.py:16 in load. `tracker logs 6f1c --rank 1` has the lines that led to the last failure",
+    ]
+    assert (text.count("batches.get()"), text.count("The same stack as at")) == (1, 9)
 
 
 def test_a_crash_loop_that_saves_nothing_has_nothing_useful():

@@ -97,6 +97,15 @@ def test_no_message_can_act_on_the_terminal_or_forge_a_line(message):
     assert len(render.as_json([record]).splitlines()) == 1
 
 
+def test_a_line_that_torch_has_tagged_with_the_same_rank_has_one_tag():
+    messages = ["[rank1]: Traceback", "[rank1]:   File", "[rank1]:[W1231] odd", "[rank0]: of its role", "a [rank1]: b"]
+    sent = pb.LogBatch(messages=messages, times=[0] * 5, levels=b"\1" * 5)
+    batch = Batch(sent, Sender("id", range(1, 2), "host"), {})
+    shown = [line.partition(" [rank 1 host] ")[2] for line in render.as_text(batch).splitlines()]
+    assert shown == ["Traceback", "  File", "[W1231] odd", *messages[3:]]
+    assert [json.loads(line)["message"] for line in render.as_json(batch).splitlines()] == messages
+
+
 MESSAGES = st.text("a é", max_size=3) | st.text("a\n\x1b\x7f\u202e", max_size=1)
 
 

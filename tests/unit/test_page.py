@@ -1,19 +1,15 @@
-"""What the page puts at its top, its figures, and the plot that it shares with the report."""
+"""The page's figures, its table of hosts, and the plot that it shares with the report."""
 
 import re
-from collections import Counter
 
 import pytest
 
-from tracker.core.queries import Block
 from tracker.records import plot, story
-from tracker.server.web.absence import absence_of
-from tracker.server.web.attention import attention_of, marks
 from tracker.server.web.figures import figures_of
 from tracker.server.web.machines import table_of
-from tracker.server.web.ranks import Ranks
 from tracker.status_json import progress_as_json
 from tracker_proto.v1 import tracker_pb2 as pb
+from tracker_proto.v1.vitals_pb2 import Vitals
 
 
 def event(time, kind, generation=0, phase="running", **facts):
@@ -24,63 +20,42 @@ def formed(time, generation=0):
     return event(time, "formed", generation, hosts=[["n1", 0, 2]])
 
 
-def headline(now=10, events=(), **facts):
-    status = pb.JobStatus(phase="running", progress={"joined": 2, "world_size": 2}, **facts)
-    ranks = Ranks(marks(status))
-    ranks.add(Block("n1", 0, ["waiting" if "waiting" in facts else "running", "running"], None))
-    events = [formed(0), *events]
-    return attention_of(status, ranks, absence_of(status, Counter(), events), events, now).headline
-
-
-def test_a_warning_heads_the_page_until_it_is_old_and_something_else_lasts():
-    warned = [event(5, "warning", text="Warning: the loss is nan")]
-    assert headline(10, warned, slowdown="Slowdown") == headline(9000, warned) == "Running, with 1 warning"
-    assert headline(9000, warned, slowdown="Slowdown") == "Running, but slower than usual"
-    assert headline(10, warned, stall={"ranks": [1]}) == "Stalled by rank 1 on n1"
-    assert headline(10, [*warned, formed(6, 1)]) == "Running, with no trouble seen"
-
-
-@pytest.mark.parametrize(
-    ("waited", "stragglers", "begins"),
-    [
-        (0.1, [], "Running, with no"),
-        (3, [], "Waiting for rank 1"),
-        (3, [1], "Running, but held back by rank 1"),
-        (30, [1], "Waiting for rank 1"),
-    ],
-)
-def test_a_brief_wait_at_a_barrier_is_no_news_and_hides_no_straggler(waited, stragglers, begins):
-    assert headline(waiting={"missing": [1], "waited": waited}, stragglers=stragglers).startswith(begins)
-
-
 def test_the_figures_foretell_only_what_is_known():
-    def shown(is_advancing=True, source=pb.Steps.FRAMEWORK, **facts):
-        told = figures_of(progress_as_json(pb.Steps(source=source, per_second=2, **facts)), is_advancing)
+    def shown(has_ended=False, source=pb.Steps.FRAMEWORK, **facts):
+        told = figures_of(progress_as_json(pb.Steps(source=source, per_second=2, **facts)), has_ended)
         return [text for _, text in told["figures"]], told["share"]
 
     halfway = {"latest": {"step": 1000}, "total": 2000, "left": 1000}
     assert shown(**halfway) == (["1,000 of 2,000", "2 steps a second", "8 min 20 s"], 0.5)
-    assert shown(False, **halfway) == (["1,000 of 2,000"], 0.5)
-    assert shown(latest={"step": 5, "epoch": 2}, total=10) == (["2", "5 of 10", "2 steps a second", "not known"], None)
+    assert shown(True, **halfway) == (["1,000 of 2,000"], 0.5)
+    assert shown(latest={"step": 5, "epoch": 2}, total=10) == (["2", "5 of 10", "2 steps a second"], None)
     assert shown(source=pb.Steps.COLLECTIVES) == (["2 collectives a second"], None)
 
 
 def test_hosts_in_trouble_come_first_and_an_empty_column_is_left_out():
     def host(name, used=1, limit=8, gpus=()):
-        return {"host": name, "memory_used": used << 30, "memory_limit": limit << 30, "disks": [], "gpus": gpus}
+        return Vitals(host=name, memory_used=used << 30, memory_limit=limit << 30, gpus=gpus)
 
-    sound = {"index": 0, "memory_used": 79 << 30, "memory_total": 80 << 30, "utilization": 99, "temperature": 60}
-    sound |= {"fault": None, "throttled": None, "power": 660, "power_limit": 700, "waiting": False}
-    hot = {**sound, "index": 1, "power": 131, "waiting": True, "temperature": None, "throttled": "too hot"}
+    plain = {"memory_used": 79 << 30, "memory_total": 80 << 30, "utilization": 99}
+    sound = {**plain, "temperature": 60, "power": 660, "power_limit": 700}
+    hot = {**plain, "index": 1, "power": 131, "power_limit": 700, "throttled": "too hot"}
     titles, *rows = table_of([host("a", gpus=[sound]), host("b", 0, 0), host("c", 8), host("d", gpus=[sound, hot])])
-    assert titles == ["Host", "Memory", "GPUs"] and [row[0].text for row in rows] == ["c", "d", "a", "b"]
-    assert (rows[0][1], rows[3][1].text) == (("8.0 of 8.0 GiB", 1, True), "not known")
-    assert rows[1][2].text == (
-        "2 GPUs, 19 to 94% of full power (1 probably waiting), 60 °C, up to 79.0 of 80.0 GiB\n"
+    assert titles == ["Host", "Memory", "GPUs"] and [row[0].text for row in rows] == ["d", "c", "a", "b"]
+    assert (rows[1][1], rows[3][1].text) == (("8 GiB of 8 GiB", 1, True), "not known")
+    assert rows[0][2].text == (
+        "2 GPUs, 19 to 94% of full power (1 probably waiting), 60 °C, up to 79 GiB of 80 GiB\n"
         "GPU 1: throttled (too hot)"
     )
-    assert "99% busy or waiting" in table_of([host("a", gpus=[sound | {"waiting": None}])])[1][2].text
+    assert "99% busy or waiting" in table_of([host("a", gpus=[plain])])[1][2].text
     assert table_of([]) == []
+
+
+def test_a_disk_that_is_nearly_full_for_all_hides_no_host_that_is_short_of_memory():
+    disk = {"mount": "/shared", "used": 915 << 40, "size": 1000 << 40}
+    hosts = [Vitals(host=f"n{n}", memory_used=10, memory_limit=100, disks=[disk]) for n in range(256)]
+    hosts[200].memory_used = 92
+    _, first, second, *_ = table_of(hosts)
+    assert (first[0].text, second[0].text, first[2].text) == ("n200", "n0", "915 TiB of 1,000 TiB in /shared")
 
 
 @pytest.mark.parametrize("generations", [41, 2000])

@@ -32,10 +32,6 @@ class HostedTracker(Tracker):
     def leads(self) -> bool:
         return True
 
-    def keep_address_quiet(self) -> None:
-        """Call it before `start`."""
-        self._service.tells_address = False
-
     def prefix_lines(self, template: str, role: str) -> None:
         """Call it before `start`."""
         lines = PrefixedLines(template, role)

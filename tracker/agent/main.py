@@ -5,7 +5,6 @@ import os
 import shlex
 import shutil
 import signal
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -149,8 +148,6 @@ def _host(plan: Plan, folder: str) -> tuple["HostedTracker | None", Target | Non
     if options._hides_lines and not (options.log_dir or options.log_file):
         options.log_dir = _folder_for_hidden_lines()
     hosted = StandbyTracker(plan.tracker, folder, plan.defers) if plan.stands_by else HostedTracker(plan.tracker)
-    if plan.is_private and plan.tracker.host == "127.0.0.1" and sys.stderr and sys.stderr.isatty():
-        hosted.keep_address_quiet()
     if plan.line_prefix and plan.tracker.log_format == "text":
         hosted.prefix_lines(plan.line_prefix, plan.spec.role)
     try:

@@ -57,34 +57,40 @@ finding = _together(
 naming = _together(click.argument("job", required=False), finding)
 serving = _together(*map(declared, FLAGS))
 
-
+# In each group, the flags before the bar are everyday ones. The rest, and any that is in no group, need --help-all.
 _GROUPS = {
-    "The group": "world_size hosts hostfile ssh serve address address_file job sort_by timeout",
-    "Healing": "max_restarts max_repeats min_workers last_call spares grow exclude_after health_check "
+    "The group": "procs world_size hosts ssh address_file job | hostfile serve address sort_by timeout preflight",
+    "The processes": "| env grace master_port tty numa_binding",
+    "Healing": "max_restarts min_workers | max_repeats last_call spares grow exclude_after health_check "
     "health_check_timeout warm preload on_lost_tracker state",
-    "Hangs and deaths": "hang_warn hang_timeout no_probe heartbeat_timeout resume_timeout",
-    "Progress": "progress slow_window",
-    "Unattended": "notify notify_command notify_on requeue",
-    "Logs": "log_format log_file log_dir keep_logs log_pipeline log_ops",
+    "Hangs and progress": "hang_warn hang_timeout | progress slow_window no_probe heartbeat_timeout resume_timeout",
+    "Watching": "http_port notify | notify_command notify_on requeue linger",
+    "Logs": "log_dir | log_format log_file keep_logs log_pipeline log_ops",
+    "The network": "| host port advertise address_file_mode xgboost_port xgboost_allow no_auth plaintext "
+    "tls_cert tls_key tls_ca",
 }
-_NETWORK = (
-    "host port advertise address_file_mode http_port linger xgboost_port xgboost_allow no_auth plaintext "
-    "tls_cert tls_key tls_ca"
+
+
+def _show_all(context: click.Context, flag: click.Parameter, is_given: bool) -> None:
+    if is_given and not context.resilient_parsing:
+        context.meta["help_all"] = True
+        click.echo(context.get_help())
+        context.exit()
+
+
+help_all = click.option(
+    "--help-all", is_flag=True, is_eager=True, expose_value=False, callback=_show_all, help="Show every flag, and exit."
 )
 
 
 class Grouped(click.Command):
-    """Its help lists the flags by topic. Those of the network, which few need, are only named."""
+    """Its help lists the flags by topic."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        options = [param for param in self.params if isinstance(param, click.Option)]
-        rows = {str(param.name): row for param in options if (row := param.get_help_record(ctx))}
-        network = [rows.pop(name)[0].split()[0] for name in _NETWORK.split() if "procs" in rows]
-        groups = {title: [rows.pop(name) for name in names.split() if name in rows] for title, names in _GROUPS.items()}
-        rest = list(rows.values())
-        for title, group in ({"The processes": rest, **groups} if network else {**groups, "The network": rest}).items():
-            with formatter.section(title):
-                formatter.write_dl(group, col_max=28)
-        if network:
-            with formatter.section("As in `tracker serve --help`"):
-                formatter.write_text(", ".join(network))
+        rows = {str(param.name): row for param in self.get_params(ctx) if (row := param.get_help_record(ctx))}
+        others = " ".join(name for name in rows if not name.startswith("help"))
+        for title, names in {**_GROUPS, "Others": f"| {others}", "Help": "help help_all"}.items():
+            shown = names if ctx.meta.get("help_all") else names.partition("|")[0]
+            if group := [rows.pop(name) for name in shown.split() if name in rows]:
+                with formatter.section(title):
+                    formatter.write_dl(group, col_max=28)

@@ -7,9 +7,8 @@ from tracker.cli import jobs
 from tracker.cli.columns import aligned
 from tracker.records import folder, story
 from tracker.records.hosts import Totals, totals
-from tracker.records.words import duration
 from worker._common.console import say
-from worker._common.dates import date
+from worker._common.dates import date, duration
 from worker._common.text import inert
 
 

@@ -10,10 +10,9 @@ from tracker.records import events
 from tracker.records.events import ENDED, Event, Outcome
 from tracker.records.folder import LOST, Entry
 from tracker.records.story import outcome_of
-from tracker.records.words import duration
 from worker._common import console
-from worker._common.dates import date
-from worker._common.text import count, inert
+from worker._common.dates import date, duration
+from worker._common.text import count, inert, short
 
 _TEXT_CHARS = 80
 
@@ -86,18 +85,14 @@ def table(entries: Sequence[Entry]) -> str:
             date(job["started"]),
             duration(job["seconds"]),
             job["host"],
-            _short(job["cause"] or "-"),
-            _short(job["command"]),
+            short(job["cause"] or "-", _TEXT_CHARS),
+            short(job["command"], _TEXT_CHARS),
         )
         rows.append([inert(cell) for cell in cells])
     columns = [
         column for column in zip(*rows, strict=True) if column[0] not in ("LEFT", "CAUSE") or set(column[1:]) != {"-"}
     ]
     return "\n".join(aligned(list(zip(*columns, strict=True))))
-
-
-def _short(text: str) -> str:
-    return text if len(text) <= _TEXT_CHARS else f"{text[: _TEXT_CHARS - 1]}…"
 
 
 def _step_and_left(job: dict[str, Any]) -> tuple[str, str]:

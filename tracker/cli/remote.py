@@ -1,7 +1,7 @@
 """Reaching a tracker to look in on it. No seat is taken."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 from tracker.cli import jobs
 from tracker.records import folder
@@ -23,6 +23,7 @@ from worker._common.timeouts import limit
 from worker._common.tokens import instance_of
 
 _CONNECT_SECONDS = 2.0  # Enough for a tracker that was started a moment ago.
+_STATUS_SECONDS = 10.0
 
 
 @contextmanager
@@ -35,6 +36,22 @@ def connect(job: str | None, address: str | None, address_file: str | None) -> I
             if error.is_our_fault:
                 raise ValueError(str(error)) from None
             raise TrackerLost(f"Lost the tracker at {connection.address}: {error}") from None
+
+
+def statuses(connection: Connection, follow: bool = False, timeout: float | None = None) -> Iterator[pb.JobStatus]:
+    whole = pb.JobStatus()
+    for page in connection.pages("Status", pb.StatusRequest(follow=follow), pb.JobStatus, timeout):
+        whole.MergeFrom(page)
+        if page.complete:
+            yield whole
+            whole = pb.JobStatus()
+
+
+def status_of(entry: Entry) -> pb.JobStatus | None:
+    """None unless its tracker answers."""
+    with suppress(ValueError, TrackerError), connect(entry.first["id"], None, None) as connection:
+        return next(statuses(connection, timeout=_STATUS_SECONDS), None)
+    return None
 
 
 def ended_job(job: str | None) -> Entry | None:
@@ -73,9 +90,7 @@ def _target(job: str | None, address: str | None, address_file: str | None) -> T
         own = [one for one in live if settings.job and one.first["job"] and same_job(one.first["job"], settings.job)]
         return _of_record(own, "run in this allocation") if own else as_workers_do
     if not live:
-        raise DiscoveryError(
-            f"No job of yours is running; `tracker report` tells of the last. {discovery.nothing_found()}"
-        )
+        raise DiscoveryError("No job of yours is running; see `tracker report` for the last, or give --address")
     return _of_record(live, "are running")
 
 

@@ -28,7 +28,12 @@ def report(job: str | None, in_json: bool, html: str | None) -> None:
         entry = _chosen(job)
     except OSError as error:
         raise ValueError(f"Cannot read {error.filename}: {error.strerror}") from None
-    told = story.tell(jobs.events_of(entry), entry.phase, jobs.last_seen(entry))
+    status = None
+    if entry.is_running and entry.live:  # Only its tracker knows what is true just now.
+        from tracker.cli import remote
+
+        status = remote.status_of(entry)
+    told = story.tell(jobs.events_of(entry), entry.phase, jobs.last_seen(entry), status)
     if html:
         _write_html(Path(html).expanduser(), told)
     if in_json or not html:

@@ -89,6 +89,7 @@ class _Run(flags.Grouped):
 @click.option("--started-by", default="", hidden=True)
 @flags.finding
 @flags.serving
+@flags.help_all
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, shell_complete=completion.files)
 @click.pass_context
 def run(context: click.Context, /, command: tuple[str, ...], from_stdin: bool, started_by: str, **options: Any) -> int:

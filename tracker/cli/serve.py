@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 @click.option("-n", "--world-size", type=int, required=True, metavar="N", help="How many workers make the group.")
 @click.option("--address-file", metavar="FILE", help="Write the address here, for TRACKER_ADDRESS_FILE.")
 @flags.serving
+@flags.help_all
 @flags.plaintext
 def serve(**options: Any) -> int:
     """Form a group, relay its logs, and name its first failure.

@@ -1,6 +1,6 @@
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 import click
 
@@ -24,22 +24,13 @@ def status(job: str | None, address: str | None, address_file: str | None, in_js
     from tracker.status_json import as_json
 
     with remote.connect(job, address, address_file) as connection:
-        statuses = _merged(connection.pages("Status", pb.StatusRequest(follow=watch), pb.JobStatus))
+        statuses = remote.statuses(connection, follow=watch)
         if in_json:
             _print_changes(statuses, lambda one: json.dumps(as_json(one)))
         elif sys.stdout.isatty():
             status_view.show_live(statuses)
         else:
             _print_changes(statuses, status_view.as_text)
-
-
-def _merged(pages: Iterable[pb.JobStatus]) -> Iterator[pb.JobStatus]:
-    whole = pb.JobStatus()
-    for page in pages:
-        whole.MergeFrom(page)
-        if page.complete:
-            yield whole
-            whole = pb.JobStatus()
 
 
 def _print_changes(statuses: Iterable[pb.JobStatus], render: Callable[[pb.JobStatus], str]) -> None:
@@ -49,6 +40,7 @@ def _print_changes(statuses: Iterable[pb.JobStatus], render: Callable[[pb.JobSta
         one.progress.waited = one.waiting.waited = 0  # The passing of time alone is no news.
         one.stall.seconds = one.stall.killed_in = one.note.seconds = one.note.killed_in = 0
         one.steps.first.age = one.steps.latest.age = one.steps.per_second = 0
+        one.steps.due_in = -1 if one.steps.due_in < 0 else 0
         if one != shown:
             click.echo(text)
             shown = one

@@ -4,19 +4,19 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from tracker.cli.columns import aligned
+from tracker.records.headline import NO_PACE, headline_of, is_advancing
 from tracker.records.words import NO_STEP, progress_text
 from tracker.status_json import progress_as_json
-from tracker.telling.describe import describe_warning
 from tracker_proto.v1 import tracker_pb2 as pb
 from tracker_proto.v1.vitals_pb2 import Vitals
 from worker._common.ranks import name_ranks
 from worker._common.readings import describe_vitals, trouble
-from worker._common.reports import describe_failure, describe_progress, describe_round, describe_stall
+from worker._common.reports import describe_failure, describe_stall
 from worker._common.text import count, inert, inert_lines, some
 
 _LISTED_SINGLY = 32
 _SHOWN_HOSTS = 4
-_STYLES = {"failed": "bold red", "reconnecting": "yellow", "forming": "yellow", "waiting": "cyan", "running": "green"}
+_STYLES = {"failed": "bold red", "alarm": "bold red", "reconnecting": "yellow", "watch": "yellow", "waiting": "cyan"}
 
 
 def as_text(status: pb.JobStatus) -> str:
@@ -35,34 +35,21 @@ def show_live(statuses: Iterable[pb.JobStatus]) -> None:
 
 def _lines(status: pb.JobStatus) -> list[tuple[str, str]]:
     """Each with the state that colours it."""
-    job = f"Job {inert(status.job)}" if status.job else "Job"
-    generation = (
-        f" in generation {status.generation}, after {count(status.restarts, 'restart')}" if status.generation else ""
-    )
-    lines = [(f"{job} {inert(status.phase)}{generation}: {describe_progress(status.progress)}", status.phase)]
-    if progress := progress_as_json(status.steps):
-        lines.append((f"Progress: {progress_text(progress, has_ended=status.phase != 'running')}", ""))
-    elif status.phase == "running":
-        lines.append((f"Progress: {NO_STEP}", ""))
-    if status.stopped:
-        lines.append((f"It was stopped {inert(status.stopped)}", "failed"))
-    if status.winding_down:
-        lines.append((f"Winding down: {inert(status.winding_down)}", "reconnecting"))
+    headline = headline_of(status)
+    job = f"Job {inert(status.job)}" if status.job else "The job"
+    job += f", in generation {status.generation}," if status.generation else ""
+    lines = [(f"{job} {headline.text}", headline.tone), *((line, headline.tone) for line in headline.lines)]
+    if status.HasField("stall"):
+        lines.append((describe_stall(status.stall), "failed"))
+    if status.phase == "running" or status.steps.source:
+        progress = progress_as_json(status.steps)
+        if progress and not is_advancing(status):
+            progress |= NO_PACE
+        lines.append((f"Progress: {progress_text(progress) if progress else NO_STEP}", ""))
     for host, why in sorted(status.excluded.items()):
         lines.append((f"{inert(host)} is left out, because {inert(why)}", "reconnecting"))
     for host, words in sorted(status.unhealthy.items()):
         lines.append(("\n".join(inert_lines(f"{host} stays out: {words}")), "reconnecting"))
-    if status.HasField("stall"):
-        lines.append((describe_stall(status.stall), "failed"))
-    if status.HasField("note"):
-        lines.append((describe_stall(status.note), "waiting"))
-    if status.stragglers:
-        lines.append((f"Keeping the others waiting: {name_ranks(status.stragglers)}", "reconnecting"))
-    if status.slowdown:
-        lines.append((inert(status.slowdown), "reconnecting"))
-    lines += [(describe_warning(warning), "reconnecting") for warning in status.warnings]
-    if status.HasField("waiting"):
-        lines.append((describe_round(status.waiting), "waiting"))
     lines += _table(status.workers) if len(status.workers) <= _LISTED_SINGLY else _by_state(status.workers)
     lines += _hosts(status.hosts)
     if status.HasField("failure"):

@@ -12,7 +12,7 @@ from tracker.core.lifecycle import Phase
 from tracker.core.model.decisions import Decision
 from tracker.core.model.events import Intervened
 from tracker.core.model.member import Member, Seat
-from tracker.core.model.notices import SlowedDown
+from tracker.core.model.notices import SlowedDown, Straggling
 from tracker_proto import limits
 from tracker_proto.seats import seat_task_id
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -131,6 +131,7 @@ def summary(job: Job) -> pb.JobStatus:
         steps=job.group.steps.now() if job.group else None,
         warnings=job.life.warnings.latest,
         hosts=_listed(vitals(job)),
+        full_size=job.lobby.full_size,
         is_closed=job.life.is_closed,
         restarts=job.life.history.restarts,
         excluded=job.lobby.excluded,
@@ -151,6 +152,10 @@ def _listed(hosts: Sequence[Vitals]) -> list[Vitals]:
 
 def slowdown(job: Job) -> SlowedDown | None:
     return job.group.pacing.slowdown if job.group else None
+
+
+def straggling(job: Job) -> list[Straggling]:
+    return job.group.pacing.straggling if job.group else []
 
 
 def blocks(job: Job) -> Iterator[Block]:

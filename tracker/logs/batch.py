@@ -12,6 +12,7 @@ from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.text import LEVEL_NUMBERS, LEVELS, QUIET, STREAMS, cut
 
+TORCHS_TAG = "[rank"
 _LONGEST_SENT = limits.LOG_LINE_CHARS + 100  # With the sender's own mark of a cut.
 _ORIGINS = (*STREAMS, None, *STREAMS)  # By the byte on the wire.
 _PRINTABLE_ASCII = bytes(range(32, 127))
@@ -75,7 +76,7 @@ class Batch:
         """Whether each message is shown as it is, with nothing after it."""
         text = "".join(["".join(self.messages[run.indexes.start : run.indexes.stop]) for run in self.runs])
         is_printable = not text.encode().translate(None, _PRINTABLE_ASCII) or text.isprintable()  # The first is faster.
-        return is_printable and self.has_only_messages
+        return is_printable and TORCHS_TAG not in text and self.has_only_messages
 
     def only(self, runs: list[Run]) -> "Batch":
         """It shares this one's columns."""

@@ -1,5 +1,6 @@
 """Records as lines of text or JSON."""
 
+import dataclasses
 import itertools
 import json
 import os
@@ -9,7 +10,7 @@ from functools import lru_cache, partial
 from json.encoder import encode_basestring, encode_basestring_ascii
 from typing import TextIO
 
-from tracker.logs.batch import Batch
+from tracker.logs.batch import TORCHS_TAG, Batch
 from tracker.logs.record import Record
 from worker._common.text import inert, inert_lines
 
@@ -37,11 +38,19 @@ def as_text(records: Iterable[Record], colour: bool = False) -> str:
         if record.rank != rank or record.host != host:
             rank, host = record.rank, record.host
             tag = _tag(rank, host, colour)
+        if record.message.startswith(TORCHS_TAG):
+            record = without_torchs_tag(record)
         if record.level == "info" and not record.fields and record.message.isprintable():
             lines.append(f"{clock}.{_MILLISECONDS[milliseconds % 1000]} {tag} {record.message}\n")
         else:
             lines += [f"{clock}.{_MILLISECONDS[milliseconds % 1000]} {tag} {line}\n" for line in body(record)]
     return "".join(lines)
+
+
+def without_torchs_tag(record: Record) -> Record:
+    """Beside our own tag it says nothing, unless torch knows the process by another rank."""
+    before, tag, rest = record.message.partition(f"{TORCHS_TAG}{record.rank}]:")
+    return dataclasses.replace(record, message=rest.removeprefix(" ")) if tag and not before else record
 
 
 def body(record: Record) -> list[str]:

@@ -102,6 +102,8 @@ def _parse(path: Path, line: bytes) -> Event | None:
         is_sound &= isinstance(event.get("text", ""), str) and 0 <= event["time"] < _LATEST_TIME
         is_sound &= all(isinstance(event.get(key), str | None) for key in ("kind", "outcome", "cleared_host"))
         is_sound &= all([type(part) for part in row] == [str, int, int] for row in event.get("hosts", ()))
+        ranks = [event.get("rank") or 0, *event.get("ranks", ())]
+        is_sound &= all(isinstance(rank, int) and 0 <= rank < 2**32 for rank in ranks)
         if event["event"] == "progress":
             is_sound &= all(_is_number(event[point][key]) for point in ("first", "latest") for key in _POINT)
             is_sound &= as_progress(event) is not None

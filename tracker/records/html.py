@@ -20,10 +20,14 @@ _HEAD = """<!doctype html>
 
 def as_html(story: Story) -> str:
     headline = escape(words.headline(story))
-    facts = "".join(f"<dt>{name}</dt><dd>{escape(text)}</dd>" for name, text in words.facts(story))
     chapters = "".join(_chapter(*chapter) for chapter in words.chapters(story))
-    body = f"<header><h1>{headline}</h1><dl>{facts}</dl></header>\n{_timeline(story)}\n{chapters}"
-    return f"{_HEAD}<title>{headline}</title>\n<style>{STYLE}</style>\n{body}</html>\n"
+    top = f'<section id="attention"><h1>{headline}</h1>{_terms(words.summary(story))}</section>'
+    body = f"{top}\n<section>{_terms(words.facts(story))}</section>\n{_timeline(story)}\n{chapters}"
+    return f"{_HEAD}<title>{headline}</title>\n<style>{STYLE}</style>\n<body class={story['headline']['tone']}>{body}\n"
+
+
+def _terms(rows: list[tuple[str, str]]) -> str:
+    return f"<dl>{''.join(f'<dt>{name}</dt><dd>{escape(text)}</dd>' for name, text in rows)}</dl>"
 
 
 def _timeline(story: Story) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 
 from tracker.records import words
 from tracker.records.story import Story
-from worker._common.dates import date
+from worker._common.dates import date, duration
 
 _COLUMNS = 400  # Nothing is drawn more finely, however long the job's life.
 _MARKS = 100
@@ -62,7 +62,7 @@ def _span(span: Span, place: Scale, is_link: bool, is_labelled: bool) -> str:
     if is_labelled and right - left >= _LABELLED_WIDTH:
         shape += f'<text x="{(left + right) / 2:.2f}%" y="50%">{span["generation"]}</text>'
     link = f' href="#generation-{span["generation"]}"' if is_link else ""
-    title = f"{span['part']} for {words.duration(_length(span))} from {date(span['start'])}"
+    title = f"{span['part']} for {duration(_length(span))} from {date(span['start'])}"
     return f"<a{link}><title>{title}, generation {span['generation']}</title>{shape}</a>"
 
 
@@ -134,7 +134,7 @@ def _marks(kind: str, sign: str, times: Sequence[float], place: Scale) -> str:
 
 def _key(story: Story) -> str:
     entries = (
-        f'<li><svg><rect class="{part}" width="100%" height="100%"/></svg>{part} {words.duration(seconds)}</li>'
+        f'<li><svg><rect class="{part}" width="100%" height="100%"/></svg>{part} {duration(seconds)}</li>'
         for part, seconds in story["breakdown"].items()
         if seconds >= 0.05
     )

@@ -7,25 +7,14 @@ from typing import Any
 
 from tracker.records import log_places, requeues, timeline, training
 from tracker.records.events import ENDED, Event, as_progress
+from tracker.records.headline import NO_PACE, headline_of, is_advancing, recorded_headline
 from tracker.records.timeline import Span
+from tracker.status_json import progress_as_json
+from tracker_proto.v1 import tracker_pb2 as pb
 
 Story = dict[str, Any]
-_TOLD = (
-    "failure",
-    "stall",
-    "straggler",
-    "slowdown",
-    "slowdown_over",
-    "warning",
-    "excluded",
-    "readmitted",
-    "unhealthy",
-    "restarting",
-    "resumed",
-    "left",
-    "requeued",
-    "ended",
-)
+INCIDENTS = ("failure", "stall", "waiting", "straggler", "slowdown", "warning", "excluded", "unhealthy")
+_TOLD = (*INCIDENTS, "slowdown_over", "readmitted", "restarting", "resumed", "left", "requeued", "ended")
 _FAILURES_KEYS = (
     "time",
     "generation",
@@ -45,11 +34,11 @@ _FAILURES_KEYS = (
     "last_reading",
 )
 _END_A_GENERATION = ("failure", "restarting", "requeued", "ended")
-_EVENTS_KEYS = ("time", "event", "generation", "text", "lost_seconds", "stall")
+_EVENTS_KEYS = ("time", "event", "generation", "text", "lost_seconds", "stall", "kind")
 
 
-def tell(events: Sequence[Event], phase: str, until: float) -> Story:
-    """`until` is when the job was last known to be going on, unless its end is recorded."""
+def tell(events: Sequence[Event], phase: str, until: float, status: pb.JobStatus | None = None) -> Story:
+    """`until` is when the job was last known to be going on, unless its end is recorded. `status` is its tracker's."""
     first, last = events[0], events[-1]
     end = last["time"] if last["phase"] in ENDED else max(until, last["time"])
     events = [
@@ -67,7 +56,12 @@ def tell(events: Sequence[Event], phase: str, until: float) -> Story:
     failures = [event for event in events if event["event"] == "failure"]
     _blame_the_program(failures)
     progress = next((as_progress(event) for event in reversed(events) if event["event"] == "progress"), None)
+    headline = headline_of(status) if status else recorded_headline(events, phase)
+    progress = (status and progress_as_json(status.steps)) or progress
+    if progress and phase not in ENDED and not (is_advancing(status) if status else headline.state == "running"):
+        progress |= NO_PACE
     return {
+        "headline": headline._asdict(),
         **{key: first.get(key) or None for key in ("id", "job", "command", "folder", "host", "version")},
         "phase": phase,
         "outcome": outcome_of(last),

@@ -1,5 +1,6 @@
 """A job's whole life as spans without gaps, each of one kind."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from tracker.records.events import Event
 
 Span = dict[str, Any]
 PARTS = ("starting", "training", "repeated", "stalled", "recovering", "unknown")
+_FORMED = ("running", "stalled")
 _KINDS = {"training": "running", "unknown": "running"}
 
 
@@ -18,15 +20,20 @@ def spans_of(events: Sequence[Event], runs: dict[int, list[training.Run]], end: 
     last = events[-1]["generation"]
     ends_in_loop = last in failures and last in runs and (failures[last].get("repeats") or 0) > 1
     lost = training.lost_from(runs, ends_in_loop)
+    phases = _phases(events, end)
+    ends: dict[int, Event] = {}  # What ended a generation pays for its repeated work, and for the next one's start.
+    for before, span in itertools.pairwise(phases):
+        if before["kind"] in _FORMED and span["kind"] not in _FORMED:
+            ends[before["generation"]] = span["cause"]
     spans: list[Span] = []
-    for span in _phases(events, end):
+    for span in phases:
         generation = span["generation"]
         if span["kind"] != "running":
             part = {"forming": "recovering" if span["cause"] else "starting"}.get(span["kind"], span["kind"])
             spans.append({**span, "part": part})
             continue
         failure = failures.get(generation)
-        causes = {"repeated": failure, "starting": failures.get(generation - 1) or failure}
+        causes = {"repeated": ends.get(generation), "starting": ends.get(generation - 1) or failure}
         for part, start, stop in _parts(runs.get(generation, []), lost.get(generation, math.inf), failure):
             if (start := max(start, span["start"])) < (stop := min(stop, span["end"])):
                 cause = causes.get(part) if generation or part == "repeated" or not runs.get(generation) else None

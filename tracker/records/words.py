@@ -5,33 +5,66 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from tracker.records.events import Outcome
 from tracker.records.hosts import against_hosts
-from tracker.records.story import Story
-from worker._common.dates import date, zone
+from tracker.records.story import INCIDENTS, Story
+from worker._common.dates import date, duration, zone
 from worker._common.ranks import name_ranks
 from worker._common.readings import NEARLY_FULL
-from worker._common.text import count, inert, inert_lines, some
+from worker._common.text import count, inert, inert_lines, short, some
+from worker._common.tracebacks import place_of
 
-_STATES = {
-    Outcome.FINISHED: "has finished",
-    Outcome.FAILED: "has failed",
-    Outcome.STOPPED: "was stopped",
-    Outcome.TIMED_OUT: "has failed, because its group did not form in time",
-    Outcome.REQUEUED: "was requeued, and has not started again",
-    "lost": "has lost its tracker, so its end is not known",
-    "unreachable": "has a tracker that does not answer",
+_ADVICE = {
+    "out_of_memory": "Ask for more memory, or use fewer loader workers",
+    "gpu_out_of_memory": "Use a smaller batch, or free the GPU",
+    "shared_memory_full": "Enlarge /dev/shm on {host}, or use fewer loader workers",
+    "disk_full": "Make room on the disk of {host}",
+    "gpu_fault": "Have the GPUs of {host} checked",
+    "silence": "Find out whether {host} has died or was cut off",
+    "network": "Have the network between the hosts checked",
 }
 _STALL_ENDS = {"moving": "by itself", "failure": "in a failure", "restart": "in a restart", "ended": "with the job"}
 NO_STEP = "the step is not known, and --progress can say how to read it"
 _SHOWN_HOSTS = 8
+_SUMMED_UP, _SUMMARY_CHARS = 3, 300
 _NOTABLE_SHARE = 0.1
 
 
 def headline(story: Story) -> str:
     name = f"{story['id']} ({story['job']})" if story["job"] else story["id"]
-    state = _STATES.get(story["outcome"]) or _STATES.get(story["phase"], f"is {story['phase']}")
-    return inert(f"Job {name} {state}")
+    return inert(f"Job {name} {story['headline']['text']}")
+
+
+def summary(story: Story) -> list[tuple[str, str]]:
+    """The last few incidents of each kind, a line for each, and what to do. A hang and its failure are one."""
+    by_kind: defaultdict[object, list[dict[str, Any]]] = defaultdict(list)
+    hung: defaultdict[int, float] = defaultdict(float)
+    for event in story["events"]:
+        kind = event["event"]
+        if event.get("stall", {}).get("outcome") == "failure":
+            hung[event["generation"]] += event["lost_seconds"]
+        elif kind in INCIDENTS or event["lost_seconds"]:
+            lost = event["lost_seconds"] + (hung[event["generation"]] if kind == "failure" else 0)
+            by_kind[kind, event.get("kind")].append({**event, "lost_seconds": lost})
+    shown = sorted((one for own in by_kind.values() for one in own[-_SUMMED_UP:]), key=lambda one: one["time"])
+    rows = [(date(one["time"]), short(inert_lines(one["text"])[0], _SUMMARY_CHARS) + _cost(one)) for one in shown]
+    if more := sum(map(len, by_kind.values())) - len(shown):
+        rows.insert(0, ("Earlier", f"{more:,} more of these kinds, which are told below"))
+    return [*rows, ("What to do", inert(advice))] if (advice := _advice(story)) else rows
+
+
+def _advice(story: Story) -> str:
+    job, state, kinds = story["id"], story["headline"]["state"], {one["event"] for one in story["events"]}
+    if state == "stalled":
+        return f"`tracker stacks {job}` shows where every rank stands, and `tracker stop {job}` ends the job"
+    if state == "running" and kinds & {"straggler", "slowdown"}:
+        return f"`tracker profile {job}` shows where the time goes"
+    if state == "timed_out":
+        return "Start the workers that were missing, or raise --timeout"
+    if not (last := next((one for one in reversed(story["failures"]) if one["kind"] != "preempted"), None)):
+        return "Mend what the warnings name" if "warning" in kinds else ""
+    place, rank = place_of(last["traceback"] or ""), "" if last["rank"] is None else f" --rank {last['rank']}"
+    first = _ADVICE.get(last["kind"], "").format(host=last["host"] or "the host") or (place and f"Look at {place}")
+    return ". ".join(filter(None, [first, f"`tracker logs {job}{rank}` has the lines that led to the last failure"]))
 
 
 def facts(story: Story) -> list[tuple[str, str]]:
@@ -42,7 +75,7 @@ def facts(story: Story) -> list[tuple[str, str]]:
             f"{date(story['started'])} on {story['host']}" + (f", in {story['folder']}" if story["folder"] else ""),
         ),
         ("Ended", story["ended"] and date(story["ended"])),
-        ("Progress", story["progress"] and progress_text(story["progress"], has_ended=story["phase"] != "running")),
+        ("Progress", story["progress"] and progress_text(story["progress"], has_ended=bool(story["ended"]))),
         ("Useful", _useful(story)),
         (
             "Time",
@@ -77,10 +110,28 @@ def chapters(story: Story) -> Iterator[tuple[dict[str, Any] | None, list[dict[st
     """Each generation with its events. None stands for one that never formed."""
     by_number: dict[int, list[dict[str, Any]]] = {one["generation"]: [] for one in story["generations"]}
     formed = {one["generation"]: one for one in story["generations"]}
-    for event in story["events"]:
+    for event in _with_each_stack_once(story):
         by_number.setdefault(event["generation"], []).append(event)
     for number in sorted(by_number):
         yield formed.get(number), by_number[number]
+
+
+def _with_each_stack_once(story: Story) -> Iterator[dict[str, Any]]:
+    tracebacks = {one["time"]: textwrap.indent(one["traceback"] or "", "  ", bool) for one in story["failures"]}
+    shown: dict[str, float] = {}
+    for event in story["events"]:
+        text = event["text"]
+        own = text.partition("\n")[2] if event["event"] == "stall" else tracebacks.get(event["time"], "")
+        stack = own.rstrip()
+        if same := next((one for one in (stack, *list(shown)[-1:]) if one in shown and one in text), None):
+            text = text.replace(same, f"  The same stack as at {date(shown[same])}")
+        elif "\n" in stack:
+            shown[stack] = event["time"]
+        yield {**event, "text": text}
+
+
+def _cost(event: dict[str, Any]) -> str:
+    return f" ({duration(event['lost_seconds'])} lost)" if event["lost_seconds"] >= 0.05 else ""
 
 
 def event_lines(event: dict[str, Any]) -> list[str]:
@@ -90,16 +141,17 @@ def event_lines(event: dict[str, Any]) -> list[str]:
         how = _STALL_ENDS.get(stall["outcome"])
         ending = f"ended after {duration(stall['seconds'])}, at {date(stall['end'] or 0)}, {how}"
         rest.insert(0, f"  {lasted} {ending if stall['end'] else 'goes on'}")
-    return [f"{first} ({duration(event['lost_seconds'])} lost)" if event["lost_seconds"] >= 0.05 else first, *rest]
+    return [first + _cost(event), *rest]
 
 
 def progress_text(progress: dict[str, Any], has_ended: bool = False) -> str:
     """Takes the `progress` of `tracker status --json`."""
     rate, left = progress["steps_per_second"], progress["eta_seconds"]
     if progress["step"] is None:
-        return rate_text(progress["collectives_per_second"] or 0, "collective") + f"; {NO_STEP}"
-    epoch = "" if progress["epoch"] is None else f"epoch {progress['epoch']:,}{_of(progress['epochs'])}"
-    step = f"step {progress['step']:,}{_of(progress['total'])}"
+        rate = progress["collectives_per_second"]
+        return f"{rate_text(rate, 'collective')}; {NO_STEP}" if rate else NO_STEP
+    epoch = "" if progress["epoch"] is None else f"epoch {out_of(progress['epoch'], progress['epochs'])}"
+    step = f"step {out_of(progress['step'], progress['total'])}"
     parts = (epoch, step, rate and rate_text(rate, "step"), f"{duration(left)} left" if left and not has_ended else "")
     return ", ".join(filter(None, parts))
 
@@ -110,8 +162,8 @@ def rate_text(per_second: float, unit: str) -> str:
     return f"{per_second:,.0f} {unit}s a second" if per_second >= 100 else f"{per_second:.3g} {unit}s a second"
 
 
-def _of(total: int | None) -> str:
-    return f" of {total:,}" if total else ""
+def out_of(number: int, total: int | None) -> str:
+    return f"{number:,} of {total:,}" if total else f"{number:,}"
 
 
 def _useful(story: Story) -> str:
@@ -155,7 +207,8 @@ def _logs(story: Story) -> str:
 
 
 def as_text(story: Story) -> str:
-    lines = [headline(story), *(f"  {name:<8} {text}" for name, text in facts(story))]
+    lines = [headline(story), *(f"  {name:<19}  {text}" for name, text in summary(story)), ""]
+    lines += [f"  {name:<8} {text}" for name, text in facts(story)]
     lines.append(f"  {'Zone':<8} {zone(story['started'], story['started'] + story['seconds'])}")
     for generation, events in chapters(story):
         lines += ["", generation_title(generation) if generation else "While no group ran"]
@@ -164,10 +217,3 @@ def as_text(story: Story) -> str:
         for time, (first, *rest) in sorted(rows, key=lambda row: row[0]):
             lines += [f"  {date(time)}  {first}", *(textwrap.indent(line, "    ") for line in rest)]
     return "\n".join(lines)
-
-
-def duration(seconds: float) -> str:
-    for size, unit, part, small in ((86400, "d", 3600, "h"), (3600, "h", 60, "min"), (60, "min", 1, "s")):
-        if seconds >= size:
-            return f"{seconds // size:.0f} {unit} {seconds % size // part:.0f} {small}"
-    return f"{seconds:.0f} s" if seconds >= 10 else f"{max(seconds, 0):.1f} s"

@@ -5,6 +5,7 @@ import fcntl
 import json
 import os
 import queue
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,8 @@ class Writer:
         """As they were written, after those of this job's earlier trackers."""
         self.progress: dict[str, Any] | None = None
         """The latest, for `tracker ls`. The record has it only now and then."""
+        self.progress_lapses = 0.0
+        """From then on the job stands, and has no time left to foretell."""
         self._shown: dict[str, Any] | None = None
         self.closed = Latch()
         self._own = folder.of_user() / f"{job_id}.jsonl" if live else None
@@ -79,7 +82,9 @@ class Writer:
                     os.utime(fd)
 
     def _show_progress(self) -> None:
-        if self._own and (progress := self.progress) != self._shown:
+        if (progress := self.progress) and time.monotonic() > self.progress_lapses:
+            progress = {**progress, "eta_seconds": None}
+        if self._own and progress != self._shown:
             self._shown = progress
             with contextlib.suppress(OSError):
                 os.close(_create(self._own.with_suffix(".now"), json.dumps(progress).encode()))

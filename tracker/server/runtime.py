@@ -10,12 +10,13 @@ from collections.abc import Callable, Mapping, Sequence
 from tracker.config import Config
 from tracker.core import queries
 from tracker.core.model.events import Advised, HeldBack, Logged, StacksWanted, Stop, Tick
-from tracker.core.model.notices import Advanced, Drained, Formed, Measured, Notice, StacksTaken
+from tracker.core.model.notices import Advanced, Drained, Ended, Formed, Measured, Notice, StacksTaken
 from tracker.core.recovery import IDENTITY_KEY
 from tracker.logs import sinks
 from tracker.logs.batch import Sender
 from tracker.logs.pipeline import Flow
 from tracker.logs.relay import Outlets, Relay
+from tracker.records.headline import headline_of
 from tracker.server import logged_steps
 from tracker.server.engine import TICK_SECONDS, Engine
 from tracker.server.intake import Intake
@@ -137,7 +138,8 @@ class JobRuntime:
                 self.relay.keep_cursors_of(queries.log_senders(self.job))
             if self.config.options._command:  # An embedded tracker keeps no records, and reads none.
                 self._duties.spawn(self._reputations.check({host for host, _ in notice.hosts}))
-        if words := describe(notice, self.config.slow_seconds):
+        headline = headline_of(self.summary()).text if isinstance(notice, Ended) else ""
+        if words := describe(notice, self.config.slow_seconds, headline):
             for sink in self._sinks:
                 sink.tell(notice, words)
         for observer in self._observers:
@@ -150,6 +152,7 @@ class JobRuntime:
         summary.job = self.identity.job
         if (slowdown := queries.slowdown(self.job)) and (words := describe(slowdown, self.config.slow_seconds)):
             summary.slowdown = words.text
+        summary.straggling[:] = [words.text for one in queries.straggling(self.job) if (words := describe(one, 0))]
         return summary
 
     async def stacks(self, ranks: Sequence[int], timeout: float, profile_seconds: float = 0) -> Sequence[pb.StackGroup]:

@@ -86,7 +86,6 @@ class Service:
         self._observers: list[Callable[[Notice], None]] = [self._note]
         self._log_file: sinks.LogFile | None = None
         self._runtime: JobRuntime | None = None
-        self.tells_address = True
         self.renderer: render.Renderer | None = None
         """In place of the usual form of a line on the console."""
         self.on_group: Callable[[Iterable[range]], None] = lambda members_ranks: None
@@ -302,11 +301,12 @@ class Service:
                     "still runs. Jobs that run at once each need their own --address-file"
                 )
             await self._on_disk(files.publish, path, content, self._options.address_file_mode)
+        is_alone = self._options._is_private and self._options.host == "127.0.0.1"  # Nobody needs its address.
         if has_ended and self._journal:
             if status.HasField("failure"):
                 console.quote(describe_failure(status.failure))
             say(f"the job in this journal has already {state}; to start afresh, {self._journal.how_to_reset}")
-        elif not self._options._like_rabit and (self.tells_address or resumed):
+        elif not self._options._like_rabit and (resumed or not is_alone):
             size, weight = config.rules.world_size, config.rules.launcher_weight
             expected = count(size // weight, "launcher") if weight else f"a group of {size:,}"
             action = f"resuming the {status.phase} job" if resumed else f"waiting for {expected}"

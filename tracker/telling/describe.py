@@ -28,21 +28,19 @@ from tracker.core.model.notices import (
     WindingDown,
     WoundDown,
 )
-from tracker.records.words import duration, rate_text
-from tracker_proto.kinds import WarningKind
-from tracker_proto.v1 import tracker_pb2 as pb
+from tracker.records.words import rate_text
+from worker._common.dates import duration
 from worker._common.reports import (
     describe_check,
     describe_failure,
     describe_progress,
     describe_round,
     describe_stall,
+    describe_warning,
     describe_wind_down,
     error_of,
 )
 from worker._common.text import count, inert
-
-_TITLES: dict[str, str] = {WarningKind.NETWORK: "Network", WarningKind.MISMATCH: "Mismatch"}
 
 
 @dataclass(frozen=True)
@@ -61,8 +59,8 @@ class Words:
         return self.text if self.opens_with_name else self.text[:1].upper() + self.text[1:]
 
 
-def describe(notice: Notice, slow_seconds: float) -> Words | None:
-    """None for a notice that is no news to people, such as a collective that took at most `slow_seconds`."""
+def describe(notice: Notice, slow_seconds: float, headline: str = "has ended") -> Words | None:
+    """None for a notice that is no news, such as a collective of at most `slow_seconds`. `headline` words the end."""
     match notice:
         case RoundOver(what, seconds, rank, host):
             if seconds > slow_seconds:
@@ -114,15 +112,11 @@ def describe(notice: Notice, slow_seconds: float) -> Words | None:
             return Words(f"{inert(host)} stays out: {describe_check(report)}", opens_with_name=True)
         case NotGrowing(why):
             return _line(f"not growing the group: {why}")
-        case Ended(ending) if ending.HasField("finished"):
-            return _line("the job has finished")
+        case Ended(ending) if ending.HasField("join_timeout"):
+            return _line(str(error_of(ending)), is_dated=True)
         case Ended(ending):
-            return _line("the job has failed" if ending.HasField("failure") else str(error_of(ending)), is_dated=True)
+            return _line(f"the job {headline}", is_dated=not ending.HasField("finished"))
     return None
-
-
-def describe_warning(warning: pb.Warning) -> str:
-    return f"{_TITLES.get(warning.kind, 'Warning')}: {inert(warning.text)}"
 
 
 def _straggler(notice: Straggling) -> str:

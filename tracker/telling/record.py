@@ -131,6 +131,7 @@ class Recorder:
             (self._state["generation"], steps.source, steps.series),
         )
         self._writer.progress = shown
+        self._writer.progress_lapses = time.monotonic() + steps.due_in
         if not shown:
             return
         if series != self._series:

@@ -6,6 +6,8 @@ from worker._common.text import inert
 
 NEARLY_FULL = 0.9
 """A machine that dies whole with this share of its memory in use has probably run out."""
+ALL_BUT_FULL = 0.95
+"""This share is worth a warning, even if it no longer grows."""
 # An H200 drew 19% of its limit while it only waited in NCCL, and over 90% while it trained.
 _WAITING_POWER = 0.3
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
@@ -15,7 +17,7 @@ def size(number: float) -> str:
     """As in `450 MiB` or `1.5 GiB`."""
     power = min(max(int(number).bit_length() - 1, 0) // 10, len(_UNITS) - 1)
     scaled = number / 1024**power
-    return f"{scaled:.{int(scaled < 100)}f}".removesuffix(".0") + f" {_UNITS[power]}"
+    return f"{scaled:,.{int(scaled < 100)}f}".removesuffix(".0") + f" {_UNITS[power]}"
 
 
 def part_of(used: float, whole: float) -> str:
@@ -35,9 +37,11 @@ def is_waiting(gpu: Vitals.Gpu) -> bool | None:
     return None if (share := power_share(gpu)) is None else share < _WAITING_POWER
 
 
-def trouble(vitals: Vitals) -> tuple[bool, float]:
-    """Sorts hosts from the one that fares best to the one that fares worst."""
-    return any(gpu.fault or gpu.throttled for gpu in vitals.gpus), memory_share(vitals)
+def trouble(vitals: Vitals) -> tuple[bool, bool, bool, float]:
+    """Sorts hosts from the one that fares best to the one that fares worst. A full disk may be that of all."""
+    has_bad_gpu, memory = any(gpu.fault or gpu.throttled for gpu in vitals.gpus), memory_share(vitals)
+    has_full_disk = any(disk.used >= NEARLY_FULL * disk.size > 0 for disk in (vitals.shared_memory, *vitals.disks))
+    return has_bad_gpu, memory >= NEARLY_FULL, has_full_disk, memory
 
 
 def describe_vitals(vitals: Vitals) -> list[str]:

@@ -99,6 +99,11 @@ def describe_stall(stall: pb.Stall) -> str:
     return "\n".join([stall_headline(stall), *(f"  {line}" for line in stack)])
 
 
+def describe_warning(warning: pb.Warning) -> str:
+    is_titled = warning.kind in (kinds.WarningKind.NETWORK, kinds.WarningKind.MISMATCH)
+    return f"{warning.kind.capitalize() if is_titled else 'Warning'}: {inert(warning.text)}"
+
+
 def rejected(reason: str, detail: str) -> Rejected:
     return Rejected(f"Rejected ({reason}): {inert(detail)}", reason)
 

@@ -36,6 +36,11 @@ def cut(text: str, length: int) -> str:
     return text if kept <= length else f"{text[:length]}… [{kept - length + earlier:,} characters cut]"
 
 
+def short(text: str, length: int) -> str:
+    """For a glance, where how much is missing does not matter."""
+    return text if len(text) <= length else f"{text[: length - 1]}…"
+
+
 def cut_middle(text: str, length: int) -> str:
     """For tracebacks, whose two ends both matter. Like `cut`, it counts what an earlier cut has taken."""
     if len(text) <= length:

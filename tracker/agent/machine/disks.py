@@ -165,7 +165,8 @@ class DiskWatch:
             how = "is full" if space.is_full else f"will be full in {roughly(left or 0)} at this rate"
             name = point if disk is self._shared_memory else f"the disk {point}"
             text = f"{name} on {self._host} {how}: {describe_space(space)}"
-            yield pb.Warning(kind=WarningKind.DISK, subject=point, text=text, is_jobs=not is_local)
+            share = space.used / space.size
+            yield pb.Warning(kind=WarningKind.DISK, subject=point, text=text, is_jobs=not is_local, share=share)
 
 
 def _changed_at(path: str) -> int:

@@ -15,9 +15,8 @@ from tracker.agent.machine.processes import Rank
 from tracker_proto.kinds import WarningKind
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.ranks import name_ranks
-from worker._common.readings import part_of, size
+from worker._common.readings import ALL_BUT_FULL, part_of, size
 
-_NEARLY_FULL = 0.95
 _LIKELY_SHARE = 0.8
 _STALE_SHARE = 0.05
 _HELPER_SECONDS = 15.0  # A DataLoader looks for dead workers every 5 s.
@@ -126,12 +125,13 @@ class MemoryWatch:
             unexplained = int(max(memory.used - account.used_when_shared_out, 0))
             account.latest = facts = MemoryFacts(memory, _shares(ranks, memory), unexplained=unexplained)
             left = account.forecast.seconds_left(memory.used, memory.limit, now)
-            if left is not None or memory.used >= _NEARLY_FULL * memory.limit:
+            if left is not None or memory.used >= ALL_BUT_FULL * memory.limit:
                 how = "is nearly full" if left is None else f"will run out in {roughly(left)} at this rate"
                 text = f"memory on {self._host} {how}: {part_of(memory.used, memory.limit)} is in use"
                 if memory.is_soft:
                     text += ", and past that limit, which is the cgroup's memory.high, the kernel slows the ranks down"
-                yield pb.Warning(kind=WarningKind.MEMORY, text="; ".join(filter(None, (text, describe_holders(facts)))))
+                text = "; ".join(filter(None, (text, describe_holders(facts))))
+                yield pb.Warning(kind=WarningKind.MEMORY, text=text, share=memory.used / (memory.limit or 1))
             # A pool that has lost a worker waits for it for ever, and no failure would ever tell why.
             is_recent = _HELPER_SECONDS / 2 <= now - account.killed_at <= _HELPER_SECONDS
             if is_recent and (

@@ -68,6 +68,11 @@ class Lobby:
     def seated(self) -> int:
         return self.seating.weight
 
+    @property
+    def full_size(self) -> int:
+        """Launchers that have not come count as what they are expected to bring."""
+        return self._rules.world_size + self.seating.seats - self.seating.weight
+
     def open(self, earlier: Mapping[str, int], reforming: journal.Reforming, has_last_call: bool) -> None:
         """Starts to form a group. Spares fill vacancies at once. Survivors get their grace and a last call to return.
 

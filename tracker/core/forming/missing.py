@@ -18,7 +18,7 @@ from tracker_proto.addresses import short_name
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.text import natural_key
 
-_short_names: weakref.WeakKeyDictionary[Rules, dict[str, str]] = weakref.WeakKeyDictionary()
+_listed: weakref.WeakKeyDictionary[Rules, tuple[dict[str, str], Counter[str]]] = weakref.WeakKeyDictionary()
 
 
 class _Absent(NamedTuple):
@@ -63,26 +63,28 @@ def _absent_numbers(kind: str, expected: range, present: Collection[int]) -> _Ab
 
 
 def _absent_hosts(seating: Seating, rules: Rules) -> tuple[_Absent, dict[str, int]]:
-    """Returns the listed hosts from which nobody has come, and how far each of the others is below an even share.
+    """Returns the listed hosts from which nobody has come, and how far each of the others is below its share.
 
-    If somebody has come from every host, those below their share count as the absent ones.
+    If somebody has come from every host, those below their share count as the absent ones. Each entry of the
+    list has an even share. A host that has brought more than that shows that the shares are not known.
     """
     if not rules.hosts:
         return _Absent(), {}
-    hosts, seats = _short_names_of(rules), _seats_by_short_name(seating, rules)
-    share = max(rules.world_size // len(hosts), 1)
+    (hosts, entries), seats = _listed_in(rules), _seats_by_short_name(seating, rules)
     present = {host: seats[hosts[host]] for host in compress(hosts, map(seats.__contains__, hosts.values()))}
-    short = {host: share - taken for host, taken in present.items() if taken < share}
+    lacks = {host: max(entries[host] * rules.world_size // len(rules.hosts), 1) - present[host] for host in present}
+    are_known = min(lacks.values(), default=0) >= (-1 if rules.world_size % len(rules.hosts) else 0)
+    short = {host: lack for host, lack in lacks.items() if lack > 0 and are_known}
     if len(present) == len(hosts):
         return _Absent("host", short, len(short)), short
     return _Absent("host", (host for host in hosts if host not in present), len(hosts) - len(present)), short
 
 
-def _short_names_of(rules: Rules) -> dict[str, str]:
-    """Returns each listed host's short name. They are worked out once for a job."""
-    if (names := _short_names.get(rules)) is None:
-        names = _short_names[rules] = dict(zip(rules.hosts, map(short_name, rules.hosts), strict=True))
-    return names
+def _listed_in(rules: Rules) -> tuple[dict[str, str], Counter[str]]:
+    """Returns each listed host's short name, and how often it is listed. They are worked out once for a job."""
+    if rules not in _listed:
+        _listed[rules] = {host: short_name(host) for host in rules.hosts}, Counter(rules.hosts)
+    return _listed[rules]
 
 
 def _seats_by_short_name(seating: Seating, rules: Rules) -> Counter[str]:

@@ -25,7 +25,7 @@ class Pacing:
         self._window = window
         self._seats = seats
         self._steps = steps
-        self._told_in_job, self._told = told, set[int]()
+        self._told_in_job, self._told = told, dict[int, Straggling]()
         self._round: dict[int, pb.Pace] = {}
         self._suspects: dict[int, stragglers.Lag] = {}
         self._slowdown = Slowdown(window, steps)
@@ -36,6 +36,10 @@ class Pacing:
     @property
     def slowdown(self) -> SlowedDown | None:
         return self._slowdown.current
+
+    @property
+    def straggling(self) -> list[Straggling]:
+        return [self._told[rank] for rank in self.stragglers if rank in self._told]
 
     def hear(self, rank: int, pace: pb.Pace) -> None:
         if not self._is_on:
@@ -76,7 +80,7 @@ class Pacing:
         for rank in sorted(self.stragglers, key=lambda rank: -self._suspects[rank].gap):
             lag = self._suspects[rank]
             if rank not in self._told and rank not in self._told_in_job and len(self._told) < _STRAGGLERS_TOLD:
-                self._told.add(rank)
                 self._told_in_job.update([rank] * lag.is_by_design)
                 host = self._seats.host(rank)
-                self._context.emit(Straggling(rank, host, lag.slowness, lag.where, lag.is_by_design, lag.is_certain))
+                self._told[rank] = Straggling(rank, host, lag.slowness, lag.where, lag.is_by_design, lag.is_certain)
+                self._context.emit(self._told[rank])

@@ -85,8 +85,9 @@ class JobSteps:
             for point in (steps.first, steps.latest):
                 point.age = _seconds(point.age) + self._context.awake - self._heard_at
             steps.ClearField("per_second")
-            if (rate := self._rate()) is not None:
-                steps.per_second = rate
+            steps.ClearField("due_in")
+            if len(self.history) > 1:
+                steps.per_second, steps.due_in = self._pace()
         return steps
 
     def longest_gap(self, seconds: float) -> float:
@@ -103,15 +104,13 @@ class JobSteps:
         if point[0] > history[-1][0] and point[1] > history[-1][1]:
             history.append(point)
 
-    def _rate(self) -> float | None:
-        """Once the next step is overdue, the wait for it counts, so the rate of a job that stands falls towards 0."""
-        if len(self.history) < 2:
-            return None
+    def _pace(self) -> tuple[float, float]:
+        """The rate, and how soon the next step is overdue. From then on the wait counts, and the rate falls to 0."""
         *earlier, (end, reached) = self.history
         recent = [point for point in earlier if point[0] >= end - self._rate_seconds] or earlier[-1:]
         (start, began), now = recent[0], self._context.awake
-        is_overdue = now - end > _OVERDUE_GAPS * (end - start) / len(recent) + _OVERDUE_SECONDS
-        return (reached - began) / ((now if is_overdue else end) - start)
+        due = end + _OVERDUE_GAPS * (end - start) / len(recent) + _OVERDUE_SECONDS
+        return (reached - began) / ((now if now > due else end) - start), due - now
 
 
 def _seconds(age: float) -> float:

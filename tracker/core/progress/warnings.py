@@ -11,26 +11,23 @@ from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.text import cut
 
 _KINDS = frozenset(WarningKind)
-_SHOWN = 20
 _OF_ONE_KIND = limits.WARNINGS // 10  # A fault of all hosts at once must leave room for other news.
 
 
 class Warnings:
     def __init__(self, context: Context) -> None:
-        self.latest: collections.deque[pb.Warning] = collections.deque(maxlen=_SHOWN)
+        self.latest: list[pb.Warning] = []
         self._context = context
         self._told: collections.defaultdict[str, set[tuple[str, str | int]]] = collections.defaultdict(set)
-        self._count = 0
 
     def hear(self, warning: pb.Warning, host: str, generation: int) -> None:
         if warning.kind not in _KINDS:
             raise ProtocolError(f"no warning has the kind {cut(warning.kind, 40)!r}")
-        if self._count >= limits.WARNINGS:
+        if len(self.latest) >= limits.WARNINGS:
             return
         key, told = (warning.subject, generation if warning.is_jobs else host), self._told[warning.kind]
         if key not in told and len(told) < _OF_ONE_KIND:
             told.add(key)
-            self._count += 1
             warning.host, warning.time = host, self._context.now
             self.latest.append(warning)
             self._context.emit(Warned(warning))

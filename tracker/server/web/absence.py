@@ -4,7 +4,6 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from tracker.records.events import Event
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -14,18 +13,11 @@ _SHOWN = 24
 _NUMBERED = re.compile(r"([^.]*?)([0-9]{1,9})((?:\..*)?)")
 
 
-class Absence(NamedTuple):
-    seats: int
-    names: list[str]
-    hosts_not_back: list[str]
-    """Those of the last group from which nobody has returned."""
-
-
-def absence_of(status: pb.JobStatus, joined: Counter[str], events: Sequence[Event]) -> Absence:
+def absentees(status: pb.JobStatus, joined: Counter[str], events: Sequence[Event]) -> list[str]:
     """`joined` counts the seats that are taken, by host."""
     progress = status.progress
     if (seats := progress.world_size - progress.joined) <= 0:
-        return Absence(0, [], [])
+        return []
     # The count of a group that timed out is from its first timeout, and others may have given up since.
     lacking = _last_group(events) - joined if joined.total() == progress.joined else Counter()
     not_back = sorted(lacking.keys() - joined.keys() - set(status.excluded), key=natural_key)
@@ -38,7 +30,7 @@ def absence_of(status: pb.JobStatus, joined: Counter[str], events: Sequence[Even
     shown = [inert(name) for name in names[:_SHOWN]] or [f"{count(seats, 'worker')}; --hosts would name their hosts"]
     if len(names) > _SHOWN or progress.missing_count > len(progress.missing):
         shown.append(f"and more, {progress.missing_count or len(lacking):,} in all")
-    return Absence(seats, shown, [inert(host) for host in not_back])
+    return shown
 
 
 def _last_group(events: Sequence[Event]) -> Counter[str]:

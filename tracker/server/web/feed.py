@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import json
 import time
+import zlib
+from collections.abc import AsyncIterator
 
 from aiohttp import web
 
@@ -16,7 +18,8 @@ from tracker.server.web.logins import Logins
 _SECONDS = 1.0
 _LEAST_SECONDS = 0.1
 _LAST_WORD_SECONDS = 0.5
-_MOST_PAGES = 256
+_GZIP = 16 + zlib.MAX_WBITS
+_MOST_PAGES, _PACKED_PAGES = 256, 32  # Packing takes the tracker's time for each page.
 _STREAMS_OF_A_BROWSER = 4  # It opens six connections to a server at most, and needs some for all else.
 
 
@@ -43,7 +46,7 @@ class Feed:
         if self._pages:
             await asyncio.wait(list(self._pages), timeout=_LAST_WORD_SECONDS)
 
-    async def job(self, runtime: JobRuntime) -> str:
+    async def _job(self, runtime: JobRuntime) -> str:
         """However many pages are open, they get at most a tenth of the tracker's time."""
         async with self._drawing:
             started, is_final = time.monotonic(), runtime.over
@@ -59,32 +62,36 @@ class Feed:
         assert page is not None
         self._pages[page] = request
         try:
+            # aiohttp's own compression may hold a line back. This makes those of a large job a tenth as long.
+            packs = "gzip" in request.headers.get("Accept-Encoding", "") and len(self._pages) <= _PACKED_PAGES
+            packer = zlib.compressobj(1, wbits=_GZIP) if packs else None
+            response.headers.update({"Content-Encoding": "gzip"} if packer else {})
             await response.prepare(request)
-            await self._tell(request, response, cursor, must_poll)
+            async for line in self._lines(request, cursor, must_poll):
+                await response.write(packer.compress(line) + packer.flush(zlib.Z_SYNC_FLUSH) if packer else line)
+            await response.write_eof(packer.flush() if packer else b"")
         except ConnectionError:
             pass
         finally:
             del self._pages[page]
 
-    async def _tell(
-        self, request: web.Request, response: web.StreamResponse, cursor: tail.Cursor, must_poll: bool
-    ) -> None:
+    async def _lines(self, request: web.Request, cursor: tail.Cursor, must_poll: bool) -> AsyncIterator[bytes]:
         """A line of JSON every second, and at once when something happens. One that must poll gets only the first."""
-        term = request.query.get("term")
-        login = self._logins.name_cookie if self._logins.is_logged_in(request) else None
+        term, began = request.query.get("term"), time.monotonic()
+        login = self._logins.name_cookie(request) if self._logins.is_logged_in(request) else None
         while True:
             news, is_last, runtime = self._news, self._is_closing, self._current()
-            head: dict[str, object] = {"login": login, "must_poll": must_poll}
-            job = await self.job(runtime) if runtime else "null"
+            head: dict[str, object] = {"login": login, "must_poll": must_poll, "after": time.monotonic() - began}
+            job = await self._job(runtime) if runtime else "null"
             if login and not self._logins.is_logged_in(request):
-                await response.write(b'{"is_logged_out":true}\n')
+                yield b'{"is_logged_out":true}\n'
                 return
             if runtime:
                 log = tail.since(runtime.relay.history, cursor if term == runtime.term else cursor.at(0))
                 cursor, term = cursor.at(log["end"]), runtime.term
                 head |= {"instance": runtime.identity.instance, "log": {**log, "term": term}}
             if runtime or not is_last:
-                await response.write(f'{json.dumps(head)[:-1]},"job":{job}}}\n'.encode())
+                yield f'{json.dumps(head)[:-1]},"job":{job}}}\n'.encode()
             if is_last or must_poll:
                 return
             with contextlib.suppress(asyncio.TimeoutError):

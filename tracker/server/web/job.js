@@ -17,34 +17,45 @@ function element(tag, className, ...children) {
   return made;
 }
 
-// Leaves what has not changed alone, which keeps a large job quick, and a selection or an open fold in place.
-function redraw(parent, data, draw) {
-  const key = JSON.stringify(data);
-  if (drawn.get(parent) !== key) parent.replaceChildren(...draw(data));
-  drawn.set(parent, key);
+// Draws a node for each item. Those that are there already are left alone, which keeps a large job quick, and a
+// selection, the focus or an open fold in place.
+function redraw(parent, items, draw) {
+  const old = new Map();
+  for (const node of parent.childNodes) old.set(drawn.get(node), [...(old.get(drawn.get(node)) ?? []), node]);
+  const nodes = items.map((item) => {
+    const key = JSON.stringify(item), node = old.get(key)?.shift() ?? draw(item);
+    drawn.set(node, key);
+    return node;
+  });
+  for (const node of [...old.values()].flat()) node.remove();
+  let next = parent.firstChild;
+  for (const node of nodes) node === next ? (next = next.nextSibling) : parent.insertBefore(node, next);
 }
 
-const setText = (id, text) => redraw(byId(id), text, () => [text]);
+// Word by word, so that a count of seconds in it takes no selection away.
+const drawWords = (parent, text) => redraw(parent, text.split(/(?<=\s)(?=\S)/), (word) => new Text(word));
+const setText = (id, text) => drawWords(byId(id), text);
 
 function drawState(state, tone, headline, note) {
   document.title = `${state} · ${job?.job || "tracker"}`;
-  document.body.className = `${tone} ${state === "unreachable" || state === "standby" ? "stale" : ""}`;
+  document.body.className = `${tone} ${["unreachable", "standby", "behind"].includes(state) ? "stale" : ""}`;
   setText("phase", state);
   setText("headline", headline);
   setText("offline", note);
 }
 
 // A part of the page that has nothing to say takes no room.
-function drawPart(id, data, draw) {
-  const part = byId(id);
-  part.hidden = !data?.length;
-  redraw(part.lastElementChild, data, (some) => (some ? draw(some) : []));
+function drawPart(id, items, draw) {
+  byId(id).hidden = !items.length;
+  redraw(byId(id).lastElementChild, items, draw);
 }
 
 // The first line says what happened, and the rest is its evidence.
-function drawVerdict(text) {
-  const [first] = text.split("\n", 1);
-  return [element("span", "verdict", first), text.slice(first.length)];
+function drawVerdict(id, text) {
+  const [first] = text.split("\n", 1), [verdict, evidence] = byId(`${id}-text`).children;
+  byId(id).hidden = !text;
+  drawWords(verdict, first);
+  drawWords(evidence, text.slice(first.length));
 }
 
 function drawHost([host, seats]) {
@@ -58,8 +69,7 @@ function drawHosts(hosts) {
   const focused = shelves.contains(document.activeElement) && document.activeElement;
   while (shelves.children.length > wanted) shelves.lastChild.remove();
   while (shelves.children.length < wanted) shelves.append(element("div", "shelf"));
-  [...shelves.children].forEach((shelf, index) =>
-    redraw(shelf, hosts.slice(index * SHELF_HOSTS, (index + 1) * SHELF_HOSTS), (some) => some.map(drawHost)));
+  [...shelves.children].forEach((shelf, n) => redraw(shelf, hosts.slice(n * SHELF_HOSTS, (n + 1) * SHELF_HOSTS), drawHost));
   if (focused && !focused.isConnected) focusSeat(allSeats().find((seat) => seat.textContent === focused.textContent));
   if (!shelves.querySelector("[tabindex='0']")) shelves.querySelector(".seat")?.setAttribute("tabindex", 0);
 }
@@ -87,44 +97,40 @@ function drawReading([text, share, isTrouble], title) {
   return cell;
 }
 
-function drawMachines([titles, ...rows]) {
-  if (!titles) return [];
-  const head = element("tr", "", ...titles.map((title) => element("th", "", title)));
-  const body = rows.map((row) => element("tr", "", ...row.map((cell, index) => drawReading(cell, titles[index]))));
-  return [element("table", "", head, ...body)];
+function drawMachine(row) {
+  const [titles] = job.machines;
+  return element("tr", "", ...row.map((cell, n) => (row === titles ? element("th", "", cell) : drawReading(cell, titles[n]))));
 }
 
-const drawTerm = ([name, text]) => [element("dt", "", name), element("dd", "", text)];
+const drawTerm = ([name, text]) => element("div", "", element("dt", "", name), element("dd", "", text));
 
 function drawProgress({ figures, share, note }) {
   byId("progress").hidden = !job.has_formed;
-  redraw(byId("figures"), figures, () => figures.map((figure) => element("div", "", ...drawTerm(figure))));
+  redraw(byId("figures"), figures, drawTerm);
   Object.assign(byId("share"), { value: share ?? 0, hidden: share === null });
   setText("progress-note", note);
   // The plot is markup, but holds only numbers and our own words.
-  redraw(byId("plot"), job.plot, (markup) => [document.createRange().createContextualFragment(markup)]);
-  redraw(byId("costs"), job.costs, (costs) => costs.flatMap(drawTerm));
+  redraw(byId("plot"), [job.plot], (markup) => Object.assign(element("div", ""), { innerHTML: markup }));
+  redraw(byId("costs"), job.costs, drawTerm);
 }
 
 function drawJob() {
   drawState(job.state, job.tone, job.headline, "");
   setText("about", job.about);
-  setText("detail", job.detail);
+  drawPart("detail", job.detail, (line) => element("p", "", line));
   Object.assign(byId("joining"), { max: job.world_size, value: job.joined, hidden: job.state !== "forming" });
-  drawPart("missing", job.missing, (names) => names.map((name) => element("li", "", name)));
-  drawPart("failure", job.failure, drawVerdict);
-  drawPart("stall", job.stall, drawVerdict);
-  drawPart("note", job.note, (text) => [text]);
-  drawPart("out", job.out, (hosts) => hosts.map((text) => element("pre", "", text)));
-  drawPart("warnings", job.warnings, (warnings) =>
-    warnings.map(([date, text]) => element("p", "event warning", element("time", "", date), ` ${text}`)));
+  drawPart("missing", job.missing, (name) => element("li", "", name));
+  drawVerdict("failure", job.failure ?? "");
+  drawVerdict("stall", job.stall ?? "");
+  drawPart("out", job.out, (text) => element("pre", "", text));
   drawProgress(job.progress);
-  redraw(byId("legend"), Object.entries(job.states).sort(), (states) =>
-    states.map(([state, count]) => element("li", "", element("i", `seat ${state}`), `${count.toLocaleString()} ${state}`)));
+  redraw(byId("legend"), Object.entries(job.states).sort(), ([state, count]) =>
+    element("li", "", element("i", `seat ${state}`), `${count.toLocaleString()} ${state}`));
   drawHosts(job.hosts);
   setText("hidden", job.hidden ? `${job.hidden.toLocaleString()} more ranks are counted but not drawn.` : "");
-  drawPart("machines", job.machines, drawMachines);
-  drawPart("history", job.events, (events) => events.map(drawEvent));
+  byId("machines").hidden = !job.machines.length;
+  redraw(document.querySelector("table"), job.machines, drawMachine);
+  drawPart("history", job.events, drawEvent);
   setText("zone", `All times are in the tracker's zone, ${job.zone}.`);
 }
 

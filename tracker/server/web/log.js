@@ -44,12 +44,13 @@ function hearLog(instance, log) {
 // What this page already holds is shown at once, and is all that there is once the tracker has gone.
 function setFilter(typed) {
   byId("ranks").value = typed;
+  byId("all-ranks").hidden = !typed;
   const spans = typed.replace(/\s*-\s*/g, "-").split(/[\s,;]+/).filter(Boolean).map((span) => /^(\d{1,9})(?:-(\d{1,9}))?$/.exec(span));
   filter = spans.includes(null) ? null : spans.map(([, first, last]) => [+first, +(last ?? first)].sort((a, b) => a - b));
   const isWanted = ([, rank]) => !filter?.length || (rank !== null && filter.some(([first, last]) => first <= rank && rank <= last));
   drawLines(lines.filter(isWanted), true);
   hasPicked = false;
-  connection?.abort("filter");
+  connection?.abort("anew");
 }
 
 // Only scrolling up stops following. Lines that wrap anew, as when a phone is turned, do not.
@@ -58,4 +59,6 @@ byId("log").addEventListener("scroll", ({ target: log }) => {
   scrolledTo = log.scrollTop;
 });
 byId("ranks").addEventListener("input", ({ target }) => setFilter(target.value));
-byId("hosts").addEventListener("click", ({ target }) => target.matches(".seat") && setFilter(target.textContent));
+byId("all-ranks").addEventListener("click", () => setFilter(""));
+byId("hosts").addEventListener("click", ({ target }) =>
+  target.matches(".seat") && setFilter(target.textContent === byId("ranks").value ? "" : target.textContent));

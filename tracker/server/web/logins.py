@@ -7,6 +7,7 @@ outlives a resume.
 
 import hmac
 import secrets
+import zlib
 
 from aiohttp import web
 
@@ -18,39 +19,37 @@ _MOST_LOGOUTS = 10_000
 class Logins:
     def __init__(self, auth: Auth) -> None:
         self.port = 0
-        """The cookies are named after it, since a browser sends a host's cookies to all its ports."""
         self._auth = auth
         self._own_secret = secrets.token_hex(24)  # While this tracker stands by.
         self._jobs_secret = ""
         self._logged_out: set[str] = set()
 
-    @property
-    def name_cookie(self) -> str:
-        return f"tracker-{self.port}-name"
+    def name_cookie(self, request: web.Request) -> str:
+        return f"{self._signature_cookie(request)}-name"
 
-    @property
-    def _signature_cookie(self) -> str:
-        return f"tracker-{self.port}"
+    def _signature_cookie(self, request: web.Request) -> str:
+        """A browser sends a host's cookies to all its ports, and behind a tunnel its port is not ours."""
+        return f"tracker-{self.port}-{zlib.crc32(request.host.encode(errors='replace')):x}"
 
     def log_in(self, request: web.Request, response: web.Response) -> None:
-        name = secrets.token_hex(12)
-        response.set_cookie(self.name_cookie, name, samesite="Strict", secure=request.secure)
+        name, secure = secrets.token_hex(12), request.secure
         signature = _signature(name, self._secrets()[0])
-        response.set_cookie(self._signature_cookie, signature, httponly=True, samesite="Strict", secure=request.secure)
+        response.set_cookie(self.name_cookie(request), name, samesite="Strict", secure=secure)
+        response.set_cookie(self._signature_cookie(request), signature, httponly=True, samesite="Strict", secure=secure)
 
     def is_logged_in(self, request: web.Request) -> bool:
-        return self._is_valid(request, request.cookies.get(self.name_cookie, ""))
+        return self._is_valid(request, request.cookies.get(self.name_cookie(request), ""))
 
     async def log_out(self, request: web.Request, response: web.Response) -> None:
         """The page has deleted its cookie by now, and sends the name in the form."""
-        name = str((await request.post()).get("name") or request.cookies.get(self.name_cookie, ""))
+        name = str((await request.post()).get("name") or request.cookies.get(self.name_cookie(request), ""))
         if self._is_valid(request, name) and len(self._logged_out) < _MOST_LOGOUTS:
             self._logged_out.add(name)
-        response.del_cookie(self.name_cookie)
-        response.del_cookie(self._signature_cookie)
+        response.del_cookie(self.name_cookie(request))
+        response.del_cookie(self._signature_cookie(request))
 
     def _is_valid(self, request: web.Request, name: str) -> bool:
-        given = request.cookies.get(self._signature_cookie, "").encode(errors="replace")
+        given = request.cookies.get(self._signature_cookie(request), "").encode(errors="replace")
         is_signed = any(hmac.compare_digest(given, _signature(name, secret).encode()) for secret in self._secrets())
         return is_signed and name not in self._logged_out
 

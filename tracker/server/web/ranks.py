@@ -1,19 +1,18 @@
 """Every rank's state, by host, with those that matter marked."""
 
-import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from tracker.core import queries
-from worker._common.ranks import name_ranks
-from worker._common.text import inert, natural_key, some
+from tracker.records.headline import LONG_WAIT_SECONDS, NOTABLE_WAIT_SECONDS, open_failure
+from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common.text import natural_key
 
 CAUSE, LATE, SLOW = "cause", "late", "slow"  # It failed first; others wait for it; it is a straggler.
 _TROUBLE = (CAUSE, LATE, "reconnecting", SLOW, "failed")  # The worst first.
 _MOST_RANKS = 16_384
 _FEW_HOSTS = 16
-_NAMED_RANKS = 1000
 
 Seat = tuple[int | None, str]
 """A rank, once there is a group, and its state."""
@@ -31,11 +30,23 @@ class _Block(NamedTuple):
         return enumerate(self.states, self.first_rank)
 
 
+def marks(status: pb.JobStatus) -> dict[int, str]:
+    """The ranks that stand out, and why."""
+    waited, slow = status.waiting.waited, dict.fromkeys(status.stragglers, SLOW)
+    late = dict.fromkeys(status.waiting.missing if waited >= NOTABLE_WAIT_SECONDS else (), LATE)
+    marked = (slow | late if waited >= LONG_WAIT_SECONDS else late | slow) | dict.fromkeys(status.stall.ranks, LATE)
+    if (failure := open_failure(status)) and not failure.no_culprit:
+        marked[failure.rank] = CAUSE
+    return marked
+
+
 class Ranks:
     def __init__(self, marks: Mapping[int, str]) -> None:
         self.tally: Counter[str] = Counter()
         self.joined: Counter[str] = Counter()
         """By host, the seats that are taken in a forming group."""
+        self.in_trouble: dict[object, pb.JobStatus.Worker] = {}
+        """Each marked rank, and one worker for each host and state of the others."""
         self._marks = marks
         self._blocks: list[_Block] = []
 
@@ -50,16 +61,9 @@ class Ranks:
             self.joined[host] += counts["joined"]
         trouble = next((index for index, state in enumerate(_TROUBLE) if state in counts), len(_TROUBLE))
         self._blocks.append(_Block(trouble, host, first, states))
-
-    def name(self, wanted: str) -> str:
-        """Those in one state, as in `ranks 2-3 on gpu1`. Empty if there are none."""
-        if not self.tally[wanted]:
-            return ""
-        blocks = (block for block in self._blocks if wanted in block.states)
-        seats = ((rank or 0, block.host) for block in blocks for rank, state in block.seats() if state == wanted)
-        found = dict(itertools.islice(seats, _NAMED_RANKS))
-        hosts = [inert(host) for host in dict.fromkeys(found.values())]
-        return f"{name_ranks(found, self.tally[wanted], shown=4)} on {some(hosts, shown=3)}"
+        for rank, state in self._blocks[-1].seats() if trouble < len(_TROUBLE) else ():
+            if state in _TROUBLE and (key := rank if rank in self._marks else (host, state)) not in self.in_trouble:
+                self.in_trouble[key] = pb.JobStatus.Worker(rank=rank, host=host, state=state)
 
     def by_host(self) -> dict[str, list[Seat]]:
         """In natural order. Where they cannot all be in view, those in trouble come first."""

@@ -18,7 +18,6 @@ from tracker.records.html import STYLE as _SHARED_STYLE
 from tracker.server import listen, tls
 from tracker.server.auth import Auth, bearer
 from tracker.server.runtime import JobRuntime
-from tracker.server.web import tail
 from tracker.server.web.feed import Feed
 from tracker.server.web.logins import Logins
 from tracker.server.web.metrics import Metrics
@@ -66,8 +65,6 @@ class WebServer:
                 web.get("/", _plain(lambda: _html(_PAGE))),
                 web.get("/api/status", self._status),
                 web.get("/metrics", self._render_metrics),
-                web.get("/page/job", self._job),
-                web.get("/page/log", self._log),
                 web.get("/page/stream", self._stream),
                 web.post("/logout", self._log_out),
             ]
@@ -142,14 +139,6 @@ class WebServer:
             comma = ", "
         await response.write(b"]}")
         return response
-
-    async def _job(self, request: web.Request) -> web.Response:
-        return web.json_response(text=await self._feed.job(self._runtime()))
-
-    async def _log(self, request: web.Request) -> web.Response:
-        cursor = tail.cursor_of(request)
-        log = tail.since(self._runtime().relay.history, cursor)
-        return web.json_response({"lines": log["picked" if cursor.wanted else "lines"], "end": log["end"]})
 
     async def _stream(self, request: web.Request) -> web.StreamResponse:
         response = _stream("application/x-ndjson")

@@ -61,5 +61,5 @@ def _lines(records: Sequence[Record], forgotten: int) -> list[list[object]]:
     note: list[object] = [0, None, "", "", f"{count(skipped, 'line')} skipped here; see `tracker logs`"]
     return [note] * bool(skipped) + [
         [one.time, one.rank, inert(one.host), one.level, cut("\n".join(render.body(one)), _TAIL_CHARS)]
-        for one in records[-_TAIL_RECORDS:]
+        for one in map(render.without_torchs_tag, records[-_TAIL_RECORDS:])
     ]

@@ -1,6 +1,6 @@
 // Listens to the tracker, and keeps this browser's tabs in step with each other.
 
-const SILENCE_MS = 6000, RETRY_MS = 1000;
+const SILENCE_MS = 6000, BEHIND_MS = 5000, RETRY_MS = 1000;
 const otherTabs = new BroadcastChannel("tracker");
 const pause = () => new Promise((resolve) => setTimeout(resolve, RETRY_MS));
 
@@ -15,9 +15,10 @@ function browserName() {
   }
 }
 
-function hear(message) {
+// A message says how long after the request it was made, so its age is known without the tracker's clock.
+function hear(message, askedAt) {
   if (message.is_logged_out || isLoggedOut) return forget();
-  heardAt = Date.now();
+  heardAt = askedAt + 1000 * message.after;
   loginCookie = message.login;
   byId("logout").hidden = !loginCookie;
   if (!message.job) return drawState("standby", "calm", "This tracker stands by", "Another tracker leads the job, if any does.");
@@ -31,7 +32,7 @@ function hear(message) {
 async function listen() {
   const ranks = (filter ?? []).map((span) => span.join("-"));
   const query = { ...cursor, ranks, picked: hasPicked ? cursor.after : 0, browser: browserName() };
-  const own = (connection = new AbortController());
+  const own = (connection = new AbortController()), askedAt = Date.now();
   let silence = setTimeout(() => own.abort(), SILENCE_MS), unread = "";
   const response = await fetch(`page/stream?${new URLSearchParams(query)}`, { signal: own.signal });
   if (!response.ok) return response.status === 401 ? "refused" : "";
@@ -42,7 +43,11 @@ async function listen() {
     const whole = (unread + part.value).split("\n");
     unread = whole.pop();
     const messages = whole.map((line) => JSON.parse(line));
-    messages.forEach(hear);
+    messages.forEach((message) => hear(message, askedAt));
+    if (job && !job.has_ended && Date.now() - heardAt > BEHIND_MS) {
+      drawState("behind", job.tone, job.headline, `The connection is slow. This is how the job was at ${clock(heardAt / 1000)}.`);
+      if (messages.length) return own.abort("anew"); // What is still on its way is old too.
+    }
     if (messages.at(-1)?.must_poll) return "polled";
   }
 }
@@ -89,7 +94,7 @@ otherTabs.addEventListener("message", ({ data }) => {
   while (!isLoggedOut) {
     const outcome = await listen().catch(() => "");
     if (isLoggedOut || (loginCookie && !loginName())) return forget();
-    if (connection.signal.reason === "filter") continue;
+    if (connection.signal.reason === "anew") continue;
     if (outcome !== "polled") drawSilence(outcome === "refused");
     await pause();
   }

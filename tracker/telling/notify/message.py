@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from tracker.records.events import Event
-from tracker.records.words import duration
 from tracker.telling.notify.backlog import News
 from tracker_proto.kinds import WarningKind
-from worker._common.text import inert, inert_lines
+from worker._common.dates import duration
+from worker._common.text import inert, inert_lines, short
 from worker._common.tracebacks import place_of
 
 _LINE_CHARS, _ASIDE_CHARS = 500, 160
@@ -34,7 +34,7 @@ class Message:
         """Lines are cut before they are escaped, so that no escape is cut in two, and the last line always fits."""
         length = _LINE_CHARS
         while True:
-            text = "\n".join(escape(_MENTION.sub("\\g<0>\u200b", _short(line, length))) for line in self.lines)
+            text = "\n".join(escape(_MENTION.sub("\\g<0>\u200b", short(line, length))) for line in self.lines)
             if len(text.encode("utf-16-le")) <= 2 * _MESSAGE_UNITS:
                 return text
             length = length * 3 // 4
@@ -43,7 +43,7 @@ class Message:
 def compose(news: News, started: Event, ends_stalls: bool) -> Message:
     """`started` is the record's first event. `ends_stalls` says that the job has a --hang-timeout."""
     event = news.event
-    name = started["job"] or _short(_program(started.get("command", "")), 60)
+    name = started["job"] or short(_program(started.get("command", "")), 60)
     title = f"{name} ({started['id']})" if name else f"Job {started['id']}"
     lines = [
         f"{title}: {_headline(event)}",
@@ -97,7 +97,7 @@ def _asides(news: News) -> Iterator[str]:
         yield f"Also since the last message: {counts}"
     shown = [_headline(one) for one in (news.event, news.cause) if one]
     for line in [line for line in map(_headline, news.latest_folded) if line not in shown][-_ASIDES:]:
-        yield f"  {_short(line, _ASIDE_CHARS)}"
+        yield f"  {short(line, _ASIDE_CHARS)}"
 
 
 def _next_step(event: Event, started: Event) -> Iterator[str]:
@@ -105,7 +105,3 @@ def _next_step(event: Event, started: Event) -> Iterator[str]:
         # Of the warnings, only one about the loss comes from the ranks' lines.
         command = "logs" if event.get("kind") == WarningKind.NAN else _COMMANDS.get(event["event"], "report")
         yield f"More: tracker {command} {started['id']}"
-
-
-def _short(text: str, length: int) -> str:
-    return text if len(text) <= length else f"{text[: length - 1]}…"
