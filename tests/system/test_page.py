@@ -130,12 +130,14 @@ def test_the_hosts_table_leads_with_the_host_in_trouble(page, serve):
     page.shoot("machines")
 
 
-def test_a_stall_shows_with_its_rank_and_line_and_ends_after_a_resume(page, lab):
+def test_a_note_and_a_stall_show_with_their_lines_and_the_stall_ends_after_a_resume(page, lab):
     flags = "--http-port", free_port(), "--hang-warn", 2, "--state", "journal"
     tracker = lab.serve(3, *flags, env={**TOKEN, "TZ": "JST-9"})
     code = """import os, time
 def load(): open("data").read()  # <b>
 def wait(): open("gate").read()
+while not os.path.exists("begin"): time.sleep(0.05)
+for step in range(1, 20): print(f"step {step}/50 loss 2.5", flush=True); time.sleep(0.1)
 load() if os.environ["RANK"] == "1" else wait()
 while True: print(time.strftime("it is %H:%M"), flush=True); sum(range(10**5)); time.sleep(0.2)"""
     for name in ("data", "gate"):
@@ -144,7 +146,11 @@ while True: print(time.strftime("it is %H:%M"), flush=True); sum(range(10**5)); 
     lab.tracker(*command, env={**TOKEN, "TZ": "JST-9"})
     page.driver.execute_cdp_cmd("Emulation.setTimezoneOverride", {"timezoneId": "America/Denver"})
     page.open(tracker)
-    page.shows("#headline", "is stalled by rank 1 on")
+    assert page.shows("#headline", "is running, but in a long wait") and page.shows("#detail", "Waiting: ")
+    page.shoot("note")
+    lab.touch("begin")
+    page.shows("#stall-text", "Stalled: rank 1 on")
+    assert page.shows("#headline", "is stalled by rank 1 on") and list(figures(page)) == ["Step"]
     page.says("stalled")
     assert page.shows("#stall-text", "train.py:2 in load") and page.shows("#stall-text", "<b>")
     assert page.texts("#hosts .late") == ["1"]
