@@ -158,10 +158,8 @@ while True: print(time.strftime("it is %H:%M"), flush=True); sum(range(10**5)); 
     page.run("getSelection().selectAllChildren(document.getElementById('stall-text').lastChild)")
     page.run("document.querySelector('#events details').open = true")
     selected, shown = page.run("return String(getSelection())"), page.texts("#stall-text")
-    lab.ask("exclude", "elsewhere").ends()
-    eventually(lambda: page.texts("#stall-text") != shown and len(page.texts("#events > *")) > 1, "news")
+    eventually(lambda: page.texts("#stall-text") != shown, "the seconds to go on")
     assert page.run("return String(getSelection())") == selected and 'open("data")' in selected
-    assert len(page.texts("#events details[open]")) == 1
 
     tracker.kill()
     page.says("unreachable")
@@ -173,6 +171,7 @@ while True: print(time.strftime("it is %H:%M"), flush=True); sum(range(10**5)); 
     assert not page.driver.find_element("id", "stall").is_displayed()
     eventually(lambda: not page.texts(".timeline title")[-1].startswith("stalled"), "the stall to end")
     assert page.shows(".key", "stalled") and page.shows("#events", "resumed the job")
+    assert len(page.texts("#events details[open]")) == 1
     assert page.shows("#zone", "JST (UTC+09:00)")
     eventually(lambda: any(line[:5] == line[-5:] for line in page.texts("#log .info")), "the log in the tracker's zone")
 

@@ -5,8 +5,8 @@ import re
 import pytest
 
 from tracker.records import plot, story
-from tracker.server.web.figures import figures_of
 from tracker.server.web.machines import table_of
+from tracker.server.web.view import figures_of
 from tracker.status_json import progress_as_json
 from tracker_proto.v1 import tracker_pb2 as pb
 from tracker_proto.v1.vitals_pb2 import Vitals

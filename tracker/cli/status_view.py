@@ -38,9 +38,10 @@ def _lines(status: pb.JobStatus) -> list[tuple[str, str]]:
     headline = headline_of(status)
     job = f"Job {inert(status.job)}" if status.job else "The job"
     job += f", in generation {status.generation}," if status.generation else ""
-    lines = [(f"{job} {headline.text}", headline.tone), *((line, headline.tone) for line in headline.lines)]
+    lines = [(f"{job} {headline.text}", headline.tone)]
     if status.HasField("stall"):
         lines.append((describe_stall(status.stall), "failed"))
+    lines += [(line, "") for line in headline.lines]
     if status.phase == "running" or status.steps.source:
         progress = progress_as_json(status.steps)
         if progress and not is_advancing(status):

@@ -2,10 +2,10 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tracker.records import log_places, requeues, timeline, training
+from tracker.records import log_places, timeline, training
 from tracker.records.events import ENDED, Event, as_progress
 from tracker.records.headline import NO_PACE, headline_of, is_advancing, recorded_headline
 from tracker.records.timeline import Span
@@ -43,7 +43,7 @@ def tell(events: Sequence[Event], phase: str, until: float, status: pb.JobStatus
     end = last["time"] if last["phase"] in ENDED else max(until, last["time"])
     events = [
         {**event, "event": "resumed"} if index and event["event"] == "started" else dict(event)
-        for index, event in enumerate(requeues.as_one_job(events))
+        for index, event in enumerate(_as_one_job(events))
     ]
     runs = training.runs_of(events)
     spans = timeline.spans_of(events, runs, end)
@@ -93,6 +93,16 @@ def tell(events: Sequence[Event], phase: str, until: float, status: pb.JobStatus
 
 def outcome_of(last: Event) -> str | None:
     return str(last.get("outcome") or last["phase"]) if last["phase"] in ENDED else None
+
+
+def _as_one_job(events: Sequence[Event]) -> Iterator[Event]:
+    """Each run of a requeued job counts its generations from 0. Here they are counted on, so that no two are equal."""
+    offset, latest, run = 0, -1, events[0].get("run")
+    for event in events:
+        if event["event"] == "started" and event.get("run") != run:
+            offset, run = latest + 1, event.get("run")
+        latest = event["generation"] + offset
+        yield {**event, "generation": latest} if offset else event
 
 
 def _last_reading(events: Sequence[Event]) -> dict[str, Any] | None:

@@ -82,7 +82,6 @@ def facts(story: Story) -> list[tuple[str, str]]:
             ", ".join(f"{part} {duration(seconds)}" for part, seconds in story["breakdown"].items() if seconds >= 0.05),
         ),
         ("Blamed", _blamed(story)),
-        ("Stalls", _stalls(story)),
         ("Machine", story["last_reading"] and _last_reading(story["last_reading"])),
         ("Logs", _logs(story)),
     ]
@@ -189,21 +188,10 @@ def _last_reading(reading: dict[str, Any]) -> str:
     return f"{reading['host']}{guess} last reading, at {date(reading['time'])}: {reading['text']}"
 
 
-def _stalls(story: Story) -> str:
-    seconds: defaultdict[str, float] = defaultdict(float)
-    for stall in story["stalls"]:
-        seconds[stall["host"] or "no one host"] += stall["seconds"]
-    return some(
-        [f"{host} ({duration(seconds[host])})" for host in sorted(seconds, key=lambda host: -seconds[host])], shown=5
-    )
-
-
 def _logs(story: Story) -> str:
     culprit = next((one["rank"] for one in reversed(story["failures"]) if one["rank"] is not None), None)
     command = f"`tracker logs {story['id']}{'' if culprit is None else f' --rank {culprit}'}`"
-    if story["logs"]:
-        return f"{' and '.join(story['logs'])}; see {command}"
-    return f"see {command}" if story["phase"] == "running" else "none recorded; --log-file or --log-dir keeps them"
+    return f"{' and '.join(story['logs'])}; see {command}" if story["logs"] else f"see {command}"
 
 
 def as_text(story: Story) -> str:

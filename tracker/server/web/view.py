@@ -9,16 +9,15 @@ from tracker.records.events import ENDED
 from tracker.records.headline import headline_of, open_failure
 from tracker.server.runtime import JobRuntime
 from tracker.server.web.absence import absentees
-from tracker.server.web.figures import figures_of
 from tracker.server.web.machines import table_of
 from tracker.server.web.ranks import Ranks, marks
 from tracker.tasks import paced
-from worker._common.dates import date, zone
+from worker._common.dates import date, duration, zone
 from worker._common.reports import describe_failure, describe_stall
 from worker._common.text import inert, inert_lines
 
 _EVENTS_SHOWN = 50
-_COSTS = ("Useful", "Blamed", "Stalls")
+_COSTS = ("Useful", "Blamed")
 
 
 async def job_view(runtime: JobRuntime) -> dict[str, Any]:
@@ -55,6 +54,25 @@ async def job_view(runtime: JobRuntime) -> dict[str, Any]:
         "machines": table_of(status.hosts),
         "hidden": ranks.tally.total() - sum(map(len, hosts.values())),
         **(_story_view(told) if told else {"plot": "", "costs": [], "events": []}),
+    }
+
+
+def figures_of(progress: dict[str, Any] | None, has_ended: bool) -> dict[str, Any]:
+    """Takes the `progress` of a story. What is not known is left out."""
+    known = progress or {}
+    step, total, epoch = known.get("step"), known.get("total"), known.get("epoch")
+    rate, left = known.get("steps_per_second") or known.get("collectives_per_second"), known.get("eta_seconds")
+    figures = {
+        "Epoch": epoch is not None and words.out_of(epoch, known["epochs"]),
+        "Step": step is not None and words.out_of(step, total),
+        "Rate": rate and not has_ended and words.rate_text(rate, "collective" if step is None else "step"),
+        "Time left": left and not has_ended and duration(left),
+    }
+    return {
+        "figures": [(name, text) for name, text in figures.items() if text],
+        # Within an epoch, a bar would pass for the whole job's.
+        "share": min(step / total, 1) if step is not None and total and epoch is None else None,
+        "note": f"{words.NO_STEP.capitalize()}." if step is None else "",
     }
 
 
