@@ -138,7 +138,7 @@ def test_a_kill_explains_only_the_rank_that_did_not_outlive_it(pod):
     assert not watch.facts(dead, 0).was_killed
     pod(1000, kills=5)
     watch.measure()
-    assert "nearly full: 1000 MiB of 1 GiB is in use; rank 0 holds 900 MiB" in next(watch.read(1)).text
+    assert "nearly full: 1,000 MiB of 1 GiB is in use; rank 0 holds 900 MiB" in next(watch.read(1)).text
     pod(100, kills=6)
     watch.count_kills(2)
     watch.measure()
