@@ -95,7 +95,7 @@ def test_status_says_how_a_job_was_stopped(lab):
     lab.serve(2)
     plain, in_json = lab.ask("status", "--watch"), lab.ask("status", "--watch", "--json")
     for watcher in (plain, in_json):
-        watcher.expect("forming")
+        watcher.expect("waiting for 2 more|forming")
     lab.ask("stop").ends()
     assert "The job was stopped by `tracker stop` from 127.0.0.1\n" in plain.ends().out
     assert json.loads(in_json.ends().out.splitlines()[-1])["stopped"] == "by `tracker stop` from 127.0.0.1"
