@@ -9,8 +9,8 @@ from tracker.core.checks import partners
 from tracker.core.model.events import Dropped
 from tracker_proto.errors import ProtocolError
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._watch.state import Sign
 from tracker_proto.v1.preflight_pb2 import Checked, Dialled, Endpoint, Fact, Facts, Listening
+from worker._watch.state import Sign
 
 LOST_PEER = pb.Exit(cause="Connection closed by peer", status=1, consequence=pb.CONSEQUENCE_LOST_PEER)
 OWN_ERROR = pb.Exit(cause="KeyError: 'x'", status=1, kind=pb.KIND_EXCEPTION, consequence=pb.CONSEQUENCE_NONE)
