@@ -115,6 +115,13 @@ def test_redirected_lines_are_kept_though_no_folder_is_named(lab):
     assert (job.out, (lab.folder / folder / "generation-0/rank-0.log").read_text()) == ("", "hidden\n")
 
 
+def test_a_name_goes_before_the_start_of_another_jobs_id(lab):
+    lab.tracker("run", "echo", "first").ends()
+    name = lab.json("report")["id"][:2]
+    lab.tracker("run", "--job", name, "echo", "second").ends()
+    assert lab.tracker("logs", name).ends().out.endswith("] second\n")
+
+
 def test_jobs_that_share_a_folder_at_once_each_keep_their_own_lines(lab):
     wait = "echo $0; until [ -e go ]; do sleep 0.05; done"
     jobs = {name: lab.tracker("run", "--job", name, "--log-dir", "logs", "sh", "-c", wait, name) for name in "abc"}

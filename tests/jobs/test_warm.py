@@ -20,7 +20,8 @@ import heavy
 view = dict(
     argv=sys.argv, path=sys.path, name=__name__, flags=repr(sys.flags), threads=threading.active_count(),
     files=len(os.listdir("/proc/self/fd")), nice=os.nice(0), leads=os.getsid(0) == os.getpid(),
-    signals=[str(signal.getsignal(n)) for n in (2, 13, 15)], variables=dict(os.environ),
+    signals=[str(signal.getsignal(n)) for n in (2, 13, 15)],
+    variables=dict(os.environ, TRACKER_SEAT=os.environ["TRACKER_SEAT"].encode().hex()),  # Lines would hide it.
     site=hasattr(sys.modules.get("sitecustomize"), "MINE"),
 )
 print(json.dumps(dict(is_warm=heavy.IMPORTED_AT < began, view=view)))

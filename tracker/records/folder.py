@@ -102,14 +102,13 @@ def entry(path: Path) -> Entry:
 
 
 def matching(name: str, some: Sequence[Entry]) -> list[Entry]:
-    """By its id, the start of that, its name, or Slurm's id for it."""
+    """By its id, Slurm's id for it or its name, or else by the start of its id."""
     name = name.strip()
     exact = [one for one in some if one.first["id"] == name.lower()]
     slurms = re.compile(rf"{re.escape(name)}(-r[0-9]+)?-step[0-9]+")
     exact = exact or [one for one in some if one.first.get("slurm_job") == name or slurms.fullmatch(one.first["job"])]
-    return exact or [
-        one for one in some if one.first["job"] == name or (name and one.first["id"].startswith(name.lower()))
-    ]
+    exact = exact or [one for one in some if one.first["job"] == name]
+    return exact or [one for one in some if name and one.first["id"].startswith(name.lower())]
 
 
 def prune(folder: Path, kept: int) -> None:
