@@ -29,7 +29,7 @@ class Tasks:
         if self.running:
             await asyncio.wait(self.running)
 
-    def spawn(self, work: Coroutine[Any, Any, object]) -> "asyncio.Task[object]":
+    def spawn(self, work: Coroutine[Any, Any, _T]) -> "asyncio.Task[_T]":
         self.running.add(task := asyncio.create_task(work))
         task.add_done_callback(self._ended)
         if self._is_closed:

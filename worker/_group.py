@@ -1,6 +1,7 @@
 """A worker's place in a formed group."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable
 from functools import partial
 from types import TracebackType
@@ -127,6 +128,8 @@ class Group:
     def _report(self, error: BaseException | None) -> None:
         """Tells the tracker of this worker's failure, once."""
         if self._failure is None and not self._unusable and (failure := exits.failure_of(error)):
+            if hold_crash := getattr(sys.breakpointhook, "hold_crash", None):  # Under --debug. The report ends the job.
+                hold_crash(error)
             failure.last_lines.extend(as_last_lines(list(self._link.outbox.recent)))
             self._failure = failure
             self._link.report(failure)

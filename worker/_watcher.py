@@ -15,9 +15,10 @@ from worker._client.link import Link
 from worker._common import console, procfs, stacks
 from worker._common.threads import Background
 from worker._probe.frames import stack_of, without_gc
+from worker._probe.readers.locals import of_threads
 from worker._probe.sampler import PROFILING, Sampler
 from worker._probe.waits import Frame, is_users
-from worker._watch import spending
+from worker._watch import scopes, spending
 from worker._watch.observer import Observer
 from worker._watch.samples import Sample, Spot, describe_stopped
 
@@ -98,6 +99,8 @@ class Watcher:
         activity.where = stacks.where(stack)
         if not (look.brief and activity.wait.op):
             activity.stack, activity.more_stacks = stacks.describe(stack), stacks.describe_others(self._other_stacks())
+        if look.with_locals:
+            activity.scopes.extend(scopes.read(without_gc(of_threads, self._thread.ident or 0)))
         link.tell_seen(pb.Seen(request=look.request, seats=[activity]))
 
     def _other_stacks(self) -> list[tuple[str, list[Frame]]]:

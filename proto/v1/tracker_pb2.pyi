@@ -34,6 +34,7 @@ import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import sys
+import tracker_proto.v1.debug_pb2
 import tracker_proto.v1.vitals_pb2
 import typing
 
@@ -1180,6 +1181,7 @@ class Activity(google.protobuf.message.Message):
     MORE_STACKS_FIELD_NUMBER: builtins.int
     LAST_LINE_FIELD_NUMBER: builtins.int
     PROFILE_FIELD_NUMBER: builtins.int
+    SCOPES_FIELD_NUMBER: builtins.int
     seat: builtins.int
     pid: builtins.int
     process: global___Activity.Process.ValueType
@@ -1223,6 +1225,10 @@ class Activity(google.protobuf.message.Message):
     def profile(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Glances]:
         """All that there is in answer to a Look with `profile_seconds`."""
 
+    @property
+    def scopes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tracker_proto.v1.debug_pb2.Scope]:
+        """Innermost first, in answer to a Look `with_locals`."""
+
     def __init__(
         self,
         *,
@@ -1252,9 +1258,10 @@ class Activity(google.protobuf.message.Message):
         more_stacks: builtins.str = ...,
         last_line: builtins.str = ...,
         profile: collections.abc.Iterable[global___Glances] | None = ...,
+        scopes: collections.abc.Iterable[tracker_proto.v1.debug_pb2.Scope] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["raised", b"raised", "wait", b"wait"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ages", b"ages", "calls", b"calls", "counted_groups", b"counted_groups", "counts", b"counts", "counts_batches", b"counts_batches", "digest", b"digest", "failed_in", b"failed_in", "helpers_wait_in", b"helpers_wait_in", "is_leaving", b"is_leaving", "is_on_socket", b"is_on_socket", "is_readable", b"is_readable", "last_line", b"last_line", "lock_file", b"lock_file", "more_stacks", b"more_stacks", "pid", b"pid", "process", b"process", "profile", b"profile", "raised", b"raised", "recorder_variable", b"recorder_variable", "seat", b"seat", "stack", b"stack", "timed_out_for", b"timed_out_for", "usual_seconds", b"usual_seconds", "wait", b"wait", "where", b"where", "within", b"within"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ages", b"ages", "calls", b"calls", "counted_groups", b"counted_groups", "counts", b"counts", "counts_batches", b"counts_batches", "digest", b"digest", "failed_in", b"failed_in", "helpers_wait_in", b"helpers_wait_in", "is_leaving", b"is_leaving", "is_on_socket", b"is_on_socket", "is_readable", b"is_readable", "last_line", b"last_line", "lock_file", b"lock_file", "more_stacks", b"more_stacks", "pid", b"pid", "process", b"process", "profile", b"profile", "raised", b"raised", "recorder_variable", b"recorder_variable", "scopes", b"scopes", "seat", b"seat", "stack", b"stack", "timed_out_for", b"timed_out_for", "usual_seconds", b"usual_seconds", "wait", b"wait", "where", b"where", "within", b"within"]) -> None: ...
 
 global___Activity = Activity
 
@@ -1488,6 +1495,7 @@ class Welcome(google.protobuf.message.Message):
     PROGRESS_FIELD_NUMBER: builtins.int
     SEAT_TOKEN_FIELD_NUMBER: builtins.int
     READ_TOKEN_FIELD_NUMBER: builtins.int
+    BARS_DEBUGGING_FIELD_NUMBER: builtins.int
     instance: builtins.str
     job: builtins.str
     version: builtins.str
@@ -1505,6 +1513,8 @@ class Welcome(google.protobuf.message.Message):
     """To a launcher, for its children."""
     read_token: builtins.str
     """For the page and the metrics. Only from Probe, and to a caller who may control the job."""
+    bars_debugging: builtins.str
+    """Only from Probe: why this tracker carries no debugger for this caller, if it does not."""
     def __init__(
         self,
         *,
@@ -1519,8 +1529,9 @@ class Welcome(google.protobuf.message.Message):
         progress: builtins.str = ...,
         seat_token: builtins.str = ...,
         read_token: builtins.str = ...,
+        bars_debugging: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["durable", b"durable", "heartbeat_timeout", b"heartbeat_timeout", "instance", b"instance", "job", b"job", "progress", b"progress", "read_token", b"read_token", "report_after", b"report_after", "resume_timeout", b"resume_timeout", "seat_token", b"seat_token", "slow_window", b"slow_window", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bars_debugging", b"bars_debugging", "durable", b"durable", "heartbeat_timeout", b"heartbeat_timeout", "instance", b"instance", "job", b"job", "progress", b"progress", "read_token", b"read_token", "report_after", b"report_after", "resume_timeout", b"resume_timeout", "seat_token", b"seat_token", "slow_window", b"slow_window", "version", b"version"]) -> None: ...
 
 global___Welcome = Welcome
 
@@ -1535,6 +1546,7 @@ class Look(google.protobuf.message.Message):
     FOR_BLAME_FIELD_NUMBER: builtins.int
     BRIEF_FIELD_NUMBER: builtins.int
     PROFILE_SECONDS_FIELD_NUMBER: builtins.int
+    WITH_LOCALS_FIELD_NUMBER: builtins.int
     request: builtins.int
     for_blame: builtins.bool
     """Describe any exception in flight."""
@@ -1542,6 +1554,7 @@ class Look(google.protobuf.message.Message):
     """Leave out the stacks of the seats that wait."""
     profile_seconds: builtins.float
     """Watch the stacks for this long, and answer with a profile."""
+    with_locals: builtins.bool
     @property
     def seats(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Empty means all."""
@@ -1554,8 +1567,9 @@ class Look(google.protobuf.message.Message):
         for_blame: builtins.bool = ...,
         brief: builtins.bool = ...,
         profile_seconds: builtins.float = ...,
+        with_locals: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["brief", b"brief", "for_blame", b"for_blame", "profile_seconds", b"profile_seconds", "request", b"request", "seats", b"seats"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["brief", b"brief", "for_blame", b"for_blame", "profile_seconds", b"profile_seconds", "request", b"request", "seats", b"seats", "with_locals", b"with_locals"]) -> None: ...
 
 global___Look = Look
 
@@ -2469,7 +2483,9 @@ class StacksRequest(google.protobuf.message.Message):
 
     RANKS_FIELD_NUMBER: builtins.int
     TIMEOUT_FIELD_NUMBER: builtins.int
+    WITH_LOCALS_FIELD_NUMBER: builtins.int
     timeout: builtins.float
+    with_locals: builtins.bool
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Empty means all."""
@@ -2479,8 +2495,9 @@ class StacksRequest(google.protobuf.message.Message):
         *,
         ranks: collections.abc.Iterable[builtins.int] | None = ...,
         timeout: builtins.float = ...,
+        with_locals: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["ranks", b"ranks", "timeout", b"timeout"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ranks", b"ranks", "timeout", b"timeout", "with_locals", b"with_locals"]) -> None: ...
 
 global___StacksRequest = StacksRequest
 
@@ -2516,9 +2533,11 @@ class StackGroup(google.protobuf.message.Message):
     ANSWERED_FIELD_NUMBER: builtins.int
     WHERE_FIELD_NUMBER: builtins.int
     PROFILE_FIELD_NUMBER: builtins.int
+    VARIABLES_FIELD_NUMBER: builtins.int
     text: builtins.str
     answered: builtins.bool
     where: builtins.str
+    variables: builtins.str
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -2531,8 +2550,9 @@ class StackGroup(google.protobuf.message.Message):
         answered: builtins.bool = ...,
         where: builtins.str = ...,
         profile: collections.abc.Iterable[global___Glances] | None = ...,
+        variables: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["answered", b"answered", "profile", b"profile", "ranks", b"ranks", "text", b"text", "where", b"where"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["answered", b"answered", "profile", b"profile", "ranks", b"ranks", "text", b"text", "variables", b"variables", "where", b"where"]) -> None: ...
 
 global___StackGroup = StackGroup
 

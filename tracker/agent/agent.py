@@ -13,11 +13,13 @@ from tracker.agent.children.environment import Environment, Sockets
 from tracker.agent.children.examiner import Examiner
 from tracker.agent.children.group import ChildGroup
 from tracker.agent.children.warm import WarmPool
-from tracker.agent.ending import Ending
+from tracker.agent.debug_access import DebuggersDialer
+from tracker.agent.ending import Ending, Phase
 from tracker.agent.machine.numa import Topology
 from tracker.agent.proxy.server import Proxy, ProxyServer
 from tracker.agent.proxy.session import ProxySession
 from tracker.agent.setup.plan import Plan
+from tracker.agent.setup.spec import WorkerSpec
 from tracker.agent.supervisor import Hosted, Supervisor, owns_tracker
 from tracker.agent.system.loop import Loop
 from tracker.agent.system.process import Process, Program, Runner
@@ -77,6 +79,7 @@ class Agent:
         self._hosted = hosted
         self._topology = topology
         self._probes, self._proxy_server = _open_sockets(loop, folder, plan.spec.seats, plan.spec.probes)
+        self._debug_socket = _open_debug_socket(loop, folder, plan.spec, self._probes)
         self._alarm = LostTrackerAlarm(loop, plan.tracker, plan.spec)
         self._pool: WarmPool | None = None
         self._step_shapes: set[str] = set()
@@ -119,7 +122,7 @@ class Agent:
         looks: asyncio.Queue[pb.Look] = asyncio.Queue()  # One may come before the loop has seen the assignment.
         self._link = link = Link(
             self._session(join),
-            dialer := Dialer(self._target),
+            dialer := (DebuggersDialer if self._debug_socket else Dialer)(self._target),
             on_change=loop.wake,
             on_look=lambda look: loop.events.call_soon_threadsafe(looks.put_nowait, look),
             say=self._say_unless_hosting,
@@ -155,6 +158,11 @@ class Agent:
             examiner = Examiner(link, loop.clock.now, self._spec)
             children = ChildGroup(loop, link.outbox, watcher, proxy, environment, examiner, self._start_process)
             supervisor = Supervisor(loop, link, children, self._hosted, self._spec)
+            if self._debug_socket and isinstance(dialer, DebuggersDialer):
+                from tracker.agent.debugging import Debugging
+
+                debugging = Debugging(loop, self._debug_socket, link, dialer, watcher, self._spec.debug_wait or 0)
+                tasks.spawn(debugging.serve(lambda: supervisor.ending.phase in (Phase.RUNNING, Phase.FROZEN)))
             with contextlib.closing(watcher), contextlib.closing(children):
                 if link.session.was_spare and (report := await self._check_health()):  # It may have waited for days.
                     supervisor.exited(0, report)
@@ -274,6 +282,7 @@ class Agent:
         sockets = Sockets(
             probes=self._probes.listener.path if self._probes else "",
             proxy=self._proxy_server.listener.path if self._proxy_server and proxy else "",
+            debugger=self._debug_socket.listener.path if self._debug_socket else "",
         )
         preload = self._pool.packages if self._pool else ()
         return Environment(
@@ -306,3 +315,11 @@ def _open_sockets(loop: Loop, folder: str, seats: int, probes: bool) -> tuple[Pr
     except OSError as error:
         say(f"warning: no probes, because no local socket can be made ({error}); set TMPDIR to a writable folder")
     return None, None
+
+
+def _open_debug_socket(loop: Loop, folder: str, spec: WorkerSpec, probes: ProbeSocket | None) -> ProbeSocket | None:
+    if spec.debug_wait is None:
+        return None
+    if not probes:
+        raise ValueError("--debug needs a local socket; set TMPDIR to a writable folder")
+    return ProbeSocket(loop, folder, spec.seats, "debug")

@@ -21,6 +21,7 @@ _COMMANDS = (
     "status",
     "logs",
     "stacks",
+    "debug",
     "profile",
     "report",
     "hosts",

@@ -59,6 +59,8 @@ class _Run(flags.Grouped):
 @click.option("--grace", type=click.FloatRange(0), metavar="SECONDS", help="From SIGTERM to SIGKILL. [30]")
 @click.option("--master-port", type=click.IntRange(0, 65535), metavar="N", help="MASTER_PORT. [any free one]")
 @click.option("--tty", type=click.IntRange(0), metavar="RANK", help="Give this rank a terminal, for pdb and live bars.")
+@click.option("--debug", is_flag=True, help="Let `tracker debug` in. breakpoint() and a crash then wait for it.")
+@click.option("--debug-wait", type=click.FloatRange(0), metavar="SECONDS", help="For how long. 0 is no limit. [600]")
 @click.option(
     "--numa-binding",
     type=click.Choice(["node", "socket", "exclusive", "core-complex"], case_sensitive=False),

@@ -7,14 +7,21 @@ from worker._common.text import inert, inert_lines
 from worker._common.timeouts import finite, limit
 
 _TRACKERS_SECONDS = 30.0
+_NO_VARIABLES = "No variables: your frames have none, or the rank has ended, has no probe, is traced or holds the GIL"
 
 
 @click.command()
 @flags.naming
 @flags.ranks
 @click.option("--timeout", type=float, default=3.0, metavar="SECONDS", help="How long to wait for answers. [3]")
+@click.option("--locals", "with_locals", is_flag=True, help="Also show the variables in your own frames.")
 def stacks(
-    job: str | None, address: str | None, address_file: str | None, rank: tuple[int, ...], timeout: float
+    job: str | None,
+    address: str | None,
+    address_file: str | None,
+    rank: tuple[int, ...],
+    timeout: float,
+    with_locals: bool,
 ) -> None:
     """Show where the workers are, the odd ones first.
 
@@ -24,15 +31,17 @@ def stacks(
     \b
     Examples:
       tracker stacks
-      tracker stacks --rank 3
+      tracker stacks --rank 3 --locals
     """
     from tracker.cli import remote
 
     with remote.connect(job, address, address_file) as connection:
-        request, deadline = pb.StacksRequest(ranks=rank, timeout=timeout), finite(limit(timeout) + _TRACKERS_SECONDS)
+        request = pb.StacksRequest(ranks=rank, timeout=timeout, with_locals=with_locals)
+        deadline = finite(limit(timeout) + _TRACKERS_SECONDS)
         for group in connection.pages("Stacks", request, pb.StackGroup, deadline):
             who = click.style(f"{name_ranks(group.ranks, shown=32)}:", bold=True)
             if group.answered:
-                click.echo("\n".join([who, *(f"  {line}" for line in inert_lines(group.text)), ""]))
+                text = f"{group.text}\n{group.variables or _NO_VARIABLES}" if with_locals else group.text
+                click.echo("\n".join([who, *(f"  {line}" for line in inert_lines(text)), ""]))
             else:
                 click.echo(f"{who} {inert(group.text)}")

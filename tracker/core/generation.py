@@ -218,7 +218,7 @@ class Generation:
         if wanted.profile_seconds:
             self.seen.profile(ranks, wanted.profile_seconds, wanted.timeout, answer_with_profiles)
         else:
-            self.seen.look_for_operator(ranks, wanted.timeout, answer)
+            self.seen.look_for_operator(ranks, wanted.timeout, wanted.with_locals, answer)
 
     def exit(self, member: Member, report: pb.Exit) -> None:
         rank, at = member.rank + report.seat, ordering.date_of(report, self._context)

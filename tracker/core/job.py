@@ -10,6 +10,7 @@ from tracker.core.model.context import Context
 from tracker.core.model.events import (
     Advised,
     Began,
+    Debugged,
     Declined,
     Dropped,
     Event,
@@ -87,6 +88,9 @@ class Job:
                 self.life.warnings.hear(warning, host, self.life.generation)
             case HeldBack() if self.group:
                 self.group.watch.excuse()
+            case Debugged() if self.group:
+                self.group.watch.stand()
+                self.group.pacing.excuse()
             case Paused(seconds):
                 self.context.pause(seconds)
             case Stop(how, is_planned) if not self.ending:

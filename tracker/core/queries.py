@@ -93,6 +93,23 @@ def speaker(job: Job, rank: int) -> Seated | None:
     return _seated(job.group.seats.speaker(rank)) if job.group and 0 <= rank < group_size(job) else None
 
 
+def is_failing(job: Job) -> bool:
+    """Whether the group's end is near, or has come."""
+    return not job.group or job.group.over or job.group.in_doubt
+
+
+def stalled_rank(job: Job) -> int | None:
+    """The one that an alarm or a note names first."""
+    stall = job.group and (job.group.watch.stall or job.group.watch.note)
+    return stall.ranks[0] if stall and stall.ranks else None
+
+
+def longest_wait(job: Job) -> float:
+    """The seconds for which a rank is known to have waited for others."""
+    waits = (state.wait.since for state in (job.group.seen.told.values() if job.group else ()) if state.wait)
+    return job.context.awake - min(waits, default=job.context.awake)
+
+
 def roster_pages(job: Job) -> Sequence[bytes]:
     return tuple(job.group.roster.pages) if job.group else ()
 

@@ -15,6 +15,7 @@ from tracker_proto.v1 import tracker_pb2 as pb
 Story = dict[str, Any]
 INCIDENTS = ("failure", "stall", "waiting", "straggler", "slowdown", "warning", "excluded", "unhealthy")
 _TOLD = (*INCIDENTS, "slowdown_over", "readmitted", "restarting", "recovered", "resumed", "left", "requeued", "ended")
+_TOLD += ("held", "debug", "released")
 _FAILURES_KEYS = (
     "time",
     "generation",

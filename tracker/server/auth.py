@@ -26,6 +26,9 @@ _CANNOT_PROVE = (
     "the tracker has --no-auth, so it cannot prove that it knows the caller's token. "
     f"To join it all the same, use its address file, give `tracker run` --no-auth, or set TRACKER_TOKEN={NO_AUTH}"
 )
+_NOT_WITHOUT_TOKEN = (
+    "a debugger needs a token even under --no-auth. As the job's own user, name the job as `tracker ls` shows it"
+)
 
 
 class Admitted(NamedTuple):
@@ -78,8 +81,9 @@ class Auth:
         if name := shown.get(wire.TOKEN_NAME_KEY):
             await self._say_why_unproven(runtime, call, name)
         token = bearer(shown.get(wire.TOKEN_KEY, ""))
-        if (rights := self._rights_of(token)) is None:
+        if (rights := self._rights_of(token, must_prove=method == "Debug")) is None:
             detail = f"the token is {'wrong' if token else 'missing'}. {_WAYS_IN}"
+            detail = _NOT_WITHOUT_TOKEN if self._config.options.no_auth else detail
             await refuse(runtime, call, reasons.UNAUTHENTICATED, detail)
         if not rights.allows(method):
             await refuse(runtime, call, reasons.UNAUTHENTICATED, rights.limit)
@@ -104,8 +108,8 @@ class Auth:
         }
         self._rights = {token: rights for token, rights in granted.items() if token not in ("", NO_AUTH)}
 
-    def _rights_of(self, token: str) -> Rights | None:
-        if self._config.options.no_auth:
+    def _rights_of(self, token: str, must_prove: bool = False) -> Rights | None:
+        if self._config.options.no_auth and not must_prove:
             return Rights.OWNER
         given = token.strip().encode(errors="replace")
         return next((rights for one, rights in self._rights.items() if hmac.compare_digest(given, one.encode())), None)

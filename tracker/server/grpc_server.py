@@ -11,6 +11,7 @@ from google.protobuf.wrappers_pb2 import StringValue
 from tracker.config import Config
 from tracker.server.auth import Admitted, Auth
 from tracker.server.calls import Call, end, read
+from tracker.server.debug_api import DebugApi
 from tracker.server.members_api import MembersApi
 from tracker.server.operators_api import OperatorsApi
 from tracker.server.runtime import JobRuntime
@@ -33,6 +34,7 @@ _VERBOSITY = StrVar("GRPC_VERBOSITY", "")
 
 
 def build(config: Config, auth: Auth, members: MembersApi, operators: OperatorsApi) -> grpc.aio.Server:
+    debuggers = DebugApi()
     methods: dict[str, Method] = {
         "Log": members.log,
         "Roster": members.roster,
@@ -45,6 +47,8 @@ def build(config: Config, auth: Auth, members: MembersApi, operators: OperatorsA
         "Profile": operators.profile,
         "Stop": operators.stop,
         "Intervene": operators.intervene,
+        "Debug": debuggers.debug,
+        "OfferDebugging": debuggers.offer,
     }
     handled: dict[str, _Handler] = {name: _for_any_caller(method) for name, method in methods.items()}
     handled |= {"Session": members.session, "Probe": operators.probe}

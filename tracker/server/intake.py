@@ -12,6 +12,7 @@ from tracker.logs.pipeline import Flow
 from tracker.tasks import first_of, in_thread
 from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
+from tracker_proto.v1.debug_pb2 import Hold
 from worker._common.text import cut, cut_middle
 
 _STACK_FIELDS, _RAISED_FIELDS = (
@@ -55,6 +56,7 @@ class Intake:
         for activity in seen.seats:
             parts += [(activity, _STACK_FIELDS), (activity.raised, _RAISED_FIELDS)]
             parts += [(glances, _GLANCES_FIELDS) for glances in activity.profile]
+            parts += [(scope, ("where", "text")) for scope in activity.scopes]
         if self._flow.redacts:
             parts += [(disk, ("mount",)) for disk in seen.vitals.disks]
             parts += [(place, ("where",)) for pace in seen.paces for place in pace.places]
@@ -64,6 +66,11 @@ class Intake:
             setattr(part, name, cut_middle(text, limits.TRACEBACK_CHARS + _SLACK_CHARS))
         for warning in seen.warnings:
             warning.text = cut(warning.text, limits.CAUSE_CHARS)
+
+    async def holds(self, holds: Sequence[Hold]) -> None:
+        texts = iter(await self._redact([text for hold in holds for text in (hold.where, hold.cause)]))
+        for hold in holds:
+            hold.where, hold.cause = (cut(next(texts), limits.CAUSE_CHARS + _SLACK_CHARS) for _ in range(2))
 
     async def _redact(self, texts: list[str]) -> list[str]:
         """The texts have one time limit between them, and those that are not done within it are hidden whole."""

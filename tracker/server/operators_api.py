@@ -10,6 +10,7 @@ from tracker.core.model.decisions import Action
 from tracker.core.model.events import Intervened, Tick
 from tracker.logs.record import Record
 from tracker.logs.render import json_line
+from tracker.server import debug_api
 from tracker.server.auth import Admitted
 from tracker.server.calls import Call, origin_of, read
 from tracker.server.runtime import JobRuntime
@@ -32,7 +33,7 @@ class OperatorsApi:
         self._stop = stop
 
     async def probe(self, admitted: Admitted, call: Call) -> None:
-        extra = pb.Welcome(read_token=admitted.read_token)
+        extra = pb.Welcome(read_token=admitted.read_token, bars_debugging=debug_api.why_barred(admitted))
         await call.write(admitted.runtime.welcome.SerializeToString() + extra.SerializeToString())  # They parse as one.
 
     async def stop(self, runtime: JobRuntime, call: Call) -> None:
@@ -54,7 +55,7 @@ class OperatorsApi:
     async def stacks(self, runtime: JobRuntime, call: Call) -> None:
         request = pb.StacksRequest.FromString(await read(call))
         timeout = request.timeout if 0 < request.timeout < _LONGEST_STACKS_WAIT else _LONGEST_STACKS_WAIT
-        for group in await runtime.stacks(request.ranks, timeout):
+        for group in await runtime.stacks(request.ranks, timeout, with_locals=request.with_locals):
             await call.write(group.SerializeToString())
 
     async def profile(self, runtime: JobRuntime, call: Call) -> None:

@@ -155,12 +155,14 @@ class JobRuntime:
         summary.straggling[:] = [words.text for one in queries.straggling(self.job) if (words := describe(one, 0))]
         return summary
 
-    async def stacks(self, ranks: Sequence[int], timeout: float, profile_seconds: float = 0) -> Sequence[pb.StackGroup]:
+    async def stacks(
+        self, ranks: Sequence[int], timeout: float, profile_seconds: float = 0, with_locals: bool = False
+    ) -> Sequence[pb.StackGroup]:
         """Raises ProtocolError if there are no such ranks, or if the term ends first."""
         asker = next(self._askers)
         self._stacks[asker] = asyncio.get_running_loop().create_future()
         try:
-            self.engine.handle(StacksWanted(asker, ranks, timeout, profile_seconds))
+            self.engine.handle(StacksWanted(asker, ranks, timeout, profile_seconds, with_locals))
             if not await first_of(self._stacks[asker], self._closed.wait()):
                 raise ProtocolError("the tracker has left the job before the ranks answered")
             return self._stacks[asker].result()

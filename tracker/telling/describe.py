@@ -5,16 +5,19 @@ from dataclasses import dataclass
 from tracker.core.model.decisions import Action
 from tracker.core.model.notices import (
     Blamed,
+    Debugging,
     Ended,
     Excluded,
     Formed,
     Forming,
+    Held,
     Moving,
     NotGrowing,
     Notice,
     Readmitted,
     Recovered,
     Refused,
+    Released,
     Restarting,
     RoundOver,
     RoundOverdue,
@@ -30,6 +33,7 @@ from tracker.core.model.notices import (
 )
 from tracker.records.words import rate_text
 from worker._common.dates import duration
+from worker._common.ranks import name_ranks
 from worker._common.reports import (
     describe_check,
     describe_failure,
@@ -92,6 +96,14 @@ def describe(notice: Notice, slow_seconds: float, headline: str = "has ended") -
                 f"\n  It has come {count(failure.repeats, 'time')} with no step gained, so --max-repeats ends the job"
             )
             return _finding(describe_failure(failure) + loop * ends_loop)
+        case Held():
+            return _finding(_held(notice))
+        case Debugging(rank, host, origin, None):
+            return _line(f"a debugger from {origin} has opened on rank {rank} on {host}", is_dated=True)
+        case Debugging(rank, host, origin, float(seconds)):
+            return _line(f"the debugger from {origin} has left rank {rank} after {duration(seconds)}", is_dated=True)
+        case Released(ranks, origin):
+            return _line(f"`tracker debug` from {origin} has let {name_ranks(ranks)} go on", is_dated=True)
         case WindingDown(why):
             return _line(f"asking every rank to end: {why}")
         case WoundDown(in_time, late, grace, cut_short_by) if in_time or late:
@@ -117,6 +129,21 @@ def describe(notice: Notice, slow_seconds: float, headline: str = "has ended") -
         case Ended(ending):
             return _line(f"the job {headline}", is_dated=not ending.HasField("finished"))
     return None
+
+
+def _held(notice: Held) -> str:
+    hold, command, are_several = notice.hold, f"tracker debug {notice.job_id}", len(notice.ranks) > 1
+    what = f"raised {hold.cause}" if hold.cause else "reached breakpoint()"
+    goes_on = f"{'they go' if are_several else 'it goes'} on{' to fail' * bool(hold.cause)}"
+    deadline = f", or after {hold.seconds:g} s with no session" * bool(hold.seconds)
+    lines = [
+        f"Held: {name_ranks(notice.ranks)} at {hold.where} {'have' if are_several else 'has'} {what}",
+        f"  {command} --rank {notice.ranks[0]}",
+        f"  With `{command} --continue`{deadline}, {goes_on}",
+    ]
+    if 0 < hold.torch_timeout <= (hold.seconds or hold.torch_timeout):
+        lines.append(f"  A rank that waits in a collective fails at torch's own timeout of {hold.torch_timeout:g} s")
+    return "\n".join(map(inert, lines))
 
 
 def _straggler(notice: Straggling) -> str:

@@ -12,13 +12,16 @@ from typing import TYPE_CHECKING, Any
 from tracker.config import Config
 from tracker.core.model.notices import (
     Blamed,
+    Debugging,
     Ended,
     Excluded,
     Formed,
+    Held,
     Moving,
     Notice,
     Readmitted,
     Recovered,
+    Released,
     Restarting,
     SlowdownOver,
     SlowedDown,
@@ -187,6 +190,12 @@ class Recorder:
                 self._add("warning", text, kind=warning.kind, host=warning.host)
             case Recovered():
                 self._add("recovered", text)
+            case Held(ranks):
+                self._add("held", text, ranks=list(ranks[: limits.LISTED_ABSENT]))
+            case Debugging(rank, host, origin, seconds):
+                self._add("debug", text, rank=rank, host=host, origin=origin, seconds=seconds)
+            case Released(_, origin):
+                self._add("released", text, origin=origin)
             case Excluded(host):
                 self._add("excluded", text, host=host)
             case Readmitted(host):

@@ -86,6 +86,7 @@ class Connection:
             if not credentials.token and (token := read_user_token()):  # A first tracker has made it just now.
                 credentials = replace(credentials, token=token, outlives_job=True)
             self._credentials, self._metadata = credentials, credentials.metadata()
+            self.token = credentials.token
             self.own_host = str(plain.getsockname()[0])
             self.privacy = self._choose_privacy(plain)
         self._channel = self._open(self.privacy, credentials.token)
@@ -112,6 +113,11 @@ class Connection:
     def session(self, first: bytes) -> Stream:
         self._stream = open_stream(self._channel, f"/{wire.SERVICE}/Session", self._metadata, first)
         return self._stream
+
+    def stream(self, method: str, first: Message) -> Stream:
+        """Raises CallError. The caller closes it."""
+        with call_errors():
+            return open_stream(self._channel, f"/{wire.SERVICE}/{method}", self._metadata, first.SerializeToString())
 
     def close(self) -> None:
         if self._stream:

@@ -10,8 +10,15 @@ from worker._common.text import cut, cut_middle, encodable
 from worker._probe.waits import Frame, is_users
 
 _USERS_FRAMES, _LIBRARY_FRAMES = 12, 8
-_PLUMBING = ("/threading.py", "/contextlib.py", "<frozen ", "/worker/_c", "/torch/distributed/c10d_logger.py")
-_DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py", "/_pydevd_bundle/")
+_PLUMBING = (
+    "/threading.py",
+    "/contextlib.py",
+    "<frozen ",
+    "/worker/_c",
+    "/worker/_probe/",
+    "/torch/distributed/c10d_logger.py",
+)
+_DEBUGGERS = ("/bdb.py", "/pdb.py", "/pydevd.py", "/_pydevd_bundle/", "/worker/_probe/debugger/")
 _PROCESS_WAITS = ("/torch/utils/data/", "/multiprocessing/", "/subprocess.py", "/concurrent/futures/")
 _SOCKETS = ("/socket.py", "/ssl.py", "/grpc/_channel.py", "/zmq/sugar/socket.py", "/_backends/sync.py")
 _TRACEBACK = "Traceback (most recent call last):"

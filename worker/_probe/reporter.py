@@ -17,12 +17,17 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from .debugger.hooks import Hooks
     from .readers.base import Reader, View
 
 GLANCES = 128
 """A request of this byte plus N asks for N glances a second."""
 SAMPLE, LOOK, LOOK_FOR_BLAME = b".", b"?", b"!"
 """The other requests. A look reads more than a sample does, at more cost."""
+LOCALS = b"$"
+"""It asks for a look with the variables."""
+ATTACH = b"@"
+"""It asks for a debugger's session. Without --debug, it is a mere look."""
 _TICK_SECONDS = 0.25
 _TICKS_PER_SAMPLE = 4
 _THREAD_SECONDS = 1.0
@@ -109,6 +114,8 @@ class _Reporter:
     def _report_forever(self) -> None:
         ticks, sampled_at = 0, monotonic()
         while (request := self._next_request()) is not None:
+            if _debugger and ATTACH in request:
+                _quietly(_debugger.attach)
             is_urgent = self._sampler.tick()
             ticks += 1
             is_due = ticks >= _TICKS_PER_SAMPLE or monotonic() - sampled_at > _TICKS_PER_SAMPLE * _TICK_SECONDS
@@ -128,7 +135,9 @@ class _Reporter:
 
     def _report(self, request: bytes) -> None:
         is_look = bool(request.strip(SAMPLE))
-        sample = self._sampler.sample(with_threads=is_look, for_blame=LOOK_FOR_BLAME in request)
+        sample = self._sampler.sample(
+            with_threads=is_look, for_blame=LOOK_FOR_BLAME in request, with_locals=LOCALS in request
+        )
         if (stack := sample.pop("stack", [])) != self._sent_stack:
             sample["stack"] = self._sent_stack = stack
         sample.update(is_answer=is_look, takes_signal=bool(self._dumps and self._dumps.takes_signal))
@@ -136,10 +145,12 @@ class _Reporter:
 
 
 _reporter: _Reporter | None = None
+_debugger: Hooks | None = None
 
 
 def load(parked_on: str) -> Callable[[], None] | None:
     """Makes every import that the probe will need, and returns the function that starts it."""
+    global _debugger
     arguments = " ".join(sys.orig_argv)
     if "multiprocessing.resource_tracker" in arguments:
         return None
@@ -157,6 +168,10 @@ def load(parked_on: str) -> Callable[[], None] | None:
         from .readers.modules import Modules
 
         readers.append(Modules)
+    if os.environ.get("TRACKER_DEBUGGER"):
+        from .debugger import hooks
+
+        _debugger = hooks.Hooks()
     if parked_on:
         from .warm import parked
     _quietly(_let_py_spy_in)
@@ -166,6 +181,8 @@ def load(parked_on: str) -> Callable[[], None] | None:
             atexit.register(_quietly, teardown.shorten)
         atexit.register(_quietly, _at_exit)
         os.register_at_fork(before=lambda: _quietly(_before_fork), after_in_child=lambda: _quietly(_after_fork))
+        if _debugger:
+            _quietly(_debugger.install)
         if compiler:
             sys.meta_path.insert(0, compiler)
         if parked_on:

@@ -13,6 +13,7 @@ from .readers.flight_recorder import FlightRecorder
 from .readers.frameworks import Frameworks
 from .readers.glances import Glances
 from .readers.gpu_waits import GpuWaits
+from .readers.locals import Locals
 from .readers.lock_files import LockFiles
 from .readers.loops import Loops
 from .readers.parties import Parties
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 
 READERS = (
     *(Stack, TorchCounts, FlightRecorder, Calls, Parties, LockFiles, Exceptions, Ending, Frameworks, Threads),
-    *(Glances, GpuWaits, Loops, Turns),
+    *(Glances, GpuWaits, Loops, Turns, Locals),
 )
 """In the order in which they run."""
 
@@ -81,9 +82,12 @@ class Sampler:
             self._run(reader, reader.tick)
         return view.is_urgent
 
-    def sample(self, *, with_threads: bool = False, for_blame: bool = False) -> dict[str, Any]:
+    def sample(
+        self, *, with_threads: bool = False, for_blame: bool = False, with_locals: bool = False
+    ) -> dict[str, Any]:
         """Call it about once a second, straight after a tick. Under `stopped`, each reader that stops is named once."""
         self._view.wants_threads, self._view.wants_blame = with_threads, for_blame
+        self._view.wants_locals = with_locals
         sample: dict[str, Any] = {}
         for reader in list(self._readers):
             self._run(reader, reader.report, sample)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 
 from .frames import frames_of
@@ -33,6 +34,16 @@ def uncaught(main_thread: int) -> BaseException | None:
         return None
     frame = error.__traceback__.tb_frame
     return error if _is_outermost(frame) and frame not in frames_of(main_thread) else None
+
+
+def shadowed_modules() -> set[str]:
+    """The standard library's names under which an import would find a file of the user's."""
+    names: set[str] = set()
+    for folder in list(sys.path):
+        if folder == os.path.dirname(os.__file__):
+            break
+        names.update(os.listdir(folder or ".") if os.path.isdir(folder or ".") else ())
+    return {name.removesuffix(".py") for name in names} & sys.stdlib_module_names
 
 
 def _is_outermost(frame: FrameType) -> bool:

@@ -169,7 +169,8 @@ class Observer:
         others += [("Another thread", stack) for stack in sample.threads]
         if stacks.waits_for_processes(sample.stack):
             others += [("One of its processes", stacks.own_part(one.stack)) for one in self.others]
-        return sample.stack, others
+        is_held_crash = sample.raised_at and stacks.is_in_debugger(sample.stack)
+        return sample.raised_at if is_held_crash else sample.stack, others
 
     def _encode(self, state: RankState, now: float) -> pb.Activity:
         activity = state.encode(now)

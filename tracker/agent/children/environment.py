@@ -37,6 +37,7 @@ class Sockets(NamedTuple):
 
     probes: str
     proxy: str
+    debugger: str = ""
 
 
 class Environment:
@@ -110,6 +111,7 @@ class Environment:
             "agent": socket_,
             **dict.fromkeys(_LAUNCHERS_SECRETS, ""),
             "local": self._sockets.proxy,
+            "debugger": self._sockets.debugger,
             "preload": ",".join(self._preload),
             "compares": "1" if self.preflight is not None and index == 0 else "",
             "ptracer": os.getpid() if socket_ and py_spy.needs_permission() else "",

@@ -55,6 +55,8 @@ class LaunchFlags:
     numa_binding: str | None = None
     virtual_local_rank: bool = False
     tty: int | None = None
+    debug: bool = False
+    debug_wait: float | None = None
     shown_ranks: Sequence[int] = ()
     redirects: Mapping[str, int] = field(default_factory=dict)
     tee: Mapping[str, int] = field(default_factory=dict)

@@ -11,9 +11,11 @@ from tracker.agent.machine import gpus
 from tracker.agent.setup.flags import LaunchFlags
 from tracker_proto.addresses import split_list
 from worker._common import machine
+from worker._common.timeouts import on_wire
 from worker._common.variables import read
 
 _TOOLS_RECEIPTS = ("pipx_metadata.json", "uv-receipt.toml")
+_DEBUG_WAIT = 600.0
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class WorkerSpec:
     numa_binding: str | None = None
     has_virtual_local_rank: bool = False
     tty_rank: int | None = None
+    debug_wait: float | None = None
+    """None unless its ranks may be debugged. 0 is no limit."""
     shown_ranks: Sequence[int] = ()
     redirects: Mapping[str, int] = field(default_factory=dict)
     """By local rank, or for all by the empty key: 1 is stdout, 2 stderr, and 3 both."""
@@ -82,11 +86,20 @@ def make_spec(words: Sequence[str], flags: LaunchFlags, slots: int) -> WorkerSpe
         numa_binding=flags.numa_binding,
         has_virtual_local_rank=flags.virtual_local_rank,
         tty_rank=flags.tty,
+        debug_wait=_debug_wait(flags),
         shown_ranks=flags.shown_ranks,
         redirects=flags.redirects,
         tee=flags.tee,
         shows_plain_lines=not flags.tracker.log_pipeline and flags.tracker.log_format == "text",
     )
+
+
+def _debug_wait(flags: LaunchFlags) -> float | None:
+    if flags.debug and flags.no_probe:
+        raise ValueError("--debug reaches the ranks through the probe; leave out --no-probe")
+    if flags.debug_wait is not None and not flags.debug:
+        raise ValueError("--debug-wait is how long a rank waits for a debugger; add --debug")
+    return on_wire(_DEBUG_WAIT if flags.debug_wait is None else flags.debug_wait) if flags.debug else None
 
 
 def _complete(words: Sequence[str], *, is_module: bool, no_python: bool, is_torchruns: bool) -> list[str]:

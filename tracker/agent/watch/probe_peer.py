@@ -12,8 +12,10 @@ from tracker.agent.watch.probe_socket import ProbeConnection
 from tracker.core.progress.count import Reading
 from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._probe.reporter import GLANCES, LOOK, LOOK_FOR_BLAME, SAMPLE
+from tracker_proto.v1.debug_pb2 import Scope
+from worker._probe.reporter import GLANCES, LOCALS, LOOK, LOOK_FOR_BLAME, SAMPLE
 from worker._probe.waits import Frame
+from worker._watch import scopes
 from worker._watch.samples import Sample, describe_stopped, read_raised
 
 _MOST_IMPORTS = 100_000
@@ -40,6 +42,8 @@ class ProbePeer:
         self.loop: Reading | None = None
         """The step of a framework's own loop."""
         self.has_answered = False
+        self.scopes: list[Scope] | None = None
+        """The answer to `ask_for_locals`."""
         self.is_exiting = False
         """The main script has ended. The process may still join threads, run exit handlers or tear down."""
         self.has_ended = False
@@ -82,6 +86,10 @@ class ProbePeer:
         self.has_answered = False
         self.connection.send(LOOK_FOR_BLAME if for_blame else LOOK)
 
+    def ask_for_locals(self) -> None:
+        self.scopes = None
+        self.connection.send(LOCALS)
+
     def ask_for_sample(self) -> None:
         """A helper speaks only when it is asked."""
         self.connection.send(SAMPLE)
@@ -119,6 +127,8 @@ class ProbePeer:
         self._takes_signal = bool(message.get("takes_signal"))
         for subject, error in message.get("stopped", {}).items():
             self.connection.say_once(describe_stopped(subject, error))
+        if "locals" in message:
+            self.scopes = scopes.read(message["locals"])
         if "imports" in message:
             self._hear_imports(message)
 

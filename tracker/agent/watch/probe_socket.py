@@ -31,7 +31,7 @@ Greeter = Callable[["ProbeConnection", dict[str, Any]], Peer | None]
 
 
 class ProbeSocket:
-    def __init__(self, loop: Loop, folder: str, seats: int) -> None:
+    def __init__(self, loop: Loop, folder: str, seats: int, name: str = "agent") -> None:
         """Raises OSError."""
         self.greeters: dict[str, Greeter] = {}
         """By ticket. A connection's first message must show one, so only this launcher's children get in."""
@@ -40,7 +40,7 @@ class ProbeSocket:
         self.loop = loop
         self.connections: set[ProbeConnection] = set()
         self._said: set[str] = set()
-        self.listener = Listener(loop, os.path.join(folder, "agent"), seats, self._accepted)
+        self.listener = Listener(loop, os.path.join(folder, name), seats, self._accepted)
 
     def catch_up(self) -> None:
         """Reads what has been sent so far, such as the last words of a process that has just ended."""

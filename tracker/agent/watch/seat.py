@@ -15,6 +15,7 @@ from tracker.agent.watch.probe_socket import ProbeConnection
 from tracker.core.progress.count import Reading
 from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
+from tracker_proto.v1.debug_pb2 import Scope
 from worker._common import procfs, stacks, tcp
 from worker._probe.sampler import PROFILING
 from worker._probe.waits import loaders_wait
@@ -24,6 +25,7 @@ from worker._watch.samples import Sample, Spot
 
 _ANSWER_SECONDS = 0.5
 _DUMP_SECONDS = 0.1
+_LOCALS_SECONDS = 1.3
 _TEARDOWN_SECONDS = 10.0  # Until then only the exit status counts, since even a finaliser may still make it 0.
 _SPY_GAP = 5.0
 _MOST_OTHERS = 64
@@ -74,6 +76,11 @@ class WatchedSeat:
     def own_probe(self) -> ProbePeer | None:
         """The probe of the very process that the launcher has started."""
         return next((probed for probed in self._probed if probed.pid == self._pid), None)
+
+    @property
+    def script(self) -> ProbePeer | None:
+        """The probe of the process that is the rank, while it can be asked."""
+        return self._main if self._has_probe else None
 
     @property
     def loop(self) -> Reading | None:
@@ -156,6 +163,13 @@ class WatchedSeat:
             await asyncio.sleep(_DUMP_SECONDS)
             if stack := main.dumped_stack:
                 self.observer.hear_stack(stack, self._clock())
+
+    async def read_locals(self) -> list[Scope]:
+        if not (script := self.script):
+            return []
+        script.ask_for_locals()
+        await self._loop.until(lambda: script.scopes is not None or script.has_ended, _LOCALS_SECONDS)
+        return script.scopes or []
 
     async def profile(self, seconds: float) -> Counter[Spot]:
         """Each end asks for a sample, so that no glance from before or after is counted."""

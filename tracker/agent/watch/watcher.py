@@ -69,6 +69,9 @@ class Watcher:
             self._probes.greeters[self._ticket(seat)] = view.greet
         return view
 
+    def view_of(self, seat: int) -> WatchedSeat | None:
+        return self._views.get(seat)
+
     def remove(self, seat: int) -> None:
         """After taking in all that its processes have sent."""
         if not (view := self._views.pop(seat, None)):
@@ -174,11 +177,15 @@ class Watcher:
             self.on_inquiry()
         self._read_machine(views, reads_tree=True, reads_traffic=True)
         pending = {self._tasks.spawn(view.refresh(look.for_blame)): view for view in views}
+        scopes = {view.seat: self._tasks.spawn(view.read_locals()) for view in views if look.with_locals}
         for seconds, is_last in ((_PROMPT_SECONDS, False), (_LOOK_SECONDS - _PROMPT_SECONDS, True)):
             if pending:
                 await asyncio.wait(pending, timeout=seconds)
             ready = [pending.pop(task) for task in list(pending) if task.done() or is_last]
-            self._tell(look.request, await self._describe(ready, look.brief), more=bool(pending))
+            activities = await self._describe(ready, look.brief)
+            for activity in activities if scopes else ():
+                activity.scopes.extend(await scopes[activity.seat])
+            self._tell(look.request, activities, more=bool(pending))
             if not pending:
                 return
 

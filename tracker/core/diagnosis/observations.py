@@ -97,9 +97,11 @@ class Observations:
         self._begin_look(look, _ANSWER_SECONDS + len(look.unanswered) / _ANSWERS_PER_SECOND)
         return look
 
-    def look_for_operator(self, ranks: Iterable[int], seconds: float, on_over: Callable[[Look], None]) -> None:
+    def look_for_operator(
+        self, ranks: Iterable[int], seconds: float, with_locals: bool, on_over: Callable[[Look], None]
+    ) -> None:
         look = self._plan_look(ranks, math.inf)
-        look.on_over = on_over
+        look.on_over, look.request.with_locals = on_over, with_locals
         self._begin_look(look, seconds)
 
     def profile(self, ranks: Sequence[int], seconds: float, timeout: float, on_over: Callable[[Look], None]) -> None:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from tracker.core.diagnosis import variables
 from tracker.core.diagnosis.observations import Look
 from tracker.core.group.seats import Seats
 from tracker.core.model.member import Seat
@@ -23,7 +24,13 @@ def grouped(look: Look) -> list[pb.StackGroup]:
             alike[answers[rank].stack].append(rank)
     groups = sorted(alike.values(), key=lambda ranks: (bool(answers[ranks[0]].wait.op), len(ranks)))
     return [
-        pb.StackGroup(ranks=ranks, text=look.stack(ranks[0]), where=answers[ranks[0]].where, answered=True)
+        pb.StackGroup(
+            ranks=ranks,
+            text=look.stack(ranks[0]),
+            where=answers[ranks[0]].where,
+            answered=True,
+            variables=variables.merged({rank: answers[rank].scopes for rank in ranks}),
+        )
         for ranks in groups
     ]
 

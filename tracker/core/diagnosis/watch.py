@@ -57,6 +57,12 @@ class Watch:
         """We are making a rank wait ourselves, so the time until now is no part of any stall."""
         self._excused_at = self._context.awake
 
+    def stand(self) -> None:
+        """For a debugger. No alarm is raised meanwhile. One that was told still holds, but its kill is put off."""
+        self._debugged_at = self._context.awake
+        if not self.stall:
+            self.excuse()
+
     def stop(self) -> None:
         self._timer.cancel()
         self._told = None

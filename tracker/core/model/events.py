@@ -100,11 +100,17 @@ class StacksWanted:
     timeout: float
     profile_seconds: float = 0
     """If it is given, the ranks are watched for this long, and each gives a profile."""
+    with_locals: bool = False
 
 
 @dataclass(slots=True)
 class HeldBack:
     """A member was just asked to make its program wait for the console. That is repeated for as long as it holds."""
+
+
+@dataclass(slots=True)
+class Debugged:
+    """A rank has a debugger's session, or waits for one. That is repeated for as long as it holds."""
 
 
 @dataclass(slots=True)
@@ -131,6 +137,7 @@ Event = (
     | Declined
     | StacksWanted
     | HeldBack
+    | Debugged
     | Began
     | Tick
 )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from tracker.core.model.decisions import Decision
 from tracker_proto.v1 import tracker_pb2 as pb
+from tracker_proto.v1.debug_pb2 import Hold
 from tracker_proto.v1.vitals_pb2 import Vitals
 
 
@@ -119,6 +120,33 @@ class StacksTaken:
 
 
 @dataclass(slots=True)
+class Held:
+    """Ranks wait for a debugger at one place."""
+
+    ranks: Sequence[int]
+    hold: Hold
+    job_id: str
+
+
+@dataclass(slots=True)
+class Debugging:
+    """A debugger's session has begun, or has ended after `seconds`."""
+
+    rank: int
+    host: str
+    origin: str
+    seconds: float | None = None
+
+
+@dataclass(slots=True)
+class Released:
+    """An operator has let ranks that waited for a debugger go on."""
+
+    ranks: Sequence[int]
+    origin: str
+
+
+@dataclass(slots=True)
 class Blamed:
     failure: pb.Failure
     ends_loop: bool = False
@@ -209,6 +237,9 @@ Notice = (
     | Warned
     | Measured
     | StacksTaken
+    | Held
+    | Debugging
+    | Released
     | Blamed
     | Ended
     | Drained

@@ -30,6 +30,7 @@ class Pacing:
         self._suspects: dict[int, stragglers.Lag] = {}
         self._slowdown = Slowdown(window, steps)
         self._is_on = window < math.inf
+        self._excused_until = -math.inf
         self._alarm = Alarm(context)
         self._arm()
 
@@ -50,6 +51,10 @@ class Pacing:
         if len(self._round) == len(self._seats):
             self._judge()
 
+    def excuse(self) -> None:
+        """A window in which a debugger has held a rank says nothing of anybody's speed."""
+        self._excused_until = self._context.awake + 2 * pace_interval(self._window, len(self._seats))
+
     def stop(self) -> None:
         self._alarm.cancel()
         self._is_on, self.stragglers, self._slowdown.current = False, [], None
@@ -60,6 +65,8 @@ class Pacing:
     def _judge(self) -> None:
         paces, self._round = self._round, {}
         self._arm()
+        if self._context.awake < self._excused_until:
+            return
         has_stepped = self._steps.longest_gap(self._window) < self._window / 2
         is_advancing = has_stepped or sum(pace.has_advanced for pace in paces.values()) > len(self._seats) / 2
         self._judge_ranks(paces if is_advancing and len(paces) > len(self._seats) / 2 else {})

@@ -14,6 +14,7 @@ USUAL_EVENTS = ("failure", "stall", "moving", "straggler", "slowdown", "warning"
 EVENTS = (
     *USUAL_EVENTS,
     "waiting",
+    *("held", "debug"),
     "recovered",
     *("started", "formed", "restarting", "slowdown_over", "readmitted", "unhealthy", "requeued", "left", "lost"),
 )

@@ -27,7 +27,7 @@ class View:
         """Seconds on a clock that skips the time for which the process was stopped. The times below are on it."""
         self.step = 0.0
         """Seconds since the last tick."""
-        self.wants_threads = self.wants_blame = False
+        self.wants_threads = self.wants_blame = self.wants_locals = False
         """What this sample has been asked for."""
         self.is_profiling = False
         self.is_urgent = False

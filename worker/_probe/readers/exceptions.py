@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from time import monotonic
 
@@ -61,7 +60,7 @@ class Exceptions(Reader):
 
 def _traceback(error: BaseException, cause: str) -> str:
     """Python's own formatter imports many modules, so it is not used if one might be the user's `tokenize.py`."""
-    if not _is_standard_library_shadowed():
+    if not script.shadowed_modules() - sys.modules.keys():
         return "".join(__import__("traceback").format_exception(error))
     lines, trace = ["Traceback (most recent call last):"], error.__traceback__
     while trace:
@@ -69,14 +68,3 @@ def _traceback(error: BaseException, cause: str) -> str:
         lines.append(f'  File "{code.co_filename}", line {trace.tb_lineno}, in {code.co_name}')
         trace = trace.tb_next
     return "\n".join([*lines, cause, ""])
-
-
-def _is_standard_library_shadowed() -> bool:
-    for folder in list(sys.path):
-        if folder == os.path.dirname(os.__file__):
-            break
-        names = os.listdir(folder or ".") if os.path.isdir(folder or ".") else ()
-        modules = {name.removesuffix(".py") for name in names} & sys.stdlib_module_names
-        if modules - sys.modules.keys():
-            return True
-    return False

@@ -1,0 +1,251 @@
+"""A launcher's part in `tracker debug`, for one generation. Only a launcher with --debug loads this.
+
+It holds the threads that wait for a session, and passes sessions on between them and the tracker. It lets a thread go
+by hanging up on it.
+"""
+
+import asyncio
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from tracker.agent.debug_access import DebuggersDialer
+from tracker.agent.system.loop import Loop
+from tracker.agent.watch.probe_socket import ProbeConnection, ProbeSocket
+from tracker.agent.watch.watcher import Watcher
+from tracker_proto import limits
+from tracker_proto.seats import seat_ticket
+from tracker_proto.v1 import debug_pb2 as pb
+from worker._client.connection import Connection
+from worker._client.link import Link
+from worker._client.transport import CallError, Stream
+from worker._common import console, stacks
+from worker._common.text import cut, encodable
+from worker._common.threads import Background
+from worker._probe.debugger import line as wire
+from worker._probe.reporter import ATTACH
+
+_TICK_SECONDS = 0.1
+_ATTACH_SECONDS = 10.0
+_REOPEN_SECONDS = 1.0
+_WORDLESS = {"interrupt": wire.INTERRUPT, "cancel": wire.CANCEL, "end_of_input": wire.END_OF_INPUT}
+_NO_PROBE = "it has ended, or runs no Python with a probe"
+_NO_ANSWER = "it is stopped, or in native code that holds the GIL. `tracker stacks` may show where"
+
+
+@dataclass(eq=False)
+class _Caller:
+    """A thread of a rank's that has called in. It waits, or has the session."""
+
+    connection: ProbeConnection
+    hold: pb.Hold
+    hide: Callable[[str, bool], str]
+    on_hang_up: Callable[["_Caller"], None]
+    show: Callable[[pb.Shown], None] = lambda shown: None
+    seconds_left: float = math.inf
+    _unfinished: str = ""
+
+    def hear(self, message: dict[str, Any]) -> None:
+        """Lines leave whole, so that no secret is split."""
+        if "output" in message:
+            whole, end, self._unfinished = (self._unfinished + message["output"]).rpartition("\n")
+            if end:
+                self.show(pb.Shown(output=self.hide(whole + end, False)))
+        elif "is_cut" in message:
+            note = f"\n… [the rest is left out, after {wire.OUTPUT_CHARS:,} characters]\n"
+            self.show(pb.Shown(output=self.hide(self._unfinished, True) + note))
+            self._unfinished = ""
+        elif "asks" in message:
+            self.show(pb.Shown(prompt=self.hide(self._unfinished, False)))
+            self._unfinished = ""
+        else:
+            self.show(pb.Shown(completions=self.hide("\n".join(message["completions"]), False)))
+
+    def hear_text(self, line: str) -> None:
+        """Nothing but the debugger writes here."""
+
+    def hung_up(self) -> None:
+        self.on_hang_up(self)
+
+
+@dataclass
+class _Session:
+    number: int
+    deadline: float
+    """For the rank to call in."""
+    caller: _Caller | None = None
+
+
+class Debugging:
+    def __init__(
+        self, loop: Loop, socket: ProbeSocket, link: Link, dialer: DebuggersDialer, watcher: Watcher, wait: float
+    ) -> None:
+        """`wait` is --debug-wait."""
+        self._loop = loop
+        self._socket = socket
+        self._link = link
+        self._dialer = dialer
+        self._watcher = watcher
+        self._wait = wait
+        self._waiting: list[_Caller] = []
+        self._sessions: dict[int, _Session] = {}  # By seat.
+        self._stream: Stream | None = None
+        self._told: list[_Caller] = []
+        self._is_anyone_debugging = False
+        self._stream_number, self._opened_at = 0, -math.inf
+        join, first = link.session.join, link.seat().rank
+        socket.greeters = {
+            seat_ticket(join.incarnation, first + seat): partial(self._greet, seat) for seat in range(join.seats)
+        }
+
+    async def serve(self, is_running: Callable[[], bool]) -> None:
+        """Once the generation ends, every rank is let go, so that it can act on its signal."""
+        try:
+            now = self._loop.clock.now()
+            while is_running():
+                await asyncio.sleep(_TICK_SECONDS)
+                earlier, now = now, self._loop.clock.now()
+                self._follow_link(now)
+                self._keep_deadlines(now, now - earlier)
+                if self._stream and self._told != self._waiting:
+                    self._told = list(self._waiting)
+                    self._send(pb.Offered(holds=pb.Offered.Holds(holds=[one.hold for one in self._told])))
+        finally:
+            self._socket.greeters = {}
+            self._close_stream()
+            self._let_go(lambda caller: True)
+
+    def _keep_deadlines(self, now: float, passed: float) -> None:
+        for caller in () if self._is_anyone_debugging else self._waiting:
+            caller.seconds_left -= passed
+        link = self._link
+        is_out_of_reach = link.is_lost or (link.stream_number > 0 and link.connection is not self._dialer.trusted)
+        self._let_go(lambda caller: is_out_of_reach or caller.seconds_left <= 0)
+        for seat, session in list(self._sessions.items()):
+            if not session.caller and now >= session.deadline:
+                self._end(seat, pb.Shown(refusal=_NO_ANSWER))
+
+    def _let_go(self, is_meant: Callable[[_Caller], bool]) -> None:
+        for caller in list(filter(is_meant, self._waiting)):
+            caller.connection.close()
+
+    # ---- The tracker's side ----
+
+    def _follow_link(self, now: float) -> None:
+        number, connection = self._link.stream_number, self._link.connection
+        if self._stream and number != self._stream_number:
+            self._close_stream()
+        is_due = number and not self._stream and now - self._opened_at >= _REOPEN_SECONDS
+        if is_due and isinstance(connection, Connection) and self._dialer.trusted is connection:
+            first = pb.Offered(incarnation=self._link.session.join.incarnation)
+            self._stream_number, self._opened_at, self._told = number, now, []
+            try:
+                self._stream = stream = connection.stream("OfferDebugging", first)
+            except CallError:
+                return
+            Background("debug", partial(self._read, stream), console.report_crash).start()
+
+    def _read(self, stream: Stream) -> None:
+        """On a thread of its own."""
+        post = self._loop.events.call_soon_threadsafe
+        try:
+            for data in stream.replies:
+                post(self._obey, stream, pb.Ordered.FromString(data))
+        except CallError:
+            pass
+        finally:
+            post(self._obey, stream, None)
+
+    def _close_stream(self) -> None:
+        stream, self._stream, self._is_anyone_debugging = self._stream, None, False
+        for seat in list(self._sessions):
+            self._end(seat, pb.Shown(ended=""))
+        if stream:
+            stream.close()
+
+    def _send(self, offered: pb.Offered) -> None:
+        if self._stream:
+            self._stream.send(offered.SerializeToString())
+
+    def _obey(self, stream: Stream, order: pb.Ordered | None) -> None:
+        if stream is not self._stream:
+            return
+        if order is None:
+            self._close_stream()
+            return
+        seat = next((seat for seat, one in self._sessions.items() if one.number == order.session), None)
+        match order.WhichOneof("kind"):
+            case "open":
+                self._open(order.open, order.session)
+            case "typed" if seat is not None and (caller := self._sessions[seat].caller):
+                caller.connection.send(_for_rank(order.typed))
+            case "close" if seat is not None:
+                self._end(seat, pb.Shown(ended=""))
+            case "release":
+                seats = set(order.release.seats)
+                self._let_go(lambda caller: caller.hold.seat in seats)
+            case "is_anyone_debugging":
+                self._is_anyone_debugging = order.is_anyone_debugging
+
+    def _open(self, seat: int, number: int) -> None:
+        if seat in self._sessions:
+            self._send(pb.Offered(session=number, shown=pb.Shown(refusal="it has a session already")))
+            return
+        self._sessions[seat] = _Session(number, self._loop.clock.now() + _ATTACH_SECONDS)
+        if caller := next((one for one in self._waiting if one.hold.seat == seat), None):
+            self._waiting.remove(caller)
+            self._begin(caller)
+        elif (view := self._watcher.view_of(seat)) and view.script:
+            view.script.connection.send(ATTACH)
+        else:
+            self._end(seat, pb.Shown(refusal=_NO_PROBE))
+
+    def _begin(self, caller: _Caller) -> None:
+        session = self._sessions[caller.hold.seat]
+        session.caller, caller.show = caller, lambda shown: self._send(pb.Offered(session=session.number, shown=shown))
+        self._send(pb.Offered(session=session.number, torch_timeout=caller.hold.torch_timeout))
+        caller.connection.send(wire.OPEN + b"\n")
+
+    def _end(self, seat: int, last: pb.Shown) -> None:
+        session = self._sessions.pop(seat)
+        if session.caller:
+            session.caller.connection.close()
+        self._send(pb.Offered(session=session.number, shown=last))
+
+    # ---- The ranks' side ----
+
+    def _greet(self, seat: int, connection: ProbeConnection, hello: dict[str, Any]) -> _Caller | None:
+        """Without a caller, the connection is closed, and its thread goes on."""
+        view, why = self._watcher.view_of(seat), hello["why"]
+        # A tool that the script runs may well fail, and the script may expect that.
+        if not view or (why == "crash" and view.script and view.script.pid != (connection.pid or hello["pid"])):
+            return None
+        hide = partial(self._hide, seat)
+        hold = pb.Hold(seat=seat, seconds=self._wait, torch_timeout=hello["torch_timeout"])
+        hold.where = stacks.where([tuple(frame) for frame in hello.get("stack", ())])
+        hold.cause = cut(hide(hello.get("cause", ""), False), limits.CAUSE_CHARS)
+        caller = _Caller(connection, hold, hide, self._hear_hang_up, seconds_left=self._wait or math.inf)
+        if (session := self._sessions.get(seat)) and not session.caller:
+            self._begin(caller)
+        elif why == "asked" or sum(one.hold.seat == seat for one in self._waiting) >= limits.HELD_THREADS:
+            return None
+        else:
+            self._waiting.append(caller)
+        return caller
+
+    def _hear_hang_up(self, caller: _Caller) -> None:
+        if caller in self._waiting:
+            self._waiting.remove(caller)
+        elif (session := self._sessions.get(caller.hold.seat)) and session.caller is caller:
+            self._end(caller.hold.seat, pb.Shown(ended=""))
+
+    def _hide(self, seat: int, text: str, is_cut: bool) -> str:
+        return self._link.privacy.hider(seat).piece(encodable(text), follows_cut=False, ends_in_cut=is_cut)
+
+
+def _for_rank(typed: pb.Typed) -> bytes:
+    kind = typed.WhichOneof("kind") or ""
+    text = (typed.line or typed.complete).replace("\n", " ").encode()
+    return (_WORDLESS.get(kind) or (wire.COMPLETE if kind == "complete" else wire.LINE) + text) + b"\n"

@@ -1,0 +1,163 @@
+"""The gRPC calls of `tracker debug`, and of the launchers that allow it. debug_desk.py decides."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from functools import partial
+
+from google.protobuf.message import Message
+
+from tracker.core import queries
+from tracker.core.model.events import Debugged
+from tracker.server import listen
+from tracker.server.auth import Admitted
+from tracker.server.calls import Call, end, origin_of, read
+from tracker.server.debug_desk import Desk, Launcher, Refused, Session
+from tracker.server.rights import Rights
+from tracker.server.runtime import JobRuntime
+from tracker.tasks import first_of
+from tracker_proto import limits
+from tracker_proto.errors import ProtocolError
+from tracker_proto.v1 import debug_pb2 as pb
+from tracker_proto.v1.tracker_pb2 import Join
+from worker._common.rpc import grpc
+
+_TICK_SECONDS = 0.2
+
+
+def why_barred(admitted: Admitted) -> str:
+    """Empty if this caller may debug, or be debugged."""
+    return _why_exposed(admitted.runtime) if admitted.rights is Rights.OWNER else admitted.rights.limit
+
+
+def _why_exposed(runtime: JobRuntime) -> str:
+    config = runtime.config
+    flag = "--plaintext" if config.plaintext else "--no-auth" if config.options.no_auth else ""
+    if not flag or listen.is_on_loopback(config.options):
+        return ""
+    return f"the tracker listens on a network with {flag}. Leave that out, or give it --host 127.0.0.1"
+
+
+class _Outbox:
+    """What is to be written on one call."""
+
+    def __init__(self) -> None:
+        self._queue: asyncio.Queue[bytes | None] = asyncio.Queue()
+        self._bytes = 0
+
+    def send(self, message: Message) -> None:
+        if self._bytes <= limits.DEBUG_UNREAD_BYTES:
+            self._bytes += len(data := message.SerializeToString())
+            self._queue.put_nowait(data)
+
+    def show(self, shown: pb.Shown) -> None:
+        self.send(shown)
+        if shown.WhichOneof("kind") in ("ended", "refusal"):
+            self._queue.put_nowait(None)
+
+    async def write(self, call: Call) -> None:
+        while (data := await self._queue.get()) is not None:
+            if self._bytes > limits.DEBUG_UNREAD_BYTES:
+                raise ProtocolError(f"over {limits.DEBUG_UNREAD_BYTES // limits.MIB} MiB are unread")
+            await call.write(data)
+            self._bytes -= len(data)
+
+
+class DebugApi:
+    def __init__(self) -> None:
+        self._desks: dict[str, Desk] = {}  # That of the present term.
+        self._ticking = asyncio.Lock()
+
+    async def offer(self, runtime: JobRuntime, call: Call) -> None:
+        member = queries.member(runtime.job, pb.Offered.FromString(await read(call)).incarnation)
+        if why := _why_exposed(runtime):
+            await end(call, grpc.StatusCode.FAILED_PRECONDITION, why)
+        if not member or member.role != Join.LAUNCHER:
+            await end(call, grpc.StatusCode.NOT_FOUND, "the caller is no launcher of the running group")
+        desk, outbox = self._desk(runtime), _Outbox()
+        desk.add(launcher := Launcher(member.ranks, member.machine, outbox.send), runtime.now())
+
+        async def hear() -> None:
+            async for data in _requests(call):
+                await runtime.intake.holds((offered := pb.Offered.FromString(data)).holds.holds)
+                desk.hear(launcher, offered, runtime.now())
+
+        async def while_seated() -> None:
+            while runtime.serving and queries.member(runtime.job, member.id):
+                await asyncio.sleep(5 * _TICK_SECONDS)
+
+        try:
+            await first_of(hear(), outbox.write(call), while_seated(), self._tick(runtime, desk))
+        finally:
+            desk.remove(launcher, runtime.now())
+
+    async def debug(self, runtime: JobRuntime, call: Call) -> None:
+        first, desk, outbox = pb.Typed.FromString(await read(call)), self._desk(runtime), _Outbox()
+        try:
+            if why := _why_exposed(runtime):
+                raise Refused(f"no rank can be debugged: {why}")
+            if first.HasField("release"):
+                outbox.show(pb.Shown(ended=_release(desk, first.release, call)))
+                await outbox.write(call)
+                return
+            if not first.HasField("attach"):
+                raise ProtocolError("a debugger's call must open with attach or release")
+            session = desk.open(_choose(runtime, desk, first.attach), origin_of(call), outbox.show)
+        except Refused as refusal:
+            await call.write(pb.Shown(refusal=str(refusal)).SerializeToString())
+            return
+        try:
+            await first_of(outbox.write(call), _pass_on(runtime, desk, session, call))
+        finally:
+            desk.close(session, runtime.now())
+
+    def _desk(self, runtime: JobRuntime) -> Desk:
+        if runtime.term not in self._desks:
+            self._desks = {runtime.term: Desk(runtime.identity.instance, runtime.notify)}
+        return self._desks[runtime.term]
+
+    async def _tick(self, runtime: JobRuntime, desk: Desk) -> None:
+        """One launcher's call does it for all, so a job without --debug has no such task."""
+        async with self._ticking:
+            while runtime.serving:
+                if desk.is_busy:
+                    runtime.engine.handle(Debugged())
+                    desk.tick(
+                        runtime.now(), partial(queries.longest_wait, runtime.job), not queries.is_failing(runtime.job)
+                    )
+                await asyncio.sleep(_TICK_SECONDS)
+
+
+def _choose(runtime: JobRuntime, desk: Desk, attach: pb.Typed.Attach) -> int:
+    if not (size := queries.group_size(runtime.job)) or queries.ending(runtime.job):
+        raise Refused("no group is running; see `tracker status`")
+    if attach.HasField("rank") and attach.rank >= size:
+        raise Refused(f"there is no rank {attach.rank} in a group of {size:,}")
+    named = attach.rank if attach.HasField("rank") else None
+    for rank in (named, desk.first_held(), queries.stalled_rank(runtime.job), 0 if size == 1 else None):
+        if rank is not None:
+            return rank
+    raise Refused("no rank waits for a debugger, and no stall names one; choose one with --rank")
+
+
+def _release(desk: Desk, release: pb.Typed.Release, call: Call) -> str:
+    return desk.release(release.rank if release.HasField("rank") else None, origin_of(call))
+
+
+async def _pass_on(runtime: JobRuntime, desk: Desk, session: Session, call: Call) -> None:
+    async for data in _requests(call):
+        if (typed := pb.Typed.FromString(data)).leave:
+            desk.close(session, runtime.now())
+        elif typed.HasField("release"):
+            try:
+                session.show(pb.Shown(note=_release(desk, typed.release, call)))
+            except Refused as refusal:
+                session.show(pb.Shown(note=str(refusal)))
+        else:
+            desk.type(session, typed)
+
+
+async def _requests(call: Call) -> AsyncIterator[bytes]:
+    with contextlib.suppress(grpc.aio.BaseError):
+        while isinstance(data := await call.read(), bytes):
+            yield data

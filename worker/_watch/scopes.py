@@ -1,0 +1,37 @@
+"""The variables that a probe has described, checked, and without their secrets."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tracker_proto import limits
+from tracker_proto.v1.debug_pb2 import Scope
+from worker._common import secrets, stacks
+from worker._common.hiding import Hider
+from worker._common.text import cut, encodable, inert
+from worker._watch.samples import WRONG_DATA
+
+
+def read(threads: Any) -> list[Scope]:
+    """Takes what `readers.locals.of_threads` gives. A secret is hidden under every name that it has here."""
+    try:
+        strings = [pair for scopes in threads for scope in scopes for _, _, named in scope[3] for pair in named]
+        hider = Hider(secret for name, value in strings for secret in secrets.of_variable.__wrapped__(name, value))
+        return [_scope(scope, number, hider) for number, scopes in enumerate(threads) for scope in scopes]
+    except WRONG_DATA:
+        return []
+
+
+def _scope(scope: Sequence[Any], thread: int, hider: Hider) -> Scope:
+    file, line, function, variables, left_out = scope
+    lines = [inert(f"{name} = {hider.text(_without_passwords(text, named))}") for name, text, named in variables]
+    lines += [f"and {left_out:,} more"] if left_out else []
+    where = stacks.where([(file, line, function)]) + (f", in other thread {thread}" if thread else "")
+    return Scope(where=where, text=encodable(cut("\n".join(lines), limits.TRACEBACK_CHARS // 2)))
+
+
+def _without_passwords(text: str, named: Sequence[tuple[str, str]]) -> str:
+    """Where the name leaves no doubt, even a short or ordinary word is hidden."""
+    for name, value in named:
+        if value and secrets.named(name) is secrets.Named.SURELY:
+            text = text.replace(repr(value), secrets.HIDDEN)
+    return text
