@@ -1,11 +1,12 @@
 """What it costs to watch a job.
 
-python -m benchmarks.probe start | step | idle SECONDS [GPUS] | verdict RANKS
+python -m benchmarks.probe start | step SECONDS | debug TURNS | idle SECONDS [GPUS] | verdict RANKS
 """
 
 import gc
 import json
 import os
+import shlex
 import statistics
 import subprocess
 import sys
@@ -35,6 +36,16 @@ while time.monotonic() < started + SECONDS:
     torch.distributed.all_reduce(layer.weight.grad)
 print("figure", 100 * (clocks()[0] - cpu) / (clocks()[1] - started))
 """
+# Steps of pure Python, which any hook or trace would slow most. Each turn is a process with --debug and one without.
+_PYTHON_STEPS = """
+import time
+def step(): return sum(map(lambda number: number % 7, range(2000)))
+def timed():
+    started = time.thread_time()
+    step()
+    return time.thread_time() - started
+print("figure", min(timed() for _ in range(2000)))
+"""
 
 
 def _numbers(*words: str) -> list[float]:
@@ -52,6 +63,13 @@ def start() -> dict[str, float]:
 
 def step(seconds: str) -> dict[str, float]:
     return {"share": max(_numbers(sys.executable, "-c", _STEPS.replace("SECONDS", seconds)))}
+
+
+def debug(turns: str) -> dict[str, float]:
+    """By how many percent --debug slows a step while nobody debugs."""
+    python = shlex.join([sys.executable, "-c", _PYTHON_STEPS])
+    times = _numbers("--debug", "sh", "-c", f"for n in $(seq {turns}); do {python}; TRACKER_DEBUGGER= {python}; done")
+    return {"share": 100 * (min(times[0::2]) / min(times[1::2]) - 1)}
 
 
 def _mock_gpus(count: int) -> dict[str, str]:
@@ -112,5 +130,6 @@ def verdict(size: str) -> dict[str, float]:
 
 if __name__ == "__main__":
     print(
-        json.dumps({one.__name__: one for one in (start, step, idle, verdict)}[sys.argv[1]](*sys.argv[2:])), flush=True
+        json.dumps({one.__name__: one for one in (start, step, debug, idle, verdict)}[sys.argv[1]](*sys.argv[2:])),
+        flush=True,
     )

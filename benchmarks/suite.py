@@ -216,6 +216,8 @@ class Suite:
         yield under("The probe's CPU at a process's start", *self._times(3, probe("start")), "ms", 0.015)
         step, idle = interleave(self._size(3), probe("step", self._size(10, 5)), probe("idle", self._size(10, 5)))
         yield under("The probe's share of a training step", step["share"], "%", 1)
+        (debug,) = interleave(self._size(3), probe("debug", self._size(20, 5)))
+        yield under("What `--debug` adds to a step, with no session", debug["share"], "%", 1)
         yield under("An idle agent of 8: share of a core", idle["share"], "%", 1)
         large, small = self._times(9, probe("verdict", 10_000), probe("verdict", 1000))
         yield within("A verdict over 10,000 ranks", large, "1,000", small, 12)

@@ -4,7 +4,6 @@ tracker run -n 3 examples/faulty.py [crash | hang | slow]
 """
 
 import os
-import queue
 import sys
 import time
 from pathlib import Path
@@ -18,13 +17,14 @@ dist.init_process_group("gloo")
 rank = dist.get_rank()
 is_restarted = os.environ["TORCHELASTIC_RESTART_COUNT"] != "0"
 fault = sys.argv[1:] if rank == 1 and not is_restarted else []
+downloading = {"shard-7.bin"} if fault == ["hang"] else set()
 
 
-def load_batch(step):
+def load_batch(step, shard):
     if fault == ["crash"] and step == 60:
         raise ValueError("shard 7 is corrupt")
-    if fault == ["hang"] and step == 60:
-        queue.Queue().get()
+    while shard in downloading:
+        time.sleep(0.5)
     time.sleep(0.08 if fault == ["slow"] else 0.01)
     return torch.ones(8)
 
@@ -35,7 +35,7 @@ def train_on(batch):
 
 
 for step in range(int(CHECKPOINT.read_text()) + 1 if is_restarted and CHECKPOINT.exists() else 1, STEPS + 1):
-    train_on(load_batch(step))
+    train_on(load_batch(step, f"shard-{step // 10 + 1}.bin"))
     if rank == 0 and step % 5 == 0:
         print(f"step {step}/{STEPS}")
     if rank == 0 and step % 40 == 0:

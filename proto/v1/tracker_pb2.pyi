@@ -682,6 +682,7 @@ class Exit(google.protobuf.message.Message):
     CUT_SHORT_BY_FIELD_NUMBER: builtins.int
     WAS_STARTING_FIELD_NUMBER: builtins.int
     EVIDENCE_FIELD_NUMBER: builtins.int
+    CLUES_FIELD_NUMBER: builtins.int
     seat: builtins.int
     """Counted from the member's first seat."""
     cause: builtins.str
@@ -705,6 +706,8 @@ class Exit(google.protobuf.message.Message):
     """With `was_asked`: the signal that made its launcher kill it before the grace was over."""
     was_starting: builtins.bool
     """The tracker sets it: the traceback leads through the framework's own set-up."""
+    clues: builtins.str
+    """The few variables that may explain it, as in `step = 60, path = 'shard-7.bin'`."""
     @property
     def last_lines(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Line]:
         """The last that this sender has for the seat, delivered or not."""
@@ -729,9 +732,10 @@ class Exit(google.protobuf.message.Message):
         cut_short_by: builtins.int = ...,
         was_starting: builtins.bool = ...,
         evidence: tracker_proto.v1.vitals_pb2.Evidence | None = ...,
+        clues: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["evidence", b"evidence"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["age", b"age", "cause", b"cause", "consequence", b"consequence", "cut_short_by", b"cut_short_by", "evidence", b"evidence", "is_childs", b"is_childs", "kind", b"kind", "last_lines", b"last_lines", "seat", b"seat", "status", b"status", "symptom", b"symptom", "time", b"time", "traceback", b"traceback", "was_asked", b"was_asked", "was_starting", b"was_starting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age", b"age", "cause", b"cause", "clues", b"clues", "consequence", b"consequence", "cut_short_by", b"cut_short_by", "evidence", b"evidence", "is_childs", b"is_childs", "kind", b"kind", "last_lines", b"last_lines", "seat", b"seat", "status", b"status", "symptom", b"symptom", "time", b"time", "traceback", b"traceback", "was_asked", b"was_asked", "was_starting", b"was_starting"]) -> None: ...
 
 global___Exit = Exit
 
@@ -1182,6 +1186,7 @@ class Activity(google.protobuf.message.Message):
     LAST_LINE_FIELD_NUMBER: builtins.int
     PROFILE_FIELD_NUMBER: builtins.int
     SCOPES_FIELD_NUMBER: builtins.int
+    CLUES_FIELD_NUMBER: builtins.int
     seat: builtins.int
     pid: builtins.int
     process: global___Activity.Process.ValueType
@@ -1205,6 +1210,8 @@ class Activity(google.protobuf.message.Message):
     more_stacks: builtins.str
     """Of its other threads, and of the processes that it waits for."""
     last_line: builtins.str
+    clues: builtins.str
+    """As in Exit, of a seat that stands still and waits for no other."""
     @property
     def ages(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
         """How long ago it showed each sign. One that is left out may still go on."""
@@ -1259,9 +1266,10 @@ class Activity(google.protobuf.message.Message):
         last_line: builtins.str = ...,
         profile: collections.abc.Iterable[global___Glances] | None = ...,
         scopes: collections.abc.Iterable[tracker_proto.v1.debug_pb2.Scope] | None = ...,
+        clues: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["raised", b"raised", "wait", b"wait"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ages", b"ages", "calls", b"calls", "counted_groups", b"counted_groups", "counts", b"counts", "counts_batches", b"counts_batches", "digest", b"digest", "failed_in", b"failed_in", "helpers_wait_in", b"helpers_wait_in", "is_leaving", b"is_leaving", "is_on_socket", b"is_on_socket", "is_readable", b"is_readable", "last_line", b"last_line", "lock_file", b"lock_file", "more_stacks", b"more_stacks", "pid", b"pid", "process", b"process", "profile", b"profile", "raised", b"raised", "recorder_variable", b"recorder_variable", "scopes", b"scopes", "seat", b"seat", "stack", b"stack", "timed_out_for", b"timed_out_for", "usual_seconds", b"usual_seconds", "wait", b"wait", "where", b"where", "within", b"within"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ages", b"ages", "calls", b"calls", "clues", b"clues", "counted_groups", b"counted_groups", "counts", b"counts", "counts_batches", b"counts_batches", "digest", b"digest", "failed_in", b"failed_in", "helpers_wait_in", b"helpers_wait_in", "is_leaving", b"is_leaving", "is_on_socket", b"is_on_socket", "is_readable", b"is_readable", "last_line", b"last_line", "lock_file", b"lock_file", "more_stacks", b"more_stacks", "pid", b"pid", "process", b"process", "profile", b"profile", "raised", b"raised", "recorder_variable", b"recorder_variable", "scopes", b"scopes", "seat", b"seat", "stack", b"stack", "timed_out_for", b"timed_out_for", "usual_seconds", b"usual_seconds", "wait", b"wait", "where", b"where", "within", b"within"]) -> None: ...
 
 global___Activity = Activity
 
@@ -1351,6 +1359,7 @@ class Raised(google.protobuf.message.Message):
     SYMPTOM_FIELD_NUMBER: builtins.int
     KIND_FIELD_NUMBER: builtins.int
     EVIDENCE_FIELD_NUMBER: builtins.int
+    CLUES_FIELD_NUMBER: builtins.int
     cause: builtins.str
     traceback: builtins.str
     age: builtins.float
@@ -1360,6 +1369,8 @@ class Raised(google.protobuf.message.Message):
     """As in Exit."""
     kind: global___FailureKind.ValueType
     """Set only where it would be more than an exception."""
+    clues: builtins.str
+    """As in Exit."""
     @property
     def evidence(self) -> tracker_proto.v1.vitals_pb2.Evidence: ...
     def __init__(
@@ -1373,9 +1384,10 @@ class Raised(google.protobuf.message.Message):
         symptom: builtins.str = ...,
         kind: global___FailureKind.ValueType = ...,
         evidence: tracker_proto.v1.vitals_pb2.Evidence | None = ...,
+        clues: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["evidence", b"evidence"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["age", b"age", "cause", b"cause", "consequence", b"consequence", "evidence", b"evidence", "is_uncaught", b"is_uncaught", "kind", b"kind", "symptom", b"symptom", "traceback", b"traceback"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age", b"age", "cause", b"cause", "clues", b"clues", "consequence", b"consequence", "evidence", b"evidence", "is_uncaught", b"is_uncaught", "kind", b"kind", "symptom", b"symptom", "traceback", b"traceback"]) -> None: ...
 
 global___Raised = Raised
 
@@ -1948,6 +1960,7 @@ class Failure(google.protobuf.message.Message):
     COUNTS_AGAINST_HOST_FIELD_NUMBER: builtins.int
     CLEARED_HOST_FIELD_NUMBER: builtins.int
     LAST_READING_FIELD_NUMBER: builtins.int
+    CLUES_FIELD_NUMBER: builtins.int
     rank: builtins.int
     host: builtins.str
     cause: builtins.str
@@ -1982,6 +1995,8 @@ class Failure(google.protobuf.message.Message):
     counts_against_host: builtins.bool
     cleared_host: builtins.str
     """That host's failures just before this one have turned out to be the program's."""
+    clues: builtins.str
+    """As in Exit."""
     @property
     def last_lines(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -2026,9 +2041,10 @@ class Failure(google.protobuf.message.Message):
         counts_against_host: builtins.bool = ...,
         cleared_host: builtins.str = ...,
         last_reading: collections.abc.Iterable[builtins.str] | None = ...,
+        clues: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_step", b"_step", "evidence", b"evidence", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_step", b"_step", "cause", b"cause", "cleared_host", b"cleared_host", "consequence", b"consequence", "consequences", b"consequences", "counts_against_host", b"counts_against_host", "evidence", b"evidence", "generation", b"generation", "host", b"host", "is_planned", b"is_planned", "is_programs", b"is_programs", "joiners", b"joiners", "kind", b"kind", "last_lines", b"last_lines", "last_reading", b"last_reading", "no_culprit", b"no_culprit", "others", b"others", "rank", b"rank", "repeats", b"repeats", "restarting", b"restarting", "since", b"since", "status", b"status", "step", b"step", "symptom", b"symptom", "time", b"time", "traceback", b"traceback", "waits_on_socket", b"waits_on_socket", "was_starting", b"was_starting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_step", b"_step", "cause", b"cause", "cleared_host", b"cleared_host", "clues", b"clues", "consequence", b"consequence", "consequences", b"consequences", "counts_against_host", b"counts_against_host", "evidence", b"evidence", "generation", b"generation", "host", b"host", "is_planned", b"is_planned", "is_programs", b"is_programs", "joiners", b"joiners", "kind", b"kind", "last_lines", b"last_lines", "last_reading", b"last_reading", "no_culprit", b"no_culprit", "others", b"others", "rank", b"rank", "repeats", b"repeats", "restarting", b"restarting", "since", b"since", "status", b"status", "step", b"step", "symptom", b"symptom", "time", b"time", "traceback", b"traceback", "waits_on_socket", b"waits_on_socket", "was_starting", b"was_starting"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
 
 global___Failure = Failure
@@ -2271,6 +2287,8 @@ class JobStatus(google.protobuf.message.Message):
     HOSTS_FIELD_NUMBER: builtins.int
     FULL_SIZE_FIELD_NUMBER: builtins.int
     STRAGGLING_FIELD_NUMBER: builtins.int
+    HELD_FIELD_NUMBER: builtins.int
+    DEBUGGED_FIELD_NUMBER: builtins.int
     job: builtins.str
     phase: builtins.str
     generation: builtins.int
@@ -2321,6 +2339,14 @@ class JobStatus(google.protobuf.message.Message):
     def straggling(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """What was told of the stragglers, in words."""
 
+    @property
+    def held(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The ranks that wait for a debugger."""
+
+    @property
+    def debugged(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Those that have one."""
+
     def __init__(
         self,
         *,
@@ -2347,9 +2373,11 @@ class JobStatus(google.protobuf.message.Message):
         hosts: collections.abc.Iterable[tracker_proto.v1.vitals_pb2.Vitals] | None = ...,
         full_size: builtins.int = ...,
         straggling: collections.abc.Iterable[builtins.str] | None = ...,
+        held: collections.abc.Iterable[builtins.int] | None = ...,
+        debugged: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["failure", b"failure", "note", b"note", "progress", b"progress", "stall", b"stall", "steps", b"steps", "waiting", b"waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["complete", b"complete", "excluded", b"excluded", "failure", b"failure", "full_size", b"full_size", "generation", b"generation", "hosts", b"hosts", "is_closed", b"is_closed", "job", b"job", "note", b"note", "phase", b"phase", "progress", b"progress", "restarts", b"restarts", "slowdown", b"slowdown", "stall", b"stall", "steps", b"steps", "stopped", b"stopped", "stragglers", b"stragglers", "straggling", b"straggling", "unhealthy", b"unhealthy", "waiting", b"waiting", "warnings", b"warnings", "winding_down", b"winding_down", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["complete", b"complete", "debugged", b"debugged", "excluded", b"excluded", "failure", b"failure", "full_size", b"full_size", "generation", b"generation", "held", b"held", "hosts", b"hosts", "is_closed", b"is_closed", "job", b"job", "note", b"note", "phase", b"phase", "progress", b"progress", "restarts", b"restarts", "slowdown", b"slowdown", "stall", b"stall", "steps", b"steps", "stopped", b"stopped", "stragglers", b"stragglers", "straggling", b"straggling", "unhealthy", b"unhealthy", "waiting", b"waiting", "warnings", b"warnings", "winding_down", b"winding_down", "workers", b"workers"]) -> None: ...
 
 global___JobStatus = JobStatus
 

@@ -30,6 +30,7 @@ def test_64_ranks_at_one_breakpoint_are_told_once_and_go_on_together(lab):
     command = job.expect(r"^Held: ranks .* at train.py:6 in <module> have .*\n  tracker (debug \w+) --rank \d+$")[1]
     with Terminal(lab, command.split()[1], "--rank", 5) as terminal:
         terminal.type("p rank\n", "^5$")
+        assert "`tracker debug`: ranks 0-4, 6-63\nIn a debugger: rank 5\n" in lab.ask("status").ends().out
         second = piped(lab, "p rank\n", "--rank", 5, status=1)
         assert "rank 5 has a session already, from 127.0.0.1" in second.err and not second.out
         terminal.type("continue\n", "rank 5 goes on. Still held: ranks 0-4, 6-63, which .* --continue` lets go on")
@@ -95,6 +96,25 @@ def test_a_script_that_uses_the_library_is_held_before_it_reports(lab):
     job.expect("^Held: rank 0 .* ZeroDivisionError")
     assert "\n7\n" in piped(lab, "p shard\n").out
     assert "First failure: rank 0" in job.ends(1).err and job.err.count("Held:") == 1
+
+
+def test_a_forked_helper_stops_at_its_breakpoint_and_a_worker_without_a_launcher_shows_variables(lab):
+    tracker = lab.serve(2)
+    code = """
+        import multiprocessing
+        def load(index):
+            breakpoint()
+            return index
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            print("loaded", pool.apply(load, [7]))
+        """
+    flags = "--address-file", lab.address_file, "--debug"
+    lab.tracker("run", *flags, lab.plain(code), env={"TRACKER_TASK_ID": 0})
+    lab.worker("with bootstrap():\n    step = 60; until('go')", 1)
+    tracker.expect("^Held: rank 0 at train.py:4 in load")
+    assert "    step = 60\n" in lab.ask("stacks", "--locals", "--rank", 1).ends().out
+    piped(lab, "index += 1\ncontinue\n")
+    tracker.expect("loaded 8")
 
 
 def test_the_clock_of_a_hang_stands(lab):

@@ -18,7 +18,7 @@ from worker._common.rpc import grpc
 PRINTS_ITS_VARIABLES = (
     "import json; open('variables', 'w').write(json.dumps(dict(os.environ))); print('up'); until('go')"
 )
-OPERATORS = {"Status", "Tail", "Stacks", "Profile", "Stop", "Intervene"}
+OPERATORS = {"Status", "Tail", "Stacks", "Profile", "Stop", "Intervene", "Debug", "OfferDebugging"}
 
 
 def fetch(port, token):

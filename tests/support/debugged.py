@@ -12,6 +12,7 @@ from support.lab import TRACKER, eventually
 
 WAIT = "import os, sys, time\nrank = int(os.environ['RANK'])\n"
 WAIT += "def until(name):\n    while not os.path.exists(name): time.sleep(0.02)\n"
+BREAKS_ON_RANK_1 = WAIT + "if rank == 1:\n    breakpoint()\n    pass"
 
 
 def piped(lab, commands, *flags, status=0, **options):
@@ -138,7 +139,7 @@ def check_every_way_in(lab, python=sys.executable):
         terminal.process.ends()
     job.expect("answer 100$")
     eventually(lambda: job.err.count("Held: rank 2") == 2, "the other thread's breakpoint")
-    assert "(Pdb) p answer\n21\n" in piped(lab, "next\np answer\n").out
+    assert "(Pdb) p answer\n21\n" in piped(lab, "until 28\np answer\n").out
 
     out = piped(lab, "p turns > 0\ngoing = False\n", "--rank", 0).out
     assert "run()" in out and "\nTrue\n" in out and "blocked" not in out
@@ -149,7 +150,7 @@ def check_every_way_in(lab, python=sys.executable):
     assert "blocked in native code" in out and "\n7\n" in out and "\nb'x'\n" in out
     job.expect(r"read \(b'x', ")
     eventually(lambda: job.out.count("blocks") == 2)
-    lab.tracker("stacks", "--locals", "--rank", 1).ends()
+    assert "batch = <Batch>" in lab.tracker("stacks", "--locals", "--rank", 1).ends().out
     with open(f"/proc/{_pid_of(lab, 1)}/fd/{re.search(r'writer = (.*)', shown)[1]}", "wb") as pipe:
         pipe.write(b"y")
     job.expect(r"then \(b'y', True\)")  # Reading the variables has kept nothing alive.
@@ -158,7 +159,9 @@ def check_every_way_in(lab, python=sys.executable):
     job.expect("^Held: rank 2 at train.py:31 in crash has raised ValueError: shard 7 is corrupt$")
     assert "path = 'shard-7.bin'" in lab.tracker("stacks", "--locals", "--rank", 2).ends().out
     assert "\n'shard-7.bin'\n" in piped(lab, "p path\n").out
-    assert "First failure: rank 2 on " in job.ends(1).err and "BdbQuit" not in job.err
+    assert re.search(
+        r"First failure: rank 2 .*: ValueError: shard 7.*\n.*\n  Its variables: path = 'shard-7", job.ends(1).err
+    )
 
 
 def _pid_of(lab, rank):

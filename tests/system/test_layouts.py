@@ -10,6 +10,7 @@ import venv
 import psutil
 import pytest
 
+from support.debugged import BREAKS_ON_RANK_1, piped
 from support.lab import ROOT, eventually, is_alive
 from support.network import Capture, need
 
@@ -286,3 +287,10 @@ def test_the_far_ranks_end_with_the_first_machine(lab, network, ssh, end):
     network.cut("master") if end == "cut" else job.signal(signal.SIGINT if end == "Ctrl-C" else signal.SIGKILL)
     eventually(lambda: not any(is_alive(process.pid) for process in family[:2]))
     assert job.wait() == {"Ctrl-C": 130, "kill": -9, "cut": 1}[end]
+
+
+def test_a_far_rank_is_debugged_through_ssh(lab, hosts, ssh):
+    job = ssh("--hosts", "master,gpu1", "--debug", lab.plain(BREAKS_ON_RANK_1))
+    job.expect("^Held: rank 1 ")
+    assert "\n'gpu1'\n" in piped(lab, "p os.uname().nodename\n", prefix=hosts[0]).out
+    job.ends()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import harmless, probed
+from support import debugged, harmless, probed
 from support.lab import ROOT
 from support.network import need
 
@@ -34,3 +34,7 @@ def test_it_works_behind_uv_run(lab):
     need("uv")
     command = "uv", "run", "--offline", "--no-project", "python", lab.plain("raise KeyError(3)")
     assert ": KeyError: 3\n  At train.py:1" in lab.tracker("run", *command).ends(1).err
+
+
+def test_a_rank_can_be_debugged_in_every_way(lab, python):
+    debugged.check_every_way_in(lab, python)

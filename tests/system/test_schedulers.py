@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from support.debugged import BREAKS_ON_RANK_1, piped
 from support.lab import ROOT, eventually, free_port
 from support.network import need
 
@@ -134,3 +135,10 @@ def test_a_batch_job_that_a_task_submits_goes_by_its_own_allocation(lab, slurm, 
     lab.start("srun", "-N2", "-w", "n[1-2]", "--mpi=pmi2", "sh", "-c", submit, **slurm).ends()
     alone, spread = (sorted(re.findall(r"\] (.*)", (lab.folder / name).read_text())) for name in ("alone", "spread"))
     assert (alone, spread) == ([f"1 n{nodes[2]}"], [f"2 n{nodes[2]}", f"2 n{nodes[4]}"])
+
+
+def test_a_far_rank_is_debugged_under_srun(lab, slurm):
+    job = lab.start("srun", "--nodes=2", "tracker", "run", "--debug", lab.plain(BREAKS_ON_RANK_1), **slurm)
+    job.expect("^Held: rank 1 ")
+    assert "\n'n2'\n" in piped(lab, "p os.uname().nodename\n", **slurm).out
+    job.ends()

@@ -14,14 +14,16 @@ from typing import Any
 from tracker.agent.debug_access import DebuggersDialer
 from tracker.agent.system.loop import Loop
 from tracker.agent.watch.probe_socket import ProbeConnection, ProbeSocket
+from tracker.agent.watch.seat import WatchedSeat
 from tracker.agent.watch.watcher import Watcher
 from tracker_proto import limits
 from tracker_proto.seats import seat_ticket
 from tracker_proto.v1 import debug_pb2 as pb
+from tracker_proto.v1.tracker_pb2 import CONSEQUENCE_LOST_PEER
 from worker._client.connection import Connection
 from worker._client.link import Link
 from worker._client.transport import CallError, Stream
-from worker._common import console, stacks
+from worker._common import consequences, console, stacks
 from worker._common.text import cut, encodable
 from worker._common.threads import Background
 from worker._probe.debugger import line as wire
@@ -219,8 +221,7 @@ class Debugging:
     def _greet(self, seat: int, connection: ProbeConnection, hello: dict[str, Any]) -> _Caller | None:
         """Without a caller, the connection is closed, and its thread goes on."""
         view, why = self._watcher.view_of(seat), hello["why"]
-        # A tool that the script runs may well fail, and the script may expect that.
-        if not view or (why == "crash" and view.script and view.script.pid != (connection.pid or hello["pid"])):
+        if not view or (why == "crash" and not _is_worth_holding(view, connection.pid or hello["pid"], hello["cause"])):
             return None
         hide = partial(self._hide, seat)
         hold = pb.Hold(seat=seat, seconds=self._wait, torch_timeout=hello["torch_timeout"])
@@ -243,6 +244,12 @@ class Debugging:
 
     def _hide(self, seat: int, text: str, is_cut: bool) -> str:
         return self._link.privacy.hider(seat).piece(encodable(text), follows_cut=False, ends_in_cut=is_cut)
+
+
+def _is_worth_holding(view: WatchedSeat, pid: int, cause: str) -> bool:
+    """A tool that the script runs may well fail. And a rank that has lost its peer would only put off the verdict."""
+    is_script = not view.script or view.script.pid == pid
+    return is_script and consequences.of_text(cause) != CONSEQUENCE_LOST_PEER
 
 
 def _for_rank(typed: pb.Typed) -> bytes:

@@ -235,7 +235,7 @@ class Generation:
         if report.cause:
             failure = pb.Failure(cause=report.cause, traceback=report.traceback, status=report.status)
             failure.kind, failure.consequence, failure.symptom = report.kind, report.consequence, report.symptom
-            failure.was_starting = report.was_starting
+            failure.was_starting, failure.clues = report.was_starting, report.clues
             if report.HasField("evidence"):
                 failure.evidence.CopyFrom(report.evidence)
             self.suspects.add(rank, failure, at)

@@ -65,7 +65,6 @@ class _Outbox:
 
 class DebugApi:
     def __init__(self) -> None:
-        self._desks: dict[str, Desk] = {}  # That of the present term.
         self._ticking = asyncio.Lock()
 
     async def offer(self, runtime: JobRuntime, call: Call) -> None:
@@ -74,7 +73,7 @@ class DebugApi:
             await end(call, grpc.StatusCode.FAILED_PRECONDITION, why)
         if not member or member.role != Join.LAUNCHER:
             await end(call, grpc.StatusCode.NOT_FOUND, "the caller is no launcher of the running group")
-        desk, outbox = self._desk(runtime), _Outbox()
+        desk, outbox = runtime.desk, _Outbox()
         desk.add(launcher := Launcher(member.ranks, member.machine, outbox.send), runtime.now())
 
         async def hear() -> None:
@@ -92,7 +91,7 @@ class DebugApi:
             desk.remove(launcher, runtime.now())
 
     async def debug(self, runtime: JobRuntime, call: Call) -> None:
-        first, desk, outbox = pb.Typed.FromString(await read(call)), self._desk(runtime), _Outbox()
+        first, desk, outbox = pb.Typed.FromString(await read(call)), runtime.desk, _Outbox()
         try:
             if why := _why_exposed(runtime):
                 raise Refused(f"no rank can be debugged: {why}")
@@ -110,11 +109,6 @@ class DebugApi:
             await first_of(outbox.write(call), _pass_on(runtime, desk, session, call))
         finally:
             desk.close(session, runtime.now())
-
-    def _desk(self, runtime: JobRuntime) -> Desk:
-        if runtime.term not in self._desks:
-            self._desks = {runtime.term: Desk(runtime.identity.instance, runtime.notify)}
-        return self._desks[runtime.term]
 
     async def _tick(self, runtime: JobRuntime, desk: Desk) -> None:
         """One launcher's call does it for all, so a job without --debug has no such task."""

@@ -62,6 +62,14 @@ class Desk:
     def is_busy(self) -> bool:
         return bool(self._held or self._sessions)
 
+    @property
+    def held(self) -> list[int]:
+        return sorted(self._held)
+
+    @property
+    def debugged(self) -> list[int]:
+        return sorted(self._sessions)
+
     # ---- From launchers ----
 
     def add(self, launcher: Launcher, now: float) -> None:

@@ -16,8 +16,8 @@ from tracker_proto.v1.debug_pb2 import Hold
 from worker._common.text import cut, cut_middle
 
 _STACK_FIELDS, _RAISED_FIELDS = (
-    ("where", "within", "stack", "more_stacks", "lock_file", "last_line"),
-    ("cause", "traceback"),
+    ("where", "within", "stack", "more_stacks", "lock_file", "last_line", "clues"),
+    ("cause", "traceback", "clues"),
 )
 _GLANCES_FIELDS = ("stack", "leaf", "source")
 _SLACK_CHARS = 100  # The sender's own cut has added a note, and redaction can make a text longer.
@@ -37,10 +37,11 @@ class Intake:
         causes.classify(report, lines)
         # Ranks print alike, and a launcher's reports are read in turn. So after hard lines, no more are tried for now.
         tried = lines[::-1] if started >= self._tries_lines_from else []
-        cause, traceback, *texts = await self._redact([report.cause, report.traceback, *tried])
+        cause, traceback, clues, *texts = await self._redact([report.cause, report.traceback, report.clues, *tried])
         if REDACTED_WHOLE in texts:
             self._tries_lines_from = time.monotonic() + _RESPITE_SECONDS
         report.cause = cut(cause, limits.CAUSE_CHARS + _SLACK_CHARS)
+        report.clues = cut(clues, limits.CAUSE_CHARS + _SLACK_CHARS)
         report.traceback = cut_middle(traceback, limits.TRACEBACK_CHARS + _SLACK_CHARS)
         for line, text in zip(report.last_lines, texts[::-1] or [REDACTED_WHOLE] * len(lines), strict=True):
             line.text = cut(text, limits.LAST_LINE_CHARS)

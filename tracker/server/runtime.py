@@ -18,6 +18,7 @@ from tracker.logs.pipeline import Flow
 from tracker.logs.relay import Outlets, Relay
 from tracker.records.headline import headline_of
 from tracker.server import logged_steps
+from tracker.server.debug_desk import Desk
 from tracker.server.engine import TICK_SECONDS, Engine
 from tracker.server.intake import Intake
 from tracker.server.reputations import Reputations
@@ -99,6 +100,7 @@ class JobRuntime:
         self.job = self.engine.job
         self.relay = Relay(Flow(config.pipeline, say), outlets, journal, records)
         self.intake = Intake(self.relay.flow)
+        self.desk = Desk(identity.instance, self.notify)
         self.recorder = Recorder(config, self.relay.flow.hide, unattended.subscription)
         self._reputations = Reputations(identity.instance, self._advise)
         self._sinks = [unattended.sink_for(self.recorder), *told]
@@ -150,6 +152,7 @@ class JobRuntime:
     def summary(self) -> pb.JobStatus:
         summary = queries.summary(self.job)
         summary.job = self.identity.job
+        summary.held[:], summary.debugged[:] = self.desk.held, self.desk.debugged
         if (slowdown := queries.slowdown(self.job)) and (words := describe(slowdown, self.config.slow_seconds)):
             summary.slowdown = words.text
         summary.straggling[:] = [words.text for one in queries.straggling(self.job) if (words := describe(one, 0))]

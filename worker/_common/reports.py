@@ -71,6 +71,8 @@ def describe_failure(failure: pb.Failure) -> str:
     lines = [headline(failure)]
     if failure.traceback:
         lines += [f"  {line}" for line in inert_lines(failure.traceback)]
+    if failure.clues:
+        lines.append(f"  Its variables: {inert(failure.clues)}")
     for title, entries in (
         ("Its last lines", apart_from(failure.traceback, failure.last_lines)),
         ("Its machine's last reading", failure.last_reading),

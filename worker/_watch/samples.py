@@ -10,6 +10,7 @@ from worker._common import stacks
 from worker._common.ranks import as_spans
 from worker._common.text import cut, cut_middle, encodable
 from worker._probe.waits import Frame, find_wait
+from worker._watch import scopes
 from worker._watch.state import NOT_KNOWN, Call, Sign, Wait
 
 _T = TypeVar("_T")
@@ -119,6 +120,7 @@ def read_raised(raised: Mapping[str, Any] | None) -> pb.Raised | None:
         traceback=encodable(cut_middle(raised.get("traceback", ""), limits.TRACEBACK_CHARS)),
         age=_seconds(raised["age"]),
         is_uncaught=bool(raised["is_uncaught"]),
+        clues=scopes.clues(scopes.read([raised.get("locals", [])])),
     )
 
 

@@ -1,5 +1,6 @@
 """The variables that a probe has described, checked, and without their secrets."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,12 @@ from tracker_proto.v1.debug_pb2 import Scope
 from worker._common import secrets, stacks
 from worker._common.hiding import Hider
 from worker._common.text import cut, encodable, inert
-from worker._watch.samples import WRONG_DATA
+
+_CLUES = 6
+_CLUES_NAME = re.compile(
+    r"(\w+_)?(step|epoch|iter|iteration|idx|index|shard|path|file|filename|fname|url)(_(id|num|name))?", re.IGNORECASE
+)
+_CLUES_VALUE = re.compile(r"-?\d+|(Path\()?['\"].*")
 
 
 def read(threads: Any) -> list[Scope]:
@@ -17,8 +23,18 @@ def read(threads: Any) -> list[Scope]:
         strings = [pair for scopes in threads for scope in scopes for _, _, named in scope[3] for pair in named]
         hider = Hider(secret for name, value in strings for secret in secrets.of_variable.__wrapped__(name, value))
         return [_scope(scope, number, hider) for number, scopes in enumerate(threads) for scope in scopes]
-    except WRONG_DATA:
+    except (LookupError, TypeError, ValueError, AttributeError):
         return []
+
+
+def clues(scopes: Sequence[Scope]) -> str:
+    """The few that say how far the script has come, and with which data. A report shows them unasked."""
+    found: dict[str, str] = {}
+    for line in (line for scope in scopes for line in scope.text.splitlines()):
+        name, _, value = line.partition(" = ")
+        if _CLUES_NAME.fullmatch(name) and _CLUES_VALUE.fullmatch(value):
+            found.setdefault(name, line)
+    return cut(", ".join(list(found.values())[:_CLUES]), limits.CAUSE_CHARS)
 
 
 def _scope(scope: Sequence[Any], thread: int, hider: Hider) -> Scope:

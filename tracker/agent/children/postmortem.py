@@ -26,6 +26,7 @@ def examine(
     age = signs.leaving_for
     if uncaught := signs.uncaught:
         report, age = exits.failure(uncaught.cause, uncaught.traceback, status, pb.KIND_EXCEPTION), signs.raised_for
+        report.clues = uncaught.clues
     elif status < 0:  # A signal is its own first sign, whatever the process was about.
         report, age = exits.failure(describe_status(status), signs.crash, status, pb.KIND_SIGNAL), 0
     elif recorded and not signs.crash:

@@ -22,6 +22,7 @@ from worker._probe.waits import loaders_wait
 from worker._watch import spending
 from worker._watch.observer import SILENT_SECONDS, Observer
 from worker._watch.samples import Sample, Spot
+from worker._watch.state import Sign
 
 _ANSWER_SECONDS = 0.5
 _DUMP_SECONDS = 0.1
@@ -81,6 +82,13 @@ class WatchedSeat:
     def script(self) -> ProbePeer | None:
         """The probe of the process that is the rank, while it can be asked."""
         return self._main if self._has_probe else None
+
+    @property
+    def stands_alone(self) -> bool:
+        """Whether it has long been in one place, and waits for no other rank. Its variables may then say why."""
+        now, sample = self._clock(), self.observer.sample
+        has_stood = now - sample.last[Sign.NEW_STACK] >= self._report_after
+        return has_stood and not (sample.wait or self.observer.is_unresponsive(now))
 
     @property
     def loop(self) -> Reading | None:

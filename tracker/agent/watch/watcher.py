@@ -18,7 +18,7 @@ from tracker_proto.seats import seat_ticket
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.link import Link
 from worker._common import console, procfs, stacks, tcp
-from worker._watch import spending
+from worker._watch import scopes, spending
 
 _CHECK_SECONDS = 1.0
 _FIRST_CHECK_SECONDS = 0.3
@@ -177,14 +177,16 @@ class Watcher:
             self.on_inquiry()
         self._read_machine(views, reads_tree=True, reads_traffic=True)
         pending = {self._tasks.spawn(view.refresh(look.for_blame)): view for view in views}
-        scopes = {view.seat: self._tasks.spawn(view.read_locals()) for view in views if look.with_locals}
+        read = [view for view in views if look.with_locals or (view.stands_alone and not look.for_blame)]
+        variables = {view.seat: self._tasks.spawn(view.read_locals()) for view in read}
         for seconds, is_last in ((_PROMPT_SECONDS, False), (_LOOK_SECONDS - _PROMPT_SECONDS, True)):
             if pending:
                 await asyncio.wait(pending, timeout=seconds)
             ready = [pending.pop(task) for task in list(pending) if task.done() or is_last]
             activities = await self._describe(ready, look.brief)
-            for activity in activities if scopes else ():
-                activity.scopes.extend(await scopes[activity.seat])
+            for activity in [one for one in activities if one.seat in variables]:
+                activity.clues = scopes.clues(found := await variables[activity.seat])
+                activity.scopes.extend(found if look.with_locals else ())
             self._tell(look.request, activities, more=bool(pending))
             if not pending:
                 return

@@ -223,7 +223,7 @@ class Inquiry:
     def _add_raised(self, rank: int, raised: pb.Raised) -> journal.Suspect:
         failure = pb.Failure(cause=raised.cause, traceback=raised.traceback, evidence=raised.evidence)
         failure.kind = raised.kind or pb.KIND_EXCEPTION
-        failure.consequence, failure.symptom = raised.consequence, raised.symptom
+        failure.consequence, failure.symptom, failure.clues = raised.consequence, raised.symptom, raised.clues
         return self._suspects.add(rank, failure, self.look.at - raised.age)
 
     def _hung(self, stall: pb.Stall) -> journal.Suspect:

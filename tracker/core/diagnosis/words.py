@@ -57,6 +57,8 @@ def stacks(look: Look, first: list[int], is_titled: bool) -> str:
     texts = [f"{name_ranks(ranks).capitalize()}:\n{textwrap.indent(stack, '  ')}" for stack, ranks in alike.items()]
     if look.stack(first[0]) and (len(alike) == 1 or not is_titled):
         texts[0] = look.stack(first[0])
+    if look.stack(first[0]) and (clues := look.answers[first[0]].clues) and not is_titled:
+        texts[0] += f"\nIts variables: {clues}"
     if len(texts) > _PLACES_SHOWN:
         texts[_PLACES_SHOWN:] = [f"And {len(texts) - _PLACES_SHOWN:,} more, which `tracker stacks` shows"]
     return "\n".join(texts)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from time import monotonic
 
-from .. import script
+from .. import script, variables
 from ..frames import without_gc
 from .base import Reader, View
 
@@ -25,6 +25,7 @@ class Exceptions(Reader):
         super().__init__(view)
         self._identity: tuple[int, type] | None = None
         self._since = 0.0
+        self._locals: list[variables.Scope] | None = None
 
     def tick(self) -> None:
         self._current()
@@ -35,6 +36,8 @@ class Exceptions(Reader):
             return
         raised = {"age": monotonic() - self._since, "is_uncaught": is_uncaught, "cause": type(error).__name__}
         sample["raised"] = raised
+        if is_uncaught:  # Once, since before Python 3.13 a reading undoes what a debugger has assigned.
+            raised["locals"] = self._locals = self._locals or variables.of_traceback(error)
         # The text runs the user's own code, so a process that may be healthy is asked for it only after a failure.
         if self.view.wants_blame or is_uncaught:
             try:
