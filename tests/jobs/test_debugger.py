@@ -2,6 +2,7 @@
 
 import re
 import signal
+import sys
 from contextlib import closing
 
 import pytest
@@ -9,10 +10,15 @@ import pytest
 from support import debugged
 from support.debugged import WAIT, Terminal, piped
 from support.lab import HOST, PATIENCE, eventually
+from tracker.agent.debug_access import DebuggersDialer
+from tracker_proto.v1 import tracker_pb2 as pb
 from tracker_proto.v1.debug_pb2 import Offered, Shown, Typed
 from worker._client.dial import dial_within
+from worker._client.joining import open_session
+from worker._client.session import Session
 from worker._client.target import Target
 from worker._client.transport import CallError
+from worker._common import tcp
 
 BREAKS = WAIT + "step = 10 + rank\nbreakpoint()\nprint('went on', step)\nuntil('go')"
 
@@ -51,10 +57,10 @@ def test_the_prompt_edits_completes_and_hides_and_the_record_has_no_command(lab)
         terminal.press("\x03")
         terminal.expect("KeyboardInterrupt")
         terminal.type("p os.environ['HF_TOKEN'], '\\x1b'\n", r"^\('\[hidden\]'")
-        terminal.type("print('\\x1b[2J' + 'x' * 3_000_000)\n", "the rest is left out, after 1,048,576 characters")
+        terminal.type("print('\\x1b[2J' + 'x' * 3)\n", "2Jxxx$")
         terminal.type("run\n", "cannot be run again alone")
         terminal.type("!exit()\n", "SystemExit")
-        terminal.type("while True: print('spins'.upper())\n\n", "^SPINS$")
+        terminal.type("while True: print('spins'.upper()); time.sleep(0.01)\n\n", "^SPINS$")
         terminal.press("\x03")
         terminal.expect("KeyboardInterrupt")
         terminal.type("step\n")
@@ -87,6 +93,24 @@ def test_a_crash_waits_for_as_long_as_any_session_lasts_and_then_for_its_time(la
         assert job.running and "First failure" not in job.err
         terminal.type("\x04", "rank 0 goes on")
     assert f"First failure: rank 1 on {HOST}: ZeroDivisionError" in job.ends(1).err
+
+
+def test_a_session_that_the_jobs_end_cuts_is_recorded_before_that_end(lab):
+    job = lab.run_plain(2, WAIT + "until('go') if rank else breakpoint()\nsys.exit(3 * rank)", "--debug")
+    job.expect("^Held: rank 0")
+    with Terminal(lab) as terminal:
+        terminal.type("open('go', 'w').close()\n", "the session is cut")
+        terminal.process.ends(1)
+    job.ends(3)
+    assert [event["event"] for event in lab.json("report")["events"]][-3:] == ["failure", "debug", "ended"]
+
+
+def test_a_rank_that_runs_no_python_or_cannot_answer_is_refused(lab):
+    spins = "import ctypes; print('ready', flush=True); ctypes.PyDLL(None).sleep(600)"  # It keeps the GIL.
+    script = f'[ $RANK = 0 ] && exec sleep 600; exec {sys.executable} -c "{spins}"'
+    lab.tracker("run", "-n", 2, "--debug", "sh", "-c", script).expect("ready")
+    assert "runs no Python with a probe" in piped(lab, "", "--rank", 0, status=1).err
+    assert "native code that holds the GIL" in piped(lab, "", "--rank", 1, status=1).err
 
 
 def test_a_script_that_uses_the_library_is_held_before_it_reports(lab):
@@ -212,13 +236,23 @@ def test_each_launcher_decides_for_its_own_ranks_and_lesser_tokens_are_refused(l
     assert (lab.folder / "evaluated").exists()
 
 
+def test_a_launcher_trusts_no_plain_port_of_another_users(lab, monkeypatch):
+    lab.serve(1)
+    dialer = DebuggersDialer(Target(address_file=str(lab.address_file)))
+    monkeypatch.setattr(tcp, "owner_of_port", lambda ip, port: 54321)
+    with pytest.raises(ValueError, match=r"belongs to another user \(54321\)"):
+        dialer.reach(open_session(pb.Join(), dialer.target, timeout=PATIENCE, connect_timeout=PATIENCE, kind=Session))
+    assert dialer.trusted is None
+
+
 def test_under_no_auth_on_loopback_a_session_still_needs_a_token(lab):
     job = lab.run_plain(1, BREAKS, "--debug", "--no-auth", "--plaintext")
     job.expect("^Held: rank 0")
     stranger = {"TRACKER_TOKEN": "no-auth", "HOME": lab.folder}
     refused = piped(lab, "p step\n", "--address", f"127.0.0.1:{lab.port}", status=1, env=stranger)
     assert "a debugger needs a token even under --no-auth" in refused.err
-    assert "\n10\n" in piped(lab, "p step\r\n").out
+    out = piped(lab, "print('x' * 3_000_000)\r\np step\r\n").out
+    assert out.endswith("xxx\n… [the rest is left out, after 1,048,576 characters]\n(Pdb) p step\n10\n")
 
 
 @pytest.mark.parametrize(
@@ -236,3 +270,7 @@ def test_flags_that_cannot_work_are_refused(lab, flags, words):
 def test_pythonbreakpoint_keeps_its_meaning(lab):
     lab.touch()
     assert "went on" in lab.run_plain(1, BREAKS, "--debug", env={"PYTHONBREAKPOINT": "0"}).ends().out
+
+
+def test_without_the_flag_a_breakpoint_names_it(lab):
+    assert re.search("First failure: .*BdbQuit.*`tracker run --debug`", lab.run_plain(1, BREAKS).ends(1).err)

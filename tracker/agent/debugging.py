@@ -107,13 +107,13 @@ class Debugging:
         try:
             now = self._loop.clock.now()
             while is_running():
-                await asyncio.sleep(_TICK_SECONDS)
                 earlier, now = now, self._loop.clock.now()
                 self._follow_link(now)
                 self._keep_deadlines(now, now - earlier)
                 if self._stream and self._told != self._waiting:
                     self._told = list(self._waiting)
                     self._send(pb.Offered(holds=pb.Offered.Holds(holds=[one.hold for one in self._told])))
+                await asyncio.sleep(_TICK_SECONDS)
         finally:
             self._socket.greeters = {}
             self._close_stream()

@@ -45,7 +45,7 @@ class _Prompt:
         self._readline: Any = None
         self._prompt: str | None = None
         """The one at which the operator is typing."""
-        self._is_open = False
+        self._is_open = self._is_over = False
         self._interrupts = 0
         self._matches: list[str] = []
         self._printing = threading.Lock()
@@ -142,7 +142,7 @@ class _Prompt:
             console.say("native code cannot be interrupted; Ctrl-\\ ends the session")
 
     def _hear_wake(self, number: int, frame: FrameType | None) -> None:
-        if self._prompt is not None:
+        if self._is_over and self._prompt is not None:
             self._prompt = None
             print(end="\n" * self._is_terminal)
             raise _Over
@@ -179,6 +179,7 @@ class _Prompt:
     def _end(self, last: Shown | BaseException) -> None:
         """It never returns. Only a signal ends the main thread's wait for a line, and one may come too soon."""
         self._turns.put(last)
+        self._is_over = True
         while True:
             time.sleep(_WAKE_SECONDS)
             signal.pthread_kill(threading.main_thread().ident or 0, _WAKE)

@@ -9,7 +9,6 @@ from google.protobuf.message import Message
 
 from tracker.core import queries
 from tracker.core.model.events import Debugged
-from tracker.server import listen
 from tracker.server.auth import Admitted
 from tracker.server.calls import Call, end, origin_of, read
 from tracker.server.debug_desk import Desk, Launcher, Refused, Session
@@ -27,15 +26,7 @@ _TICK_SECONDS = 0.2
 
 def why_barred(admitted: Admitted) -> str:
     """Empty if this caller may debug, or be debugged."""
-    return _why_exposed(admitted.runtime) if admitted.rights is Rights.OWNER else admitted.rights.limit
-
-
-def _why_exposed(runtime: JobRuntime) -> str:
-    config = runtime.config
-    flag = "--plaintext" if config.plaintext else "--no-auth" if config.options.no_auth else ""
-    if not flag or listen.is_on_loopback(config.options):
-        return ""
-    return f"the tracker listens on a network with {flag}. Leave that out, or give it --host 127.0.0.1"
+    return admitted.runtime.why_exposed if admitted.rights is Rights.OWNER else admitted.rights.limit
 
 
 class _Outbox:
@@ -69,9 +60,9 @@ class DebugApi:
 
     async def offer(self, runtime: JobRuntime, call: Call) -> None:
         member = queries.member(runtime.job, pb.Offered.FromString(await read(call)).incarnation)
-        if why := _why_exposed(runtime):
+        if why := runtime.why_exposed:
             await end(call, grpc.StatusCode.FAILED_PRECONDITION, why)
-        if not member or member.role != Join.LAUNCHER:
+        if not member or member.role != Join.LAUNCHER or queries.ending(runtime.job):
             await end(call, grpc.StatusCode.NOT_FOUND, "the caller is no launcher of the running group")
         desk, outbox = runtime.desk, _Outbox()
         desk.add(launcher := Launcher(member.ranks, member.machine, outbox.send), runtime.now())
@@ -93,7 +84,7 @@ class DebugApi:
     async def debug(self, runtime: JobRuntime, call: Call) -> None:
         first, desk, outbox = pb.Typed.FromString(await read(call)), runtime.desk, _Outbox()
         try:
-            if why := _why_exposed(runtime):
+            if why := runtime.why_exposed:
                 raise Refused(f"no rank can be debugged: {why}")
             if first.HasField("release"):
                 outbox.show(pb.Shown(ended=_release(desk, first.release, call)))

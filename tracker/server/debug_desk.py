@@ -86,6 +86,12 @@ class Desk:
             why = f"the session is cut: rank {session.rank}'s generation is ending, or its launcher is out of reach"
             self._end(session, pb.Shown(refusal=why), now)
 
+    def remove_all(self, now: float) -> None:
+        launchers, self._launchers = self._launchers, set()
+        self._held, self._untold, self._told = {}, set(), Counter()
+        for launcher in launchers:
+            self.remove(launcher, now)
+
     def hear(self, launcher: Launcher, offered: pb.Offered, now: float) -> None:
         if offered.HasField("holds") and launcher in self._launchers:
             self._hear_holds(launcher, offered.holds.holds, now)

@@ -1,6 +1,7 @@
 """One job in one tracker's charge, from its first event to its last log line. That time is called a term."""
 
 import asyncio
+import functools
 import itertools
 import math
 import secrets
@@ -17,7 +18,7 @@ from tracker.logs.batch import Sender
 from tracker.logs.pipeline import Flow
 from tracker.logs.relay import Outlets, Relay
 from tracker.records.headline import headline_of
-from tracker.server import logged_steps
+from tracker.server import listen, logged_steps
 from tracker.server.debug_desk import Desk
 from tracker.server.engine import TICK_SECONDS, Engine
 from tracker.server.intake import Intake
@@ -135,6 +136,8 @@ class JobRuntime:
             self.recorder.advanced(notice.steps)
         elif isinstance(notice, Measured):
             self.recorder.measured(notice.vitals)
+        elif isinstance(notice, Ended):  # First, since nothing may follow the end in the record.
+            self.desk.remove_all(self.now())
         elif isinstance(notice, Formed):
             if notice.generation:
                 self.relay.keep_cursors_of(queries.log_senders(self.job))
@@ -148,6 +151,14 @@ class JobRuntime:
             observer(notice)
 
     # ---- For the servers ----
+
+    @functools.cached_property
+    def why_exposed(self) -> str:
+        """Empty unless a stranger on the network could read a token, or needs none. Then no rank may be debugged."""
+        flag = "--plaintext" if self.config.plaintext else "--no-auth" if self.config.options.no_auth else ""
+        if not flag or listen.is_on_loopback(self.config.options):
+            return ""
+        return f"the tracker listens on a network with {flag}. Leave that out, or give it --host 127.0.0.1"
 
     def summary(self) -> pb.JobStatus:
         summary = queries.summary(self.job)

@@ -152,8 +152,8 @@ def _container(name: str, value: Any, kind: type, strings: list[tuple[str, str]]
         shown = [_pair(key, item, name, strings, depth + 1) for key, item in _first(dict.items(value), ITEMS)]
     else:
         shown = [describe(name, item, strings, depth + 1) for item in _first(base.__iter__(value), ITEMS)]
-    opening, closing = _BRACKETS.get(base, "{}" if base is dict else "[]")
-    text = f"{opening}{', '.join(shown)}{',' * (base is tuple and size == 1)}{closing}"
+    brackets = _BRACKETS.get(base, "{}" if base is dict else "[]")
+    text = f"{brackets[0]}{', '.join(shown)}{',' * (base is tuple and size == 1)}{brackets[1]}"
     is_literal = kind is dict or kind is list or kind is tuple or (kind is set and size)
     return text if is_literal else f"{_name_of(kind)}({text if size else ''})"
 

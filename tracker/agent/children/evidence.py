@@ -286,6 +286,11 @@ def _on(gpu: GpuFacts | None) -> str:
 # ---- The script ----
 
 
+class QuitDebugger(Remark):
+    def words(self) -> str:
+        return "pdb was quit, or had no input. With `tracker run --debug`, breakpoint() waits for `tracker debug`"
+
+
 class BareJaxCall(Remark):
     def words(self) -> str:
         return f"jax.distributed.initialize() cannot learn the ranks; {bare_calls.FOR_JAX}"

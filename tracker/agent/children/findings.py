@@ -249,6 +249,8 @@ _EXPLANATIONS: tuple[Callable[[FatalError, Scene], Explanation | None], ...] = (
 
 
 def _remark(error: FatalError, scene: Scene) -> Remark | None:
+    if error.text.startswith(("BdbQuit", "bdb.BdbQuit")):
+        return evidence.QuitDebugger()
     if _NO_DESCRIPTORS.search(error.text):
         return evidence.FewDescriptors(scene.open_files_limit)
     if error.signal == signal.SIGBUS and (space := scene.shared_memory()) and space.size <= _SMALL_SHARED_MEMORY:

@@ -36,8 +36,6 @@ class Exceptions(Reader):
             return
         raised = {"age": monotonic() - self._since, "is_uncaught": is_uncaught, "cause": type(error).__name__}
         sample["raised"] = raised
-        if is_uncaught:  # Once, since before Python 3.13 a reading undoes what a debugger has assigned.
-            raised["locals"] = self._locals = self._locals or variables.of_traceback(error)
         # The text runs the user's own code, so a process that may be healthy is asked for it only after a failure.
         if self.view.wants_blame or is_uncaught:
             try:
@@ -47,6 +45,8 @@ class Exceptions(Reader):
                 raised["traceback"] = text if len(text) < _TEXT_CHARS else text[:half] + text[-half:]
             except BaseException:  # The user's `__str__` has raised. The exception's type must do.
                 pass
+        if is_uncaught:  # Once, since before Python 3.13 a reading undoes what a debugger has assigned.
+            raised["locals"] = self._locals = self._locals or variables.of_traceback(error)
 
     def _current(self) -> tuple[BaseException | None, bool]:
         """Only the exception in flight is remembered, so one that was handled earlier never dates a later one."""
