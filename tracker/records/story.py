@@ -15,7 +15,7 @@ from tracker_proto.v1 import tracker_pb2 as pb
 Story = dict[str, Any]
 INCIDENTS = ("failure", "stall", "waiting", "straggler", "slowdown", "warning", "excluded", "unhealthy")
 _TOLD = (*INCIDENTS, "slowdown_over", "readmitted", "restarting", "recovered", "resumed", "left", "requeued", "ended")
-_TOLD += ("held", "debug", "released")
+_OF_DEBUGGERS = ("held", "debug", "released")
 _FAILURES_KEYS = (
     "time",
     "generation",
@@ -86,7 +86,7 @@ def tell(events: Sequence[Event], phase: str, until: float, status: pb.JobStatus
                 **{key: event[key] for key in _EVENTS_KEYS if key in event},
             }
             for event in events
-            if event["event"] in _TOLD
+            if event["event"] in _TOLD + _OF_DEBUGGERS
         ],
         "timeline": spans,
     }
