@@ -72,17 +72,17 @@ def debug(turns: str) -> dict[str, float]:
     return {"share": 100 * (min(times[0::2]) / min(times[1::2]) - 1)}
 
 
-def _mock_gpus(count: int) -> dict[str, str]:
+def mock_gpus(folder: Path, count: int) -> dict[str, str]:
     """The variables under which the real pynvml finds this many, in the tests' mock of NVML."""
     sys.path.append(str(Path(__file__).parents[1] / "tests"))
     from support.nvml import Gpus
 
-    return Gpus.make(Path("gpus").absolute(), count).variables
+    return Gpus.make(folder, count).variables
 
 
 def idle(seconds: str, gpus: str = "0") -> dict[str, float]:
     """The share of a core that a launcher takes, with its reading of the machine, while its ranks sleep."""
-    os.environ |= _mock_gpus(int(gpus)) if int(gpus) else {}
+    os.environ |= mock_gpus(Path("gpus").absolute(), int(gpus)) if int(gpus) else {}
     where = "--address-file=address"
     tracker = subprocess.Popen([*RUN[:-1], "serve", f"-n{_SEATS}", "--host=127.0.0.1", where], stdout=subprocess.PIPE)
     agent = psutil.Popen([*RUN, f"-n{_SEATS}", where, sys.executable, "-c", "import time; print(); time.sleep(600)"])

@@ -19,6 +19,8 @@ from benchmarks.hang_judge import Report
 from benchmarks.hang_model import HEALTHY_WARN, TIMEOUT, WARN
 from benchmarks.trace_file import Span, Trace
 from tracker.agent.children import postmortem
+from tracker.agent.machine.gpu_watch import GpuUse
+from tracker.agent.training import cores
 from tracker.agent.watch import py_spy
 from tracker.agent.watch.progress import Progress
 from tracker.agent.watch.watcher import Watcher
@@ -30,6 +32,7 @@ from tracker.telling.describe import describe
 from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common import procfs, stacks, tcp
+from worker._common.timeouts import on_wire
 
 _TICK_SECONDS, _ANSWER_SECONDS = 0.05, 0.3
 _AFTERWARDS_SECONDS = 2.0  # A recording ends with its verdict, which another clock may reach a moment later.
@@ -44,13 +47,15 @@ class Replay:
     def __init__(self, trace: Trace, since: float = 0, **rules: float) -> None:
         self.now = 0.0
         self.told: list[tuple[float, notices.Notice]] = []
+        self.warnings: list[pb.Warning] = []
         self.views = {}
         self.job = None
         self._size = sum(event[1] == "start" for event in trace.events)
-        self._rules = Rules(self._size, self._size, preflight="off", slow_window=math.inf, **rules)
+        self._rules = Rules(self._size, self._size, preflight="off", **{"slow_window": math.inf, **rules})
         self._queue: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()
         self._peers, self._usage, self._traffic, self._families = {}, {}, {}, {}
+        self._placements: dict[int, cores.Placement] = {}
         self._unread = collections.defaultdict(list)
         self._recent = collections.defaultdict(lambda: collections.deque(maxlen=limits.LAST_LINES))
         self._progress = Progress(range(self._size), self._size, "node", "", set(), 0)
@@ -78,8 +83,9 @@ class Replay:
     def _make_watcher(self) -> Watcher:
         later = SimpleNamespace(call_later=lambda seconds, action: None)
         loop = SimpleNamespace(clock=SimpleNamespace(now=lambda: self.now), changed=lambda: None, events=later)
+        welcome = pb.Welcome(report_after=self._rules.report_after, slow_window=on_wire(self._rules.slow_window))
         link = SimpleNamespace(
-            session=SimpleNamespace(welcome=pb.Welcome(report_after=self._rules.report_after)),
+            session=SimpleNamespace(welcome=welcome, join=pb.Join(machine="node")),
             seat=lambda: pb.Assignment(world_size=self._size),
             tell_seen=self._tell,
         )
@@ -94,7 +100,13 @@ class Replay:
         def bytes_by_socket():
             return {socket: size for own in self._traffic.values() for socket, size in own.items()}
 
+        def placement(pids):
+            busy = {pid: own for one in self._placements.values() for pid, own in one.busy.items() if pid in pids}
+            return min(self._placements.values(), key=lambda one: one.machine, default=unconfined)._replace(busy=busy)
+
+        unconfined = cores.Placement(0, 0, {})
         with (
+            mock.patch.object(cores, "read", placement),
             mock.patch.object(
                 procfs, "usage_of", lambda pids: {pid: self._usage[pid] for pid in pids if pid in self._usage}
             ),
@@ -123,6 +135,7 @@ class Replay:
         if self.job:
             step = self.job.handle(event, self.now)
             self.told += [(self.now, notice) for notice in step.notices if isinstance(notice, _TOLD)]
+            self.warnings += [notice.warning for notice in step.notices if isinstance(notice, notices.Warned)]
             for look in (send.message.look for send in step.sends if send.message.HasField("look")):
                 self._at(self.now + _ANSWER_SECONDS, lambda request=look.request: self._answer(request))
 
@@ -179,6 +192,12 @@ class Replay:
         if family := [*map(int, usage)]:
             self._families[family[0]], self._traffic[family[0]] = family, traffic
             self._usage |= {int(pid): procfs.Usage(*one) for pid, one in usage.items()}
+
+    def _on_machine(self, rank, machine, launcher, busy, gpus):
+        busy = {int(pid): frozenset(own) for pid, own in busy.items()}
+        self._placements[rank] = cores.Placement(machine, launcher, busy)
+        uses = [GpuUse(*facts, {int(rank): size for rank, size in held.items()}) for *facts, held in gpus]
+        self._watcher.gpus = lambda: uses
 
     def _on_spied(self, rank, stack):
         self.views[rank].observer.hear_stack([tuple(frame) for frame in stack], self.now)

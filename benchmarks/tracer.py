@@ -13,6 +13,7 @@ import time
 
 import tracker.cli
 from tracker.agent.children.group import ChildGroup
+from tracker.agent.training import cores
 from tracker.agent.watch.probe_peer import ProbePeer
 from tracker.agent.watch.seat import WatchedSeat
 from tracker.agent.watch.watcher import Watcher
@@ -110,6 +111,8 @@ async def read_forever(watcher: Watcher, view: WatchedSeat, pid: int) -> None:
         family, carried = tree.family(pid, 64), tcp.bytes_by_socket()
         traffic = {socket: carried[socket] for socket in tcp.sockets_of(family) & carried.keys()}
         write("usage", view, procfs.usage_of(family), traffic)
+        machine, launcher, busy = cores.read(view.sight().pids)
+        write("machine", view, machine, launcher, {pid: sorted(own) for pid, own in busy.items()}, watcher.gpus())
         now = watcher._now()
         for peer in view._probed:
             if peer.is_helper:

@@ -40,3 +40,23 @@ class WarningKind(str, enum.Enum):
     MISMATCH = "mismatch"
     PREFLIGHT = "preflight"
     PATTERN = "pattern"
+    UNSYNCED = "unsynced"
+    SAME_DATA = "same_data"
+    SAME_ORDER = "same_order"
+    WORLD = "world"
+    MASTER = "master"
+    NOT_RESUMED = "not_resumed"
+    INPUT_BOUND = "input_bound"
+    CORES = "cores"
+    GPU_USE = "gpu_use"
+    GPU_MEMORY = "gpu_memory"
+
+
+OF_TRAINING = frozenset(
+    {
+        *(WarningKind.NAN, WarningKind.UNSYNCED, WarningKind.SAME_DATA, WarningKind.SAME_ORDER, WarningKind.WORLD),
+        *(WarningKind.MASTER, WarningKind.NOT_RESUMED, WarningKind.INPUT_BOUND, WarningKind.CORES),
+        *(WarningKind.GPU_USE, WarningKind.GPU_MEMORY),
+    }
+)
+"""The faults of a job that runs. They outlast it, so `tracker ls` names them."""

@@ -13,6 +13,7 @@ from tracker.logs.step_pattern import StepPattern
 from tracker.options import Options
 from tracker_proto import limits
 from tracker_proto.addresses import DEFAULT_PORT, split_list
+from tracker_proto.kinds import OF_TRAINING, WarningKind
 from tracker_proto.limits import whole_number
 from worker._common import hostlist
 from worker._common.settings import settings
@@ -105,9 +106,21 @@ def _rules(options: Options) -> Rules:
         hang_warn=limit(options.hang_warn),
         hang_timeout=limit(options.hang_timeout),
         slow_window=limit(options.slow_window),
+        stop_on=_stop_on(options),
         own_machine=socket.gethostname(),
         own_launcher=options._own_launcher,
     )
+
+
+def _stop_on(options: Options) -> frozenset[str]:
+    entries = [options.stop_on] if isinstance(options.stop_on, str) else options.stop_on
+    kinds = frozenset(kind.lower().replace("-", "_") for entry in entries for kind in split_list(entry))
+    if unknown := sorted(kinds - set(WarningKind)):
+        known = ", ".join(sorted(kind.value for kind in WarningKind))
+        raise ValueError(f"--stop-on knows no kind {unknown[0]!r}; the kinds are {known}")
+    if (unwatched := sorted(kinds & OF_TRAINING - {WarningKind.NAN})) and not options.slow_window:
+        raise ValueError(f"--slow-window 0 turns off the check for --stop-on {unwatched[0]}; give only one")
+    return kinds
 
 
 def _ports(options: Options) -> range:

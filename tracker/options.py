@@ -106,6 +106,9 @@ class Options:
     slow_window: float = _flag(
         Rules.slow_window, "SECONDS", "Judge stragglers and slowdowns over this time; 0 is off. [{}]", float
     )
+    stop_on: str | Sequence[str] = _flag(
+        (), "KIND,…", "Fail at once on these kinds of warning, as in nan,unsynced.", multiple=True
+    )
     linger: float | str = _flag(0, "SECONDS|forever", "Stay up after the job has ended. [{}]")
 
     host: str | None = _flag(None, "HOST", "Listen on this address only. [all interfaces]")

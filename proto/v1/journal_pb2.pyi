@@ -83,6 +83,7 @@ class Job(google.protobuf.message.Message):
     FORMED_AT_FIELD_NUMBER: builtins.int
     IS_CLOSED_FIELD_NUMBER: builtins.int
     REFORMING_FIELD_NUMBER: builtins.int
+    REACHED_FIELD_NUMBER: builtins.int
     generation: builtins.int
     formed_at: builtins.float
     is_closed: builtins.bool
@@ -110,6 +111,10 @@ class Job(google.protobuf.message.Message):
     def reforming(self) -> global___Reforming:
         """While a group forms again."""
 
+    @property
+    def reached(self) -> tracker_proto.v1.tracker_pb2.Steps:
+        """By the latest earlier generation that showed steps."""
+
     def __init__(
         self,
         *,
@@ -123,9 +128,10 @@ class Job(google.protobuf.message.Message):
         formed_at: builtins.float = ...,
         is_closed: builtins.bool = ...,
         reforming: global___Reforming | None = ...,
+        reached: tracker_proto.v1.tracker_pb2.Steps | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ending", b"ending", "failure", b"failure", "history", b"history", "planned_end", b"planned_end", "reforming", b"reforming", "winding_down", b"winding_down"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ending", b"ending", "failure", b"failure", "formed_at", b"formed_at", "generation", b"generation", "history", b"history", "is_closed", b"is_closed", "planned_end", b"planned_end", "ranks", b"ranks", "reforming", b"reforming", "winding_down", b"winding_down"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["ending", b"ending", "failure", b"failure", "history", b"history", "planned_end", b"planned_end", "reached", b"reached", "reforming", b"reforming", "winding_down", b"winding_down"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ending", b"ending", "failure", b"failure", "formed_at", b"formed_at", "generation", b"generation", "history", b"history", "is_closed", b"is_closed", "planned_end", b"planned_end", "ranks", b"ranks", "reached", b"reached", "reforming", b"reforming", "winding_down", b"winding_down"]) -> None: ...
 
 global___Job = Job
 

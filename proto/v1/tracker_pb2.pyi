@@ -35,6 +35,7 @@ import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import sys
 import tracker_proto.v1.debug_pb2
+import tracker_proto.v1.training_pb2
 import tracker_proto.v1.vitals_pb2
 import typing
 
@@ -67,6 +68,8 @@ class _FailureKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     KIND_GPU_FAULT: _FailureKind.ValueType  # 11
     KIND_NETWORK: _FailureKind.ValueType  # 12
     """A fresh check has found a fault between the hosts."""
+    KIND_WARNING: _FailureKind.ValueType  # 60
+    """--stop-on has ended the job, and its ranks may not save."""
 
 class FailureKind(_FailureKind, metaclass=_FailureKindEnumTypeWrapper):
     """What sort of failure it is. It is decided where the failure happened, and never from the words of its cause."""
@@ -87,6 +90,8 @@ KIND_GPU_OUT_OF_MEMORY: FailureKind.ValueType  # 10
 KIND_GPU_FAULT: FailureKind.ValueType  # 11
 KIND_NETWORK: FailureKind.ValueType  # 12
 """A fresh check has found a fault between the hosts."""
+KIND_WARNING: FailureKind.ValueType  # 60
+"""--stop-on has ended the job, and its ranks may not save."""
 global___FailureKind = FailureKind
 
 class _Consequence:
@@ -772,6 +777,7 @@ class Seen(google.protobuf.message.Message):
     PACES_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
     VITALS_FIELD_NUMBER: builtins.int
+    TRAININGS_FIELD_NUMBER: builtins.int
     request: builtins.int
     """0 if unasked."""
     more: builtins.bool
@@ -790,6 +796,8 @@ class Seen(google.protobuf.message.Message):
     def vitals(self) -> tracker_proto.v1.vitals_pb2.Vitals:
         """Only from a launcher."""
 
+    @property
+    def trainings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tracker_proto.v1.training_pb2.Training]: ...
     def __init__(
         self,
         *,
@@ -800,9 +808,10 @@ class Seen(google.protobuf.message.Message):
         paces: collections.abc.Iterable[global___Pace] | None = ...,
         warnings: collections.abc.Iterable[global___Warning] | None = ...,
         vitals: tracker_proto.v1.vitals_pb2.Vitals | None = ...,
+        trainings: collections.abc.Iterable[tracker_proto.v1.training_pb2.Training] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["steps", b"steps", "vitals", b"vitals"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["more", b"more", "paces", b"paces", "request", b"request", "seats", b"seats", "steps", b"steps", "vitals", b"vitals", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["more", b"more", "paces", b"paces", "request", b"request", "seats", b"seats", "steps", b"steps", "trainings", b"trainings", "vitals", b"vitals", "warnings", b"warnings"]) -> None: ...
 
 global___Seen = Seen
 
@@ -1019,6 +1028,7 @@ class Warning(google.protobuf.message.Message):
     IS_JOBS_FIELD_NUMBER: builtins.int
     HOST_FIELD_NUMBER: builtins.int
     TIME_FIELD_NUMBER: builtins.int
+    IS_GUESS_FIELD_NUMBER: builtins.int
     SHARE_FIELD_NUMBER: builtins.int
     kind: builtins.str
     """As in `nan`."""
@@ -1031,6 +1041,8 @@ class Warning(google.protobuf.message.Message):
     host: builtins.str
     """The tracker sets these two."""
     time: builtins.float
+    is_guess: builtins.bool
+    """Its text says "probably", and it never ends the job."""
     share: builtins.float
     """How full the memory or the disk was, so that it can be seen to have been freed."""
     def __init__(
@@ -1042,9 +1054,10 @@ class Warning(google.protobuf.message.Message):
         is_jobs: builtins.bool = ...,
         host: builtins.str = ...,
         time: builtins.float = ...,
+        is_guess: builtins.bool = ...,
         share: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["host", b"host", "is_jobs", b"is_jobs", "kind", b"kind", "share", b"share", "subject", b"subject", "text", b"text", "time", b"time"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "is_guess", b"is_guess", "is_jobs", b"is_jobs", "kind", b"kind", "share", b"share", "subject", b"subject", "text", b"text", "time", b"time"]) -> None: ...
 
 global___Warning = Warning
 

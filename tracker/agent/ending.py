@@ -179,6 +179,8 @@ class Ending:
                 self._ask()
             elif outcome.HasField("finished"):
                 self._become(Phase.FINISHING, _FLUSH_SECONDS)
+            elif self._must_not_save:
+                self._kill()
             else:
                 self._save()
         elif tracker.wind_down:
@@ -247,7 +249,9 @@ class Ending:
             self._become(Phase.WAITING)
         elif self._next_generation_waits and self._tracker.grace is False:
             self._kill_at_once("their generation is over")
-        elif self._cut_short_by or (self._now >= self._deadline and not self._has_schedulers_time):
+        elif (
+            self._cut_short_by or self._must_not_save or (self._now >= self._deadline and not self._has_schedulers_time)
+        ):
             self._kill()
         elif lifeless := self._newly_lifeless():
             self._lifeless |= lifeless
@@ -359,6 +363,11 @@ class Ending:
             return set()
         lifeless = self._children.lifeless
         return {seat for seat in lifeless if lifeless[seat] >= _LIFELESS_SECONDS} - self._lifeless
+
+    @property
+    def _must_not_save(self) -> bool:
+        """After --stop-on, a save would put bad weights over good ones."""
+        return self._tracker.outcome is not None and self._tracker.outcome.failure.kind == pb.KIND_WARNING
 
     @property
     def _has_schedulers_time(self) -> bool:

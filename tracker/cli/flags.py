@@ -61,10 +61,10 @@ serving = _together(*map(declared, FLAGS))
 _GROUPS = {
     "The group": "procs world_size hosts ssh address_file job | hostfile serve address sort_by timeout preflight",
     "The processes": "| env grace master_port tty numa_binding",
-    "Healing": "max_restarts min_workers | max_repeats last_call spares grow exclude_after health_check "
+    "Healing": "max_restarts min_workers | restart_args max_repeats last_call spares grow exclude_after health_check "
     "health_check_timeout warm preload on_lost_tracker state",
-    "Hangs and progress": "hang_warn hang_timeout debug | debug_wait progress slow_window no_probe heartbeat_timeout "
-    "resume_timeout",
+    "Hangs and progress": "hang_warn hang_timeout debug | debug_wait progress slow_window stop_on no_probe "
+    "heartbeat_timeout resume_timeout",
     "Watching": "http_port notify | notify_command notify_on requeue linger",
     "Logs": "log_dir | log_format log_file keep_logs log_pipeline log_ops",
     "The network": "| host port advertise address_file_mode xgboost_port xgboost_allow no_auth plaintext "

@@ -25,6 +25,7 @@ def as_json(entry: Entry) -> dict[str, Any]:
         "phase": entry.phase,
         "outcome": outcome,
         "cause": _cause(entry, outcome),
+        "warnings": events.faults_of([entry.last]),
         "world_size": entry.last["world_size"],
         "started": first["time"],
         "seconds": max(last_seen(entry) - first["time"], 0),
@@ -74,7 +75,9 @@ def table(entries: Sequence[Entry]) -> str:
     """A column that says nothing of any of these jobs is left out."""
     listed = [as_json(entry) for entry in entries]
     state = "PHASE" if all(entry.is_running for entry in entries) else "OUTCOME"
-    rows = [["ID", "JOB", state, "RANKS", "STEP", "LEFT", "STARTED", "LENGTH", "TRACKER ON", "CAUSE", "COMMAND"]]
+    rows = [
+        ["ID", "JOB", state, "RANKS", "STEP", "LEFT", "STARTED", "LENGTH", "TRACKER ON", "WARNINGS", "CAUSE", "COMMAND"]
+    ]
     for job in listed:
         cells = (
             job["id"],
@@ -85,12 +88,15 @@ def table(entries: Sequence[Entry]) -> str:
             date(job["started"]),
             duration(job["seconds"]),
             job["host"],
+            ",".join(job["warnings"]) or "-",
             short(job["cause"] or "-", _TEXT_CHARS),
             short(job["command"], _TEXT_CHARS),
         )
         rows.append([inert(cell) for cell in cells])
     columns = [
-        column for column in zip(*rows, strict=True) if column[0] not in ("LEFT", "CAUSE") or set(column[1:]) != {"-"}
+        column
+        for column in zip(*rows, strict=True)
+        if column[0] not in ("LEFT", "WARNINGS", "CAUSE") or set(column[1:]) != {"-"}
     ]
     return "\n".join(aligned(list(zip(*columns, strict=True))))
 

@@ -70,6 +70,7 @@ class _Run(flags.Grouped):
 @click.option("--no-probe", is_flag=True, help="Put no probe into Python processes. Less can then be said of a hang.")
 @click.option("--health-check", metavar="COMMAND", help="Run this before each generation; if it fails, stay out.")
 @click.option("--health-check-timeout", type=click.FloatRange(0), metavar="SECONDS", help="0 is no limit. [60]")
+@click.option("--restart-args", metavar="'ARGS'", help="Add these to the command after a restart or a requeue.")
 @click.option("--warm", is_flag=True, help="Keep the next generation's processes parked, with their imports done.")
 @click.option("--preload", metavar="A,B", help="More packages for them to import. Implies --warm.")
 @click.option("--requeue", is_flag=True, help="Under Slurm, end before the time limit or on preemption, and run again.")

@@ -23,6 +23,8 @@ from tracker.core.model.notices import StacksTaken
 from tracker.core.model.rules import Rules
 from tracker.core.progress.pacing import Pacing
 from tracker.core.progress.steps import JobSteps
+from tracker.core.progress.warnings import Warnings
+from tracker.core.training.review import Review
 from tracker_proto import reasons
 from tracker_proto.errors import ProtocolError
 from tracker_proto.seats import seat_ticket, ticket_rank, unpack_seats
@@ -31,7 +33,15 @@ from tracker_proto.v1 import tracker_pb2 as pb
 
 class Generation:
     def __init__(
-        self, context: Context, rules: Rules, number: int, restarts: int, owners: list[Member], slow_by_design: set[int]
+        self,
+        context: Context,
+        rules: Rules,
+        number: int,
+        restarts: int,
+        owners: list[Member],
+        slow_by_design: set[int],
+        reached: pb.Steps,
+        warnings: Warnings,
     ) -> None:
         self._context = context
         self._rules = rules
@@ -46,6 +56,7 @@ class Generation:
         self.store = Store(context)
         self.steps = JobSteps(context, rules.slow_window)
         self.pacing = Pacing(context, rules.slow_window, seats, self.steps, slow_by_design)
+        self.review = Review(context, rules.slow_window, seats, self.steps, reached, warnings, number)
         self.seen = Observations(context, seats, self.rounds, self.store, self.steps)
         self.watch = Watch(context, rules, seats, self.seen)
         self.readings = Readings(context, rules.own_machine)
@@ -126,7 +137,10 @@ class Generation:
             self._hear_visit(member, message.visit)
 
     def hear_seen(self, member: Member, seen: pb.Seen) -> None:
-        if max([seen.steps.seat, *(pace.seat for pace in seen.paces)]) >= member.join.seats:
+        if (
+            max([seen.steps.seat, *(one.seat for one in seen.paces), *(one.seat for one in seen.trainings)])
+            >= member.join.seats
+        ):
             raise ProtocolError("a count or a pace names a seat that is not this member's")
         if seen.HasField("vitals") and member.is_launcher and not self.over:
             self.readings.hear(member, seen.vitals)
@@ -135,6 +149,8 @@ class Generation:
             self.steps.hear(member.rank + seen.steps.seat, seen.steps)
         for pace in seen.paces:
             self.pacing.hear(member.rank + pace.seat, pace)
+        for training in seen.trainings:
+            self.review.hear(member.rank + training.seat, training)
 
     def _hear_arrivals(self, launcher: Member, arrivals: pb.Arrivals) -> None:
         enter, seats = arrivals.enter, unpack_seats(arrivals.seats)
@@ -264,6 +280,7 @@ class Generation:
         """Stops every wait. The members stay, so that one who reconnects can hear the outcome."""
         self.over = True
         self.inquiry.close()
+        self.review.stop()
         self._stop_watching()
         self.rounds.clear()
         for member in self.members.values():

@@ -77,7 +77,9 @@ class Lifecycle:
         """Whether joiners are turned away from now on."""
         self.earlier_ranks: dict[str, int] = {}
         self.reforming = journal.Reforming()
-        self.warnings = Warnings(context)
+        self.warnings = Warnings(context, rules.stop_on)
+        self.reached = rules.reached
+        """How far the job had come before this generation."""
         self.preflight: Preflight | None = None
         lobby.preflight_for = self._preflight_for
         self._slow_by_design: set[int] = set()
@@ -95,8 +97,8 @@ class Lifecycle:
 
     def seat(self, owners: list[Member]) -> Generation:
         self._preflight_for(owners)  # A group that is restored from a journal has not been through the lobby.
-        restarts = self.history.restarts
-        self.group = Generation(self._context, self._rules, self.generation, restarts, owners, self._slow_by_design)
+        restarts, earlier = self.history.restarts, (self._slow_by_design, self.reached, self.warnings)
+        self.group = Generation(self._context, self._rules, self.generation, restarts, owners, *earlier)
         self._lobby.may_restart = self.history.restarts < self._rules.max_restarts
         return self.group
 
@@ -134,9 +136,9 @@ class Lifecycle:
         lobby = self._lobby
         if self.preflight:
             self._advance_preflight(self.preflight)
-        if self.group and not self.ending:
+        if self.group and not self._ends_on_warning():
             self._advance_group(self.group)
-        if self.ending:
+        if self._ends_on_warning():
             return
         lobby.hold(bool(self._fences))
         if owners := lobby.formed:  # Spares can fill a group in the instant of a restart.
@@ -174,6 +176,16 @@ class Lifecycle:
         finished = outcome.HasField("finished")
         self._context.send((member for member in members if member.is_launcher or not finished), outcome)
 
+    def _ends_on_warning(self) -> bool:
+        """Ends the job if --stop-on says so. Returns whether it is over, for that reason or any other."""
+        if (warning := self.warnings.fatal) and not self.ending:
+            cause, now = f"--stop-on {warning.kind} ends the job, because {warning.text}", self._context.now
+            failure = pb.Failure(cause=cause, kind=pb.KIND_WARNING, no_culprit=True, time=now, since=now)
+            failure.generation, self.failure, self.planned_end = self.generation, failure, None
+            self._context.emit(Blamed(failure))
+            self._end(pb.Down(failure=failure))
+        return self.ending is not None
+
     def _preflight_for(self, members: list[Member]) -> "Preflight | None":
         if self._rules.preflight == "off" or not can_be_checked(members):
             return None
@@ -210,7 +222,9 @@ class Lifecycle:
         if self.preflight:
             self.preflight.follow(group.watch.stall, group.seats, group.seen)
         if not group.unfinished:
-            self._end(pb.Down(finished=pb.Empty()))
+            group.review.conclude()
+            if not self._ends_on_warning():
+                self._end(pb.Down(finished=pb.Empty()))
             return
         if self._lobby.is_due_to_grow and not group.in_doubt and (seats := self._lobby.take_growth()):
             decision = policy.on_joiners(self._standing(), seats)
@@ -240,6 +254,7 @@ class Lifecycle:
             self._context.emit(WindingDown(wind_down.why))
 
     def _blame(self, group: Generation, failure: pb.Failure) -> None:
+        group.review.conclude()
         self.failure, self.last_stacks = failure, stacks.grouped(group.inquiry.look)
         group.readings.add_to(failure, group.seats.owner_of[failure.rank])
         fault, standing = _fault(group, failure, self._context.now, self.formed_at), self._standing()
@@ -251,7 +266,7 @@ class Lifecycle:
         failure.cleared_host = policy.cleared_host(self.history, fault)
         failure.repeats = 0 if fault.is_preemption else history.recurrence.count
         failure.generation, failure.time = self.generation, self._context.now
-        failure.restarting = decision.action is not Action.GIVE_UP and not self.is_closed
+        failure.restarting = decision.action is not Action.GIVE_UP and not (self.is_closed or self.warnings.fatal)
         self._context.emit(Blamed(failure, ends_loop=decision.reason is Reason.TOO_MANY_REPEATS))
         self._remember(history)
         if failure.restarting:
@@ -277,6 +292,7 @@ class Lifecycle:
         self._leavers.retired.update((member.id, member) for member in present if member.dropped_at is None)
         self._fences.await_kills(group.seats.owners)
         returning = [owner for owner in group.seats.owners if self._is_expected_back(owner)]
+        self.reached = group.review.reached()
         group.end()
         group.discard()
         self.earlier_ranks = {owner.join.task_id: owner.rank for owner in group.seats.owners if owner.join.task_id}
@@ -297,6 +313,8 @@ class Lifecycle:
         return owner.is_launcher or owner.seats != [Seat.FAILED]
 
     def _end(self, ending: pb.Down) -> None:
+        if self.group:
+            self.group.review.conclude()
         self.ending = ending
         self._context.save(KEY, self._encode)
         self._context.emit(Ended(ending))
@@ -329,6 +347,7 @@ class Lifecycle:
             planned_end=self.planned_end,
             formed_at=self.formed_at,
             is_closed=self.is_closed,
+            reached=self.reached if self.reached.source else None,
             reforming=None if self.group else self.reforming,
         ).SerializeToString()
 

@@ -38,6 +38,7 @@ def restore(rules: Rules, records: Mapping[str, bytes] | None, now: float) -> Jo
     for member in members:
         member.weight, member.generation = rules.weight_of(member.join), saved.generation
     job.life.is_closed = saved.is_closed
+    job.life.reached = saved.reached if saved.HasField("reached") else rules.reached
     job.fences.restore(under(fences.PREFIX, records))
     if members:
         group = job.life.seat([member for member in members if not member.is_child])

@@ -4,11 +4,13 @@ import enum
 import json
 import mmap
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from tracker.records import migrate
 from tracker_proto import limits
+from tracker_proto.kinds import OF_TRAINING
 
 FORMAT = migrate.FORMAT
 Event = dict[str, Any]
@@ -81,6 +83,15 @@ def as_progress(stored: object) -> dict[str, Any] | None:
     if not (isinstance(stored, dict) and all(_is_number(stored.get(key) or 0) for key in _PROGRESS)):
         return None
     return {key: stored.get(key) for key in (*_PROGRESS, "source")}
+
+
+def faults_of(events: Iterable[Event]) -> list[str]:
+    """The kinds of warning about its training that a job has had, in their order."""
+    kinds: list[object] = []
+    for event in events:
+        kinds += event["warnings"] if isinstance(event.get("warnings"), list) else []
+        kinds += [event.get("kind")] if event.get("event") == "warning" else []
+    return list(dict.fromkeys(kind for kind in kinds if isinstance(kind, str) and kind in OF_TRAINING))
 
 
 def _is_number(value: object) -> bool:

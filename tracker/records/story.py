@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tracker.records import log_places, timeline, training
-from tracker.records.events import ENDED, Event, as_progress
+from tracker.records.events import ENDED, Event, as_progress, faults_of
 from tracker.records.headline import NO_PACE, headline_of, is_advancing, recorded_headline
 from tracker.records.timeline import Span
 from tracker.status_json import progress_as_json
@@ -66,6 +66,7 @@ def tell(events: Sequence[Event], phase: str, until: float, status: pb.JobStatus
         **{key: first.get(key) or None for key in ("id", "job", "command", "folder", "host", "version")},
         "phase": phase,
         "outcome": outcome_of(last),
+        "warnings": faults_of(events),
         "started": first["time"],
         "ended": end if last["phase"] in ENDED else None,
         "seconds": end - first["time"],

@@ -18,7 +18,18 @@ from worker._common.console import say
 from worker._common.output import write_bytes
 from worker._common.threads import Background, Latch
 
-_OUR_OWN = ("event", "phase", "id", "addresses", "kind", "outcome", "source", "requeue_key", *log_places.KEYS)
+_OUR_OWN = (
+    "event",
+    "phase",
+    "id",
+    "addresses",
+    "kind",
+    "warnings",
+    "outcome",
+    "source",
+    "requeue_key",
+    *log_places.KEYS,
+)
 _DETAILS = {"text": "(left out, since the record is full)", "hosts": [], "traceback": "", "last_lines": []}
 
 

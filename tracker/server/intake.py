@@ -61,6 +61,9 @@ class Intake:
         if self._flow.redacts:
             parts += [(disk, ("mount",)) for disk in seen.vitals.disks]
             parts += [(place, ("where",)) for pace in seen.paces for place in pace.places]
+            for one in seen.trainings:
+                parts += [(part, ("where",)) for part in (*one.replicas, *one.orders, one.data, one.loader)]
+                parts += [(one.meeting, ("where", "address")), *((part, ("called_at",)) for part in one.replicas)]
         fields = [(part, name) for part, names in parts for name in names if getattr(part, name)]
         texts = await self._redact([getattr(part, name) for part, name in fields])
         for (part, name), text in zip(fields, texts, strict=True):

@@ -1,6 +1,7 @@
 """One job in one tracker's charge, from its first event to its last log line. That time is called a term."""
 
 import asyncio
+import dataclasses
 import functools
 import itertools
 import math
@@ -97,7 +98,8 @@ class JobRuntime:
         self._commit_wanted = asyncio.Event()
         self._crash: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._duties = Tasks(self._crashed)
-        self.engine = Engine(config.rules, records if journal else None, int(self.term, 16), self)
+        rules = dataclasses.replace(config.rules, reached=unattended.reached)
+        self.engine = Engine(rules, records if journal else None, int(self.term, 16), self)
         self.job = self.engine.job
         self.relay = Relay(Flow(config.pipeline, say), outlets, journal, records)
         self.intake = Intake(self.relay.flow)

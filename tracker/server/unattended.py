@@ -8,6 +8,7 @@ from tracker.options import Options
 from tracker.tasks import Tasks, in_thread
 from tracker.telling.record import Recorder
 from tracker.telling.sink import Sink
+from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common import console
 
 if TYPE_CHECKING:
@@ -21,6 +22,8 @@ class Unattended:
         self.subscription: Subscription | None = None
         self.earlier_id: str | None = None
         """Set if this run continues a job that Slurm has requeued."""
+        self.reached = pb.Steps()
+        """How far that job had come."""
         self._requeuer: Requeuer | None = None
         self._tasks = Tasks(console.report_crash)
         if options.notifies:
@@ -34,7 +37,8 @@ class Unattended:
 
     def read_disk(self) -> None:
         """It may block."""
-        self.earlier_id = self._requeuer.earlier_id() if self._requeuer else None
+        if self._requeuer and (earlier := self._requeuer.earlier_record()):
+            self.earlier_id, self.reached = earlier.first["id"], self._requeuer.reached(earlier)
 
     def sink_for(self, recorder: Recorder) -> Sink:
         return self._requeuer.stand_before(recorder) if self._requeuer else recorder

@@ -32,7 +32,7 @@ from tracker.core.model.notices import (
     Warned,
 )
 from tracker.core.progress.count import mark_of
-from tracker.records.events import ENDED, FORMAT, Event, Outcome
+from tracker.records.events import ENDED, FORMAT, Event, Outcome, faults_of
 from tracker.records.writer import Writer, hidden
 from tracker.status_json import failure_as_json, progress_as_json
 from tracker.telling.describe import Words
@@ -75,6 +75,7 @@ class Recorder:
         self._state: dict[str, Any] = {}
         self._progress: Event | None = None  # The latest, unless it is recorded already.
         self._series: object = None
+        self._faults: list[str] = []
         self._progress_due = 0.0
         self._opened_at = time.monotonic()
         self._readings = 0
@@ -187,7 +188,7 @@ class Recorder:
             case SlowdownOver():
                 self._add("slowdown_over", text)
             case Warned(warning):
-                self._add("warning", text, kind=warning.kind, host=warning.host)
+                self._add("warning", text, kind=warning.kind, host=warning.host or None)
             case Recovered():
                 self._add("recovered", text)
             case Held(ranks):
@@ -222,6 +223,8 @@ class Recorder:
             self._writer.closed.wait(seconds)
 
     def _add(self, event: str, text: str, **facts: object) -> None:
+        earlier = self.events if event in ("warning", "ended") else []  # Some may be those of an earlier run.
+        self._faults = faults_of([*earlier, {"warnings": self._faults}, {"event": event, **facts}])
         self._record_progress()
         self._pass_on(self._event(event, text, **facts))
 
@@ -232,7 +235,8 @@ class Recorder:
             self._writer.add(event)
 
     def _event(self, event: str, text: str, **facts: object) -> Event:
-        return {"time": time.time(), "event": event, **self._state, **facts, "text": text}
+        faults = {"warnings": self._faults[:]} if self._faults else {}  # In each, since `tracker ls` reads the last.
+        return {"time": time.time(), "event": event, **self._state, **faults, **facts, "text": text}
 
     def _record_progress(self) -> None:
         if self._writer and self._progress:

@@ -61,6 +61,8 @@ def describe_wind_down(in_time: Sequence[int], late: Sequence[int], grace: float
 def headline(failure: pb.Failure) -> str:
     if failure.is_planned:
         return f"Restarting: {inert(failure.cause)}"
+    if failure.kind == pb.KIND_WARNING:
+        return f"Failed: {inert(failure.cause)}"
     if failure.no_culprit:
         return f"Failed, with no rank known to be the cause: {inert(failure.cause)}"
     return f"First failure: rank {failure.rank} on {inert(failure.host)}: {inert(failure.cause)}"

@@ -5,6 +5,7 @@
     sampler      runs the readers, here and in a worker that has no launcher
     readers/     one file for each thing that is read
     debugger/    pdb for `tracker debug`, loaded only under --debug
+    training/    what torch tells us of the script's models, steps and batches
     warm/        holds a process back for a warm restart, and makes the script's imports early
 
 The package is loaded by its path into users' processes, which may belong to any environment from Python 3.10 on. So it

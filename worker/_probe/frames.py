@@ -5,6 +5,8 @@ from __future__ import annotations
 import gc
 import sys
 
+from .waits import is_users
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -30,6 +32,11 @@ def frames_of(thread: int) -> list[FrameType]:
 
 def listed(frames: list[FrameType]) -> list[Frame]:
     return [(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name) for frame in frames]
+
+
+def users_line(frames: list[FrameType]) -> Frame | None:
+    """The innermost that is the user's own."""
+    return next((frame for frame in listed(frames) if is_users(frame[0])), None)
 
 
 def _walk(thread: int) -> list[FrameType]:

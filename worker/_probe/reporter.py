@@ -11,6 +11,8 @@ from time import monotonic
 
 from . import dumps, fork_warning
 from .channel import Channel
+from .readers.meeting import Meeting
+from .readers.training import Training
 from .sampler import READERS, Sampler, describe_error
 
 TYPE_CHECKING = False
@@ -28,6 +30,7 @@ LOCALS = b"$"
 """It asks for a look with the variables."""
 ATTACH = b"@"
 """It asks for a debugger's session. Without --debug, it is a mere look."""
+_LAST_WORDS = ("raised", "loop", "loaded", "training")
 _TICK_SECONDS = 0.25
 _TICKS_PER_SAMPLE = 4
 _THREAD_SECONDS = 1.0
@@ -61,9 +64,7 @@ class _Reporter:
             self._channel.stop_receiving()
             if self._running.acquire(True, _THREAD_SECONDS):
                 sample = self._sampler.sample()
-                self._channel.send(
-                    {"has_ended": True, **{key: sample.get(key) for key in ("raised", "loop", "loaded")}}, False
-                )
+                self._channel.send({"has_ended": True, **{key: sample.get(key) for key in _LAST_WORDS}}, False)
 
     def disown(self) -> None:
         """A forked child calls this, since its crash must not pass for its parent's."""
@@ -155,7 +156,7 @@ def load(parked_on: str) -> Callable[[], None] | None:
     if "multiprocessing.resource_tracker" in arguments:
         return None
     is_helper = "from multiprocessing." in arguments
-    readers: list[Callable[[View], Reader]] = [*READERS]
+    readers: list[Callable[[View], Reader]] = [*READERS] if is_helper else [*READERS, Training, Meeting]
     compiler = None
     if (packages := os.environ.get("TRACKER_PRELOAD")) and not is_helper:
         from .readers.imports import Imports

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
     _T = TypeVar("_T")
 
+MOST_GROUPS = 64
 _EXIT_SECONDS, _FORK_SECONDS = 2.0, 0.2
 
 
@@ -54,6 +55,17 @@ def groups() -> list[tuple[Any, str]]:
     """Returns each group with its name."""
     world = vars(module).get("_world") if (module := c10d()) else None
     return list(world.pg_names.items()) if world else []
+
+
+def collectives_begun() -> dict[str, int]:
+    """By the name of each group."""
+    begun = {}
+    for group, name in groups()[:MOST_GROUPS]:
+        try:
+            begun[str(name)] = int(group._get_sequence_number_for_group())
+        except Exception:  # Not every backend counts.
+            continue
+    return begun
 
 
 def ranks_of(group: Any) -> list[int]:

@@ -86,12 +86,17 @@ def add(spots: Counter[Spot], glances: Iterable[tuple[Spot, int]]) -> None:
             spots[spot] += count
 
 
-def into_loader(glances: Iterable[tuple[Spot, int]], workers: Sequence[Sample]) -> list[tuple[Spot, int]]:
-    """Time that is spent waiting for a DataLoader goes to the line at which most of its workers are."""
+def workers_line(workers: Sequence[Sample]) -> tuple[Frame, ...]:
+    """The user's line at which most of them are, if any is at one."""
     lines = Counter(
         frame for one in workers if (frame := next((f for f in stacks.own_part(one.stack) if is_users(f[0])), None))
     )
-    line = tuple(frame for frame, _ in lines.most_common(1))
+    return tuple(frame for frame, _ in lines.most_common(1))
+
+
+def into_loader(glances: Iterable[tuple[Spot, int]], workers: Sequence[Sample]) -> list[tuple[Spot, int]]:
+    """Time that is spent waiting for a DataLoader goes to the line at which most of its workers are."""
+    line = workers_line(workers)
     return [
         (spot._replace(own=line + spot.own) if loaders_wait([spot.leaf]) else spot, count) for spot, count in glances
     ]

@@ -66,9 +66,11 @@ class Environment:
         self._shares_stdout = shares_stdout
         self._threads = _threads_each(spec.seats, self._seat.local_world_size)
 
-    def program(self, index: int) -> Program:
+    def program(self, index: int, is_next: bool = False) -> Program:
+        """With `is_next`, its command is that of the next generation."""
         spec, seat, local_rank = self._spec, self._seat, self._seat.local_rank + index
-        command = [word.replace("${local_rank}", str(local_rank)) for word in spec.command]
+        words = [*spec.command, *(spec.restart_args if is_next or seat.generation or spec.is_requeued else ())]
+        command = [word.replace("${local_rank}", str(local_rank)) for word in words]
         cpus = None
         if self._topology and spec.numa_binding:
             cpus = self._topology.cpus_for(spec.numa_binding, local_rank, seat.local_world_size)

@@ -17,6 +17,7 @@ from worker._client.outbox import Line
 from worker._common import console
 
 if TYPE_CHECKING:
+    from tracker.agent.machine.gpu_watch import GpuUse
     from tracker.agent.machine.vitals import Monitor
 
 _FIRST_READING_SECONDS = 0.25
@@ -48,6 +49,9 @@ class Examiner:
     async def keep_watch(self) -> None:
         await asyncio.sleep(_FIRST_READING_SECONDS)
         await self._current().watch()
+
+    def gpus(self) -> "list[GpuUse]":
+        return self._monitor.gpus() if self._monitor else []
 
     def tell_now(self) -> None:
         """Whether a failure counts against its host depends on how the other hosts fare at that moment."""

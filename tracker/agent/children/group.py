@@ -51,6 +51,7 @@ class ChildGroup:
         self._guard_due = loop.clock.now() + _GUARD_SECONDS
         loop.on_checkpoint_signal = self._pass_on
         watcher.on_inquiry, watcher.explain = examiner.tell_now, self._explain_exception
+        watcher.gpus = examiner.gpus
         if proxy:
             proxy.explain = self._finish_childs_report
 

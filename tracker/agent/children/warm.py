@@ -11,7 +11,7 @@ import os
 import re
 import shutil
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -90,7 +90,7 @@ class WarmPool:
         self._has_begun = False
         self._has_seen_probe = False
 
-    async def keep_up_with(self, running: Mapping[int, Child], program_of: Callable[[int], Program]) -> None:
+    async def keep_up_with(self, running: Mapping[int, Child], program_of: Callable[[int, bool], Program]) -> None:
         """Runs for one generation. A seat's successor starts only once the seat's own imports have come to rest."""
         self._has_begun, began = True, self._loop.clock.now()
         while True:
@@ -103,7 +103,7 @@ class WarmPool:
                 if sum(parked.is_busy for parked in self._parked.values()) >= max(cgroups.bound_cores() // 2, 1):
                     break
                 if probe and seat in running:
-                    await self._advance(seat, probe, program_of(seat))
+                    await self._advance(seat, probe, program_of(seat, False).command, program_of(seat, True))
                 elif not self._has_seen_probe and self._loop.clock.now() - began > _PROBE_SECONDS:
                     self._cannot(seat, _NOT_PYTHON)  # Any process lacks a probe for a while, as it starts or ends.
 
@@ -132,8 +132,9 @@ class WarmPool:
         while self._parked:
             self._parked.popitem()[1].kill()
 
-    async def _advance(self, seat: int, probe: ProbePeer, program: Program) -> None:
-        parked, command = self._parked.get(seat), program.command
+    async def _advance(self, seat: int, probe: ProbePeer, command: Sequence[str], program: Program) -> None:
+        """`command` is the one that runs, and `program` its successor."""
+        parked = self._parked.get(seat)
         if self._safe_steps.get(seat) == 0 or (parked and (parked.is_busy or parked.sent >= len(probe.imports))):
             return
         if not parked:

@@ -4,7 +4,7 @@ import collections
 import math
 import statistics
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -49,6 +49,21 @@ class GpuFacts:
     """The bytes held by each process that is not the job's."""
     neighbours: Mapping[int, int] = field(default_factory=dict)
     """Those held by each other rank."""
+
+
+class GpuUse(NamedTuple):
+    """One GPU, just now."""
+
+    number: int
+    utilization: int | None
+    memory_free: int
+    processes: int
+    held: Mapping[int, int]
+    """The bytes of each rank that is known to be on it."""
+
+
+def home_of(rank: int, gpus: Sequence[GpuUse]) -> GpuUse | None:
+    return max((gpu for gpu in gpus if rank in gpu.held), key=lambda gpu: gpu.held[rank], default=None)
 
 
 class Seating(NamedTuple):
@@ -124,6 +139,17 @@ class GpuWatch:
             )
             for gpu in self._gauge.latest or ()
         ]
+
+    def uses(self, now: float) -> list[GpuUse]:
+        """In the ranks' order of them. It is empty while the latest reading is stale."""
+        uses = []
+        for gpu in self._gauge.latest or () if self._gauge.unanswered_for(now) < _GAP else ():
+            held = collections.Counter[int]()
+            for pid in gpu.processes.keys() & self._owners.keys():
+                held[self._owners[pid]] += gpu.processes[pid]
+            free = gpu.memory_total - gpu.memory_used
+            uses.append(GpuUse(gpu.identity.number, gpu.utilization, free, len(gpu.processes), held))
+        return uses
 
     def facts(self, rank: Rank, ordinal: int | None) -> GpuFacts | None:
         """`ordinal` is the rank's own number for the GPU, if its error gives one."""

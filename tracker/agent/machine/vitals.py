@@ -12,7 +12,7 @@ from tracker.agent.machine.changes import differ
 from tracker.agent.machine.disks import DiskWatch, FullDisk
 from tracker.agent.machine.forecast import Forecast, roughly
 from tracker.agent.machine.gauge import rationed
-from tracker.agent.machine.gpu_watch import GpuFacts, GpuWatch, Seating
+from tracker.agent.machine.gpu_watch import GpuFacts, GpuUse, GpuWatch, Seating
 from tracker.agent.machine.links import LinkWatch
 from tracker.agent.machine.memory import MemoryFacts, MemoryWatch
 from tracker.agent.machine.mounts import Space
@@ -95,6 +95,9 @@ class Monitor:
 
     def scene(self, seat: int) -> "Scene":
         return Scene(self._ranks[seat], self._memory, self._disks, self._gpus, self._clock())
+
+    def gpus(self) -> list[GpuUse]:
+        return self._gpus.uses(self._clock())
 
     async def watch(self) -> None:
         self._take(self._disks.read)  # Its threads will have answered by the first tick.

@@ -46,6 +46,7 @@ class LaunchFlags:
     no_probe: bool = False
     health_check: str | None = None
     health_check_timeout: float = 60.0
+    restart_args: str = ""
     warm: bool = False
     requeue: bool = False
     preload: str = ""

@@ -27,6 +27,9 @@ class WorkerSpec:
     probes: bool = True
     health_check: str | None = None
     health_check_timeout: float = LaunchFlags.health_check_timeout
+    restart_args: Sequence[str] = ()
+    is_requeued: bool = False
+    """Slurm has run this job before. It is found out only for `restart_args`."""
     is_warm: bool = False
     preload: Sequence[str] = ()
     on_lost_tracker: str = LaunchFlags.on_lost_tracker
@@ -68,6 +71,10 @@ def make_spec(words: Sequence[str], flags: LaunchFlags, slots: int) -> WorkerSpe
     seats = gpus.count_processes(flags.procs) if isinstance(flags.procs, str) else flags.procs or slots
     if flags.virtual_local_rank and (visible := machine.visible_gpus()) is not None and len(visible) < seats:
         raise ValueError(f"--virtual-local-rank gives each of {seats} processes a GPU, but {len(visible)} are visible")
+    try:
+        restart_args = shlex.split(flags.restart_args)
+    except ValueError as error:
+        raise ValueError(f"--restart-args is split as a shell would, and cannot be: {str(error).lower()}") from None
     no_python = flags.no_python and not flags.run_path
     return WorkerSpec(
         _complete(words, is_module=flags.module, no_python=no_python, is_torchruns=flags.is_torchruns),
@@ -77,6 +84,8 @@ def make_spec(words: Sequence[str], flags: LaunchFlags, slots: int) -> WorkerSpe
         probes=not flags.no_probe,
         health_check=flags.health_check,
         health_check_timeout=flags.health_check_timeout,
+        restart_args=restart_args,
+        is_requeued=bool(restart_args) and _is_requeued(),
         is_warm=is_warm,
         preload=modules,
         on_lost_tracker=flags.on_lost_tracker,
@@ -100,6 +109,18 @@ def _debug_wait(flags: LaunchFlags) -> float | None:
     if flags.debug_wait is not None and not flags.debug:
         raise ValueError("--debug-wait is how long a rank waits for a debugger; add --debug")
     return on_wire(_DEBUG_WAIT if flags.debug_wait is None else flags.debug_wait) if flags.debug else None
+
+
+def _is_requeued() -> bool:
+    """The variable may be inherited from the job that has submitted this one, so Slurm is asked if it can be."""
+    if not read("SLURM_JOB_ID") or read("SLURM_RESTART_COUNT") in ("", "0"):
+        return False
+    from tracker import scontrol
+
+    try:
+        return scontrol.look().restarts > 0
+    except scontrol.SlurmError:
+        return True
 
 
 def _complete(words: Sequence[str], *, is_module: bool, no_python: bool, is_torchruns: bool) -> list[str]:

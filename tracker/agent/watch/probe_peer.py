@@ -41,6 +41,8 @@ class ProbePeer:
         self.heard_at = -math.inf
         self.loop: Reading | None = None
         """The step of a framework's own loop."""
+        self.training: dict[str, Any] = {}
+        """The latest that it has said of that, and of its rendezvous."""
         self.has_answered = False
         self.scopes: list[Scope] | None = None
         """The answer to `ask_for_locals`."""
@@ -110,6 +112,8 @@ class ProbePeer:
             self.connection.say_once(describe_stopped("a process altogether", message["gave_up"]))
             return
         self.loop = _read_loop(message.get("loop") or {}) or self.loop
+        told = {key: message[key] for key in ("training", "meeting") if message.get(key)}
+        self.training = self.training | told if message.get("has_ended") else told
         if message.get("has_ended"):
             self.sample.raised, self.sample.is_leaving, self.sample.wait = read_raised(message["raised"]), True, None
             self.is_exiting = self.has_ended = self.has_answered = True

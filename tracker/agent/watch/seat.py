@@ -23,6 +23,7 @@ from worker._watch import spending
 from worker._watch.observer import SILENT_SECONDS, Observer
 from worker._watch.samples import Sample, Spot
 from worker._watch.state import Sign
+from worker._watch.training import Sight
 
 _ANSWER_SECONDS = 0.5
 _DUMP_SECONDS = 0.1
@@ -93,6 +94,10 @@ class WatchedSeat:
     @property
     def loop(self) -> Reading | None:
         return self._main.loop if self._main else None
+
+    def sight(self) -> Sight:
+        training, pids = self._main.training if self._main else {}, [probed.pid for probed in self._probed]
+        return Sight(self.seat, training, self.observer.sample.stack, self._fresh_others(), pids or [self._pid])
 
     @property
     def is_exiting(self) -> bool:

@@ -3,7 +3,8 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from tracker.agent.proxy.server import Proxy
 from tracker.agent.system.loop import Loop
@@ -19,6 +20,10 @@ from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.link import Link
 from worker._common import console, procfs, stacks, tcp
 from worker._watch import scopes, spending
+
+if TYPE_CHECKING:
+    from tracker.agent.machine.gpu_watch import GpuUse
+    from tracker.agent.training.watch import TrainingWatch
 
 _CHECK_SECONDS = 1.0
 _FIRST_CHECK_SECONDS = 0.3
@@ -44,6 +49,9 @@ class Watcher:
         """Called when the tracker looks for the cause of a failure, before that is answered."""
         self.explain: Callable[[int, pb.Raised], None] = lambda seat, raised: None
         """Adds what the machine shows to a seat's exception."""
+        self.gpus: Callable[[], Sequence[GpuUse]] = list
+        self._training: TrainingWatch | None = None
+        self._harmless = console.Harmless()
         self._loop = loop
         self._runner = runner
         self._tasks = tasks
@@ -82,6 +90,7 @@ class Watcher:
         view.catch_up()
         view.close()
         self._tell_progress([view], is_urgent=True)
+        self._tell_training([view], is_ending=True)
         if view.last_signs().uncaught or view.last_signs().crash:  # The call that it has failed in may explain that.
             self._tell(0, [view.answer(self._progress.rose_at(seat))])
 
@@ -118,6 +127,7 @@ class Watcher:
         if is_new_stream:
             self._progress.forget_told()
         self._tell_progress(views)
+        self._read_training(views, is_new_stream)
         self._tell(0, [change for view in views if (change := view.change(self._progress.rose_at(view.seat)))])
 
     def _tell_progress(self, views: list[WatchedSeat], is_urgent: bool = False) -> None:
@@ -127,6 +137,30 @@ class Watcher:
                 self._link.tell_seen(news)
         except Exception as error:  # A rank's end is being reported, and no guess at its step may stop that.
             console.report_crash(error)
+
+    def _read_training(self, views: list[WatchedSeat], is_new_stream: bool) -> None:
+        from tracker.agent.training.watch import TrainingWatch  # Loaded only now, so that it delays no start.
+
+        if not self._glances_per_second:
+            return
+        with self._harmless:
+            session, now = self._link.session, self._now()
+            if not self._training:
+                self._training = TrainingWatch(
+                    self._link.seat(), session.join.machine, session.welcome.slow_window, now
+                )
+            if is_new_stream:
+                self._training.forget_told()
+            self._training.read_machine([view.sight() for view in views], self.gpus(), now)
+        self._tell_training(views)
+
+    def _tell_training(self, views: list[WatchedSeat], is_ending: bool = False) -> None:
+        for start in range(0, len(views) if self._training else 0, _SEATS_PER_MESSAGE):
+            with self._harmless:
+                assert self._training
+                sights = [view.sight() for view in views[start : start + _SEATS_PER_MESSAGE]]
+                if (news := self._training.news(sights, self._now(), is_ending)).ListFields():
+                    self._link.tell_seen(news)
 
     def _new_window(self) -> spending.Window | None:
         return spending.Window(self._window_seconds, self._now()) if self._glances_per_second else None
@@ -175,6 +209,7 @@ class Watcher:
         self._tell_progress(views, is_urgent=True)
         if look.for_blame:
             self.on_inquiry()
+            self._tell_training(views, is_ending=True)
         self._read_machine(views, reads_tree=True, reads_traffic=True)
         pending = {self._tasks.spawn(view.refresh(look.for_blame)): view for view in views}
         read = [view for view in views if look.with_locals or (view.stands_alone and not look.for_blame)]

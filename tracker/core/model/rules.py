@@ -30,6 +30,9 @@ class Rules:
     hang_warn: float = 60.0
     hang_timeout: float = math.inf
     slow_window: float = 60.0
+    stop_on: frozenset[str] = frozenset()
+    reached: pb.Steps = field(default_factory=pb.Steps, compare=False)
+    """How far the job had come in its last run, if Slurm has requeued it."""
     own_machine: str = ""
     """The name of the tracker's."""
     own_launcher: pb.Join | None = field(default=None, compare=False)

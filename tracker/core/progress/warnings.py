@@ -15,14 +15,19 @@ _OF_ONE_KIND = limits.WARNINGS // 10  # A fault of all hosts at once must leave 
 
 
 class Warnings:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, stop_on: frozenset[str] = frozenset()) -> None:
         self.latest: list[pb.Warning] = []
+        self.fatal: pb.Warning | None = None
+        """The first that --stop-on names."""
+        self._stop_on = stop_on
         self._context = context
         self._told: collections.defaultdict[str, set[tuple[str, str | int]]] = collections.defaultdict(set)
 
     def hear(self, warning: pb.Warning, host: str, generation: int) -> None:
         if warning.kind not in _KINDS:
             raise ProtocolError(f"no warning has the kind {cut(warning.kind, 40)!r}")
+        if warning.kind in self._stop_on and not warning.is_guess:
+            self.fatal = self.fatal or warning
         if len(self.latest) >= limits.WARNINGS:
             return
         key, told = (warning.subject, generation if warning.is_jobs else host), self._told[warning.kind]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from tracker.records.events import Event
 from tracker.scontrol import SlurmJob
 from tracker_proto import limits
+from tracker_proto.v1 import tracker_pb2 as pb
 
 _MARGIN_SECONDS = 20.0  # For the last lines, the record and scontrol.
 
@@ -66,3 +67,25 @@ def is_in_vain(events: Sequence[Event], own_restarts: int) -> bool:
             case {"event": "progress", "mark": [int(epoch), int(step)]} if (epoch, step) > furthest:
                 furthest, last_gain = (epoch, step), run
     return own_restarts - last_gain > limits.FRUITLESS_REQUEUES
+
+
+def reached(events: Sequence[Event]) -> pb.Steps:
+    """The latest count of steps that the earlier runs have recorded, as of its last step."""
+    counts = [event for event in events if event["event"] == "progress" and event.get("step") is not None]
+    if not counts:
+        return pb.Steps()
+    last = counts[-1]
+    is_epoch_counted = any(one.get("is_epoch_counted") for one in counts if one["series"] == last["series"])
+    steps = pb.Steps(
+        series=last["series"], stride=last["stride"], total=last.get("total") or 0, is_epoch_counted=is_epoch_counted
+    )
+    steps.source = pb.Steps.LINES  # Any that is a step. The series tells which.
+    for point, stored in ((steps.first, last["first"]), (steps.latest, last["latest"])):
+        point.step, point.position, point.age = (
+            stored["step"],
+            stored["position"],
+            last["latest"]["time"] - stored["time"],
+        )
+        if last.get("epoch") is not None:
+            point.epoch = stored["epoch"]
+    return steps

@@ -14,7 +14,7 @@ import tenacity
 from tracker import scontrol
 from tracker.core.model.notices import Ended, Notice
 from tracker.options import Options, Requeue
-from tracker.records import folder
+from tracker.records import events, folder
 from tracker.records.events import Outcome
 from tracker.scontrol import SlurmError, SlurmJob
 from tracker.server.requeue import policy
@@ -58,8 +58,8 @@ class Requeuer:
         self._has_ended = asyncio.Event()
         self._outcome: asyncio.Future[tuple[bool, str]] | None = None
 
-    def earlier_id(self) -> str | None:
-        """That of the job's earlier runs, whose record this run continues. It may block."""
+    def earlier_record(self) -> folder.Entry | None:
+        """That of the job's earlier runs, which this run continues. It may block."""
         with contextlib.suppress(SlurmError):
             self._look()
         if not self._run:
@@ -67,7 +67,14 @@ class Requeuer:
         found = folder.entries(lambda damage: None)
         if self._options.log_dir:
             found += folder.copies_in(Path(self._options.log_dir).expanduser(), lambda damage: None)
-        return next((one.first["id"] for one in found if one.first.get("requeue_key") == self._key), None)
+        return next((one for one in found if one.first.get("requeue_key") == self._key), None)
+
+    def reached(self, earlier: folder.Entry) -> pb.Steps:
+        """It may block."""
+        try:
+            return policy.reached(events.read(earlier.path)[0])
+        except (OSError, ValueError, TypeError):
+            return pb.Steps()
 
     def stand_before(self, recorder: Recorder) -> "Requeuer":
         self._recorder = recorder

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from ..torch_groups import c10d, groups, ranks_of, torch_version
+from ..torch_groups import MOST_GROUPS, c10d, collectives_begun, groups, ranks_of, torch_version
 from .base import Reader, View
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
-
-_MOST_GROUPS = 64
 
 
 class TorchCounts(Reader):
@@ -21,7 +19,7 @@ class TorchCounts(Reader):
 
     def report(self, sample: dict[str, Any]) -> None:
         view = self.view
-        counts = view.torch.read(_counts)
+        counts = view.torch.read(collectives_begun)
         if counts and counts != view.counts:
             if counts.keys() != view.counts.keys():
                 view.counted_groups = view.torch.read(_counted_groups) or []
@@ -34,21 +32,11 @@ class TorchCounts(Reader):
             sample["is_leaving"] = True
 
 
-def _counts() -> dict[str, int]:
-    begun = {}
-    for group, name in groups()[:_MOST_GROUPS]:
-        try:
-            begun[str(name)] = int(group._get_sequence_number_for_group())
-        except Exception:  # Not every backend counts.
-            continue
-    return begun
-
-
 def _counted_groups() -> list[str]:
     """Gloo and MPI count sends and receives too. NCCL and the backends that follow it do not."""
     backends = c10d()._world.pg_backend_config  # As in `cpu:gloo,cuda:nccl`.
     return [
         str(name)
-        for group, name in groups()[:_MOST_GROUPS]
+        for group, name in groups()[:MOST_GROUPS]
         if ranks_of(group) and not all(one.endswith(("gloo", "mpi")) for one in backends.get(group, "gloo").split(","))
     ]

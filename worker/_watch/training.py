@@ -1,0 +1,142 @@
+"""What one seat's probe says of its training, checked, and added up for each window. It has no I/O."""
+
+import statistics
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from google.protobuf.message import Message
+
+from tracker_proto import limits
+from tracker_proto.v1.training_pb2 import Training
+from worker._common import stacks
+from worker._common.text import cut, encodable
+from worker._probe.waits import Frame
+from worker._watch.samples import WRONG_DATA, Sample
+from worker._watch.spending import workers_line
+
+SHORTEST_SECONDS = 10.0
+"""A job that ends sooner, and within its first window, has wasted nothing worth a word."""
+_FEWEST_GLANCES = 100
+_MOST_ITEMS = 64
+_PLACES = ("where", "called_at")
+
+
+class Sight(NamedTuple):
+    """Of one seat, just now."""
+
+    seat: int
+    message: Mapping[str, Any]
+    """The latest from its script's probe."""
+    stack: Sequence[Frame]
+    workers: Sequence[Sample]
+    pids: Sequence[int]
+
+
+class Memory(NamedTuple):
+    """What torch's allocator has on the GPU, just after a step."""
+
+    allocated: int
+    peak: int
+    reserved: int
+
+
+class SeatTraining:
+    def __init__(self, seat: int, window: float) -> None:
+        self.memory: Memory | None = None
+        self._seat = seat
+        self._window = window
+        self._facts = Training()
+        self._began: float | None = None
+        """When it began to train, or to wait for its peers."""
+        self._due = 0.0
+        self._is_told = False
+        self._loader: Mapping[str, Any] = {}
+        self._open_window(0)
+
+    def hear(self, sight: Sight, now: float) -> None:
+        """A message that is wrong in any part is dropped whole, since a part that is missing may be what excuses it."""
+        _, message, stack, workers, _ = sight
+        try:
+            facts, told = Training(seat=self._seat), message.get("training") or {}
+            _fill(facts, {key: value for key, value in told.items() if key != "loader"})
+            if "meeting" in message:
+                _fill(facts.meeting, {**message["meeting"], "where": stack})
+            memory = Memory(*map(int, told["memory"])) if "memory" in told else None
+            self._hear_loader(told.get("loader", {}), workers)
+        except WRONG_DATA:
+            return
+        if _phase(facts) != _phase(self._facts):  # What the tracker was told of the last one no longer holds.
+            self._began, self._due = now, now if self._is_told and not facts.steps else now + self._window
+            self._open_window(now)
+        self._facts, self.memory = facts, memory
+
+    def hear_gpu(self, busy: float) -> None:
+        self._gpu_busy.append(busy)
+
+    def news(self, now: float, is_ending: bool) -> Training | None:
+        if self._began is None or not (now >= self._due or is_ending):
+            return None
+        facts = Training()
+        facts.CopyFrom(self._facts)
+        if facts.HasField("meeting"):
+            facts.meeting.seconds = now - self._began
+        if now - self._opened_at >= min(self._window, SHORTEST_SECONDS):
+            self._add_waits(facts.loader)
+        self._is_told, self._due = any(_phase(facts)), now + self._window
+        if not self._is_told:
+            self._began = None
+        self._open_window(now)
+        return facts
+
+    def _open_window(self, now: float) -> None:
+        self._opened_at, self._first = now, self._loader
+        self._lines = Counter[str]()
+        self._gpu_busy: list[float] = []
+
+    def _hear_loader(self, loader: Mapping[str, Any], workers: Sequence[Sample]) -> None:
+        counts = {key: int(loader.get(key, 0)) for key in ("glances", "loading")}
+        _fill(named := Training.Loader(), {key: loader.get(key) for key in ("where", "dataset", "workers")})
+        if counts["loading"] > self._loader.get("loading", 0):
+            lines = [*loader["lines"][:_MOST_ITEMS], *(workers_line(workers) if named.workers else ())]
+            self._lines.update(_where([line]) for line in lines)
+        self._loader = {**counts, "named": named}
+
+    def _add_waits(self, loader: Training.Loader) -> None:
+        glances, loading = (self._loader.get(key, 0) - self._first.get(key, 0) for key in ("glances", "loading"))
+        if glances >= _FEWEST_GLANCES and loading > 0:
+            loader.CopyFrom(self._loader["named"])
+            loader.share = min(loading / glances, 1)
+            loader.where = next((line for line, _ in self._lines.most_common(1)), loader.where)
+            if self._gpu_busy:
+                loader.gpu_busy = statistics.fmean(self._gpu_busy)
+
+
+def _phase(facts: Training) -> tuple[bool, bool]:
+    return facts.HasField("meeting"), facts.steps > 0
+
+
+def _fill(message: Message, values: Mapping[str, Any]) -> None:
+    """The probe's keys are the message's fields, and protobuf checks their types and ranges."""
+    for name, value in values.items():
+        if value is None or not (field := message.DESCRIPTOR.fields_by_name.get(name)):
+            continue
+        if name in _PLACES:
+            setattr(message, name, _where(value if isinstance(value[0], list | tuple) else [value]))
+        elif isinstance(value, dict):
+            _fill(getattr(message, name), value)
+        elif not isinstance(value, list):
+            setattr(message, name, _plain(value))
+        elif field.message_type:
+            for item in value[:_MOST_ITEMS]:
+                _fill(getattr(message, name).add(), item)
+        else:
+            getattr(message, name).extend(map(_plain, value[:_MOST_ITEMS]))
+
+
+def _where(stack: Sequence[Any]) -> str:
+    return stacks.where([(str(file), int(line), str(function)) for file, line, function in stack])
+
+
+def _plain(value: Any) -> Any:
+    return encodable(cut(value, limits.NAME_BYTES)) if isinstance(value, str) else value
