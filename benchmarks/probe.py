@@ -48,7 +48,7 @@ print("figure", min(timed() for _ in range(2000)))
 """
 
 
-def _numbers(*words: str) -> list[float]:
+def figures_of(*words: str) -> list[float]:
     output = subprocess.run([*RUN, *words], capture_output=True, text=True, check=True).stdout
     # The rest is torch's warnings.
     return [float(line.split()[-1]) for line in output.splitlines() if "] figure " in line]
@@ -57,12 +57,12 @@ def _numbers(*words: str) -> list[float]:
 def start() -> dict[str, float]:
     """The CPU time of an empty script, with the probe and without, in turns."""
     python = f"{sys.executable} -c 'import time; print(\"figure\", time.process_time())'"
-    times = _numbers("sh", "-c", f"for n in $(seq 20); do {python}; PYTHONPATH= {python}; done")
+    times = figures_of("sh", "-c", f"for n in $(seq 20); do {python}; PYTHONPATH= {python}; done")
     return {"seconds": statistics.median(times[0::2]) - statistics.median(times[1::2])}
 
 
 def step(seconds: str) -> dict[str, float]:
-    return {"share": max(_numbers(sys.executable, "-c", _STEPS.replace("SECONDS", seconds)))}
+    return {"share": max(figures_of(sys.executable, "-c", _STEPS.replace("SECONDS", seconds)))}
 
 
 def debug(turns: str) -> dict[str, float]:

@@ -221,6 +221,12 @@ class Suite:
         yield under("An idle agent of 8: share of a core", idle["share"], "%", 1)
         large, small = self._times(9, probe("verdict", 10_000), probe("verdict", 1000))
         yield within("A verdict over 10,000 ranks", large, "1,000", small, 12)
+        training = partial(module, "benchmarks.training")
+        (checked,) = interleave(self._size(3), training("step", self._size(10, 5), self._size(10_000_000, 10)))
+        yield under("The probe's share of a step, with the checks of training", checked["share"], "%", 1)
+        yield under("Its longest pause, among ten million objects", checked["pause"], "ms", 0.05)
+        large, small = self._times(3, *(training("review", self._size(ranks, 10)) for ranks in (100_000, 10_000)))
+        yield within("Judging the training of 100,000 ranks", large, "10,000", small, 12)
 
     def progress(self) -> Iterator[Row]:
         progress, window, runs = partial(module, "benchmarks.progress"), self._size(15, 5), self._size(5)

@@ -140,3 +140,28 @@ def test_slurms_refusal_is_foretold_and_passed_on(lab, slurm):
 def test_it_is_refused_where_it_cannot_work(lab, slurm):
     assert "only in a job of Slurm's" in lab.tracker("run", "--requeue", "true").ends(2).err
     assert "--state would resume" in slurm.run("--state", "journal").ends(2).err
+
+
+def test_a_requeued_run_gets_the_restart_args_and_is_told_if_it_begins_again(lab, slurm):
+    code = """
+        import os, sys, time
+        print("given", sys.argv[1:])
+        for step in range(0, 2001, 500) if not sys.argv[1:] else (0, 1, 2):
+            print(f"iter {step}: loss 2.5")
+            time.sleep(0.1)
+        while not sys.argv[1:]: time.sleep(0.02)
+        """
+
+    def run():
+        variables = {"PATH": f"{lab.folder}:{os.environ['PATH']}", "SLURM_JOB_ID": 7, "SLURM_RESTART_COUNT": 1}
+        return lab.tracker("run", "--requeue", "--restart-args=--resume", lab.plain(code), env=variables)
+
+    slurm.shows()  # The variable is inherited, and this is the first run.
+    (job := run()).expect(r"given \[\](.|\n)*iter 2000")
+    slurm.shows("COMPLETING", more="Reason=TimeLimit")
+    job.signal(signal.SIGTERM)
+    job.wait()
+    slurm.shows(more="Restarts=1")
+    job = run().ends()
+    assert "given ['--resume']" in job.out
+    assert "has not resumed: it began again at step 0, though it had reached step 2,000" in job.err

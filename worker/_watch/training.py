@@ -47,10 +47,9 @@ class SeatTraining:
         self._seat = seat
         self._window = window
         self._facts = Training()
-        self._began: float | None = None
+        self._began = 0.0
         """When it began to train, or to wait for its peers."""
-        self._due = 0.0
-        self._is_told = False
+        self._is_told = self._is_stale = False
         self._loader: Mapping[str, Any] = {}
         self._open_window(0)
 
@@ -67,7 +66,7 @@ class SeatTraining:
         except WRONG_DATA:
             return
         if _phase(facts) != _phase(self._facts):  # What the tracker was told of the last one no longer holds.
-            self._began, self._due = now, now if self._is_told and not facts.steps else now + self._window
+            self._began, self._is_stale = now, self._is_told
             self._open_window(now)
         self._facts, self.memory = facts, memory
 
@@ -75,17 +74,16 @@ class SeatTraining:
         self._gpu_busy.append(busy)
 
     def news(self, now: float, is_ending: bool) -> Training | None:
-        if self._began is None or not (now >= self._due or is_ending):
-            return None
+        is_stale, self._is_stale = self._is_stale, False
+        if not (any(_phase(self._facts)) and (is_ending or now >= self._opened_at + self._window)):
+            return Training(seat=self._seat) if is_stale else None
         facts = Training()
         facts.CopyFrom(self._facts)
         if facts.HasField("meeting"):
             facts.meeting.seconds = now - self._began
         if now - self._opened_at >= min(self._window, SHORTEST_SECONDS):
             self._add_waits(facts.loader)
-        self._is_told, self._due = any(_phase(facts)), now + self._window
-        if not self._is_told:
-            self._began = None
+        self._is_told = True
         self._open_window(now)
         return facts
 

@@ -20,6 +20,8 @@ def check(scene: Scene) -> pb.Warning | None:
     if not ranks:
         return None
     data = scene.ranks[min(ranks)].data
+    if sum(training.data.group == data.group for training in scene.ranks.values()) < data.ranks:
+        return None  # The rest of the group has yet to tell.
     is_guess = len(ranks) < data.ranks
     advice = (
         "Shard the data by the rank in the job, and not by the local rank"
