@@ -39,7 +39,8 @@ class Samples(Dataset):
         return len(self.x)
 
     def __getitem__(self, index):
-        time.sleep(self.seconds)  # decode
+        if self.seconds:
+            time.sleep(self.seconds)  # decode
         return {"x": self.x[index], "labels": index % 4}
 
 

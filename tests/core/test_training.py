@@ -225,6 +225,14 @@ def test_stop_on_fails_a_job_whose_fault_shows_only_at_its_end():
     assert job.finish().last_line == "the job has failed, with warnings: same_data"
 
 
+def test_a_crash_beside_the_warning_lets_nobody_save_or_restart():
+    job = Job(stop_on={"same_data"}, max_restarts=1)
+    for rank in range(4):
+        job.send(rank, seen={"trainings": [Training(seat=rank % 2, **reads(0))]})
+    job.send(exit={"cause": "boom", "status": 1, "traceback": "Traceback"})
+    assert job.wait(60).job.ending.failure.kind == pb.KIND_WARNING and not job.job.life.generation
+
+
 def test_a_large_job_gets_one_short_warning_of_each_kind():
     warnings = reviewer(2000)()
     assert [warning.kind for warning in warnings] == ["unsynced", "same_data", "same_order", "input_bound"]

@@ -4,9 +4,10 @@ import pytest
 
 from tracker.agent.machine.gpu_watch import GpuUse
 from tracker.agent.training import cores, gpu_use
+from tracker.agent.training.gpu_memory import GpuMemory
 from tracker.config import Config
 from tracker.options import Options
-from worker._watch.training import SeatTraining, Sight
+from worker._watch.training import Memory, SeatTraining, Sight
 
 
 @pytest.mark.parametrize(
@@ -69,6 +70,18 @@ def test_ranks_may_share_or_spread_on_purpose(held, says):
     ]
     warning = gpu_use.check(gpus, "n1")
     assert says in warning.text and warning.is_guess if says else not warning
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "is_told"),
+    [(lambda at: 30 + at / 10, True), (lambda at: 38 + at % 10 / 2, False)],
+    ids=["a leak", "batches that grow and shrink"],
+)
+def test_only_lasting_growth_fills_a_gpu(gigabytes, is_told):
+    watch, gpu = GpuMemory(0, "n1", 60), GpuUse(0, 90, 0, 1, {})
+    sizes = [int(gigabytes(at) * 1e9) for at in range(145)]
+    warnings = [watch.check(Memory(size, size + 35 * 10**9, 80 * 10**9), gpu, at) for at, size in enumerate(sizes)]
+    assert any(warnings) == is_told
 
 
 def test_stop_on_takes_kinds_as_people_type_them():

@@ -271,7 +271,7 @@ class Lifecycle:
         self._remember(history)
         if failure.restarting:
             self._form_again(group, failure, decision)
-        else:
+        elif not self._ends_on_warning():
             self.planned_end = None
             self._end(pb.Down(failure=failure))
 

@@ -12,20 +12,30 @@ from worker._watch.training import Memory
 
 
 class GpuMemory:
-    def __init__(self, rank: int, host: str) -> None:
+    def __init__(self, rank: int, host: str, window: float) -> None:
         self._who = f"rank {rank} on {host}"
         self._forecast = Forecast()
-        self._lowest: int | None = None
+        self._span = window / 2
+        self._began: float | None = None
+        self._early = 0
+        """The most that it has had in its first span."""
+        self._was_as_low_at = 0.0
 
     def check(self, memory: Memory, gpu: GpuUse, now: float) -> pb.Warning | None:
-        self._lowest = min(self._lowest or memory.allocated, memory.allocated)
+        self._began = now if self._began is None else self._began
+        if now < self._began + self._span:
+            self._early = max(self._early, memory.allocated)
+        if memory.allocated <= self._early:
+            self._was_as_low_at = now
         # It fails once a step's own peak no longer fits on top of what is kept between steps.
         room = memory.reserved + gpu.memory_free - (memory.peak - memory.allocated)
-        if (left := self._forecast.seconds_left(memory.allocated, room, now)) is None:
+        left = self._forecast.seconds_left(memory.allocated, room, now)
+        # Batches of many sizes may rise for a while by chance, but they also come down again.
+        if left is None or now < self._was_as_low_at + self._span or room <= memory.allocated:
             return None
         text = (
             f"{self._who} will run out of GPU memory in {roughly(left)} at this rate: what its tensors keep between "
-            f"steps has grown from {size(self._lowest)} to {size(memory.allocated)}. Look for tensors that "
+            f"steps has grown from {size(self._early)} to {size(memory.allocated)}. Look for tensors that "
             "are collected with their graph, as by `total += loss`, and keep `loss.item()` instead"
         )
         return pb.Warning(kind=WarningKind.GPU_MEMORY, text=text, is_jobs=True)

@@ -42,7 +42,8 @@ class TrainingWatch:
         seen, enough = pb.Seen(), min(self._window, SHORTEST_SECONDS) if is_ending else self._window
         for sight in sights:
             if (seat := sight.seat) not in self._seats:
-                self._seats[seat] = SeatTraining(seat, self._interval), GpuMemory(self._first_rank + seat, self._host)
+                memory = GpuMemory(self._first_rank + seat, self._host, self._window)
+                self._seats[seat] = SeatTraining(seat, self._interval), memory
             training = self._seats[seat][0]
             training.hear(sight, now)
             if facts := training.news(now, is_ending):

@@ -16,7 +16,7 @@ def check(scene: Scene) -> pb.Warning | None:
     if 2 * len(found) <= len(scene.seats):
         return None
     first, share = found[min(found)], statistics.median(loader.share for loader in found.values())
-    gpu = f", and the GPU is idle for {1 - first.gpu_busy:.0%}" * first.HasField("gpu_busy")
+    gpu = f", and the GPU is idle for {1 - first.gpu_busy:.0%}" * (not scene.ranks[min(found)].is_on_cpu)
     text = (
         f"{who(found, 'wait')} for a DataLoader for {share:.0%} of the time{gpu}: it reads {first.dataset}"
         f"{at(first.where)} with {count(first.workers, 'worker') if first.workers else 'no workers'}. "

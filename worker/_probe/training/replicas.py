@@ -28,7 +28,8 @@ class _Replica:
         self.model = ref(model)
         where = users_line(frames_of(_thread.get_ident()))
         self.facts: dict[str, Any] = {"model": type(model).__name__, "where": where}
-        self.calls = {"direct_calls": 0, "wrapped_calls": 0}
+        self.calls: dict[str, Any] = {"direct_calls": 0, "wrapped_calls": 0, "called_at": None}
+        """Only the probe's thread writes these, and only the script's the facts."""
         self._optimizer: Optimizer | None = None
         self._first = 0, 0
 
@@ -76,7 +77,7 @@ class Replicas:
         for replica in self._all:
             if module is replica.model():
                 replica.calls["direct_calls"] += 1
-                replica.facts = {**replica.facts, "called_at": caller}
+                replica.calls["called_at"] = caller
             replica.calls["wrapped_calls"] += module is replica.wrapper()
         if (group := _averaging_group(module)) is not None and (ranks := ranks_of(group)):
             self._group = {"group": f"{_name_of(group)}/{ranks[0]}", "ranks": len(ranks)}

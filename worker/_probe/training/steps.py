@@ -66,8 +66,8 @@ class Steps:
 
 def _memory_of(device: Any) -> dict[str, Any]:
     """The allocator keeps these sums itself, and asks no driver."""
-    if device.type == "cpu":
-        return {"is_on_cpu": True}
+    if device.type == "cpu":  # An optimizer may have been moved there from a GPU, which still does the work.
+        return {"is_on_cpu": not getattr(sys.modules.get("torch.cuda"), "_initialized", False)}
     try:
         sums = getattr(sys.modules["torch"]._C, f"_{device.type}_memoryStats")(device.index)
         allocated, reserved = sums["allocated_bytes"]["all"], sums["reserved_bytes"]["all"]
