@@ -142,8 +142,9 @@ class GpuWatch:
 
     def uses(self, now: float) -> list[GpuUse]:
         """In the ranks' order of them. It is empty while the latest reading is stale."""
-        uses = []
-        for gpu in self._gauge.latest or () if self._gauge.unanswered_for(now) < _GAP else ():
+        gpus, uses = (self._gauge.unanswered_for(now) < _GAP and self._gauge.latest) or [], []
+        self._place_ranks(gpus)
+        for gpu in gpus:
             held = collections.Counter[int]()
             for pid in gpu.processes.keys() & self._owners.keys():
                 held[self._owners[pid]] += gpu.processes[pid]
