@@ -2,7 +2,7 @@
 
 hooked_torch.py SECONDS OBJECTS
 
-It prints their share of the loop's CPU time in per cent, the most seconds that they have taken within one step, and
+It prints their share of a step in per cent, the most seconds that they have taken within one step, and
 the seconds of a step. The probe's thread holds the GIL for no longer than it runs, so these are bounds.
 """
 
@@ -47,7 +47,7 @@ _global_optimizer_post_hooks["cluster-tracker"] = timed(_global_optimizer_post_h
 (cell,) = dataloader._BaseDataLoaderIter._num_yielded.__set__.__closure__
 cell.cell_contents = timed(cell.cell_contents)
 
-readings, began = [probes_seconds()], time.thread_time()
+readings, began, opened = [probes_seconds()], time.thread_time(), time.monotonic()
 while time.thread_time() < began + float(sys.argv[1]):
     loader.sampler.set_epoch(len(readings))
     for (batch,) in loader:
@@ -55,6 +55,8 @@ while time.thread_time() < began + float(sys.argv[1]):
         optimizer.step()
         optimizer.zero_grad()
         readings.append(probes_seconds())
-print("figure", 100 * (readings[-1] - readings[0]) / (time.thread_time() - began))
+# The thread works by the clock and the hooks by the step, which differ on a busy machine.
+threads_share = (readings[-1] - readings[0] - hooks_seconds) / (time.monotonic() - opened)
+print("figure", 100 * (threads_share + hooks_seconds / (time.thread_time() - began)))
 print("figure", max(later - earlier for earlier, later in itertools.pairwise(readings)))
 print("figure", (time.thread_time() - began) / len(readings))
