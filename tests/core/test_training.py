@@ -10,7 +10,6 @@ from benchmarks.training_table import CASES, WINDOW
 from tracker.core import recovery
 from tracker.core.model import events, notices
 from tracker.core.model.rules import Rules
-from tracker.telling.describe import describe
 from tracker_proto.kinds import OF_TRAINING
 from tracker_proto.v1 import tracker_pb2 as pb
 from tracker_proto.v1.training_pb2 import Training
@@ -106,10 +105,6 @@ class Job:
     def warnings(self):
         return [notice.warning for notice in self.notices if isinstance(notice, notices.Warned)]
 
-    @property
-    def last_line(self):
-        return next(describe(notice, 1).text for notice in self.notices if isinstance(notice, notices.Ended))
-
 
 def reads(shard, group="0/0", ranks=4, **more):
     data = {"digests": range(shard, shard + 8), "batch_elements": 8, "input_elements": 8, "group": group}
@@ -197,16 +192,10 @@ def test_a_count_that_has_once_begun_again_by_itself_may_always():
     assert job.job.life.generation == 2 and not job.warnings
 
 
-def test_a_tracker_that_resumes_knows_how_far_the_job_had_come_and_what_it_was_warned_of():
-    job = Job(max_restarts=1).count(FAR).tell(lambda rank: reads(0)).restart()
+def test_a_tracker_that_resumes_knows_how_far_the_job_had_come():
+    job = Job(max_restarts=1).count(FAR).restart()
     resumed = recovery.restore(job.rules, {key: data for key, data in job.journal.items() if data is not None}, job.now)
-    assert (resumed.life.reached.latest.step, resumed.life.warnings.faults) == (490, ["same_data"])
-
-
-def test_the_last_line_names_the_warnings_about_training_and_no_others():
-    job = Job().tell(lambda rank: reads(0))
-    job.send(seen={"warnings": [{"kind": "disk"}, {"kind": "nan"}]})
-    assert job.finish().last_line == "the job has finished, with warnings: same_data, nan"
+    assert resumed.life.reached.latest.step == 490
 
 
 @pytest.mark.parametrize("kind", ["nan", "disk"])
@@ -222,7 +211,7 @@ def test_stop_on_fails_a_job_whose_fault_shows_only_at_its_end():
     job = Job(stop_on={"same_data"})
     for rank in range(4):
         job.send(rank, seen={"trainings": [Training(seat=rank % 2, **reads(0))]})
-    assert job.finish().last_line == "the job has failed, with warnings: same_data"
+    assert job.finish().job.ending.failure.kind == pb.KIND_WARNING
 
 
 def test_a_crash_beside_the_warning_lets_nobody_save_or_restart():

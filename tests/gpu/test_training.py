@@ -25,4 +25,4 @@ def test_a_program_gets_the_warning_that_is_due_and_no_other(lab, run, case):
     else:
         variables |= Gpus.make(lab.folder / "gpus", case.gpus).variables
     job = run(["-n", case.ranks, "--slow-window", WINDOW], case.script, case.name, **variables).ends()
-    assert re.search("the job has finished(?:, with warnings: )?(.*)", job.err)[1] == case.kind
+    assert re.search("the job has finished(.*)", job.err)[1] == f", with 1 warning ({case.kind})" * bool(case.kind)

@@ -16,17 +16,17 @@ GOES_BAD = """
 def test_stop_on_ends_the_job_before_it_can_save_or_restart(lab):
     job = lab.run_plain(2, GOES_BAD.replace("SECONDS", "600"), "--stop-on", "NaN", "--max-restarts", 2).ends(1)
     assert "Failed: --stop-on nan ends the job, because the loss is nan at step 4" in job.err
-    assert job.err.endswith("tracker: the job has failed, with warnings: nan\n")
+    assert job.err.endswith("tracker: the job has failed, with 1 warning (nan)\n")
     assert "restarting" not in job.err and not (lab.folder / "saved").exists()
     assert [one["kind"] for one in lab.json("report")["failures"]] == ["warning"]
 
 
 def test_a_job_that_finishes_with_a_warning_says_so_wherever_it_is_summed_up(lab):
     job = lab.run_plain(1, GOES_BAD.replace("SECONDS", "0")).ends()
-    assert job.err.endswith("tracker: the job has finished, with warnings: nan\n")
+    assert job.err.endswith("tracker: the job has finished, with 1 warning (nan)\n")
     assert lab.json("ls", "--all")[0]["warnings"] == lab.json("report")["warnings"] == ["nan"]
     assert "WARNINGS" in lab.tracker("ls", "--all").ends().out
-    assert lab.tracker("report").ends().out.splitlines()[1].split() == ["Warnings", "nan"]
+    assert lab.tracker("report").ends().out.splitlines()[0].endswith("with 1 warning (nan)")
 
 
 @pytest.mark.parametrize("flags", [[], ["--warm"]], ids=["cold", "warm"])

@@ -19,12 +19,12 @@ def test_training_is_the_same_with_and_without_us(lab, python):
     assert [line for _, line in ours.messages if line] == list(filter(None, plain.out.splitlines()))
     assert "alive [False, False, False, False, False]" in plain.out
     assert len(ours.complaints) == len(plain.err.splitlines()) and "stopped reading" not in ours.err
-    assert "with warnings: same_order" in ours.err  # So the hooks were at work.
+    assert "with 1 warning (same_order)" in ours.err  # So the hooks were at work.
 
 
 def test_on_the_oldest_torch_each_of_several_faults_is_named(lab):
     job = lab.tracker("run", "-n", 2, "--slow-window", 3, "--", PYTHONS["torch 2.5"], WRONG, "three_faults")
-    kinds = re.search("has finished, with warnings: (.*)", job.ends().err)[1].split(", ")
+    kinds = re.search(r"has finished, with \d warnings \((.*)\)", job.ends().err)[1].split(", ")
     assert {"unsynced", "same_order"} <= set(kinds) <= {"unsynced", "same_order", "input_bound"}
 
 
