@@ -22,9 +22,9 @@ hooks_seconds = 0.0
 def timed(hook):
     def call(*arguments):
         global hooks_seconds
-        began = time.thread_time()
+        before, began = time.thread_time(), time.thread_time()  # The clock is a system call, with a cost of its own.
         hook(*arguments)
-        hooks_seconds += time.thread_time() - began
+        hooks_seconds += time.thread_time() - began - (began - before)
 
     return call
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import sys
-
 from ..frames import frames_of, users_line
 from ..training.batches import Batches
-from ..training.digests import largest_tensor
+from ..training.digests import largest_tensor, plain_tensors
 from ..training.hooks import Hooks
 from ..training.replicas import Replicas
 from ..training.steps import Steps
@@ -85,7 +83,7 @@ class Training(Reader):
 
     def _see_arguments(self, frames: list[FrameType], outermost: dict[str, int]) -> None:
         """Reading a frame's variables keeps them until it returns. These frames' callers keep them as long."""
-        with sys.modules["torch"]._C.DisableTorchFunction():
+        with plain_tensors():
             if (depth := outermost.get(_CALL)) is not None:
                 given = frames[depth].f_locals
                 inputs = given.get("args"), given.get("kwargs")

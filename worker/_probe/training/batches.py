@@ -11,7 +11,7 @@ import sys
 from _weakref import ref
 
 from ..frames import frames_of, users_line
-from .digests import digest_of, largest_tensor
+from .digests import digest_of, largest_tensor, plain_tensors
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -71,6 +71,7 @@ class Batches:
         self._passes: dict[int, _Pass] = {}
         self._orders: list[_Order] = []
         self._recorded = -1
+        self._count_recorded: Any = None
         self._draw: dict[_Pass, tuple[int | None, int]] = {}  # Each batch's digest and size.
         self._digests: list[int] = []
         self._digests_left = _MOST_DIGESTS
@@ -81,7 +82,9 @@ class Batches:
     def hear(self, iterator: Any, count: int) -> None:
         if _thread.get_ident() != self._thread:  # Autograd's count is each thread's own.
             return
-        if (recorded := sys.modules["torch"]._C._autograd._get_sequence_nr()) != self._recorded:
+        if not self._count_recorded:
+            self._count_recorded = sys.modules["torch"]._C._autograd._get_sequence_nr
+        if (recorded := self._count_recorded()) != self._recorded:
             self._recorded = recorded
             self._end_draw()
         if count == 1:
@@ -122,7 +125,8 @@ class Batches:
             frame = frame.f_back
         caller = frame.f_back
         batch = caller.f_locals.get("data", ...) if caller and caller.f_code.co_name == "__next__" else ...
-        return digest_of(batch), largest_tensor(batch)
+        with plain_tensors():
+            return digest_of(batch), largest_tensor(batch)
 
     def _end_draw(self) -> None:
         draw, self._draw = self._draw, {}

@@ -13,6 +13,11 @@ _MOST_BYTES, _PIECES = 1 << 20, 64  # Of one batch. Of a larger one, pieces from
 _PLAIN = (str, bytes, int, float, bool, type(None))
 
 
+def plain_tensors() -> Any:
+    """A context in which no subclass or mode of tensors runs code of its own."""
+    return sys.modules["torch"]._C.DisableTorchFunction()
+
+
 def digest_of(batch: Any) -> int | None:
     """None if some part cannot be read, since that may be the part that differs."""
     torch, zlib, ctypes = (sys.modules.get(name) for name in ("torch", "zlib", "ctypes"))

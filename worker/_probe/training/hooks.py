@@ -45,17 +45,16 @@ class Hooks:
                 del self._missing[module, name]
 
     def _shielded(self, observe: Observer) -> Callable[..., None]:
-        """From torch.compile, from tensors' subclasses and modes, and from our own mistakes."""
+        """From torch.compile, and from our own mistakes."""
         torch = sys.modules["torch"]
-        set_eval_frame, plain_tensors = torch._C._dynamo.eval_frame.set_eval_frame, torch._C.DisableTorchFunction
+        set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
 
         def hook(subject: Any, detail: Any, _: Any = None) -> None:
             if torch.compiler.is_dynamo_compiling() or self.error:
                 return
             compiler = set_eval_frame(None)
             try:
-                with plain_tensors():
-                    observe(subject, detail)
+                observe(subject, detail)
             except Exception as error:
                 if not _is_ours(error.__traceback__):  # A signal's handler has raised it, for the script.
                     raise

@@ -7,6 +7,7 @@ from _weakref import ref
 from time import monotonic
 
 from ..torch_groups import c10d, collectives_begun, groups
+from .digests import plain_tensors
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -48,7 +49,8 @@ class Steps:
         is_due = known.steps.bit_count() == 1 or monotonic() >= known.due  # A job may be over within a second.
         if is_due and len(self._known) <= _INSPECTED_OPTIMIZERS:
             known.due = monotonic() + _GAP_SECONDS
-            self._inspect(known, vars(optimizer).get("param_groups", ()))
+            with plain_tensors():
+                self._inspect(known, vars(optimizer).get("param_groups", ()))
 
     def _inspect(self, known: Optimizer, weight_groups: Any) -> None:
         updated = [weight for group in weight_groups for weight in group["params"] if weight.grad is not None]
