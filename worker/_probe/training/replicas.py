@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .steps import Optimizer
 
 _MOST = 8
+_MOST_INPUTS = 32
 
 
 class _Replica:
@@ -79,6 +80,8 @@ class Replicas:
                 replica.calls["direct_calls"] += 1
                 replica.calls["called_at"] = caller
             replica.calls["wrapped_calls"] += module is replica.wrapper()
+        if self._inputs >= _MOST_INPUTS:
+            return
         if (group := _averaging_group(module)) is not None and (ranks := ranks_of(group)):
             self._group = {"group": f"{_name_of(group)}/{ranks[0]}", "ranks": len(ranks)}
             self._inputs += 1
