@@ -68,7 +68,7 @@ def step(seconds: str) -> dict[str, float]:
 def debug(turns: str) -> dict[str, float]:
     """By how many percent --debug slows a step while nobody debugs."""
     python = shlex.join([sys.executable, "-c", _PYTHON_STEPS])
-    times = _numbers("--debug", "sh", "-c", f"for n in $(seq {turns}); do {python}; TRACKER_DEBUGGER= {python}; done")
+    times = figures_of("--debug", "sh", "-c", f"for n in $(seq {turns}); do {python}; TRACKER_DEBUGGER= {python}; done")
     return {"share": 100 * (min(times[0::2]) / min(times[1::2]) - 1)}
 
 
