@@ -43,9 +43,9 @@ test-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/build/checkout$(if $(PYTHONPA
 test-gpu:
 	mkdir -p build/checkout && ln -sfn ../../proto build/checkout/tracker_proto
 	$(GPU_PYTHON) tests/gpu/check_machine.py
-	timeout --signal INT --kill-after 15 420 $(GPU_PYTHON) -m pytest -n 5 -v -rs \
+	timeout --signal INT --kill-after 10 330 $(GPU_PYTHON) -m pytest -n 5 -v -rs \
 		tests/system/test_hangs.py::test_on_nccl tests/gpu --ignore tests/gpu/test_training.py
-	timeout --signal INT --kill-after 15 200 $(GPU_PYTHON) -m pytest -v -rs tests/gpu/test_training.py
+	timeout --signal INT --kill-after 10 120 $(GPU_PYTHON) -m pytest -v -rs tests/gpu/test_training.py
 
 # The recipes, on a real Kubernetes control plane, Compose and buildah. Needs root, and etcd.
 test-deploy: .venv-deploy/ready .venv-pythons/ready .venv/dev
