@@ -200,9 +200,10 @@ def test_vitals_have_a_limit_and_no_warning_follows_the_end():
     assert cluster.said == ["out of order: a machine's vitals may take 131,072 bytes"]
 
 
-def test_a_crash_and_an_unrelated_exception_leave_no_host_out():
+@pytest.mark.parametrize("kind", ["SIGNAL", "HANG"])
+def test_a_crash_or_a_hang_and_an_unrelated_exception_leave_no_host_out(kind):
     cluster = Cluster()
-    cluster.fail("b", "SIGNAL")
+    cluster.fail("b", kind)
     causes.classify(report := pb.Exit(cause="JSONDecodeError: Expecting value", status=1, kind="KIND_EXCEPTION"), [])
     cluster.tell("b", exit=report)
     cluster.stage.perform(["wait", "10"])

@@ -8,8 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracker.core.diagnosis import policy, words
-from tracker.core.diagnosis.graph import diagnose
+from tracker.core.diagnosis import graph, policy, words
 from tracker.core.diagnosis.scene import Basis, Scene, Shape
 from worker._common.ranks import as_spans
 from worker._probe.waits import SOME_COLLECTIVE, SOME_WORK
@@ -30,7 +29,7 @@ def scene(*states, now=60, **fields):
 
 
 def stall(*states, **fields):
-    return diagnose(scene(*states, **fields), 60)
+    return graph.diagnose(scene(*states, **fields), 60)
 
 
 def why(*states):
@@ -198,6 +197,68 @@ def test_a_long_pause_that_has_ended_before_earns_time():
     assert policy.seconds_for(stall(*states), scene(*states), policy.ON_TIME, 60) == 200
 
 
+def test_a_stopped_rank_is_named_though_nobody_waits_and_is_killed_on_time_before_any_step():
+    seen = Scene({0: rank(process=Process.STOPPED), 1: rank(shows=[Sign.ADVANCED])}, 2, 60)
+    found = graph.diagnose(seen, 60)
+    assert (found.culprits, policy.rule_for(found, seen, 60).kill) == ([0], policy.ON_TIME)
+
+
+def test_level_counts_show_a_wait_only_beside_one_that_is_known():
+    assert stall(rank("load", **ON_GPU), *[rank("replay", shows=SPINS, **ON_GPU)] * 2).basis is Basis.GUESSED
+
+
+def test_most_ranks_that_stand_on_one_line_probably_wait_for_one_that_works():
+    found = stall(rank("recv"), rank("recv"), rank("save", shows=[Sign.NEW_STACK]))
+    assert (found.shape, found.culprits) == (Shape.ABSENT, [2])
+
+
+def test_a_rank_that_spins_in_its_wait_is_not_advanced_by_what_is_over_elsewhere():
+    waiter = rank(wait=Wait("all_reduce", 0, "g"), shows=SPINS)
+    waiter.last[Sign.ADVANCED] = 30
+    assert stall(waiter, rank()).since == 0
+
+
+def test_a_victim_has_waited_since_its_wait_began_or_else_for_longer_than_any_limit():
+    states = rank(since=50), rank()
+    assert stall(*states, now=70, victims={0: Wait("all_reduce", 10, "g")}).since == 10
+    assert stall(*states, victims={0: None}).culprits == [1]
+
+
+def test_a_receive_waits_for_its_peer_alone():
+    assert stall(rank(wait=Wait("recv", 0, receives_from=(2,))), rank(), rank()).culprits == [2]
+
+
+def test_a_wait_that_has_only_just_begun_still_leads_to_the_culprit():
+    first, second = Wait("recv", 0, receives_from=(1,)), Wait("recv", 59, receives_from=(2,))
+    assert stall(rank(wait=first), rank(wait=second), rank()).culprits == [2]
+
+
+def test_a_send_and_its_receive_lack_nobody_whoever_else_is_in_the_job():
+    pair = rank(wait=Wait("send", 0, sends_to=(1,))), rank(wait=Wait("recv", 0, receives_from=(0,)))
+    found = stall(*pair, rank(shows=[Sign.ADVANCED]))
+    assert (found.shape, found.others) == (Shape.NOBODY, [0, 1])
+
+
+def test_the_one_rank_in_a_call_of_jax_is_named_if_the_many_stand_together():
+    found = stall(rank("save", Wait("a JAX computation", 0)), rank("step"), rank("step"))
+    assert (found.shape, found.culprits, found.is_certain) == (Shape.MISMATCH, [0], False)
+
+
+def test_a_gpu_that_has_not_reached_the_operation_is_late_if_another_has():
+    waits = [Wait("all_reduce", 0, "g", number=9, is_on_gpu=True, has_started=has) for has in (True, False, True)]
+    found = stall(*(rank(wait=wait) for wait in waits))
+    assert (found.shape, found.culprits) == (Shape.LATE_GPU, [1])
+
+
+def test_where_all_wait_alike_the_weakest_evidence_counts_unless_one_has_timed_out():
+    assert stall(WAITER, WAITER).basis is Basis.RECORDED
+    assert stall(WAITER, replace(WAITER, timed_out_since=0)).basis is Basis.TIMED_OUT
+
+
+def test_the_only_rank_of_a_job_is_named():
+    assert stall(rank("a")).culprits == [0]
+
+
 PEERS = st.lists(st.integers(0, 6), max_size=2).map(tuple)
 TIMES = st.sampled_from([0, 99])
 GROUPS = st.sampled_from(["", "a", "b"])
@@ -232,7 +293,7 @@ STATES = st.builds(
 
 @given(st.lists(STATES, min_size=1, max_size=5))
 def test_whatever_members_claim_there_is_an_answer_in_words(claims):
-    if found := diagnose(seen := scene(*claims, now=100), 60):
+    if found := graph.diagnose(seen := scene(*claims, now=100), 60):
         assert found.ranks[0] in seen.states and words.why(found, seen) and policy.rule_for(found, seen, 60)
 
 

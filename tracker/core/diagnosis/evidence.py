@@ -42,7 +42,7 @@ def timeouts(scene: Scene, edges: Edges, cutoff: float) -> Iterator[Edge]:
             known = [wait for wait in (state.wait, seen) if wait and wait.op != SOME_COLLECTIVE]
             vague = Wait(SOME_COLLECTIVE, is_on_gpu=bool(state.counted_groups))
             wait = known[0] if known else ahead.get(rank, vague)
-            since = min(state.timed_out_since, wait.since if known else NOT_KNOWN)
+            since = min(state.timed_out_since, wait.since)
             yield Edge(rank, wait._replace(since=since if since < NOT_KNOWN else -math.inf), Basis.TIMED_OUT)
 
 
