@@ -153,10 +153,13 @@ def test_a_state_is_the_same_at_the_tracker():
     assert RankState.decode(state.encode(10), 10) == state
 
 
-def test_the_bytes_of_a_connection_are_found_by_its_process():
+@pytest.mark.parametrize("is_half_closed", [False, True])
+def test_the_bytes_of_a_connection_are_found_by_its_process(is_half_closed):
     with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as client:
         client.sendall(bytes(5000))
+        if is_half_closed:
+            client.shutdown(socket.SHUT_WR)
         with server.accept()[0] as accepted:
-            accepted.recv(5000, socket.MSG_WAITALL)
+            accepted.recv(5000 + is_half_closed, socket.MSG_WAITALL)
             inode = os.fstat(accepted.fileno()).st_ino
-            assert inode in tcp.sockets_of([os.getpid()]) and tcp.bytes_by_socket()[inode] == 5000
+            assert inode in tcp.sockets_of([os.getpid()]) and tcp.bytes_by_socket()[inode] == 5000 + is_half_closed

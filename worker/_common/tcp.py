@@ -7,7 +7,8 @@ import struct
 from collections.abc import Iterable, Iterator
 
 # From sock_diag(7), and `struct tcp_info` in linux/tcp.h.
-_SOCK_DIAG, _BY_FAMILY, _DUMP_REQUEST, _INFO, _ESTABLISHED = 4, 20, 0x301, 2, 1
+_SOCK_DIAG, _BY_FAMILY, _DUMP_REQUEST, _INFO = 4, 20, 0x301, 2
+_CARRYING = sum(1 << state for state in (1, 4, 5, 8, 9, 11))  # Established, or closed in one direction only.
 _HEADER, _REQUEST, _ATTRIBUTE = struct.Struct("=IHHII"), struct.Struct("=BBBxI48x"), struct.Struct("=HH")
 _INODE, _ACKED_AND_RECEIVED = struct.Struct("=68xI"), struct.Struct("=120xQQ")
 _ONE_REQUEST, _LISTENER, _OWNER = 1, struct.Struct("!BB6xH2x16s20x8s"), struct.Struct("=64xI")
@@ -51,7 +52,7 @@ def owner_of_port(packed_ip: bytes, port: int) -> int | None:
 
 
 def _connections(family: int) -> Iterator[bytes]:
-    request = _REQUEST.pack(family, socket.IPPROTO_TCP, 1 << _INFO - 1, 1 << _ESTABLISHED)
+    request = _REQUEST.pack(family, socket.IPPROTO_TCP, 1 << _INFO - 1, _CARRYING)
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _SOCK_DIAG) as kernel:
         kernel.settimeout(_ANSWER_SECONDS)
         kernel.send(_HEADER.pack(_HEADER.size + len(request), _BY_FAMILY, _DUMP_REQUEST, 0, 0) + request)

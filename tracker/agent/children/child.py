@@ -13,7 +13,7 @@ from tracker.agent.system.loop import Loop
 from tracker.agent.system.process import Process, send
 from tracker.agent.watch.seat import WatchedSeat
 from worker._client.outbox import Outbox
-from worker._common import procfs
+from worker._common import procfs, tcp
 
 _FLUSH_SECONDS = 0.05  # For a helper such as `tee`, to pass on the rank's last output.
 _IDLE_EXIT_SECONDS = 1.0
@@ -87,6 +87,7 @@ class Child:
         if self.process.status is not None:  # Nothing else watches its helpers.
             observer.lose_probe(now)
             observer.use(procfs.usage_of(family), now)
+        self.view.read_traffic(tcp.bytes_by_socket(), family)  # The watcher's readings may be too far apart for this.
         self.lifeless_for, self._life_due = observer.lifeless_for(now, self._signalled_at), now + _LIFE_SECONDS
 
     def _follow_rank(self, pid: int, runs: bool) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tracker.agent.system.loop import Loop
@@ -140,9 +140,9 @@ class WatchedSeat:
             self._family = tree.family(self._pid, limits.PROBED_PROCESSES)
         self.observer.use(procfs.usage_of(self._family if is_needed else []), now)
 
-    def read_traffic(self, by_socket: Mapping[int, int]) -> None:
-        own = {socket: by_socket[socket] for socket in tcp.sockets_of(self._family) if socket in by_socket}
-        self.observer.use_network(own, self._clock())
+    def read_traffic(self, by_socket: Mapping[int, int], family: Sequence[int] = ()) -> None:
+        own = tcp.sockets_of(family or self._family) & by_socket.keys()
+        self.observer.use_network({socket: by_socket[socket] for socket in own}, self._clock())
 
     def is_due_for_spy(self) -> bool:
         """Only a process that has come to rest, or has stopped answering, is worth py-spy's 30 ms."""
