@@ -2,17 +2,24 @@
 
 import json
 import math
+import queue
 import sys
 import threading
+from multiprocessing.pool import ThreadPool
 from types import SimpleNamespace
 
 import pytest
 
+from support.lab import eventually
 from tracker.agent.watch.probe_peer import ProbePeer
 from worker._probe.channel import as_json
-from worker._probe.readers.base import Reader
+from worker._probe.frames import stack_of
+from worker._probe.readers.base import Reader, View
+from worker._probe.readers.exceptions import Exceptions
+from worker._probe.readers.glances import Glances
 from worker._probe.readers.stack import Stack
 from worker._probe.sampler import READERS, Sampler
+from worker._probe.waits import find_wait
 from worker._watch.observer import Observer
 from worker._watch.samples import Sample
 from worker._watch.state import Sign
@@ -92,3 +99,35 @@ def test_the_launcher_hears_of_an_exit_and_never_takes_it_for_a_failure():
     assert (peer.is_exiting, peer.has_ended, peer.sample.is_leaving) == (True, False, False)
     peer.hear({"has_ended": True, "raised": {"cause": "KeyError", "age": 0, "is_uncaught": True}})
     assert (peer.uncaught.cause, peer.sample.is_leaving) == ("KeyError", True)
+
+
+def test_two_calls_on_one_line_are_not_one_call_that_spins():
+    gate, view = queue.SimpleQueue(), View()
+    (thread := threading.Thread(target=lambda: (gate.get(), gate.get()), daemon=True)).start()
+    view.thread, glances = thread.ident, Glances(view)
+
+    def glance_until(is_done):
+        view.now += 1
+        eventually(lambda: glances.glance() or is_done())
+
+    glance_until(lambda: stack_of(thread.ident)[0][2] == "<lambda>" and not glances.glance())
+    gate.put(None)
+    glance_until(lambda: view.stepped_at == 2)
+    gate.put(None)
+    assert view.stirred_at == 1
+
+
+def test_an_exception_that_the_standard_library_waits_in_is_not_the_scripts():
+    with ThreadPool(1) as pool:
+        sampler = Sampler([Exceptions])
+
+        def task(_):
+            eventually(lambda: sys._current_exceptions()[threading.main_thread().ident] not in (None, (None,) * 3))
+            return samples(sampler, 1)[0]
+
+        assert "raised" not in next(pool.imap(task, [0]))
+
+
+def test_the_helpers_of_jax_for_several_hosts_are_waits():
+    file = "/site-packages/jax/experimental/multihost_utils.py"
+    assert find_wait([(file, 1, "_pjit"), (file, 2, "process_allgather"), ("a.py", 3, "f")]) == (1, "a JAX computation")

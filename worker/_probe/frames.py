@@ -39,6 +39,10 @@ def users_line(frames: list[FrameType]) -> Frame | None:
     return next((frame for frame in listed(frames) if is_users(frame[0])), None)
 
 
+def is_standard(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in sys.stdlib_module_names
+
+
 def _walk(thread: int) -> list[FrameType]:
     frames, frame = [], sys._current_frames().get(thread)
     while frame is not None:

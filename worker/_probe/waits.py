@@ -24,6 +24,9 @@ _COMPUTING = {
     "/jax/_src/api.py": {"block_until_ready": "a JAX computation"},
     "/jax/_src/interpreters/pxla.py": {"__call__": "a JAX computation"},
     "/jax/_src/pmap.py": {"wrapped": "a JAX computation"},
+    "/jax/experimental/multihost_utils.py": dict.fromkeys(
+        ("process_allgather", "broadcast_one_to_all", "sync_global_devices"), "a JAX computation"
+    ),
     "/xgboost/core.py": {name: f"XGBoost's {name.strip('_')}" for name in ("update", "boost", "eval_set", "_init")},
 }
 COMPUTING_OPS = frozenset(op for ops in _COMPUTING.values() for op in ops.values())

@@ -37,6 +37,8 @@ class View:
         """Of a core, that it has used since the last tick."""
         self.stirred_at = 0.0
         """When a glance last found it under another stack than the glance before."""
+        self.stepped_at = 0.0
+        """The same, or at another instruction of one line. One native call that spins shows neither."""
         self.stood_at = 0.0
         """When the thread last ran."""
         self.busy_at = 0.0

@@ -6,7 +6,7 @@ import sys
 from time import monotonic
 
 from .. import script, variables
-from ..frames import without_gc
+from ..frames import is_standard, without_gc
 from .base import Reader, View
 
 TYPE_CHECKING = False
@@ -54,11 +54,17 @@ class Exceptions(Reader):
         if error is None:
             handled: Any = without_gc(sys._current_exceptions).get(self.view.thread)
             handled = handled[1] if isinstance(handled, tuple) else handled  # It is a tuple before Python 3.12.
-            error = handled if isinstance(handled, Exception) else None
+            error = handled if isinstance(handled, Exception) and not _is_routine(handled) else None
         identity = (id(error), type(error)) if error is not None else None
         if identity != self._identity:
             self._identity, self._since = identity, monotonic()
         return error, uncaught is not None
+
+
+def _is_routine(error: Exception) -> bool:
+    """The standard library has caught it where it arose. `Pool.imap` waits for each result in such a handler."""
+    trace = error.__traceback__
+    return trace is not None and trace.tb_next is None and is_standard(trace.tb_frame)
 
 
 def _traceback(error: BaseException, cause: str) -> str:

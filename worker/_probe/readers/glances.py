@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..frames import stack_of
+from ..frames import frames_of, listed
 from ..waits import find_wait, is_users, loaders_wait
 from .base import Reader, View
 
@@ -22,10 +22,14 @@ class Glances(Reader):
         super().__init__(view)
         self._counts: dict[tuple[Frame, ...], int] = {}
         self._latest: tuple[Frame, ...] = ()
+        self._instruction = 0
 
     def glance(self) -> None:
-        stack = tuple(stack_of(self.view.thread))
+        frames = frames_of(self.view.thread)
+        stack, instruction = tuple(listed(frames)), frames[0].f_lasti if frames else 0
         self._counts[stack] = self._counts.get(stack, 0) + 1
+        if (stack, instruction) != (self._latest, self._instruction):
+            self._instruction, self.view.stepped_at = instruction, self.view.now
         if stack != self._latest:
             self._latest, self.view.stirred_at = stack, self.view.now
 

@@ -10,7 +10,7 @@ import sys
 from opcode import hasjabs, opname
 from time import clock_gettime
 
-from ..frames import frames_of, mark
+from ..frames import frames_of, is_standard, mark
 from ..waits import is_users, loaders_wait, waits_for_threads
 from .base import STILL_SECONDS, Reader, View
 
@@ -37,7 +37,7 @@ class Turns(Reader):
         view = self.view
         self._share += (view.cpu_share - self._share) * _SMOOTHING
         if view.cpu_share and view.now - view.arrived_at >= view.step:  # Otherwise it sleeps, or plainly moves.
-            is_python = self._share < _LIGHT_CPU_SHARE or view.stirred_at >= view.now - view.step
+            is_python = self._share < _LIGHT_CPU_SHARE or view.stepped_at >= view.now - view.step
             if not loaders_wait(view.stack) and _has_turned(view.thread, is_python):
                 self._turned_at = view.now
 
@@ -60,11 +60,11 @@ def _has_turned(thread: int, is_python: bool) -> bool:
     libraries = frames[: own[0]]
     # A library may poll within one call, so the call must be a new one. A marked frame is deaf to a debugger that comes
     # later, so only the standard library's are marked.
-    calls = [frame for frame in libraries if not frame.f_code.co_flags & _GENERATOR and _is_standard(frame)]
+    calls = [frame for frame in libraries if not frame.f_code.co_flags & _GENERATOR and is_standard(frame)]
     if not (bool(calls) and mark(calls[-1]) if libraries else is_python):
         return False
     loop = next(filter(None, (innermost_loop(frames[depth]) for depth in own)), "")
-    return loop == "for" or (not loop and all(map(_is_standard, libraries)))  # The loop may be in `list` or in a pool.
+    return loop == "for" or (not loop and all(map(is_standard, libraries)))  # The loop may be in `list` or in a pool.
 
 
 def _threads_cpu() -> dict[int, float]:
@@ -76,10 +76,6 @@ def _threads_cpu() -> dict[int, float]:
         except (OSError, TypeError, AttributeError):
             continue
     return seconds
-
-
-def _is_standard(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in sys.stdlib_module_names
 
 
 def innermost_loop(frame: FrameType) -> str:
