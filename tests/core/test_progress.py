@@ -55,14 +55,15 @@ class Training:
             self.steps(WINDOW - pause, rate)
             for who, own in zip("abcd", shares, strict=True):
                 places = [self.place(name, share) for name, share in own.items()]
-                pace = {"glances": 600, "waiting": own.get("wait", 0), "places": places, "communicates": True}
+                waits = sum(place["share"] for place in places if place["may_wait"])
+                pace = {"glances": 600, "waiting": waits, "places": places, "communicates": True}
                 self.send(who, paces=[pace | facts])
         said, self.said = self.said, []
         return said
 
     def place(self, name, share):
         digest, function = zlib.crc32(name.encode()), 2 if name == "serve" else 1
-        return {"where": name, "line": digest, "function": function, "share": share, "may_wait": name == "wait"}
+        return {"where": name, "line": digest, "function": function, "share": share, "may_wait": "wait" in name}
 
 
 @pytest.mark.parametrize("by", [0.25, 0.4, 0.8])
@@ -86,6 +87,14 @@ def test_ranks_that_take_turns_at_being_slow_are_not():
 def test_nobody_is_a_straggler_while_the_job_stands():
     job = Training()
     assert job.windows(1) + job.windows(4, slower(50), rate=0) == []
+
+
+@pytest.mark.parametrize(
+    ("line", "own", "is_named"), [("wait in join", 0.1, False), ("wait", 0.1, True), ("wait", 0, True)]
+)
+def test_peers_that_only_stand_by_on_a_line_of_their_own_make_no_straggler(line, own, is_named):
+    shares = [{line: 1}] * 3 + [{name: share for name, share in waiting(own).items() if share}]
+    assert bool(Training().windows(4, shares)) is is_named
 
 
 def test_on_a_gpu_only_start_events_make_it_certain():

@@ -47,7 +47,8 @@ def find(paces: Mapping[int, pb.Pace]) -> dict[int, Lag]:
     peers = [pace for rank, pace in in_step.items() if rank not in gaps][:_PEERS_COMPARED]
     usual = mean_shares(peers)
     for rank, gap in gaps.items() if peers else ():
-        pace = paces[rank]
+        if _stand_by(peers, pace := paces[rank]):
+            continue
         is_by_design = _is_by_design(pace, peers)
         # A CPU runs ahead of its GPU, so time that it spends elsewhere may cost the job nothing.
         lags[rank] = Lag(gap, _excess(pace, usual), is_by_design, is_certain=rank in lags or not pace.is_on_gpu)
@@ -76,6 +77,13 @@ def _gaps(paces: Mapping[int, pb.Pace], waiting: Callable[[pb.Pace], float]) -> 
 def _excess(pace: pb.Pace, usual: Mapping[int, float]) -> str:
     own = [place for place in pace.places if not place.may_wait]
     return max(own, key=lambda place: place.share - usual.get(place.line, 0)).where if own else ""
+
+
+def _stand_by(peers: list[pb.Pace], pace: pb.Pace) -> bool:
+    """They never leave one line, and its own waits are elsewhere. So they take no steps, as in DDP's `join`."""
+    theirs = {place.line for peer in peers for place in peer.places}
+    is_apart = theirs.isdisjoint(place.line for place in pace.places)
+    return len(theirs) == 1 and is_apart and any(place.may_wait for place in pace.places)
 
 
 def _is_by_design(pace: pb.Pace, peers: list[pb.Pace]) -> bool:
