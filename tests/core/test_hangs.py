@@ -255,6 +255,10 @@ def test_where_all_wait_alike_the_weakest_evidence_counts_unless_one_has_timed_o
     assert stall(WAITER, replace(WAITER, timed_out_since=0)).basis is Basis.TIMED_OUT
 
 
+def test_a_rank_whose_script_has_ended_is_said_to_be_exiting():
+    assert why(WAITER, rank(is_leaving=True)) == "it is exiting, and rank 0 waits for it in all_reduce"
+
+
 def test_the_only_rank_of_a_job_is_named():
     assert stall(rank("a")).culprits == [0]
 

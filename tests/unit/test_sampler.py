@@ -95,10 +95,10 @@ def test_the_launcher_hears_of_an_exit_and_never_takes_it_for_a_failure():
     peer = ProbePeer(SimpleNamespace(pid=1), {"pid": 1, "thread": 2, "is_helper": False}, float, lambda *news: None)
     peer.hear({"is_answer": False, "is_exiting": False})
     assert not peer.is_exiting
-    peer.hear({"is_answer": False, "is_exiting": True})
+    peer.hear({"is_answer": False, "is_exiting": True, "stack": [("train.py", 9, "step")]})
     assert (peer.is_exiting, peer.has_ended, peer.sample.is_leaving) == (True, False, False)
     peer.hear({"has_ended": True, "raised": {"cause": "KeyError", "age": 0, "is_uncaught": True}})
-    assert (peer.uncaught.cause, peer.sample.is_leaving) == ("KeyError", True)
+    assert (peer.uncaught.cause, peer.sample.is_leaving, peer.sample.stack) == ("KeyError", True, [])
 
 
 def test_two_calls_on_one_line_are_not_one_call_that_spins():

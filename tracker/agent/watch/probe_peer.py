@@ -116,6 +116,7 @@ class ProbePeer:
         self.training = self.training | told if message.get("has_ended") else told
         if message.get("has_ended"):
             self.sample.raised, self.sample.is_leaving, self.sample.wait = read_raised(message["raised"]), True, None
+            self.sample.stack, self.sample.caller = [], []  # They are of some moment before the script's end.
             self.is_exiting = self.has_ended = self.has_answered = True
         else:
             self._hear_sample(message)

@@ -147,6 +147,8 @@ def _guess(stall: Stall, scene: Scene) -> str:
 def _doing(stall: Stall, scene: Scene, rank: int) -> str:
     if (state := scene.of(rank)).process in _PROCESSES:
         return _PROCESSES[state.process]
+    if state.is_leaving and not state.place.where:
+        return "exiting"
     if _shows(stall, scene, rank, *WORK):
         return "at work"
     if scene.spins(rank):
