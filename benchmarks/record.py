@@ -28,7 +28,8 @@ def record_healthy(script: Path) -> None:
     ranks = re.match(r"# n=(\d+)", script.read_text())[1]
     with tempfile.TemporaryDirectory() as raw, tempfile.TemporaryDirectory() as home:
         env = os.environ | {"W": str(HEALTHY_WARN), "HOME": home, "GLOO_SOCKET_IFNAME": "lo"}
-        command = sys.executable, ROOT / "benchmarks/tracer.py", raw, "run", "-n", ranks, script
+        flags = "-n", ranks, "--slow-window", str(HEALTHY_WARN)  # So that the probe's glances scale with the phases.
+        command = sys.executable, ROOT / "benchmarks/tracer.py", raw, "run", *flags, script
         subprocess.run(command, cwd=home, env=env, check=True, capture_output=True)
         trace_file.pack(Path(raw), trace_file.FOLDER / "healthy" / script.stem, script, [])
 
