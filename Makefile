@@ -96,7 +96,7 @@ bench-quick: .venv/frameworks $(RELEASE)
 
 .venv/frameworks: .venv/dev
 	$(BIN)/python $(PIP) torch==2.13.0 xgboost-cpu jax selenium matplotlib kubernetes-validate \
-		transformers accelerate lightning mpi4py uv 'dask[dataframe,distributed]'
+		transformers accelerate lightning mpi4py uv 'dask[dataframe,distributed]' ipykernel
 	touch $@
 
 # The last release, from this repository's history, for the benchmarks to compare with.

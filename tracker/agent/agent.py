@@ -50,6 +50,7 @@ from worker._common.timeouts import limit
 
 if TYPE_CHECKING:
     from tracker.agent.checks.preflight import Preflight
+    from tracker.agent.courier import Courier
 
 _DECLINE_SECONDS = 60.0
 _SOONEST_DROP = 0.6  # Of the heartbeat timeout. The rest may have passed in the pause before a ping.
@@ -66,6 +67,7 @@ class Agent:
         target: Target,
         hosted: Hosted | None,
         topology: Topology | None,
+        courier: "Courier | None",
     ) -> None:
         """`folder` is private to this launcher. It is empty if none could be made."""
         if plan.tracker.progress:
@@ -78,6 +80,7 @@ class Agent:
         self._target = target
         self._hosted = hosted
         self._topology = topology
+        self._courier = courier
         self._probes, self._proxy_server = _open_sockets(loop, folder, plan.spec.seats, plan.spec.probes)
         self._debug_socket = _open_debug_socket(loop, folder, plan.spec, self._probes)
         self._alarm = LostTrackerAlarm(loop, plan.tracker, plan.spec)
@@ -143,6 +146,8 @@ class Agent:
         ending = await self._supervise(link, dialer, looks)
         if self._preflight:
             await self._preflight.finish_generation()
+        if self._courier:  # Before it leaves, since the tracker waits for its launchers, and --ssh for the tracker.
+            await self._unless_signalled(in_thread(self._courier.collect, self._introduced, link.session.outcome))
         return None if ending.rejoins else ending.exit_status
 
     async def _supervise(self, link: Link, dialer: Dialer, looks: "asyncio.Queue[pb.Look]") -> Ending:

@@ -15,6 +15,7 @@ from tracker.state.journal import JournalLost
 from tracker_proto.address_file import AddressFile
 from tracker_proto.addresses import Address
 from tracker_proto.errors import TrackerError
+from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.target import Target
 
 
@@ -60,6 +61,15 @@ class HostedTracker(Tracker):
     @property
     def has_finished(self) -> bool:
         return self._service.ending is not None and self._service.ending.HasField("finished")
+
+    @property
+    def ending(self) -> pb.Down | None:
+        return self._service.ending
+
+    @property
+    def hosts(self) -> list[str]:
+        """Of the latest group, by rank."""
+        return [host for host, ranks in self._service.group for _ in ranks]
 
     @property
     def has_lost_output(self) -> bool:

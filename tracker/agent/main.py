@@ -28,6 +28,7 @@ from worker._common.settings import DECLARED, check_all
 from worker._common.text import count
 
 if TYPE_CHECKING:  # A launcher that only joins loads no server.
+    from tracker.agent.courier import Courier
     from tracker.agent.hosting import HostedTracker
     from tracker.agent.remote import RemoteLaunchers
 
@@ -43,7 +44,7 @@ _KEEP_THE_OTHERS_WAITING = (
 )
 
 
-def run(words: Sequence[str], flags: LaunchFlags) -> int:
+def run(words: Sequence[str], flags: LaunchFlags, courier: "Courier | None" = None) -> int:
     """Returns the exit status. Raises Signalled, or ValueError for what the user must change."""
     surroundings.forget_outer_job()
     added = variables.apply(flags.env)
@@ -54,23 +55,24 @@ def run(words: Sequence[str], flags: LaunchFlags) -> int:
     listed, source = flags.listed_hosts()
     around = surroundings.gather([host.name for host in listed], source, flags.has_address)
     if not flags.ssh:
-        return _launch_or_end_step(make_plan(words, flags, listed, around))
+        return _launch_or_end_step(make_plan(words, flags, listed, around), courier)
     from tracker.agent import remote
 
-    return _launch(*remote.plan_first(words, flags, listed, around, added))
+    plan, remotes = remote.plan_first(words, flags, listed, around, added, courier)
+    return _launch(plan, courier, remotes)
 
 
 def run_from_stdin(started_by: str) -> int:
     """The far end of --ssh."""
     from tracker.agent import remote
 
-    return _launch(remote.plan_far(started_by))
+    return _launch(*remote.plan_far(started_by))
 
 
-def _launch_or_end_step(plan: Plan) -> int:
+def _launch_or_end_step(plan: Plan, courier: "Courier | None") -> int:
     """A tracker must not end its job for a caller that it has refused. Slurm knows that this one is the job's own."""
     try:
-        return _launch(plan)
+        return _launch(plan, courier)
     except Rejected as refusal:
         if not (plan.needed_by_step and refusal.reason in _KEEP_THE_OTHERS_WAITING):
             raise
@@ -88,7 +90,7 @@ def _launch_or_end_step(plan: Plan) -> int:
     return 1
 
 
-def _launch(plan: Plan, remotes: "RemoteLaunchers | None" = None) -> int:
+def _launch(plan: Plan, courier: "Courier | None", remotes: "RemoteLaunchers | None" = None) -> int:
     """With `remotes`, this machine may have no seats of its own."""
     spec = plan.spec
     if plan.tracker.heartbeat_timeout is not None:
@@ -98,7 +100,8 @@ def _launch(plan: Plan, remotes: "RemoteLaunchers | None" = None) -> int:
             f"warning: {spec.seats} ranks share {count(cores, 'CPU')}, to which this launcher is bound; "
             "give mpirun --bind-to none, or srun --cpus-per-task"
         )
-    plan.tracker._command = shlex.join(spec.command)
+    plan.tracker._command = courier.title if courier else shlex.join(spec.command)
+    plan.is_called = courier is not None
     topology = numa.of_this_machine() if spec.numa_binding else None
     loop = Loop()
     plan.tracker._requeue = Requeue(spec.grace, loop.signals) if spec.requeues else None
@@ -108,7 +111,9 @@ def _launch(plan: Plan, remotes: "RemoteLaunchers | None" = None) -> int:
         Runner(loop, folder) as runner,
         _tracker(plan, folder) as (hosted, target),
     ):
-        agent = Agent(loop, runner, plan, folder, target, hosted, topology) if spec.seats else None
+        if courier:
+            courier.offer(folder)
+        agent = Agent(loop, runner, plan, folder, target, hosted, topology, courier) if spec.seats else None
         if hosted and agent:
             hosted.on_move = agent.redial
         if remotes and hosted:
@@ -118,6 +123,8 @@ def _launch(plan: Plan, remotes: "RemoteLaunchers | None" = None) -> int:
             status = loop.run(agent.run())
         if loop.signals:
             raise Signalled(loop.signals[0])
+    if courier and hosted:
+        courier.ending, courier.hosts = hosted.ending, hosted.hosts
     return status or int(hosted is not None and hosted.has_lost_output)
 
 

@@ -2,7 +2,8 @@
 
 A far shell may be any shell, and anyone may read a command line. So ssh only starts `sh`, and two lines follow on its
 stdin. The first starts `tracker run --from-stdin`, and the second is the command, the flags and the token, as JSON.
-That stdin then stays open for as long as we live.
+That stdin then stays open for as long as we live. For `tracker.launch`, the call follows the second line, and the far
+ranks' results come back on stdout.
 """
 
 import collections
@@ -12,12 +13,13 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from tracker.agent.agent import Agent
+from tracker.agent.courier import COMMAND, Courier
 from tracker.agent.hosting import HostedTracker
 from tracker.agent.machine import gpus
 from tracker.agent.setup import bare_calls, ssh, variables
@@ -29,6 +31,7 @@ from tracker.agent.system.loop import Loop
 from tracker.agent.system.pipes import PipeReader
 from tracker.agent.system.process import Process, Program, Runner
 from tracker.options import FLAGS, Options
+from tracker.tasks import in_thread
 from tracker_proto import channel as wire
 from tracker_proto import limits
 from tracker_proto.addresses import Address, is_loopback
@@ -50,7 +53,12 @@ _RETRY_PAUSES = (0.5, 2.0, 5.0)
 
 
 def plan_first(
-    words: Sequence[str], flags: LaunchFlags, listed: Sequence[Host], around: Surroundings, added: set[str]
+    words: Sequence[str],
+    flags: LaunchFlags,
+    listed: Sequence[Host],
+    around: Surroundings,
+    added: set[str],
+    courier: Courier | None,
 ) -> tuple[Plan, "RemoteLaunchers"]:
     """For the launcher that the user has started. `added` are the variables of --env. Raises ValueError."""
     if not around.allocation or flags.address is not None or flags.standalone:
@@ -82,8 +90,13 @@ def plan_first(
     plan = Plan(spec, options, pb.Join(place=0 if own is None else own + 1, devices=gpus.fingerprint()))
     plan.line_prefix = flags.line_prefix
     bare_calls.check(spec.command, seats, len(hosts) > 1)
-    order = {"words": list(words), "given": flags.as_json(), "variables": variables.for_other_hosts(os.environ, added)}
-    return plan, RemoteLaunchers(others, order, surplus, spec.grace)
+    order: dict[str, Any] = {
+        "words": list(words),
+        "given": flags.as_json(),
+        "variables": variables.for_other_hosts(os.environ, added),
+    }
+    order["call_bytes"] = courier.call_bytes if courier else 0
+    return plan, RemoteLaunchers(others, order, surplus, spec.grace, courier)
 
 
 def _is_sure(flags: LaunchFlags, place: int | None) -> bool:
@@ -91,7 +104,7 @@ def _is_sure(flags: LaunchFlags, place: int | None) -> bool:
     return place == 0 or not isinstance(flags.procs, str)
 
 
-def plan_far(started_by: str) -> Plan:
+def plan_far(started_by: str) -> tuple[Plan, Courier | None]:
     """For a launcher that ssh has started. From now on, it ends when its stdin does. Raises ValueError."""
     print(ssh.STARTED, flush=True)
     if (first := Install.decode(bytes.fromhex(started_by))).protocol != wire.PROTOCOL:
@@ -109,7 +122,8 @@ def plan_far(started_by: str) -> Plan:
         order["variables"].pop("TMPDIR", None)
     os.environ.update(order["variables"], PWD=order["folder"])
     flags = LaunchFlags.parse(order["given"])
-    spec = make_spec(order["words"], flags, order["slots"])
+    courier = Courier(sys.stdin.buffer, order["call_bytes"], sys.stdout.fileno()) if order["call_bytes"] else None
+    spec = make_spec(COMMAND if courier else order["words"], flags, order["slots"])
     # The address from which ssh has come is sure to lead back, unless it came through another machine.
     caller = os.environ.get("SSH_CONNECTION", "").split()[:1]
     addresses = [*(str(Address(host, order["port"])) for host in caller), *order["addresses"]][: limits.CANDIDATES]
@@ -117,13 +131,14 @@ def plan_far(started_by: str) -> Plan:
         ",".join(addresses), token=order["token"], job=order["job"], instance=order["instance"], source="--ssh"
     )
     Background("lifeline", _end_with_stdin, console.report_crash).start()
-    return Plan(
+    plan = Plan(
         replace(spec, on_lost_tracker="kill", is_remote=True, tty_rank=None),
         Options(0, **{name: getattr(flags.tracker, name) for name, flag in FLAGS.items() if flag.for_joiners}),
         pb.Join(place=order["place"] + 1, devices=gpus.fingerprint()),
         hosts_tracker=False,
         joins=target,
     )
+    return plan, courier
 
 
 def _end_with_stdin() -> None:
@@ -150,7 +165,9 @@ class _Login:
 
 
 class RemoteLaunchers:
-    def __init__(self, hosts: Sequence[_FarHost], order: dict[str, Any], surplus: int, grace: float) -> None:
+    def __init__(
+        self, hosts: Sequence[_FarHost], order: dict[str, Any], surplus: int, grace: float, courier: Courier | None
+    ) -> None:
         """The first group can form without `surplus` of the listed seats."""
         self._ssh = ssh.client()
         self._unstarted = collections.deque(hosts)
@@ -159,6 +176,7 @@ class RemoteLaunchers:
         self._order = order
         self._surplus = surplus
         self._grace = grace
+        self._courier = courier
         self._running: dict[Process, PipeReader] = {}
 
     async def run_beside(self, agent: Agent | None, loop: Loop, runner: Runner, hosted: HostedTracker) -> int:
@@ -189,18 +207,34 @@ class RemoteLaunchers:
     def _start(self, far: _FarHost) -> None:
         loop, hosted = self._loop, self._hosted
         process = self._runner.start(
-            Program(ssh.command(self._ssh, far.host), stdin=subprocess.PIPE, merges_output=True)
+            Program(ssh.command(self._ssh, far.host), stdin=subprocess.PIPE, merges_output=not self._courier)
         )
         login = _Login()
         relay = partial(self._relay, far, process, login)
-        self._running[process] = PipeReader(loop, process.outputs[0], relay, console.is_full)
+        self._running[process] = PipeReader(loop, process.outputs[-1], relay, console.is_full)
         self._logging_in.add(process)
         loop.events.call_later(_LOGIN_SECONDS, self._let_next_log_in, process)
         process.on_exit = partial(self._exited, far, process, login)
+        if self._courier:
+            self._forward(self._courier, process, relay)
         order = {**self._order, **hosted.invitation(), "place": far.place, "slots": far.host.slots}
         line = json.dumps({**order, "folder": os.getcwd()})
         data = os.fsencode(f"{ssh.start_line()}\n{line}\n")
-        Background("order", partial(_send, process, data), console.report_crash).start()
+        Background("order", partial(_send, process, data, self._courier), console.report_crash).start()
+
+    def _forward(self, courier: Courier, process: Process, relay: Callable[[list[str]], None]) -> None:
+        """This ssh counts as running until all that it has brought is passed on."""
+        events, exited = self._loop.events, process.on_exit
+        forwarding = in_thread(
+            courier.forward, process.outputs[0], lambda line: events.call_soon_threadsafe(relay, [line])
+        )
+
+        def drain(status: int) -> None:
+            process.kill()  # Whatever ssh has left running may hold the pipe.
+            forwarding.add_done_callback(lambda _: exited(status))
+            forwarding.add_done_callback(lambda _: self._loop.changed())
+
+        process.on_exit = drain
 
     def _let_next_log_in(self, process: Process) -> None:
         self._logging_in.discard(process)
@@ -248,8 +282,10 @@ class RemoteLaunchers:
             say(f"going on without {far.host.name}, which {how}: {said}")
 
 
-def _send(process: Process, data: bytes) -> None:
+def _send(process: Process, data: bytes, courier: Courier | None) -> None:
     assert process.stdin is not None
     with contextlib.suppress(OSError):  # ssh has ended, and says why.
         process.stdin.write(data)
+        if courier:
+            courier.copy_call(process.stdin)
         process.stdin.flush()

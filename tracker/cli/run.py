@@ -90,6 +90,7 @@ class _Run(flags.Grouped):
 )
 @click.option("--from-stdin", is_flag=True, hidden=True)
 @click.option("--started-by", default="", hidden=True)
+@click.option("--called-through", type=int, hidden=True)
 @flags.finding
 @flags.serving
 @flags.help_all
@@ -114,6 +115,10 @@ def run(context: click.Context, /, command: tuple[str, ...], from_stdin: bool, s
 
     if from_stdin:
         return main.run_from_stdin(started_by)
+    if (descriptor := options["called_through"]) is not None:
+        from tracker.cli import called
+
+        return called.run(context.command, descriptor)
     if not command:
         raise click.UsageError("Missing argument 'COMMAND...'.", context)
     given = flags.given(options)

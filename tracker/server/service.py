@@ -6,7 +6,7 @@ import dataclasses
 import os
 import shlex
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -91,6 +91,8 @@ class Service:
         self.on_group: Callable[[Iterable[range]], None] = lambda members_ranks: None
         """Gets each member's ranks, whenever a group has formed or is resumed."""
         self.has_formed = False
+        self.group: Sequence[tuple[str, range]] = ()
+        """The host and the ranks of each member of the latest."""
         self.has_lost_output = False
         """Lines did not reach stdout or stderr, as on a full disk. A command that has lost its output has failed."""
         self.ending: pb.Down | None = None
@@ -141,7 +143,7 @@ class Service:
 
     def _note(self, notice: Notice) -> None:
         if isinstance(notice, Formed):
-            self.has_formed = True
+            self.has_formed, self.group = True, notice.hosts
             self.on_group(ranks for _, ranks in notice.hosts)
         elif isinstance(notice, Ended):
             self.ending = notice.ending

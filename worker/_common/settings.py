@@ -174,6 +174,7 @@ class Settings:
         "TRACKER_LOCAL", "Set by `tracker run`: the socket at which a child joins. Without it, it dials the tracker"
     )
     preload = _text("TRACKER_PRELOAD", "Set by `tracker run --warm`: the packages whose import the probe notes")
+    call = _text("TRACKER_CALL", "Set for `tracker.launch`: the file in which a rank finds the function")
     parked = _text("TRACKER_PARKED", "Set by `tracker run --warm`: what a parked process waits on")
     compares = _text("TRACKER_COMPARES", "Set by `tracker run` on several machines: the probe lists loaded modules")
     debugger = _text("TRACKER_DEBUGGER", "Set by `tracker run --debug`: the socket at which a rank waits for a session")

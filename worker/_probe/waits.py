@@ -39,7 +39,14 @@ _OTHERS = {
     "/worker/_group.py": {name: name for name in ("barrier", "allgather", "broadcast")},
     "/worker/_store.py": {"get": STORE_OP, "wait": STORE_OP},
 }
-_LIBRARY_MARKS = ("/site-packages/", "/dist-packages/", "/lib/python3.", "/lib64/python3.", "/worker/_")
+_LIBRARY_MARKS = (
+    "/site-packages/",
+    "/dist-packages/",
+    "/lib/python3.",
+    "/lib64/python3.",
+    "/worker/_",
+    "/tracker/launching/",
+)
 _ADAPTERS = ("/worker/jax.py", "/worker/torch.py", "/worker/xgboost.py")
 
 
