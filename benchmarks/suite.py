@@ -87,6 +87,12 @@ class Suite:
             9, Ours(lambda install: command("tracker", "run", "-n8", "--", "true", install=install)), torchrun
         )
         yield faster("`tracker run -n 8 -- true`", run, "`torchrun --standalone`", theirs, 10)
+        ours, *theirs = self._times(
+            5, *(command("python", "-m", "benchmarks.launching", name) for name in ("ours", "spawn", "fork"))
+        )
+        work = "`launch` of a trivial function on 4 ranks, from a fresh interpreter"
+        yield faster(work, ours, "`elastic_launch`", theirs[0], 3)
+        yield faster(work, ours, "`elastic_launch` by fork, which fails once CUDA is used", theirs[1], None)
 
     def formation(self) -> Iterator[Row]:
         names = {

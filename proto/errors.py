@@ -65,7 +65,7 @@ class PeerFailed(TrackerError):
 
     `kind` is one of: exception, exit, signal, hang, silence, preempted, network, out_of_memory, shared_memory_full,
     disk_full, gpu_out_of_memory, gpu_fault. Later releases may add more. It is empty when nobody has failed, or when
-    the kind is not known.
+    the kind is not known. `role` is empty unless the job has several.
     """
 
     def __init__(
@@ -78,6 +78,7 @@ class PeerFailed(TrackerError):
         restarting: bool = False,
         last_lines: Sequence[str] = (),
         kind: str = "",
+        role: str = "",
     ) -> None:
         super().__init__(message)
         self.rank = rank
@@ -87,6 +88,7 @@ class PeerFailed(TrackerError):
         self.restarting = restarting
         self.last_lines = list(last_lines)
         self.kind = kind
+        self.role = role
 
 
 class PeerLeft(TrackerError):

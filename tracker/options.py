@@ -151,6 +151,8 @@ class Options:
     _like_rabit: bool = False
     _command: str = ""
     """If set, the job has a record in the user's own folder."""
+    _line: str = ""
+    """Of `tracker serve`, as it was typed."""
     _launcher_weight: int = 0
     _size_source: str = ""
     _guest_token: str = ""

@@ -1,5 +1,6 @@
 """A job's status as JSON, for `tracker status --json` and `/api/status` alike."""
 
+import math
 from typing import Any
 
 from tracker_proto import kinds
@@ -24,7 +25,9 @@ def as_json(status: pb.JobStatus) -> dict[str, Any]:
         "joined": status.progress.joined,
         "missing": missing_of(status.progress),
         "workers": [
-            worker_as_json(one.rank if one.HasField("rank") else None, one.task_id, one.host, one.pid, one.state)
+            worker_as_json(
+                one.rank if one.HasField("rank") else None, one.task_id, one.host, one.pid, one.state, one.role
+            )
             for one in status.workers
         ],
         "failure": failure_as_json(status.failure) if status.HasField("failure") else None,
@@ -58,6 +61,7 @@ def progress_as_json(steps: pb.Steps) -> dict[str, Any] | None:
         "collectives_per_second": None if counts_steps else rate,
         "eta_seconds": round(steps.left / rate, 1) if rate and steps.HasField("left") and steps.due_in >= 0 else None,
         "source": _SOURCES[steps.source],
+        "loss": (steps.loss if math.isfinite(steps.loss) else "NaN") if steps.HasField("loss") else None,
     }
 
 
@@ -66,6 +70,7 @@ def failure_as_json(failure: pb.Failure) -> dict[str, Any]:
     return {
         "rank": None if failure.no_culprit else failure.rank,
         "host": None if failure.no_culprit else failure.host,
+        "role": failure.role or None,
         "kind": kinds.name_of(failure.kind) or None,
         "cause": failure.cause,
         "traceback": failure.traceback,
@@ -115,13 +120,21 @@ def _gpu_as_json(gpu: Vitals.Gpu) -> dict[str, Any]:
     }
 
 
-def worker_as_json(rank: int | None, task_id: str, host: str, pid: int, state: str) -> dict[str, Any]:
-    return {"rank": rank, "task_id": task_id or None, "host": host, "pid": pid or None, "state": state}
+def worker_as_json(rank: int | None, task_id: str, host: str, pid: int, state: str, role: str) -> dict[str, Any]:
+    return {
+        "rank": rank,
+        "task_id": task_id or None,
+        "host": host,
+        "pid": pid or None,
+        "state": state,
+        "role": role or None,
+    }
 
 
 def _stall(stall: pb.Stall) -> dict[str, Any]:
     return {
         "ranks": list(stall.ranks),
+        "role": stall.role or None,
         "seconds": round(stall.seconds, 1),
         "where": stall.where or None,
         "why": stall.why,

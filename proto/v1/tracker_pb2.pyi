@@ -298,6 +298,7 @@ class Join(google.protobuf.message.Message):
     ROLE_NAME_FIELD_NUMBER: builtins.int
     COMMAND_SHAPE_FIELD_NUMBER: builtins.int
     CAN_NOTIFY_FIELD_NUMBER: builtins.int
+    IS_SIDECAR_FIELD_NUMBER: builtins.int
     incarnation: builtins.str
     """Random and secret. It tells a resend from a second worker, and proves who speaks for a seat."""
     attempt: builtins.int
@@ -354,6 +355,8 @@ class Join(google.protobuf.message.Message):
     """Like `command`, but without hosts' names and ranks, which may differ."""
     can_notify: builtins.bool
     """This launcher has somebody to tell if the tracker is lost."""
+    is_sidecar: builtins.bool
+    """Its ranks only serve the others, and are ended when those have finished."""
     @property
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
     @property
@@ -397,9 +400,10 @@ class Join(google.protobuf.message.Message):
         role_name: builtins.str = ...,
         command_shape: builtins.str = ...,
         can_notify: builtins.bool = ...,
+        is_sidecar: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_generation", b"_generation", "_last_call", b"_last_call", "_rank", b"_rank", "commit", b"commit", "generation", b"generation", "last_call", b"last_call", "rank", b"rank"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_generation", b"_generation", "_last_call", b"_last_call", "_rank", b"_rank", "abort_port", b"abort_port", "attempt", b"attempt", "can_notify", b"can_notify", "command", b"command", "command_shape", b"command_shape", "commit", b"commit", "devices", b"devices", "free_port", b"free_port", "generation", b"generation", "grace", b"grace", "host", b"host", "incarnation", b"incarnation", "kills_after", b"kills_after", "labels", b"labels", "last_call", b"last_call", "launchers", b"launchers", "machine", b"machine", "machine_id", b"machine_id", "min_workers", b"min_workers", "pid", b"pid", "place", b"place", "port", b"port", "previous", b"previous", "rank", b"rank", "role", b"role", "role_name", b"role_name", "seats", b"seats", "size_source", b"size_source", "task_id", b"task_id", "task_scope", b"task_scope", "ticket", b"ticket", "timeout", b"timeout", "tracker_process", b"tracker_process", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_generation", b"_generation", "_last_call", b"_last_call", "_rank", b"_rank", "abort_port", b"abort_port", "attempt", b"attempt", "can_notify", b"can_notify", "command", b"command", "command_shape", b"command_shape", "commit", b"commit", "devices", b"devices", "free_port", b"free_port", "generation", b"generation", "grace", b"grace", "host", b"host", "incarnation", b"incarnation", "is_sidecar", b"is_sidecar", "kills_after", b"kills_after", "labels", b"labels", "last_call", b"last_call", "launchers", b"launchers", "machine", b"machine", "machine_id", b"machine_id", "min_workers", b"min_workers", "pid", b"pid", "place", b"place", "port", b"port", "previous", b"previous", "rank", b"rank", "role", b"role", "role_name", b"role_name", "seats", b"seats", "size_source", b"size_source", "task_id", b"task_id", "task_scope", b"task_scope", "ticket", b"ticket", "timeout", b"timeout", "tracker_process", b"tracker_process", "world_size", b"world_size"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_generation", b"_generation"]) -> typing.Literal["generation"] | None: ...
     @typing.overload
@@ -778,6 +782,7 @@ class Seen(google.protobuf.message.Message):
     WARNINGS_FIELD_NUMBER: builtins.int
     VITALS_FIELD_NUMBER: builtins.int
     TRAININGS_FIELD_NUMBER: builtins.int
+    PROVENANCE_FIELD_NUMBER: builtins.int
     request: builtins.int
     """0 if unasked."""
     more: builtins.bool
@@ -798,6 +803,10 @@ class Seen(google.protobuf.message.Message):
 
     @property
     def trainings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tracker_proto.v1.training_pb2.Training]: ...
+    @property
+    def provenance(self) -> global___Provenance:
+        """From the first launcher of each role, and from one that hosts the tracker."""
+
     def __init__(
         self,
         *,
@@ -809,11 +818,68 @@ class Seen(google.protobuf.message.Message):
         warnings: collections.abc.Iterable[global___Warning] | None = ...,
         vitals: tracker_proto.v1.vitals_pb2.Vitals | None = ...,
         trainings: collections.abc.Iterable[tracker_proto.v1.training_pb2.Training] | None = ...,
+        provenance: global___Provenance | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["steps", b"steps", "vitals", b"vitals"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["more", b"more", "paces", b"paces", "request", b"request", "seats", b"seats", "steps", b"steps", "trainings", b"trainings", "vitals", b"vitals", "warnings", b"warnings"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["provenance", b"provenance", "steps", b"steps", "vitals", b"vitals"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["more", b"more", "paces", b"paces", "provenance", b"provenance", "request", b"request", "seats", b"seats", "steps", b"steps", "trainings", b"trainings", "vitals", b"vitals", "warnings", b"warnings"]) -> None: ...
 
 global___Seen = Seen
+
+@typing.final
+class Provenance(google.protobuf.message.Message):
+    """What it takes to run a launcher again. It is sent whole, whenever more is known."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class PackagesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    LINE_FIELD_NUMBER: builtins.int
+    FOLDER_FIELD_NUMBER: builtins.int
+    COMMIT_FIELD_NUMBER: builtins.int
+    IS_DIRTY_FIELD_NUMBER: builtins.int
+    PYTHON_FIELD_NUMBER: builtins.int
+    PACKAGES_FIELD_NUMBER: builtins.int
+    line: builtins.str
+    """For a shell, without its secrets. Empty if there is none, as for a notebook."""
+    folder: builtins.str
+    commit: builtins.str
+    """Empty outside a git repository."""
+    is_dirty: builtins.bool
+    python: builtins.str
+    """The ranks'."""
+    @property
+    def packages(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The versions of those that its first rank has loaded."""
+
+    def __init__(
+        self,
+        *,
+        line: builtins.str = ...,
+        folder: builtins.str = ...,
+        commit: builtins.str = ...,
+        is_dirty: builtins.bool | None = ...,
+        python: builtins.str = ...,
+        packages: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_is_dirty", b"_is_dirty", "is_dirty", b"is_dirty"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_is_dirty", b"_is_dirty", "commit", b"commit", "folder", b"folder", "is_dirty", b"is_dirty", "line", b"line", "packages", b"packages", "python", b"python"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_is_dirty", b"_is_dirty"]) -> typing.Literal["is_dirty"] | None: ...
+
+global___Provenance = Provenance
 
 @typing.final
 class Steps(google.protobuf.message.Message):
@@ -887,6 +953,7 @@ class Steps(google.protobuf.message.Message):
     IS_EPOCH_COUNTED_FIELD_NUMBER: builtins.int
     PER_SECOND_FIELD_NUMBER: builtins.int
     WEIGHT_FIELD_NUMBER: builtins.int
+    LOSS_FIELD_NUMBER: builtins.int
     DUE_IN_FIELD_NUMBER: builtins.int
     seat: builtins.int
     source: global___Steps.Source.ValueType
@@ -904,6 +971,8 @@ class Steps(google.protobuf.message.Message):
     """The tracker sets it."""
     weight: builtins.int
     """A `Trust`. Of several counts, the one with the greatest is the job's."""
+    loss: builtins.float
+    """The training's latest, as that seat shows it."""
     due_in: builtins.float
     """The tracker sets it: how soon the next rise is overdue. Below 0 once it is."""
     @property
@@ -927,14 +996,17 @@ class Steps(google.protobuf.message.Message):
         is_epoch_counted: builtins.bool = ...,
         per_second: builtins.float | None = ...,
         weight: builtins.int = ...,
+        loss: builtins.float | None = ...,
         due_in: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_due_in", b"_due_in", "_left", b"_left", "_per_second", b"_per_second", "due_in", b"due_in", "first", b"first", "latest", b"latest", "left", b"left", "per_second", b"per_second"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_due_in", b"_due_in", "_left", b"_left", "_per_second", b"_per_second", "due_in", b"due_in", "epochs", b"epochs", "first", b"first", "is_epoch_counted", b"is_epoch_counted", "latest", b"latest", "left", b"left", "per_second", b"per_second", "seat", b"seat", "series", b"series", "source", b"source", "stride", b"stride", "total", b"total", "weight", b"weight"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_due_in", b"_due_in", "_left", b"_left", "_loss", b"_loss", "_per_second", b"_per_second", "due_in", b"due_in", "first", b"first", "latest", b"latest", "left", b"left", "loss", b"loss", "per_second", b"per_second"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_due_in", b"_due_in", "_left", b"_left", "_loss", b"_loss", "_per_second", b"_per_second", "due_in", b"due_in", "epochs", b"epochs", "first", b"first", "is_epoch_counted", b"is_epoch_counted", "latest", b"latest", "left", b"left", "loss", b"loss", "per_second", b"per_second", "seat", b"seat", "series", b"series", "source", b"source", "stride", b"stride", "total", b"total", "weight", b"weight"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_due_in", b"_due_in"]) -> typing.Literal["due_in"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_left", b"_left"]) -> typing.Literal["left"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_loss", b"_loss"]) -> typing.Literal["loss"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_per_second", b"_per_second"]) -> typing.Literal["per_second"] | None: ...
 
@@ -1974,6 +2046,7 @@ class Failure(google.protobuf.message.Message):
     CLEARED_HOST_FIELD_NUMBER: builtins.int
     LAST_READING_FIELD_NUMBER: builtins.int
     CLUES_FIELD_NUMBER: builtins.int
+    ROLE_FIELD_NUMBER: builtins.int
     rank: builtins.int
     host: builtins.str
     cause: builtins.str
@@ -2010,6 +2083,8 @@ class Failure(google.protobuf.message.Message):
     """That host's failures just before this one have turned out to be the program's."""
     clues: builtins.str
     """As in Exit."""
+    role: builtins.str
+    """Of `rank`, in a job of several roles."""
     @property
     def last_lines(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -2055,9 +2130,10 @@ class Failure(google.protobuf.message.Message):
         cleared_host: builtins.str = ...,
         last_reading: collections.abc.Iterable[builtins.str] | None = ...,
         clues: builtins.str = ...,
+        role: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_step", b"_step", "evidence", b"evidence", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_step", b"_step", "cause", b"cause", "cleared_host", b"cleared_host", "clues", b"clues", "consequence", b"consequence", "consequences", b"consequences", "counts_against_host", b"counts_against_host", "evidence", b"evidence", "generation", b"generation", "host", b"host", "is_planned", b"is_planned", "is_programs", b"is_programs", "joiners", b"joiners", "kind", b"kind", "last_lines", b"last_lines", "last_reading", b"last_reading", "no_culprit", b"no_culprit", "others", b"others", "rank", b"rank", "repeats", b"repeats", "restarting", b"restarting", "since", b"since", "status", b"status", "step", b"step", "symptom", b"symptom", "time", b"time", "traceback", b"traceback", "waits_on_socket", b"waits_on_socket", "was_starting", b"was_starting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_step", b"_step", "cause", b"cause", "cleared_host", b"cleared_host", "clues", b"clues", "consequence", b"consequence", "consequences", b"consequences", "counts_against_host", b"counts_against_host", "evidence", b"evidence", "generation", b"generation", "host", b"host", "is_planned", b"is_planned", "is_programs", b"is_programs", "joiners", b"joiners", "kind", b"kind", "last_lines", b"last_lines", "last_reading", b"last_reading", "no_culprit", b"no_culprit", "others", b"others", "rank", b"rank", "repeats", b"repeats", "restarting", b"restarting", "role", b"role", "since", b"since", "status", b"status", "step", b"step", "symptom", b"symptom", "time", b"time", "traceback", b"traceback", "waits_on_socket", b"waits_on_socket", "was_starting", b"was_starting"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
 
 global___Failure = Failure
@@ -2227,11 +2303,14 @@ class JobStatus(google.protobuf.message.Message):
         HOST_FIELD_NUMBER: builtins.int
         PID_FIELD_NUMBER: builtins.int
         STATE_FIELD_NUMBER: builtins.int
+        ROLE_FIELD_NUMBER: builtins.int
         rank: builtins.int
         task_id: builtins.str
         host: builtins.str
         pid: builtins.int
         state: builtins.str
+        role: builtins.str
+        """Only in a job of several roles."""
         def __init__(
             self,
             *,
@@ -2240,9 +2319,10 @@ class JobStatus(google.protobuf.message.Message):
             host: builtins.str = ...,
             pid: builtins.int = ...,
             state: builtins.str = ...,
+            role: builtins.str = ...,
         ) -> None: ...
         def HasField(self, field_name: typing.Literal["_rank", b"_rank", "rank", b"rank"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "host", b"host", "pid", b"pid", "rank", b"rank", "state", b"state", "task_id", b"task_id"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "host", b"host", "pid", b"pid", "rank", b"rank", "role", b"role", "state", b"state", "task_id", b"task_id"]) -> None: ...
         def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
 
     @typing.final
@@ -2455,6 +2535,7 @@ class Stall(google.protobuf.message.Message):
     IS_TIE_FIELD_NUMBER: builtins.int
     KILLED_IN_FIELD_NUMBER: builtins.int
     IS_NOTE_FIELD_NUMBER: builtins.int
+    ROLE_FIELD_NUMBER: builtins.int
     host: builtins.str
     """Of the first, like `where` and `stack`."""
     seconds: builtins.float
@@ -2467,6 +2548,8 @@ class Stall(google.protobuf.message.Message):
     """Seconds until --hang-timeout ends it, if it will."""
     is_note: builtins.bool
     """It may well be healthy."""
+    role: builtins.str
+    """Of the first, in a job of several roles."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Those at fault, the likeliest first. Empty if no rank is."""
@@ -2483,9 +2566,10 @@ class Stall(google.protobuf.message.Message):
         is_tie: builtins.bool = ...,
         killed_in: builtins.float | None = ...,
         is_note: builtins.bool = ...,
+        role: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_killed_in", b"_killed_in", "killed_in", b"killed_in"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_killed_in", b"_killed_in", "host", b"host", "is_note", b"is_note", "is_tie", b"is_tie", "killed_in", b"killed_in", "ranks", b"ranks", "seconds", b"seconds", "stack", b"stack", "where", b"where", "why", b"why"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_killed_in", b"_killed_in", "host", b"host", "is_note", b"is_note", "is_tie", b"is_tie", "killed_in", b"killed_in", "ranks", b"ranks", "role", b"role", "seconds", b"seconds", "stack", b"stack", "where", b"where", "why", b"why"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_killed_in", b"_killed_in"]) -> typing.Literal["killed_in"] | None: ...
 
 global___Stall = Stall

@@ -91,7 +91,7 @@ def is_alive(pid):
 
 
 def _tagged(text):
-    return [(int(rank), line) for rank, line in re.findall(r"^\S+ \[rank (\d+) \S+\] (.*)$", text, re.M)]
+    return [(int(rank), line) for rank, line in re.findall(r"^\S+ \[rank (\d+) (?:\(\S+\) )?\S+\] (.*)$", text, re.M)]
 
 
 class Process:

@@ -5,6 +5,7 @@
 > kid attaches launcher=a rank=1
 > a exits cause=boom                    also: a enters, a calls; the words set the message's fields
 > launchers seats=2                     launchers a, b, … join, and answer every look until `a freezes`
+> launchers sidecars=1                the same, and the last is a sidecar
 > ranks 0-1,3 waiting op=all_reduce     also: moving, outside, silent, stopped, debugged
 > a departs cause=SIGTERM               also: a asks (for grace), a declines, a prepares
 > operator exclude=host-a               also: operator restarts
@@ -55,6 +56,7 @@ _TEXTS = (
     "op",
     "kind",
     "role",
+    "role_name",
     "launcher",
     "group",
     "where",
@@ -142,11 +144,14 @@ class Stage:
             said += self.handle(events.Tick())
         return said
 
-    def _form_launchers(self, seats=1):
+    def _form_launchers(self, seats=1, sidecars=0):
         self.seats = seats
-        for who in "abcdefgh"[: self.rules.world_size // seats]:
+        names = "abcdefgh"[: self.rules.world_size // seats]
+        for who in names:
             self.seen[who] = {}
-            self.handle(self._event(who, "joins", {"role": "LAUNCHER", "seats": seats}))
+            serves = who in names[len(names) - sidecars :]
+            role = {"role_name": "server" if serves else "trainer", "is_sidecar": serves} if sidecars else {}
+            self.handle(self._event(who, "joins", {"role": "LAUNCHER", "seats": seats, **role}))
         return self._see(f"0-{self.rules.world_size - 1}", "moving", {})
 
     def _see(self, ranks, state, fields):

@@ -294,3 +294,25 @@ def test_a_far_rank_is_debugged_through_ssh(lab, hosts, ssh):
     job.expect("^Held: rank 1 ")
     assert "\n'gpu1'\n" in piped(lab, "p os.uname().nodename\n", prefix=hosts[0]).out
     job.ends()
+
+
+@pytest.mark.parametrize("on", [0, 2], ids=["from the first host", "from a login node"])
+def test_launch_sends_its_function_and_gets_its_results_over_ssh(lab, hosts, ssh, on):
+    code = """
+        import os, sys, tracker
+        def train(data, fails=False):
+            if fails and os.uname().nodename == "gpu1":
+                raise KeyError("far")
+            return os.uname().nodename, data * (1 + int(os.environ["RANK"]))
+        data = os.urandom(3_000_000)
+        results = tracker.launch(train, [data], hosts=["master", "gpu1"], ssh=True, n=2)
+        assert results == [(host, data * (1 + rank)) for rank, host in enumerate(["master"] * 2 + ["gpu1"] * 2)]
+        try:
+            tracker.launch(train, [b"", True], hosts="master,gpu1")
+        except tracker.PeerFailed as error:
+            print(error.host, repr(error.__cause__))
+    """
+    client = {"TRACKER_SSH": f"ssh -F {lab.folder}/config"}
+    caller = lab.start(sys.executable, lab.plain(code), prefix=hosts[on], env=client).ends()
+    assert caller.out == "gpu1 KeyError('far')\n"
+    assert lab.json("report")["launches"][0]["line"].endswith("train.py")

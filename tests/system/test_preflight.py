@@ -208,11 +208,10 @@ def test_a_name_server_that_does_not_answer_holds_up_no_rank_and_gets_the_line_t
 
 
 def test_one_machine_loads_nothing_of_the_check(lab):
-    job = lab.run_plain(2, "import os; print(os.environ.get('TRACKER_COMPARES'))", env={"PYTHONPROFILEIMPORTTIME": 1})
+    job = lab.run_plain(2, "pass", env={"PYTHONPROFILEIMPORTTIME": 1})
     modules = set(re.findall(r"import time:.*\| +(\S+)$", job.ends().out + job.err, re.M))
     assert "tracker.agent.agent" in modules
     assert [name for name in modules if re.search(r"preflight|core\.checks|checks\.(net|same|inter)", name)] == []
-    assert {(0, "None"), (1, "None")} <= set(job.messages)
 
 
 def test_doctor_names_the_interfaces_and_what_it_has_not_checked(lab, network):

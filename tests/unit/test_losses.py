@@ -80,3 +80,20 @@ def test_a_frameworks_loop_gives_its_loss_once_for_each_step(steps, is_told):
     for step in steps:
         launcher.sees("", loop=Reading(step, 100, is_exact=True, losses="train_loss=nan"))
     assert launcher.warnings == (["the loss is nan at step 4, on rank 0 on gpu1: train_loss=nan"] if is_told else [])
+
+
+@pytest.mark.parametrize(
+    ("lines", "last"),
+    [
+        ("step 70 loss 2.5e-05", 2.5e-5),
+        ("step 70 loss -0.5.", -0.5),
+        ("step 70 loss 0.2 aux_loss 7 val_loss 9", 0.2),
+        ("step 70 loss 0.2\neval loss 9\n{'train_runtime': 12, 'train_loss': 3.1}", 0.2),
+    ],
+)
+def test_the_last_loss_is_the_trainings_own(lines, last):
+    assert Launcher().sees("initial loss 11", *printing("step {} loss 0.3"), lines).steps.loss == last
+
+
+def test_steps_without_a_loss_have_none():
+    assert not Launcher().sees(*printing("step {} of training, val_loss 0.3")).steps.HasField("loss")

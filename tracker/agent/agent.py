@@ -16,6 +16,7 @@ from tracker.agent.children.warm import WarmPool
 from tracker.agent.debug_access import DebuggersDialer
 from tracker.agent.ending import Ending, Phase
 from tracker.agent.machine.numa import Topology
+from tracker.agent.provenance import Provenance
 from tracker.agent.proxy.server import Proxy, ProxyServer
 from tracker.agent.proxy.session import ProxySession
 from tracker.agent.setup.plan import Plan
@@ -89,6 +90,7 @@ class Agent:
         self._link: Link | None = None
         self._preflight: Preflight | None = None
         self._checks = Tasks(console.report_crash)  # The job goes on without a check.
+        self._provenance = Provenance(plan.line, runner, self._checks, self._probes)
         self._introduced = range(0)
         self._leaving: list[Link] = []  # Oldest first. Those of earlier generations may still be sending lines.
 
@@ -101,6 +103,8 @@ class Agent:
         """Returns the exit status."""
         try:
             async with self._checks, contextlib.AsyncExitStack() as stack:
+                if self._hosted:  # Now, so that even a job of a few milliseconds has its commit.
+                    self._provenance.ask_git()
                 if self._spec.is_warm and self._probes:
                     tasks = await stack.enter_async_context(Tasks(console.report_crash))  # The job goes on, cold.
                     self._pool = WarmPool(self._loop, self._runner, tasks, self._spec)
@@ -141,6 +145,7 @@ class Agent:
             return self._unseated(link.session.outcome, error)
         self._leaving.append(link)
         self._introduce(link)
+        self._provenance.tell(link if self._hosts_tracker or not link.seat().role_rank else None)
         if self._preflight:
             await self._preflight.await_survey()
         ending = await self._supervise(link, dialer, looks)
@@ -199,7 +204,7 @@ class Agent:
         join.previous = self._link.session.join.incarnation if self._link else ""
         if spec.on_lost_tracker != "continue" and not owns_tracker(hosted):
             join.kills_after = math.inf  # The dialer will say how soon.
-        join.role_name = spec.role
+        join.role_name, join.is_sidecar = spec.role, spec.is_sidecar
         # A hosted tracker's --advertise may carry a port, and is what peers dial for this machine in any case.
         advertise = self._plan.tracker.advertise
         return introduce(join, advertise="" if hosted and advertise else advertise)

@@ -177,6 +177,9 @@ class Ending:
             self._tell_outcome()
             if outcome.failure.restarting or outcome.failure.generation > self._terms.generation:
                 self._ask()
+            elif outcome.HasField("finished") and self._terms.is_sidecar and not self._have_all_exited:
+                self._say_once("ending this launcher's sidecars, because the ranks that they serve have finished")
+                self._save()
             elif outcome.HasField("finished"):
                 self._become(Phase.FINISHING, _FLUSH_SECONDS)
             elif self._must_not_save:

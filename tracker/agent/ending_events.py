@@ -24,6 +24,7 @@ class Terms:
     is_durable: bool = False
     """The tracker keeps a journal, so it may come back after it has died."""
     frozen_timeout: float = 600.0
+    is_sidecar: bool = False
 
     @classmethod
     def of(cls, session: Session, owns_tracker: bool, on_lost_tracker: str) -> "Terms":
@@ -39,6 +40,7 @@ class Terms:
             owns_tracker,
             session.welcome.durable,
             session.timeouts.form,
+            join.is_sidecar,
         )
 
 

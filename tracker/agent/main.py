@@ -7,8 +7,10 @@ import shutil
 import signal
 import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from tracker.agent import provenance
 from tracker.agent.agent import Agent
 from tracker.agent.machine import cgroups, numa
 from tracker.agent.setup import requeue, surroundings, variables
@@ -44,9 +46,13 @@ _KEEP_THE_OTHERS_WAITING = (
 )
 
 
-def run(words: Sequence[str], flags: LaunchFlags, courier: "Courier | None" = None) -> int:
-    """Returns the exit status. Raises Signalled, or ValueError for what the user must change."""
+def run(words: Sequence[str], flags: LaunchFlags, typed: Sequence[str], courier: "Courier | None" = None) -> int:
+    """Returns the exit status. Raises Signalled, or ValueError for what the user must change.
+
+    `typed` is the whole command line, for the record.
+    """
     surroundings.forget_outer_job()
+    line = provenance.line_of(typed, os.environ)
     added = variables.apply(flags.env)
     check_all()
     requeue.check(flags)
@@ -55,10 +61,10 @@ def run(words: Sequence[str], flags: LaunchFlags, courier: "Courier | None" = No
     listed, source = flags.listed_hosts()
     around = surroundings.gather([host.name for host in listed], source, flags.has_address)
     if not flags.ssh:
-        return _launch_or_end_step(make_plan(words, flags, listed, around), courier)
+        return _launch_or_end_step(replace(make_plan(words, flags, listed, around), line=line), courier)
     from tracker.agent import remote
 
-    plan, remotes = remote.plan_first(words, flags, listed, around, added, courier)
+    plan, remotes = remote.plan_first(words, flags, listed, around, added, line, courier)
     return _launch(plan, courier, remotes)
 
 
@@ -93,6 +99,8 @@ def _launch_or_end_step(plan: Plan, courier: "Courier | None") -> int:
 def _launch(plan: Plan, courier: "Courier | None", remotes: "RemoteLaunchers | None" = None) -> int:
     """With `remotes`, this machine may have no seats of its own."""
     spec = plan.spec
+    if spec.is_sidecar and plan.is_private:
+        raise ValueError("--sidecar serves another launcher's ranks, and this job has none; give --address or --serve")
     if plan.tracker.heartbeat_timeout is not None:
         DECLARED["heartbeat_timeout"].var.set(plan.tracker.heartbeat_timeout)
     if (cores := cgroups.bound_cores()) < min(spec.seats, os.cpu_count() or 1):
@@ -101,7 +109,6 @@ def _launch(plan: Plan, courier: "Courier | None", remotes: "RemoteLaunchers | N
             "give mpirun --bind-to none, or srun --cpus-per-task"
         )
     plan.tracker._command = courier.title if courier else shlex.join(spec.command)
-    plan.is_called = courier is not None
     topology = numa.of_this_machine() if spec.numa_binding else None
     loop = Loop()
     plan.tracker._requeue = Requeue(spec.grace, loop.signals) if spec.requeues else None

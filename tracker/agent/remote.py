@@ -58,11 +58,14 @@ def plan_first(
     listed: Sequence[Host],
     around: Surroundings,
     added: set[str],
+    line: str,
     courier: Courier | None,
 ) -> tuple[Plan, "RemoteLaunchers"]:
     """For the launcher that the user has started. `added` are the variables of --env. Raises ValueError."""
     if not around.allocation or flags.address is not None or flags.standalone:
         raise ValueError("--ssh needs the job's hosts, and no address; give --hosts or --hostfile")
+    if flags.sidecar:
+        raise ValueError("--ssh starts all of a job's launchers alike, so with --sidecar none would do the work")
     by_name = {host.name: host for host in listed}
     names = around.machine.distinct(around.allocation.hosts)
     hosts = [by_name.get(name) or Host(name, 1, name) for name in names]
@@ -88,14 +91,14 @@ def plan_first(
             "run this command on that rank's host, and list that host first"
         )
     plan = Plan(spec, options, pb.Join(place=0 if own is None else own + 1, devices=gpus.fingerprint()))
-    plan.line_prefix = flags.line_prefix
+    plan.line_prefix, plan.line = flags.line_prefix, line
     bare_calls.check(spec.command, seats, len(hosts) > 1)
     order: dict[str, Any] = {
         "words": list(words),
         "given": flags.as_json(),
         "variables": variables.for_other_hosts(os.environ, added),
     }
-    order["call_bytes"] = courier.call_bytes if courier else 0
+    order |= {"line": line, "call_bytes": courier.call_bytes if courier else 0}
     return plan, RemoteLaunchers(others, order, surplus, spec.grace, courier)
 
 
@@ -137,6 +140,7 @@ def plan_far(started_by: str) -> tuple[Plan, Courier | None]:
         pb.Join(place=order["place"] + 1, devices=gpus.fingerprint()),
         hosts_tracker=False,
         joins=target,
+        line=order["line"],
     )
     return plan, courier
 

@@ -43,7 +43,7 @@ def run(command: click.Command, descriptor: int) -> int:
         courier = Courier(source, order["call_bytes"], descriptor, order["title"])
     Background("lifeline", partial(_end_with_caller, descriptor, order["caller"]), console.report_crash).start()
     try:
-        status = main.run(COMMAND, parse(command, order["keywords"]), courier)
+        status = main.run(COMMAND, parse(command, order["keywords"]), order["line"], courier)
     except Signalled as signalled:
         courier.conclude(TrackerLost(f"The job was stopped by {signal.Signals(signalled.number).name}"))
         raise

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from typing import Any
 
 from tracker.cli.columns import aligned
@@ -12,13 +13,14 @@ from tracker.records.folder import LOST, Entry
 from tracker.records.story import outcome_of
 from worker._common import console
 from worker._common.dates import date, duration
+from worker._common.ranks import name_rank
 from worker._common.text import count, inert, short
 
 _TEXT_CHARS = 80
 
 
 def as_json(entry: Entry) -> dict[str, Any]:
-    first, outcome = entry.first, outcome_of(entry.last)
+    first, outcome, progress = entry.first, outcome_of(entry.last), entry.progress
     return {
         "id": first["id"],
         "job": first["job"] or None,
@@ -31,8 +33,20 @@ def as_json(entry: Entry) -> dict[str, Any]:
         "seconds": max(last_seen(entry) - first["time"], 0),
         "command": first["command"],
         "host": first["host"],
-        "progress": entry.progress,
+        "progress": progress,
+        "loss": progress and progress["loss"],
     }
+
+
+def is_pattern(name: str) -> bool:
+    return any(mark in name for mark in "*?[")
+
+
+def named_like(patterns: Sequence[str], entries: Sequence[Entry]) -> list[Entry]:
+    """With the wildcards of a shell, and in any letter case. A name such as `lr[0]` also matches itself."""
+    wanted = [pattern.strip().lower() for pattern in patterns]
+    names = ((entry, entry.first["job"].lower()) for entry in entries)
+    return [entry for entry, name in names if any(name == one or fnmatchcase(name, one) for one in wanted)]
 
 
 def last_seen(entry: Entry) -> float:
@@ -66,7 +80,11 @@ def _cause(entry: Entry, outcome: str | None) -> str | None:
         recorded = events.read(entry.path)[0] if outcome in (Outcome.FAILED, Outcome.TIMED_OUT) else []
         latest = next((one for one in reversed(recorded) if one["event"] in ("failure", "formed")), None)
         if latest and latest["event"] == "failure":
-            culprit = "" if latest["rank"] is None else f"rank {latest['rank']} on {latest['host']}: "
+            culprit = (
+                ""
+                if latest["rank"] is None
+                else f"{name_rank(latest['rank'], latest.get('role') or '', latest['host'])}: "
+            )
             return f"{'no restart formed after ' * (outcome == Outcome.TIMED_OUT)}{culprit}{latest['cause']}"
     return str(entry.last.get("text", "")).removeprefix("The job was ") or None
 
@@ -76,15 +94,23 @@ def table(entries: Sequence[Entry]) -> str:
     listed = [as_json(entry) for entry in entries]
     state = "PHASE" if all(entry.is_running for entry in entries) else "OUTCOME"
     rows = [
-        ["ID", "JOB", state, "RANKS", "STEP", "LEFT", "STARTED", "LENGTH", "TRACKER ON", "WARNINGS", "CAUSE", "COMMAND"]
+        [
+            *("ID", "JOB", state, "RANKS", "STEP", "LOSS", "LEFT", "STARTED", "LENGTH", "TRACKER ON"),
+            "WARNINGS",
+            "CAUSE",
+            "COMMAND",
+        ]
     ]
     for job in listed:
+        step, left = _step_and_left(job)
         cells = (
             job["id"],
             job["job"] or "-",
             job["outcome"] or job["phase"],
             f"{job['world_size']:,}",
-            *_step_and_left(job),
+            step,
+            "-" if job["loss"] is None else f"{float(job['loss']):.5g}",
+            left,
             date(job["started"]),
             duration(job["seconds"]),
             job["host"],
@@ -96,7 +122,7 @@ def table(entries: Sequence[Entry]) -> str:
     columns = [
         column
         for column in zip(*rows, strict=True)
-        if column[0] not in ("LEFT", "WARNINGS", "CAUSE") or set(column[1:]) != {"-"}
+        if column[0] not in ("LOSS", "LEFT", "WARNINGS", "CAUSE") or set(column[1:]) != {"-"}
     ]
     return "\n".join(aligned(list(zip(*columns, strict=True))))
 

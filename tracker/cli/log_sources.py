@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tracker.cli import jobs
 from tracker.logs import saved, saved_ranks
 from tracker.logs.record import Record, from_json
-from tracker.records import folder, kept_log, log_places
+from tracker.records import bundle, folder, kept_log, log_places
 from tracker.records.events import Event
 from tracker.records.folder import Entry
 from tracker.records.log_places import Share
@@ -22,6 +22,8 @@ class Source(NamedTuple):
     pages: Iterator[list[Record]]
     """An empty page only says that time has passed."""
     has_times: bool = True
+    gaps: Sequence[int] = ()
+    """The numbers of lines that were left out between the pages so far."""
 
 
 def is_path(job: str) -> bool:
@@ -31,7 +33,12 @@ def is_path(job: str) -> bool:
 
 
 def of_path(path: str, follow: bool, ranks: Sequence[int]) -> Source:
-    if not (place := Path(path).expanduser()).is_dir():
+    if bundle.is_one(place := Path(path).expanduser()):
+        log = bundle.read_log(place, say)
+        if left_out := sum(log.gaps):
+            say(f"the bundle lacks {count(left_out, 'line')} that the job did not keep")
+        return Source(iter(log.pages), log.has_times)
+    if not place.is_dir():
         return Source(saved.read(path, follow, say))
     copies = folder.copies_in(place, say)
     own = [one for one in copies if one.path.parent == place]
@@ -64,6 +71,21 @@ def of_job(
     return Source(ask())
 
 
+def of_record(entry: Entry) -> Source:
+    """Whatever is on disk, even if the job still runs. Where nothing is, that is said."""
+    try:
+        is_copy = entry.path.name.startswith("record-")  # Its folder may have moved since the job named it.
+        is_own = (folder.of_user() / f"{Path(entry.first['id']).name}.jsonl").exists()
+        if is_copy and not is_own:
+            return of_path(str(entry.path.parent), False, ())
+        if entry.is_running and (parts := kept_log.by_job(folder.of_user()).get(entry.first["id"])):
+            return _of_kept(parts)
+        return _of_ended(entry, ())
+    except ValueError as error:
+        say(str(error))
+        return Source(iter(()))
+
+
 def _earliest(job_id: str, wanted: int) -> Iterator[list[Record]]:
     """The lines that a running tracker no longer has in memory, as far as its kept log has them."""
     record, parts = folder.of_user() / f"{Path(job_id).name}.jsonl", kept_log.by_job(folder.of_user()).get(job_id, [])
@@ -91,7 +113,7 @@ def _of_ended(entry: Entry, ranks: Sequence[int]) -> Source:
     parts = kept_log.by_job(entry.path.parent).get(name)
     if parts and kept_log.outranks_files(entry.path.parent, name):
         say(f"the job {name} could not write all its lines to its own files, so these come from the kept log")
-        return Source(_with_gaps_told(parts))
+        return _of_kept(parts)
     if files := [share for share in files if share.path not in gone and not (share.is_mixed and parts)]:
         _introduce(name, files)
         return Source(page for share in files for page in _read_file(share))
@@ -100,7 +122,7 @@ def _of_ended(entry: Entry, ranks: Sequence[int]) -> Source:
         readers = (_rank_files(one.path, ranks, events).read(False, one.starts, one.ends) for one in folders)
         return Source((page for reader in readers for page in reader), has_times=False)
     if parts:
-        return Source(_with_gaps_told(parts))
+        return _of_kept(parts)
     lack = "has no log left" if gone or entry.first.get("keeps_log") else "recorded no log"
     if not (lines := list(_last_lines(events))):
         raise ValueError(f"The job {name} is over, and {lack}; `tracker report {name}` tells its story")
@@ -115,12 +137,18 @@ def _read_kept(parts: list[kept_log.Part]) -> Iterator[list[Record] | int]:
         raise ValueError(f"Cannot read {error.filename}: {error.strerror}") from None
 
 
-def _with_gaps_told(parts: list[kept_log.Part]) -> Iterator[list[Record]]:
-    for page in _read_kept(parts):
-        if isinstance(page, int):
-            _say_left_out(page)
-        else:
-            yield page
+def _of_kept(parts: list[kept_log.Part]) -> Source:
+    gaps: list[int] = []
+
+    def pages() -> Iterator[list[Record]]:
+        for page in _read_kept(parts):
+            if isinstance(page, int):
+                gaps.append(page)
+                _say_left_out(page)
+            else:
+                yield page
+
+    return Source(pages(), gaps=gaps)
 
 
 def _say_left_out(lines: int) -> None:

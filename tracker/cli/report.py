@@ -4,26 +4,43 @@ from pathlib import Path
 
 import click
 
-from tracker.cli import jobs
-from tracker.records import events, folder, story, words
+from tracker.cli import jobs, log_sources
+from tracker.records import bundle, events, folder, story, words
 from tracker.records.folder import Entry
 from worker._common.console import say
+from worker._common.text import count
 
 
 @click.command()
-@click.argument("job", required=False, metavar="[JOB|DIR]")
+@click.argument("job", required=False, metavar="[JOB|DIR|FILE]")
 @click.option("--json", "in_json", is_flag=True, help="Print JSON.")
 @click.option("--html", metavar="FILE", help="Write one self-contained page, with a timeline.")
-def report(job: str | None, in_json: bool, html: str | None) -> None:
+@click.option("--bundle", "archive", metavar="FILE", help="Write the report, the record and the log as one zip file.")
+def report(job: str | None, in_json: bool, html: str | None, archive: str | None) -> None:
     """Tell what ran where, what went wrong, and what it cost.
 
-    JOB is an id, its beginning or a name, and DIR is what --log-dir wrote. By default it is your latest job.
+    JOB is an id, its beginning or a name, DIR is what --log-dir wrote, and FILE a bundle. By default it is your
+    latest job.
 
     \b
     Examples:
       tracker report
       tracker report logs/ --html night.html
+      tracker report 0b44 --bundle night.zip
     """
+    if job and bundle.is_one(path := Path(job).expanduser()):
+        if archive:
+            raise ValueError(f"{job} is a bundle already; copy it")
+        told = bundle.read_story(path, say)
+    else:
+        told = _tell(job, archive)
+    if html:
+        _write_html(Path(html).expanduser(), told)
+    if in_json or not (html or archive):
+        click.echo(json.dumps(told) if in_json else words.as_text(told))
+
+
+def _tell(job: str | None, archive: str | None) -> story.Story:
     try:
         entry = _chosen(job)
     except OSError as error:
@@ -33,11 +50,12 @@ def report(job: str | None, in_json: bool, html: str | None) -> None:
         from tracker.cli import remote
 
         status = remote.status_of(entry)
-    told = story.tell(jobs.events_of(entry), entry.phase, jobs.last_seen(entry), status)
-    if html:
-        _write_html(Path(html).expanduser(), told)
-    if in_json or not html:
-        click.echo(json.dumps(told) if in_json else words.as_text(told))
+    recorded, until = jobs.events_of(entry), jobs.last_seen(entry)
+    if archive:
+        log = bundle.Log(*log_sources.of_record(entry))
+        lines = bundle.write(Path(archive).expanduser(), recorded, entry.phase, until, log)
+        say(f"wrote {archive}, with the report, the record and {count(lines, 'line')}; `tracker report FILE` reads it")
+    return story.tell(recorded, entry.phase, until, status)
 
 
 def _chosen(job: str | None) -> Entry:

@@ -1,4 +1,5 @@
 import re
+import sys
 from typing import Any
 
 import click
@@ -52,6 +53,8 @@ class _Run(flags.Grouped):
     help="How many processes to start here; or gpu, cpu or auto. [1]",
 )
 @click.option("--world-size", type=int, metavar="N", help="All processes of the job. [what the launchers bring]")
+@click.option("--role", type=str.strip, metavar="NAME", help="Name these ranks, in a job of several programs.")
+@click.option("--sidecar", is_flag=True, help="These ranks only serve the others, and end when those have finished.")
 @click.option("--hostfile", metavar="FILE", help="The job's hosts, and their slots.")
 @click.option("--ssh", is_flag=True, help="Start the launchers on those hosts.")
 @click.option("--env", metavar="NAME[=VALUE]", multiple=True, help="Give every rank this variable, also under --ssh.")
@@ -123,4 +126,4 @@ def run(context: click.Context, /, command: tuple[str, ...], from_stdin: bool, s
         raise click.UsageError("Missing argument 'COMMAND...'.", context)
     given = flags.given(options)
     given |= torchrun_flags.from_variables(context.command, given)
-    return main.run(command, LaunchFlags.parse(torchrun_flags.translate(given)))
+    return main.run(command, LaunchFlags.parse(torchrun_flags.translate(given)), ["tracker", *sys.argv[1:]])

@@ -1,4 +1,6 @@
+import shlex
 import signal
+import sys
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -30,16 +32,10 @@ def serve(**options: Any) -> int:
     from tracker.config import Config
     from tracker.options import Options
 
+    command, line = f"tracker serve -n {options['world_size']}", shlex.join(["tracker", *sys.argv[1:]])
+    config = Config(Options(**flags.given(options), _size_source="its -n", _command=command, _line=line))
     # Not asyncio.run, which would wait for the connections of frozen workers to close.
-    return asyncio.new_event_loop().run_until_complete(
-        _serve(
-            Config(
-                Options(
-                    **flags.given(options), _size_source="its -n", _command=f"tracker serve -n {options['world_size']}"
-                )
-            )
-        )
-    )
+    return asyncio.new_event_loop().run_until_complete(_serve(config))
 
 
 async def _serve(config: "Config") -> int:

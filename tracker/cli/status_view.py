@@ -76,22 +76,24 @@ def _hosts(hosts: Sequence[Vitals]) -> list[tuple[str, str]]:
 
 
 def _table(workers: Iterable[pb.JobStatus.Worker]) -> list[tuple[str, str]]:
-    rows = [("RANK", "TASK", "HOST", "PID", "STATE")]
+    rows: list[tuple[str, ...]] = [("RANK", "ROLE", "TASK", "HOST", "PID", "STATE")]
     for one in workers:
         rank = str(one.rank) if one.HasField("rank") else "-"
-        rows.append((rank, inert(one.task_id) or "-", inert(one.host), str(one.pid or "-"), inert(one.state)))
+        names = (inert(name) or "-" for name in (one.role, one.task_id, one.host))
+        rows.append((rank, *names, str(one.pid or "-"), inert(one.state)))
+    if all(row[1] == "-" for row in rows[1:]):
+        rows = [(row[0], *row[2:]) for row in rows]
     return [(f"  {line}", row[-1]) for line, row in zip(aligned(rows), rows, strict=True)] if rows[1:] else []
 
 
 def _by_state(workers: Iterable[pb.JobStatus.Worker]) -> list[tuple[str, str]]:
-    groups: defaultdict[str, list[pb.JobStatus.Worker]] = defaultdict(list)
+    groups: defaultdict[tuple[str, str], list[pb.JobStatus.Worker]] = defaultdict(list)
     for worker in workers:
-        groups[worker.state].append(worker)
+        groups[worker.state, worker.role].append(worker)
     lines = []
-    for state, alike in sorted(groups.items(), key=lambda group: len(group[1])):
+    for (state, role), alike in sorted(groups.items(), key=lambda group: len(group[1])):
         ranks = [one.rank for one in alike if one.HasField("rank")]
         hosts = some([inert(host) for host in dict.fromkeys(one.host for one in alike)], shown=4)
-        lines.append(
-            (f"  {inert(state)}: {name_ranks(ranks) if ranks else count(len(alike), 'worker')} on {hosts}", state)
-        )
+        who = (name_ranks(ranks) if ranks else count(len(alike), "worker")) + f" ({inert(role)})" * bool(role)
+        lines.append((f"  {inert(state)}: {who} on {hosts}", state))
     return lines

@@ -12,7 +12,7 @@ from worker._common.variables import BoolVar, read
 
 _SWITCHES = ("standalone", "module", "no_python", "run_path", "virtual_local_rank")
 _VALUES = (
-    *("nnodes", "node_rank", "master_addr", "rdzv_backend", "rdzv_endpoint", "rdzv_id", "rdzv_conf", "role"),
+    *("nnodes", "node_rank", "master_addr", "rdzv_backend", "rdzv_endpoint", "rdzv_id", "rdzv_conf"),
     *("monitor_interval", "start_method", "event_log_handler", "redirects", "tee", "local_ranks_filter", "local_addr"),
     *("duplicate_stdout_filters", "duplicate_stderr_filters", "logs_specs", "signals_to_handle", "shutdown_timeout"),
     "log_line_prefix_template",
@@ -23,6 +23,7 @@ _SHARED = {
     "max_restarts": "max_restarts",
     "log_dir": "log_dir",
     "master_port": "master_port",
+    "role": "role",
 }
 _SPELLINGS = [f"--{name.replace('_', '-')}" for name in (*ONLY_TORCHRUNS, *_SHARED.values(), "numa_binding")]
 _SHORT = {"module": ["-m"], "redirects": ["-r"], "tee": ["-t"]}
@@ -98,7 +99,7 @@ def translate(given: dict[str, Any]) -> dict[str, Any]:
             say(f"warning: torchrun's {variable} has no effect here; use {instead}")
     if other := sorted(set(split_list(theirs.get("signals_to_handle", "").upper())) - _SIGNALS):
         raise ValueError(f"--signals-to-handle cannot pass on {other[0]}; use one of {', '.join(sorted(_SIGNALS))}")
-    added = {name: theirs[name] for name in ("role", *_SWITCHES) if name in theirs}
+    added = {name: theirs[name] for name in _SWITCHES if name in theirs}
     added |= {name: _streams(f"--{name}", theirs[name]) for name in ("redirects", "tee") if name in theirs}
     added["shown_ranks"] = [
         int(_number("--local-ranks-filter", one)) for one in split_list(theirs.get("local_ranks_filter", ""))

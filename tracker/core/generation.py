@@ -62,7 +62,9 @@ class Generation:
         self.readings = Readings(context, rules.own_machine)
         self.suspects = Suspects(context, rules, seats, self.rounds)
         self.inquiry = Inquiry(context, rules, seats, self.suspects, self.seen)
-        self.unfinished = len(seats) - sum(owner.seats.count(Seat.FINISHED) for owner in owners)
+        working = [owner for owner in owners if owner.rank not in seats.sidecars]
+        self.unfinished = sum(owner.join.seats - owner.seats.count(Seat.FINISHED) for owner in working)
+        """The ranks that the job's end waits for."""
         self.over = False
         self.wind_down: WindDown | None = None
         self.unchecked: list[Member] = []
@@ -113,7 +115,7 @@ class Generation:
             if holder.dropped_at is None:
                 return pb.Refusal(reason=reasons.DUPLICATE, detail=f"{holder} already speaks for rank {rank}")
             self._detach(holder)
-        child.rank, child.generation = rank, self._number
+        child.rank, child.generation, child.role = rank, self._number, owner.role
         self.members[child.id] = self.seats.children[rank] = child
         self._reopen(rank)
         self._save(child)
@@ -145,7 +147,7 @@ class Generation:
         if seen.HasField("vitals") and member.is_launcher and not self.over:
             self.readings.hear(member, seen.vitals)
         self.seen.hear(member, seen)
-        if seen.HasField("steps") and not self.over:
+        if seen.HasField("steps") and not self.over and member.rank not in self.seats.sidecars:
             self.steps.hear(member.rank + seen.steps.seat, seen.steps)
         for pace in seen.paces:
             self.pacing.hear(member.rank + pace.seat, pace)
@@ -258,7 +260,7 @@ class Generation:
         elif self.seats[rank] in UNDECIDED and not (member.is_child or report.is_childs):
             # Only its exit status can clear a child.
             self._leave_seat(rank, Seat.FINISHED, min(at, self.seats.left_at.get(rank, at)))
-            self.unfinished -= 1
+            self.unfinished -= rank not in self.seats.sidecars
             if child := self.seats.children.get(rank):  # Nothing more depends on its return.
                 self.suspects.forget_drop(child)
 

@@ -146,7 +146,8 @@ class Lifecycle:
             self._context.save(KEY, self._encode)
             (formed := self.seat(owners)).start()
             hosts = [(owner.join.machine, owner.ranks) for owner in formed.seats.owners]
-            self._context.emit(Formed(len(formed.seats), self.generation, self._context.now - lobby.opened_at, hosts))
+            roles, seconds = [owner.role for owner in formed.seats.owners], self._context.now - lobby.opened_at
+            self._context.emit(Formed(len(formed.seats), self.generation, seconds, hosts, roles))
         elif lobby.timed_out:
             self._end(pb.Down(join_timeout=lobby.timed_out))
         group = self.group
@@ -256,6 +257,7 @@ class Lifecycle:
     def _blame(self, group: Generation, failure: pb.Failure) -> None:
         group.review.conclude()
         self.failure, self.last_stacks = failure, stacks.grouped(group.inquiry.look)
+        failure.role = "" if failure.no_culprit else group.seats.role(failure.rank)
         group.readings.add_to(failure, group.seats.owner_of[failure.rank])
         fault, standing = _fault(group, failure, self._context.now, self.formed_at), self._standing()
         decision, history = policy.after_failure(self._rules, self.history, standing, fault)
@@ -379,6 +381,6 @@ def _obstacle(group: Generation | None) -> Reason | None:
         return Reason.NOT_RUNNING
     if group.wind_down or group.inquiry.is_open:
         return Reason.BUSY
-    if group.unfinished < len(group.seats):
+    if group.unfinished < len(group.seats) - len(group.seats.sidecars):
         return Reason.FINISHING
     return None if all(owner.has_stream for owner in group.seats.owners) else Reason.DEAF

@@ -36,6 +36,7 @@ class Seated(NamedTuple):
     abort_port: int
     left: bool
     generation: int
+    role_name: str
 
 
 class Worker(NamedTuple):
@@ -44,6 +45,7 @@ class Worker(NamedTuple):
     host: str
     pid: int
     state: str
+    role: str
 
 
 class Block(NamedTuple):
@@ -204,6 +206,7 @@ def _seated(member: Member) -> Seated:
         join.abort_port,
         member.left,
         member.generation,
+        member.role,
     )
 
 
@@ -217,9 +220,15 @@ def _rows(group: Generation | None, owner: Member, states: Sequence[str]) -> lis
             host,
             _pid(group, owner.rank + index) if group else join.pid,
             state,
+            owner.role if group else _unusual_role(join),
         )
         for index, state in enumerate(states)
     ]
+
+
+def _unusual_role(join: pb.Join) -> str:
+    """Until a group has formed, it is not known whether it has several."""
+    return "" if join.role_name == "default" else join.role_name
 
 
 def _states(group: Generation, owner: Member) -> list[str]:

@@ -63,6 +63,7 @@ def _restore_group(job: Job, group: Generation, members: list[Member], records: 
     for member in members:
         if member.is_child:
             group.members[member.id] = group.seats.children[member.rank] = member
+            member.role = group.seats.role(member.rank)
     for owner in group.seats.owners:
         job.lobby.seating.add(owner)
     for key, value in under(store.PREFIX, records).items():

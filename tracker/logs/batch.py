@@ -25,6 +25,7 @@ class Sender:
     ranks: range
     host: str
     generation: int = 0
+    role: str = ""
 
 
 class Run(NamedTuple):
@@ -41,6 +42,7 @@ class Batch:
     def __init__(self, sent: pb.LogBatch, sender: Sender, counts: dict[int, int]) -> None:
         """Numbers the lines on from `counts`, by seat, and updates it. Raises ValueError, before any update."""
         self.host, self.messages, self.times = sender.host, sent.messages[:], sent.times[:]
+        self.role = sender.role
         self._levels, streams = sent.levels, sent.streams or bytes(len(self.messages))
         seats = sent.seats[:] or [0] * len(self.messages)
         self._check(seats, streams, sender)
@@ -95,9 +97,10 @@ class Batch:
     @cached_property
     def _records(self) -> list[Record]:
         host, times, levels, messages, fields = self.host, self.times, self._levels, self.messages, self._fields
+        role = self.role
         return [
-            Record(times[n], rank, host, LEVELS[levels[n]], seq, messages[n], fields.get(n) or {}, stream, is_quiet)
-            for rank, first_seq, indexes, stream, is_quiet in self.runs
+            Record(times[n], rank, host, LEVELS[levels[n]], seq, messages[n], fields.get(n) or {}, stream, quiet, role)
+            for rank, first_seq, indexes, stream, quiet in self.runs
             for seq, n in enumerate(indexes, first_seq)
         ]
 

@@ -26,5 +26,8 @@ class PrefixedLines:
         firsts = self._first_ranks
         local_rank = record.rank - firsts[bisect.bisect(firsts, record.rank) - 1]
         return self._template.safe_substitute(
-            role_name=self._role, rank=record.rank, local_rank=local_rank, hostname=inert(record.host)
+            role_name=inert(record.role) or self._role,
+            rank=record.rank,
+            local_rank=local_rank,
+            hostname=inert(record.host),
         )

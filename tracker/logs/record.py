@@ -33,6 +33,8 @@ class Record:
     stream: str | None = None
     """It is stdout or stderr for what a launcher's child has printed."""
     _is_quiet: bool = field(default=False, repr=False, compare=False)
+    role: str = ""
+    """The rank's --role, in a job of several."""
 
 
 def is_sound(record: object) -> bool:
@@ -40,6 +42,7 @@ def is_sound(record: object) -> bool:
     return (
         isinstance(record, Record)
         and all(isinstance(getattr(record, name), kind) for name, kind in _TYPES.items())
+        and isinstance(record.role, str)
         and record.level in LEVELS
         and record.stream in STREAMS
         and 0 <= record.time < LATEST_TIME
@@ -51,6 +54,7 @@ def from_json(line: str) -> Record:
     data = load_object(line)
     record = Record(*(data.get(name) for name in _TYPES))  # type: ignore[arg-type]
     record.stream = data.get("stream") if data.get("stream") in STREAMS else None
+    record.role = data.get("role", "")
     if not is_sound(record):
         raise ValueError(f"a record needs {', '.join(_TYPES)}")
     return record

@@ -29,15 +29,15 @@ def as_text(records: Iterable[Record], colour: bool = False) -> str:
     if isinstance(records, Batch) and records.is_plain:
         return _plain_text(records, colour)
     lines: list[str] = []
-    second, rank, host, clock, tag = -1, -1, "", "", ""
+    second, rank, host, role, clock, tag = -1, -1, "", "", "", ""
     for record in records:
         milliseconds = int(record.time * 1000)
         if milliseconds // 1000 != second:
             second = milliseconds // 1000
             clock = _clock(second)
-        if record.rank != rank or record.host != host:
-            rank, host = record.rank, record.host
-            tag = _tag(rank, host, colour)
+        if record.rank != rank or record.host != host or record.role != role:
+            rank, host, role = record.rank, record.host, record.role
+            tag = _tag(rank, role, host, colour)
         if record.message.startswith(TORCHS_TAG):
             record = without_torchs_tag(record)
         if record.level == "info" and not record.fields and record.message.isprintable():
@@ -70,9 +70,10 @@ def json_line(record: Record) -> str:
     message = (encode_basestring if record.message.isprintable() else encode_basestring_ascii)(record.message)
     fields = json.dumps(record.fields, default=repr, skipkeys=True) if record.fields else "{}"
     stream = f', "stream": "{record.stream}"' if record.stream else ""
+    role = f', "role": {encode_basestring_ascii(record.role)}' if record.role else ""
     return (
         f'{{"time": {record.time:.6f}, "rank": {record.rank}, "host": {encode_basestring_ascii(record.host)}, '
-        f'"level": "{record.level}", "seq": {record.seq}, "message": {message}, "fields": {fields}{stream}}}'
+        f'"level": "{record.level}", "seq": {record.seq}, "message": {message}, "fields": {fields}{stream}{role}}}'
     )
 
 
@@ -80,7 +81,7 @@ def _plain_text(batch: Batch, colour: bool) -> str:
     """The lines that a rank has logged within a millisecond start alike."""
     parts: list[str] = []
     for rank, _, indexes, *_ in batch.runs:
-        start, tag = indexes.start, _tag(rank, batch.host, colour)
+        start, tag = indexes.start, _tag(rank, batch.role, batch.host, colour)
         for milliseconds, alike in itertools.groupby(_in_milliseconds(batch.times[start : indexes.stop])):
             head = f"{_clock(milliseconds // 1000)}.{_MILLISECONDS[milliseconds % 1000]} {tag} "
             stop = start + len(list(alike))
@@ -100,8 +101,8 @@ def _clock(second: int) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _tag(rank: int, host: str, colour: bool) -> str:
-    tag = f"[rank {rank} {inert(host)}]"
+def _tag(rank: int, role: str, host: str, colour: bool) -> str:
+    tag = f"[rank {rank} ({inert(role)}) {inert(host)}]" if role else f"[rank {rank} {inert(host)}]"
     return f"\x1b[{_COLOURS[rank % len(_COLOURS)]}m{tag}\x1b[0m" if colour else tag
 
 

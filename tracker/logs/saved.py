@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator
-from typing import BinaryIO
+from typing import IO
 
 from tracker.logs.record import Record, from_json
 from tracker_proto import limits
@@ -30,6 +30,11 @@ def read(
         raise ValueError(f"Cannot read --file {path}: {error.strerror}") from None
 
 
+def read_from(file: IO[bytes], name: str, report: Callable[[str], None]) -> Iterator[list[Record]]:
+    """The same, of all that an open file holds."""
+    return _pages(_lines(file, False, math.inf), name, report)
+
+
 def _pages(lines: Iterator[str], path: str, report: Callable[[str], None]) -> Iterator[list[Record]]:
     page: list[Record] = []
     number = chars = sound = damaged = 0
@@ -52,7 +57,7 @@ def _pages(lines: Iterator[str], path: str, report: Callable[[str], None]) -> It
         yield page
 
 
-def _lines(file: BinaryIO, follow: bool, length: float) -> Iterator[str]:
+def _lines(file: IO[bytes], follow: bool, length: float) -> Iterator[str]:
     """Whole lines. When following, an empty string says that there is nothing new."""
     line = b""
     while length > 0 and ((more := file.readline(limits.SAVED_LINE_BYTES)) or follow):

@@ -2,11 +2,12 @@
 
 import enum
 import json
+import math
 import mmap
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from tracker.records import migrate
 from tracker_proto import limits
@@ -31,6 +32,7 @@ _REQUIRED: dict[str, dict[str, tuple[type, ...]]] = {
     "stall": {"since": _NUMBER, "ranks": (list,), "host": (str, *_MAYBE), "text": _TEXT},
     "progress": {"source": _TEXT, "series": (int,), "stride": (int,), "first": (dict,), "latest": (dict,)},
     "reading": {"host": _TEXT, "memory_used": (int,), "memory_limit": (int,), "text": _TEXT},
+    "provenance": {"role": _TEXT, "host": _TEXT, "line": _TEXT, "folder": _TEXT, "commit": _TEXT, "python": _TEXT},
     "excluded": {"host": _TEXT, "text": _TEXT},
 }
 _POINT = ("time", "step", "epoch", "position")
@@ -71,7 +73,12 @@ def read_ends(path: Path) -> tuple[Event, Event]:
 def read(path: Path) -> tuple[list[Event], int]:
     """With the number of lines that are damaged. A last line that a kill cut short is not counted."""
     with open(path, "rb") as file:
-        lines = [line for line in file.read(2 * limits.RECORD_BYTES).splitlines(keepends=True) if line.strip()]
+        return read_from(file, path)
+
+
+def read_from(file: IO[bytes], path: Path) -> tuple[list[Event], int]:
+    """The same, where `path` is only for the words of an error."""
+    lines = [line for line in file.read(2 * limits.RECORD_BYTES).splitlines(keepends=True) if line.strip()]
     if not lines:
         raise Damaged(path, "is empty")
     parsed = [_first(path, lines[0]), *(_parse(path, line) for line in lines[1:])]
@@ -82,7 +89,9 @@ def read(path: Path) -> tuple[list[Event], int]:
 def as_progress(stored: object) -> dict[str, Any] | None:
     if not (isinstance(stored, dict) and all(_is_number(stored.get(key) or 0) for key in _PROGRESS)):
         return None
-    return {key: stored.get(key) for key in (*_PROGRESS, "source")}
+    loss = stored.get("loss")
+    is_loss = loss == "NaN" or (isinstance(loss, float) and math.isfinite(loss))
+    return {key: stored.get(key) for key in (*_PROGRESS, "source")} | {"loss": loss if is_loss else None}
 
 
 def faults_of(events: Iterable[Event]) -> list[str]:
@@ -111,10 +120,12 @@ def _parse(path: Path, line: bytes) -> Event | None:
         required = {**_COMMON, **_REQUIRED.get(event["event"], {})}
         is_sound = all(isinstance(event[key], kinds) for key, kinds in required.items())
         is_sound &= isinstance(event.get("text", ""), str) and 0 <= event["time"] < _LATEST_TIME
-        is_sound &= all(isinstance(event.get(key), str | None) for key in ("kind", "outcome", "cleared_host"))
+        is_sound &= all(isinstance(event.get(key), str | None) for key in ("kind", "outcome", "cleared_host", "role"))
         is_sound &= all([type(part) for part in row] == [str, int, int] for row in event.get("hosts", ()))
         ranks = [event.get("rank") or 0, *event.get("ranks", ())]
         is_sound &= all(isinstance(rank, int) and 0 <= rank < 2**32 for rank in ranks)
+        is_sound &= all(type(role) is str for role in event.get("roles", ()))
+        is_sound &= all([type(part) for part in row] == [str, str] for row in event.get("packages", ()))
         if event["event"] == "progress":
             is_sound &= all(_is_number(event[point][key]) for point in ("first", "latest") for key in _POINT)
             is_sound &= as_progress(event) is not None

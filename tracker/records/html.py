@@ -4,7 +4,7 @@ from html import escape
 from importlib import resources
 from typing import Any
 
-from tracker.records import plot, words
+from tracker.records import plot, provenance, words
 from tracker.records.story import Story
 from worker._common.dates import date, zone
 
@@ -23,6 +23,7 @@ def as_html(story: Story) -> str:
     chapters = "".join(_chapter(*chapter) for chapter in words.chapters(story))
     top = f'<section id="attention"><h1>{headline}</h1>{_terms(words.summary(story))}</section>'
     body = f"{top}\n<section>{_terms(words.facts(story))}</section>\n{_timeline(story)}\n{chapters}"
+    body += provenance.as_html(story["launches"])
     return f"{_HEAD}<title>{headline}</title>\n<style>{STYLE}</style>\n<body class={story['headline']['tone']}>{body}\n"
 
 

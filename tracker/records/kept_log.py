@@ -228,7 +228,7 @@ def _entries(lines: Lines, size: int) -> Iterator[tuple[bytes, int]]:
     if isinstance(lines, Batch) and lines.has_only_messages:
         for run in lines.runs:
             span = slice(run.indexes.start, run.indexes.stop)
-            first = Record(0, run.rank, lines.host, "info", run.first_seq, "", {}, run.stream)
+            first = Record(0, run.rank, lines.host, "info", run.first_seq, "", {}, run.stream, role=lines.role)
             yield from _entries_of(first, lines.messages[span], lines.times[span], size)
     else:
         for record in lines:

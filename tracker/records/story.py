@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tracker.records import log_places, timeline, training
+from tracker.records import log_places, provenance, timeline, training
 from tracker.records.events import ENDED, Event, as_progress, faults_of
 from tracker.records.headline import NO_PACE, headline_of, is_advancing, recorded_headline
 from tracker.records.timeline import Span
@@ -21,6 +21,7 @@ _FAILURES_KEYS = (
     "generation",
     "rank",
     "host",
+    "role",
     "kind",
     "cause",
     "traceback",
@@ -77,6 +78,7 @@ def tell(events: Sequence[Event], phase: str, until: float, status: pb.JobStatus
         "stalls": stalls,
         "last_reading": _last_reading(events) if phase in ("lost", "unreachable") else None,
         "logs": [*log_places.places(events, "log_file"), *log_places.places(events, "log_dir")],
+        "launches": provenance.launches(events),
         "generations": _generations(events, end),
         "failures": [{key: event.get(key) for key in _FAILURES_KEYS} for event in failures],
         "blamed": dict(Counter(event["host"] for event in failures if event["host"]).most_common()),
@@ -145,7 +147,11 @@ def _generations(events: Sequence[Event], end: float) -> list[dict[str, Any]]:
     for event in events:
         if event["event"] == "formed":
             facts = {"generation": event["generation"], "world_size": event["world_size"], "started": event["time"]}
-            hosts = [{"host": host, "first_rank": first, "ranks": ranks} for host, first, ranks in event["hosts"]]
+            rows = zip(event["hosts"], itertools.chain(event.get("roles", ()), itertools.repeat("")), strict=False)
+            hosts = [
+                {"host": host, "first_rank": first, "ranks": ranks, "role": role or None}
+                for (host, first, ranks), role in rows
+            ]
             generations.append({**facts, "ended": end, "hosts": hosts, "why": None})
         elif event["event"] in _END_A_GENERATION and generations and generations[-1]["why"] is None:
             generations[-1] |= {"ended": event["time"], "why": event.get("text", "").partition("\n")[0]}

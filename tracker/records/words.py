@@ -1,10 +1,12 @@
 """A story for people, as plain text and in the parts that the HTML report shares."""
 
+import shlex
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from tracker.records import provenance
 from tracker.records.hosts import against_hosts
 from tracker.records.story import INCIDENTS, Story
 from worker._common.dates import date, duration, zone
@@ -96,11 +98,12 @@ def generation_title(generation: dict[str, Any]) -> str:
 def places(generation: dict[str, Any]) -> str:
     ranks: dict[str, list[int]] = {}
     for row in generation["hosts"]:
-        shown = row["host"] in ranks or len(ranks) < _SHOWN_HOSTS
-        ranks.setdefault(row["host"], []).extend(
+        place = f"({row['role']}) " * bool(row["role"]) + f"on {row['host']}"
+        shown = place in ranks or len(ranks) < _SHOWN_HOSTS
+        ranks.setdefault(place, []).extend(
             range(row["first_rank"], row["first_rank"] + min(row["ranks"], 4096) * shown)
         )
-    return inert("; ".join(f"{name_ranks(own)} on {host}" for host, own in ranks.items() if own)) + (
+    return inert("; ".join(f"{name_ranks(own)} {place}" for place, own in ranks.items() if own)) + (
         f"; and {count(len(ranks) - _SHOWN_HOSTS, 'more host')}" if len(ranks) > _SHOWN_HOSTS else ""
     )
 
@@ -191,6 +194,8 @@ def _last_reading(reading: dict[str, Any]) -> str:
 def _logs(story: Story) -> str:
     culprit = next((one["rank"] for one in reversed(story["failures"]) if one["rank"] is not None), None)
     command = f"`tracker logs {story['id']}{'' if culprit is None else f' --rank {culprit}'}`"
+    if bundle := story.get("bundle"):
+        return f"see {command.replace(story['id'], shlex.quote(bundle), 1)}"
     return f"{' and '.join(story['logs'])}; see {command}" if story["logs"] else f"see {command}"
 
 
@@ -204,4 +209,6 @@ def as_text(story: Story) -> str:
         rows += [(event["time"], event_lines(event)) for event in events]
         for time, (first, *rest) in sorted(rows, key=lambda row: row[0]):
             lines += [f"  {date(time)}  {first}", *(textwrap.indent(line, "    ") for line in rest)]
+    if again := provenance.as_lines(story["launches"]):
+        lines += ["", provenance.TITLE, *(f"  {line}" for line in again)]
     return "\n".join(lines)

@@ -116,6 +116,8 @@ class MemberStream:
                 kind = message.WhichOneof("kind")
                 if kind == "seen":
                     await self._runtime.intake.seen(message.seen)
+                    if message.seen.HasField("provenance"):
+                        self._runtime.record_provenance(self.join, message.seen.provenance)
                 elif kind in ("exit", "depart"):
                     await self._runtime.intake.report(getattr(message, kind))
                 else:

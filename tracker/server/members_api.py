@@ -72,13 +72,14 @@ class MembersApi:
         member = queries.log_sender(runtime.job, batch.incarnation)
         if member is None:
             await end(call, grpc.StatusCode.NOT_FOUND, "the sender holds no seat")
-        sender = Sender(member.id, member.ranks, member.machine, member.generation)
+        sender = Sender(member.id, member.ranks, member.machine, member.generation, member.role_name)
         if batch.child:
             sender = Sender(
                 f"{member.id}/{batch.child_seat}",
                 _seat_of(member, batch.child_seat).ranks,
                 member.machine,
                 member.generation,
+                member.role_name,
             )
         if batch.number or batch.messages:  # Otherwise it only asks whether to hold on.
             await self._relay(runtime, call, member.id, sender, batch)

@@ -71,8 +71,8 @@ class OperatorsApi:
             over, started = runtime.over, time.monotonic()
             summary, page = runtime.summary(), pb.JobStatus()
             async for block in paced(queries.blocks(runtime.job)):
-                for rank, task_id, host, pid, state in block.workers(block.states):
-                    page.workers.add(rank=rank, task_id=task_id, host=host, pid=pid, state=state)
+                for rank, task_id, host, pid, state, role in block.workers(block.states):
+                    page.workers.add(rank=rank, task_id=task_id, host=host, pid=pid, state=state, role=role)
                 if len(page.workers) >= _WORKERS_PER_PAGE:
                     await call.write(page.SerializeToString())
                     page = pb.JobStatus()

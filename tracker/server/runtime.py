@@ -195,6 +195,11 @@ class JobRuntime:
             for event in logged_steps.events_of(member_id, sender, batch) if last_lines else ():
                 self.engine.handle(event)
 
+    def record_provenance(self, join: pb.Join, provenance: pb.Provenance) -> None:
+        """No rule depends on it, so it does not go through the core."""
+        if self.serving and join.role == pb.Join.LAUNCHER and queries.member(self.job, join.incarnation):
+            self.recorder.launched(join, provenance)
+
     def holds_senders(self) -> bool:
         """Whether programs must wait for the console. Such a wait is no stall."""
         is_behind = self.relay.screen.backlog >= limits.LOG_UNSHOWN_CHARS

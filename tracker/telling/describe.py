@@ -33,7 +33,7 @@ from tracker.core.model.notices import (
 )
 from tracker.records.words import rate_text
 from worker._common.dates import duration
-from worker._common.ranks import name_ranks
+from worker._common.ranks import name_rank, name_ranks
 from worker._common.reports import (
     describe_check,
     describe_failure,
@@ -44,7 +44,7 @@ from worker._common.reports import (
     describe_wind_down,
     error_of,
 )
-from worker._common.text import count, inert
+from worker._common.text import count, inert, some
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def describe(notice: Notice, slow_seconds: float, headline: str = "has ended") -
             return _line(f"waiting for the group ({progress.waited:.0f} s): {describe_progress(progress)}")
         case Formed(size, generation, seconds):
             again = f" as generation {generation}" if generation else ""
-            return _line(f"a group of {size:,} formed{again} after {seconds:.2f} s")
+            return _line(f"a group of {size:,} formed{again} after {seconds:.2f} s{_roles(notice)}")
         case Refused(who, reason, detail):
             return _line(f"refused {who} ({reason}): {detail}")
         case RoundOverdue(open_round):
@@ -146,13 +146,21 @@ def _held(notice: Held) -> str:
     return "\n".join(map(inert, lines))
 
 
+def _roles(formed: Formed) -> str:
+    ranks: dict[str, list[int]] = {}
+    for (_, own), role in zip(formed.hosts, formed.roles, strict=False):
+        if role:
+            ranks.setdefault(role, []).extend(own)
+    return f": {some([f'{name_ranks(own)} ({role})' for role, own in ranks.items()])}" if ranks else ""
+
+
 def _straggler(notice: Straggling) -> str:
     slowness, probably = notice.slowness, "" if notice.is_certain else "probably "
     how_much = f"{slowness - 1:.0%} slower than" if slowness < 2 else f"{slowness:.2g} times as slow as"
     how_much = how_much if slowness < 10 else "10 or more times as slow as"
     where = f"The difference goes to {notice.where}" if notice.where else "The difference is in its GPU"
     by_design = ". It does other work than they do, so this may be by design" * notice.is_by_design
-    who = f"rank {notice.rank} on {notice.host}"
+    who = name_rank(notice.rank, notice.role, notice.host)
     return f"Straggler: {who} is {probably}{how_much} its peers, who wait for it. {where}{by_design}"
 
 

@@ -32,6 +32,7 @@ from tracker.core.model.notices import (
     Warned,
 )
 from tracker.core.progress.count import mark_of
+from tracker.records import provenance
 from tracker.records.events import ENDED, FORMAT, Event, Outcome, faults_of
 from tracker.records.writer import Writer, hidden
 from tracker.status_json import failure_as_json, progress_as_json
@@ -79,6 +80,7 @@ class Recorder:
         self._progress_due = 0.0
         self._opened_at = time.monotonic()
         self._readings = 0
+        self._provenance: dict[tuple[str, str], dict[str, Any]] = {}
         self._highest_share = _NOTABLE_SHARE
 
     @property
@@ -109,6 +111,7 @@ class Recorder:
             id=published.instance,
             job=published.job,
             command=command,
+            line=secrets.hide(options._line)[0],
             folder=_folder(),
             host=host,
             addresses=addresses,
@@ -162,6 +165,15 @@ class Recorder:
             facts = {"host": vitals.host, "memory_used": vitals.memory_used, "memory_limit": vitals.memory_limit}
             self._writer.add(self._event("reading", "; ".join(describe_vitals(vitals)), **facts))
 
+    def launched(self, join: pb.Join, told: pb.Provenance) -> None:
+        """Each generation's launchers say the same again, and only what is news is written."""
+        key, facts = (join.role_name, told.line), provenance.facts_of(join, told)
+        known = self._provenance.get(key)
+        has_room = known or len(self._provenance) < limits.RECORDED_LINES
+        if self._writer and self._state["phase"] == "running" and has_room and provenance.is_news(facts, known):
+            self._provenance[key] = facts
+            self._writer.add(self._event("provenance", "", **facts))
+
     def tell(self, notice: Notice, words: Words) -> None:
         text = words.sentence
         match notice:
@@ -169,7 +181,8 @@ class Recorder:
                 self._state = {"phase": "running", "generation": generation, "world_size": size}
                 self._highest_share = _NOTABLE_SHARE
                 rows = [[host, ranks.start, len(ranks)] for host, ranks in hosts[: limits.RECORDED_HOSTS]]
-                self._add("formed", text, hosts=rows)
+                roles = list(notice.roles[: limits.RECORDED_HOSTS]) if any(notice.roles) else []
+                self._add("formed", text, hosts=rows, roles=roles)
             case Blamed(failure):
                 since = time.time() - max(failure.time - failure.since, 0)
                 facts = {"was_starting": failure.was_starting, "cleared_host": failure.cleared_host or None}

@@ -17,7 +17,7 @@ from worker._common.hiding import Hider
 from worker._common.tokens import glance_at_user_token
 
 # The fields that quote the program. The others hold names, places and numbers, which the tracker decides by.
-_QUOTING = {"cause", "traceback", "text", "last_line", "stack", "more_stacks", "source", "lock_file", "clues"}
+_QUOTING = {"cause", "traceback", "text", "last_line", "stack", "more_stacks", "source", "lock_file", "clues", "line"}
 
 
 class _Program(NamedTuple):

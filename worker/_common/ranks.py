@@ -14,6 +14,11 @@ def as_spans(ranks: Sequence[int]) -> list[range]:
     return spans
 
 
+def name_rank(rank: int, role: str, host: str) -> str:
+    """`rank 3 on gpu1`, or in a job of several roles `rank 3 (rollout) on gpu1`."""
+    return f"rank {rank} ({role}) on {host}" if role else f"rank {rank} on {host}"
+
+
 def name_ranks(ranks: Iterable[int], total: int = 0, shown: int = 8) -> str:
     """`rank 3`, or `ranks 0-2, 5`."""
     ordered = sorted(ranks)

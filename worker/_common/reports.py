@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tracker_proto import kinds
 from tracker_proto.errors import JoinTimeout, PeerFailed, PeerLeft, Rejected, TrackerError, TrackerLost, WaitTimeout
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._common.ranks import name_ranks
+from worker._common.ranks import name_rank, name_ranks
 from worker._common.text import inert, inert_lines, some
 from worker._common.tracebacks import apart_from
 
@@ -65,7 +65,7 @@ def headline(failure: pb.Failure) -> str:
         return f"Failed: {inert(failure.cause)}"
     if failure.no_culprit:
         return f"Failed, with no rank known to be the cause: {inert(failure.cause)}"
-    return f"First failure: rank {failure.rank} on {inert(failure.host)}: {inert(failure.cause)}"
+    return f"First failure: {inert(name_rank(failure.rank, failure.role, failure.host))}: {inert(failure.cause)}"
 
 
 def describe_failure(failure: pb.Failure) -> str:
@@ -87,7 +87,7 @@ def describe_failure(failure: pb.Failure) -> str:
 
 
 def stall_headline(stall: pb.Stall) -> str:
-    who = f"rank {stall.ranks[0]} on {inert(stall.host)}" if stall.ranks else "the job"
+    who = inert(name_rank(stall.ranks[0], stall.role, stall.host)) if stall.ranks else "the job"
     more = f", and {name_ranks(stall.ranks[1:])}," if stall.ranks[1:] else ""
     where = f" at {inert(stall.where)}" if stall.where else ""
     kill = (
@@ -127,7 +127,7 @@ def error_of(outcome: pb.Down) -> TrackerError | None:
             first = outcome.failure
             culprit = (-1, "") if first.no_culprit else (first.rank, first.host)
             facts = (*culprit, first.cause, first.traceback, first.restarting, first.last_lines)
-            return PeerFailed(describe_failure(first), *facts, kinds.name_of(first.kind))
+            return PeerFailed(describe_failure(first), *facts, kinds.name_of(first.kind), first.role)
         case "stopped":
             return TrackerLost(f"The job was stopped {inert(outcome.stopped)}")
         case "join_timeout":

@@ -176,7 +176,7 @@ class Settings:
     preload = _text("TRACKER_PRELOAD", "Set by `tracker run --warm`: the packages whose import the probe notes")
     call = _text("TRACKER_CALL", "Set for `tracker.launch`: the file in which a rank finds the function")
     parked = _text("TRACKER_PARKED", "Set by `tracker run --warm`: what a parked process waits on")
-    compares = _text("TRACKER_COMPARES", "Set by `tracker run` on several machines: the probe lists loaded modules")
+    modules = _text("TRACKER_MODULES", "Set by `tracker run` for its first rank: the probe lists loaded modules")
     debugger = _text("TRACKER_DEBUGGER", "Set by `tracker run --debug`: the socket at which a rank waits for a session")
     ptracer = _text(
         "TRACKER_PTRACER", "Set by `tracker run` where Yama is on: the process whose py-spy may read a child"

@@ -165,7 +165,7 @@ def load(parked_on: str) -> Callable[[], None] | None:
 
         compiler = Compiler()
         readers.append(lambda view: Imports(view, packages, compiler))
-    if os.environ.get("TRACKER_COMPARES") and not is_helper:
+    if os.environ.get("TRACKER_MODULES") and not is_helper:
         from .readers.modules import Modules
 
         readers.append(Modules)

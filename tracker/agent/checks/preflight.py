@@ -67,7 +67,7 @@ class Preflight:
             self._part.leave_master_port()
             self._listen_for_reads(self._part)
         if self._probes:
-            self._probes.on_loaded = partial(self._hear_loaded, link)
+            self._probes.on_loaded[self] = partial(self._hear_loaded, link)
         if (survey := self._stranded) and survey.route and not self._variables:
             self._variables = {GLOO_VARIABLE: survey.route.name}
             say(

@@ -115,7 +115,7 @@ class Environment:
             "local": self._sockets.proxy,
             "debugger": self._sockets.debugger,
             "preload": ",".join(self._preload),
-            "compares": "1" if self.preflight is not None and index == 0 else "",
+            "modules": "1" if socket_ and index == 0 else "",
             "ptracer": os.getpid() if socket_ and py_spy.needs_permission() else "",
         }
         ours = {DECLARED[name].var.name: value for name, value in named.items()}

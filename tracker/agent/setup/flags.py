@@ -52,7 +52,8 @@ class LaunchFlags:
     preload: str = ""
     on_lost_tracker: str = "auto"
     master_port: int | None = None
-    role: str = "default"
+    role: str = ""
+    sidecar: bool = False
     numa_binding: str | None = None
     virtual_local_rank: bool = False
     tty: int | None = None

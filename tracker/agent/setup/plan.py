@@ -47,8 +47,8 @@ class Plan:
     """The other launchers may be started by hand, minutes apart."""
     is_private: bool = False
     """No other launcher can come."""
-    is_called: bool = False
-    """`tracker.launch` has started it."""
+    line: str = ""
+    """The command line that would start it again."""
     needed_by_step: str = ""
     """Slurm's JOB.STEP, if no group can form there without this launcher."""
     line_prefix: str = ""

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from tracker.agent.machine import gpus
 from tracker.agent.setup.flags import LaunchFlags
+from tracker_proto import limits
 from tracker_proto.addresses import split_list
 from worker._common import machine
 from worker._common.timeouts import on_wire
@@ -35,7 +36,8 @@ class WorkerSpec:
     on_lost_tracker: str = LaunchFlags.on_lost_tracker
     requeues: bool = False
     master_port: int | None = None
-    role: str = LaunchFlags.role
+    role: str = "default"
+    is_sidecar: bool = False
     numa_binding: str | None = None
     has_virtual_local_rank: bool = False
     tty_rank: int | None = None
@@ -75,6 +77,7 @@ def make_spec(words: Sequence[str], flags: LaunchFlags, slots: int) -> WorkerSpe
         restart_args = shlex.split(flags.restart_args)
     except ValueError as error:
         raise ValueError(f"--restart-args is split as a shell would, and cannot be: {str(error).lower()}") from None
+    limits.check_name("--role", flags.role)
     no_python = flags.no_python and not flags.run_path
     return WorkerSpec(
         _complete(words, is_module=flags.module, no_python=no_python, is_torchruns=flags.is_torchruns),
@@ -91,7 +94,8 @@ def make_spec(words: Sequence[str], flags: LaunchFlags, slots: int) -> WorkerSpe
         on_lost_tracker=flags.on_lost_tracker,
         requeues=flags.requeue,
         master_port=flags.master_port,
-        role=flags.role,
+        role=flags.role or ("sidecar" if flags.sidecar else WorkerSpec.role),
+        is_sidecar=flags.sidecar,
         numa_binding=flags.numa_binding,
         has_virtual_local_rank=flags.virtual_local_rank,
         tty_rank=flags.tty,

@@ -35,8 +35,8 @@ class ProbeSocket:
         """Raises OSError."""
         self.greeters: dict[str, Greeter] = {}
         """By ticket. A connection's first message must show one, so only this launcher's children get in."""
-        self.on_loaded: Callable[[Any], None] = lambda loaded: None
-        """Takes the modules that a process has loaded."""
+        self.on_loaded: dict[object, Callable[[Any], None]] = {}
+        """By its owner, each takes the modules that a process has loaded."""
         self.loop = loop
         self.connections: set[ProbeConnection] = set()
         self._said: set[str] = set()
@@ -118,7 +118,8 @@ class ProbeConnection:
     def _hear(self, line: bytes) -> None:
         if self.peer and line.startswith(b"{"):
             if loaded := (message := json.loads(line)).get("loaded"):
-                self._local.on_loaded(loaded)
+                for hear in self._local.on_loaded.values():
+                    hear(loaded)
             self.peer.hear(message)
         elif self.peer:
             self.peer.hear_text(line.decode(errors="replace"))

@@ -63,7 +63,7 @@ class Progress:
         seen = pb.Seen(warnings=self._warnings[self._warnings_told :])
         self._warnings_told = len(self._warnings)
         if (is_urgent or now >= self._due) and (steps := self._best(now)):
-            summary = steps.seat, steps.source, steps.series, steps.latest.position
+            summary = steps.seat, steps.source, steps.series, steps.latest.position, str(steps.loss)
             if summary != self._told:
                 self._told, self._due = summary, now + self._interval
                 seen.steps.CopyFrom(steps)
@@ -79,6 +79,8 @@ class Progress:
         for seat, counts in self._seats.items():
             if (steps := counts.told(now)) and (best is None or steps.weight > best.weight):
                 best, steps.seat = steps, seat
+        if best and (loss := self._losses.latest(self._ranks[best.seat])) is not None:
+            best.loss = loss
         return best
 
     def _read_seat(self, view: WatchedSeat, lines: Sequence[Dated], now: float, deadline: float) -> None:

@@ -85,10 +85,13 @@ def level_counts(scene: Scene, edges: Edges, cutoff: float) -> Iterator[Edge]:
 
 def places(scene: Scene, edges: Edges, cutoff: float) -> Iterator[Edge]:
     """Where nothing shows a wait, as with MPI, plain sockets or CUDA graphs, the many probably wait for the few."""
-    if len(scene.states) < scene.size or any(edge.wait.since <= cutoff + _PROOF_LAG for edge in edges.values()):
+    proofs = (edges[rank].wait for rank in edges.keys() - scene.sidecars)
+    if len(scene.states) < scene.size or any(wait.since <= cutoff + _PROOF_LAG for wait in proofs):
         return
-    live = [rank for rank in range(scene.size) if scene.of(rank).process is not Process.ENDED]
-    since = max([scene.stepped_at, *(scene.last(rank, Sign.ADVANCED) for rank in live)])
+    # A sidecar at work may be awaited. One that is idle is nobody's culprit, but no stall is older than its rest.
+    idle = {rank: at for rank in scene.sidecars if (at := scene.last(rank, *MOVES, Sign.CPU)) <= cutoff}
+    live = [rank for rank in without(range(scene.size), idle) if scene.of(rank).process is not Process.ENDED]
+    since = max([scene.stepped_at, *idle.values(), *(scene.last(rank, Sign.ADVANCED) for rank in live)])
     if since > cutoff or not all(scene.of(rank).is_readable for rank in live):
         return
     in_place = [rank for rank in live if scene.last(rank, *MOVES) <= cutoff]

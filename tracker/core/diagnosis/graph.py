@@ -11,8 +11,9 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 
 from tracker.core.diagnosis import evidence
+from tracker.core.diagnosis.observations import OUR_GROUP
 from tracker.core.diagnosis.scene import Basis, Scene, Shape, Stall, minority, without
-from worker._probe.waits import COMPUTING_OPS, SOME_COLLECTIVE, SOME_WORK
+from worker._probe.waits import COMPUTING_OPS, FIRST_OPS, SOME_COLLECTIVE, SOME_WORK
 from worker._watch.state import Call, Process, Sign, Wait
 
 _UNANSWERING = (Process.UNRESPONSIVE, Process.STOPPED)
@@ -26,7 +27,7 @@ def diagnose(scene: Scene, after: float) -> Stall | None:
     if stopped and (since := min(stopped.values())) <= cutoff:
         waits = {rank: edge.wait for rank, edge in edges.items() if edge.wait.op and rank not in stopped}
         return Stall(Shape.STOPPED, sorted(stopped), sorted(waits), since, Basis.RECORDED, waits)
-    if not (due := sorted(rank for rank, edge in edges.items() if edge.wait.since <= cutoff)):
+    if not (due := without((rank for rank, edge in edges.items() if edge.wait.since <= cutoff), scene.sidecars)):
         return None
     stall = _Walk(scene, edges, due).stall()
     if stall.culprits and stopped.keys() >= set(stall.culprits):
@@ -76,7 +77,9 @@ class _Walk:
     def _members(self, wait: Wait) -> list[int]:
         size = self._scene.size
         spans = wait.members or (range(size),)
-        return [rank for span in spans for rank in range(span.start, min(span.stop, size), span.step)]
+        ranks = [rank for span in spans for rank in range(span.start, min(span.stop, size), span.step)]
+        counts_all = wait.members or wait.group == OUR_GROUP or wait.op in FIRST_OPS
+        return ranks if counts_all else [rank for rank in ranks if rank not in self._scene.sidecars]
 
     def _awaited_by(self, rank: int) -> list[int]:
         wait = self._waits[rank]
@@ -125,6 +128,7 @@ class _Walk:
         oldest = min(since.values())
         culprits = _preferring(
             absent,
+            lambda rank: rank not in scene.sidecars,
             lambda rank: scene.now - since[rank] >= (scene.now - oldest) / 2,
             lambda rank: not scene.may_wait_unseen(rank),
             lambda rank: scene.of(rank).process in _UNANSWERING,

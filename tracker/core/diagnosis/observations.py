@@ -190,6 +190,7 @@ class Observations:
             wrote_at=self._wrote_at,
             our_waits=self._our_waits(),
             victims={rank: self._last_wait(rank) for rank in victims},
+            sidecars=seats.sidecars,
         )
 
     def _our_waits(self) -> dict[int, Wait]:

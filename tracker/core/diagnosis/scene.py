@@ -32,6 +32,8 @@ class Scene:
     """In our collectives and store."""
     victims: Mapping[int, Wait | None] = field(default_factory=dict)
     """The ranks that an error has thrown out of a wait, each with that wait if it was seen."""
+    sidecars: frozenset[int] = frozenset()
+    """They wait for work all their lives, and are usually no part of the others' world."""
 
     def of(self, rank: int) -> RankState:
         return self.states.get(rank, UNSEEN)

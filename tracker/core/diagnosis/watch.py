@@ -114,6 +114,7 @@ class Watch:
             return
         if stall and self._is_news(stall, level):
             described = words.describe(stall, scene, look, self._seats.host(stall.ranks[0]))
+            described.role = self._seats.role(stall.ranks[0])
             if level is Level.FAILURE:
                 self.hung = described, look
                 return

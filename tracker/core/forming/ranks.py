@@ -7,13 +7,16 @@ from worker._common.text import natural_key
 
 
 def in_order(members: Iterable[Member], sort_by: Sequence[str]) -> list[Member]:
-    """Members that lack a key go last. The sort is stable, so arrival breaks ties."""
+    """Members that lack a key go last. The sort is stable, so arrival breaks ties.
+
+    Sidecars follow all others, who so have rank 0 and MASTER_ADDR for a world of their own.
+    """
 
     def sort_key(member: Member) -> list[tuple[bool, list[str | int]]]:
         join = member.join
         built_in = {"task": join.task_id, "host": f"{join.place} {join.machine}" if join.place else join.machine}
         texts = (built_in[key] if key in built_in else join.labels.get(key, "") for key in sort_by)
-        return [(not text, natural_key(text)) for text in texts]
+        return [(join.is_sidecar, []), *((not text, natural_key(text)) for text in texts)]
 
     return sorted(members, key=sort_key)
 

@@ -14,6 +14,12 @@ class Seats:
         self.children: dict[int, Member] = {}
         self.left_at: dict[int, float] = {}
         """When each rank that is closed or finished began to leave."""
+        if len({owner.join.role_name for owner in owners} - {""}) > 1:
+            for owner in owners:
+                owner.role = owner.join.role_name
+        sidecars = frozenset(rank for owner in owners if owner.join.is_sidecar for rank in owner.ranks)
+        self.sidecars = sidecars if len(sidecars) < len(self) else frozenset()
+        """The ranks that only serve the others. With nobody to serve, they are ranks like any other."""
 
     def __len__(self) -> int:
         return len(self.owner_of)
@@ -24,6 +30,9 @@ class Seats:
 
     def host(self, rank: int) -> str:
         return self.owner_of[rank].join.machine
+
+    def role(self, rank: int) -> str:
+        return self.owner_of[rank].role
 
     def speaker(self, rank: int) -> Member:
         return self.children.get(rank) or self.owner_of[rank]

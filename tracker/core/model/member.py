@@ -45,6 +45,8 @@ class Member:
     weight: int = 1
     """What it counts towards the size of a group."""
     generation: int = 0
+    role: str = ""
+    """Its launcher's --role, once it has ranks in a group of several roles. Otherwise that is not worth a word."""
     departs: bool = False
     """It has been told to go, and will not be back for the next generation."""
     seats: list[Seat] = field(default_factory=list)

@@ -28,6 +28,8 @@ class Formed:
     seconds: float
     hosts: Sequence[tuple[str, range]] = field(default=(), repr=False)
     """The host and the ranks of each member."""
+    roles: Sequence[str] = field(default=(), repr=False)
+    """Of each member too. They are empty unless there are several."""
 
 
 @dataclass(slots=True)
@@ -71,6 +73,7 @@ class Straggling:
     """It is empty if the difference is in its GPU."""
     is_by_design: bool
     is_certain: bool
+    role: str = ""
 
 
 @dataclass(slots=True)

@@ -4,6 +4,7 @@ Scripts also show NaN for what they have not computed, and print the word in pro
 It is news where a number used to be.
 """
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -20,6 +21,7 @@ LOSS = re.compile(
 EVALUATION = re.compile(r"(?<![a-z])(?:eval(?:uat[a-z]+)?|val(?:id(?:at[a-z]+)?)?|test(?:ing)?|dev|sanity)(?![a-z])")
 _NAN_GRADIENT = re.compile(rf"norm{_IS}nan")
 _WORD = re.compile(r"(?<![a-z])(?!nan|inf)[a-z]{3,}")
+_NUMBER = re.compile(r"nan|-?\d+(?:\.\d*)?(?:e[-+]?\d{1,3})?")
 _FEW = 4
 _MOST_PLACES, _MOST_WARNINGS = 256, 3
 
@@ -34,6 +36,7 @@ class _Place:
     longest_gap: int = 0
     """The most NaNs that have come between two numbers."""
     is_told: bool = False
+    shown: int = 0
 
 
 class Losses:
@@ -42,6 +45,11 @@ class Losses:
     def __init__(self) -> None:
         self._warnings = 0
         self._places: dict[tuple[int, str], _Place] = {}
+        self._latest: dict[int, tuple[_Place, float]] = {}
+
+    def latest(self, rank: int) -> float | None:
+        """Of the loss that it shows most often, which a mean at the end or a further term is not."""
+        return self._latest[rank][1] if rank in self._latest else None
 
     def take(self, rank: int, host: str, text: str, reading: Reading | None, line: str = "") -> pb.Warning | None:
         """`text` is `line` in lower case and without colours. A loss that was a number again is warned of again."""
@@ -62,6 +70,8 @@ class Losses:
         for loss in losses:
             name = " ".join(_WORD.findall(text[: loss.end("name")])[-3:])
             place = self._place(rank, name)
+            if not EVALUATION.search(name) and (number := _NUMBER.search(text, loss.start("value") - 1)):
+                self._note(rank, place, math.nan if is_hidden else float(number[0]))
             if is_hidden or loss["value"] == "nan":
                 place.nans += 1
                 if place.nans >= self._nans_needed(place, name, is_hidden, reading) + 3 * place.longest_gap:
@@ -72,6 +82,12 @@ class Losses:
                     place.numbers, place.nans, place.is_told = 0, 0, False
                 place.numbers += 1
         return has_turned
+
+    def _note(self, rank: int, place: _Place, value: float) -> None:
+        place.shown += 1
+        usual, _ = self._latest.get(rank, (place, value))
+        if place is usual or place.shown > usual.shown:
+            self._latest[rank] = place, value
 
     def _nans_needed(self, place: _Place, name: str, is_hidden: bool, reading: Reading | None) -> float:
         if place.numbers > 1:

@@ -11,6 +11,7 @@ from tracker.core.progress.slowdown import Slowdown
 from tracker.core.progress.steps import JobSteps
 from tracker_proto.pacing import pace_interval
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common.ranks import name_rank
 
 _PATIENCE = 1.25  # Intervals to wait for a round that some rank has no part in.
 _STRAGGLERS_TOLD = 8
@@ -79,7 +80,7 @@ class Pacing:
         if not gaps:
             return None
         rank = max(gaps, key=gaps.__getitem__)
-        return f"rank {rank} on {self._seats.host(rank)}", paces[rank]
+        return name_rank(rank, self._seats.role(rank), self._seats.host(rank)), paces[rank]
 
     def _judge_ranks(self, paces: dict[int, pb.Pace]) -> None:
         earlier, self._suspects = self._suspects, stragglers.find(paces)
@@ -88,6 +89,8 @@ class Pacing:
             lag = self._suspects[rank]
             if rank not in self._told and rank not in self._told_in_job and len(self._told) < _STRAGGLERS_TOLD:
                 self._told_in_job.update([rank] * lag.is_by_design)
-                host = self._seats.host(rank)
-                self._told[rank] = Straggling(rank, host, lag.slowness, lag.where, lag.is_by_design, lag.is_certain)
+                host, role = self._seats.host(rank), self._seats.role(rank)
+                self._told[rank] = Straggling(
+                    rank, host, lag.slowness, lag.where, lag.is_by_design, lag.is_certain, role
+                )
                 self._context.emit(self._told[rank])

@@ -49,6 +49,9 @@ class JobSteps:
             return
         is_same = (steps.source, steps.series) == self.series and steps.latest.position >= held.latest.position
         if is_same and rank == self._rank and steps.latest.position == held.latest.position:
+            if steps.HasField("loss") and str(steps.loss) != str(held.loss):  # It may be shown after its step.
+                held.loss = steps.loss
+                self._context.emit(Advanced(self.now()))
             return
         now = self._context.awake
         self._steps, self._rank, self._heard_at = steps, rank, now
@@ -70,12 +73,14 @@ class JobSteps:
         if self._logged is None or rank < self._logged[0]:
             self._logged = rank, Count(Trust.LOG_TRACKER, 0, readings[0], now)
         followed, count = self._logged
+        losses = self._losses.setdefault(rank, Losses())
+        warnings = [warning for one in readings if (warning := losses.take(rank, host, one.losses, one))]
         if rank == followed:
             for reading in readings:
                 count.take(reading, now)
-            self.hear(rank, count.told(now))
-        losses = self._losses.setdefault(rank, Losses())
-        return [warning for one in readings if (warning := losses.take(rank, host, one.losses, one))]
+            (steps := count.told(now)).MergeFrom(pb.Steps(loss=losses.latest(rank)))
+            self.hear(rank, steps)
+        return warnings
 
     def now(self) -> pb.Steps:
         """Its source is NONE while nothing is known."""

@@ -60,6 +60,12 @@ def _lines(records: Sequence[Record], forgotten: int) -> list[list[object]]:
     skipped = forgotten + max(len(records) - _TAIL_RECORDS, 0)
     note: list[object] = [0, None, "", "", f"{count(skipped, 'line')} skipped here; see `tracker logs`"]
     return [note] * bool(skipped) + [
-        [one.time, one.rank, inert(one.host), one.level, cut("\n".join(render.body(one)), _TAIL_CHARS)]
+        [
+            one.time,
+            one.rank,
+            inert(f"({one.role}) " * bool(one.role) + one.host),
+            one.level,
+            cut("\n".join(render.body(one)), _TAIL_CHARS),
+        ]
         for one in map(render.without_torchs_tag, records[-_TAIL_RECORDS:])
     ]

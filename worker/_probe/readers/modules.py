@@ -1,4 +1,4 @@
-"""In a job of several machines: the user's modules and the packages that the script has loaded, for comparing hosts."""
+"""The user's modules and the packages that the script has loaded, for the record and for comparing hosts."""
 
 from __future__ import annotations
 
