@@ -29,7 +29,7 @@ _REFUSED = {
         *("rdzv_backend", "rdzv_endpoint"),
     ),
     "its ranks run a function": ("module", "no_python", "run_path"),
-    "its caller would not be there for the next run; give --requeue to a `tracker run`": ("requeue",),
+    "its job ends with its caller, and so cannot go on later": ("requeue", "state"),
     "that flag is not for users": ("from_stdin", "started_by", "called_through", "print_completion"),
 }
 
@@ -90,7 +90,9 @@ def _words(option: click.Option, name: str, value: Any) -> Iterator[str]:
     if option.is_flag:
         yield from [flag] * bool(value)
         return
-    values = [f"{key}={one}" for key, one in value.items()] if isinstance(value, dict) else value
+    values = value
+    if isinstance(value, dict):
+        values = [key if one is None else f"{key}={one}" for key, one in value.items()]
     texts = [str(one) for one in values] if isinstance(values, list) else [str(values)]
     yield from (f"{flag}={text}" for text in (texts if option.multiple else [",".join(texts)]))
 

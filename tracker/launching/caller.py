@@ -120,7 +120,9 @@ class _Launcher:
 
     def _exchange(self) -> None:
         unfinished: _Parcels = {}
-        with contextlib.suppress(OSError), self._socket.makefile("rb") as stream:
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            stack.callback(self._hang_up)  # If our memory runs out, the launcher must not wait for a reader.
+            stream = stack.enter_context(self._socket.makefile("rb"))
             with contextlib.suppress(ConnectionError), self._call:  # A launcher that has gone may have said why.
                 self._socket.sendall(f"{self._order}\n".encode())
                 self._socket.sendall(self._call.getvalue())
@@ -130,11 +132,14 @@ class _Launcher:
                     if not piece.data:
                         self._parcels[key] = unfinished.pop(key)
 
+    def _hang_up(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)  # Closing it would not do, if a forked process holds it too.
+
     def _end(self, process: "subprocess.Popen[bytes]", output: "_Output") -> None:
         """A launcher ends its job when we hang up. The ranks may save, unless a second interrupt comes."""
         try:
-            with contextlib.suppress(OSError):
-                self._socket.shutdown(socket.SHUT_RDWR)
+            self._hang_up()
             output.show_until_exit()
         except KeyboardInterrupt:
             process.send_signal(signal.SIGINT)
