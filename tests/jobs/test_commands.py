@@ -63,7 +63,7 @@ def test_status_follows_a_job_to_its_end(lab):
         "world_size": 2,
         "joined": 1,
         "missing": ["1"],
-        "workers": [{"rank": None, "task_id": "0", "host": HOST, "pid": first.pid, "state": "joined"}],
+        "workers": [{"rank": None, "task_id": "0", "host": HOST, "pid": first.pid, "state": "joined", "role": None}],
         "failure": None,
         "stall": None,
         "note": None,

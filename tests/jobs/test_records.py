@@ -62,7 +62,7 @@ def test_a_killed_trackers_job_is_lost_at_once_and_keeps_its_story(lab, records)
     eventually(lambda: [one["phase"] for one in lab.json("ls")] == ["running"])
     job.kill()
     assert (lab.json("ls"), lab.json("report")["phase"]) == ([], "lost")
-    assert lab.json("report")["generations"][0]["hosts"] == [{"host": HOST, "first_rank": 0, "ranks": 1}]
+    assert lab.json("report")["generations"][0]["hosts"] == [{"host": HOST, "first_rank": 0, "ranks": 1, "role": None}]
     assert sorted(path.suffix for path in records.iterdir()) == [".jsonl", ".log"]
 
 
