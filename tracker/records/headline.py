@@ -11,7 +11,7 @@ from tracker_proto.kinds import WarningKind
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common import reports
 from worker._common.dates import date, duration
-from worker._common.ranks import name_ranks
+from worker._common.ranks import name_rank, name_ranks
 from worker._common.readings import ALL_BUT_FULL, NEARLY_FULL, memory_share, part_of
 from worker._common.text import count, inert, some
 
@@ -69,6 +69,7 @@ def recorded_headline(events: Sequence[Event], phase: str) -> Headline:
             status.slowdown = ""
         if kind == "stall":
             status.stall.MergeFrom(pb.Stall(ranks=event["ranks"], host=inert(event["host"] or "")))
+            status.stall.role = inert(event.get("role") or "")
         elif kind == "slowdown":
             status.slowdown = kind
         elif kind == "warning":
@@ -76,6 +77,7 @@ def recorded_headline(events: Sequence[Event], phase: str) -> Headline:
         elif kind == "failure":
             rank = event.get("rank")
             failure.CopyFrom(pb.Failure(rank=rank or 0, host=inert(event["host"] or ""), no_culprit=rank is None))
+            failure.role = inert(event.get("role") or "")
         elif kind in ("restarting", "formed") and status.HasField("failure") and not failure.restarting:
             status.restarts, failure.restarting = status.restarts + 1, True
     state = events[-1].get("outcome") or phase if phase in ENDED else ""
@@ -122,7 +124,8 @@ def _main(status: pb.JobStatus, state: str) -> _Part:
     if state == "stalled":
         more = f" and {count(len(stall.ranks) - 1, 'other')}" if stall.ranks[1:] else ""
         is_known = bool(stall.ranks) and not stall.is_tie
-        return _Part(f"is stalled by rank {stall.ranks[0]} on {stall.host}{more}" if is_known else "is stalled")
+        who = name_rank(stall.ranks[0], stall.role, stall.host) if is_known else ""
+        return _Part(f"is stalled by {who}{more}" if who else "is stalled")
     if status.winding_down:
         return _Part("is asking every rank to end", [status.winding_down])
     if hosts := _hosts(one for one in status.workers if one.state == "failed"):
@@ -186,7 +189,7 @@ def _earlier_failures(status: pb.JobStatus, state: str) -> Iterator[_Part]:
 
 
 def _culprit(failure: pb.Failure) -> str:
-    return "no known rank" if failure.no_culprit else f"rank {failure.rank} on {failure.host}"
+    return "no known rank" if failure.no_culprit else name_rank(failure.rank, failure.role, failure.host)
 
 
 def _ranks(status: pb.JobStatus, ranks: Sequence[int], total: int = 0) -> str:

@@ -66,7 +66,9 @@ def _advice(story: Story) -> str:
         return "Mend what the warnings name" if "warning" in kinds else ""
     place, rank = place_of(last["traceback"] or ""), "" if last["rank"] is None else f" --rank {last['rank']}"
     first = _ADVICE.get(last["kind"], "").format(host=last["host"] or "the host") or (place and f"Look at {place}")
-    return ". ".join(filter(None, [first, f"`tracker logs {job}{rank}` has the lines that led to the last failure"]))
+    return ". ".join(
+        filter(None, [first, f"`tracker logs {_log_source(story)}{rank}` has the lines that led to the last failure"])
+    )
 
 
 def facts(story: Story) -> list[tuple[str, str]]:
@@ -191,11 +193,13 @@ def _last_reading(reading: dict[str, Any]) -> str:
     return f"{reading['host']}{guess} last reading, at {date(reading['time'])}: {reading['text']}"
 
 
+def _log_source(story: Story) -> str:
+    return shlex.quote(story["bundle"]) if "bundle" in story else str(story["id"])
+
+
 def _logs(story: Story) -> str:
     culprit = next((one["rank"] for one in reversed(story["failures"]) if one["rank"] is not None), None)
-    command = f"`tracker logs {story['id']}{'' if culprit is None else f' --rank {culprit}'}`"
-    if bundle := story.get("bundle"):
-        return f"see {command.replace(story['id'], shlex.quote(bundle), 1)}"
+    command = f"`tracker logs {_log_source(story)}{'' if culprit is None else f' --rank {culprit}'}`"
     return f"{' and '.join(story['logs'])}; see {command}" if story["logs"] else f"see {command}"
 
 

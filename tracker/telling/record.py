@@ -189,7 +189,14 @@ class Recorder:
                 self._add("failure", text, since=since, **facts, **failure_as_json(failure))
             case Stalled(stall):
                 host = stall.host if stall.ranks else None
-                self._add("stall", text, since=time.time() - stall.seconds, ranks=list(stall.ranks), host=host)
+                self._add(
+                    "stall",
+                    text,
+                    since=time.time() - stall.seconds,
+                    ranks=list(stall.ranks),
+                    host=host,
+                    role=stall.role or None,
+                )
             case Waiting():
                 self._add("waiting", text)
             case Moving():
