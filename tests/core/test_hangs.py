@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tracker.core.diagnosis import graph, policy, words
+from tracker.core.diagnosis.observations import unheard
 from tracker.core.diagnosis.scene import Basis, Scene, Shape
 from worker._common.ranks import as_spans
 from worker._probe.waits import SOME_COLLECTIVE, SOME_WORK
@@ -95,8 +96,9 @@ def test_a_guess_is_held_back_while_a_proof_is_about_to_be_due():
         (rank("a"), rank("a"), rank("b", shows=[Sign.ADVANCED])),
         (rank("a"), rank("a"), rank("b", is_readable=False)),
         (rank("a"), rank("b", shows=[Sign.NEW_STACK])),
+        (unheard(rank("a"), Process.UNRESPONSIVE),) * 2,
     ],
-    ids=["one advances", "one cannot be seen", "half work"],
+    ids=["one advances", "one cannot be seen", "half work", "no member answers"],
 )
 def test_nothing_is_guessed_while(states):
     assert stall(*states) is None

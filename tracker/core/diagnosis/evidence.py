@@ -76,8 +76,9 @@ def level_counts(scene: Scene, edges: Edges, cutoff: float) -> Iterator[Edge]:
     """On a GPU, a rank that spins, and has begun all that the waiters have, is in some collective too."""
     highest = Counter[str]()
     for rank in edges:
-        highest |= Counter({group: scene.of(rank).counts.get(group, 0) for group in scene.of(rank).counted_groups})
-    for rank, state in scene.states.items() if highest else ():
+        for group in (state := scene.of(rank)).counted_groups:
+            highest[group] = max(highest[group], state.counts.get(group, 0))
+    for rank, state in scene.states.items() if highest.total() else ():
         is_level = all(state.counts.get(group, 0) >= highest[group] for group in state.counted_groups)
         if is_level and scene.may_wait_unseen(rank):
             yield Edge(rank, Wait(SOME_COLLECTIVE, scene.last(rank, *MOVES), is_on_gpu=True), Basis.LIKELY)
@@ -92,7 +93,8 @@ def places(scene: Scene, edges: Edges, cutoff: float) -> Iterator[Edge]:
     idle = {rank: at for rank in scene.sidecars if (at := scene.last(rank, *MOVES, Sign.CPU)) <= cutoff}
     live = [rank for rank in without(range(scene.size), idle) if scene.of(rank).process is not Process.ENDED]
     since = max([scene.stepped_at, *idle.values(), *(scene.last(rank, Sign.ADVANCED) for rank in live)])
-    if since > cutoff or not all(scene.of(rank).is_readable for rank in live):
+    is_unheard = since == -math.inf  # No member has answered, which says nothing of the ranks.
+    if since > cutoff or is_unheard or not all(scene.of(rank).is_readable for rank in live):
         return
     in_place = [rank for rank in live if scene.last(rank, *MOVES) <= cutoff]
     if in_place and (odd := _odd_ones(scene, live, in_place)) is not None:

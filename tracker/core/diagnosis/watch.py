@@ -140,7 +140,8 @@ class Watch:
 
     def _diagnose(self, scene: Scene) -> Stall | None:
         is_excused = scene.now - self._excused_at < self._after + _EXCUSE_LAG
-        return None if is_excused else graph.diagnose(scene, self._after)
+        stall = None if is_excused else graph.diagnose(scene, self._after)
+        return replace(stall, since=self._seen.began) if stall and stall.since == -math.inf else stall
 
     def _judge(self, scene: Scene) -> tuple[Stall | None, Level]:
         if any(state.process is Process.DEBUGGED for state in scene.states.values()):
