@@ -25,7 +25,7 @@ class Seat:
         self.observer, self.now, self.changes = Observer(0, 1, 5, 0), 0, []
         self._cpu = self._io = self._carried = 0
 
-    def live(self, seconds, cpu=0, io=0, printed=0, carried=0, connection=7, reads_traffic=True, **message):
+    def live(self, seconds, cpu=0, io=0, printed=0, carried=0, connection=7, reads_traffic=True, pipe=False, **message):
         for _ in range(seconds):
             now = self.now = self.now + 1
             self._cpu, self._io, self._carried = self._cpu + cpu, self._io + io, self._carried + carried
@@ -34,7 +34,7 @@ class Seat:
             self.observer.hear(Sample.read({"stack": TRAIN, **ages, **fields}, [], now), now)
             if printed:
                 self.observer.printed(printed, "", now)
-            self.observer.use({1: Usage("S", self._cpu, self._io)}, now)
+            self.observer.use({1: Usage("S", self._cpu, self._io, pipe)}, now)
             if reads_traffic:
                 self.observer.use_network({connection: self._carried}, now)
             self.changes += filter(None, [self.observer.change(now)])
@@ -55,6 +55,8 @@ class Seat:
         ({}, set()),
         ({"cpu": 1}, {"CPU"}),
         ({"cpu": 1, "stack": JOINING}, {"CPU", "HELPER"}),
+        ({"cpu": 1, "pipe": True}, {"CPU", "HELPER"}),
+        ({"pipe": True}, set()),
         ({"io": 40_000}, {"DATA"}),
         ({"io": 40_000, "printed": 40_000}, {"OUTPUT"}),
         ({"carried": 40_000}, {"DATA"}),

@@ -17,6 +17,8 @@ class Usage(NamedTuple):
     """T if it is stopped by a signal, t if by a debugger, and D if it waits for a disk."""
     cpu_seconds: float
     io_bytes: int
+    reads_pipe: bool = False
+    """Its main thread is blocked on one."""
 
 
 def usage_of(pids: Iterable[int]) -> dict[int, Usage]:
@@ -28,9 +30,8 @@ def _usage(pid: int) -> Usage | None:
     if not (fields := _stat(pid)):
         return None
     io = _read(pid, "io").split()
-    return Usage(
-        fields[0].decode(), sum(map(int, fields[11:15])) / _TICKS_PER_SECOND, int(io[1]) + int(io[3]) if io else 0
-    )
+    cpu_seconds, io_bytes = sum(map(int, fields[11:15])) / _TICKS_PER_SECOND, int(io[1]) + int(io[3]) if io else 0
+    return Usage(fields[0].decode(), cpu_seconds, io_bytes, _read(pid, "wchan").endswith(b"pipe_read"))
 
 
 def by_session() -> dict[int, list[int]] | None:

@@ -18,7 +18,7 @@ class Helpers(NamedTuple):
     """Those that have a process group of their own, as under `mp.spawn`."""
 
 
-def awaited_by(main: Sample, processes: Sequence[Sample]) -> Helpers | None:
+def awaited_by(main: Sample, processes: Sequence[Sample], reads_pipe: bool) -> Helpers | None:
     """None unless the main thread waits for helpers."""
     if stacks.waits_for_processes(main.stack) and processes:
         ranks = [one for one in processes if one.counts]
@@ -34,7 +34,7 @@ def awaited_by(main: Sample, processes: Sequence[Sample]) -> Helpers | None:
         # Of several threads any may be the one, and so the main thread's own line says more.
         alone = {tuple(stack) for stack in main.threads} if _joins(main.stack) else set()
         return Helpers(list(alone.pop()) if len(alone) == 1 else [], "another thread")
-    return None
+    return Helpers([]) if reads_pipe else None  # Such a read has no frame of its own.
 
 
 def _joins(stack: Sequence[Frame]) -> bool:

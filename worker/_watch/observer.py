@@ -35,7 +35,7 @@ class Observer:
         self.crash: list[Frame] = []
         """The main thread's stack as the process died."""
         self._report_after = report_after
-        self._is_probed = self._is_traced = False
+        self._is_probed = self._is_traced = self._reads_pipe = False
         self._heard_at = self._printed_at = now
         self._last_line = ""
         self._stopped_at = self._timed_out_since = self._timed_out_at = NOT_KNOWN
@@ -79,7 +79,7 @@ class Observer:
         if self._meter.use(family, now) and self.sample.is_readable and not (self._is_probed or self.sample.is_leaving):
             self.lose_probe(now)  # A stack that was read from outside holds only while the process is at rest.
         states = {one.state for one in family.values()}
-        self._is_traced = "t" in states
+        self._is_traced, self._reads_pipe = "t" in states, self.pid in family and family[self.pid].reads_pipe
         if "T" not in states or (self._is_probed and now - self._heard_at <= _STOPPED_SECONDS):
             self._stopped_at = NOT_KNOWN
         else:
@@ -116,7 +116,7 @@ class Observer:
 
     def state(self, now: float) -> RankState:
         sample, process = self.sample, self._process(now)
-        awaited = helpers.awaited_by(sample, self.others)
+        awaited = helpers.awaited_by(sample, self.others, self._reads_pipe)
         ranks = awaited.ranks if awaited else ()
         waits = [one.wait for one in ranks if one.wait]
         wait = sample.wait
