@@ -206,7 +206,7 @@ def test_a_report_takes_no_more_steps_for_more_absentees(join, kind, first):
 
 
 def test_hosts_below_their_share_are_missing_once_somebody_has_come_from_each():
-    rules = Rules(6, 6, hosts=("a", "b", "a", "c"))
+    rules = Rules(6, 6, hosts=("a", "b", "c"))
     early = missing.progress(seated({"machine": "b"}), rules, {}, 0)
     assert (early.missing, early.short) == (["a", "c"], {"b": 1})
     late = missing.progress(seated(*({"machine": name} for name in "cbba")), rules, {}, 0)

@@ -13,9 +13,8 @@ from worker._common.settings import settings
 USUAL_EVENTS = ("failure", "stall", "moving", "straggler", "slowdown", "warning", "excluded", "ended")
 EVENTS = (
     *USUAL_EVENTS,
-    "waiting",
-    *("held", "debug"),
-    "recovered",
+    *("waiting", "recovered"),
+    *("held", "debug", "released"),
     *("started", "formed", "restarting", "slowdown_over", "readmitted", "unhealthy", "requeued", "left", "lost"),
 )
 _AROUND_A_URL = " \t\r\n\ufeff,;'\""
