@@ -149,8 +149,10 @@ def test_the_clock_of_a_hang_stands(lab):
         terminal.expect("pdb on rank 0")
         terminal.type("time.sleep(9); print('slept'.upper())\n", "^SLEPT$")
         assert job.running and "moving again" not in job.err
-        terminal.type("while True: pass\n\n")
-        eventually(lambda: terminal.press("\x03") or "KeyboardInterrupt" in terminal.expect("").string)
+        terminal.type("while True: open('loops', 'w').close()\n\n")
+        eventually((lab.folder / "loops").exists)  # Ctrl-C also discards what the terminal has not passed on yet.
+        terminal.press("\x03")
+        terminal.expect("KeyboardInterrupt")
         terminal.type("quit\n", "goes on")
     job.expect("^First failure: rank 0 .* hung")
 

@@ -62,7 +62,7 @@ def test_a_process_that_cannot_speak_is_read_from_outside(lab, fault, has_spy, f
 
 def test_an_idle_job_gets_a_note_which_is_no_stall_and_notifies_nobody(lab):
     code = "import os, time\nwhile not os.path.exists('done'): time.sleep(0.1)"
-    job = lab.run_plain(1, code, "--hang-warn", 2, "--hang-timeout", 100, "--notify-command", "cat >> notified")
+    job = lab.run_plain(1, code, "--hang-warn", 5, "--hang-timeout", 100, "--notify-command", "cat >> notified")
     job.expect(r"^Waiting: rank 0 .* at train.py:2 in <module>: it is idle there. If .* ends it in \d+ s")
     status = lab.status()
     assert (status["stall"], status["note"]["where"]) == (None, "train.py:2 in <module>")
