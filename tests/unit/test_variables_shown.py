@@ -126,14 +126,21 @@ def test_reading_keeps_nothing_alive_and_leaves_the_scripts_own_locals_alone():
         del batch
         return gone() is None
 
-    def holds(wait):
+    def holds(wait, step=0):
+        hparams = locals()
+        step = 60
+        wait()
+        return step, hparams["step"], sorted(hparams)
+
+    def holds_by_vars(wait):
         step, own = 60, None
-        own = locals()
+        own = vars()
         wait()
         return step, own["step"]
 
     assert read_while(drops)[1] is True
-    assert read_while(holds)[1] == (60, 60)
+    assert read_while(holds)[1] == (60, 0, ["step", "wait"])
+    assert read_while(holds_by_vars)[1] == (60, 60)
 
 
 def test_a_frame_loses_no_variable_while_a_profilers_callback_runs():

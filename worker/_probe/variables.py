@@ -74,9 +74,11 @@ def _through_snapshot(frame: FrameType, callee: FrameType | None) -> list[tuple[
     """Before Python 3.13, `f_locals` leaves a copy in the frame, which would keep a step's tensors alive for good.
 
     So we empty it, unless the script holds it too. A tracer's callback writes that copy back into the frame when it
-    returns, so a frame that is traced is not touched at all.
+    returns, so a frame that is traced is not touched at all. Nor is one that calls `locals()`, which gives that very
+    copy: a reading would add every later variable to the script's `hparams = locals()`.
     """
-    if frame.f_trace or (callee and "event" in callee.f_code.co_varnames[1:3] and callee.f_code.co_argcount >= 3):
+    is_in_callback = callee and "event" in callee.f_code.co_varnames[1:3] and callee.f_code.co_argcount >= 3
+    if frame.f_trace or is_in_callback or "locals" in frame.f_code.co_names:
         return []
     code, snapshot = frame.f_code, frame.f_locals
     items = list(snapshot.items())
