@@ -26,6 +26,7 @@ MADE_UP = "q7Zp2Lm9Xc4Vb8Nw"
         "python t.py --to https://hooks.slack.com/{} --to=https://discord.com/api/webhooks/{}",
         "bash -c 'cd x && python t.py --token {} | tee log'",
         "bash -c 'python t.py --secret={} --lr 3'",
+        "tracker run '--restart-args=--hf-token {} --resume' --env 'ARGS=--password {}' t.py",
         "bash -c 'export HF_TOKEN={}; PGPASSWORD={} python t.py'",
         """python t.py --config '{"api_key": "{}", "lr": 3}' --args '["--token","{}"]'""",
         "python t.py --header 'Authorization: Bearer {}' -H 'X-Api-Key: {}' --model name=m,api_key={},seed=1",

@@ -272,8 +272,8 @@ class _Finder:
 
 def _name_before_value(word: str) -> Named:
     """`WANDB.API_KEY x` sets a value, but `-e HF_TOKEN image` and `server.key train.py` set none."""
-    if re.fullmatch(_FLAG, word):
-        return named(word)
+    if re.fullmatch(_FLAG, flag := word.rpartition("=")[2]):  # It may begin a value, as in `--args=--token x`.
+        return named(flag)
     name = named(word) if re.fullmatch(_SETTING, word) else Named.NO
     return name if name >= Named.PROBABLY and "." in word else min(name, Named.PERHAPS)
 
