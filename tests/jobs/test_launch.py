@@ -84,6 +84,13 @@ def test_results_come_back_in_rank_order_from_the_last_generation(lab, call, tem
     assert os.listdir(temporary) == []
 
 
+def test_secrets_among_the_callers_arguments_are_hidden(lab):
+    given, passed = "hf_q3Zr81Lm4Tx7Kd92", "Zk3Qw9Lm2Xv7Bn4Rt8Yp"
+    code = f"tracker.launch(lambda one, api_key: print(one, api_key), sys.argv[2:], dict(api_key='{passed}'))"
+    caller = lab.start(sys.executable, lab.plain(PRELUDE + code, "caller.py"), "--hf-token", given)
+    assert caller.ends().messages == [(0, "[hidden] [hidden]")]
+
+
 def test_every_way_to_fail_raises_one_of_the_librarys_errors(call):
     code = """
         class Diverged(Exception):

@@ -134,6 +134,7 @@ class Agent:
             on_look=lambda look: loop.events.call_soon_threadsafe(looks.put_nowait, look),
             say=self._say_unless_hosting,
         )
+        link.privacy.add_tokens(self._courier.secrets if self._courier else ())
         link.on_check = lambda data: loop.events.call_soon_threadsafe(lambda: self._hear_check(link, data, free_port))
         try:
             with joining(link) as free_port:

@@ -24,8 +24,12 @@ COMMAND = (rank.__file__,)
 
 
 class Courier:
-    def __init__(self, source: IO[bytes], call_bytes: int, destination: int, title: str = "") -> None:
+    def __init__(
+        self, source: IO[bytes], call_bytes: int, destination: int, secrets: list[str], title: str = ""
+    ) -> None:
         """Reads the call. Raises TrackerError if whoever sends it has gone."""
+        self.secrets = secrets
+        """Those among the caller's arguments. They reach the ranks in the call, and not in a command."""
         self.title = title
         """What the record has in place of the command."""
         self.call_bytes = call_bytes

@@ -99,6 +99,7 @@ def plan_first(
         "variables": variables.for_other_hosts(os.environ, added),
     }
     order |= {"line": line, "call_bytes": courier.call_bytes if courier else 0}
+    order["secrets"] = courier.secrets if courier else []
     return plan, RemoteLaunchers(others, order, surplus, spec.grace, courier)
 
 
@@ -125,7 +126,8 @@ def plan_far(started_by: str) -> tuple[Plan, Courier | None]:
         order["variables"].pop("TMPDIR", None)
     os.environ.update(order["variables"], PWD=order["folder"])
     flags = LaunchFlags.parse(order["given"])
-    courier = Courier(sys.stdin.buffer, order["call_bytes"], sys.stdout.fileno()) if order["call_bytes"] else None
+    size = order["call_bytes"]
+    courier = Courier(sys.stdin.buffer, size, sys.stdout.fileno(), order["secrets"]) if size else None
     spec = make_spec(COMMAND if courier else order["words"], flags, order["slots"])
     # The address from which ssh has come is sure to lead back, unless it came through another machine.
     caller = os.environ.get("SSH_CONNECTION", "").split()[:1]

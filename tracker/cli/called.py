@@ -18,7 +18,7 @@ from tracker.agent.setup.flags import LaunchFlags
 from tracker.cli import flags, torchrun_flags
 from tracker.signals import Signalled
 from tracker_proto.errors import TrackerError, TrackerLost
-from worker._common import console
+from worker._common import console, secrets
 from worker._common.reports import error_of
 from worker._common.threads import Background
 
@@ -40,7 +40,9 @@ def run(command: click.Command, descriptor: int) -> int:
         if not (line := source.readline()).endswith(b"\n"):
             return 1  # The caller was interrupted.
         order = json.loads(line)
-        courier = Courier(source, order["call_bytes"], descriptor, order["title"])
+        courier = Courier(
+            source, order["call_bytes"], descriptor, secrets.of_command(order["arguments"]), order["title"]
+        )
     Background("lifeline", partial(_end_with_caller, descriptor, order["caller"]), console.report_crash).start()
     try:
         status = main.run(COMMAND, parse(command, order["keywords"]), order["line"], courier)

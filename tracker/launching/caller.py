@@ -27,6 +27,7 @@ _COMMAND = Path(__file__).parents[2] / "cluster_tracker.py"
 _POLL_SECONDS = 0.1
 _LAST_PIECES_SECONDS, _HURRIED_SECONDS = 10.0, 5.0
 _READ_BYTES = 1 << 20
+_SECRET_CHARS = 8192  # A longer argument is data.
 
 
 def launch(
@@ -56,11 +57,13 @@ def launch(
         raise ValueError(f"args takes a tuple of arguments, not {type(args).__name__}; write args=(value,)")
     call = io.BytesIO()
     call.write(f"{json.dumps(describe_python())}\n".encode())
-    classes = pickling.dump_call(pickling.Call(function, tuple(args), dict(kwargs or {})), call)
+    classes = pickling.dump_call(pickling.Call(function, tuple(args), kwargs := dict(kwargs or {})), call)
+    texts = [f"{name}={text}" for name, text in kwargs.items() if isinstance(text, str) and len(text) <= _SECRET_CHARS]
     order = {
         "keywords": {"n": n, "max_restarts": max_restarts, "job": job, "hosts": hosts, "ssh": ssh, "env": env, **flags},
         "title": f"tracker.launch({pickling.name_of(function)})",
         "line": sys.orig_argv if _is_script() else [],
+        "arguments": [*sys.orig_argv, *texts],
         "caller": os.getpid(),
         "call_bytes": call.tell(),
     }
