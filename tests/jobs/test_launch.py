@@ -91,6 +91,18 @@ def test_secrets_among_the_callers_arguments_are_hidden(lab):
     assert caller.ends().messages == [(0, "[hidden] [hidden]")]
 
 
+def test_a_module_that_launches_as_it_is_imported_starts_no_jobs_without_end(lab, call):
+    module = """
+        import os, tracker
+        def train(): pass
+        if (depth := int(os.environ.get("DEPTH", 0))) < 2:
+            tracker.launch(train, env={"DEPTH": depth + 1})
+    """
+    lab.plain(module, "experiment.py")
+    assert "launch is called by a module that the ranks import" in call("import experiment").ends(1).err
+    assert len(lab.json("ls", "--all")) == 1
+
+
 def test_every_way_to_fail_raises_one_of_the_librarys_errors(call):
     code = """
         class Diverged(Exception):

@@ -51,6 +51,8 @@ def launch(
     that cannot be pickled. A failure raises PeerFailed, whose `__cause__` is the rank's exception. A job that is
     stopped raises TrackerLost, and one whose group does not form JoinTimeout. An interrupt ends the ranks.
     """
+    if pickling.loading.locked():  # Each rank would start a job whose ranks do the same, without end.
+        raise ValueError("launch is called by a module that the ranks import; move that call into a function or script")
     if not callable(function):
         raise ValueError(f"launch takes a function, not {type(function).__name__}; write launch(train, args=(config,))")
     if isinstance(args, str | bytes | Mapping) or not isinstance(args, Iterable):

@@ -11,6 +11,7 @@ import io
 import linecache
 import marshal
 import pickle
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from types import CodeType, FunctionType
@@ -19,6 +20,8 @@ from typing import IO, Any, NamedTuple
 import cloudpickle
 
 _SEARCH_DEPTH = 6
+loading = threading.Lock()
+"""It is held while a rank loads its call, and so imports the function's modules."""
 
 
 class Call(NamedTuple):
@@ -72,7 +75,8 @@ def dump_call(call: Call, file: IO[bytes]) -> list[type]:
 
 def load_call(file: IO[bytes]) -> tuple[Call, list[type]]:
     unpickler = pickle.Unpickler(file)
-    call, (classes, sources) = unpickler.load(), unpickler.load()
+    with loading:
+        call, (classes, sources) = unpickler.load(), unpickler.load()
     linecache.cache.update(sources)
     return Call(*call), classes
 
