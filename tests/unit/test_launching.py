@@ -115,6 +115,7 @@ def test_keywords_become_flags():
         ({"grace": "long"}, "--grace"),
         ({"warm": "no"}, "warm takes True or False"),
         ({"address": "a"}, "starts all of its job's launchers itself"),
+        ({"restart_args": "resume=True"}, "with the same arguments"),
         ({"hosts": "a,b", "ssh": False}, "only by ssh"),
     ],
 )

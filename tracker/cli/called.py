@@ -29,6 +29,7 @@ _REFUSED = {
         *("rdzv_backend", "rdzv_endpoint"),
     ),
     "its ranks run a function": ("module", "no_python", "run_path"),
+    "a restart calls the function with the same arguments; have it look for a checkpoint": ("restart_args",),
     "its job ends with its caller, and so cannot go on later": ("requeue", "state"),
     "that flag is not for users": ("from_stdin", "started_by", "called_through", "print_completion"),
 }

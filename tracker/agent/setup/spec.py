@@ -1,6 +1,7 @@
 """What to run on this machine, and how."""
 
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -17,6 +18,7 @@ from worker._common.variables import read
 
 _TOOLS_RECEIPTS = ("pipx_metadata.json", "uv-receipt.toml")
 _DEBUG_WAIT = 600.0
+_SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,11 @@ def make_spec(words: Sequence[str], flags: LaunchFlags, slots: int) -> WorkerSpe
         restart_args = shlex.split(flags.restart_args)
     except ValueError as error:
         raise ValueError(f"--restart-args is split as a shell would, and cannot be: {str(error).lower()}") from None
+    if restart_args and _drops_arguments(words):
+        raise ValueError(
+            f"--restart-args would not reach the program within `{words[0]} -c`. Write it as in "
+            """sh -c 'python train.py "$@"' sh, where the last word is the shell's $0"""
+        )
     limits.check_name("--role", flags.role)
     no_python = flags.no_python and not flags.run_path
     return WorkerSpec(
@@ -105,6 +112,19 @@ def make_spec(words: Sequence[str], flags: LaunchFlags, slots: int) -> WorkerSpe
         tee=flags.tee,
         shows_plain_lines=not flags.tracker.log_pipeline and flags.tracker.log_format == "text",
     )
+
+
+def _drops_arguments(words: Sequence[str]) -> bool:
+    """A shell takes the first word after its script for its own name, and passes on the others only if it is told."""
+    if os.path.basename(words[0]) not in _SHELLS:
+        return False
+    for place, word in enumerate(words[1:], 1):
+        if re.fullmatch(r"-[a-z]*c[a-z]*", word):
+            script, *rest = words[place + 1 :] or [""]
+            return not re.search(r"\$\{?[@*\d]" if rest else r"\$\{?0", script)
+        if not (word.startswith("-") or words[place - 1].endswith("o")):  # A file, with flags of its own.
+            break
+    return False
 
 
 def _debug_wait(flags: LaunchFlags) -> float | None:
