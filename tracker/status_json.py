@@ -35,6 +35,8 @@ def as_json(status: pb.JobStatus) -> dict[str, Any]:
         "note": _stall(status.note) if status.HasField("note") else None,
         "progress": progress_as_json(status.steps),
         "stragglers": list(status.stragglers),
+        "held": list(status.held),
+        "debugged": list(status.debugged),
         "slowdown": status.slowdown or None,
         "hosts": [host_as_json(one) for one in status.hosts],
         "warnings": [

@@ -71,6 +71,8 @@ def test_status_follows_a_job_to_its_end(lab):
         "waiting": None,
         "progress": None,
         "stragglers": [],
+        "held": [],
+        "debugged": [],
         "slowdown": None,
         "hosts": [],
         "warnings": [],

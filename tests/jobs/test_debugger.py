@@ -37,6 +37,8 @@ def test_64_ranks_at_one_breakpoint_are_told_once_and_go_on_together(lab):
     with Terminal(lab, command.split()[1], "--rank", 5) as terminal:
         terminal.type("p rank\n", "^5$")
         assert "`tracker debug`: ranks 0-4, 6-63\nIn a debugger: rank 5\n" in lab.ask("status").ends().out
+        status = lab.status()
+        assert (len(status["held"]), status["debugged"]) == (63, [5])
         second = piped(lab, "p rank\n", "--rank", 5, status=1)
         assert "rank 5 has a session already, from 127.0.0.1" in second.err and not second.out
         terminal.type("continue\n", "rank 5 goes on. Still held: ranks 0-4, 6-63, which .* --continue` lets go on")

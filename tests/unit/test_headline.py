@@ -38,6 +38,12 @@ def memory(per_cent):
             "is running, but held back by rank 1 on n1",
         ),
         ({"states": ["reconnecting"] * 256}, "watch", "is waiting for n0, n1, n2 and 253 more to reconnect"),
+        ({"held": [0, 1]}, "watch", "is running, but with ranks 0-1 held for a debugger"),
+        (
+            {"stall": {"ranks": [1], "host": "n1"}, "debugged": [1]},
+            "alarm",
+            "is stalled by rank 1 on n1, and with rank 1 in a debugger",
+        ),
         ({"full_size": 8}, "watch", "is running, but with only 2 of its 8 workers"),
         ({"failure": CRASH, "restarts": 1}, "calm", "is running, after a failure of rank 1 on n1"),
         (

@@ -51,10 +51,6 @@ def _lines(status: pb.JobStatus) -> list[tuple[str, str]]:
         lines.append((f"{inert(host)} is left out, because {inert(why)}", "reconnecting"))
     for host, words in sorted(status.unhealthy.items()):
         lines.append(("\n".join(inert_lines(f"{host} stays out: {words}")), "reconnecting"))
-    if status.held:
-        lines.append((f"Held for `tracker debug`: {name_ranks(status.held)}", "reconnecting"))
-    if status.debugged:
-        lines.append((f"In a debugger: {name_ranks(status.debugged)}", "reconnecting"))
     lines += _table(status.workers) if len(status.workers) <= _LISTED_SINGLY else _by_state(status.workers)
     lines += _hosts(status.hosts)
     if status.HasField("failure"):

@@ -141,6 +141,12 @@ def _main(status: pb.JobStatus, state: str) -> _Part:
 
 def _drags(status: pb.JobStatus) -> Iterator[_Part]:
     """What ails a job whose group runs."""
+    if status.held:
+        who = name_ranks(status.held, shown=4)
+        yield _Part(f"with {who} held for a debugger", [f"Held for `tracker debug`: {name_ranks(status.held)}"])
+    if status.debugged:
+        who = name_ranks(status.debugged, shown=4)
+        yield _Part(f"with {who} in a debugger", [f"In a debugger: {name_ranks(status.debugged)}"])
     if status.HasField("note"):
         yield _Part("in a long wait", [reports.stall_headline(status.note)], is_trouble=False)
     elif status.steps.due_in < 0 and not status.HasField("stall"):
