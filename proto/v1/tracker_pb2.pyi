@@ -2659,6 +2659,7 @@ class StackGroup(google.protobuf.message.Message):
     WHERE_FIELD_NUMBER: builtins.int
     PROFILE_FIELD_NUMBER: builtins.int
     VARIABLES_FIELD_NUMBER: builtins.int
+    ROLES_FIELD_NUMBER: builtins.int
     text: builtins.str
     answered: builtins.bool
     where: builtins.str
@@ -2667,6 +2668,10 @@ class StackGroup(google.protobuf.message.Message):
     def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def profile(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Glances]: ...
+    @property
+    def roles(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Those of its ranks, in a job of several."""
+
     def __init__(
         self,
         *,
@@ -2676,8 +2681,9 @@ class StackGroup(google.protobuf.message.Message):
         where: builtins.str = ...,
         profile: collections.abc.Iterable[global___Glances] | None = ...,
         variables: builtins.str = ...,
+        roles: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["answered", b"answered", "profile", b"profile", "ranks", b"ranks", "text", b"text", "variables", b"variables", "where", b"where"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["answered", b"answered", "profile", b"profile", "ranks", b"ranks", "roles", b"roles", "text", b"text", "variables", b"variables", "where", b"where"]) -> None: ...
 
 global___StackGroup = StackGroup
 

@@ -43,6 +43,7 @@ def test_a_trainer_with_a_sidecar_from_its_start_to_running_it_again(lab):
     tracker.expect(rf"\[rank 2 \(rollout\) {HOST}\] serving")
     assert [worker["role"] for worker in lab.status()["workers"]] == ["trainer", "trainer", "rollout"]
     assert "RANK  ROLE " in lab.ask("status").ends().out
+    assert lab.ask("stacks", "--rank", 2).ends().out.startswith("rank 2 (rollout):")
 
     eventually(lambda: lab.status()["workers"][2]["pid"] != sidecar.pid, "the sidecar's own pid")
     os.kill(lab.status()["workers"][2]["pid"], 9)

@@ -39,7 +39,8 @@ def stacks(
         request = pb.StacksRequest(ranks=rank, timeout=timeout, with_locals=with_locals)
         deadline = finite(limit(timeout) + _TRACKERS_SECONDS)
         for group in connection.pages("Stacks", request, pb.StackGroup, deadline):
-            who = click.style(f"{name_ranks(group.ranks, shown=32)}:", bold=True)
+            roles = f" ({inert(', '.join(group.roles))})" if group.roles else ""
+            who = click.style(f"{name_ranks(group.ranks, shown=32)}{roles}:", bold=True)
             if group.answered:
                 text = f"{group.text}\n{group.variables or _NO_VARIABLES}" if with_locals else group.text
                 click.echo("\n".join([who, *(f"  {line}" for line in inert_lines(text)), ""]))

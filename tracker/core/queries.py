@@ -95,6 +95,13 @@ def speaker(job: Job, rank: int) -> Seated | None:
     return _seated(job.group.seats.speaker(rank)) if job.group and 0 <= rank < group_size(job) else None
 
 
+def roles(job: Job, ranks: Sequence[int]) -> list[str]:
+    """Each once. A job of one role names none."""
+    if not (group := job.group):
+        return []
+    return [role for role in dict.fromkeys(group.seats.role(rank) for rank in ranks if rank < len(group.seats)) if role]
+
+
 def is_failing(job: Job) -> bool:
     """Whether the group's end is near, or has come."""
     return not job.group or job.group.over or job.group.in_doubt

@@ -56,6 +56,7 @@ class OperatorsApi:
         request = pb.StacksRequest.FromString(await read(call))
         timeout = request.timeout if 0 < request.timeout < _LONGEST_STACKS_WAIT else _LONGEST_STACKS_WAIT
         for group in await runtime.stacks(request.ranks, timeout, with_locals=request.with_locals):
+            group.roles[:] = queries.roles(runtime.job, group.ranks)
             await call.write(group.SerializeToString())
 
     async def profile(self, runtime: JobRuntime, call: Call) -> None:
