@@ -103,6 +103,23 @@ def test_a_module_that_launches_as_it_is_imported_starts_no_jobs_without_end(lab
     assert len(lab.json("ls", "--all")) == 1
 
 
+def test_a_forked_child_does_not_replace_its_ranks_result(call):
+    code = """
+        import atexit
+        def train():
+            for end in (sys.exit, str):
+                if not (child := os.fork()):
+                    until("returned")
+                    atexit._clear()
+                    return end()
+                atexit.register(os.waitpid, child, 0)
+            atexit.register(lambda: open("returned", "w").close())
+            return "losses"
+        assert tracker.launch(train) == ["losses"]
+    """
+    call(code).ends()
+
+
 def test_every_way_to_fail_raises_one_of_the_librarys_errors(call):
     code = """
         class Diverged(Exception):

@@ -22,7 +22,7 @@ def describe_python() -> "dict[str, Any]":
 
 
 def main() -> None:
-    path, rank = os.environ.pop(VARIABLE), int(os.environ["RANK"])
+    path, rank, pid = os.environ.pop(VARIABLE), int(os.environ["RANK"]), os.getpid()
     here = os.path.dirname(os.path.realpath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != here]
     with open(path, "rb") as file:
@@ -45,12 +45,14 @@ def main() -> None:
             call, classes = pickling.load_call(file)
             result = call.function(*call.args, **call.kwargs)
         except BaseException as error:
+            if os.getpid() != pid:  # A process that the function has forked does not answer for the rank.
+                raise
             if not (isinstance(error, SystemExit) and error.code in (None, 0)):
                 _leave(raised, pickling.dump_error, error, classes)
                 raise
             result = None
     # The work is done, and a restart would only end in the same way. So the rank finishes, and the caller raises.
-    if trouble := _leave(returned, pickling.dump_result, result, classes):
+    if os.getpid() == pid and (trouble := _leave(returned, pickling.dump_result, result, classes)):
         _leave(raised, pickling.dump_error, trouble, classes)
 
 
