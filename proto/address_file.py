@@ -1,4 +1,4 @@
-"""The address file: addresses, then optional `key=value` lines. docs/discovery.md describes the format."""
+"""The address file: addresses, then optional `key=value` lines. docs/reference.md describes the format."""
 
 import re
 from dataclasses import dataclass, field

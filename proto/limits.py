@@ -1,4 +1,4 @@
-"""Every limit, in one place. docs/limits.md says what happens past each."""
+"""Most of our limits. docs/reference.md lists them with the others, and says what happens past each."""
 
 from typing import SupportsIndex
 

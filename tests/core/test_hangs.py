@@ -315,7 +315,7 @@ def test_the_manual_has_the_policy(request):
         (rule.text, "On time" if rule.is_told and rule.alarm > 1 else "", times[rule.alarm], times[rule.kill])
         for rule in policy.RULES
     ]
-    path = Path(__file__).parents[2] / "docs/hangs.md"
+    path = Path(__file__).parents[2] / "docs/diagnosis.md"
     before, _, rest = path.read_text().partition(head)
     text = before + head + "".join(f"| {' | '.join(row)} |\n" for row in rows) + rest[f"\n{rest}".index("\n\n") :]
     if request.config.getoption("--rewrite"):

@@ -1,4 +1,4 @@
-"""Recorded runs, played through the launcher's watching and the core. docs/architecture.md says how to record one."""
+"""Recorded runs, played through the launcher's watching and the core. docs/dev/testing.md says how to record one."""
 
 import functools
 import lzma

@@ -1,4 +1,4 @@
-"""What docs/gpus.md says of NCCL. On a GPU this checks the docs, and elsewhere that the stand-in keeps to them."""
+"""What docs/dev/torch.md says of NCCL. On a GPU this checks the docs, and elsewhere that the stand-in keeps to them."""
 
 import json
 from importlib.metadata import version

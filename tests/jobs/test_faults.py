@@ -1,4 +1,4 @@
-"""docs/failures.md, with real processes."""
+"""The failures of docs/diagnosis.md, with real processes."""
 
 import re
 import signal

@@ -223,7 +223,7 @@ def test_one_rank_gets_the_terminal_and_its_lines_are_shown_once_and_saved(lab):
 def test_the_docs_name_every_flag_that_is_taken_from_torchrun():
     from tracker.cli.torchrun_flags import ONLY_TORCHRUNS
 
-    page = (ROOT / "docs/torchrun.md").read_text()
+    page = (ROOT / "docs/launching.md").read_text().partition("## Coming from torchrun")[2]
     assert [name for name in ONLY_TORCHRUNS if f"`--{name.replace('_', '-')}" not in page] == []
 
 

@@ -1,4 +1,4 @@
-"""Awkward scripts under the real torchrun, and under us. docs/torchrun.md lists every difference that may remain."""
+"""Awkward scripts under the real torchrun, and under us. docs/launching.md lists every difference that remains."""
 
 import json
 import sys
@@ -10,7 +10,7 @@ from support.lab import ROOT, TRACKER
 
 pytest.importorskip("torch")
 LAUNCHERS = [TRACKER, "run"], [sys.executable, "-m", "torch.distributed.run"]
-DIFFERENCES = (ROOT / "docs/torchrun.md").read_text().partition("## What differs")[2].partition("\n## ")[0]
+DIFFERENCES = (ROOT / "docs/launching.md").read_text().partition("## What differs")[2].partition("\n## ")[0]
 
 
 @pytest.mark.parametrize("name", harmless.SCRIPTS)

@@ -1,10 +1,13 @@
 import re
 
+import click
 import pytest
 
 from support.lab import ROOT
+from tracker import cli
 from tracker.agent import ending
 from tracker.cli.run import run
+from tracker.cli.serve import serve
 from tracker.core.model.member import SEAT_TRANSITIONS
 from tracker_proto import kinds, reasons
 from worker._client import session
@@ -17,13 +20,37 @@ PHASES = [
 ]
 
 
+def flags_of(command):
+    """The two cells of each flag that --help-all shows."""
+    shown = [one for one in command.params if isinstance(one, click.Option) and not one.hidden]
+    rows = [(f"{', '.join(one.opts)} {one.metavar or ''}".strip(), one.help) for one in shown if one.name != "help_all"]
+    return [(f"`{flag}`".replace("|", r"\|"), meaning.replace("|", r"\|")) for flag, meaning in rows]
+
+
+def flags_of_other_commands():
+    """A flag that means the same to several commands has one row."""
+    commands = {}
+    for name in cli._COMMANDS:
+        for row in flags_of(cli._tracker.get_command(None, name)):
+            if name != "run" and not (name == "serve" and row in flags_of(run)):
+                commands.setdefault(row, []).append(f"`{name}`")
+    return [(", ".join(names), *row) for row, names in commands.items()]
+
+
+SHARED_FLAGS = [row for row in flags_of(serve) if row in flags_of(run)]
+LAUNCHER_FLAGS = [row for row in flags_of(run) if row not in SHARED_FLAGS]
+
+
 @pytest.mark.parametrize(
     ("page", "titles", "rows"),
     [
-        ("settings.md", ("Variable", "`worker.settings.`", "Default", "Meaning"), SETTINGS),
-        ("architecture.md", ("Launcher", "Meaning", "Can become"), PHASES),
+        ("reference.md", ("Flag of `run` and `serve`", "Meaning"), SHARED_FLAGS),
+        ("reference.md", ("Flag of `run`", "Meaning"), LAUNCHER_FLAGS),
+        ("reference.md", ("Command", "Flag", "Meaning"), flags_of_other_commands()),
+        ("reference.md", ("Variable", "`worker.settings.`", "Default", "Meaning"), SETTINGS),
+        ("dev/architecture.md", ("Launcher", "Meaning", "Can become"), PHASES),
     ],
-    ids=["settings", "the launcher's phases"],
+    ids=["shared flags", "the launcher's flags", "other flags", "settings", "the launcher's phases"],
 )
 def test_a_table_comes_from_the_code(request, page, titles, rows):
     """`pytest --rewrite` updates it."""
@@ -49,7 +76,7 @@ def column(page, title, place=0):
     ids=["seat", "session"],
 )
 def test_a_table_of_states_agrees_with_the_code(title, transitions, unlisted):
-    assert column("architecture.md", title, -1) == {
+    assert column("dev/architecture.md", title, -1) == {
         state.name: {one.name for one in following - {unlisted}}
         for state, following in transitions.items()
         if state is not unlisted
@@ -63,15 +90,33 @@ def test_troubleshooting_lists_every_refusal_failure_and_warning():
 
 
 def test_the_table_of_timeouts_has_every_one():
-    listed = set().union(*column("timeouts.md", "# Timeouts").values())
+    listed = set().union(*column("reference.md", "## Timeouts").values())
     flags = {option.opts[0] for option in run.params if (option.metavar or "").startswith("SECONDS")}
     variables = {one.var.name for one in DECLARED.values() if one.var.name.endswith("TIMEOUT")}
     assert listed == flags | variables
 
 
+def names_under(heading):
+    text = (ROOT / "docs/reference.md").read_text().partition(f"{heading}\n")[2].partition("\n#")[0]
+    return set(re.findall(r"`(\w+)[`{]", text))
+
+
+def test_the_table_of_metrics_has_every_one():
+    source = (ROOT / "tracker/server/web/metrics.py").read_text()
+    counters = re.findall(r'Counter\w*\(\s*"(tracker_\w+)"', source)
+    names = {f"{name}_total" if name in counters else name for name in re.findall(r'"(tracker_\w+)"', source)}
+    assert {name for name in names_under("## Metrics") if name.startswith("tracker_")} == names
+
+
+def test_the_reference_has_every_key_of_the_status():
+    keys = set(re.findall(r'"(\w+)": ', (ROOT / "tracker/status_json.py").read_text()))
+    assert keys
+    assert keys - names_under("### The status") == set()
+
+
 def test_links_lead_somewhere():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    for page in pages:
+    manual = list((ROOT / "docs").rglob("*.md"))
+    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *manual]:
         for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
             path = page.parent / target if target else page
             assert path.exists(), f"{page.name} links to {target}"
@@ -79,4 +124,5 @@ def test_links_lead_somewhere():
                 headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.M)
                 anchors = [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
                 assert anchor in anchors, f"{page.name} links to {target}#{anchor}"
-    assert {page.name for page in pages[1:]} == set(re.findall(r"^\| \[.*\(docs/(.*?)\)", pages[0].read_text(), re.M))
+    listed = re.findall(r"^\| \[.*\((docs/.*?)\)", (ROOT / "README.md").read_text(), re.M)
+    assert {ROOT / path for path in listed} == set(manual)

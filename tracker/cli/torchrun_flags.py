@@ -1,4 +1,4 @@
-"""torchrun's command line, in our terms. docs/torchrun.md has the table."""
+"""torchrun's command line, in our terms. docs/launching.md has the table."""
 
 import os
 import re

@@ -1,1 +1,1 @@
-"""A job's record: its dated events, in a file of JSON lines. docs/records.md describes the format."""
+"""A job's record: its dated events, in a file of JSON lines. docs/reference.md describes the format."""

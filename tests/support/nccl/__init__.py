@@ -1,6 +1,6 @@
 """A stand-in for a GPU and for NCCL, on CPUs. Importing it makes `init_process_group("nccl")` work.
 
-It follows torch 2.13, as docs/gpus.md describes it. tests/gpu/test_recorder.py holds it and NCCL to the same facts.
+It follows torch 2.13, as docs/dev/torch.md has it. tests/gpu/test_recorder.py holds it and NCCL to the same facts.
 
 - A collective, send or receive returns at once, onto its communicator's ordered stream. Subgroups, batches and the real
   DistributedDataParallel work, over any number of launchers that share a working directory.

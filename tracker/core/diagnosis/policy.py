@@ -1,4 +1,4 @@
-"""How long a stall may last before it is an alarm, and before it is a failure. docs/hangs.md has this table.
+"""How long a stall may last before it is an alarm, and before it is a failure. docs/diagnosis.md has this table.
 
 A healthy wait, such as for a checkpoint, looks like a hang. So whatever could explain one earns it more time.
 """

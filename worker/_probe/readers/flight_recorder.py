@@ -1,4 +1,4 @@
-"""The operation that torch has begun and not completed, from its flight recorders. docs/gpus.md has their facts."""
+"""The operation that torch has begun and not completed, from its flight recorders. See docs/dev/torch.md."""
 
 from __future__ import annotations
 
