@@ -72,7 +72,7 @@ class _FailureKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """--stop-on has ended the job, and its ranks may not save."""
 
 class FailureKind(_FailureKind, metaclass=_FailureKindEnumTypeWrapper):
-    """What sort of failure it is. It is decided where the failure happened, and never from the words of its cause."""
+    """What sort of failure it is. It is decided where the failure happened, from the error and the machine's readings."""
 
 KIND_UNKNOWN: FailureKind.ValueType  # 0
 """Nothing has failed, or the sender leaves it to the tracker to tell from the status and traceback."""

@@ -1,4 +1,4 @@
-"""The one policy for trying again: which failures are worth it, for how long, and after what pause."""
+"""A member's policy for trying again: which failures are worth it, for how long, and after what pause."""
 
 import enum
 import math

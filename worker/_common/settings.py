@@ -1,4 +1,4 @@
-"""Every setting of both sides. Nothing else reads our variables, and the docs' table is made from these."""
+"""Every setting of both sides, from which the docs' table is made. The probe cannot import this, and reads its own."""
 
 import contextlib
 import math
