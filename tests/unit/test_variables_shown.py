@@ -92,6 +92,7 @@ def test_a_secret_is_hidden_by_its_name_and_then_under_any_other():
         config={"db_password": "swordfish", "lr": 1},
         args=argparse.Namespace(hf_token="abc"),
         url="postgres://me:Xv7Bn4Rt8Yp@db/runs",
+        db_url="postgres://me:hunter2@db/runs",
         pad_token="<pad>",
         key="shard-7",
     ) == [
@@ -101,6 +102,7 @@ def test_a_secret_is_hidden_by_its_name_and_then_under_any_other():
         "config = {'db_password': [hidden], 'lr': 1}",
         "args = <Namespace hf_token=[hidden]>",
         "url = 'postgres://me:[hidden]@db/runs'",
+        "db_url = 'postgres://me:[hidden]@db/runs'",
         "pad_token = '<pad>'",
         "key = 'shard-7'",
     ]

@@ -50,4 +50,6 @@ def _without_passwords(text: str, named: Sequence[tuple[str, str]]) -> str:
     for name, value in named:
         if value and secrets.named(name) is secrets.Named.SURELY:
             text = text.replace(repr(value), secrets.HIDDEN)
-    return text
+    return secrets.hide_in_urls(
+        text, lambda name, value: name is secrets.Named.SURELY or secrets.is_telling(name, value)
+    )
