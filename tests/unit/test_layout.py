@@ -1,11 +1,13 @@
 """Who hosts, how large the world is, and which machine this is. A cluster here is a table of names."""
 
 import re
+import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tracker.agent.setup import spec
 from tracker.agent.setup.host_match import Machine
 from tracker.agent.setup.layout import LayoutFlags, Role, Surroundings, decide
 from tracker_proto.addresses import Address, as_ip
@@ -201,3 +203,12 @@ def test_a_batch_shell_that_waits_for_other_nodes_is_told_that_srun_is_missing(w
     assert not warning("SLURM_STEP_NODELIST", "n1,n2", task(0, 2))
     assert not warning("SLURM_JOB_NODELIST", "n1,n2", task(0, 2))  # Under mpirun.
     assert not warning("SLURM_JOB_NODELIST", "n1")
+
+
+@pytest.mark.parametrize("receipt", ["pipx_metadata.json", "uv-receipt.toml", "pyvenv.cfg"])
+def test_a_launcher_that_is_installed_as_a_tool_runs_the_python_on_the_path(tmp_path, monkeypatch, receipt):
+    (tmp_path / receipt).touch()
+    (tmp_path / "python").touch(0o755)
+    monkeypatch.setattr(sys, "prefix", str(tmp_path))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert spec._python() == (sys.executable if receipt == "pyvenv.cfg" else str(tmp_path / "python"))
