@@ -116,7 +116,7 @@ class Early:
     def load(self, name: str) -> None:
         self._step(name, lambda: __import__(name))
 
-    def load_apart_from(self, name: str, variables: list[str]) -> None:
+    def load_compiler(self, name: str, variables: list[str]) -> None:
         """The script sets these variables before this import, so the import must neither read nor set them."""
 
         def work() -> None:
@@ -126,6 +126,7 @@ class Early:
             if touched := [one for one, value in before.items() if one in read or dict(os.environ).get(one) != value]:
                 raise Unsafe(f"it uses {touched[0]}, which the script sets first")
 
+        self._seen.clear()  # It wraps `torch.manual_seed` and the like, which then do what they did.
         before = {one: os.environ.get(one) for one in variables}
         self._step(name, work)
 

@@ -62,7 +62,7 @@ class _Parked:
         if different := self._watch.first_difference(met):
             return f", and {different} changes before {compiler.NAME} is imported"
         try:
-            self._early.load_apart_from(compiler.NAME, self._watch.other_variables(met))
+            self._early.load_compiler(compiler.NAME, self._watch.other_variables(met))
         except Noticeable:
             pass
         return ""
