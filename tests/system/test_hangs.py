@@ -53,7 +53,7 @@ def test_a_sample_of_the_table(job):
 
 def test_a_recorded_run_is_played_to_the_verdict_that_it_got(tmp_path):
     check(*select(["plain-spawn"]), Options(traces=tmp_path))
-    trace = trace_file.load(*tmp_path.iterdir())
+    trace = trace_file.load(*tmp_path.glob(f"*{trace_file.SUFFIX}"))
     stall, *_ = replay.play_case(trace, *trace.spans, hang_warn=WARN).reports()
     assert f"faulty_plain.py:{trace.marks['spawn']} in spawned" in stall.headline
 

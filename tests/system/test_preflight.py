@@ -25,7 +25,6 @@ while "PATIENCE" in os.environ:
     time.sleep(0.1)
 dist.destroy_process_group()
 """
-UNTIL_GO = "import os, time\nwhile not os.path.exists('../go'): time.sleep(0.02)"
 
 
 class Cluster:
@@ -88,13 +87,20 @@ def test_eight_hosts_with_three_faults_get_three_findings(lab, network):
     network.admit_only("n3")
     network.lose_large_packets("n5")
     network.filter("n2", inbound=["ip saddr 10.77.0.7 drop"])
-    launchers = cluster.run(UNTIL_GO)
+    launchers = cluster.run(UNTIL_GO, env={"TRACKER_PLAINTEXT": "on"})  # Otherwise n5 could not even join.
     launchers[0].expect("^Network: n2")
     finish(lab, launchers)
     firewall, large, pair = sorted(findings(launchers[0]), key=lambda line: ["n3", "n5", "n2"].index(line[9:11]))
     assert re.match(r"Network: n3 cannot be reached from .* at 10.77.0.3 port \d+ .* A firewall on n3", firewall)
     assert re.match(r"Network: n5 can neither .* large ones are lost. The MTU", large)
     assert pair.startswith("Network: n2 and n7 cannot reach each other")
+
+
+def test_a_host_that_loses_the_handshakes_large_packets_is_sent_to_its_mtu(lab, network):
+    cluster = Cluster(lab, network, 2)
+    network.lose_large_packets("n2")
+    cluster.start(1, HELLO, "--world-size", 2).expect("listening on")
+    cluster.start(2, HELLO).expect("the port is open, but no tracker answers.* check this host's MTU")
 
 
 def test_with_strict_a_spare_takes_the_place_of_a_bad_host_among_eight_on_ipv6(lab, network):

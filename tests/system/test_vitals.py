@@ -110,9 +110,10 @@ def test_nothing_that_reads_the_machine_is_loaded_before_the_ranks_start(lab, gp
     from tracker.agent.system.process import Runner
     from tracker.cli import main
     start = Runner.start
-    def noting(*arguments):
-        print("loaded", [name for name in ("psutil", "pynvml", "tracker.agent.machine.vitals") if name in sys.modules])
-        return start(*arguments)
+    def noting(runner, program):
+        loaded = [name for name in ("psutil", "pynvml", "tracker.agent.machine.vitals") if name in sys.modules]
+        if program.command[0] == "sleep": print("loaded", loaded)
+        return start(runner, program)
     Runner.start = noting
     sys.argv[1:] = ["run", "-n", "2", "--", "sleep", "0.5"]
     main()

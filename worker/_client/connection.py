@@ -30,6 +30,7 @@ _TCP_SECONDS, _HANDSHAKE_SECONDS, _ASKING_SECONDS = 1.5, 5.0, 2.0
 _ELSEWHERE = {reasons.STANDBY: Step.STANDBY, reasons.STALE: Step.STALE}
 _REFUSED = {reasons.UNAUTHENTICATED: Step.TOKEN, reasons.WRONG_JOB: Step.JOB}
 _NO_TRACKER = "the port is open, but no tracker answers"
+_LOST_PACKETS = "If it runs, large packets such as TLS's handshake may be lost: check this host's MTU"
 
 # gRPC would import this on the first call, so in each forked worker, where it takes a third of the join.
 with contextlib.suppress(ImportError):
@@ -221,7 +222,8 @@ class Connection:
             raise self._silence() from None
 
     def _silence(self) -> DialError:
-        return DialError.at(Step.CONNECTION, self.address, _NO_TRACKER, silent=True)
+        why = _NO_TRACKER if is_loopback(self.endpoint.host) else f"{_NO_TRACKER}. {_LOST_PACKETS}"
+        return DialError.at(Step.CONNECTION, self.address, why, silent=True)
 
     def _mismatch(self, why: str) -> DialError:
         return DialError.at(Step.TLS, self.address, f"TLS mismatch: {why}")
