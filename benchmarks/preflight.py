@@ -18,7 +18,7 @@ from pathlib import Path
 TRACKER = str(Path(sys.executable).with_name("tracker"))
 # With a /run of its own, `ip netns` needs no root, and the hosts vanish with this process however it ends.
 APART = ("unshare", "--map-root-user", "--mount", "--net", "sh", "-c", 'mount -t tmpfs none /run && exec "$@"', "-")
-_CHECKS_MODULE = re.compile(r"preflight|core\.checks|checks\.(network|sameness|interfaces)|readers\.modules")
+_CHECKS_MODULE = re.compile(r"preflight|core\.checks|checks\.(network|sameness|interfaces)")
 
 
 def imported_by(command: Sequence[str]) -> set[str]:
