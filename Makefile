@@ -8,15 +8,22 @@ RELEASE := .venv-d1a72a5/ready
 HANGS := .venv/frameworks .venv-mpich/ready .venv-old-torch/ready
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
+# Tests lie as the source does, and the end of a file's name says what it costs.
+JOBS := $(sort $(shell find tests -name 'test_*_jobs.py'))
+SYSTEM := $(sort $(shell find tests -name 'test_*_system.py'))
+FAST := $(sort $(filter-out $(JOBS) $(SYSTEM) tests/gpu/% tests/deploy/%, $(shell find tests -name 'test_*.py')))
+
 # A crash, a hang, a restart, a killed launcher, workers without one, and the log afterwards.
-SOME_JOBS := $(addprefix tests/jobs/, \
-	test_morning_after.py::test_every_job_keeps_its_log_unasked \
-	test_run.py::test_children_never_outlive_the_launcher \
-	test_run.py::test_launchers_respawn_until_no_restart_is_left \
-	test_run.py::test_each_role_counts_its_own_ranks \
-	test_stalls.py::test_the_cause_is_the_real_exception_or_the_stack_of_a_crash \
-	test_notify.py::test_a_stall_is_told_while_it_lasts_and_a_signal_still_sends_the_end \
-	test_collectives.py)
+SOME_JOBS := $(addprefix tests/, \
+	records/test_kept_log_jobs.py::test_every_job_keeps_its_log_unasked \
+	agent/test_run_jobs.py::test_children_never_outlive_the_launcher \
+	agent/test_run_jobs.py::test_launchers_respawn_until_no_restart_is_left \
+	agent/test_run_jobs.py::test_each_role_counts_its_own_ranks \
+	core/diagnosis/test_stalls_jobs.py::test_the_cause_is_the_real_exception_or_the_stack_of_a_crash \
+	telling/test_notify_jobs.py::test_a_stall_is_told_while_it_lasts_and_a_signal_still_sends_the_end \
+	library/test_collectives_jobs.py)
+STREAMS := $(addprefix tests/, core/blame/test_absent_tracker_jobs.py core/blame/test_faults_jobs.py \
+	library/test_collectives_jobs.py library/client/test_joining_jobs.py)
 
 .PHONY: demo test test-jobs test-public-grpc test-all test-gpu test-deploy lint proto proto-check simulate bench bench-hangs bench-quick
 
@@ -24,18 +31,18 @@ demo: .venv/product
 	$(BIN)/tracker run -n 4 -- $(BIN)/python examples/hello.py
 
 test: .venv/dev
-	$(PYTEST) -n 3 tests/core tests/unit $(SOME_JOBS)
+	@$(PYTEST) -n 3 $(FAST) $(SOME_JOBS)
 
 test-jobs: .venv/dev
-	$(PYTEST) -n 6 tests/jobs
+	@$(PYTEST) -n 6 $(JOBS)
 
 # The tests of streams again, with grpcio's private layer turned off.
 test-public-grpc: .venv/dev
-	$(PYTEST) -n 6 --public-grpc $(addprefix tests/jobs/test_,absent_tracker.py collectives.py faults.py joining.py)
+	$(PYTEST) -n 6 --public-grpc $(STREAMS)
 
 # Needs root, and the programs that .ci/run installs. A skipped test fails here. tests/gpu runs on the stand-in.
 test-all: .venv-pythons/ready $(HANGS)
-	$(PYTEST) -n 4 tests/system tests/gpu --no-skips
+	@$(PYTEST) -n 4 $(SYSTEM) tests/gpu --no-skips
 
 # On real NCCL. It installs nothing, and takes the product from this checkout.
 test-gpu: export REAL_GPU := 1
@@ -44,7 +51,7 @@ test-gpu:
 	mkdir -p build/checkout && ln -sfn ../../proto build/checkout/tracker_proto
 	$(GPU_PYTHON) tests/gpu/check_machine.py
 	timeout --signal INT --kill-after 10 330 $(GPU_PYTHON) -m pytest -n 5 -v -rs \
-		tests/system/test_hangs.py::test_on_nccl tests/gpu --ignore tests/gpu/test_training.py
+		tests/core/diagnosis/test_hangs_system.py::test_on_nccl tests/gpu --ignore tests/gpu/test_training.py
 	timeout --signal INT --kill-after 10 120 $(GPU_PYTHON) -m pytest -v -rs tests/gpu/test_training.py
 
 # The recipes, on a real Kubernetes control plane, Compose and buildah. Needs root, and etcd.

@@ -1,4 +1,4 @@
-"""Records traces, which tests/core/test_traces.py then plays.
+"""Records traces, which tests/core/diagnosis/test_traces.py then plays.
 
 A NAME is a suite or a job of the table of hangs, `training/ID` of the table of training, or a healthy program's file.
 Such a program's first line gives its

@@ -1,11 +1,16 @@
+import contextlib
 import os
 import signal
+import sys
 
 import hypothesis
 import pytest
 
+import support.lab
 from support.lab import Lab
 from support.network import Network
+from support.slurm import slurm as slurm
+from tracker import Tracker
 from worker import _process
 from worker._common import console
 
@@ -33,6 +38,17 @@ _SURROUNDINGS = (
     "CUDA_",
 )
 _REAL_HOME = os.path.expanduser("~")
+# Tests of frameworks share as few as two cores, and beside a job of many ranks one import of torch can take 25 s.
+_LONG_PATIENCE, _LONG_TIMEOUT = 200, 600
+
+
+def _is_system(item):
+    return item.path.stem.endswith("_system") or item.path.parent.name == "gpu"
+
+
+def pytest_collection_modifyitems(items):
+    for item in filter(_is_system, items):
+        item.add_marker(pytest.mark.timeout(_LONG_TIMEOUT))
 
 
 def pytest_configure():
@@ -72,6 +88,9 @@ def clean_surroundings(monkeypatch, tmp_path, request):
             monkeypatch.delenv(name)
     if request.config.getoption("--public-grpc"):
         monkeypatch.setenv("TRACKER_PUBLIC_GRPC", "on")
+    if _is_system(request.node):
+        monkeypatch.setattr(support.lab, "PATIENCE", _LONG_PATIENCE)
+        monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
     (tmp_path / "home").mkdir()
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     yield
@@ -96,3 +115,19 @@ def lab(tmp_path):
 def network():
     with Network() as made:
         yield made
+
+
+@pytest.fixture
+def embed():
+    """Starts a tracker on loopback in this process. Its records collect in `.records`."""
+    with contextlib.ExitStack() as trackers:
+
+        def start(size, **options):
+            records = []
+            tracker = Tracker(size, **{"host": "127.0.0.1", "on_log": records.append, **options})
+            trackers.callback(tracker._stop, "by the test", hurry=True)
+            tracker.records, tracker.done = records, tracker.run()
+            tracker.wait_until_ready()
+            return tracker
+
+        yield start

@@ -1,7 +1,7 @@
 """Awkward scripts, which would show the probe or a parked process if anything could.
 
 Each runs under plain Python, under `tracker run`, and after a warm restart, and must print, write and exit alike, and
-leave the same processes running. tests/system/test_like_torchrun.py adds the real torchrun.
+leave the same processes running. tests/agent/test_like_torchrun_system.py adds the real torchrun.
 """
 
 import os

@@ -1,7 +1,7 @@
 """PyTorch imports `torch._dynamo` when the first optimizer is made, which takes as long as importing torch itself.
 
 That is far beyond any script's opening. But this one import is known: it draws no random number and makes no tensor, so
-seeds and defaults are nothing to it, and tests/system/test_warm.py holds it to that. What it does take in are the
+seeds and defaults are nothing to it, and a test on real torch holds it to that. What it does take in are the
 variables, the working folder, and torch's functions and classes. So the running process notes those as it comes to the
 import, and a parked process makes the import early only if its own are the same. Only a variable that the import does
 not touch may differ.
