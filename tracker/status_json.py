@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
+from tracker.vitals import is_waiting
 from tracker_proto import kinds
 from tracker_proto.v1 import tracker_pb2 as pb
 from tracker_proto.v1.vitals_pb2 import Vitals
-from worker._common.readings import is_waiting
 from worker._common.reports import missing_of
 
 _SOURCES = {number: name.lower() for name, number in pb.Steps.Source.items() if number}
@@ -80,7 +80,7 @@ def failure_as_json(failure: pb.Failure) -> dict[str, Any]:
         "consequences": list(failure.consequences),
         "step": failure.step if failure.HasField("step") else None,
         "repeats": failure.repeats,
-        "is_programs": failure.is_programs,
+        "is_programs": failure.is_program_bug,
         "counts_against_host": failure.counts_against_host,
         "last_reading": list(failure.last_reading),
     }

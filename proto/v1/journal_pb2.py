@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from tracker_proto.v1 import tracker_pb2 as tracker__proto_dot_v1_dot_tracker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1etracker_proto/v1/journal.proto\x12\x1a\x63luster_tracker.v1.journal\x1a\x1etracker_proto/v1/tracker.proto\"\x81\x01\n\x08Identity\x12\x10\n\x08instance\x18\x01 \x01(\t\x12\r\n\x05token\x18\x02 \x01(\t\x12\x0b\n\x03job\x18\x03 \x01(\t\x12\x12\n\nworld_size\x18\x04 \x01(\r\x12\x0c\n\x04port\x18\x05 \x01(\r\x12\x14\n\x0cxgboost_port\x18\x06 \x01(\r\x12\x0f\n\x07process\x18\x07 \x01(\t\"\xfe\x03\n\x03Job\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12(\n\x06\x65nding\x18\x02 \x01(\x0b\x32\x18.cluster_tracker.v1.Down\x12,\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x1b.cluster_tracker.v1.Failure\x12\x39\n\x05ranks\x18\x04 \x03(\x0b\x32*.cluster_tracker.v1.journal.Job.RanksEntry\x12\x34\n\x07history\x18\x05 \x01(\x0b\x32#.cluster_tracker.v1.journal.History\x12.\n\x0cwinding_down\x18\x06 \x01(\x0b\x32\x18.cluster_tracker.v1.Down\x12\x30\n\x0bplanned_end\x18\x07 \x01(\x0b\x32\x1b.cluster_tracker.v1.Failure\x12\x11\n\tformed_at\x18\x08 \x01(\x01\x12\x11\n\tis_closed\x18\t \x01(\x08\x12\x38\n\treforming\x18\n \x01(\x0b\x32%.cluster_tracker.v1.journal.Reforming\x12*\n\x07reached\x18< \x01(\x0b\x32\x19.cluster_tracker.v1.Steps\x1a,\n\nRanksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\xb8\x01\n\tReforming\x12\x12\n\nnot_before\x18\x01 \x01(\x01\x12\r\n\x05pause\x18\x02 \x01(\x01\x12G\n\tsurvivors\x18\x03 \x03(\x0b\x32\x34.cluster_tracker.v1.journal.Reforming.SurvivorsEntry\x12\r\n\x05grace\x18\x04 \x01(\x01\x1a\x30\n\x0eSurvivorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\x18\n\x05\x46\x65nce\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\"\xa8\x05\n\x07History\x12\x10\n\x08restarts\x18\x01 \x01(\r\x12\x16\n\x0equick_failures\x18\x02 \x01(\r\x12:\n\x06streak\x18\x03 \x01(\x0b\x32*.cluster_tracker.v1.journal.History.Streak\x12?\n\x08\x65xcluded\x18\x04 \x03(\x0b\x32-.cluster_tracker.v1.journal.History.Exclusion\x12\x42\n\nrecurrence\x18\x05 \x01(\x0b\x32..cluster_tracker.v1.journal.History.Recurrence\x1a\x37\n\tExclusion\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0b\n\x03why\x18\x02 \x01(\t\x12\x0f\n\x07\x62y_hand\x18\x03 \x01(\x08\x1a\x9d\x02\n\x06Streak\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x14\n\x0csymptom_text\x18\x03 \x01(\t\x12\x0f\n\x07strikes\x18\x04 \x01(\r\x12\x14\n\x0chas_excluded\x18\x05 \x01(\x08\x12\x13\n\x0bis_programs\x18\x06 \x01(\x08\x12\x0f\n\x07symptom\x18\x07 \x01(\t\x12\x14\n\x0cis_own_error\x18\x08 \x01(\x08\x12L\n\tunrelated\x18\t \x03(\x0b\x32\x39.cluster_tracker.v1.journal.History.Streak.UnrelatedEntry\x1a\x30\n\x0eUnrelatedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1aY\n\nRecurrence\x12\x0f\n\x07symptom\x18\x01 \x01(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12+\n\x08\x66urthest\x18\x03 \x01(\x0b\x32\x19.cluster_tracker.v1.Steps\"\xe4\x02\n\x06Member\x12&\n\x04join\x18\x01 \x01(\x0b\x32\x18.cluster_tracker.v1.Join\x12\x0e\n\x06origin\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0c\n\x04left\x18\x04 \x01(\x08\x12\x17\n\ndropped_at\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x10\n\x08outcomes\x18\x06 \x03(\t\x12/\n\x07\x61nswers\x18\x07 \x03(\x0b\x32\x1e.cluster_tracker.v1.StoreReply\x12\x46\n\ndepartures\x18\x08 \x03(\x0b\x32\x32.cluster_tracker.v1.journal.Member.DeparturesEntry\x12\x0f\n\x07unheard\x18\t \x01(\x08\x12\x0f\n\x07\x64\x65parts\x18\n \x01(\x08\x1a\x31\n\x0f\x44\x65parturesEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x42\r\n\x0b_dropped_at\"U\n\x07Suspect\x12,\n\x07\x66\x61ilure\x18\x01 \x01(\x0b\x32\x1b.cluster_tracker.v1.Failure\x12\n\n\x02\x61t\x18\x02 \x01(\x01\x12\x10\n\x08vanished\x18\x03 \x01(\x08\"\x98\x01\n\tLogCursor\x12\r\n\x05\x62\x61tch\x18\x01 \x01(\x04\x12?\n\x05lines\x18\x02 \x03(\x0b\x32\x30.cluster_tracker.v1.journal.LogCursor.LinesEntry\x12\r\n\x05\x63hild\x18\x03 \x01(\t\x1a,\n\nLinesEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"(\n\x08LogWrite\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\x8c\x01\n\x06\x43ommit\x12\x38\n\x03put\x18\x01 \x03(\x0b\x32+.cluster_tracker.v1.journal.Commit.PutEntry\x12\r\n\x05\x65rase\x18\x02 \x03(\t\x12\r\n\x05whole\x18\x03 \x01(\x08\x1a*\n\x08PutEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1etracker_proto/v1/journal.proto\x12\x1a\x63luster_tracker.v1.journal\x1a\x1etracker_proto/v1/tracker.proto\"\x81\x01\n\x08Identity\x12\x10\n\x08instance\x18\x01 \x01(\t\x12\r\n\x05token\x18\x02 \x01(\t\x12\x0b\n\x03job\x18\x03 \x01(\t\x12\x12\n\nworld_size\x18\x04 \x01(\r\x12\x0c\n\x04port\x18\x05 \x01(\r\x12\x14\n\x0cxgboost_port\x18\x06 \x01(\r\x12\x0f\n\x07process\x18\x07 \x01(\t\"\xfe\x03\n\x03Job\x12\x12\n\ngeneration\x18\x01 \x01(\r\x12(\n\x06\x65nding\x18\x02 \x01(\x0b\x32\x18.cluster_tracker.v1.Down\x12,\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x1b.cluster_tracker.v1.Failure\x12\x39\n\x05ranks\x18\x04 \x03(\x0b\x32*.cluster_tracker.v1.journal.Job.RanksEntry\x12\x34\n\x07history\x18\x05 \x01(\x0b\x32#.cluster_tracker.v1.journal.History\x12.\n\x0cwinding_down\x18\x06 \x01(\x0b\x32\x18.cluster_tracker.v1.Down\x12\x30\n\x0bplanned_end\x18\x07 \x01(\x0b\x32\x1b.cluster_tracker.v1.Failure\x12\x11\n\tformed_at\x18\x08 \x01(\x01\x12\x11\n\tis_closed\x18\t \x01(\x08\x12\x38\n\treforming\x18\n \x01(\x0b\x32%.cluster_tracker.v1.journal.Reforming\x12*\n\x07reached\x18< \x01(\x0b\x32\x19.cluster_tracker.v1.Steps\x1a,\n\nRanksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\xb8\x01\n\tReforming\x12\x12\n\nnot_before\x18\x01 \x01(\x01\x12\r\n\x05pause\x18\x02 \x01(\x01\x12G\n\tsurvivors\x18\x03 \x03(\x0b\x32\x34.cluster_tracker.v1.journal.Reforming.SurvivorsEntry\x12\r\n\x05grace\x18\x04 \x01(\x01\x1a\x30\n\x0eSurvivorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\x18\n\x05\x46\x65nce\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\"\xab\x05\n\x07History\x12\x10\n\x08restarts\x18\x01 \x01(\r\x12\x16\n\x0equick_failures\x18\x02 \x01(\r\x12:\n\x06streak\x18\x03 \x01(\x0b\x32*.cluster_tracker.v1.journal.History.Streak\x12?\n\x08\x65xcluded\x18\x04 \x03(\x0b\x32-.cluster_tracker.v1.journal.History.Exclusion\x12\x42\n\nrecurrence\x18\x05 \x01(\x0b\x32..cluster_tracker.v1.journal.History.Recurrence\x1a\x37\n\tExclusion\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0b\n\x03why\x18\x02 \x01(\t\x12\x0f\n\x07\x62y_hand\x18\x03 \x01(\x08\x1a\xa0\x02\n\x06Streak\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x14\n\x0csymptom_text\x18\x03 \x01(\t\x12\x0f\n\x07strikes\x18\x04 \x01(\r\x12\x14\n\x0chas_excluded\x18\x05 \x01(\x08\x12\x16\n\x0eis_program_bug\x18\x06 \x01(\x08\x12\x0f\n\x07symptom\x18\x07 \x01(\t\x12\x14\n\x0cis_own_error\x18\x08 \x01(\x08\x12L\n\tunrelated\x18\t \x03(\x0b\x32\x39.cluster_tracker.v1.journal.History.Streak.UnrelatedEntry\x1a\x30\n\x0eUnrelatedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1aY\n\nRecurrence\x12\x0f\n\x07symptom\x18\x01 \x01(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12+\n\x08\x66urthest\x18\x03 \x01(\x0b\x32\x19.cluster_tracker.v1.Steps\"\xe4\x02\n\x06Member\x12&\n\x04join\x18\x01 \x01(\x0b\x32\x18.cluster_tracker.v1.Join\x12\x0e\n\x06origin\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0c\n\x04left\x18\x04 \x01(\x08\x12\x17\n\ndropped_at\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x10\n\x08outcomes\x18\x06 \x03(\t\x12/\n\x07\x61nswers\x18\x07 \x03(\x0b\x32\x1e.cluster_tracker.v1.StoreReply\x12\x46\n\ndepartures\x18\x08 \x03(\x0b\x32\x32.cluster_tracker.v1.journal.Member.DeparturesEntry\x12\x0f\n\x07unheard\x18\t \x01(\x08\x12\x0f\n\x07\x64\x65parts\x18\n \x01(\x08\x1a\x31\n\x0f\x44\x65parturesEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x42\r\n\x0b_dropped_at\"U\n\x07Suspect\x12,\n\x07\x66\x61ilure\x18\x01 \x01(\x0b\x32\x1b.cluster_tracker.v1.Failure\x12\n\n\x02\x61t\x18\x02 \x01(\x01\x12\x10\n\x08vanished\x18\x03 \x01(\x08\"\x98\x01\n\tLogCursor\x12\r\n\x05\x62\x61tch\x18\x01 \x01(\x04\x12?\n\x05lines\x18\x02 \x03(\x0b\x32\x30.cluster_tracker.v1.journal.LogCursor.LinesEntry\x12\r\n\x05\x63hild\x18\x03 \x01(\t\x1a,\n\nLinesEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"(\n\x08LogWrite\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\x8c\x01\n\x06\x43ommit\x12\x38\n\x03put\x18\x01 \x03(\x0b\x32+.cluster_tracker.v1.journal.Commit.PutEntry\x12\r\n\x05\x65rase\x18\x02 \x03(\t\x12\r\n\x05whole\x18\x03 \x01(\x08\x1a*\n\x08PutEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -47,29 +47,29 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_FENCE']._serialized_start=926
   _globals['_FENCE']._serialized_end=950
   _globals['_HISTORY']._serialized_start=953
-  _globals['_HISTORY']._serialized_end=1633
+  _globals['_HISTORY']._serialized_end=1636
   _globals['_HISTORY_EXCLUSION']._serialized_start=1199
   _globals['_HISTORY_EXCLUSION']._serialized_end=1254
   _globals['_HISTORY_STREAK']._serialized_start=1257
-  _globals['_HISTORY_STREAK']._serialized_end=1542
-  _globals['_HISTORY_STREAK_UNRELATEDENTRY']._serialized_start=1494
-  _globals['_HISTORY_STREAK_UNRELATEDENTRY']._serialized_end=1542
-  _globals['_HISTORY_RECURRENCE']._serialized_start=1544
-  _globals['_HISTORY_RECURRENCE']._serialized_end=1633
-  _globals['_MEMBER']._serialized_start=1636
-  _globals['_MEMBER']._serialized_end=1992
-  _globals['_MEMBER_DEPARTURESENTRY']._serialized_start=1928
-  _globals['_MEMBER_DEPARTURESENTRY']._serialized_end=1977
-  _globals['_SUSPECT']._serialized_start=1994
-  _globals['_SUSPECT']._serialized_end=2079
-  _globals['_LOGCURSOR']._serialized_start=2082
-  _globals['_LOGCURSOR']._serialized_end=2234
-  _globals['_LOGCURSOR_LINESENTRY']._serialized_start=2190
-  _globals['_LOGCURSOR_LINESENTRY']._serialized_end=2234
-  _globals['_LOGWRITE']._serialized_start=2236
-  _globals['_LOGWRITE']._serialized_end=2276
-  _globals['_COMMIT']._serialized_start=2279
-  _globals['_COMMIT']._serialized_end=2419
-  _globals['_COMMIT_PUTENTRY']._serialized_start=2377
-  _globals['_COMMIT_PUTENTRY']._serialized_end=2419
+  _globals['_HISTORY_STREAK']._serialized_end=1545
+  _globals['_HISTORY_STREAK_UNRELATEDENTRY']._serialized_start=1497
+  _globals['_HISTORY_STREAK_UNRELATEDENTRY']._serialized_end=1545
+  _globals['_HISTORY_RECURRENCE']._serialized_start=1547
+  _globals['_HISTORY_RECURRENCE']._serialized_end=1636
+  _globals['_MEMBER']._serialized_start=1639
+  _globals['_MEMBER']._serialized_end=1995
+  _globals['_MEMBER_DEPARTURESENTRY']._serialized_start=1931
+  _globals['_MEMBER_DEPARTURESENTRY']._serialized_end=1980
+  _globals['_SUSPECT']._serialized_start=1997
+  _globals['_SUSPECT']._serialized_end=2082
+  _globals['_LOGCURSOR']._serialized_start=2085
+  _globals['_LOGCURSOR']._serialized_end=2237
+  _globals['_LOGCURSOR_LINESENTRY']._serialized_start=2193
+  _globals['_LOGCURSOR_LINESENTRY']._serialized_end=2237
+  _globals['_LOGWRITE']._serialized_start=2239
+  _globals['_LOGWRITE']._serialized_end=2279
+  _globals['_COMMIT']._serialized_start=2282
+  _globals['_COMMIT']._serialized_end=2422
+  _globals['_COMMIT_PUTENTRY']._serialized_start=2380
+  _globals['_COMMIT_PUTENTRY']._serialized_end=2422
 # @@protoc_insertion_point(module_scope)

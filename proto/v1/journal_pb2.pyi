@@ -253,7 +253,7 @@ class History(google.protobuf.message.Message):
         SYMPTOM_TEXT_FIELD_NUMBER: builtins.int
         STRIKES_FIELD_NUMBER: builtins.int
         HAS_EXCLUDED_FIELD_NUMBER: builtins.int
-        IS_PROGRAMS_FIELD_NUMBER: builtins.int
+        IS_PROGRAM_BUG_FIELD_NUMBER: builtins.int
         SYMPTOM_FIELD_NUMBER: builtins.int
         IS_OWN_ERROR_FIELD_NUMBER: builtins.int
         UNRELATED_FIELD_NUMBER: builtins.int
@@ -263,7 +263,7 @@ class History(google.protobuf.message.Message):
         """Of format 1. Only the migration reads it."""
         strikes: builtins.int
         has_excluded: builtins.bool
-        is_programs: builtins.bool
+        is_program_bug: builtins.bool
         symptom: builtins.str
         is_own_error: builtins.bool
         """The program raised it, or chose its exit status."""
@@ -279,12 +279,12 @@ class History(google.protobuf.message.Message):
             symptom_text: builtins.str = ...,
             strikes: builtins.int = ...,
             has_excluded: builtins.bool = ...,
-            is_programs: builtins.bool = ...,
+            is_program_bug: builtins.bool = ...,
             symptom: builtins.str = ...,
             is_own_error: builtins.bool = ...,
             unrelated: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["has_excluded", b"has_excluded", "host", b"host", "is_own_error", b"is_own_error", "is_programs", b"is_programs", "rank", b"rank", "strikes", b"strikes", "symptom", b"symptom", "symptom_text", b"symptom_text", "unrelated", b"unrelated"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["has_excluded", b"has_excluded", "host", b"host", "is_own_error", b"is_own_error", "is_program_bug", b"is_program_bug", "rank", b"rank", "strikes", b"strikes", "symptom", b"symptom", "symptom_text", b"symptom_text", "unrelated", b"unrelated"]) -> None: ...
 
     @typing.final
     class Recurrence(google.protobuf.message.Message):

@@ -684,7 +684,7 @@ class Exit(google.protobuf.message.Message):
     TIME_FIELD_NUMBER: builtins.int
     LAST_LINES_FIELD_NUMBER: builtins.int
     WAS_ASKED_FIELD_NUMBER: builtins.int
-    IS_CHILDS_FIELD_NUMBER: builtins.int
+    REPORTED_BY_CHILD_FIELD_NUMBER: builtins.int
     KIND_FIELD_NUMBER: builtins.int
     CONSEQUENCE_FIELD_NUMBER: builtins.int
     SYMPTOM_FIELD_NUMBER: builtins.int
@@ -705,7 +705,7 @@ class Exit(google.protobuf.message.Message):
     """That moment by the sender's clock. It only orders reports that waited for a paused tracker."""
     was_asked: builtins.bool
     """Its launcher had asked it to end. A cause then means that it had to be killed."""
-    is_childs: builtins.bool
+    reported_by_child: builtins.bool
     """A launcher passes on what the child itself has reported."""
     kind: global___FailureKind.ValueType
     consequence: global___Consequence.ValueType
@@ -734,7 +734,7 @@ class Exit(google.protobuf.message.Message):
         time: builtins.float = ...,
         last_lines: collections.abc.Iterable[global___Line] | None = ...,
         was_asked: builtins.bool = ...,
-        is_childs: builtins.bool = ...,
+        reported_by_child: builtins.bool = ...,
         kind: global___FailureKind.ValueType = ...,
         consequence: global___Consequence.ValueType = ...,
         symptom: builtins.str = ...,
@@ -744,7 +744,7 @@ class Exit(google.protobuf.message.Message):
         clues: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["evidence", b"evidence"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["age", b"age", "cause", b"cause", "clues", b"clues", "consequence", b"consequence", "cut_short_by", b"cut_short_by", "evidence", b"evidence", "is_childs", b"is_childs", "kind", b"kind", "last_lines", b"last_lines", "seat", b"seat", "status", b"status", "symptom", b"symptom", "time", b"time", "traceback", b"traceback", "was_asked", b"was_asked", "was_starting", b"was_starting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age", b"age", "cause", b"cause", "clues", b"clues", "consequence", b"consequence", "cut_short_by", b"cut_short_by", "evidence", b"evidence", "kind", b"kind", "last_lines", b"last_lines", "reported_by_child", b"reported_by_child", "seat", b"seat", "status", b"status", "symptom", b"symptom", "time", b"time", "traceback", b"traceback", "was_asked", b"was_asked", "was_starting", b"was_starting"]) -> None: ...
 
 global___Exit = Exit
 
@@ -1097,7 +1097,7 @@ class Warning(google.protobuf.message.Message):
     KIND_FIELD_NUMBER: builtins.int
     SUBJECT_FIELD_NUMBER: builtins.int
     TEXT_FIELD_NUMBER: builtins.int
-    IS_JOBS_FIELD_NUMBER: builtins.int
+    JOB_WIDE_FIELD_NUMBER: builtins.int
     HOST_FIELD_NUMBER: builtins.int
     TIME_FIELD_NUMBER: builtins.int
     IS_GUESS_FIELD_NUMBER: builtins.int
@@ -1108,7 +1108,7 @@ class Warning(google.protobuf.message.Message):
     """Tells two of one kind and one host apart."""
     text: builtins.str
     """A clause that names its host or rank."""
-    is_jobs: builtins.bool
+    job_wide: builtins.bool
     """It is the same news from whichever host it comes, and is news again in the next generation."""
     host: builtins.str
     """The tracker sets these two."""
@@ -1123,13 +1123,13 @@ class Warning(google.protobuf.message.Message):
         kind: builtins.str = ...,
         subject: builtins.str = ...,
         text: builtins.str = ...,
-        is_jobs: builtins.bool = ...,
+        job_wide: builtins.bool = ...,
         host: builtins.str = ...,
         time: builtins.float = ...,
         is_guess: builtins.bool = ...,
         share: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["host", b"host", "is_guess", b"is_guess", "is_jobs", b"is_jobs", "kind", b"kind", "share", b"share", "subject", b"subject", "text", b"text", "time", b"time"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "is_guess", b"is_guess", "job_wide", b"job_wide", "kind", b"kind", "share", b"share", "subject", b"subject", "text", b"text", "time", b"time"]) -> None: ...
 
 global___Warning = Warning
 
@@ -2038,7 +2038,7 @@ class Failure(google.protobuf.message.Message):
     SYMPTOM_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
     REPEATS_FIELD_NUMBER: builtins.int
-    IS_PROGRAMS_FIELD_NUMBER: builtins.int
+    IS_PROGRAM_BUG_FIELD_NUMBER: builtins.int
     WAS_STARTING_FIELD_NUMBER: builtins.int
     WAITS_ON_SOCKET_FIELD_NUMBER: builtins.int
     EVIDENCE_FIELD_NUMBER: builtins.int
@@ -2072,7 +2072,7 @@ class Failure(google.protobuf.message.Message):
     """The last that the job showed."""
     repeats: builtins.int
     """How often in a row this failure has come, with no step gained."""
-    is_programs: builtins.bool
+    is_program_bug: builtins.bool
     """It recurs in a way that no host explains."""
     was_starting: builtins.bool
     """The ranks had not got through their framework's set-up."""
@@ -2122,7 +2122,7 @@ class Failure(google.protobuf.message.Message):
         symptom: builtins.str = ...,
         step: builtins.int | None = ...,
         repeats: builtins.int = ...,
-        is_programs: builtins.bool = ...,
+        is_program_bug: builtins.bool = ...,
         was_starting: builtins.bool = ...,
         waits_on_socket: builtins.bool = ...,
         evidence: tracker_proto.v1.vitals_pb2.Evidence | None = ...,
@@ -2133,7 +2133,7 @@ class Failure(google.protobuf.message.Message):
         role: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_step", b"_step", "evidence", b"evidence", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_step", b"_step", "cause", b"cause", "cleared_host", b"cleared_host", "clues", b"clues", "consequence", b"consequence", "consequences", b"consequences", "counts_against_host", b"counts_against_host", "evidence", b"evidence", "generation", b"generation", "host", b"host", "is_planned", b"is_planned", "is_programs", b"is_programs", "joiners", b"joiners", "kind", b"kind", "last_lines", b"last_lines", "last_reading", b"last_reading", "no_culprit", b"no_culprit", "others", b"others", "rank", b"rank", "repeats", b"repeats", "restarting", b"restarting", "role", b"role", "since", b"since", "status", b"status", "step", b"step", "symptom", b"symptom", "time", b"time", "traceback", b"traceback", "waits_on_socket", b"waits_on_socket", "was_starting", b"was_starting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_step", b"_step", "cause", b"cause", "cleared_host", b"cleared_host", "clues", b"clues", "consequence", b"consequence", "consequences", b"consequences", "counts_against_host", b"counts_against_host", "evidence", b"evidence", "generation", b"generation", "host", b"host", "is_planned", b"is_planned", "is_program_bug", b"is_program_bug", "joiners", b"joiners", "kind", b"kind", "last_lines", b"last_lines", "last_reading", b"last_reading", "no_culprit", b"no_culprit", "others", b"others", "rank", b"rank", "repeats", b"repeats", "restarting", b"restarting", "role", b"role", "since", b"since", "status", b"status", "step", b"step", "symptom", b"symptom", "time", b"time", "traceback", b"traceback", "waits_on_socket", b"waits_on_socket", "was_starting", b"was_starting"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
 
 global___Failure = Failure

@@ -225,7 +225,7 @@ def tick_until(requests, end):
         requests.tick(requests.due)
 
 
-def test_the_deadlines_of_many_waits_take_steps_in_proportion():
+def test_the_deadlines_of_many_waits_take_effectss_in_proportion():
     def time_out(count):
         requests = Requests(actions := [])
         for number in range(count):

@@ -6,7 +6,7 @@ from tracker.core.model import events
 from tracker.server.engine import Engine
 from tracker_proto.addresses import Address
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._client.retry import DialError, Step
+from worker._client.retry import DialError, Stage
 from worker._client.session import State
 
 _TICK = 0.25
@@ -79,7 +79,7 @@ class Network:
             self._failed(member, True)
 
     def _failed(self, member, silent):
-        failure = DialError.at(Step.CONNECTION, Address("tracker", 1), "no answer", silent)
+        failure = DialError.at(Stage.CONNECTION, Address("tracker", 1), "no answer", silent)
         member.apply(member.session.dial_failed, failure)
 
 

@@ -10,13 +10,13 @@ from tracker.agent.children.group import ChildGroup
 from tracker.agent.ending import Ending, Phase
 from tracker.agent.setup.spec import WorkerSpec
 from tracker.agent.system.loop import Loop
+from tracker.dates import dated
 from tracker.tasks import in_thread
 from tracker.telling.console import show
 from tracker_proto.errors import PeerFailed
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.link import Link
 from worker._common import console
-from worker._common.dates import dated
 from worker._common.reports import error_of
 
 _COUNT_SECONDS = 0.02  # Nothing tells us when a process that is not our own child ends.

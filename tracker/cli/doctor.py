@@ -18,7 +18,7 @@ from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client import discovery
 from worker._client.connection import Connection
 from worker._client.dial import Dialer
-from worker._client.retry import DialError, Step
+from worker._client.retry import DialError, Stage
 from worker._client.target import Target
 from worker._client.transport import CallError
 from worker._common.interfaces import is_local_bridge, usable
@@ -26,15 +26,20 @@ from worker._common.settings import check_all
 from worker._common.text import inert
 
 _CHECKS = ("source", "file", "name", "connection", "version", "token", "job")
-_CHECK_OF_STEP = {Step.ENDED_FILE: "file", Step.TLS: "connection", Step.STALE: "connection", Step.STANDBY: "connection"}
-_ADVICE = {
-    Step.FILE: "Start `tracker serve --address-file` with this path, on a filesystem that both machines see.",
-    Step.NAME: "Correct the name, or have the tracker --advertise an IP address.",
-    Step.CONNECTION: "Check that the tracker runs there, and that its --host and any firewall allow this route.",
-    Step.STALE: "Start the tracker again with this --address-file, or point at the new one's.",
-    Step.STANDBY: "List every tracker in TRACKER_ADDRESS, and check that they reach etcd.",
+_CHECK_OF_STAGE = {
+    Stage.ENDED_FILE: "file",
+    Stage.TLS: "connection",
+    Stage.STALE: "connection",
+    Stage.STANDBY: "connection",
 }
-_ADVICE[Step.ENDED_FILE] = _ADVICE[Step.FILE]
+_ADVICE = {
+    Stage.FILE: "Start `tracker serve --address-file` with this path, on a filesystem that both machines see.",
+    Stage.NAME: "Correct the name, or have the tracker --advertise an IP address.",
+    Stage.CONNECTION: "Check that the tracker runs there, and that its --host and any firewall allow this route.",
+    Stage.STALE: "Start the tracker again with this --address-file, or point at the new one's.",
+    Stage.STANDBY: "List every tracker in TRACKER_ADDRESS, and check that they reach etcd.",
+}
+_ADVICE[Stage.ENDED_FILE] = _ADVICE[Stage.FILE]
 _FEW_DESCRIPTORS = 4096
 _COLOURS = {"ok": "green", "note": None, "warn": "yellow", "FAIL": "red"}
 _NOT_CHECKED = (
@@ -82,10 +87,10 @@ def doctor(address: str | None, address_file: str | None, notify: tuple[str, ...
     except DialError as failure:
         _show_interfaces()
         click.echo(_NOT_CHECKED)
-        failed, facts = _CHECK_OF_STEP.get(failure.step, failure.step.name.lower()), _local_facts(dialer)
+        failed, facts = _CHECK_OF_STAGE.get(failure.stage, failure.stage.name.lower()), _local_facts(dialer)
         for check in _CHECKS[: _CHECKS.index(failed)]:
             _show("ok", check, facts.get(check, ""))
-        _show("FAIL", failed, f"{str(failure.error).rstrip('.')}. {_ADVICE.get(failure.step, '')}")
+        _show("FAIL", failed, f"{str(failure.error).rstrip('.')}. {_ADVICE.get(failure.stage, '')}")
         return 1
     except (DiscoveryError, ValueError) as error:
         _show_interfaces()

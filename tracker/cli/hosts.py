@@ -5,10 +5,10 @@ import click
 
 from tracker.cli import jobs
 from tracker.cli.columns import aligned
+from tracker.dates import date, duration
 from tracker.records import folder, story
 from tracker.records.hosts import Totals, totals
 from worker._common.console import say
-from worker._common.dates import date, duration
 from worker._common.text import inert
 
 

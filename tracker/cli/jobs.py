@@ -7,12 +7,12 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from tracker.cli.columns import aligned
+from tracker.dates import date, duration
 from tracker.records import events
 from tracker.records.events import ENDED, Event, Outcome
 from tracker.records.folder import LOST, Entry
 from tracker.records.story import outcome_of
 from worker._common import console
-from worker._common.dates import date, duration
 from worker._common.ranks import name_rank
 from worker._common.text import count, inert, short
 

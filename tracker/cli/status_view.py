@@ -7,10 +7,10 @@ from tracker.cli.columns import aligned
 from tracker.records.headline import NO_PACE, headline_of, is_advancing
 from tracker.records.words import NO_STEP, progress_text
 from tracker.status_json import progress_as_json
+from tracker.vitals import describe_vitals, trouble
 from tracker_proto.v1 import tracker_pb2 as pb
 from tracker_proto.v1.vitals_pb2 import Vitals
 from worker._common.ranks import name_ranks
-from worker._common.readings import describe_vitals, trouble
 from worker._common.reports import describe_failure, describe_stall
 from worker._common.text import count, inert, inert_lines, some
 

@@ -248,7 +248,7 @@ class Generation:
             return
         if report.was_asked:  # The group was failing already, so its launcher's departure began no planned end.
             report = pb.Exit(cause="its launcher has ended it", kind=pb.KIND_PREEMPTED)
-        sender = f"{member.id}/{report.seat}" if report.is_childs else member.id
+        sender = f"{member.id}/{report.seat}" if report.reported_by_child else member.id
         self.suspects.last_lines.add_reported(rank, sender, report.last_lines)
         if report.cause:
             failure = pb.Failure(cause=report.cause, traceback=report.traceback, status=report.status)
@@ -257,7 +257,7 @@ class Generation:
             if report.HasField("evidence"):
                 failure.evidence.CopyFrom(report.evidence)
             self.suspects.add(rank, failure, at)
-        elif self.seats[rank] in UNDECIDED and not (member.is_child or report.is_childs):
+        elif self.seats[rank] in UNDECIDED and not (member.is_child or report.reported_by_child):
             # Only its exit status can clear a child.
             self._leave_seat(rank, Seat.FINISHED, min(at, self.seats.left_at.get(rank, at)))
             self.unfinished -= rank not in self.seats.sidecars
@@ -327,7 +327,9 @@ class Generation:
         self._context.erase(child.key)
 
     def _stop_seat(self, member: Member, rank: int, report: pb.Exit) -> None:
-        if not (member.is_child or report.is_childs or self.seats.is_decided(rank)):  # A child may be saving yet.
+        if not (
+            member.is_child or report.reported_by_child or self.seats.is_decided(rank)
+        ):  # A child may be saving yet.
             self._leave_seat(
                 rank, Seat.FAILED if report.was_asked and report.cause else Seat.STOPPED, self._context.now
             )

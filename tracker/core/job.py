@@ -13,6 +13,7 @@ from tracker.core.model.events import (
     Debugged,
     Declined,
     Dropped,
+    Effects,
     Event,
     HeldBack,
     Intervened,
@@ -23,7 +24,6 @@ from tracker.core.model.events import (
     Prepared,
     Received,
     StacksWanted,
-    Step,
     Stop,
 )
 from tracker.core.model.member import Member
@@ -67,7 +67,7 @@ class Job:
         """Finds a member that may send log lines: one of the group, or one that has yet to leave an earlier group."""
         return self.seated(member_id) or self.leavers.retired.get(member_id)
 
-    def handle(self, event: Event, now: float) -> Step:
+    def handle(self, event: Event, now: float) -> Effects:
         """Raises ProtocolError for a message that its sender may not send now, which then has changed nothing."""
         while self.context.run_next_timer(now - event.seconds if isinstance(event, Paused) else now):
             self.life.advance()
@@ -113,7 +113,7 @@ class Job:
                 self.fences.lower(join.previous)
                 self.lobby.do_without(event)
         self.life.advance()
-        return self.context.take_step()
+        return self.context.take_effects()
 
     def _join(self, joiner: Member) -> None:
         if self.lobby.find(joiner.id):

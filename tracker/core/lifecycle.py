@@ -263,7 +263,10 @@ class Lifecycle:
         decision, history = policy.after_failure(self._rules, self.history, standing, fault)
         if fault.steps.source > pb.Steps.COLLECTIVES:
             failure.step = fault.steps.latest.step
-        failure.was_starting, failure.is_programs = fault.was_starting, policy.is_programs(history, standing, fault)
+        failure.was_starting, failure.is_program_bug = (
+            fault.was_starting,
+            policy.is_program_bug(history, standing, fault),
+        )
         failure.counts_against_host = policy.counts_against_host(self.history, history, standing, fault)
         failure.cleared_host = policy.cleared_host(self.history, fault)
         failure.repeats = 0 if fault.is_preemption else history.recurrence.count

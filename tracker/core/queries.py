@@ -13,11 +13,11 @@ from tracker.core.model.decisions import Decision
 from tracker.core.model.events import Intervened
 from tracker.core.model.member import Member, Seat
 from tracker.core.model.notices import SlowedDown, Straggling
+from tracker.vitals import trouble
 from tracker_proto import limits
 from tracker_proto.seats import seat_task_id
 from tracker_proto.v1 import tracker_pb2 as pb
 from tracker_proto.v1.vitals_pb2 import Vitals
-from worker._common.readings import trouble
 from worker._common.reports import describe_check
 from worker._common.text import natural_key
 

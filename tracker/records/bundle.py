@@ -23,6 +23,7 @@ from tracker.records import events, story, words
 from tracker.records.events import Event
 from tracker.records.html import as_html
 from tracker_proto import limits
+from worker._common.files import draft_of
 from worker._common.text import count
 
 FORMAT = 1
@@ -59,26 +60,23 @@ def is_one(path: Path) -> bool:
 def write(path: Path, recorded: Sequence[Event], phase: str, until: float, log: Log) -> int:
     """Whole or not at all. Returns the number of lines. Raises ValueError."""
     told, lines = story.tell(recorded, phase, until) | {"bundle": path.name}, 0
-    draft = path.parent / f".{os.urandom(8).hex()}"
     try:
         if path.exists() and not path.is_file():
             raise ValueError(f"--bundle takes the name of a file, as in job.zip, and {path} is none")
-        with zipfile.ZipFile(draft, "x", zipfile.ZIP_DEFLATED) as archive:
-            archive.writestr("report.txt", f"{words.as_text(told)}\n")
-            archive.writestr("report.html", as_html(told))
-            archive.writestr(_RECORD, "".join(f"{json.dumps(event)}\n" for event in recorded))
-            with archive.open(_LOG, "w", force_zip64=True) as file:
-                for page in log.pages:
-                    file.write(render.as_json(page).encode(errors="backslashreplace"))
-                    lines += len(page)
-            manifest = _Manifest(phase, until, log.has_times, sum(log.gaps))
-            archive.writestr(_MANIFEST, json.dumps({"format": FORMAT, **manifest._asdict()}))
-        os.replace(draft, path)
+        with draft_of(path) as draft:
+            with zipfile.ZipFile(draft, "x", zipfile.ZIP_DEFLATED) as archive:
+                archive.writestr("report.txt", f"{words.as_text(told)}\n")
+                archive.writestr("report.html", as_html(told))
+                archive.writestr(_RECORD, "".join(f"{json.dumps(event)}\n" for event in recorded))
+                with archive.open(_LOG, "w", force_zip64=True) as file:
+                    for page in log.pages:
+                        file.write(render.as_json(page).encode(errors="backslashreplace"))
+                        lines += len(page)
+                manifest = _Manifest(phase, until, log.has_times, sum(log.gaps))
+                archive.writestr(_MANIFEST, json.dumps({"format": FORMAT, **manifest._asdict()}))
+            os.replace(draft, path)
     except OSError as error:
         raise ValueError(f"Cannot write --bundle {path}: {error.strerror}; choose another path") from None
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
     return lines
 
 

@@ -6,13 +6,13 @@ It is worked out from a status, so it follows what is true now. A record can sta
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from tracker.dates import date, duration
 from tracker.records.events import ENDED, Event, Outcome
+from tracker.vitals import ALL_BUT_FULL, NEARLY_FULL, memory_share, part_of
 from tracker_proto.kinds import WarningKind
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common import reports
-from worker._common.dates import date, duration
 from worker._common.ranks import name_rank, name_ranks
-from worker._common.readings import ALL_BUT_FULL, NEARLY_FULL, memory_share, part_of
 from worker._common.text import count, inert, some
 
 NOTABLE_WAIT_SECONDS, LONG_WAIT_SECONDS = 1, 10

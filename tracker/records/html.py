@@ -4,9 +4,9 @@ from html import escape
 from importlib import resources
 from typing import Any
 
+from tracker.dates import date, zone
 from tracker.records import plot, provenance, words
 from tracker.records.story import Story
-from worker._common.dates import date, zone
 
 STYLE = resources.files(__package__).joinpath("story.css").read_text("utf-8")
 _HEAD = """<!doctype html>

@@ -10,9 +10,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from tracker.dates import date, duration
 from tracker.records import words
 from tracker.records.story import Story
-from worker._common.dates import date, duration
 
 _COLUMNS = 400  # Nothing is drawn more finely, however long the job's life.
 _MARKS = 100

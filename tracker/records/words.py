@@ -6,12 +6,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from tracker.dates import date, duration, zone
 from tracker.records import provenance
 from tracker.records.hosts import against_hosts
 from tracker.records.story import INCIDENTS, Story
-from worker._common.dates import date, duration, zone
+from tracker.vitals import NEARLY_FULL
 from worker._common.ranks import name_ranks
-from worker._common.readings import NEARLY_FULL
 from worker._common.text import count, inert, inert_lines, short, some
 from worker._common.tracebacks import place_of
 

@@ -15,6 +15,7 @@ from tracker.records.events import ENDED, Event
 from tracker_proto import limits
 from worker._common import machine
 from worker._common.console import say
+from worker._common.files import draft_of
 from worker._common.output import write_bytes
 from worker._common.threads import Background, Latch
 
@@ -166,15 +167,14 @@ def hidden(event: Event, hide: Callable[[str], str]) -> Event:
 
 def _create(path: Path, content: bytes | Callable[[bool], bytes], mode: int = 0o600) -> int:
     """Whole or not at all, and open for appending. Content that is a function is locked first."""
-    draft = path.with_name(f".{os.urandom(8).hex()}")
-    fd = os.open(draft, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_EXCL, mode)
-    try:
-        write_bytes(fd, content(_lock(fd)) if callable(content) else content)
-        os.replace(draft, path)
-    except OSError:
-        os.close(fd)
-        os.unlink(draft)
-        raise
+    with draft_of(path) as draft:
+        fd = os.open(draft, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_EXCL, mode)
+        try:
+            write_bytes(fd, content(_lock(fd)) if callable(content) else content)
+            os.replace(draft, path)
+        except OSError:
+            os.close(fd)
+            raise
     return fd
 
 

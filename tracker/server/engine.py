@@ -124,12 +124,12 @@ class Engine:
         return self._read_at
 
     def _handle(self, event: Event, now: float) -> None:
-        step, held = self.job.handle(event, now), self._held
-        for send in step.sends:
+        effects, held = self.job.handle(event, now), self._held
+        for send in effects.sends:
             # Addressed now: a stream that opens during the commit must start from its own assignment.
             held.sends.append(([*filter(None, map(self.recipients.get, send.members))], send.message))
-        held.notices += step.notices
-        held.changes |= step.changes
+        held.notices += effects.notices
+        held.changes |= effects.changes
         self._release()
 
     def _release(self) -> None:

@@ -4,13 +4,13 @@ import contextlib
 import dataclasses
 import os
 import secrets
-import tempfile
 from collections.abc import Iterator
 
 from tracker_proto import limits
 from tracker_proto.address_file import AddressFile, parse
 from tracker_proto.errors import DiscoveryError
 from worker._common import address_file
+from worker._common.files import draft_of
 from worker._common.tokens import NO_AUTH, USER_TOKEN_FILE, read_user_token
 
 
@@ -70,14 +70,10 @@ def _holds_other_work(path: str) -> bool:
 
 @contextlib.contextmanager
 def _sibling(path: str, text: str, mode: int) -> Iterator[str]:
-    fd, draft = tempfile.mkstemp(prefix=".tracker-", dir=os.path.dirname(path))
-    try:
-        with open(fd, "w", encoding="utf-8") as file:
+    with draft_of(path) as draft:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w", encoding="utf-8") as file:
             file.write(text)
             file.flush()
-            os.fchmod(fd, mode)
-            os.fsync(fd)
+            os.fchmod(file.fileno(), mode)
+            os.fsync(file.fileno())
         yield draft
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(draft)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tracker.options import Options
-from worker._common.pem import read_pem
+from worker._common.files import read_pem
 from worker._common.rpc import grpc
 from worker._common.tokens import NO_AUTH
 

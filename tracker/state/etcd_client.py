@@ -9,7 +9,7 @@ import requests
 
 from tracker.state.journal import JournalLost
 from tracker_proto.addresses import Address, parse_addresses
-from worker._common.pem import read_pem
+from worker._common.files import read_pem
 from worker._common.settings import settings
 
 Json = dict[str, Any]

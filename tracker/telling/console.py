@@ -6,10 +6,10 @@ import time
 from dataclasses import replace
 
 from tracker.core.model.notices import Blamed, Ended, Notice, Refused
+from tracker.dates import dated
 from tracker.options import Options
 from tracker.telling.describe import Words, describe
 from worker._common.console import quote, say
-from worker._common.dates import dated
 from worker._common.text import count
 from worker._common.tracebacks import apart_from, place_of, was_printed
 

@@ -31,8 +31,8 @@ from tracker.core.model.notices import (
     WindingDown,
     WoundDown,
 )
+from tracker.dates import duration
 from tracker.records.words import rate_text
-from worker._common.dates import duration
 from worker._common.ranks import name_rank, name_ranks
 from worker._common.reports import (
     describe_check,
@@ -158,7 +158,7 @@ def _straggler(notice: Straggling) -> str:
     slowness, probably = notice.slowness, "" if notice.is_certain else "probably "
     how_much = f"{slowness - 1:.0%} slower than" if slowness < 2 else f"{slowness:.2g} times as slow as"
     how_much = how_much if slowness < 10 else "10 or more times as slow as"
-    where = f"The difference goes to {notice.where}" if notice.where else "The difference is in its GPU"
+    where = f"It spends the extra time at {notice.where}" if notice.where else "It spends the extra time on its GPU"
     by_design = ". It does other work than they do, so this may be by design" * notice.is_by_design
     who = name_rank(notice.rank, notice.role, notice.host)
     return f"Straggler: {who} is {probably}{how_much} its peers, who wait for it. {where}{by_design}"

@@ -37,13 +37,13 @@ from tracker.records.events import ENDED, FORMAT, Event, Outcome, faults_of
 from tracker.records.writer import Writer, hidden
 from tracker.status_json import failure_as_json, progress_as_json
 from tracker.telling.describe import Words
+from tracker.vitals import describe_vitals, memory_share
 from tracker_proto import __version__, limits
 from tracker_proto.address_file import AddressFile
 from tracker_proto.v1 import tracker_pb2 as pb
 from tracker_proto.v1.vitals_pb2 import Vitals
 from worker._client.privacy import Privacy
 from worker._common import secrets
-from worker._common.readings import describe_vitals, memory_share
 
 if TYPE_CHECKING:
     from tracker.telling.notify.notifier import Notifier

@@ -16,7 +16,7 @@ from tracker_proto import limits, reasons
 from tracker_proto.addresses import Address, as_ip, is_loopback
 from tracker_proto.installs import Install, mismatch
 from worker._client import tls
-from worker._client.retry import DialError, Step
+from worker._client.retry import DialError, Stage
 from worker._client.stream import Metadata, call_errors, open_stream
 from worker._client.transport import CallError, Stream
 from worker._common import install, tcp
@@ -27,8 +27,8 @@ from worker._common.tokens import NO_AUTH, read_user_token
 
 _Reply = TypeVar("_Reply", bound=Message)
 _TCP_SECONDS, _HANDSHAKE_SECONDS, _ASKING_SECONDS = 1.5, 5.0, 2.0
-_ELSEWHERE = {reasons.STANDBY: Step.STANDBY, reasons.STALE: Step.STALE}
-_REFUSED = {reasons.UNAUTHENTICATED: Step.TOKEN, reasons.WRONG_JOB: Step.JOB}
+_ELSEWHERE = {reasons.STANDBY: Stage.STANDBY, reasons.STALE: Stage.STALE}
+_REFUSED = {reasons.UNAUTHENTICATED: Stage.TOKEN, reasons.WRONG_JOB: Stage.JOB}
 _NO_TRACKER = "the port is open, but no tracker answers"
 _LOST_PACKETS = "If it runs, large packets such as TLS's handshake may be lost: check this host's MTU"
 
@@ -72,7 +72,7 @@ def resolve(address: Address) -> list[Address]:
     try:
         found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
     except OSError as error:
-        raise DialError.at(Step.NAME, address, f"the name does not resolve ({error.strerror or error})") from None
+        raise DialError.at(Stage.NAME, address, f"the name does not resolve ({error.strerror or error})") from None
     return list(dict.fromkeys(Address(str(entry[4][0]), address.port) for entry in found))
 
 
@@ -170,13 +170,13 @@ class Connection:
             return DialError.at(_ELSEWHERE[error.refusal], self.address, inert(str(error)))
         if error.refusal and (theirs := Install.decode(error.install)).protocol != wire.PROTOCOL:
             words = mismatch("this process", install.with_origin(), "the tracker", theirs)
-            return DialError(Step.VERSION, rejected(reasons.VERSION, words))
+            return DialError(Stage.VERSION, rejected(reasons.VERSION, words))
         if error.refusal:
-            return DialError(_REFUSED.get(error.refusal, Step.VERSION), rejected(error.refusal, str(error)))
+            return DialError(_REFUSED.get(error.refusal, Stage.VERSION), rejected(error.refusal, str(error)))
         if error.code == "UNIMPLEMENTED":
-            return DialError.at(Step.CONNECTION, self.address, "the server there is not a tracker")
+            return DialError.at(Stage.CONNECTION, self.address, "the server there is not a tracker")
         if error.is_our_fault or error.code == "RESOURCE_EXHAUSTED":
-            return DialError.at(Step.CONNECTION, self.address, inert(str(error)))
+            return DialError.at(Stage.CONNECTION, self.address, inert(str(error)))
         return self._silence() if error.code == "DEADLINE_EXCEEDED" else None
 
     def _why_no_answer(self) -> DialError | None:
@@ -187,7 +187,7 @@ class Connection:
             return None
         answer = self._ask_without_token(Privacy.CLEAR if is_clear else Privacy.TOKEN)
         meaning = self._meaning_of(answer) if answer else None
-        if meaning and meaning.step not in (Step.TOKEN, Step.JOB, Step.STANDBY):
+        if meaning and meaning.stage not in (Stage.TOKEN, Stage.JOB, Stage.STANDBY):
             return meaning
         if answer and not (meaning or answer.code == "ABORTED"):  # No tracker of ours has answered in that way.
             why = None if is_clear else tls.mismatch(self.endpoint, self.address.host)
@@ -223,10 +223,10 @@ class Connection:
 
     def _silence(self) -> DialError:
         why = _NO_TRACKER if is_loopback(self.endpoint.host) else f"{_NO_TRACKER}. {_LOST_PACKETS}"
-        return DialError.at(Step.CONNECTION, self.address, why, silent=True)
+        return DialError.at(Stage.CONNECTION, self.address, why, silent=True)
 
     def _mismatch(self, why: str) -> DialError:
-        return DialError.at(Step.TLS, self.address, f"TLS mismatch: {why}")
+        return DialError.at(Stage.TLS, self.address, f"TLS mismatch: {why}")
 
     @contextlib.contextmanager
     def _tcp(self) -> Iterator[socket.socket]:
@@ -241,7 +241,7 @@ class Connection:
                     raise ConnectionRefusedError(0, "Connection refused")
             except OSError as error:
                 silent, why = not isinstance(error, ConnectionRefusedError), error.strerror or "No answer"
-                raise DialError.at(Step.CONNECTION, self.address, why, silent=silent) from None
+                raise DialError.at(Stage.CONNECTION, self.address, why, silent=silent) from None
             yield plain
 
     def disown(self) -> None:

@@ -19,7 +19,7 @@ from tracker_proto.errors import (
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client import discovery
 from worker._client.connection import Connection, Credentials, Privacy, resolve
-from worker._client.retry import DialError, Retry, Step
+from worker._client.retry import DialError, Retry, Stage
 from worker._client.session import Session
 from worker._client.target import Target
 from worker._client.transport import CallError
@@ -95,7 +95,7 @@ class Dialer:
             return _race(attempts + [partial(self._guess, address, addresses[0]) for address in guesses])
         except DialError as failure:
             trace("discovery", "dial", str(failure.error))
-            if failure.step is Step.CONNECTION and self.target.why_there and not self._pinned:
+            if failure.stage is Stage.CONNECTION and self.target.why_there and not self._pinned:
                 failure.error = TrackerUnreachable(f"{failure.error}. {self.target.why_there}")
             raise
 
@@ -110,7 +110,7 @@ class Dialer:
         try:
             self.found = found = discovery.locate(target.address, target.address_file)
         except (AddressFileUnreadable, AddressFileEmpty) as error:
-            raise DialError(Step.FILE, error) from None
+            raise DialError(Stage.FILE, error) from None
         if found is None:
             raise discovery.nothing_found()
         if target.address and target.source:
@@ -119,10 +119,10 @@ class Dialer:
         job = (settings.job if target.job is None else target.job) or ""
         if file and not same_job(file.job, job):
             stale = DiscoveryError(f"The address file is stale: it is job {file.job!r}'s, and this is job {job!r}")
-            raise DialError(Step.FILE, stale)
+            raise DialError(Stage.FILE, stale)
         if file and file.state in ("finished", "failed") and not target.accept_ended:
             ended = rejected(reasons.FINISHED, f"the address file says that the job has {file.state}")
-            raise DialError(Step.ENDED_FILE, ended)
+            raise DialError(Stage.ENDED_FILE, ended)
         jobs_token = target.token or ("" if settings.token or not file else file.token)
         token = check_token(jobs_token or settings.token or read_user_token(), "the token")
         instance = check_token(target.instance or (file.instance if file else ""), "the instance")
@@ -144,8 +144,8 @@ class Dialer:
         try:
             connection = self._reach(address, probe=True)
         except DialError as failure:
-            if failure.step is not Step.TOKEN or address.port != expected.port:  # That would be our job's port.
-                failure.step = Step.FILE  # It has got nowhere, so any other error is the one to report.
+            if failure.stage is not Stage.TOKEN or address.port != expected.port:  # That would be our job's port.
+                failure.stage = Stage.FILE  # It has got nowhere, so any other error is the one to report.
             raise
         assert self.found is not None
         self.target.address, self.target.guesses = str(address), ()
@@ -233,7 +233,7 @@ def _race(attempts: Sequence[Callable[[], Connection]]) -> Connection:
         if waiting and not (thread := Background("dial", partial(run, waiting.pop(0)), results.put)).try_start():
             thread.run()
         # A standby may lead at any moment, so a silent old leader is not worth a long wait.
-        timeout = _STANDBY_SECONDS if any(failure.step is Step.STANDBY for failure in failures) else None
+        timeout = _STANDBY_SECONDS if any(failure.stage is Stage.STANDBY for failure in failures) else None
         try:
             result = results.get(timeout=_HEAD_START if waiting else timeout)
         except queue.Empty:
@@ -245,4 +245,4 @@ def _race(attempts: Sequence[Callable[[], Connection]]) -> Connection:
         if not isinstance(result, DialError):
             raise result
         failures.append(result)
-    raise max(failures, key=lambda failure: (failure.step, failure.silent))
+    raise max(failures, key=lambda failure: (failure.stage, failure.silent))

@@ -18,7 +18,7 @@ from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.actions import Action, Answer, Changed, Check, Dial, Look, Reply, Request, Say, Send, Tell
 from worker._client.outbox import Outbox
 from worker._client.privacy import Privacy
-from worker._client.retry import CALL_PAUSE, DialError, Step
+from worker._client.retry import CALL_PAUSE, DialError, Stage
 from worker._client.session import Session, State
 from worker._client.transport import CallError, Channel, Route, Stream
 from worker._common import console
@@ -330,7 +330,7 @@ class Link:
         except CallError as error:
             raise self.route.explain(connection, error) from None
         if not first.welcome.instance:
-            raise DialError.at(Step.CONNECTION, connection.address, "the tracker is closing")
+            raise DialError.at(Stage.CONNECTION, connection.address, "the tracker is closing")
         if not self.session.welcome.instance:
             if_slow("reaching the tracker", time.monotonic() - self._started)
         self.session.located([str(connection.address)], self.route.source)

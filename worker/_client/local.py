@@ -20,7 +20,7 @@ from tracker_proto import reasons
 from tracker_proto.addresses import Address
 from tracker_proto.installs import Install, mismatch
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._client.retry import DialError, Step
+from worker._client.retry import DialError, Stage
 from worker._client.session import Session
 from worker._client.transport import CallError
 from worker._common import install
@@ -61,12 +61,12 @@ class Launcher:
 
     def reach(self, session: Session) -> "Launcher":
         if self._wire is None:
-            raise DialError.at(Step.STALE, self.address, "it has ended this process's stream")
+            raise DialError.at(Stage.STALE, self.address, "it has ended this process's stream")
         self._heartbeat = session.timeouts.heartbeat
         return self
 
     def explain(self, connection: object, error: CallError) -> DialError:
-        return DialError.at(Step.CONNECTION, self.address, str(error))
+        return DialError.at(Stage.CONNECTION, self.address, str(error))
 
     def session(self, first: bytes) -> "_Stream":
         wire, self._wire = self._wire, None

@@ -19,7 +19,7 @@ _CLOSED_PORT_SECONDS = 1.0
 _DRAW = random.SystemRandom().random  # The user's seed neither steers it nor is disturbed, and forks differ.
 
 
-class Step(enum.IntEnum):
+class Stage(enum.IntEnum):
     """How far an attempt got."""
 
     FILE = enum.auto()
@@ -37,8 +37,8 @@ class Step(enum.IntEnum):
 class DialError(Exception):
     """An attempt to reach the tracker failed. It holds only facts, and `Retry` says what follows from them."""
 
-    def __init__(self, step: Step, error: TrackerError, silent: bool = False) -> None:
-        self.step = step
+    def __init__(self, stage: Stage, error: TrackerError, silent: bool = False) -> None:
+        self.stage = stage
         self.error = error
         """What the user gets, if this attempt is the last."""
         self.silent = silent
@@ -49,11 +49,11 @@ class DialError(Exception):
     @property
     def was_turned_away(self) -> bool:
         """A name that does not resolve may only show that the name server is cut off too."""
-        return not self.silent and self.step is not Step.NAME
+        return not self.silent and self.stage is not Stage.NAME
 
     @classmethod
-    def at(cls, step: Step, address: Address, why: str, silent: bool = False) -> "DialError":
-        return cls(step, TrackerUnreachable(f"Failed to connect to {address}: {why}"), silent)
+    def at(cls, stage: Stage, address: Address, why: str, silent: bool = False) -> "DialError":
+        return cls(stage, TrackerUnreachable(f"Failed to connect to {address}: {why}"), silent)
 
 
 class Retry:
@@ -76,7 +76,7 @@ class Retry:
 
     def failed(self, failure: DialError, now: float) -> bool:
         """Whether to try again, as far as this kind of failure goes. The caller has a deadline for the whole."""
-        if not self.last or (self.last.step, self.worth(self.last)) != (failure.step, self.worth(failure)):
+        if not self.last or (self.last.stage, self.worth(self.last)) != (failure.stage, self.worth(failure)):
             self._since = now
         self.last = failure
         return now - self._since < self.worth(failure)
@@ -92,17 +92,17 @@ class Retry:
 
     def worth(self, failure: DialError) -> float:
         """For how many seconds it may be retried."""
-        match failure.step:
-            case Step.ENDED_FILE:
+        match failure.stage:
+            case Stage.ENDED_FILE:
                 return math.inf if self._chose_timeout else _REREAD_SECONDS
-            case Step.TOKEN if failure.unfinished_file:
+            case Stage.TOKEN if failure.unfinished_file:
                 return _REREAD_SECONDS
-            case Step.TOKEN | Step.JOB | Step.VERSION:
+            case Stage.TOKEN | Stage.JOB | Stage.VERSION:
                 return 0
-            case Step.TLS:
+            case Stage.TLS:
                 return _TLS_SECONDS
-            case Step.STALE if self._was_listening:
+            case Stage.STALE if self._was_listening:
                 return 0
-            case Step.NAME | Step.CONNECTION if self._was_listening and not failure.silent:
+            case Stage.NAME | Stage.CONNECTION if self._was_listening and not failure.silent:
                 return _CLOSED_PORT_SECONDS
         return math.inf

@@ -14,7 +14,7 @@ from tracker_proto.errors import JoinTimeout, TrackerError, TrackerLost, Tracker
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.actions import Action, Changed, Check, Dial, Look, Request, Say, Send
 from worker._client.requests import Requests, grace_for
-from worker._client.retry import PAUSE_AFTER_LOSS, DialError, Retry, Step
+from worker._client.retry import PAUSE_AFTER_LOSS, DialError, Retry, Stage
 from worker._common.reports import describe_progress, error_of, missing_of
 from worker._common.timeouts import limit
 
@@ -141,7 +141,7 @@ class Session:
     def report(self, exit_: pb.Exit, since: float, now: float) -> list[Action]:
         """A seat's outcome, which first showed at `since`. It is repeated on every stream."""
         if self._leave_by is None:
-            self._exits[exit_.seat, exit_.is_childs] = exit_, since
+            self._exits[exit_.seat, exit_.reported_by_child] = exit_, since
             self._send_exit(exit_, since, now)
         return self._take()
 
@@ -201,7 +201,7 @@ class Session:
             self._actions.append(Dial(PAUSE_AFTER_LOSS))  # It may be only paused, and would take absence for death.
         elif self.state is State.LOST:
             self._close()
-        elif self.assignment and failure.step is Step.STALE and not self.welcome.durable:
+        elif self.assignment and failure.stage is Stage.STALE and not self.welcome.durable:
             self._close(self._lost(str(failure.error)))  # Another tracker has the port, and ours cannot return.
         elif self.state is not State.CLOSED:
             self._actions.append(Dial(self._retry.pause(now - self._away_since, 0 if self.assignment else self._crowd)))

@@ -5,7 +5,7 @@ import socket
 
 from tracker_proto import channel as wire
 from tracker_proto.addresses import Address
-from worker._common.pem import read_pem
+from worker._common.files import read_pem
 from worker._common.rpc import grpc
 from worker._common.settings import settings
 

@@ -3,22 +3,17 @@
 import contextlib
 import os
 
-from tracker_proto import limits
 from tracker_proto.address_file import AddressFile, parse
 from tracker_proto.errors import AddressFileEmpty, AddressFileUnreadable
+from worker._common import files
 
 
 def read_text(path: str) -> str:
     """The text of any file that lists addresses. Raises unless there is some."""
     try:
-        with open(path, encoding="utf-8-sig") as file:
-            text = file.read(limits.ADDRESS_FILE_BYTES + 1)
-    except OSError as error:
-        raise AddressFileUnreadable(f"Failed to read address file {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise AddressFileUnreadable(f"Failed to read address file {path}: it is not UTF-8; save it as UTF-8") from None
-    if len(text) > limits.ADDRESS_FILE_BYTES:
-        raise AddressFileUnreadable(f"Failed to read address file {path}: it is over 16 MiB; is this the right file?")
+        text = files.read_text(path)
+    except ValueError as error:
+        raise AddressFileUnreadable(f"Failed to read address file {path}: {error}") from None
     if not text.strip():
         raise AddressFileEmpty(f"Address file is empty: {path}")
     return text

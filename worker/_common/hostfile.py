@@ -1,7 +1,6 @@
 """Host files: `gpu1 slots=8` for Open MPI and DeepSpeed, a line for each slot for PBS and LSF, or LSF's `gpu1 8`."""
 
 import io
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import NamedTuple
 
 from tracker_proto import limits
 from worker._common import hostlist
+from worker._common.files import read_text
 
 _WORD = re.compile(rf"{hostlist.ENTRY}|[\[\]]")
 _ONLY_A_NAME = re.compile(r"[a-zA-Z][\w.-]*\n?")
@@ -44,14 +44,9 @@ class _Entry:
 def read(path: str) -> list[Host]:
     """Raises ValueError."""
     try:
-        with open(os.path.expanduser(path), encoding="utf-8-sig") as file:
-            text = file.read(limits.ADDRESS_FILE_BYTES + 1)
-    except OSError as error:
-        raise ValueError(f"{path} cannot be read ({error.strerror})") from None
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8; save it as UTF-8") from None
-    if len(text) > limits.ADDRESS_FILE_BYTES:
-        raise ValueError(f"{path} is over 16 MiB; is this the right file?")
+        text = read_text(path)
+    except ValueError as error:
+        raise ValueError(f"{path} cannot be read: {error}") from None
     return parse(text)
 
 

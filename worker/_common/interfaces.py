@@ -1,6 +1,5 @@
 """This machine's addresses, and which of them other machines are likeliest to reach."""
 
-import contextlib
 import ipaddress
 import re
 import socket
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 import psutil
 
 from tracker_proto.addresses import as_ip
+from worker._common.files import read_or_empty
 
 # Bridges have the same address on every machine, or one that only local containers can reach.
 _LOCAL_ONLY = re.compile(
@@ -72,6 +72,5 @@ def _default_route_interfaces() -> set[str]:
     """From Linux's routing tables; empty elsewhere."""
     names = set()
     for table, pattern in (("route", r"^(\S+)\t0{8}\t"), ("ipv6_route", r"^0{32} 00 .* (\S+)$")):
-        with contextlib.suppress(OSError), open(f"/proc/net/{table}", encoding="utf-8") as file:
-            names.update(re.findall(pattern, file.read(), re.MULTILINE))
+        names.update(re.findall(pattern, read_or_empty(f"/proc/net/{table}"), re.MULTILINE))
     return names - {"lo"}

@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 
+from worker._common.files import read_or_empty
 from worker._common.variables import read
 
 _ROCMS = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
@@ -13,11 +14,7 @@ GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", *_ROCMS, "ZE_AFFINITY_MASK")
 @functools.cache
 def boot_id() -> str:
     """The same wherever one kernel runs. Where the system does not say, the machine's name has to do."""
-    try:
-        with open("/proc/sys/kernel/random/boot_id", "rb", buffering=0) as file:
-            return file.read(18).decode()
-    except OSError:
-        return os.uname().nodename
+    return read_or_empty("/proc/sys/kernel/random/boot_id")[:18] or os.uname().nodename
 
 
 def machine_id() -> str:

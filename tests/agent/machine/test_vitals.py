@@ -17,9 +17,9 @@ from tracker.agent.machine.forecast import Forecast
 from tracker.agent.machine.gauge import Gauge, refresh
 from tracker.agent.machine.memory import MemoryWatch
 from tracker.agent.machine.processes import Rank
+from tracker.vitals import describe_vitals
 from tracker_proto.limits import MIB
 from tracker_proto.v1.vitals_pb2 import Vitals
-from worker._common.readings import describe_vitals
 
 GIB = 1024 * MIB
 GONE = 2**22 + 1  # No process of Linux's has this id.

@@ -87,7 +87,7 @@ def test_a_shortage_counts_only_against_a_host_that_lacks_what_the_others_have(k
     failures = [cluster.fail("b", kind, USUAL | others, step, **evidence) for _ in range(2)]
     assert [failure.counts_against_host for failure in failures] == [is_hosts] * 2
     assert cluster.excluded == ["b"] * is_hosts
-    assert failures[1].is_programs == bool(step and "OUT_OF_MEMORY" in kind and not is_hosts)
+    assert failures[1].is_program_bug == bool(step and "OUT_OF_MEMORY" in kind and not is_hosts)
 
 
 def test_own_disks_that_fill_together_are_no_hosts_fault():
@@ -103,7 +103,7 @@ def test_a_gpu_fault_excludes_at_once_and_no_later_abort_lets_the_host_back_in()
     cluster.stage.perform(["restart"])
     cluster.fail("c", "SIGNAL")  # It has b's rank now.
     assert cluster.excluded == ["b"]
-    assert not cluster.fail("c", "GPU_FAULT", step=7, is_hardwares=True).is_programs
+    assert not cluster.fail("c", "GPU_FAULT", step=7, is_hardwares=True).is_program_bug
     assert cluster.excluded == ["b", "c"]
     cluster.fail("d", "GPU_FAULT", step=7, is_hardwares=True)
     assert cluster.excluded == ["b", "c"]
@@ -148,7 +148,7 @@ def test_a_silent_machine_has_left_its_last_reading(used, is_guessed):
 
 def test_the_launchers_report_explains_what_its_child_has_reported_first():
     cluster = Cluster(max_restarts=0)
-    cluster.tell("b", exit={"cause": "OSError", "kind": "KIND_EXCEPTION", "is_childs": True})
+    cluster.tell("b", exit={"cause": "OSError", "kind": "KIND_EXCEPTION", "reported_by_child": True})
     cluster.tell("b", exit={"cause": "disk full: OSError", "kind": "KIND_DISK_FULL"})
     cluster.stage.perform(["wait", "1"])
     assert as_json(cluster.status)["failure"]["kind"] == "disk_full"

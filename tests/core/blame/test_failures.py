@@ -150,7 +150,7 @@ def test_a_symptom_is_of_the_real_text_and_keeps_it_out_of_the_journal(other, is
         stage.report(rank, pb.Exit(cause=cause, traceback=cause))
         assert b"hunter" not in b"".join(stage.journal.values())
     stage.verdict()
-    assert stage.job.life.history.streak.is_programs == is_shared
+    assert stage.job.life.history.streak.is_program_bug == is_shared
     assert b"hunter" not in b"".join(stage.journal.values())
 
 

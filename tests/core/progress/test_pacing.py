@@ -71,7 +71,8 @@ def test_a_rank_a_quarter_slower_is_named_after_two_windows_and_once(by):
     job = Training()
     assert job.windows(1, slower(by)) == []
     assert job.windows(5, slower(by)) == [
-        f"Straggler: rank 2 on host-c is {by:.0%} slower than its peers, who wait for it. The difference goes to load"
+        f"Straggler: rank 2 on host-c is {by:.0%} slower than its peers, who wait for it. "
+        "It spends the extra time at load"
     ]
 
 

@@ -19,6 +19,7 @@ from tracker.agent.checks.interfaces import with_nccl_files
 from tracker_proto import limits
 from tracker_proto.v1.preflight_pb2 import Fact, Facts
 from worker._common import secrets
+from worker._common.files import read_or_empty
 from worker._common.text import encodable
 
 _SCRIPTS = (".py", ".sh")
@@ -165,9 +166,9 @@ def _digest(path: str) -> str:
 
 def _of_gpus() -> Iterator[Fact]:
     """From the driver's own files, which opens no device."""
-    if version := re.search(r"^NVRM version:.*? (\d+\.[\d.]+) ", _read(f"{_DRIVER}/version"), re.MULTILINE):
+    if version := re.search(r"^NVRM version:.*? (\d+\.[\d.]+) ", read_or_empty(f"{_DRIVER}/version"), re.MULTILINE):
         yield _fact(Fact.DRIVER, "", version[1])
-    described = "".join(map(_read, glob.glob(f"{_DRIVER}/gpus/*/information")))
+    described = "".join(map(read_or_empty, glob.glob(f"{_DRIVER}/gpus/*/information")))
     if models := sorted(set(re.findall(r"^Model:\s*(.*\S)", described, re.MULTILINE))):
         yield _fact(Fact.GPU, "", " and ".join(models))
 
@@ -177,12 +178,6 @@ def _versions(folder: str) -> dict[str, str]:
     """By the names of the folders that installers leave, since reading each one's files is slow on a shared disk."""
     names = glob.glob("*-*.dist-info", root_dir=folder)
     return dict(name.removesuffix(".dist-info").lower().split("-", 1) for name in sorted(names))
-
-
-def _read(path: str) -> str:
-    with contextlib.suppress(OSError), open(path, encoding="utf-8", errors="replace") as file:
-        return file.read()
-    return ""
 
 
 def _fact(kind: "Fact.Kind.ValueType", name: str, value: str) -> Fact:

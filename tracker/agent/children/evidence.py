@@ -9,10 +9,10 @@ from tracker.agent.machine.memory import MemoryFacts, describe_holders
 from tracker.agent.machine.mounts import Space
 from tracker.agent.setup import bare_calls
 from tracker.core.blame.causes import Explanation, Remark
+from tracker.vitals import size
 from tracker_proto.v1 import tracker_pb2 as pb
 from tracker_proto.v1 import vitals_pb2
 from worker._common.ranks import name_ranks
-from worker._common.readings import size
 from worker._common.text import count, cut, some
 from worker._common.tracebacks import KernelAssertion
 

@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from worker._common.files import read_or_empty
+
 _CGROUPS, _OWN_CGROUPS, _PROC = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"), Path("/proc")
-_READ_BYTES = 64 * 1024
 
 
 class Memory(NamedTuple):
@@ -35,7 +36,9 @@ def cpu_quota() -> float:
     """In cores."""
     quotas = [math.inf]
     for folder in _cgroups("cpu", membership()):
-        words = read(folder / "cpu.max").split() or [read(folder / f"cpu.cfs_{one}_us") for one in ("quota", "period")]
+        words = read_or_empty(folder / "cpu.max").split() or [
+            read_or_empty(folder / f"cpu.cfs_{one}_us") for one in ("quota", "period")
+        ]
         with contextlib.suppress(ValueError, ZeroDivisionError):
             quotas.append(int(words[0]) / int(words[1]))
     return min(quota for quota in quotas if quota > 0)
@@ -49,7 +52,7 @@ def free_memory() -> float:
 
 def membership(pid: int | None = None) -> str:
     """The kernel's list of the cgroups that a process is in, by default this one. Empty once it has gone."""
-    return read(_OWN_CGROUPS if pid is None else f"{_PROC}/{pid}/cgroup")
+    return read_or_empty(_OWN_CGROUPS if pid is None else f"{_PROC}/{pid}/cgroup")
 
 
 class MemoryCgroup:
@@ -67,16 +70,16 @@ class MemoryCgroup:
         return bool(self._kills)
 
     def oom_kills(self) -> int | None:
-        return _number("oom_kill", read(self._kills[0] if self._kills else _PROC / "vmstat"))
+        return _number("oom_kill", read_or_empty(self._kills[0] if self._kills else _PROC / "vmstat"))
 
     def tightest(self) -> Memory | None:
         """The one that has the least left. None where the system does not say."""
-        text = read(self._meminfo)
+        text = read_or_empty(self._meminfo)
         total, available = (1024 * (_number(name, text) or 0) for name in ("MemTotal:", "MemAvailable:"))
         found = [Memory(total - available, total)] if total else []
         for path in self._limits:
-            if (limit := read(path)).isdecimal() and 0 < int(limit) < (total or math.inf):
-                stat = read(f"{os.path.dirname(path)}/memory.stat")
+            if (limit := read_or_empty(path)).isdecimal() and 0 < int(limit) < (total or math.inf):
+                stat = read_or_empty(f"{os.path.dirname(path)}/memory.stat")
                 # Shared memory is listed among the cached files, but it cannot give way.
                 names = ("total_rss", "total_shmem") if path.endswith("_in_bytes") else ("anon", "shmem")
                 if stat:
@@ -100,12 +103,3 @@ def _cgroups(controller: str, membership: str) -> Iterator[Path]:
         if not controllers or controller in controllers.split(","):
             own = Path(path.lstrip("/"))
             yield from (_CGROUPS / controllers / folder for folder in (own, *own.parents))
-
-
-def read(path: Path | str) -> str:
-    """One of the kernel's short files. Empty if there is none."""
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return os.fsdecode(file.read(_READ_BYTES)).strip()
-    except OSError:
-        return ""

@@ -1,8 +1,8 @@
 """Which changes of a machine's vitals are worth a message. A job that runs steadily sends next to none."""
 
+from tracker.vitals import is_waiting, power_share
 from tracker_proto.limits import MIB
 from tracker_proto.v1.vitals_pb2 import Vitals
-from worker._common.readings import is_waiting, power_share
 
 _SHARE_OF_USED, _SHARE_OF_FREE = 0.05, 0.25
 _LEAST_BYTES, _LEAST_FILES = 4 * MIB, 16

@@ -11,10 +11,10 @@ from tracker.agent.machine import mounts
 from tracker.agent.machine.forecast import Forecast, roughly
 from tracker.agent.machine.gauge import Gauge, refresh
 from tracker.agent.machine.mounts import Mount, Space
+from tracker.vitals import part_of
 from tracker_proto import limits
 from tracker_proto.kinds import WarningKind
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._common.readings import part_of
 
 SHARED_MEMORY = "/dev/shm"
 _FILLING_GAP, _LOCAL_GAP, _NETWORK_GAP = 0.9, 4.9, 9.9  # A file server is asked by every machine of the job.
@@ -166,7 +166,7 @@ class DiskWatch:
             name = point if disk is self._shared_memory else f"the disk {point}"
             text = f"{name} on {self._host} {how}: {describe_space(space)}"
             share = space.used / space.size
-            yield pb.Warning(kind=WarningKind.DISK, subject=point, text=text, is_jobs=not is_local, share=share)
+            yield pb.Warning(kind=WarningKind.DISK, subject=point, text=text, job_wide=not is_local, share=share)
 
 
 def _changed_at(path: str) -> int:

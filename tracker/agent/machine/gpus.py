@@ -12,6 +12,7 @@ from tracker.agent.machine import cgroups
 from tracker.agent.system.process import Program, run_now
 from tracker_proto.limits import DRIVER_SECONDS
 from worker._common import machine
+from worker._common.files import read_or_empty
 
 if TYPE_CHECKING:
     from tracker.agent.machine.nvml import Identity
@@ -93,5 +94,5 @@ def _ask_nvidia(*arguments: str) -> str:
 
 def _count_amds() -> int:
     """The driver lists CPUs too, with no SIMD units."""
-    nodes = map(cgroups.read, glob.glob("/sys/class/kfd/kfd/topology/nodes/*/properties"))
+    nodes = map(read_or_empty, glob.glob("/sys/class/kfd/kfd/topology/nodes/*/properties"))
     return sum(bool(re.search(r"^simd_count [1-9]", node, re.MULTILINE)) for node in nodes)

@@ -4,10 +4,10 @@ import glob
 from collections.abc import Iterator
 from pathlib import Path
 
-from tracker.agent.machine.cgroups import read
 from tracker.agent.machine.gauge import Gauge
 from tracker_proto.kinds import WarningKind
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker._common.files import read_or_empty
 from worker._common.text import count
 
 _CLASSES = Path("/sys/class")
@@ -50,7 +50,7 @@ class LinkWatch:
             self._files = list(_find_counters())
         counts: dict[tuple[str, str], int] = {}
         for port, what, path in self._files:
-            if (text := read(path)).isdecimal():
+            if (text := read_or_empty(path)).isdecimal():
                 counts[port, what] = counts.get((port, what), 0) + int(text)
         return counts
 

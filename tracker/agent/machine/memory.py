@@ -12,10 +12,10 @@ from tracker.agent.machine import cgroups, processes
 from tracker.agent.machine.cgroups import Memory, MemoryCgroup
 from tracker.agent.machine.forecast import Forecast, roughly
 from tracker.agent.machine.processes import Rank
+from tracker.vitals import ALL_BUT_FULL, part_of, size
 from tracker_proto.kinds import WarningKind
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.ranks import name_ranks
-from worker._common.readings import ALL_BUT_FULL, part_of, size
 
 _LIKELY_SHARE = 0.8
 _STALE_SHARE = 0.05

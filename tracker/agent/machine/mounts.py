@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tracker_proto import limits
 from worker._common import machine
+from worker._common.files import read_or_empty
 
 _TABLE = "/proc/self/mountinfo"
 _ROW = re.compile(r"^\d+ \d+ (\S+) \S+ (\S+) (\w+)\S* (?:\S+ )*?- (\S+) ", re.MULTILINE)
@@ -52,11 +53,7 @@ class Space(NamedTuple):
 
 def table() -> list[Mount]:
     """The deepest first. It touches none of them."""
-    try:
-        with open(_TABLE, "rb") as file:
-            rows = _ROW.findall(file.read().decode(errors="replace"))
-    except OSError:
-        return []
+    rows = _ROW.findall(read_or_empty(_TABLE))
     # Of two at one point, the later hides the earlier.
     mounts = {point: Mount(_unescaped(point), kind, device, mode == "rw") for device, point, mode, kind in rows}
     return sorted(mounts.values(), key=lambda mount: -len(mount.point))

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tracker.agent.machine import gpus
-from tracker.agent.machine.cgroups import read
 from worker._common.console import say
+from worker._common.files import read_or_empty
 
 Cpus = frozenset[int]
 
@@ -17,11 +17,13 @@ class Topology:
         """`gpus` are PCI addresses."""
         self._cpu_folder = root / "devices/system/cpu"
         lists = {int(path.parent.name[4:]): path for path in root.glob("devices/system/node/node[0-9]*/cpulist")}
-        self._nodes = {node: cpus for node in sorted(lists) if (cpus := _cpus(read(lists[node])) & allowed)} or {
-            0: allowed
-        }
+        self._nodes = {
+            node: cpus for node in sorted(lists) if (cpus := _cpus(read_or_empty(lists[node])) & allowed)
+        } or {0: allowed}
         self._allowed = allowed
-        self._gpu_nodes = [max(int(read(root / "bus/pci/devices" / gpu / "numa_node") or 0), 0) for gpu in gpus]
+        self._gpu_nodes = [
+            max(int(read_or_empty(root / "bus/pci/devices" / gpu / "numa_node") or 0), 0) for gpu in gpus
+        ]
 
     def cpus_for(self, mode: str, local_rank: int, local_size: int) -> Cpus:
         # With no GPU to be near, the ranks are spread over the nodes.
@@ -47,11 +49,13 @@ class Topology:
         return self._read(cpu, "topology/physical_package_id")
 
     def _last_cache(self, cpu: int) -> str:
-        caches = sorted((self._cpu_folder / f"cpu{cpu}").glob("cache/index*"), key=lambda cache: read(cache / "level"))
-        return read(caches[-1] / "shared_cpu_list") if caches else ""
+        caches = sorted(
+            (self._cpu_folder / f"cpu{cpu}").glob("cache/index*"), key=lambda cache: read_or_empty(cache / "level")
+        )
+        return read_or_empty(caches[-1] / "shared_cpu_list") if caches else ""
 
     def _read(self, cpu: int, name: str) -> str:
-        return read(self._cpu_folder / f"cpu{cpu}" / name)
+        return read_or_empty(self._cpu_folder / f"cpu{cpu}" / name)
 
 
 def of_this_machine() -> Topology:

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 import psutil
 
 from tracker.agent.machine import cgroups
-from tracker.agent.machine.cgroups import read
+from worker._common.files import read_or_empty
 
 _MOST_FILES = 4096
 
@@ -76,7 +76,7 @@ class Rank:
 
 def is_dying(pid: int) -> bool:
     """Also if it has gone. One that has been killed may take many seconds to give back its memory."""
-    status = read(f"/proc/{pid}/status")
+    status = read_or_empty(f"/proc/{pid}/status")
     masks = re.findall(r"^S(?:ig|hd)Pnd:\s+(\w+)", status, re.MULTILINE)
     return "VmRSS:" not in status or any(int(mask, 16) >> (signal.SIGKILL - 1) & 1 for mask in masks)
 

@@ -17,13 +17,13 @@ from tracker.agent.machine.links import LinkWatch
 from tracker.agent.machine.memory import MemoryFacts, MemoryWatch
 from tracker.agent.machine.mounts import Space
 from tracker.agent.machine.processes import Rank
+from tracker.vitals import memory_share
 from tracker_proto import limits
 from tracker_proto.kinds import WarningKind
 from tracker_proto.v1 import tracker_pb2 as pb
 from tracker_proto.v1.vitals_pb2 import Vitals
 from worker._client.link import Link
 from worker._common import console, procfs
-from worker._common.readings import memory_share
 from worker._common.text import encodable
 
 # A machine on which nothing changes is read less often.

@@ -128,7 +128,7 @@ class Proxy:
                     self._dropped_at.pop(seat, None)
                     self._silent_since[seat] = math.inf
                     report = exits.failure(_SILENCE.format(resume), kind=pb.KIND_SILENCE)
-                    report.seat, report.is_childs = seat, True
+                    report.seat, report.reported_by_child = seat, True
                     self._link.report(report, time.monotonic() - (now - since))
 
     def catch_up(self, seat: int) -> None:

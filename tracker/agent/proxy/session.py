@@ -113,7 +113,7 @@ class ProxySession(Session):
         if kind == "call":
             self._call(seat, message.call, now)
         elif kind == "exit" and message.exit.cause:
-            message.exit.seat, message.exit.is_childs = seat, True
+            message.exit.seat, message.exit.reported_by_child = seat, True
             return self.report(message.exit, now - message.exit.age, now)
         elif kind == "leave":
             self._forget(seat, now)

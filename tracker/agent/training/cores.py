@@ -72,4 +72,4 @@ class Cores:
             f"{len(crowd)} busy processes of {name_ranks(set(crowd))} on {self._host} share "
             f"{count(len(cores), 'core')}, though the machine has {placement.machine}. {advice}"
         )
-        return pb.Warning(kind=WarningKind.CORES, text=text, is_jobs=True)
+        return pb.Warning(kind=WarningKind.CORES, text=text, job_wide=True)

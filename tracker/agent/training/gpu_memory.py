@@ -5,9 +5,9 @@ The driver's own figure says nothing of that, because torch keeps what it has fr
 
 from tracker.agent.machine.forecast import Forecast, roughly
 from tracker.agent.machine.gpu_watch import GpuUse
+from tracker.vitals import size
 from tracker_proto.kinds import WarningKind
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._common.readings import size
 from worker._watch.training import Memory
 
 
@@ -38,4 +38,4 @@ class GpuMemory:
             f"steps has grown from {size(self._early)} to {size(memory.allocated)}. Look for tensors that "
             "are collected with their graph, as by `total += loss`, and keep `loss.item()` instead"
         )
-        return pb.Warning(kind=WarningKind.GPU_MEMORY, text=text, is_jobs=True)
+        return pb.Warning(kind=WarningKind.GPU_MEMORY, text=text, job_wide=True)

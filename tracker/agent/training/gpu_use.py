@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from tracker.agent.machine.gpu_watch import GpuUse, home_of
+from tracker.vitals import size
 from tracker_proto.kinds import WarningKind
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.ranks import name_ranks
-from worker._common.readings import size
 
 _SET_DEVICE = '`torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))`'
 
@@ -28,7 +28,7 @@ def _shared(gpus: Sequence[GpuUse], homes: dict[int, GpuUse], host: str) -> pb.W
         f"{name_ranks(ranks)} on {host} share GPU {crowded.number}{', probably by mistake,' * is_guess} while "
         f"GPU {unused[0]} is unused. Call {_SET_DEVICE} before anything goes to `cuda`"
     )
-    return pb.Warning(kind=WarningKind.GPU_USE, subject="shared", text=text, is_jobs=True, is_guess=is_guess)
+    return pb.Warning(kind=WarningKind.GPU_USE, subject="shared", text=text, job_wide=True, is_guess=is_guess)
 
 
 def _strays(gpus: Sequence[GpuUse], homes: dict[int, GpuUse], host: str) -> pb.Warning | None:
@@ -43,4 +43,4 @@ def _strays(gpus: Sequence[GpuUse], homes: dict[int, GpuUse], host: str) -> pb.W
         f"{name_ranks(strays)}, whose work is on other GPUs. Call {_SET_DEVICE} first of all, and give `torch.load` a "
         "`map_location`"
     )
-    return pb.Warning(kind=WarningKind.GPU_USE, subject="strays", text=text, is_jobs=True)
+    return pb.Warning(kind=WarningKind.GPU_USE, subject="strays", text=text, job_wide=True)

@@ -115,7 +115,7 @@ class Progress:
         if self._strikes >= _PATTERN_STRIKES:
             self._pattern = None
             text = f"--progress is too slow on the lines of {self._host}, and is no longer used there; simplify it"
-            self._warnings.append(pb.Warning(kind=WarningKind.PATTERN, text=text, is_jobs=True))
+            self._warnings.append(pb.Warning(kind=WarningKind.PATTERN, text=text, job_wide=True))
 
     def _take_losses(self, rank: int, text: str, reading: Reading | None, line: str) -> None:
         if warning := self._losses.take(rank, self._host, text, reading, line):

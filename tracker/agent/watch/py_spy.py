@@ -7,6 +7,7 @@ import shutil
 import sys
 
 from tracker.agent.system.process import Program, Runner
+from worker._common.files import read_or_empty
 from worker._probe.waits import Frame
 
 _SECONDS = 10.0
@@ -20,11 +21,7 @@ def program() -> str | None:
 
 def needs_permission() -> bool:
     """Whether Yama lets only a process's ancestors read it, unless it names another."""
-    try:
-        with open("/proc/sys/kernel/yama/ptrace_scope", encoding="ascii") as file:
-            return file.read().strip() == "1" and program() is not None
-    except OSError:
-        return False
+    return read_or_empty("/proc/sys/kernel/yama/ptrace_scope") == "1" and program() is not None
 
 
 async def main_stack(runner: Runner, pid: int) -> list[Frame]:

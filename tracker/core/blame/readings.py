@@ -7,11 +7,11 @@ from tracker.core.blame.causes import Cause, Explanation, Remark
 from tracker.core.model.context import Context
 from tracker.core.model.member import Member
 from tracker.core.model.notices import Measured
+from tracker.vitals import NEARLY_FULL, describe_vitals, memory_share, part_of
 from tracker_proto import limits
 from tracker_proto.errors import ProtocolError
 from tracker_proto.v1 import tracker_pb2 as pb
 from tracker_proto.v1.vitals_pb2 import Evidence, Vitals
-from worker._common.readings import NEARLY_FULL, describe_vitals, memory_share, part_of
 
 
 @dataclass(frozen=True)

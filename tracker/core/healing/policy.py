@@ -74,7 +74,7 @@ def after_failure(
     streak, decision = before, Decision(Action.FORM_AGAIN, Reason.FAILED)
     if fault.is_strike:  # Any other says nothing of any host, and so interrupts no streak.
         streak = _extend(before, fault)
-        streak.is_programs |= is_programs(history, standing, fault)
+        streak.is_program_bug |= is_program_bug(history, standing, fault)
         decision = _judge(rules, history, standing, streak, fault.is_shared)
         streak.has_excluded = decision.action is Action.EXCLUDE
     elif fault.host:
@@ -82,14 +82,14 @@ def after_failure(
     decision = _noting_repeats(decision, history, standing, fault)
     if decision.action is Action.EXCLUDE:  # The cause is gone, so there is nothing to wait for.
         quick = 0
-    pardoned = before.host if streak.is_programs and before.has_excluded else None
+    pardoned = before.host if streak.is_program_bug and before.has_excluded else None
     excluded = [one for one in history.excluded if one.host != pardoned or one.by_hand]
     after = journal.History(restarts=history.restarts + 1, quick_failures=quick, streak=streak, excluded=excluded)
     after.recurrence.CopyFrom(history.recurrence)
     return dataclasses.replace(decision, pause=_pause(quick, rules)), applied(decision, after)
 
 
-def is_programs(history: journal.History, standing: Standing, fault: Fault) -> bool:
+def is_program_bug(history: journal.History, standing: Standing, fault: Fault) -> bool:
     """Whether the latest failure recurs in a way that no host explains. One that cannot start may be a host's."""
     if fault.is_preemption or history.recurrence.count < 2:
         return False
@@ -103,13 +103,15 @@ def is_programs(history: journal.History, standing: Standing, fault: Fault) -> b
 def counts_against_host(before: journal.History, after: journal.History, standing: Standing, fault: Fault) -> bool:
     """Takes the history from before and after the failure. It holds even where the job ends, and nobody is left out."""
     if fault.is_strike:
-        return not (_extend(before.streak, fault).is_programs or is_programs(after, standing, fault))
+        return not (_extend(before.streak, fault).is_program_bug or is_program_bug(after, standing, fault))
     return bool(fault.host) and fault.suspicion is Suspicion.HARDWARE
 
 
 def cleared_host(before: journal.History, fault: Fault) -> str:
     """The host that was blamed last, if this failure shows that it was the program's."""
-    has_followed = fault.is_strike and _extend(before.streak, dataclasses.replace(fault, is_shared=False)).is_programs
+    has_followed = (
+        fault.is_strike and _extend(before.streak, dataclasses.replace(fault, is_shared=False)).is_program_bug
+    )
     return before.streak.host if has_followed else ""
 
 
@@ -166,13 +168,13 @@ def _extend(before: journal.History.Streak, fault: Fault) -> journal.History.Str
     is_alike = streak.symptom == before.symptom
     if fault.host == before.host:
         strikes = {**before.unrelated, _family(streak if is_alike else before): before.strikes}
-        streak.strikes, streak.is_programs = strikes.pop(_family(streak), 0) + 1, before.is_programs and is_alike
+        streak.strikes, streak.is_program_bug = strikes.pop(_family(streak), 0) + 1, before.is_program_bug and is_alike
         streak.unrelated.update(dict(sorted(strikes.items())[:_MOST_FAMILIES]))
     elif before.host:
         # Ranks shift when a group shrinks, and a bug may show in several ways. So any two of these signs will do.
-        signs = (fault.rank == before.rank, is_alike, before.has_excluded or before.is_programs)
-        streak.is_programs = sum(signs) >= 2
-    streak.is_programs |= fault.is_shared
+        signs = (fault.rank == before.rank, is_alike, before.has_excluded or before.is_program_bug)
+        streak.is_program_bug = sum(signs) >= 2
+    streak.is_program_bug |= fault.is_shared
     return streak
 
 
@@ -190,7 +192,7 @@ def _judge(
     host, number = streak.host, count(streak.strikes, "failure")
     if not (rules.exclude_after and _others(host, standing)):
         return Decision(Action.FORM_AGAIN, Reason.FAILED)
-    if streak.is_programs:
+    if streak.is_program_bug:
         return Decision(Action.FORM_AGAIN, Reason.SHARED if is_shared else Reason.FOLLOWS, host)
     if streak.strikes < rules.exclude_after:
         return Decision(Action.FORM_AGAIN, Reason.FAILED)
@@ -225,7 +227,7 @@ def _are_too_many_out(host: str, history: journal.History, standing: Standing) -
 def _noting_repeats(decision: Decision, history: journal.History, standing: Standing, fault: Fault) -> Decision:
     """Says that the job is in a loop, unless there is more to say."""
     times = count(history.recurrence.count, "time")
-    if is_programs(history, standing, fault):
+    if is_program_bug(history, standing, fault):
         when = "in the ranks' set-up" if fault.was_starting else f"at step {fault.steps.latest.step:,}"
         return Decision(Action.FORM_AGAIN, Reason.SAME_STEP, number=f"{times} {when}")
     is_known = fault.was_starting or fault.steps.source > pb.Steps.COLLECTIVES

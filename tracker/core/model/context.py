@@ -1,4 +1,4 @@
-"""What every part of the core shares: the time, timers, and the step that is being put together."""
+"""What every part of the core shares: the time, timers, and the effects that are being put together."""
 
 import heapq
 import itertools
@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from tracker.core.model.events import Send, Step
+from tracker.core.model.events import Effects, Send
 from tracker.core.model.member import Member
 from tracker.core.model.notices import Notice
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -36,7 +36,7 @@ class Context:
     def __init__(self, now: float, journalled: bool) -> None:
         self.now = now
         self._journalled = journalled
-        self._step = Step([], [], {})
+        self._effects = Effects([], [], {})
         self._timers: list[tuple[float, int, Timer]] = []
         self._timer_order = itertools.count()
         self._sweep_at = 1024
@@ -53,22 +53,22 @@ class Context:
 
     def send_to(self, member_ids: list[str], message: pb.Down) -> None:
         if member_ids:
-            self._step.sends.append(Send(member_ids, message))
+            self._effects.sends.append(Send(member_ids, message))
 
     def emit(self, notice: Notice) -> None:
-        self._step.notices.append(notice)
+        self._effects.notices.append(notice)
 
     def save(self, key: str, encode: Callable[[], bytes]) -> None:
         if self._journalled:
-            self._step.changes[key] = encode
+            self._effects.changes[key] = encode
 
     def erase(self, key: str) -> None:
         if self._journalled:
-            self._step.changes[key] = None
+            self._effects.changes[key] = None
 
-    def take_step(self) -> Step:
-        step, self._step = self._step, Step([], [], {})
-        return step
+    def take_effects(self) -> Effects:
+        effects, self._effects = self._effects, Effects([], [], {})
+        return effects
 
     def after(self, seconds: float, action: Callable[[], None]) -> Timer:
         if not math.isfinite(seconds):

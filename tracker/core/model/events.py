@@ -154,7 +154,7 @@ Changes = dict[str, Callable[[], bytes] | None]
 
 
 @dataclass(slots=True)
-class Step:
+class Effects:
     """Nothing may be sent or told before the changes are in the journal."""
 
     sends: list[Send]

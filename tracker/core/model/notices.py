@@ -70,7 +70,7 @@ class Straggling:
     slowness: float
     """Its time for a step, over the time that its peers need."""
     where: str
-    """It is empty if the difference is in its GPU."""
+    """It is empty if the extra time is the GPU's."""
     is_by_design: bool
     is_certain: bool
     role: str = ""

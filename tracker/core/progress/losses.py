@@ -60,7 +60,7 @@ class Losses:
         when = f" at step {reading.step:,}" if reading else ""
         words = f"the loss is nan{when}, on rank {rank} on {host}" + (f": {line.strip()}" if line else "")
         words = encodable(cut(words, 8 * limits.LAST_LINE_CHARS))
-        return pb.Warning(kind=WarningKind.NAN, subject=str(self._warnings), text=words, is_jobs=True)
+        return pb.Warning(kind=WarningKind.NAN, subject=str(self._warnings), text=words, job_wide=True)
 
     def _has_turned(self, rank: int, text: str, reading: Reading | None) -> bool:
         losses = list(LOSS.finditer(text))

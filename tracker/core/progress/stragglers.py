@@ -23,7 +23,7 @@ _PEERS_COMPARED = 64
 class Lag:
     gap: float
     where: str
-    """The line where the difference goes. It is empty if that is the GPU's."""
+    """The line at which it spends the extra time. It is empty if that is the GPU's."""
     is_by_design: bool
     """It runs other code than its peers, or is a stage of a pipeline."""
     is_certain: bool

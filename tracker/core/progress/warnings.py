@@ -30,7 +30,7 @@ class Warnings:
             self.fatal = self.fatal or warning
         if len(self.latest) >= limits.WARNINGS:
             return
-        key, told = (warning.subject, generation if warning.is_jobs else host), self._told[warning.kind]
+        key, told = (warning.subject, generation if warning.job_wide else host), self._told[warning.kind]
         if key not in told and len(told) < _OF_ONE_KIND:
             told.add(key)
             warning.host, warning.time = host, self._context.now

@@ -19,7 +19,7 @@ class Scene:
 
 
 def warning(kind: WarningKind, text: str, is_guess: bool = False) -> pb.Warning:
-    return pb.Warning(kind=kind, text=text, is_jobs=True, is_guess=is_guess)
+    return pb.Warning(kind=kind, text=text, job_wide=True, is_guess=is_guess)
 
 
 def who(ranks: Collection[int], verb: str, is_guess: bool = False) -> str:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from tracker.vitals import NEARLY_FULL, is_waiting, part_of, power_share, trouble
 from tracker_proto.v1.vitals_pb2 import Vitals
-from worker._common.readings import NEARLY_FULL, is_waiting, part_of, power_share, trouble
 from worker._common.text import count, inert
 
 

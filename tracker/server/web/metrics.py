@@ -12,10 +12,10 @@ from tracker.core.model.notices import Blamed, Formed, Notice, Refused, RoundOve
 from tracker.server.auth import Auth
 from tracker.status_json import progress_as_json
 from tracker.tasks import paced
+from tracker.vitals import is_waiting, memory_share, power_share
 from tracker_proto import kinds, reasons
 from tracker_proto.v1 import tracker_pb2 as pb
 from tracker_proto.v1.vitals_pb2 import Vitals
-from worker._common.readings import is_waiting, memory_share, power_share
 
 _PHASES = ("forming", "running", "finished", "failed")
 _PROGRESS = {

@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 from tracker.core import queries
+from tracker.dates import date, duration, zone
 from tracker.records import plot, story, words
 from tracker.records.events import ENDED
 from tracker.records.headline import headline_of, open_failure
@@ -12,7 +13,6 @@ from tracker.server.web.absence import absentees
 from tracker.server.web.machines import table_of
 from tracker.server.web.ranks import Ranks, marks
 from tracker.tasks import paced
-from worker._common.dates import date, duration, zone
 from worker._common.reports import describe_failure, describe_stall
 from worker._common.text import inert, inert_lines
 

@@ -201,7 +201,9 @@ class XgboostServer:
             await runtime.relay_lines(member.id, sender, batch)
         elif kind == wire.ERROR and rank in ring.sources:
             cause = f"XGBoost signalled an error: {encodable(command.get('msg', str))}"
-            report = pb.Exit(seat=rank - member.ranks.start, kind=pb.KIND_EXCEPTION, cause=cause, is_childs=True)
+            report = pb.Exit(
+                seat=rank - member.ranks.start, kind=pb.KIND_EXCEPTION, cause=cause, reported_by_child=True
+            )
             await runtime.intake.report(report)
             runtime.engine.handle(Received(member.id, pb.Up(exit=report)))
         elif kind == wire.SHUTDOWN and member.role == pb.Join.XGBOOST:  # For another, only its own exit counts.

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from tracker.dates import duration
 from tracker.records.events import Event
 from tracker.telling.notify.backlog import News
 from tracker_proto.kinds import WarningKind
-from worker._common.dates import duration
 from worker._common.text import inert, inert_lines, short
 from worker._common.tracebacks import place_of
 

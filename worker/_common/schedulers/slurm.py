@@ -4,9 +4,9 @@ import contextlib
 import dataclasses
 import os
 import re
-from pathlib import Path
 
 from worker._common import hostlist
+from worker._common.files import read_or_empty
 from worker._common.schedulers import mpi
 from worker._common.schedulers.found import (
     Allocation,
@@ -54,22 +54,14 @@ def _is_in_batch_script() -> bool:
     with contextlib.suppress(ValueError):
         if node and node not in _nodes("SLURM_STEP_NODELIST") and node in _nodes("SLURM_JOB_NODELIST"):
             return True
-    parent = re.search(r"^PPid:\s*(\d+)", _about(variable("SLURM_TASK_PID"), "status"), re.MULTILINE)
-    title = _about(parent[1], "cmdline") if parent else ""
-    return title.startswith(f"slurmstepd: [{variable('SLURM_JOB_ID')}.batch") or "/step_batch" in _about(
-        "self", "cgroup"
-    )
+    parent = re.search(r"^PPid:\s*(\d+)", read_or_empty(f"/proc/{variable('SLURM_TASK_PID')}/status"), re.MULTILINE)
+    title = read_or_empty(f"/proc/{parent[1]}/cmdline") if parent else ""
+    is_batch_step = title.startswith(f"slurmstepd: [{variable('SLURM_JOB_ID')}.batch")
+    return is_batch_step or "/step_batch" in read_or_empty("/proc/self/cgroup")
 
 
 def _nodes(name: str) -> list[str]:
     return hostlist.expand(variable(name))
-
-
-def _about(process: str, file: str) -> str:
-    try:
-        return Path(f"/proc/{process}/{file}").read_text(errors="replace")
-    except OSError:
-        return ""
 
 
 def _is_in_interactive_shell() -> bool:
