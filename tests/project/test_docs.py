@@ -9,7 +9,7 @@ from tracker.agent import ending
 from tracker.cli.run import run
 from tracker.cli.serve import serve
 from tracker.core.model.member import SEAT_TRANSITIONS
-from tracker_proto import kinds, reasons
+from tracker_proto import kinds, limits, reasons
 from worker._client import session
 from worker._common.settings import DECLARED
 
@@ -94,6 +94,72 @@ def test_the_table_of_timeouts_has_every_one():
     flags = {option.opts[0] for option in run.params if (option.metavar or "").startswith("SECONDS")}
     variables = {one.var.name for one in DECLARED.values() if one.var.name.endswith("TIMEOUT")}
     assert listed == flags | variables
+
+
+# How a row of the reference's limits begins, and the limits that it gives.
+LIMITS = {
+    "World size": "WORLD_SIZE",
+    "Processes of one launcher": "LAUNCHER_SEATS",
+    "A task id": "NAME_BYTES",
+    "Labels": "LABELS",
+    "A token": "TOKEN_BYTES",
+    "An address file": "ADDRESS_FILE_BYTES CANDIDATES",
+    "A host list": "HOST_LIST NAME_BYTES",
+    "A host file": "ADDRESS_FILE_BYTES",
+    "A value in the store": "VALUE_BYTES",
+    "All values": "GATHERED_BYTES",
+    "A store key": "STORE_KEY_BYTES",
+    "The store": "STORE_KEYS STORE_BYTES",
+    "Open store calls": "OPEN_STORE_CALLS",
+    "A gRPC message": "MESSAGE_BYTES",
+    "Replies": "UNSENT_BYTES",
+    "Streams": "UNJOINED_STREAMS UNJOINED_SECONDS",
+    "Names, ranks or keys": "LISTED_ABSENT",
+    "A line": "LOG_LINE_CHARS",
+    "Lines that wait for the console": "LOG_UNSHOWN_CHARS LOG_MOST_UNSHOWN_CHARS",
+    "A job's kept log": "KEPT_LOGS_BYTES",
+    "Lines that wait for the kept log": "LOG_UNKEPT_CHARS",
+    "A log line's fields": "LOG_FIELDS_CHARS LOG_FIELD_DEPTH",
+    "A worker's log queue": "LOG_QUEUE_CHARS",
+    "The size of a pipeline's patterns": "PATTERN_SIZE",
+    "A pattern of the pipeline": "PATTERN_SECONDS",
+    "Our own messages": "UNPRINTED_CHARS",
+    "The history": "LOG_HISTORY_CHARS",
+    "Lines held by `dedupe`": "LOG_HELD_LINES",
+    "A failure's cause": "CAUSE_CHARS TRACEBACK_CHARS",
+    "A failure's last lines": "LAST_LINES LAST_LINE_CHARS",
+    "A message from a probe": "PROBE_MESSAGE_BYTES",
+    "Python processes": "PROBED_PROCESSES",
+    "torch process groups": "SEEN_GROUPS",
+    "Hosts whose failed health check": "UNHEALTHY_HOSTS",
+    "The grace": "LONGEST_GRACE",
+    "A profile": "PROFILE_SECONDS PROFILE_STACKS",
+    "A debugger's command": "DEBUG_LINE_BYTES",
+    "A debugger's output": "DEBUG_UNREAD_BYTES",
+    "Threads of one rank": "HELD_THREADS",
+    "Warnings": "WARNINGS",
+    "Disks and GPUs": "WATCHED_DISKS WATCHED_GPUS",
+    "Hosts in the status": "LISTED_HOSTS",
+    "A reading of a mount": "DRIVER_SECONDS",
+    "What hosts are compared in": "FACTS COMPARED_TOPICS COMPARED_FILE_BYTES",
+    "Callers at a pre-flight listener": "CHECK_CALLS",
+    "URLs": "NOTIFIED_URLS",
+    "Notifications that wait": "WAITING_NOTIFICATIONS",
+    "Job records": "RECORDS",
+    "One record": "RECORD_BYTES RECORDED_HOSTS",
+    "Launch lines": "RECORDED_LINES LAUNCH_LINE_CHARS RECORDED_PACKAGES",
+    "git's answers": "GIT_SECONDS",
+}
+
+
+def test_the_limits_are_those_of_the_code():
+    text = (ROOT / "docs/reference.md").read_text().partition("## Limits\n")[2].partition("\n## ")[0]
+    units = {"": 1, "KiB": limits.KIB, "MiB": limits.MIB}
+    for what, names in LIMITS.items():
+        cell = re.search(rf"^\| {re.escape(what)}[^|]*\|([^|]*)", text, re.M)[1]
+        found = re.findall(r"(\d+(?:,\d{3})*) ?([KM]iB|)", cell)
+        numbers = {int(number.replace(",", "")) * units[unit] for number, unit in found}
+        assert {getattr(limits, name) for name in names.split()} <= numbers, what
 
 
 def names_under(heading):
