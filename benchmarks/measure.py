@@ -107,8 +107,14 @@ def module(
     name: str, *arguments: object, seconds: float = 600, install: Install = TODAY, has_hosts: bool = False
 ) -> Run:
     """A run of one of our modules that prints its figures as JSON. With `has_hosts`, it may make network namespaces."""
-    words = *_OWN_RUN_FOLDER * has_hosts, install.bin / "python", "-m", name, *arguments
+    prefix = _OWN_RUN_FOLDER if has_hosts else ()
+    words = *prefix, install.bin / "python", "-m", name, *arguments
     return lambda: json.loads(output_of(*words, seconds=seconds, install=install).splitlines()[-1])
+
+
+def in_both(name: str, *arguments: object) -> Ours:
+    """A module that the release has too, so that each measures its own code."""
+    return Ours(lambda install: module(name, *arguments, install=install))
 
 
 def crowd(contender: str, size: int, work: str = "form", *amount: int) -> Run | Ours:
@@ -141,7 +147,7 @@ def importing(statement: str, install: Install = TODAY, *, as_child: bool = Fals
         f"import time; t = time.perf_counter(); {statement}; t = time.perf_counter() - t; import json, psutil; "
         "print(json.dumps({'seconds': t, 'memory': psutil.Process().memory_info().rss}))"
     )
-    launcher = (install.bin / "tracker", "run", "-n1", "--") * as_child
+    launcher = (install.bin / "tracker", "run", "-n1", "--") if as_child else ()
     return lambda: json.loads(
         re.search("{.*}", output_of(*launcher, install.bin / "python", "-c", code, install=install))[0]
     )

@@ -1,6 +1,6 @@
 """From a rank's SIGKILL to the first step of the next generation, for a DDP script that resumes from its checkpoint.
 
-python -m benchmarks.restarts warm|cold|torchrun|ft_launcher RANKS
+python -m benchmarks.restarts warm|cold|torchrun|ft_launcher RANKS [THE FOLDER OF `tracker`]
 """
 
 import json
@@ -13,14 +13,15 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.faults import TRACKER, Process
+from benchmarks.faults import Process
 
 _SCRIPT = Path(__file__).parents[1] / "examples/healing/train.py"
 FT_LAUNCHER = Path(__file__).parents[1] / ".venv-ft"
 _BIN = Path(sys.executable).parent
+_RUN = "env", "PYTHONPATH=", "{bin}/tracker", "run"  # A release must run its own code.
 _LAUNCHERS = {
-    "warm": (*TRACKER, "run", "--warm", "--max-restarts=1", "--procs={}", sys.executable),
-    "cold": (*TRACKER, "run", "--max-restarts=1", "--procs={}", sys.executable),
+    "warm": (*_RUN, "--warm", "--max-restarts=1", "--procs={ranks}", sys.executable),
+    "cold": (*_RUN, "--max-restarts=1", "--procs={ranks}", sys.executable),
     # By default, its new workers read the old ones' addresses from its store, and fail.
     "torchrun": (
         "env",
@@ -28,19 +29,20 @@ _LAUNCHERS = {
         str(_BIN / "torchrun"),
         "--standalone",
         "--max-restarts=1",
-        "--nproc-per-node={}",
+        "--nproc-per-node={ranks}",
     ),
     "ft_launcher": (
         *("env", f"PYTHONPATH={FT_LAUNCHER}", sys.executable, "-m", "nvidia_resiliency_ext.fault_tolerance.launcher"),
-        *("--standalone", "--max-restarts=1", "--nproc-per-node={}"),
+        *("--standalone", "--max-restarts=1", "--nproc-per-node={ranks}"),
         *("--monitor-interval=0.1", "--ft-rank-heartbeat-timeout=600"),
     ),
 }
 
 
-def measure(name: str, ranks: str) -> dict[str, float]:
+def measure(name: str, ranks: str, install: str = str(_BIN)) -> dict[str, float]:
+    launcher = [word.format(ranks=ranks, bin=install) for word in _LAUNCHERS[name]]
     began = time.monotonic()
-    job = Process(*(word.format(ranks) for word in _LAUNCHERS[name]), str(_SCRIPT), "--steps=99999", "--pause=0.05")
+    job = Process(*launcher, str(_SCRIPT), "--steps=99999", "--pause=0.05")
     job.until("step 0 ")
     first_start = time.monotonic() - began
     job.until("are parked" if name == "warm" else "step 19 ")

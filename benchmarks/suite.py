@@ -14,6 +14,7 @@ from benchmarks.measure import (
     command,
     crowd,
     importing,
+    in_both,
     interleave,
     launched,
     module,
@@ -22,7 +23,7 @@ from benchmarks.measure import (
 from benchmarks.restarts import FT_LAUNCHER
 
 Row = tuple[str, str, str, str, str, str]
-_WORSE = 1.2
+_WORSE = 1.1
 HEADER = ("Work", "Ours", f"Against {RELEASE}", "Beside", "Result", "Target")
 
 
@@ -207,9 +208,11 @@ class Suite:
 
     def restarts(self) -> Iterator[Row]:
         ranks = 2  # With more ranks than cores, the peers' imports would only queue up.
-        names = ["warm", "cold", "torchrun", *["ft_launcher"] * (FT_LAUNCHER.exists() and not self.quick)]
-        warm, cold, *peers = interleave(self._size(3), *(module("benchmarks.restarts", name, ranks) for name in names))
-        for name, peer in zip(names[2:], peers, strict=True):
+        restart = partial(module, "benchmarks.restarts")
+        names = ["torchrun", "ft_launcher"] if FT_LAUNCHER.exists() and not self.quick else ["torchrun"]
+        ours = (Ours(lambda install, mode=mode: restart(mode, ranks, install.bin)) for mode in ("warm", "cold"))
+        warm, cold, *peers = interleave(self._size(3), *ours, *(restart(name, ranks) for name in names))
+        for name, peer in zip(names, peers, strict=True):
             work = f"From a SIGKILL to the next step of {ranks} DDP ranks"
             yield faster(f"{work}, with `--warm`", warm["seconds"], name, peer["seconds"], 8, "s")
             yield faster(f"{work}, without", cold["seconds"], name, peer["seconds"], 1, "s")
@@ -219,13 +222,14 @@ class Suite:
         def probe(*arguments: object) -> Run:
             return module("benchmarks.probe", *arguments)
 
-        yield under("The probe's CPU at a process's start", *self._times(3, probe("start")), "ms", 0.015)
-        step, idle = interleave(self._size(3), probe("step", self._size(10, 5)), probe("idle", self._size(10, 5)))
+        start, seconds = in_both("benchmarks.probe", "start"), self._size(10, 5)
+        yield under("The probe's CPU at a process's start", *self._times(3, start), "ms", 0.015)
+        step, idle = interleave(self._size(3), probe("step", seconds), in_both("benchmarks.probe", "idle", seconds))
         yield under("The probe's share of a training step", step["share"], "%", 1)
         (debug,) = interleave(self._size(3), probe("debug", self._size(20, 5)))
         yield under("What `--debug` adds to a step, with no session", debug["share"], "%", 1)
         yield under("An idle agent of 8: share of a core", idle["share"], "%", 1)
-        large, small = self._times(9, probe("verdict", 10_000), probe("verdict", 1000))
+        large, small = self._times(9, in_both("benchmarks.probe", "verdict", 10_000), probe("verdict", 1000))
         yield within("A verdict over 10,000 ranks", large, "1,000", small, 12)
         training = partial(module, "benchmarks.training")
         (checked,) = interleave(self._size(3), training("step", self._size(10, 5), self._size(10_000_000, 10)))
@@ -239,7 +243,7 @@ class Suite:
         for slower, wanted in ((0.4, runs), (0.1, 0))[: self._size(2)]:
             windows = interleave(runs, progress("straggler", slower, window))[0]["windows"].values
             named = sum(one <= 3 if wanted else one < math.inf for one in windows)
-            work = f"A rank {slower:.0%} slower is named{' within three windows' * bool(wanted)}"
+            work = f"A rank {slower:.0%} slower is named{' within three windows' if wanted else ''}"
             yield work, f"{named} of {runs}", "", "", "", _verdict(f"{wanted} of {runs}", named == wanted)
         if self.quick:  # The tests go through the storm too.
             return
@@ -266,7 +270,7 @@ class Suite:
                 f"{hosts} healthy hosts start later by", Figure([one - other for one, other in pairs]), "ms", 0.3
             )
         count = self._size(10_000, 10)
-        large, small = self._times(9, check("tracker", count), check("tracker", count // 10))
+        large, small = self._times(9, in_both("benchmarks.preflight", "tracker", count), check("tracker", count // 10))
         yield within(f"The tracker's CPU to check {count:,} launchers", large, "a tenth", small, 12)
 
     def encryption(self) -> Iterator[Row]:
@@ -297,5 +301,4 @@ class Suite:
             ("leader_frozen", "The same, from a frozen leader", "s", 10, True),
         ):
             if not (slow and self.quick):
-                run = Ours(lambda install, case=case: module("benchmarks.faults", case, install=install))
-                yield under(work, *self._times(1 if slow else 3, run), unit, target)
+                yield under(work, *self._times(1 if slow else 3, in_both("benchmarks.faults", case)), unit, target)
