@@ -13,7 +13,7 @@ from typing import Any
 from tracker.config import Config
 from tracker.logs import Pipeline, Record
 from tracker.options import Options, Path
-from tracker.server.service import Listening, Service
+from tracker.server.service import ConnectionInfo, Service
 from tracker_proto.errors import TrackerLost
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common import console
@@ -79,7 +79,7 @@ class Tracker:
             on_listening=lambda listening: _resolve(self._listening, listening),
             on_lingering=self._conclude,
         )
-        self._listening: Future[Listening] = Future()
+        self._listening: Future[ConnectionInfo] = Future()
         self._done: Future[None] = Future()
         self._done.set_running_or_notify_cancel()
         self._started = Latch()
@@ -156,7 +156,7 @@ class Tracker:
     def _ask_service(self, action: Callable[..., None], *arguments: str) -> None:
         _shared_loop().call_soon_threadsafe(action, *arguments)
 
-    def _wait(self, timeout: float | None = None) -> Listening:
+    def _wait(self, timeout: float | None = None) -> ConnectionInfo:
         if not self._started.wait(min(limit(timeout), _UNSTARTED_SECONDS)):
             raise TimeoutError("The tracker is not ready, because run() has not been called")
         try:

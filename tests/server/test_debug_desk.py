@@ -3,7 +3,7 @@
 import pytest
 
 from tracker.core.model.notices import Debugging, Held
-from tracker.server.debug_desk import Desk, Launcher, Refused
+from tracker.server.debug_desk import CannotDebug, DebugOffer, Desk
 from tracker_proto import limits
 from tracker_proto.errors import ProtocolError
 from tracker_proto.v1 import debug_pb2 as pb
@@ -15,7 +15,7 @@ class Job:
     def __init__(self):
         self.told, self.shown, self.orders = [], [], [[] for _ in range(8)]
         self.desk = Desk("job", self.told.append)
-        self.launchers = [Launcher(range(8 * n, 8 * n + 8), f"host{n}", self.orders[n].append) for n in range(8)]
+        self.launchers = [DebugOffer(range(8 * n, 8 * n + 8), f"host{n}", self.orders[n].append) for n in range(8)]
         for launcher in self.launchers:
             self.desk.add(launcher, 0)
 
@@ -72,9 +72,9 @@ def test_the_first_crash_is_chosen_before_its_victims_and_before_a_breakpoint():
 def test_a_rank_has_one_session_and_every_launcher_hears_whether_any_is_open():
     job = Job()
     session = job.open(9)
-    with pytest.raises(Refused, match="has a session already"):
+    with pytest.raises(CannotDebug, match="has a session already"):
         job.open(9)
-    with pytest.raises(Refused, match="no launcher with --debug"):
+    with pytest.raises(CannotDebug, match="no launcher with --debug"):
         job.open(64)
     assert job.orders[7][-1].is_anyone_debugging
     job.desk.remove(session.launcher, 5)

@@ -10,7 +10,7 @@ import pytest
 from support.lab import HELLO, TRACKER, free_port
 from support.raw import Raw
 from tracker.server import listen
-from tracker.server.rights import for_guest
+from tracker.server.member_stream import for_guest
 from tracker_proto import channel as wire
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.rpc import grpc

@@ -17,9 +17,9 @@ import trustme
 from support import journalled_job, stored
 from support.etcd import Etcd
 from support.lab import HELLO, eventually, free_port
+from tracker.state import open_journal
 from tracker.state.etcd_client import EtcdClient, encode, key_range
 from tracker.state.journal import FORMAT, JournalLost
-from tracker.state.opening import open_journal
 from tracker_proto.v1.journal_pb2 import Commit
 
 

@@ -13,9 +13,8 @@ from support import stored
 from support.stored import FIXTURES, RECORDING, RELEASES
 from tracker.core.blame import causes
 from tracker.records import events, hosts, story
-from tracker.state import migrate
+from tracker.state import migrate, open_journal
 from tracker.state.journal import FORMAT
-from tracker.state.opening import open_journal
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common import address_file

@@ -129,7 +129,7 @@ def test_what_format_1_stored_still_opens(lab):
     """A running job of two ranks, stopped by SIGTERM."""
     from tracker.core import recovery
     from tracker.core.model.rules import Rules
-    from tracker.state.opening import open_journal
+    from tracker.state import open_journal
     from worker._common import address_file
 
     stored = shutil.copytree(ROOT / "tests/fixtures/format-1", lab.folder / "stored")

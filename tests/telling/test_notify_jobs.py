@@ -155,5 +155,5 @@ def test_a_bad_url_is_refused_before_any_rank_starts(lab):
 
 def test_a_job_that_asks_for_neither_loads_neither(lab):
     job = lab.tracker("run", "true", env={"PYTHONPROFILEIMPORTTIME": 1}).ends()
-    assert "tracker.server.unattended" in job.err
+    assert "tracker.server.service" in job.err
     assert not re.search(r"telling\.notify|server\.requeue|apprise|urllib\.request", job.err)

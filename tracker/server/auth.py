@@ -1,5 +1,6 @@
 """Who gets in, and with which rights. proto/v1/tracker.proto lists the checks in their order."""
 
+import enum
 import hmac
 import secrets
 from typing import Any, NamedTuple, NoReturn
@@ -7,7 +8,6 @@ from typing import Any, NamedTuple, NoReturn
 from tracker.config import Config
 from tracker.core.model.notices import Refused
 from tracker.server.calls import Call, end, origin_of
-from tracker.server.rights import Rights, lesser_token
 from tracker.server.runtime import JobRuntime
 from tracker_proto import channel as wire
 from tracker_proto import reasons
@@ -18,6 +18,8 @@ from worker._common import install
 from worker._common.rpc import grpc
 from worker._common.tokens import NO_AUTH, USER_TOKEN_FILE
 
+_FOR_A_SEAT = frozenset({"Session", "Log", "Roster", "OpenXgboost", "Probe"})
+_FOR_A_LAUNCHER = _FOR_A_SEAT | {"Prepare", "Decline"}
 _WAYS_IN = (
     "Give the tracker's token by the token argument or TRACKER_TOKEN, use its address file or worker_args(), "
     f"or share {USER_TOKEN_FILE} with it"
@@ -29,6 +31,21 @@ _CANNOT_PROVE = (
 _NOT_WITHOUT_TOKEN = (
     "a debugger needs a token even under --no-auth. As the job's own user, name the job as `tracker ls` shows it"
 )
+
+
+class Rights(enum.Enum):
+    OWNER = "controls the job"
+    GUEST = "only joins the job"
+    SEAT = "only takes one rank's seat"
+    READER = "only opens the page and the metrics"
+
+    @property
+    def limit(self) -> str:
+        return f"the token {self.value}. Use TRACKER_TOKEN, the address file or the user's own token instead"
+
+    def allows(self, method: str) -> bool:
+        """Of the calls over gRPC."""
+        return self is Rights.OWNER or method in {Rights.GUEST: _FOR_A_LAUNCHER, Rights.SEAT: _FOR_A_SEAT}.get(self, ())
 
 
 class Admitted(NamedTuple):
@@ -97,8 +114,8 @@ class Auth:
 
     def _adopt(self, identity: journal_pb2.Identity) -> None:
         config = self._config
-        self._seat_token = f"{identity.instance}.{lesser_token(identity.token, Rights.SEAT)}"
-        self.read_token = config.read_token or lesser_token(identity.token, Rights.READER)
+        self._seat_token = f"{identity.instance}.{_lesser_token(identity.token, Rights.SEAT)}"
+        self.read_token = config.read_token or _lesser_token(identity.token, Rights.READER)
         owners = [config.token] if config.token else [self._user_token, identity.token]
         granted = {
             self.read_token: Rights.READER,
@@ -129,6 +146,11 @@ async def refuse(runtime: JobRuntime, call: Call, reason: str, detail: str) -> N
     await end(
         call, grpc.StatusCode.UNAUTHENTICATED if is_token else grpc.StatusCode.FAILED_PRECONDITION, detail, reason
     )
+
+
+def _lesser_token(jobs_token: str, rights: Rights) -> str:
+    """The same on every tracker that takes charge of the job. It tells nothing of the job's token."""
+    return hmac.digest(jobs_token.encode(), rights.name.encode(), "sha256").hex()[:48]
 
 
 def _install_of(shown: dict[str, Any]) -> Install:

@@ -1,18 +1,15 @@
 """The gRPC calls of `tracker debug`, and of the launchers that allow it. debug_desk.py decides."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator
 from functools import partial
 
 from google.protobuf.message import Message
 
 from tracker.core import queries
 from tracker.core.model.events import Debugged
-from tracker.server.auth import Admitted
-from tracker.server.calls import Call, end, origin_of, read
-from tracker.server.debug_desk import Desk, Launcher, Refused, Session
-from tracker.server.rights import Rights
+from tracker.server.auth import Admitted, Rights
+from tracker.server.calls import Call, end, origin_of, read, read_rest
+from tracker.server.debug_desk import CannotDebug, DebugOffer, DebugSession, Desk
 from tracker.server.runtime import JobRuntime
 from tracker.tasks import first_of
 from tracker_proto import limits
@@ -29,7 +26,7 @@ def why_barred(admitted: Admitted) -> str:
     return admitted.runtime.why_exposed if admitted.rights is Rights.OWNER else admitted.rights.limit
 
 
-class _Outbox:
+class _WriteQueue:
     """What is to be written on one call."""
 
     def __init__(self) -> None:
@@ -64,11 +61,11 @@ class DebugApi:
             await end(call, grpc.StatusCode.FAILED_PRECONDITION, why)
         if not member or member.role != Join.LAUNCHER or queries.ending(runtime.job):
             await end(call, grpc.StatusCode.NOT_FOUND, "the caller is no launcher of the running group")
-        desk, outbox = runtime.desk, _Outbox()
-        desk.add(launcher := Launcher(member.ranks, member.machine, outbox.send), runtime.now())
+        desk, outbox = runtime.desk, _WriteQueue()
+        desk.add(launcher := DebugOffer(member.ranks, member.machine, outbox.send), runtime.now())
 
         async def hear() -> None:
-            async for data in _requests(call):
+            async for data in read_rest(call):
                 await runtime.intake.holds((offered := pb.Offered.FromString(data)).holds.holds)
                 desk.hear(launcher, offered, runtime.now())
 
@@ -77,23 +74,23 @@ class DebugApi:
                 await asyncio.sleep(5 * _TICK_SECONDS)
 
         try:
-            await first_of(hear(), outbox.write(call), while_seated(), self._tick(runtime, desk))
+            await first_of(hear(), outbox.write(call), while_seated(), self._tick(runtime))
         finally:
             desk.remove(launcher, runtime.now())
 
     async def debug(self, runtime: JobRuntime, call: Call) -> None:
-        first, desk, outbox = pb.Typed.FromString(await read(call)), runtime.desk, _Outbox()
+        first, desk, outbox = pb.Typed.FromString(await read(call)), runtime.desk, _WriteQueue()
         try:
             if why := runtime.why_exposed:
-                raise Refused(f"no rank can be debugged: {why}")
+                raise CannotDebug(f"no rank can be debugged: {why}")
             if first.HasField("release"):
                 outbox.show(pb.Shown(ended=_release(desk, first.release, call)))
                 await outbox.write(call)
                 return
             if not first.HasField("attach"):
                 raise ProtocolError("a debugger's call must open with attach or release")
-            session = desk.open(_choose(runtime, desk, first.attach), origin_of(call), outbox.show)
-        except Refused as refusal:
+            session = desk.open(_choose(runtime, first.attach), origin_of(call), outbox.show)
+        except CannotDebug as refusal:
             await call.write(pb.Shown(refusal=str(refusal)).SerializeToString())
             return
         try:
@@ -101,48 +98,41 @@ class DebugApi:
         finally:
             desk.close(session, runtime.now())
 
-    async def _tick(self, runtime: JobRuntime, desk: Desk) -> None:
+    async def _tick(self, runtime: JobRuntime) -> None:
         """One launcher's call does it for all, so a job without --debug has no such task."""
         async with self._ticking:
             while runtime.serving:
-                if desk.is_busy:
-                    runtime.engine.handle(Debugged())
-                    desk.tick(
-                        runtime.now(), partial(queries.longest_wait, runtime.job), not queries.is_failing(runtime.job)
-                    )
+                if runtime.desk.is_busy:
+                    runtime.handle(Debugged())
+                    may_tell = not queries.is_failing(runtime.job)
+                    runtime.desk.tick(runtime.now(), partial(queries.longest_wait, runtime.job), may_tell)
                 await asyncio.sleep(_TICK_SECONDS)
 
 
-def _choose(runtime: JobRuntime, desk: Desk, attach: pb.Typed.Attach) -> int:
+def _choose(runtime: JobRuntime, attach: pb.Typed.Attach) -> int:
     if not (size := queries.group_size(runtime.job)) or queries.ending(runtime.job):
-        raise Refused("no group is running; see `tracker status`")
+        raise CannotDebug("no group is running; see `tracker status`")
     if attach.HasField("rank") and attach.rank >= size:
-        raise Refused(f"there is no rank {attach.rank} in a group of {size:,}")
+        raise CannotDebug(f"there is no rank {attach.rank} in a group of {size:,}")
     named = attach.rank if attach.HasField("rank") else None
-    for rank in (named, desk.first_held(), queries.stalled_rank(runtime.job), 0 if size == 1 else None):
+    for rank in (named, runtime.desk.first_held(), queries.stalled_rank(runtime.job), 0 if size == 1 else None):
         if rank is not None:
             return rank
-    raise Refused("no rank waits for a debugger, and no stall names one; choose one with --rank")
+    raise CannotDebug("no rank waits for a debugger, and no stall names one; choose one with --rank")
 
 
 def _release(desk: Desk, release: pb.Typed.Release, call: Call) -> str:
     return desk.release(release.rank if release.HasField("rank") else None, origin_of(call))
 
 
-async def _pass_on(runtime: JobRuntime, desk: Desk, session: Session, call: Call) -> None:
-    async for data in _requests(call):
+async def _pass_on(runtime: JobRuntime, desk: Desk, session: DebugSession, call: Call) -> None:
+    async for data in read_rest(call):
         if (typed := pb.Typed.FromString(data)).leave:
             desk.close(session, runtime.now())
         elif typed.HasField("release"):
             try:
                 session.show(pb.Shown(note=_release(desk, typed.release, call)))
-            except Refused as refusal:
+            except CannotDebug as refusal:
                 session.show(pb.Shown(note=str(refusal)))
         else:
             desk.type(session, typed)
-
-
-async def _requests(call: Call) -> AsyncIterator[bytes]:
-    with contextlib.suppress(grpc.aio.BaseError):
-        while isinstance(data := await call.read(), bytes):
-            yield data

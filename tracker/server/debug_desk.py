@@ -22,21 +22,23 @@ _PLACES_TOLD = 8
 _REPLIES = ("line", "cancel", "end_of_input", "complete")
 
 
-class Refused(Exception):
+class CannotDebug(Exception):
     """Its words are for the operator."""
 
 
 @dataclass(eq=False)
-class Launcher:
+class DebugOffer:
+    """A launcher that lets its ranks be debugged."""
+
     ranks: range
     host: str
     send: Callable[[pb.Ordered], None]
 
 
 @dataclass(eq=False)
-class Session:
+class DebugSession:
     number: int
-    launcher: Launcher
+    launcher: DebugOffer
     rank: int
     origin: str
     show: Callable[[pb.Shown], None]
@@ -50,8 +52,8 @@ class Desk:
     def __init__(self, job_id: str, tell: Callable[[Notice], None]) -> None:
         self._job_id = job_id
         self._tell = tell
-        self._launchers: set[Launcher] = set()
-        self._sessions: dict[int, Session] = {}  # By rank.
+        self._launchers: set[DebugOffer] = set()
+        self._sessions: dict[int, DebugSession] = {}  # By rank.
         self._numbers = itertools.count(1)
         self._held: dict[int, pb.Hold] = {}  # Each rank's oldest, in the order in which they came.
         self._told: Counter[tuple[str, str]] = Counter()  # How many ranks are held at each place that was told.
@@ -72,13 +74,13 @@ class Desk:
 
     # ---- From launchers ----
 
-    def add(self, launcher: Launcher, now: float) -> None:
+    def add(self, launcher: DebugOffer, now: float) -> None:
         for earlier in [one for one in self._launchers if one.ranks.start == launcher.ranks.start]:
             self.remove(earlier, now)
         self._launchers.add(launcher)
         launcher.send(pb.Ordered(is_anyone_debugging=bool(self._sessions)))
 
-    def remove(self, launcher: Launcher, now: float) -> None:
+    def remove(self, launcher: DebugOffer, now: float) -> None:
         if launcher in self._launchers:
             self._hear_holds(launcher, (), now)
             self._launchers.remove(launcher)
@@ -92,7 +94,7 @@ class Desk:
         for launcher in launchers:
             self.remove(launcher, now)
 
-    def hear(self, launcher: Launcher, offered: pb.Offered, now: float) -> None:
+    def hear(self, launcher: DebugOffer, offered: pb.Offered, now: float) -> None:
         if offered.HasField("holds") and launcher in self._launchers:
             self._hear_holds(launcher, offered.holds.holds, now)
         session = next((one for one in self._sessions.values() if one.number == offered.session), None)
@@ -104,16 +106,16 @@ class Desk:
             self._tell(Debugging(session.rank, launcher.host, session.origin))
             session.show(pb.Shown(note=f"this is pdb on rank {session.rank} on {launcher.host}"))
         elif kind == "refusal":
-            self._end(
-                session, pb.Shown(refusal=f"rank {session.rank} cannot be debugged: {offered.shown.refusal}"), now
-            )
+            why = f"rank {session.rank} cannot be debugged: {offered.shown.refusal}"
+            self._end(session, pb.Shown(refusal=why), now)
         elif kind == "ended":
             self._end(session, self._farewell(session), now)
         elif kind:
-            session.is_prompting |= kind in ("prompt", "completions")
+            if kind in ("prompt", "completions"):
+                session.is_prompting = True
             session.show(offered.shown)
 
-    def _hear_holds(self, launcher: Launcher, holds: Sequence[pb.Hold], now: float) -> None:
+    def _hear_holds(self, launcher: DebugOffer, holds: Sequence[pb.Hold], now: float) -> None:
         if any(hold.seat >= len(launcher.ranks) for hold in holds):
             raise ProtocolError("a hold names a seat that is not this launcher's")
         oldest: dict[int, pb.Hold] = {}
@@ -138,49 +140,50 @@ class Desk:
 
     # ---- From operators ----
 
-    def open(self, rank: int, origin: str, show: Callable[[pb.Shown], None]) -> Session:
-        """Raises Refused."""
+    def open(self, rank: int, origin: str, show: Callable[[pb.Shown], None]) -> DebugSession:
+        """Raises CannotDebug."""
         if busy := self._sessions.get(rank):
-            raise Refused(f"rank {rank} has a session already, from {busy.origin}")
+            raise CannotDebug(f"rank {rank} has a session already, from {busy.origin}")
         if not (launcher := next((one for one in self._launchers if rank in one.ranks), None)):
-            raise Refused(
+            raise CannotDebug(
                 f"rank {rank} cannot be debugged, since no launcher with --debug runs it. "
                 "`tracker stacks --locals` needs no flag"
             )
-        self._sessions[rank] = session = Session(next(self._numbers), launcher, rank, origin, show)
+        self._sessions[rank] = session = DebugSession(next(self._numbers), launcher, rank, origin, show)
         self._drop_hold(rank)
         launcher.send(pb.Ordered(session=session.number, open=rank - launcher.ranks.start))
-        self._announce_if(len(self._sessions) == 1)
+        if len(self._sessions) == 1:
+            self._announce()
         return session
 
     def first_held(self) -> int | None:
         """A crash comes before a breakpoint, and the earliest before those that it may have caused."""
         free = [rank for rank in self._held if rank not in self._sessions]
         ranks = [rank for rank in free if self._held[rank].cause] or free
-        return (
-            min(rank for rank in ranks if _place(self._held[rank]) == _place(self._held[ranks[0]])) if ranks else None
-        )
+        alike = (rank for rank in ranks if _place(self._held[rank]) == _place(self._held[ranks[0]]))
+        return min(alike, default=None)
 
-    def type(self, session: Session, typed: pb.Typed) -> None:
+    def type(self, session: DebugSession, typed: pb.Typed) -> None:
         """One reply to each prompt, so nothing queues up on the way to the rank."""
         kind = typed.WhichOneof("kind")
         if kind != "interrupt" and not (kind in _REPLIES and session.is_prompting):
             raise ProtocolError(f"{kind or 'an empty message'} is not expected now")
         if typed.ByteSize() > limits.DEBUG_LINE_BYTES + 8:
             raise ProtocolError(f"a command may have {limits.DEBUG_LINE_BYTES:,} bytes")
-        session.is_prompting &= kind == "interrupt"
+        if kind != "interrupt":
+            session.is_prompting = False
         session.launcher.send(pb.Ordered(session=session.number, typed=typed))
 
-    def close(self, session: Session, now: float) -> None:
+    def close(self, session: DebugSession, now: float) -> None:
         if self._sessions.get(session.rank) is session:
             session.launcher.send(pb.Ordered(session=session.number, close=True))
             self._end(session, self._farewell(session), now)
 
     def release(self, rank: int | None, origin: str) -> str:
-        """Lets that rank go on, or all that wait. Raises Refused."""
+        """Lets that rank go on, or all that wait. Raises CannotDebug."""
         ranks = sorted(meant := set(self._held) if rank is None else self._held.keys() & {rank})
         if not ranks:
-            raise Refused("no rank waits for a debugger" if rank is None else f"rank {rank} waits for no debugger")
+            raise CannotDebug("no rank waits for a debugger" if rank is None else f"rank {rank} waits for no debugger")
         for launcher in self._launchers:
             if seats := [seat for seat, one in enumerate(launcher.ranks) if one in meant]:
                 launcher.send(pb.Ordered(release=pb.Ordered.Seats(seats=seats)))
@@ -208,21 +211,22 @@ class Desk:
                 words = f"a rank that waits in a collective may fail in about {max(left, 0):.0f} s"
                 session.show(pb.Shown(note=f"torch's own timeout of {timeout:g} s goes on meanwhile: {words}"))
 
-    def _farewell(self, session: Session) -> pb.Shown:
+    def _farewell(self, session: DebugSession) -> pb.Shown:
         ranks = self._held.keys() - self._sessions.keys()
         command = f"`tracker debug {self._job_id} --continue`"
         rest = f". Still held: {name_ranks(ranks)}, which {command} lets go on" if ranks else ""
         return pb.Shown(ended=f"rank {session.rank} goes on{rest}")
 
-    def _end(self, session: Session, last: pb.Shown, now: float) -> None:
+    def _end(self, session: DebugSession, last: pb.Shown, now: float) -> None:
         del self._sessions[session.rank]
         session.show(last)
         if session.opened_at < math.inf:
             self._tell(Debugging(session.rank, session.launcher.host, session.origin, float(now - session.opened_at)))
-        self._announce_if(not self._sessions)
+        if not self._sessions:
+            self._announce()
 
-    def _announce_if(self, has_changed: bool) -> None:
-        for launcher in self._launchers if has_changed else ():
+    def _announce(self) -> None:
+        for launcher in self._launchers:
             launcher.send(pb.Ordered(is_anyone_debugging=bool(self._sessions)))
 
 

@@ -1,19 +1,38 @@
-"""Standing by, until this tracker leads."""
+"""Taking charge of a job: standing by until this tracker leads, and telling whose job the journal holds."""
 
 import asyncio
 import contextlib
+import secrets
 import time
 from collections.abc import Mapping
 
+from tracker.config import Config
+from tracker.core.recovery import IDENTITY_KEY
 from tracker.options import Succession
 from tracker.state.journal import Journal, JournalLost
 from tracker.tasks import first_of, in_thread
 from tracker_proto import address_file
 from tracker_proto.addresses import Address
+from tracker_proto.v1 import journal_pb2
 from worker._common.console import say
 
 _CAMPAIGN_SECONDS = 0.25
 _DEFER_SECONDS = 15.0
+
+
+def identity_of(records: Mapping[str, bytes], config: Config, journal: Journal | None) -> journal_pb2.Identity:
+    """The journal's, if it is this job's, or else a new one."""
+    if not journal or IDENTITY_KEY not in records:
+        token, size = secrets.token_hex(24), config.rules.world_size
+        return journal_pb2.Identity(instance=secrets.token_hex(6), token=token, job=config.job, world_size=size)
+    saved = journal_pb2.Identity.FromString(records[IDENTITY_KEY])
+    # Standbys in launchers of different sizes count the same launchers differently.
+    if saved.job != config.job or not (saved.world_size == config.rules.world_size or config.rules.launcher_weight):
+        raise ValueError(
+            f"The journal {journal.name} belongs to another job (--job {saved.job!r}, -n {saved.world_size}); "
+            "give those flags to resume it, or choose another --state"
+        )
+    return saved
 
 
 async def defer(journal: Journal, stopping: asyncio.Event) -> None:

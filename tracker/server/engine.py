@@ -29,7 +29,7 @@ class Recipient(Protocol):
     def hang_up(self) -> None: ...
 
 
-class Host(Protocol):
+class Driver(Protocol):
     """What the engine needs of its surroundings."""
 
     def now(self) -> float:
@@ -45,21 +45,23 @@ class Host(Protocol):
 
 
 @dataclass(slots=True)
-class _Held:
+class _Withheld:
+    """Effects that wait until their changes are committed."""
+
     sends: list[tuple[list[Recipient], pb.Down]] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
     changes: Changes = field(default_factory=dict)
 
 
 class Engine:
-    def __init__(self, rules: Rules, records: Mapping[str, bytes] | None, term: int, host: Host) -> None:
+    def __init__(self, rules: Rules, records: Mapping[str, bytes] | None, term: int, driver: Driver) -> None:
         """`records` is None without a journal. `term` is a random number for this time in charge of the job."""
-        self._host = host
-        self._read_at = host.now()
+        self._driver = driver
+        self._read_at = driver.now()
         self.job = recovery.restore(rules, records, self._read_at)
         self.recipients: dict[str, Recipient] = {}
         self._journalled = records is not None
-        self._held, self._committing = _Held(), _Held()
+        self._held, self._committing = _Withheld(), _Withheld()
         self._commit_is_due = False
         earlier = map(pb.CommitId.FromString, recovery.under(_TERM_PREFIX, records or {}).values())
         self._commit = pb.CommitId(term=term)
@@ -97,7 +99,7 @@ class Engine:
 
     def begin_commit(self) -> Writes:
         """Whatever happens during one commit joins the next."""
-        self._committing, self._held = self._held, _Held()
+        self._committing, self._held = self._held, _Withheld()
         writes = {key: encode() if encode else None for key, encode in self._committing.changes.items()}
         if writes:
             self._commit.number += 1
@@ -105,7 +107,7 @@ class Engine:
         return writes
 
     def end_commit(self) -> None:
-        held, self._committing = self._committing, _Held()
+        held, self._committing = self._committing, _Withheld()
         if held.changes:
             self._stamp = pb.Down(commit=self._commit).SerializeToString()
         self._perform(held)
@@ -118,7 +120,7 @@ class Engine:
         self.end_commit()
 
     def _now(self) -> float:
-        earlier, self._read_at = self._read_at, self._host.now()
+        earlier, self._read_at = self._read_at, self._driver.now()
         if (gap := self._read_at - earlier) > _LONGEST_STEP:
             self._handle(Paused(gap - TICK_SECONDS), self._read_at)
         return self._read_at
@@ -136,17 +138,17 @@ class Engine:
         held = self._held
         if self._commit_is_due:
             return
-        if self._journalled and (held.changes or not self._host.leads()):
+        if self._journalled and (held.changes or not self._driver.leads()):
             self._commit_is_due = True
-            self._host.request_commit()
+            self._driver.request_commit()
         elif held.sends or held.notices:
-            self._held = _Held()
+            self._held = _Withheld()
             self._perform(held)
 
-    def _perform(self, held: _Held) -> None:
+    def _perform(self, held: _Withheld) -> None:
         for recipients, message in held.sends:
             data = message.SerializeToString() + self._stamp  # Concatenated messages parse as one.
             for recipient in recipients:
                 recipient.deliver(message, data)
         for notice in held.notices:
-            self._host.notify(notice)
+            self._driver.notify(notice)

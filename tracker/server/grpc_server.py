@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -10,7 +10,7 @@ from google.protobuf.wrappers_pb2 import StringValue
 
 from tracker.config import Config
 from tracker.server.auth import Admitted, Auth
-from tracker.server.calls import Call, end, read
+from tracker.server.calls import Call, end, read, read_rest
 from tracker.server.debug_api import DebugApi
 from tracker.server.members_api import MembersApi
 from tracker.server.operators_api import OperatorsApi
@@ -124,9 +124,9 @@ class _Health:
             await end(call, grpc.StatusCode.INVALID_ARGUMENT, "expected a HealthCheckRequest")
 
     def _state(self, service: str) -> bytes:
-        return {"": _SERVING, wire.SERVICE: _SERVING if self._auth.runtime else _NOT_SERVING}.get(
-            service, _SERVICE_UNKNOWN
-        )
+        if service == wire.SERVICE:
+            return _SERVING if self._auth.runtime else _NOT_SERVING
+        return _SERVICE_UNKNOWN if service else _SERVING
 
 
 async def _reflect(runtime: JobRuntime, call: Call) -> None:
@@ -134,10 +134,6 @@ async def _reflect(runtime: JobRuntime, call: Call) -> None:
         from grpc_reflection.v1alpha import reflection, reflection_pb2
     except ImportError:
         await end(call, grpc.StatusCode.UNIMPLEMENTED, "install cluster-tracker with the extra [reflection]")
-
-    async def requests() -> AsyncIterator[object]:
-        while isinstance(data := await call.read(), bytes):
-            yield reflection_pb2.ServerReflectionRequest.FromString(data)
-
-    async for reply in reflection.aio.ReflectionServicer([wire.SERVICE]).ServerReflectionInfo(requests(), call):
+    requests = (reflection_pb2.ServerReflectionRequest.FromString(data) async for data in read_rest(call))
+    async for reply in reflection.aio.ReflectionServicer([wire.SERVICE]).ServerReflectionInfo(requests, call):
         await call.write(reply.SerializeToString())

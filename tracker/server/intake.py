@@ -1,12 +1,18 @@
-"""What happens to members' text on its way to the core: it is classified, then redacted, and then cut to size."""
+"""What happens to members' text on its way to the core.
+
+A report is classified, then redacted, and then cut to size. Of a log line's fields, only the step is taken.
+"""
 
 import asyncio
 import hashlib
+import json
 import time
 from collections.abc import Sequence
 from typing import Any
 
 from tracker.core.blame import causes
+from tracker.core.model.events import LoggedSteps
+from tracker.logs.batch import Sender
 from tracker.logs.ops import REDACTED_WHOLE
 from tracker.logs.pipeline import Flow
 from tracker.tasks import first_of, in_thread
@@ -15,14 +21,13 @@ from tracker_proto.v1 import tracker_pb2 as pb
 from tracker_proto.v1.debug_pb2 import Hold
 from worker._common.text import cut, cut_middle
 
-_STACK_FIELDS, _RAISED_FIELDS = (
-    ("where", "within", "stack", "more_stacks", "lock_file", "last_line", "clues"),
-    ("cause", "traceback", "clues"),
-)
+_STACK_FIELDS = ("where", "within", "stack", "more_stacks", "lock_file", "last_line", "clues")
+_RAISED_FIELDS = ("cause", "traceback", "clues")
 _GLANCES_FIELDS = ("stack", "leaf", "source")
 _SLACK_CHARS = 100  # The sender's own cut has added a note, and redaction can make a text longer.
 _REDACTING_SECONDS = 2 * limits.PATTERN_SECONDS  # One hard text leaves time for the others.
 _RESPITE_SECONDS = 10.0
+_LONGEST_LOSS = 40
 
 
 class Intake:
@@ -89,3 +94,21 @@ class Intake:
 
         await first_of(in_thread(hide_all), asyncio.sleep(_REDACTING_SECONDS))
         return [hidden.get(text, REDACTED_WHOLE) for text in texts]
+
+
+def logged_steps(member_id: str, sender: Sender, batch: pb.LogBatch) -> LoggedSteps | None:
+    """As from `log_tracker(…, step=N, total=M, loss=L)`. The relay has checked the batch. Only its ends are read."""
+    indexes = sorted(index for index, text in batch.fields.items() if '"step"' in text)
+    lines = [json.loads(batch.fields[index]) for index in sorted({*indexes[:2], *indexes[-1:]})]
+    steps = [
+        (line["step"], _whole(line.get("total")) or 0, f"loss={line.get('loss')}"[:_LONGEST_LOSS])
+        for line in lines
+        if _whole(line.get("step")) is not None
+    ]
+    if not steps:
+        return None
+    return LoggedSteps(member_id, sender.ranks[batch.seats[indexes[-1]] if batch.seats else 0], sender.host, steps)
+
+
+def _whole(value: Any) -> int | None:
+    return value if type(value) is int and 0 <= value <= limits.LARGEST_STEP else None

@@ -5,11 +5,9 @@ import asyncio
 from google.protobuf.message import DecodeError
 
 from tracker.core.model.events import Received
-from tracker.server.auth import Admitted
-from tracker.server.calls import Call, end, origin_of
-from tracker.server.rights import Rights, for_guest
-from tracker.server.transfers import TransferLimit
-from tracker_proto import limits
+from tracker.server.auth import Admitted, Rights
+from tracker.server.calls import Call, TransferLimit, callers_fault, end, origin_of
+from tracker_proto import kinds, limits
 from tracker_proto.errors import ProtocolError
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common import console
@@ -17,6 +15,11 @@ from worker._common.rpc import grpc
 
 _FINAL_KINDS = ("join_timeout", "refusal", "goodbye")
 _LARGE_BYTES = 32 * limits.KIB
+# A list of what a guest may see, so that a new field is withheld until somebody has thought about it.
+_WITHOUT_TEXT = frozenset(
+    {"rank", "host", "status", "kind", "restarting", "no_culprit", "is_planned", "joiners", "generation", "time"}
+)
+_OF_THE_CULPRIT = frozenset({"cause", "traceback", "last_lines"})
 
 
 class MemberStream:
@@ -25,7 +28,7 @@ class MemberStream:
         "_call",
         "_closing",
         "_fault",
-        "_first_rank",
+        "_own_ranks",
         "_runtime",
         "_unsent",
         "_unsent_bytes",
@@ -36,7 +39,7 @@ class MemberStream:
     def __init__(self, admitted: Admitted, call: Call, join: pb.Join) -> None:
         self._admitted = admitted
         self._runtime = admitted.runtime
-        self._first_rank: int | None = None
+        self._own_ranks = range(0)
         self._call = call
         self.join = join
         self._unsent: list[bytes] = []
@@ -74,7 +77,8 @@ class MemberStream:
         if self._unsent_bytes > (most := limits.UNSENT_BYTES * self.join.seats):  # A launcher reads for each child.
             self._unsent.clear()
             self.hang_up(f"over {most // limits.MIB:,} MiB of replies are unread; ask for less at once")
-        self._closing |= message.WhichOneof("kind") in _FINAL_KINDS
+        if message.WhichOneof("kind") in _FINAL_KINDS:
+            self._closing = True
         self._wake_writer()
 
     def hang_up(self, fault: str = "") -> None:
@@ -84,11 +88,10 @@ class MemberStream:
     def _for_guest(self, message: pb.Down) -> bytes | None:
         """None if it may be sent as it is. A member hears its assignment ahead of any failure, on every stream."""
         if message.HasField("assignment"):
-            self._first_rank = message.assignment.rank
+            self._own_ranks = range(message.assignment.rank, message.assignment.rank + self.join.seats)
         if not message.HasField("failure"):
             return None
-        own = range(0) if self._first_rank is None else range(self._first_rank, self._first_rank + self.join.seats)
-        return pb.Down(failure=for_guest(message.failure, own)).SerializeToString()
+        return pb.Down(failure=for_guest(message.failure, self._own_ranks)).SerializeToString()
 
     def _wake_writer(self) -> None:
         if self._wake and not self._wake.done():
@@ -123,7 +126,7 @@ class MemberStream:
                 else:
                     _check(kind, message)
                 if not self._closing:
-                    self._runtime.engine.handle(Received(member_id, message))
+                    self._runtime.handle(Received(member_id, message))
         except (DecodeError, ProtocolError) as error:
             self.hang_up(str(error))
         except grpc.aio.BaseError:
@@ -136,7 +139,7 @@ class MemberStream:
 
 
 def _check(kind: str | None, message: pb.Up) -> None:
-    try:
+    with callers_fault():
         if kind == "enter":
             limits.check_enter(message.enter)
         elif kind == "arrivals":
@@ -144,5 +147,17 @@ def _check(kind: str | None, message: pb.Up) -> None:
             limits.check_value(max(map(limits.payload_size, message.arrivals.values), default=0))
         elif kind == "call":
             limits.check_store_call(message.call)
-    except ValueError as error:
-        raise ProtocolError(str(error)) from None
+
+
+def for_guest(failure: pb.Failure, own_ranks: range) -> pb.Failure:
+    """Without what others have printed. A cause is often an exception's own words."""
+    is_own = failure.rank in own_ranks and not (failure.no_culprit or failure.is_planned)
+    shown = _WITHOUT_TEXT | _OF_THE_CULPRIT if is_own else _WITHOUT_TEXT
+    told = pb.Failure(**{field.name: value for field, value in failure.ListFields() if field.name in shown})
+    if failure.is_planned:
+        told.cause = failure.cause
+    elif not is_own:
+        told.cause = (
+            f"{kinds.name_of(failure.kind).replace('_', ' ') or 'a failure'}; the tracker's output has the rest"
+        )
+    return told

@@ -6,12 +6,10 @@ from collections.abc import Awaitable, Callable
 from tracker.core import queries
 from tracker.core.model.events import Declined, Prepared
 from tracker.logs.batch import Sender
-from tracker.server.auth import Admitted, refuse
-from tracker.server.calls import Call, callers_fault, end, origin_of, read
+from tracker.server.auth import Admitted, Rights, refuse
+from tracker.server.calls import Call, TransferLimit, callers_fault, end, origin_of, read
 from tracker.server.member_stream import MemberStream
-from tracker.server.rights import Rights
 from tracker.server.runtime import JobRuntime
-from tracker.server.transfers import TransferLimit
 from tracker.state.journal import JournalLost
 from tracker_proto import limits, reasons
 from tracker_proto.errors import ProtocolError
@@ -49,8 +47,7 @@ class MembersApi:
             limits.check_join(preparing.join)
         if preparing.join.role != pb.Join.LAUNCHER:
             raise ProtocolError("only a launcher prepares")
-        if runtime.serving:
-            runtime.engine.handle(Prepared(preparing.join, origin_of(call), preparing.seconds))
+        runtime.handle(Prepared(preparing.join, origin_of(call), preparing.seconds))
         await call.write(b"")
 
     async def decline(self, runtime: JobRuntime, call: Call) -> None:
@@ -58,8 +55,7 @@ class MembersApi:
         with callers_fault():
             limits.check_join(declining.join)
         await runtime.intake.report(declining.report)
-        if runtime.serving:
-            runtime.engine.handle(Declined(declining.join, declining.report))
+        runtime.handle(Declined(declining.join, declining.report))
         await call.write(b"")
 
     async def log(self, runtime: JobRuntime, call: Call) -> None:
@@ -72,15 +68,10 @@ class MembersApi:
         member = queries.log_sender(runtime.job, batch.incarnation)
         if member is None:
             await end(call, grpc.StatusCode.NOT_FOUND, "the sender holds no seat")
-        sender = Sender(member.id, member.ranks, member.machine, member.generation, member.role_name)
+        sender_id, ranks = member.id, member.ranks
         if batch.child:
-            sender = Sender(
-                f"{member.id}/{batch.child_seat}",
-                _seat_of(member, batch.child_seat).ranks,
-                member.machine,
-                member.generation,
-                member.role_name,
-            )
+            sender_id, ranks = f"{member.id}/{batch.child_seat}", _seat_of(member, batch.child_seat).ranks
+        sender = Sender(sender_id, ranks, member.machine, member.generation, member.role_name)
         if batch.number or batch.messages:  # Otherwise it only asks whether to hold on.
             await self._relay(runtime, call, member.id, sender, batch)
         await call.write(pb.LogReceipt(hold=runtime.holds_senders()).SerializeToString())

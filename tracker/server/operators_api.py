@@ -44,11 +44,11 @@ class OperatorsApi:
         event = Intervened(pb.Intervention.FromString(await read(call)), origin_of(call))
         if not event.wish.WhichOneof("kind"):
             raise ProtocolError("an intervention must say what is wished")
-        runtime.engine.handle(Tick())  # So that nothing is due between the question and the deed.
+        runtime.handle(Tick())  # So that nothing is due between the question and the deed.
         decision = queries.decision(runtime.job, event)
         is_refused = decision.action is Action.REFUSE
         if not is_refused:
-            runtime.engine.handle(event)
+            runtime.handle(event)
         text = decision.why if is_refused else decision.host
         await call.write(pb.Decided(text=text, is_refused=is_refused).SerializeToString())
 

@@ -7,24 +7,27 @@ import itertools
 import math
 import secrets
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from tracker.config import Config
 from tracker.core import queries
-from tracker.core.model.events import Advised, HeldBack, Logged, StacksWanted, Stop, Tick
+from tracker.core.model.events import Advised, Event, HeldBack, Logged, StacksWanted, Stop, Tick
 from tracker.core.model.notices import Advanced, Drained, Ended, Formed, Measured, Notice, StacksTaken
 from tracker.core.recovery import IDENTITY_KEY
 from tracker.logs import sinks
 from tracker.logs.batch import Sender
 from tracker.logs.pipeline import Flow
-from tracker.logs.relay import Outlets, Relay
+from tracker.logs.relay import Relay
+from tracker.records import folder
 from tracker.records.headline import headline_of
-from tracker.server import listen, logged_steps
+from tracker.records.hosts import recent_stories, repeat_offenders
+from tracker.records.story import Story
+from tracker.server import listen
 from tracker.server.debug_desk import Desk
 from tracker.server.engine import TICK_SECONDS, Engine
-from tracker.server.intake import Intake
-from tracker.server.reputations import Reputations
-from tracker.server.unattended import Unattended
+from tracker.server.intake import Intake, logged_steps
+from tracker.server.job_logs import JobLogs
 from tracker.state.journal import Journal, JournalLost
 from tracker.tasks import Tasks, first_of, in_thread
 from tracker.telling.describe import describe
@@ -32,28 +35,19 @@ from tracker.telling.record import Recorder
 from tracker.telling.sink import Sink
 from tracker_proto import __version__, limits
 from tracker_proto.errors import ProtocolError
+from tracker_proto.kinds import WarningKind
 from tracker_proto.v1 import journal_pb2
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.console import say
+from worker._common.text import encodable
 from worker._common.timeouts import on_wire
+
+if TYPE_CHECKING:
+    from tracker.server.requeue.requeuer import Requeuer
+    from tracker.telling.notify.subscription import Subscription
 
 _STALLED_SINK_SECONDS = 2.0
 _POLL_SECONDS = 0.02
-
-
-def identity_of(records: Mapping[str, bytes], config: Config, journal: Journal | None) -> journal_pb2.Identity:
-    """The journal's, if it is this job's, or else a new one."""
-    if not journal or IDENTITY_KEY not in records:
-        token, size = secrets.token_hex(24), config.rules.world_size
-        return journal_pb2.Identity(instance=secrets.token_hex(6), token=token, job=config.job, world_size=size)
-    saved = journal_pb2.Identity.FromString(records[IDENTITY_KEY])
-    # Standbys in launchers of different sizes count the same launchers differently.
-    if saved.job != config.job or not (saved.world_size == config.rules.world_size or config.rules.launcher_weight):
-        raise ValueError(
-            f"The journal {journal.name} belongs to another job (--job {saved.job!r}, -n {saved.world_size}); "
-            "give those flags to resume it, or choose another --state"
-        )
-    return saved
 
 
 class JobRuntime:
@@ -64,10 +58,11 @@ class JobRuntime:
         host: str,
         journal: Journal | None,
         records: Mapping[str, bytes],
-        outlets: Outlets,
+        logs: JobLogs,
         told: Sequence[Sink],
         observers: Sequence[Callable[[Notice], None]],
-        unattended: Unattended,
+        subscription: "Subscription | None",
+        requeuer: "Requeuer | None",
     ) -> None:
         """`told` get each notice with its words, as the record does. `observers` get every notice, to act on it."""
         self.config = config
@@ -98,15 +93,16 @@ class JobRuntime:
         self._commit_wanted = asyncio.Event()
         self._crash: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._duties = Tasks(self._crashed)
-        rules = dataclasses.replace(config.rules, reached=unattended.reached)
+        rules = dataclasses.replace(config.rules, reached=requeuer.reached) if requeuer else config.rules
         self.engine = Engine(rules, records if journal else None, int(self.term, 16), self)
         self.job = self.engine.job
-        self.relay = Relay(Flow(config.pipeline, say), outlets, journal, records)
+        self.relay = Relay(Flow(config.pipeline, say), logs.outlets, journal, records)
         self.intake = Intake(self.relay.flow)
         self.desk = Desk(identity.instance, self.notify)
-        self.recorder = Recorder(config, self.relay.flow.hide, unattended.subscription)
-        self._reputations = Reputations(identity.instance, self._advise)
-        self._sinks = [unattended.sink_for(self.recorder), *told]
+        self.recorder = Recorder(config, self.relay.flow.hide, subscription)
+        self.recorder.facts |= logs.facts
+        self._sinks = [requeuer.stand_before(self.recorder) if requeuer else self.recorder, *told]
+        self._recent_jobs: list[Story] | None = None
         self._relay_ended = asyncio.wrap_future(self.relay.finished)
         self._relay_ended.add_done_callback(self._stop_if_relay_failed)
         self._duties.spawn(self._tick_forever())
@@ -144,7 +140,7 @@ class JobRuntime:
             if notice.generation:
                 self.relay.keep_cursors_of(queries.log_senders(self.job))
             if self.config.options._command:  # An embedded tracker keeps no records, and reads none.
-                self._duties.spawn(self._reputations.check({host for host, _ in notice.hosts}))
+                self._duties.spawn(self._warn_of_repeat_offenders({host for host, _ in notice.hosts}))
         headline = headline_of(self.summary()).text if isinstance(notice, Ended) else ""
         if words := describe(notice, self.config.slow_seconds, headline):
             for sink in self._sinks:
@@ -153,6 +149,11 @@ class JobRuntime:
             observer(notice)
 
     # ---- For the servers ----
+
+    def handle(self, event: Event) -> None:
+        """A call may outlive the term. What it brings then is dropped."""
+        if self.serving:
+            self.engine.handle(event)
 
     @functools.cached_property
     def why_exposed(self) -> str:
@@ -178,7 +179,7 @@ class JobRuntime:
         asker = next(self._askers)
         self._stacks[asker] = asyncio.get_running_loop().create_future()
         try:
-            self.engine.handle(StacksWanted(asker, ranks, timeout, profile_seconds, with_locals))
+            self.handle(StacksWanted(asker, ranks, timeout, profile_seconds, with_locals))
             if not await first_of(self._stacks[asker], self._closed.wait()):
                 raise ProtocolError("the tracker has left the job before the ranks answered")
             return self._stacks[asker].result()
@@ -190,10 +191,9 @@ class JobRuntime:
         if self.relay.has_many_cursors:
             self.relay.keep_cursors_of(queries.log_senders(self.job))
         last_lines = await asyncio.wrap_future(self.relay.submit(sender, batch))
-        if self.serving:
-            self.engine.handle(Logged(member_id, last_lines, sender.id))
-            for event in logged_steps.events_of(member_id, sender, batch) if last_lines else ():
-                self.engine.handle(event)
+        self.handle(Logged(member_id, last_lines, sender.id))
+        if last_lines and (steps := logged_steps(member_id, sender, batch)):
+            self.handle(steps)
 
     def record_provenance(self, join: pb.Join, provenance: pb.Provenance) -> None:
         """No rule depends on it, so it does not go through the core."""
@@ -203,8 +203,8 @@ class JobRuntime:
     def holds_senders(self) -> bool:
         """Whether programs must wait for the console. Such a wait is no stall."""
         is_behind = self.relay.screen.backlog >= limits.LOG_UNSHOWN_CHARS
-        if is_behind and self.serving:
-            self.engine.handle(HeldBack())
+        if is_behind:
+            self.handle(HeldBack())
         return is_behind
 
     def remember_xgboost_port(self, port: int) -> None:
@@ -212,10 +212,6 @@ class JobRuntime:
         self.engine.save(IDENTITY_KEY, self.identity.SerializeToString)
 
     # ---- For the service ----
-
-    def stop(self, how: str, is_planned: bool = False) -> None:
-        if self.serving:
-            self.engine.handle(Stop(how, is_planned))
 
     async def wait_until_drained(self, hurry: asyncio.Event) -> None:
         """Raises JournalLost, or whatever else has ended one of its duties."""
@@ -266,9 +262,19 @@ class JobRuntime:
             self._journal.check()
             self.engine.end_commit()
 
-    def _advise(self, event: Advised) -> None:
-        if self.serving:
-            self.engine.handle(event)
+    async def _warn_of_repeat_offenders(self, hosts: Collection[str]) -> None:
+        """Of those that were blamed in several of this user's recent jobs. None is excluded."""
+        for host, text in await in_thread(self._repeat_offenders, hosts):  # A home folder may hang.
+            self.handle(Advised(pb.Warning(kind=WarningKind.HOST, text=encodable(text)), host))
+
+    def _repeat_offenders(self, hosts: Collection[str]) -> list[tuple[str, str]]:
+        try:
+            if self._recent_jobs is None:
+                self._recent_jobs = recent_stories(folder.of_user(), apart_from=self.identity.instance)
+            return list(repeat_offenders(self._recent_jobs, hosts))
+        except Exception:  # No earlier job's record, however damaged, may harm this one. `tracker hosts` shows why.
+            self._recent_jobs = []
+            return []
 
     def _crashed(self, error: BaseException) -> None:
         if not (self._crash.done() or self.drained.is_set()):
@@ -276,4 +282,4 @@ class JobRuntime:
 
     def _stop_if_relay_failed(self, ended: "asyncio.Future[None]") -> None:
         if error := ended.exception():
-            self.stop(f"because its logs cannot be relayed: {error}")
+            self.handle(Stop(f"because its logs cannot be relayed: {error}"))

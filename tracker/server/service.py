@@ -8,11 +8,11 @@ import shlex
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tracker.config import Config
 from tracker.core import queries
-from tracker.core.model.events import Began
+from tracker.core.model.events import Began, Stop
 from tracker.core.model.notices import Ended, Formed, Notice
 from tracker.core.recovery import IDENTITY_KEY
 from tracker.extras import extra
@@ -22,11 +22,10 @@ from tracker.server.auth import Auth
 from tracker.server.job_logs import JobLogs
 from tracker.server.members_api import MembersApi
 from tracker.server.operators_api import OperatorsApi
-from tracker.server.runtime import JobRuntime, identity_of
-from tracker.server.unattended import Unattended
+from tracker.server.runtime import JobRuntime
 from tracker.server.xgboost.server import XgboostServer
+from tracker.state import open_journal
 from tracker.state.journal import JournalLost
-from tracker.state.opening import open_journal
 from tracker.tasks import Tasks, first_of, in_thread
 from tracker.telling.console import Console, prints_all_beside_stderr
 from tracker_proto.address_file import AddressFile
@@ -39,6 +38,10 @@ from worker._common.text import count
 from worker._common.timeouts import finite
 from worker._common.tokens import NO_AUTH
 
+if TYPE_CHECKING:  # Only a job that asks for them loads them.
+    from tracker.server.requeue.requeuer import Requeuer
+    from tracker.telling.notify.subscription import Subscription
+
 _T = TypeVar("_T")
 _HURRIED_SECONDS = 0.3
 _RECORD_SECONDS, _KEPT_LOG_SECONDS = 2.0, 10.0
@@ -47,7 +50,7 @@ _READER_POLL_SECONDS = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
-class Listening:
+class ConnectionInfo:
     """What workers need. `content` is the address file's, with whichever token admits them."""
 
     content: AddressFile
@@ -68,7 +71,7 @@ class Service:
         config: Config,
         *,
         is_command: bool,
-        on_listening: Callable[[Listening], None] = lambda listening: None,
+        on_listening: Callable[[ConnectionInfo], None] = lambda listening: None,
         on_lingering: Callable[[pb.Down], None] = lambda ending: None,
     ) -> None:
         """A command, unlike a tracker inside a user's program, makes the user's token and tunes the process."""
@@ -79,7 +82,16 @@ class Service:
         self._on_lingering = on_lingering
         self._journal = open_journal(os.fspath(options.state or ""))
         self._address_file = options.address_file and os.path.abspath(os.path.expanduser(options.address_file))
-        self._unattended = Unattended(options)
+        self._subscription: Subscription | None = None
+        self._requeuer: Requeuer | None = None
+        if options.notifies:
+            from tracker.telling.notify import subscription
+
+            self._subscription = subscription.Subscription.of(options)
+        if options._requeue:
+            from tracker.server.requeue import requeuer
+
+            self._requeuer = requeuer.Requeuer(options, options._requeue)
         self._console = Console(shares_place_with_lines=is_command and prints_all_beside_stderr(options))
         # RabitTracker's errors are raised, and it has no flags that a message could name.
         self._told = [] if options._like_rabit else [self._console]
@@ -108,15 +120,16 @@ class Service:
         self._stop_reason = self._stop_reason or how
         self._stopping.set()
         if self._runtime:
-            self._runtime.stop(how, is_planned)
-
-    def begin(self) -> None:
-        if self._runtime and self._runtime.serving:
-            self._runtime.engine.handle(Began())
+            self._runtime.handle(Stop(how, is_planned))
 
     def wind_down(self, how: str) -> None:
         """The same, once launchers' children have had their grace."""
         self.stop(how, is_planned=True)
+
+    def begin(self) -> None:
+        """For RabitTracker, whose timeout runs from its `start()`."""
+        if self._runtime:
+            self._runtime.handle(Began())
 
     def interrupt(self, how: str) -> None:
         """For a signal: exits within a second. A job with a journal is left for the next tracker to resume."""
@@ -154,7 +167,8 @@ class Service:
         if self._options.log_file:
             self._log_file = await self._open_log_file(os.path.expanduser(self._options.log_file))
             opened.callback(self._log_file.close)
-        await self._on_disk(self._unattended.read_disk)
+        if self._requeuer:
+            await self._on_disk(self._requeuer.read_earlier_runs)
         if not self._journal:
             return {}
         opened.push_async_callback(self._on_disk, self._journal.close)
@@ -180,8 +194,9 @@ class Service:
         config, options = self._config, self._options
         is_shared = bool(self._journal and self._journal.shared)
         # Workers look for a restarted tracker where they last saw it. A standby has an address of its own.
-        self._identity = saved = identity_of(records or {}, config, None if is_shared else self._journal)
-        saved.instance = self._unattended.earlier_id or saved.instance
+        self._identity = saved = election.identity_of(records or {}, config, None if is_shared else self._journal)
+        if self._requeuer and self._requeuer.earlier_id:
+            saved.instance = self._requeuer.earlier_id
         self._auth = Auth(config, "" if config.token else await self._user_token(), saved)
         self._xgboost = XgboostServer(config, self._auth)
         operators = OperatorsApi(partial(self.stop, is_planned=True, waits_for_console=True))
@@ -194,7 +209,7 @@ class Service:
         await server.start()
         opened.push_async_callback(grpc_server.close, server)
         self._advertised = listen.advertised(config, self._port)
-        opened.push_async_callback(self._xgboost.close)
+        opened.callback(self._xgboost.close)
         if options.xgboost_port is not None or saved.xgboost_port:
             await self._xgboost.open(options.xgboost_port or saved.xgboost_port)
         self._observers.append(self._xgboost.notice)
@@ -235,21 +250,18 @@ class Service:
 
     async def _lead(self, records: Mapping[str, bytes]) -> pb.Down | None:
         config, journal, host = self._config, self._journal, self._advertised.addresses[0].host
-        identity = identity_of(records, config, journal) if IDENTITY_KEY in records else self._identity
-        identity.instance = self._unattended.earlier_id or identity.instance
+        identity = election.identity_of(records, config, journal) if IDENTITY_KEY in records else self._identity
         identity.port, identity.xgboost_port = self._port, self._xgboost.port
-        succession = self._options._succession
+        succession, requeuer = self._options._succession, self._requeuer
         identity.process = succession.process if succession else ""
         if journal:
             await self._on_disk(journal.commit, {IDENTITY_KEY: identity.SerializeToString()})
         logs = await self._on_disk(JobLogs, config, identity.instance, self._log_file, self.renderer)
-        runtime = JobRuntime(
-            config, identity, host, journal, records, logs.outlets, self._told, self._observers, self._unattended
+        self._runtime = runtime = JobRuntime(
+            config, identity, host, journal, records, logs, self._told, self._observers, self._subscription, requeuer
         )
-        runtime.recorder.facts |= logs.facts
-        self._runtime = runtime
         self._auth.lead(runtime)
-        published = None
+        published, tasks = None, Tasks(console.report_crash)
         try:
             self._xgboost.track_group()
             self.on_group(member.ranks for member in queries.members(runtime.job))
@@ -260,13 +272,15 @@ class Service:
                 await self._on_disk(succession.on_leader, published)
             if self._stop_reason:
                 self.stop(self._stop_reason)
-            self._unattended.keep_watch(self.wind_down, self._stopping)
+            if requeuer:
+                tasks.spawn(requeuer.keep_watch(self.wind_down, self._stopping))
             await runtime.wait_until_drained(self._hurrying)
             await self._xgboost.settle()
             await runtime.finish_logs(self._impatient, self._hurrying)
             self.has_lost_output = logs.outlets.screen.has_lost_lines
             await self._close_logs(logs)
-            await self._unattended.settle()
+            if requeuer:
+                await requeuer.settle()
             if ending := queries.ending(runtime.job):
                 await self._linger(runtime, ending)
             elif journal:
@@ -280,7 +294,9 @@ class Service:
             await in_thread(runtime.recorder.close, _HURRIED_SECONDS if self._hurrying.is_set() else _RECORD_SECONDS)
             if published and queries.ending(runtime.job) and (runtime.drained.is_set() or not journal):
                 await self._mark_ended(published, queries.phase(runtime.job).value)
-            await self._unattended.close(runtime.recorder)
+            tasks.cancel()
+            if runtime.recorder.notifier:
+                await in_thread(runtime.recorder.notifier.close)
 
     async def _close_logs(self, logs: JobLogs) -> None:
         seconds = _HURRIED_SECONDS if self._hurrying.is_set() else _KEPT_LOG_SECONDS
@@ -316,7 +332,7 @@ class Service:
             name, value = ("ADDRESS_FILE", path) if path else ("ADDRESS", str(addresses[0]))
             console.quote(f"export TRACKER_{name}={shlex.quote(value)}")
         with_token = dataclasses.replace(content, token=config.token or own_token)
-        self._on_listening(Listening(with_token, self._port, self._xgboost.port, self._auth.read_token))
+        self._on_listening(ConnectionInfo(with_token, self._port, self._xgboost.port, self._auth.read_token))
         return content
 
     async def _linger(self, runtime: JobRuntime, ending: pb.Down) -> None:
@@ -330,10 +346,8 @@ class Service:
 
     async def _mark_ended(self, content: AddressFile, state: str) -> None:
         try:
-            if self._address_file:
-                await self._on_disk(
-                    files.mark_ended, self._address_file, content, state, self._options.address_file_mode
-                )
+            if path := self._address_file:
+                await self._on_disk(files.mark_ended, path, content, state, self._options.address_file_mode)
         except ValueError as error:
             say(str(error))
 

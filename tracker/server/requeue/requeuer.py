@@ -44,10 +44,15 @@ class Requeuer:
     """It is a sink before the record's, since the job's end is no end if the job is requeued."""
 
     def __init__(self, options: Options, terms: Requeue) -> None:
+        self.earlier_id = ""
+        """Set if this run continues a job that Slurm has requeued."""
+        self.reached = pb.Steps()
+        """How far that job had come."""
         self._options = options
         self._terms = terms
         # Both stand in until Slurm has answered.
-        self._name, self._run = scontrol.job_id(), int(run) if (run := read("SLURM_RESTART_COUNT")).isdecimal() else 0
+        self._name = scontrol.job_id()
+        self._run = int(run) if (run := read("SLURM_RESTART_COUNT")).isdecimal() else 0
         self._has_looked = False
         self._grace_began_at: float | None = None
         # One batch script may run several jobs of ours.
@@ -58,23 +63,19 @@ class Requeuer:
         self._has_ended = asyncio.Event()
         self._outcome: asyncio.Future[tuple[bool, str]] | None = None
 
-    def earlier_record(self) -> folder.Entry | None:
-        """That of the job's earlier runs, which this run continues. It may block."""
+    def read_earlier_runs(self) -> None:
+        """It may block."""
         with contextlib.suppress(SlurmError):
             self._look()
         if not self._run:
-            return None
+            return
         found = folder.entries(lambda damage: None)
         if self._options.log_dir:
             found += folder.copies_in(Path(self._options.log_dir).expanduser(), lambda damage: None)
-        return next((one for one in found if one.first.get("requeue_key") == self._key), None)
-
-    def reached(self, earlier: folder.Entry) -> pb.Steps:
-        """It may block."""
-        try:
-            return policy.reached(events.read(earlier.path)[0])
-        except (OSError, ValueError, TypeError):
-            return pb.Steps()
+        if earlier := next((one for one in found if one.first.get("requeue_key") == self._key), None):
+            self.earlier_id = earlier.first["id"]
+            with contextlib.suppress(OSError, ValueError, TypeError):
+                self.reached = policy.reached(events.read(earlier.path)[0])
 
     def stand_before(self, recorder: Recorder) -> "Requeuer":
         self._recorder = recorder
@@ -100,7 +101,7 @@ class Requeuer:
             self._outcome = in_thread(self._decide)
 
     async def settle(self) -> None:
-        """Call it once the ranks have gone. Slurm ends every process of a job that it requeues."""
+        """Call it once the ranks' lines are written. Slurm ends every process of a job that it requeues."""
         if not self._held:
             return
         (ended, words), self._held = self._held, None

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import time
+from ipaddress import IPv4Address, IPv6Address
 from typing import Any
 
 from tracker.config import Config
@@ -94,7 +95,7 @@ class XgboostServer:
         if self._tasks.running:
             await asyncio.wait(self._tasks.running, timeout=_SETTLE_SECONDS)
 
-    async def close(self) -> None:
+    def close(self) -> None:
         if self._server:
             self._server.close()
         self._tasks.cancel()
@@ -110,17 +111,10 @@ class XgboostServer:
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         runtime, peer = self._auth.runtime, writer.get_extra_info("peername")
         ip = as_ip(peer[0]) if peer else None
-        if (
-            not runtime
-            or not ip
-            or len(self._tasks.running) >= limits.UNJOINED_STREAMS + runtime.config.rules.world_size
-        ):
+        is_full = len(self._tasks.running) >= limits.UNJOINED_STREAMS + self._config.rules.world_size
+        if not runtime or not ip or is_full:
             writer.close()
-        elif (
-            ip.is_loopback
-            or any(ip in net for net in self._config.xgboost_networks)
-            or self._is_seated(runtime, str(ip))
-        ):
+        elif self._allows(runtime, ip):
             self._tasks.spawn(self._converse(runtime, str(ip), reader, writer))
         else:
             runtime.notify(
@@ -128,8 +122,10 @@ class XgboostServer:
             )
             writer.close()
 
-    def _is_seated(self, runtime: JobRuntime, source: str) -> bool:
-        return source in self._machines or queries.has_member_from(runtime.job, source)
+    def _allows(self, runtime: JobRuntime, ip: IPv4Address | IPv6Address) -> bool:
+        if ip.is_loopback or any(ip in network for network in self._config.xgboost_networks):
+            return True
+        return str(ip) in self._machines or queries.has_member_from(runtime.job, str(ip))
 
     async def _converse(
         self, runtime: JobRuntime, source: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -205,10 +201,10 @@ class XgboostServer:
                 seat=rank - member.ranks.start, kind=pb.KIND_EXCEPTION, cause=cause, reported_by_child=True
             )
             await runtime.intake.report(report)
-            runtime.engine.handle(Received(member.id, pb.Up(exit=report)))
+            runtime.handle(Received(member.id, pb.Up(exit=report)))
         elif kind == wire.SHUTDOWN and member.role == pb.Join.XGBOOST:  # For another, only its own exit counts.
             ring.unmodified.pop(rank, None)
-            runtime.engine.handle(Received(member.id, pb.Up(leave=pb.Empty())))
+            runtime.handle(Received(member.id, pb.Up(leave=pb.Empty())))
 
 
 async def _greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> wire.Frame:
