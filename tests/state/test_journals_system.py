@@ -294,8 +294,8 @@ def test_no_commit_pays_for_the_whole_state(lab, monkeypatch):
     url, rng, sizes = Etcd(lab, 1).url, random.Random(0), collections.Counter()
     journal, expected, post, sent = open_journal(url), {}, EtcdClient.post, set()
 
-    def measured(self, path, body, timeout):
-        reply = post(self, path, body, timeout)
+    def measured(self, path, body, *timeout):
+        reply = post(self, path, body, *timeout)
         if threading.current_thread() is threading.main_thread():
             sent.add(str(body))  # A set, because a request that timed out is repeated.
         sizes["largest reply"] = max(sizes["largest reply"], len(str(reply)))

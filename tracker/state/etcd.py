@@ -19,7 +19,7 @@ from google.protobuf.message import DecodeError
 
 from tracker.state import migrate
 from tracker.state.etcd_client import EtcdClient, EtcdRefused, encode, key_range
-from tracker.state.etcd_lease import CALL_SECONDS, Lease
+from tracker.state.etcd_lease import Lease
 from tracker.state.journal import FORMAT, Writes, writes_between
 from tracker_proto.v1.journal_pb2 import Commit
 from worker._common.threads import Background
@@ -37,6 +37,7 @@ class EtcdJournal:
     def __init__(self, url: str) -> None:
         self._etcd = EtcdClient(url)
         self._prefix = self._etcd.prefix
+        self._format_key = f"{self._prefix}format"
         self.name = f"etcd://{self._etcd.hosts}{self._prefix}"
         self.how_to_reset = f"choose another prefix, or run `etcdctl del --prefix {self._prefix}`"
         self._lock = threading.Lock()
@@ -54,7 +55,7 @@ class EtcdJournal:
             if not lease.claim():
                 return None
             if (version := self._read_format()) is None:  # The last leader may have changed it just now.
-                self._write_format(lease)
+                lease.put(self._format_key, str(FORMAT))
                 version = FORMAT
             self._load()
             records = migrate.upgrade(self._records, version)
@@ -65,8 +66,8 @@ class EtcdJournal:
         self._lease.announce(text)
 
     def leader(self) -> str | None:
-        found = self._etcd.post("/kv/range", {"key": self._lease.key}, CALL_SECONDS).get("kvs")
-        return base64.b64decode(found[0].get("value", "")).decode(errors="replace") if found else None
+        announced = self._etcd.get(self._lease.key)
+        return None if announced is None else announced.decode(errors="replace")
 
     def check(self) -> None:
         self._lease.check()
@@ -84,7 +85,7 @@ class EtcdJournal:
             self._number += 1
             self._bytes_since_copy += self._append(lease, self._number, commit)
             if self._upgrade is not None:
-                self._write_format(lease)
+                lease.put(self._format_key, str(FORMAT))
                 self._upgrade = None
             is_due = self._bytes_since_copy > 2 * self._copy_bytes + _SLACK_BYTES
             if is_due and not (self._compactor and self._compactor.is_alive()):
@@ -110,8 +111,7 @@ class EtcdJournal:
         data = zlib.compress(commit.SerializeToString(), 1)
         starts = range(0, len(data), _PART_BYTES)
         for index, start in enumerate(starts):
-            key = f"{self._commit_key(number)}{index:06}-{len(starts)}"
-            lease.write({"request_put": {"key": encode(key), "value": encode(data[start : start + _PART_BYTES])}})
+            lease.put(f"{self._commit_key(number)}{index:06}-{len(starts)}", data[start : start + _PART_BYTES])
         return len(data) + _ENTRY_OVERHEAD
 
     def _apply(self, commit: Commit) -> None:
@@ -119,25 +119,18 @@ class EtcdJournal:
         for key in commit.erase:
             self._records.pop(key, None)
 
-    def _write_format(self, lease: Lease) -> None:
-        lease.write({"request_put": {"key": encode(f"{self._prefix}format"), "value": encode(str(FORMAT))}})
-
     def _read_format(self) -> int | None:
         """None for a journal that is new. Raises ValueError if it is unfit."""
-        found = self._etcd.post("/kv/range", {"key": encode(f"{self._prefix}format")}, CALL_SECONDS).get("kvs")
-        version = base64.b64decode(found[0].get("value", "")) if found else None
-        if version is None:
-            some = self._etcd.post(
-                "/kv/range", {**key_range(self._prefix), "limit": 3, "keys_only": True}, CALL_SECONDS
-            )
+        if (version := self._etcd.get(self._format_key)) is None:
+            some = self._etcd.post("/kv/range", {**key_range(self._prefix), "limit": 3, "keys_only": True})
             keys = {entry["key"] for entry in some.get("kvs", ())}
-            if keys <= {self._lease.key} or encode(f"{self._prefix}format") in keys:
+            if keys <= {encode(self._lease.key)} or encode(self._format_key) in keys:
                 return None
         if version is None or not version.isdigit():
             raise ValueError(f"The etcd prefix {self._prefix} holds keys that are not a tracker's; choose another")
         try:
             migrate.refuse_newer(int(version))
-        except migrate.TooNew as error:
+        except ValueError as error:
             raise ValueError(f"The journal in etcd {error}") from None
         return int(version)
 

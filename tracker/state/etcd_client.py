@@ -15,6 +15,7 @@ from worker._common.settings import settings
 Json = dict[str, Any]
 _FORM = "etcd://[USER[:PASSWORD]@]HOST:PORT[,HOST:PORT]/PREFIX, with ?ca=FILE[&cert=FILE&key=FILE] for TLS"
 _URL = re.compile(r"etcd://(?:(?P<login>[^/]*)@)?(?P<hosts>[^/@]+)/(?P<path>[^?]*)(?:\?(?P<query>.*))?", re.IGNORECASE)
+CALL_SECONDS = 1.5
 _LOGIN_SECONDS = 10.0  # etcd hashes the password, slowly on purpose.
 # The gateway also gives a 4xx for these, which pass.
 _PASSING_STATUSES = (408, 429, 499)
@@ -62,7 +63,11 @@ class EtcdClient:
         self._http.verify = tls.get("ca", True)
         self._http.cert = (tls["cert"], tls["key"]) if "cert" in tls else None
 
-    def post(self, path: str, body: Json, timeout: float) -> Json:
+    def get(self, key: str) -> bytes | None:
+        found = self.post("/kv/range", {"key": encode(key)}).get("kvs")
+        return base64.b64decode(found[0].get("value", "")) if found else None
+
+    def post(self, path: str, body: Json, timeout: float = CALL_SECONDS) -> Json:
         """Tries each member once, so a request must be safe to repeat. Raises JournalLost or EtcdRefused."""
         refusal, why = None, ""
         for member in list(self._members):

@@ -9,37 +9,39 @@ from tracker.state.etcd_client import EtcdClient, EtcdRefused, Json, encode
 from tracker.state.journal import JournalLost
 from worker._common.threads import Background
 
-CALL_SECONDS = 1.5
 _LEASE_SECONDS = 5
 _REFRESH_SECONDS, _REFRESH_PAUSE = 0.7, 0.3
 
 
 class Lease:
     def __init__(self, etcd: EtcdClient) -> None:
-        self.key = encode(f"{etcd.prefix}leader")
+        self.key = f"{etcd.prefix}leader"
         self._etcd = etcd
         self._id = self._fence = ""
         self._sure_until = 0.0
         self._lost = ""
 
     def claim(self) -> bool:
-        if self._etcd.post("/kv/range", {"key": self.key}, CALL_SECONDS).get("kvs"):
+        if self._etcd.get(self.key) is not None:
             return False
         asked_at = time.monotonic()
-        self._id = self._etcd.post("/lease/grant", {"TTL": _LEASE_SECONDS}, CALL_SECONDS)["ID"]
-        reply = self._if_created_at("0", {"request_put": {"key": self.key, "lease": self._id}})
+        self._id = self._etcd.post("/lease/grant", {"TTL": _LEASE_SECONDS})["ID"]
+        reply = self._if_created_at("0", {"request_put": {"key": encode(self.key), "lease": self._id}})
         if reply.get("succeeded"):
             self._fence, self._sure_until = reply["header"]["revision"], asked_at + _LEASE_SECONDS
             Background("lease", self._refresh, self.lose).start()
         return bool(self._fence)
 
     def announce(self, text: str) -> None:
-        self.write({"request_put": {"key": self.key, "value": encode(text), "lease": self._id}})
+        self.put(self.key, text, lease=self._id)
 
     def check(self) -> None:
         # etcd counts the lease from a later instant than we do, so we stop before anyone else can start.
         if self._lost or time.monotonic() >= self._sure_until:
             raise JournalLost(self._lost or "this tracker's lease in etcd has run out")
+
+    def put(self, key: str, value: str | bytes, **fields: str) -> None:
+        self.write({"request_put": {"key": encode(key), "value": encode(value), **fields}})
 
     def write(self, operation: Json) -> None:
         retrying = tenacity.Retrying(
@@ -77,5 +79,5 @@ class Lease:
             time.sleep(_REFRESH_PAUSE)
 
     def _if_created_at(self, revision: str, operation: Json) -> Json:
-        condition = {"key": self.key, "target": "CREATE", "result": "EQUAL", "create_revision": revision}
-        return self._etcd.post("/kv/txn", {"compare": [condition], "success": [operation]}, CALL_SECONDS)
+        condition = {"key": encode(self.key), "target": "CREATE", "result": "EQUAL", "create_revision": revision}
+        return self._etcd.post("/kv/txn", {"compare": [condition], "success": [operation]})

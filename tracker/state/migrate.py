@@ -20,17 +20,14 @@ Records = dict[str, bytes]
 _EARLIEST_DATE = 1e9  # In 2001. No machine has been up for as many seconds.
 
 
-class TooNew(ValueError):
-    """Its text follows the journal's name."""
-
-
 def refuse_newer(version: int) -> None:
+    """The error's text follows the journal's name."""
     if version > FORMAT:
-        raise TooNew(f"has format {version}, which is newer than this tracker's {FORMAT}; upgrade the tracker")
+        raise ValueError(f"has format {version}, which is newer than this tracker's {FORMAT}; upgrade the tracker")
 
 
 def upgrade(records: Mapping[str, bytes], version: int) -> Records:
-    """The records of a journal of that format, in today's. Raises TooNew."""
+    """The records of a journal of that format, in today's. Raises ValueError."""
     refuse_newer(version)
     upgraded = dict(records)
     for until, step in STEPS:
@@ -56,7 +53,7 @@ def _count_restarts(records: Records) -> Records:
     job.history.restarts = job.generation
     for failure in (job.failure, job.ending.failure):
         if failure.cause:
-            failure.generation = job.generation - failure.restarting
+            failure.generation = job.generation - 1 if failure.restarting else job.generation
     return {"job": job.SerializeToString()}
 
 
