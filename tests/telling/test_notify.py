@@ -207,8 +207,8 @@ def test_only_discords_old_urls_ask_for_milliseconds(path, seconds):
 def test_a_wait_that_would_outlast_the_tracker_ends_in_a_last_attempt(monkeypatch):
     monkeypatch.setattr(notifier, "CLOSING_SECONDS", 20.5)
     monkeypatch.setattr(notifier, "_CLOSING_PAUSE", 20)
-    asleep, sleep = threading.Event(), notifier._Courier._sleep
-    monkeypatch.setattr(notifier._Courier, "_sleep", lambda *arguments: (asleep.set(), sleep(*arguments)))
+    asleep, sleep = threading.Event(), notifier._Delivery._sleep
+    monkeypatch.setattr(notifier._Delivery, "_sleep", lambda *arguments: (asleep.set(), sleep(*arguments)))
     with Receiver((429, {"Retry-After": "2000"})) as receiver:
         sender = notifier.Notifier(Subscription.of(Options(1, notify=receiver.url)), lambda: STARTED)
         sender.tell(event("ended", phase="failed"))

@@ -1,6 +1,6 @@
 """What one receiver has yet to hear, and when. It has no I/O and no clock.
 
-Each kind of event has a pace of its own, so that a storm of warnings cannot hold back the first stall. A message
+Each kind of event has a rate limit of its own, so that a storm of warnings cannot hold back the first stall. A message
 accounts for every event before its own, so the last message that a person reads is never out of date.
 """
 
@@ -39,7 +39,7 @@ class News:
         return News(change(self.event), responses, self.cause and change(self.cause), self.folded, latest)
 
 
-class _Waiting(NamedTuple):
+class _Entry(NamedTuple):
     number: int
     came_at: float
     event: Event
@@ -48,7 +48,7 @@ class _Waiting(NamedTuple):
 
 
 @dataclass
-class _Pace:
+class _RateLimit:
     sent: int = 0
     sent_at: float = -math.inf
     heard_at: float = -math.inf
@@ -67,11 +67,11 @@ class _Pace:
 class Backlog:
     def __init__(self, wanted: frozenset[str]) -> None:
         self._wanted = wanted
-        self._waiting: list[_Waiting] = []
+        self._waiting: list[_Entry] = []
         self._untold: Counter[str] = Counter()  # Those that have found no room, or could not be delivered.
-        self._paces: dict[str, _Pace] = {}
+        self._rate_limits: dict[str, _RateLimit] = {}
         self._numbers = 0
-        self._open_failure: _Waiting | None = None  # Until the tracker has said what it does about it.
+        self._open_failure: _Entry | None = None  # Until the tracker has said what it does about it.
         self._unhealed: Event | None = None  # Until a group has formed again.
         self._taken: tuple[int, News] | None = None
 
@@ -88,7 +88,7 @@ class Backlog:
         """It takes every event, because one that is not wanted may still be the response to one that is."""
         kind, failure = event["event"], self._open_failure
         self._numbers += 1
-        entry = _Waiting(self._numbers, now, event, [], self._unhealed if kind == "ended" else None)
+        entry = _Entry(self._numbers, now, event, [], self._unhealed if kind == "ended" else None)
         if kind in ("failure", "formed"):
             self._unhealed = event if kind == "failure" else None
         if failure and kind in _RESPONSES:
@@ -97,8 +97,10 @@ class Backlog:
             self._open_failure = entry if kind == "failure" else None
         if kind not in self._wanted:
             return
-        pace = self._paces.setdefault(kind, _Pace())
-        pace.sent, pace.heard_at = 0 if now - pace.heard_at >= _CALM_SECONDS else pace.sent, now
+        rate = self._rate_limits.setdefault(kind, _RateLimit())
+        if now - rate.heard_at >= _CALM_SECONDS:
+            rate.sent = 0
+        rate.heard_at = now
         self._waiting.append(entry)
         if len(self._waiting) > limits.WAITING_NOTIFICATIONS:
             self._untold[self._waiting.pop(0).event["event"]] += 1
@@ -123,14 +125,14 @@ class Backlog:
         self._waiting = [one for one in self._waiting if one.number > number]
         if is_delivered:
             self._untold -= Counter(news.folded) + Counter([news.event["event"]])
-        pace = self._paces[news.event["event"]]
-        pace.sent, pace.sent_at = pace.sent + 1, now
+        rate = self._rate_limits[news.event["event"]]
+        rate.sent, rate.sent_at = rate.sent + 1, now
 
-    def _first_due(self, now: float) -> _Waiting | None:
+    def _first_due(self, now: float) -> _Entry | None:
         first = next((one for one in self._waiting if self._due_at(one) <= now), None)
-        if first is None or not self._paces[first.event["event"]].is_stormy:
+        if first is None or not self._rate_limits[first.event["event"]].is_stormy:
             return first
         return next(one for one in reversed(self._waiting) if one.event["event"] == first.event["event"])
 
-    def _due_at(self, entry: _Waiting) -> float:
-        return max(entry.came_at + GATHER_SECONDS, self._paces[entry.event["event"]].due_at)
+    def _due_at(self, entry: _Entry) -> float:
+        return max(entry.came_at + GATHER_SECONDS, self._rate_limits[entry.event["event"]].due_at)

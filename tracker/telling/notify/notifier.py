@@ -6,8 +6,6 @@ import time
 from collections.abc import Callable
 from concurrent import futures
 
-import tenacity
-
 from tracker.records.events import ENDED, Event
 from tracker.telling.notify.backlog import GATHER_SECONDS, Backlog, News
 from tracker.telling.notify.message import Message, compose
@@ -20,10 +18,9 @@ from worker._common.timeouts import finite
 CLOSING_SECONDS = 8.0
 _QUIET_SECONDS = 1.5
 _UNHURRIED_SECONDS = 1.0  # Once the job is over, messages go one by one for this long, and then as one.
-_ATTEMPTS = 15  # With the waits below, they span about eight minutes.
+_ATTEMPTS = 15  # With the pauses below, they span about eight minutes.
 _ATTEMPTS_IN_SILENCE = 5
-_CLOSING_PAUSE = 2.0
-_back_off = tenacity.wait_exponential(0.5, max=60)
+_FIRST_PAUSE, _LONGEST_PAUSE, _CLOSING_PAUSE = 0.5, 60.0, 2.0
 
 
 class Notifier:
@@ -39,33 +36,34 @@ class Notifier:
         def word(news: News) -> Message:
             return compose(news.map(hide), hide(first()), ends_stalls)
 
-        self._couriers = [_Courier(one, Backlog(subscription.events), word) for one in subscription.receivers]
+        self._deliveries = [_Delivery(one, Backlog(subscription.events), word) for one in subscription.receivers]
 
     def tell(self, event: Event) -> None:
         """Returns at once."""
-        for courier in self._couriers:
-            courier.add(event)
+        for delivery in self._deliveries:
+            delivery.add(event)
 
     def close(self) -> None:
         """Sends what is left, and waits CLOSING_SECONDS for that at most."""
         began = time.monotonic()
         deadline = began + CLOSING_SECONDS
-        for courier in self._couriers:
-            courier.wind_up(last_chance=deadline - _CLOSING_PAUSE)
-        if not all(courier.done.wait(began + _QUIET_SECONDS - time.monotonic()) for courier in self._couriers):
+        for delivery in self._deliveries:
+            delivery.wind_up(last_chance=deadline - _CLOSING_PAUSE)
+        if not all(delivery.done.wait(began + _QUIET_SECONDS - time.monotonic()) for delivery in self._deliveries):
             say(f"waiting up to {CLOSING_SECONDS:g} s for the last notification to be taken")
-        for courier in self._couriers:
-            courier.finish(deadline)
+        for delivery in self._deliveries:
+            delivery.finish(deadline)
 
 
-class _Courier:
+class _Delivery:
+    """Of all messages to one receiver."""
+
     def __init__(self, receiver: Receiver, backlog: Backlog, word: Callable[[News], Message]) -> None:
         self._receiver = receiver
         self._backlog = backlog
         self._word = word
         self._changed = threading.Condition()  # It also guards the backlog.
         self._over_at = self._last_chance = math.inf
-        self._not_before = 0.0
         self._is_abandoned = False
         self._trouble = ""  # Why the latest attempt has failed, if it has.
         self._said: set[str] = set()
@@ -109,17 +107,7 @@ class _Courier:
 
     def _deliver_all(self) -> None:
         while self._await_news():
-            retrying = tenacity.Retrying(
-                retry=tenacity.retry_if_exception(lambda error: isinstance(error, Undelivered) and error.may_pass),
-                wait=self._pause_before_retry,
-                stop=tenacity.stop_after_attempt(_ATTEMPTS),
-                sleep=self._sleep,
-                reraise=True,
-            )
-            try:
-                retrying(self._attempt)
-            except Undelivered as error:
-                self._say_once(str(error))
+            self._deliver_next()
             with self._changed:
                 self._backlog.settle(time.monotonic(), is_delivered=not self._trouble)
         self.done.set()
@@ -130,42 +118,44 @@ class _Courier:
                 self._changed.wait(finite(left))
             return self._backlog.due_at < math.inf and not self._is_abandoned
 
-    def _attempt(self) -> None:
+    def _deliver_next(self) -> None:
         """Each attempt words its message anew, so that the job's end never waits behind older news."""
+        for attempt in range(1, _ATTEMPTS + 1):
+            try:
+                send_in_time(self._receiver, self._word(self._take_news()), self._is_overtaken)
+                self._trouble = ""
+                return
+            except Overtaken as slow:
+                self._overtaken.append(slow.sent)
+                error: Undelivered = slow
+            except Undelivered as failure:
+                self._trouble, error = str(failure), failure
+            if attempt in (_ATTEMPTS_IN_SILENCE, _ATTEMPTS) or not error.may_pass:
+                self._say_once(str(error))
+            if attempt == _ATTEMPTS or not error.may_pass:
+                return
+            self._sleep(min(_FIRST_PAUSE * 2 ** (attempt - 1), _LONGEST_PAUSE), error.retry_after)
+            if self._is_abandoned:
+                return
+
+    def _take_news(self) -> News:
         with self._changed:
             now = time.monotonic()
-            news = None if self._is_late else self._backlog.take(now + GATHER_SECONDS * self._is_over)
+            news = None if self._is_late else self._backlog.take(now + GATHER_SECONDS if self._is_over else now)
             news = news or self._backlog.take(now, is_last=True)
         assert news
-        try:
-            send_in_time(self._receiver, self._word(news), self._is_overtaken)
-            self._trouble = ""
-        except Overtaken as slow:
-            self._overtaken.append(slow.sent)
-            raise
-        except Undelivered as error:
-            self._trouble = str(error)
-            raise
+        return news
 
-    def _pause_before_retry(self, state: tenacity.RetryCallState) -> float:
-        error = state.outcome and state.outcome.exception()
-        assert isinstance(error, Undelivered)
-        self._not_before = time.monotonic() + error.retry_after
-        if state.attempt_number == _ATTEMPTS_IN_SILENCE:
-            self._say_once(str(error))
-        return max(error.retry_after, _back_off(state))
-
-    def _sleep(self, seconds: float) -> None:
+    def _sleep(self, back_off: float, retry_after: float) -> None:
         """The job's end cuts our own back-off short, and only the last chance a wait that the receiver asked for."""
         began = time.monotonic()
         with self._changed:
             while not self._is_abandoned:
-                hurried = max(self._not_before, self._over_at, began + _CLOSING_PAUSE)
+                own_end = min(began + back_off, max(self._over_at, began + _CLOSING_PAUSE))
                 last_chance = self._last_chance if self._last_chance > began else math.inf
-                if (left := min(began + seconds, hurried, last_chance) - time.monotonic()) <= 0:
+                if (left := min(max(own_end, began + retry_after), last_chance) - time.monotonic()) <= 0:
                     return
                 self._changed.wait(left)
-        raise Undelivered(self._trouble)
 
     def _say_once(self, why: str) -> None:
         if why not in self._said and not self._is_abandoned:

@@ -14,7 +14,6 @@ import urllib.error
 import urllib.request
 from collections.abc import Callable
 from concurrent import futures
-from typing import Protocol
 from urllib.parse import unquote_to_bytes, urlsplit
 
 from tracker.extras import extra
@@ -46,12 +45,13 @@ class Overtaken(Undelivered):
         self.sent = sent
 
 
-class Receiver(Protocol):
+class Receiver:
     name: str
     """Tells it from the others, and gives no secret away."""
 
     def send(self, message: Message) -> None:
         """Blocks. Raises Undelivered."""
+        raise NotImplementedError
 
     def abandon(self) -> None:
         """Ends whatever a `send` on another thread has started."""
@@ -118,9 +118,6 @@ class Webhook(Receiver):
         except (OSError, http.client.HTTPException) as error:
             raise _unreached(error.reason if isinstance(error, urllib.error.URLError) else error) from None
 
-    def abandon(self) -> None:
-        pass
-
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
     """urllib would follow with a GET that has no message, and call that a success."""
@@ -163,9 +160,6 @@ class Apprise(Receiver):
             # It does not say which of a URL's targets have failed, and the others must not get the message again.
             targets = sum(map(len, self._service))
             raise Undelivered("Apprise cannot deliver it; `apprise -vv -b test URL` says why", may_pass=targets <= 1)
-
-    def abandon(self) -> None:
-        pass
 
 
 class Command(Receiver):

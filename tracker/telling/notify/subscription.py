@@ -56,5 +56,6 @@ def _events(given: str | Sequence[str] | None) -> frozenset[str]:
     if (unknown := names - {*EVENTS, "all"}) or not names:
         problem = f"knows no event {min(unknown)[:40]!r}" if unknown else "is empty"
         raise ValueError(f"--notify-on {problem}; give all, or some of {', '.join(EVENTS)}")
-    # A job whose tracker is lost will never be heard to end.
-    return frozenset(EVENTS if "all" in names else names | {"lost"} if "ended" in names else names)
+    if "ended" in names:  # A job whose tracker is lost will never be heard to end.
+        names.add("lost")
+    return frozenset(EVENTS if "all" in names else names)
