@@ -59,7 +59,7 @@ def launch(
         raise ValueError(f"args takes a tuple of arguments, not {type(args).__name__}; write args=(value,)")
     call = io.BytesIO()
     call.write(f"{json.dumps(describe_python())}\n".encode())
-    classes = pickling.dump_call(pickling.Call(function, tuple(args), kwargs := dict(kwargs or {})), call)
+    classes = pickling.dump_call(pickling.FunctionCall(function, tuple(args), kwargs := dict(kwargs or {})), call)
     texts = [f"{name}={text}" for name, text in kwargs.items() if isinstance(text, str) and len(text) <= _SECRET_CHARS]
     order = {
         "keywords": {"n": n, "max_restarts": max_restarts, "job": job, "hosts": hosts, "ssh": ssh, "env": env, **flags},
@@ -69,7 +69,7 @@ def launch(
         "caller": os.getpid(),
         "call_bytes": call.tell(),
     }
-    return _unpack(_Launcher(json.dumps(order, default=_plain), call).run(), classes)
+    return _unpack(_LauncherProcess(json.dumps(order, default=_plain), call).run(), classes)
 
 
 def _is_script() -> bool:
@@ -89,7 +89,7 @@ def _plain(value: object) -> object:
 _Parcels = dict[tuple[Kind, int], io.BytesIO]
 
 
-class _Launcher:
+class _LauncherProcess:
     """It stays in the caller's process group, so that Ctrl-C also ends the jobs that other threads wait for."""
 
     def __init__(self, order: str, call: io.BytesIO) -> None:
@@ -109,7 +109,7 @@ class _Launcher:
                     stdout=_destination("stdout"),
                     stderr=_destination("stderr"),
                 )
-            with contextlib.closing(_Output(process)) as output:
+            with contextlib.closing(_LauncherOutput(process)) as output:
                 try:
                     exchange = threading.Thread(target=self._exchange, name="tracker-launch", daemon=True)
                     exchange.start()
@@ -141,7 +141,7 @@ class _Launcher:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)  # Closing it would not do, if a forked process holds it too.
 
-    def _end(self, process: "subprocess.Popen[bytes]", output: "_Output") -> None:
+    def _end(self, process: "subprocess.Popen[bytes]", output: "_LauncherOutput") -> None:
         """A launcher ends its job when we hang up. The ranks may save, unless a second interrupt comes."""
         try:
             self._hang_up()
@@ -164,7 +164,7 @@ def _destination(name: str) -> int | None:
     return None if stream is getattr(sys, f"__{name}__") else subprocess.PIPE
 
 
-class _Output:
+class _LauncherOutput:
     """It writes on the caller's own thread, by which a notebook knows the cell."""
 
     def __init__(self, process: "subprocess.Popen[bytes]") -> None:

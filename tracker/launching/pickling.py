@@ -24,7 +24,7 @@ loading = threading.Lock()
 """It is held while a rank loads its call, and so imports the function's modules."""
 
 
-class Call(NamedTuple):
+class FunctionCall(NamedTuple):
     function: Callable[..., Any]
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
@@ -55,7 +55,7 @@ class _CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
 
-def dump_call(call: Call, file: IO[bytes]) -> list[type]:
+def dump_call(call: FunctionCall, file: IO[bytes]) -> list[type]:
     """Returns the classes that have gone by value. Raises ValueError."""
     pickler = _CallPickler(file)
     try:
@@ -73,12 +73,12 @@ def dump_call(call: Call, file: IO[bytes]) -> list[type]:
     return pickler.classes
 
 
-def load_call(file: IO[bytes]) -> tuple[Call, list[type]]:
+def load_call(file: IO[bytes]) -> tuple[FunctionCall, list[type]]:
     unpickler = pickle.Unpickler(file)
     with loading:
         call, (classes, sources) = unpickler.load(), unpickler.load()
     linecache.cache.update(sources)
-    return Call(*call), classes
+    return FunctionCall(*call), classes
 
 
 # ---- On the way back ----
@@ -165,7 +165,8 @@ def _unpicklable(parts: Mapping[str, object], depth: int = _SEARCH_DEPTH) -> str
             cloudpickle.dump(value, _Nowhere())
         except Exception:
             with contextlib.suppress(Exception):
-                return (depth and _unpicklable(dict(_parts_of(name, value)), depth - 1)) or name
+                if depth and (inner := _unpicklable(dict(_parts_of(name, value)), depth - 1)):
+                    return inner
             return name
     return ""
 
@@ -177,10 +178,7 @@ def _parts_of(name: str, value: object) -> Iterator[tuple[str, object]]:
             if part is not value:
                 yield f"{value.__name__}'s variable {variable}", part
     elif isinstance(value, dict | list | tuple):
-        yield from ((f"{name}[{key!r}]", part) for key, part in _items(value))
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        yield from ((f"{name}[{key!r}]", part) for key, part in items)
     else:
         yield from ((f"{name}.{attribute}", part) for attribute, part in vars(value).items())
-
-
-def _items(value: dict[Any, Any] | Sequence[Any]) -> Iterator[tuple[Any, Any]]:
-    return iter(value.items()) if isinstance(value, dict) else enumerate(value)
