@@ -110,8 +110,8 @@ class Service:
         self.ending: pb.Down | None = None
         self._stop_reason = ""
         self._stopping = asyncio.Event()
-        self._impatient = asyncio.Event()
-        self._hurrying = asyncio.Event()
+        self._impatient = asyncio.Event()  # The last lines wait no longer for a reader that has stalled.
+        self._hurrying = asyncio.Event()  # After a signal, nothing is waited for.
 
     def stop(self, how: str, is_planned: bool = False, waits_for_console: bool = False) -> None:
         """Ends the job, and any lingering."""
@@ -319,21 +319,27 @@ class Service:
                     "still runs. Jobs that run at once each need their own --address-file"
                 )
             await self._on_disk(files.publish, path, content, self._options.address_file_mode)
-        is_alone = self._options._is_private and self._options.host == "127.0.0.1"  # Nobody needs its address.
         if has_ended and self._journal:
             if status.HasField("failure"):
                 console.quote(describe_failure(status.failure))
             say(f"the job in this journal has already {state}; to start afresh, {self._journal.how_to_reset}")
-        elif not self._options._like_rabit and (resumed or not is_alone):
-            size, weight = config.rules.world_size, config.rules.launcher_weight
-            expected = count(size // weight, "launcher") if weight else f"a group of {size:,}"
-            action = f"resuming the {status.phase} job" if resumed else f"waiting for {expected}"
-            say(f"listening on {', '.join(map(str, addresses))} ({self._advertised.why}); {action}")
-            name, value = ("ADDRESS_FILE", path) if path else ("ADDRESS", str(addresses[0]))
-            console.quote(f"export TRACKER_{name}={shlex.quote(value)}")
+        else:
+            self._say_address(status.phase, resumed)
         with_token = dataclasses.replace(content, token=config.token or own_token)
         self._on_listening(ConnectionInfo(with_token, self._port, self._xgboost.port, self._auth.read_token))
         return content
+
+    def _say_address(self, phase: str, resumed: bool) -> None:
+        rules, addresses, path = self._config.rules, self._advertised.addresses, self._address_file
+        is_alone = self._options._is_private and self._options.host == "127.0.0.1"  # Nobody needs its address.
+        if self._options._like_rabit or (is_alone and not resumed):
+            return
+        size, weight = rules.world_size, rules.launcher_weight
+        expected = count(size // weight, "launcher") if weight else f"a group of {size:,}"
+        action = f"resuming the {phase} job" if resumed else f"waiting for {expected}"
+        say(f"listening on {', '.join(map(str, addresses))} ({self._advertised.why}); {action}")
+        name, value = ("ADDRESS_FILE", path) if path else ("ADDRESS", str(addresses[0]))
+        console.quote(f"export TRACKER_{name}={shlex.quote(value)}")
 
     async def _linger(self, runtime: JobRuntime, ending: pb.Down) -> None:
         if self._journal:  # The record is complete, and the standbys may now read how the job ended.
