@@ -1,4 +1,4 @@
-"""An event goes into the core, and a step comes out."""
+"""An event goes into the core, and its effects come out."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,8 +7,12 @@ from tracker.core.model.notices import Notice
 from tracker_proto.v1 import tracker_pb2 as pb
 
 
+class Event:
+    __slots__ = ()
+
+
 @dataclass(slots=True)
-class Joined:
+class Joined(Event):
     """A stream opened: a first join, a resend or a reconnect."""
 
     join: pb.Join
@@ -16,18 +20,18 @@ class Joined:
 
 
 @dataclass(slots=True)
-class Received:
+class Received(Event):
     member: str
     message: pb.Up
 
 
 @dataclass(slots=True)
-class Dropped:
+class Dropped(Event):
     member: str
 
 
 @dataclass(slots=True)
-class Logged:
+class Logged(Event):
     """The latest lines of a member that have been relayed, by rank."""
 
     member: str
@@ -37,7 +41,7 @@ class Logged:
 
 
 @dataclass(slots=True)
-class LoggedSteps:
+class LoggedSteps(Event):
     """What a rank has given as `step`, `total` and `loss` in the fields of its latest lines."""
 
     member: str
@@ -47,7 +51,7 @@ class LoggedSteps:
 
 
 @dataclass(slots=True)
-class Advised:
+class Advised(Event):
     """The tracker itself has something to warn of."""
 
     warning: pb.Warning
@@ -55,27 +59,27 @@ class Advised:
 
 
 @dataclass(slots=True)
-class Paused:
+class Paused(Event):
     """The tracker did not run for this long, up to now."""
 
     seconds: float
 
 
 @dataclass(slots=True)
-class Stop:
+class Stop(Event):
     how: str
     is_planned: bool = False
     """Launchers' children may first agree and save."""
 
 
 @dataclass(slots=True)
-class Intervened:
+class Intervened(Event):
     wish: pb.Intervention
     origin: str
 
 
 @dataclass(slots=True)
-class Prepared:
+class Prepared(Event):
     """A launcher is running its checks, and will then join or decline. This holds for `seconds`."""
 
     join: pb.Join
@@ -84,7 +88,7 @@ class Prepared:
 
 
 @dataclass(slots=True)
-class Declined:
+class Declined(Event):
     """A launcher will not join, because its machine has failed its health check."""
 
     join: pb.Join
@@ -92,7 +96,7 @@ class Declined:
 
 
 @dataclass(slots=True)
-class StacksWanted:
+class StacksWanted(Event):
     """An operator asks where these ranks are, or all if none is named. `StacksTaken` answers with the same `asker`."""
 
     asker: int
@@ -104,43 +108,23 @@ class StacksWanted:
 
 
 @dataclass(slots=True)
-class HeldBack:
+class HeldBack(Event):
     """A member was just asked to make its program wait for the console. That is repeated for as long as it holds."""
 
 
 @dataclass(slots=True)
-class Debugged:
+class Debugged(Event):
     """A rank has a debugger's session, or waits for one. That is repeated for as long as it holds."""
 
 
 @dataclass(slots=True)
-class Began:
+class Began(Event):
     """Starts the forming timeout, where `Rules.timeout_per_join` has put it off."""
 
 
 @dataclass(slots=True)
-class Tick:
+class Tick(Event):
     """Only time has passed."""
-
-
-Event = (
-    Joined
-    | Received
-    | Dropped
-    | Logged
-    | LoggedSteps
-    | Advised
-    | Paused
-    | Stop
-    | Intervened
-    | Prepared
-    | Declined
-    | StacksWanted
-    | HeldBack
-    | Debugged
-    | Began
-    | Tick
-)
 
 
 @dataclass(slots=True)

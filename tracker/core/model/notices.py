@@ -9,20 +9,24 @@ from tracker_proto.v1.debug_pb2 import Hold
 from tracker_proto.v1.vitals_pb2 import Vitals
 
 
+class Notice:
+    __slots__ = ()
+
+
 @dataclass(slots=True)
-class Refused:
+class Refused(Notice):
     who: str
     reason: str
     detail: str
 
 
 @dataclass(slots=True)
-class Forming:
+class Forming(Notice):
     progress: pb.Progress
 
 
 @dataclass(slots=True)
-class Formed:
+class Formed(Notice):
     world_size: int
     generation: int
     seconds: float
@@ -33,38 +37,38 @@ class Formed:
 
 
 @dataclass(slots=True)
-class RoundOverdue:
+class RoundOverdue(Notice):
     round: pb.OpenRound
 
 
 @dataclass(slots=True)
-class Stalled:
+class Stalled(Notice):
     stall: pb.Stall
 
 
 @dataclass(slots=True)
-class Waiting:
+class Waiting(Notice):
     """A long wait that may well be healthy."""
 
     note: pb.Stall
 
 
 @dataclass(slots=True)
-class Moving:
+class Moving(Notice):
     """A stall that was told is over."""
 
     stalled_seconds: float
 
 
 @dataclass(slots=True)
-class Advanced:
+class Advanced(Notice):
     """The job's count has changed. It may come many times a second."""
 
     steps: pb.Steps
 
 
 @dataclass(slots=True)
-class Straggling:
+class Straggling(Notice):
     rank: int
     host: str
     slowness: float
@@ -77,7 +81,7 @@ class Straggling:
 
 
 @dataclass(slots=True)
-class SlowedDown:
+class SlowedDown(Notice):
     rate: float
     usual_rate: float
     counts_steps: bool
@@ -90,26 +94,26 @@ class SlowedDown:
 
 
 @dataclass(slots=True)
-class SlowdownOver:
+class SlowdownOver(Notice):
     seconds: float
     rate: float
     counts_steps: bool
 
 
 @dataclass(slots=True)
-class Warned:
+class Warned(Notice):
     warning: pb.Warning
 
 
 @dataclass(slots=True)
-class Measured:
+class Measured(Notice):
     """The tracker's own machine has new vitals. If that dies whole, only the record can keep its last reading."""
 
     vitals: Vitals
 
 
 @dataclass(slots=True)
-class RoundOver:
+class RoundOver(Notice):
     what: str
     seconds: float
     last_rank: int
@@ -117,13 +121,13 @@ class RoundOver:
 
 
 @dataclass(slots=True)
-class StacksTaken:
+class StacksTaken(Notice):
     asker: int
     groups: Sequence[pb.StackGroup]
 
 
 @dataclass(slots=True)
-class Held:
+class Held(Notice):
     """Ranks wait for a debugger at one place."""
 
     ranks: Sequence[int]
@@ -132,7 +136,7 @@ class Held:
 
 
 @dataclass(slots=True)
-class Debugging:
+class Debugging(Notice):
     """A debugger's session has begun, or has ended after `seconds`."""
 
     rank: int
@@ -142,7 +146,7 @@ class Debugging:
 
 
 @dataclass(slots=True)
-class Released:
+class Released(Notice):
     """An operator has let ranks that waited for a debugger go on."""
 
     ranks: Sequence[int]
@@ -150,19 +154,19 @@ class Released:
 
 
 @dataclass(slots=True)
-class Blamed:
+class Blamed(Notice):
     failure: pb.Failure
     ends_loop: bool = False
     """It is the last that --max-repeats allows."""
 
 
 @dataclass(slots=True)
-class WindingDown:
+class WindingDown(Notice):
     why: str
 
 
 @dataclass(slots=True)
-class WoundDown:
+class WoundDown(Notice):
     in_time: Sequence[int]
     late: Sequence[int]
     grace: float
@@ -171,7 +175,7 @@ class WoundDown:
 
 
 @dataclass(slots=True)
-class Restarting:
+class Restarting(Notice):
     """`decision` is None after a planned end, which `cause` then explains."""
 
     cause: pb.Failure
@@ -181,7 +185,7 @@ class Restarting:
 
 
 @dataclass(slots=True)
-class Recovered:
+class Recovered(Notice):
     """The first step after a failure has come. These are the seconds that each stage took."""
 
     blaming: float
@@ -191,18 +195,18 @@ class Recovered:
 
 
 @dataclass(slots=True)
-class Excluded:
+class Excluded(Notice):
     host: str
     why: str
 
 
 @dataclass(slots=True)
-class Readmitted:
+class Readmitted(Notice):
     host: str
 
 
 @dataclass(slots=True)
-class Unhealthy:
+class Unhealthy(Notice):
     """A machine has failed its health check, and stays out."""
 
     host: str
@@ -210,48 +214,15 @@ class Unhealthy:
 
 
 @dataclass(slots=True)
-class NotGrowing:
+class NotGrowing(Notice):
     why: str
 
 
 @dataclass(slots=True)
-class Ended:
+class Ended(Notice):
     ending: pb.Down
 
 
 @dataclass(slots=True)
-class Drained:
+class Drained(Notice):
     """The job has ended, and nobody is left to tell or to hear from."""
-
-
-Notice = (
-    Refused
-    | Forming
-    | Formed
-    | RoundOverdue
-    | RoundOver
-    | Stalled
-    | Waiting
-    | Moving
-    | Advanced
-    | Straggling
-    | SlowedDown
-    | SlowdownOver
-    | Warned
-    | Measured
-    | StacksTaken
-    | Held
-    | Debugging
-    | Released
-    | Blamed
-    | Ended
-    | Drained
-    | Unhealthy
-    | WindingDown
-    | WoundDown
-    | Restarting
-    | Recovered
-    | Excluded
-    | Readmitted
-    | NotGrowing
-)
