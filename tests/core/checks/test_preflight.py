@@ -5,7 +5,7 @@ import random
 import pytest
 
 from support.checked_job import CheckedJob, address_of, facts
-from tracker.core.checks import partners
+from tracker.core.checks import network
 from tracker.core.model.events import Dropped
 from tracker_proto.errors import ProtocolError
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -43,7 +43,7 @@ def test_healthy_hosts_start_at_once_and_without_a_word(size):
     assert (job.warnings, len(job.hosts)) == ([], size)
     assert job.formed_at < 0.01
     assert {(target, source) for source, target in job.dialled} == set(job.dialled)
-    assert len(job.dialled) == (size * (size - 1) if size <= partners.ALL_PAIRS_UP_TO else 4 * size)
+    assert len(job.dialled) == (size * (size - 1) if size <= network.ALL_PAIRS_UP_TO else 4 * size)
 
 
 def test_launchers_on_one_machine_are_never_asked():

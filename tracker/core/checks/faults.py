@@ -10,13 +10,15 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from tracker.core.checks.partners import Link
 from tracker_proto.v1.preflight_pb2 import Dialled, Endpoint
 
 _Key = TypeVar("_Key")
 _SOURCE, _TARGET = 0, 1
 _PAIRS_NAMED = 3
 _TARGETS_OWN = (Dialled.NO_ADDRESS, Dialled.OWN_ADDRESS)  # The network has no part in these.
+
+Link = tuple[int, int]
+"""The host that dials, and the one that listens. Hosts are numbered in rank order."""
 
 
 class Miss(NamedTuple):
@@ -33,7 +35,7 @@ Results = Mapping[Link, Miss | None]
 """None for a link that works. One of which nothing is known is left out."""
 
 
-class Shape(enum.Enum):
+class Pattern(enum.Enum):
     INBOUND = enum.auto()
     OUTBOUND = enum.auto()
     BOTH_WAYS = enum.auto()
@@ -45,17 +47,17 @@ class Shape(enum.Enum):
 
 
 @dataclass
-class Fault:
-    shape: Shape
+class LinkFault:
+    pattern: Pattern
     misses: list[Miss]
     culprits: tuple[int, ...] = ()
     master_miss: Miss | None = None
     """It also keeps a host from MASTER_PORT."""
 
 
-def find(results: Results, master_misses: Iterable[Miss] = ()) -> list[Fault]:
+def find(results: Results, master_misses: Iterable[Miss] = ()) -> list[LinkFault]:
     misses = sorted((miss for miss in results.values() if miss), key=lambda miss: (miss.target, miss.source))
-    if not misses:
+    if not misses:  # As in nearly every job.
         return _with_master_port([], master_misses)
     works = [{link[end] for link, miss in results.items() if not miss} for end in (_SOURCE, _TARGET)]
     misnamed = _group((miss for miss in misses if miss.outcome in _TARGETS_OWN), lambda miss: miss.target)
@@ -66,9 +68,9 @@ def find(results: Results, master_misses: Iterable[Miss] = ()) -> list[Fault]:
     misses = [miss for miss in misses if miss.source not in mute]
     cut_off = {host: deaf.pop(host) + mute.pop(host) for host in sorted(deaf.keys() & mute.keys())}
     faults = [
-        *_alike(Shape.INBOUND, misnamed | deaf),
-        *_alike(Shape.OUTBOUND, mute),
-        *_alike(Shape.BOTH_WAYS, cut_off),
+        *_alike(Pattern.INBOUND, misnamed | deaf),
+        *_alike(Pattern.OUTBOUND, mute),
+        *_alike(Pattern.BOTH_WAYS, cut_off),
         *_without_culprit(misses, is_everywhere=not works[_SOURCE] and len(results) > 1),
     ]
     return _with_master_port(faults, master_misses)
@@ -87,25 +89,25 @@ def _single_out(misses: list[Miss], end: int, works: list[set[int]]) -> dict[int
     }
 
 
-def _alike(shape: Shape, by_host: Mapping[int, list[Miss]]) -> Iterator[Fault]:
+def _alike(pattern: Pattern, by_host: Mapping[int, list[Miss]]) -> Iterator[LinkFault]:
     """Hosts that fail in the same way make one fault."""
     alike: defaultdict[Hashable, list[int]] = defaultdict(list)
     for host, (first, *_) in sorted(by_host.items()):
         alike[first.outcome, first.endpoints[0].use, first.detour].append(host)
     for hosts in alike.values():
-        yield Fault(shape, [miss for host in hosts for miss in by_host[host]], tuple(hosts))
+        yield LinkFault(pattern, [miss for host in hosts for miss in by_host[host]], tuple(hosts))
 
 
-def _without_culprit(misses: list[Miss], is_everywhere: bool) -> list[Fault]:
+def _without_culprit(misses: list[Miss], is_everywhere: bool) -> list[LinkFault]:
     pairs = _group(misses, lambda miss: frozenset((miss.source, miss.target)))
     if len(pairs) > 1 and is_everywhere:
-        return [Fault(Shape.EVERYWHERE, misses)]
+        return [LinkFault(Pattern.EVERYWHERE, misses)]
     if len(pairs) > _PAIRS_NAMED:
-        return [Fault(Shape.SCATTERED, misses)]
-    return [Fault(Shape.PAIR, own) for own in pairs.values()]
+        return [LinkFault(Pattern.SCATTERED, misses)]
+    return [LinkFault(Pattern.PAIR, own) for own in pairs.values()]
 
 
-def _with_master_port(faults: list[Fault], master_misses: Iterable[Miss]) -> list[Fault]:
+def _with_master_port(faults: list[LinkFault], master_misses: Iterable[Miss]) -> list[LinkFault]:
     by_link = {(miss.source, miss.target): (fault, miss) for fault in faults for miss in fault.misses}
     unexplained = []
     for master_miss in master_misses:
@@ -114,7 +116,7 @@ def _with_master_port(faults: list[Fault], master_misses: Iterable[Miss]) -> lis
             fault.master_miss = master_miss
         else:
             unexplained.append(master_miss)
-    return faults + [Fault(Shape.MASTER_PORT, own) for own in _group(unexplained, lambda miss: miss.outcome).values()]
+    return faults + [LinkFault(Pattern.MASTER_PORT, own) for own in _group(unexplained, lambda miss: miss.outcome).values()]
 
 
 def _group(misses: Iterable[Miss], key: Callable[[Miss], _Key]) -> dict[_Key, list[Miss]]:

@@ -1,5 +1,7 @@
 """One check of the links between a group's machines: launchers listen, dial, and dial again where that has failed.
 
+Every pair is dialled both ways, and the work is linear in the hosts.
+
 A link counts only if the launchers at both its ends have answered in that round. So one that is frozen or gone makes
 its links unknown, and never bad.
 """
@@ -7,22 +9,20 @@ its links unknown, and never bad.
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from tracker.core.checks import families, faults, partners, wording
-from tracker.core.checks.faults import Miss
-from tracker.core.checks.finding import Finding
-from tracker.core.checks.names import Names
-from tracker.core.checks.partners import Link
+from tracker.core.checks import faults, wording
+from tracker.core.checks.faults import Link, Miss
+from tracker.core.checks.finding import MOST_FINDINGS, Finding, Names
 from tracker.core.model.context import Alarm, Context
 from tracker.core.model.member import Member
 from tracker_proto.addresses import as_ip, is_loopback
 from tracker_proto.v1 import tracker_pb2 as pb
 from tracker_proto.v1.preflight_pb2 import Check, Checked, Dialled, Dials, Endpoint, Listening, Opening
 
+ALL_PAIRS_UP_TO = 12
 SURVEY_SECONDS = 3.0
 _DIAL_SECONDS = (0.4, 1.25)
 """By round. The first only picks out suspects. The second outlasts the second after which TCP repeats a lost call."""
 _SLACK_SECONDS = 1.5
-_FINDINGS = 8
 
 
 class NetworkCheck:
@@ -71,7 +71,8 @@ class NetworkCheck:
         self._awaited.remove(member.id)
         if self._round:
             self._answers[member.id] = checked.dialled
-            self._heard_in_time.update([member.id] if self._leader else [])
+            if self._leader:
+                self._heard_in_time.add(member.id)
         else:
             self._listening[member.id] = _completed(checked.listening, member, leads=member is self._leader)
         if not self._awaited:
@@ -101,11 +102,11 @@ class NetworkCheck:
             self._take_answers()
             failed = {link for link, miss in self._results.items() if miss}
             failed |= {(miss.source, miss.target) for miss in self._master_misses.values()}
-            links = partners.second_round(len(self._hosts), failed) if self._round == 1 else set()
+            links = _second_round(len(self._hosts), failed) if self._round == 1 else set()
         else:
             self._hosts = [one for one in self._dialers if self._listening.get(one.id, Listening()).endpoints]
             new = [number for number, host in enumerate(self._hosts) if host.join.machine_id in self._new_machines]
-            links = partners.first_round(len(self._hosts), new)
+            links = _first_round(len(self._hosts), new)
         if links:
             self._dial(links)
         else:
@@ -129,12 +130,15 @@ class NetworkCheck:
         hosts = self._hosts
         heard = {one for one in self._targets if hosts[one].id in self._answers and self._is_present(hosts[one])}
         for source, targets in self._targets.items():
-            outcomes: defaultdict[int, dict[int, Dialled.Outcome.ValueType]] = defaultdict(dict)
-            for miss in self._answers[hosts[source].id].misses if source in heard else ():
-                outcomes[miss.peer][miss.endpoint] = miss.outcome
             for target in targets:
                 self._results.pop((source, target), None)
-                if source in heard and target in heard:
+            if source not in heard:
+                continue
+            outcomes: defaultdict[int, dict[int, Dialled.Outcome.ValueType]] = defaultdict(dict)
+            for miss in self._answers[hosts[source].id].misses:
+                outcomes[miss.peer][miss.endpoint] = miss.outcome
+            for target in targets:
+                if target in heard:
                     self._take(source, target, outcomes.get(target, {}))
 
     def _take(self, source: int, target: int, outcomes: dict[int, "Dialled.Outcome.ValueType"]) -> None:
@@ -172,13 +176,30 @@ class NetworkCheck:
             miss for _, miss in sorted(self._master_misses.items()) if self._is_present(hosts[miss.target])
         ]
         found = faults.find(self._results, master_misses)
-        findings = [wording.describe(fault, names) for fault in found[:_FINDINGS]]
-        findings += families.find((name, self._listening[one.id]) for name, one in zip(names, hosts, strict=True))
+        findings = [wording.describe(fault, names) for fault in found[:MOST_FINDINGS]]
+        findings += wording.mixed_families(zip(names, (self._listening[host.id] for host in hosts), strict=True))
         self.findings = self._names.spare_namesakes(findings)
 
     def _send(self, members: Iterable[Member], check: Check) -> None:
         check.request = self.request
         self._context.send(members, pb.Down(check=check.SerializeToString()))
+
+
+def _first_round(size: int, hosts: Iterable[int]) -> set[Link]:
+    """Neighbours carry a ring's traffic, and a host far down the list is probably behind another switch."""
+    return _links(size, hosts, range(1, size) if size <= ALL_PAIRS_UP_TO else (1, size // 3))
+
+
+def _second_round(size: int, failed: set[Link]) -> set[Link]:
+    """The failed links again, and other partners for both their ends, which tell a bad host from its partner."""
+    suspects = {host for link in failed for host in link}
+    return failed | _links(size, suspects, () if size <= ALL_PAIRS_UP_TO else (2, size // 2))
+
+
+def _links(size: int, hosts: Iterable[int], distances: Iterable[int]) -> set[Link]:
+    steps = {step % size for distance in distances for step in (distance, -distance)}
+    outward = {(host, (host + step) % size) for host in hosts for step in steps}
+    return outward | {(target, source) for source, target in outward}
 
 
 def _landmarks(members: Sequence[Member]) -> list[str]:

@@ -5,16 +5,19 @@ host's own name, is no difference.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from tracker.core.checks.finding import Finding
+from tracker.core.checks.finding import MOST_FINDINGS, Finding, Names, name_hosts
+from tracker.core.model.context import Alarm, Context
+from tracker.core.model.member import Member
 from tracker_proto import limits
 from tracker_proto.kinds import WarningKind
 from tracker_proto.v1.preflight_pb2 import Fact, Facts
 from worker._common.text import natural_key, some
 
-_HOSTS_SHOWN, _DIFFERENCES_SHOWN, _FINDINGS = 4, 8, 8
+_LOADING_SECONDS = 10.0  # How long the other hosts get to load what two of them differ in.
+_DIFFERENCES_SHOWN = 8
 _MUST_AGREE = (Fact.FILE, Fact.PACKAGE, Fact.PYTHON, Fact.VARIABLE)
 _TITLES = {Fact.PYTHON: "Python", Fact.DRIVER: "the GPU driver", Fact.GPU: "the GPU"}
 
@@ -35,20 +38,30 @@ class _Difference(NamedTuple):
 
 
 class Comparison:
-    def __init__(self, launchers: int, told: set[tuple[Topic, str]]) -> None:
+    """It concludes when all have spoken on a disputed topic, or when the rest have had their time."""
+
+    def __init__(
+        self,
+        context: Context,
+        launchers: Sequence[Member],
+        told: set[tuple[Topic, str]],
+        on_findings: Callable[[list[Finding]], None],
+    ) -> None:
         """`told` has each topic with the hosts that were already named for it. This adds to it."""
-        self.disputed: set[Topic] = set()
-        self.is_ripe = False
-        """Every launcher has spoken on some disputed topic."""
-        self._launchers = launchers
+        self._launchers = len(launchers)
+        self._names = Names(launchers)
         self._told = told
+        self._on_findings = on_findings
+        self._disputed: set[Topic] = set()
         self._sides: dict[Topic, dict[str, list[str]]] = {}
         self._stated: Counter[str] = Counter()
+        self._deadline = Alarm(context)
 
-    def add(self, member_id: str, host: str, facts: Facts) -> None:
+    def hear(self, member: Member, facts: Facts) -> None:
+        host, is_ripe = self._names.of(member), False
         role, program = facts.role[: limits.NAME_BYTES], facts.program[: limits.NAME_BYTES]
-        stated = facts.facts[: max(limits.FACTS - self._stated[member_id], 0)]
-        self._stated[member_id] += len(stated)
+        stated = facts.facts[: max(limits.FACTS - self._stated[member.id], 0)]
+        self._stated[member.id] += len(stated)
         for fact in stated:
             topic = Topic(role, program, fact.kind, fact.name)
             if topic not in self._sides and len(self._sides) >= limits.COMPARED_TOPICS:
@@ -56,26 +69,32 @@ class Comparison:
             sides = self._sides.setdefault(topic, {})
             sides.setdefault(fact.value, []).append(host)
             if len(sides) > 1:
-                self.disputed.add(topic)
+                if not self._disputed:
+                    self._deadline.set(_LOADING_SECONDS, self.conclude)
+                self._disputed.add(topic)
                 # With as many sides as hosts, a sum for each answer would make the work quadratic.
-                self.is_ripe |= (
-                    len(self._stated) >= self._launchers and sum(map(len, sides.values())) >= self._launchers
-                )
+                is_ripe |= len(self._stated) >= self._launchers and sum(map(len, sides.values())) >= self._launchers
+        if is_ripe:
+            self.conclude()
 
-    def take_findings(self) -> list[Finding]:
-        """One for each set of hosts that differ in the same ways."""
+    def conclude(self) -> None:
+        """Gives one finding for each set of hosts that differ in the same ways."""
+        if not self._disputed:
+            return
+        self._deadline.cancel()
         by_host: defaultdict[str, list[_Difference]] = defaultdict(list)
-        for topic in sorted(self.disputed):
+        for topic in sorted(self._disputed):
             for host, difference in _differences(topic, self._sides[topic]):
                 if (topic, host) not in self._told:
                     self._told.add((topic, host))
                     by_host[host].append(difference)
-        self.disputed, self.is_ripe = set(), False
+        self._disputed.clear()
         alike: defaultdict[tuple[tuple[Topic, str], ...], list[str]] = defaultdict(list)
         for host in sorted(by_host, key=natural_key):
             alike[tuple((one.topic, one.value) for one in by_host[host])].append(host)
         findings = [_finding(hosts, by_host[hosts[0]]) for hosts in alike.values()]
-        return sorted(findings, key=lambda finding: not finding.fails_strict)[:_FINDINGS]
+        findings.sort(key=lambda finding: not finding.fails_strict)
+        self._on_findings(self._names.spare_namesakes(findings[:MOST_FINDINGS]))
 
 
 def _differences(topic: Topic, sides: dict[str, list[str]]) -> Iterable[tuple[str, _Difference]]:
@@ -103,11 +122,11 @@ def _may_be_places(first: str, second: str) -> bool:
 
 
 def _finding(hosts: list[str], differences: list[_Difference]) -> Finding:
-    odd, usual = some(hosts, shown=_HOSTS_SHOWN), min((one.usual_hosts for one in differences), key=len)
+    odd, usual = name_hosts(hosts), min((one.usual_hosts for one in differences), key=len)
     clauses = [_clause(one) for one in differences[:_DIFFERENCES_SHOWN]]
     rest = f"; and {len(differences) - len(clauses):,} more" if differences[len(clauses) :] else ""
     verb = "differ" if hosts[1:] else "differs"
-    text = f"{odd} {verb} from {some(usual, shown=_HOSTS_SHOWN)}: {'; '.join(clauses)}{rest}"
+    text = f"{odd} {verb} from {name_hosts(usual)}: {'; '.join(clauses)}{rest}"
     grave = [one for one in differences if one.topic.kind in _MUST_AGREE and _exists_on_both(one)]
     culprits = tuple(hosts) if all(one.is_outvoted for one in grave or differences) else ()
     subject = f"{odd} {some([one.topic.name or str(one.topic.kind) for one in differences])}"

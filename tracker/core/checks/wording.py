@@ -3,13 +3,13 @@
 import shlex
 from collections.abc import Iterable, Sequence
 
-from tracker.core.checks.faults import Fault, Miss, Shape
-from tracker.core.checks.finding import Finding
+from tracker.core.checks.faults import LinkFault, Miss, Pattern
+from tracker.core.checks.finding import Finding, name_hosts
+from tracker_proto.addresses import is_loopback
 from tracker_proto.kinds import WarningKind
-from tracker_proto.v1.preflight_pb2 import Dialled, Endpoint
+from tracker_proto.v1.preflight_pb2 import Dialled, Endpoint, Listening
 from worker._common.text import count, some
 
-_HOSTS_SHOWN = 4
 _LIBRARIES = {Endpoint.GLOO: "gloo", Endpoint.NCCL: "NCCL"}
 _VARIABLES = {Endpoint.GLOO: "GLOO_SOCKET_IFNAME", Endpoint.NCCL: "NCCL_SOCKET_IFNAME"}
 _OUTCOMES = {
@@ -23,50 +23,75 @@ _OUTCOMES = {
 }
 
 
-def describe(fault: Fault, names: Sequence[str]) -> Finding:
+def describe(fault: LinkFault, names: Sequence[str]) -> Finding:
     miss, culprits = fault.misses[0], tuple(names[host] for host in fault.culprits)
     endpoint, parties = miss.endpoints[0], culprits
     if miss.outcome == Dialled.NO_ADDRESS:
         named = f"{_VARIABLES[endpoint.use]} names {endpoint.interface!r}"
-        text = f"{named}, and there is no address on such an interface on {some(culprits, shown=_HOSTS_SHOWN)}"
+        text = f"{named}, and there is no address on such an interface on {name_hosts(culprits)}"
     else:
         text = f"{_who(fault, names)} at {_where(fault)}: {_OUTCOMES[miss.outcome]}"
     avoidable_without = culprits
-    if fault.shape is Shape.PAIR:
+    if fault.pattern is Pattern.PAIR:
         parties = tuple(names[host] for host in sorted((miss.source, miss.target)))
         avoidable_without = parties[1:] if len(names) > 2 else ()  # Either would do, and the first may be rank 0's.
-    subject = f"{fault.shape.name} {miss.outcome} {some(parties)}"
+    subject = f"{fault.pattern.name} {miss.outcome} {some(parties)}"
     return Finding(WarningKind.NETWORK, subject, f"{text}. {_remedy(fault, names)}", culprits, avoidable_without)
 
 
-def _who(fault: Fault, names: Sequence[str]) -> str:
+def mixed_families(hosts: Iterable[tuple[str, Listening]]) -> list[Finding]:
+    """gloo refuses to pair an IPv4 address with an IPv6 one, although every dial between the two may get through."""
+    addresses: dict[str, dict[str, str]] = {"IPv4": {}, "IPv6": {}}
+    for host, listening in hosts:
+        address = next((one.address for one in listening.endpoints if one.use == Endpoint.GLOO), "")
+        if address and not is_loopback(address):
+            addresses["IPv6" if ":" in address else "IPv4"][host] = address
+    if not all(addresses.values()):
+        return []
+
+    def side(family: str) -> str:
+        own = addresses[family]
+        first, *others = own.values()
+        example = f"such as {first}" if others else first
+        return f"{family} ({example}) on {name_hosts(list(own))}"
+
+    odd, usual = sorted(addresses, key=lambda family: len(addresses[family]))
+    culprits = tuple(addresses[odd]) if len(addresses[odd]) < len(addresses[usual]) else ()
+    text = (
+        f"gloo would use {side(odd)}, but {side(usual)}, and cannot mix the two. "
+        "Export GLOO_SOCKET_IFNAME on every host; gloo then takes that interface's IPv4 address, if it has one"
+    )
+    return [Finding(WarningKind.NETWORK, "families", text, culprits, culprits)]
+
+
+def _who(fault: LinkFault, names: Sequence[str]) -> str:
     """It ends with the host whose address follows."""
 
     def listed(hosts: Iterable[int]) -> str:
-        return some([names[host] for host in sorted(set(hosts))], shown=_HOSTS_SHOWN)
+        return name_hosts([names[host] for host in sorted(set(hosts))])
 
     first, misses = fault.misses[0], fault.misses
     source, target = names[first.source], names[first.target]
     example = f". For example, {source} cannot reach {target}"
-    match fault.shape:
-        case Shape.INBOUND | Shape.MASTER_PORT if len(fault.culprits) <= 1:
+    match fault.pattern:
+        case Pattern.INBOUND | Pattern.MASTER_PORT if len(fault.culprits) <= 1:
             return f"{target} cannot be reached from {listed(miss.source for miss in misses)}"
-        case Shape.INBOUND:
+        case Pattern.INBOUND:
             return f"{listed(fault.culprits)} cannot be reached{example}"
-        case Shape.OUTBOUND:
+        case Pattern.OUTBOUND:
             return f"{listed(fault.culprits)} can be reached, but can reach no other host{example}"
-        case Shape.BOTH_WAYS:
+        case Pattern.BOTH_WAYS:
             return f"{listed(fault.culprits)} can neither reach other hosts nor be reached{example}"
-        case Shape.EVERYWHERE:
+        case Pattern.EVERYWHERE:
             return f"none of {listed(miss.target for miss in misses)} can reach another{example}"
-        case Shape.SCATTERED:
+        case Pattern.SCATTERED:
             return f"{count(len(misses), 'link')} fail, and no one host explains them{example}"
-        case Shape.PAIR if len(misses) > 1:
+        case Pattern.PAIR if len(misses) > 1:
             return f"{target} and {source} cannot reach each other{example}"
     return f"{source} cannot reach {target}"
 
 
-def _where(fault: Fault) -> str:
+def _where(fault: LinkFault) -> str:
     first, *others = fault.misses[0].endpoints
     place = f"{first.address} port {first.port}"
     if first.use == Endpoint.MASTER:
@@ -77,9 +102,9 @@ def _where(fault: Fault) -> str:
     return f"{place} (on {first.interface}, which {why}){master}"
 
 
-def _remedy(fault: Fault, names: Sequence[str]) -> str:
+def _remedy(fault: LinkFault, names: Sequence[str]) -> str:
     miss = fault.misses[0]
-    is_master = fault.shape is Shape.MASTER_PORT
+    is_master = fault.pattern is Pattern.MASTER_PORT
     if miss.detour:
         return f"{miss.detour} works on {names[miss.target]}; to use it, export {_settings(miss)}"
     match miss.outcome:

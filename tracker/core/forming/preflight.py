@@ -9,10 +9,10 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
 
+from google.protobuf.message import DecodeError
+
 from tracker.core.blame import network as blame
-from tracker.core.checks import answers
 from tracker.core.checks.finding import Finding
-from tracker.core.checks.names import Names
 from tracker.core.checks.network import SURVEY_SECONDS, NetworkCheck
 from tracker.core.checks.sameness import Comparison, Topic
 from tracker.core.diagnosis.observations import Observations
@@ -22,40 +22,18 @@ from tracker.core.model.context import Alarm, Context
 from tracker.core.model.member import Member
 from tracker.core.model.rules import Rules
 from tracker.core.progress.warnings import Warnings
+from tracker_proto import limits
+from tracker_proto.addresses import as_ip
+from tracker_proto.errors import ProtocolError
 from tracker_proto.kinds import WarningKind
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
-from tracker_proto.v1.preflight_pb2 import Facts
+from tracker_proto.v1.preflight_pb2 import Checked, Dialled, Endpoint, Fact
 from worker._common.text import some
 
 LONGEST_DELAY = 1.9
-_LOADING_SECONDS = 10.0  # How long the other hosts get to load what two of them differ in.
 _RECHECK_GAP = 30.0
-
-
-class _Sameness:
-    """A comparison that concludes when all have spoken, or when the rest have had their time."""
-
-    def __init__(
-        self, context: Context, comparison: Comparison, names: Names, on_findings: Callable[[list[Finding]], None]
-    ) -> None:
-        self._comparison = comparison
-        self._names = names
-        self._on_findings = on_findings
-        self._deadline = Alarm(context)
-
-    def hear(self, member: Member, facts: Facts) -> None:
-        was_disputed = bool(self._comparison.disputed)
-        self._comparison.add(member.id, self._names.of(member), facts)
-        if self._comparison.is_ripe:
-            self.conclude()
-        elif self._comparison.disputed and not was_disputed:
-            self._deadline.set(_LOADING_SECONDS, self.conclude)
-
-    def conclude(self) -> None:
-        self._deadline.cancel()
-        if self._comparison.disputed:
-            self._on_findings(self._names.spare_namesakes(self._comparison.take_findings()))
+_OUTCOMES, _USES, _KINDS = (frozenset(enum.values()) for enum in (Dialled.Outcome, Endpoint.Use, Fact.Kind))
 
 
 class Preflight:
@@ -80,7 +58,7 @@ class Preflight:
         self._mismatches: list[Finding] = []
         self._known_at_start: set[str] = set()
         self._told: set[tuple[Topic, str]] = set()
-        self._at_start = self._loaded = self._compare((), self._tell)
+        self._at_start = self._loaded = Comparison(context, (), self._told, self._tell)
         self._hold, self._facts_deadline = Alarm(context), Alarm(context)
         self._stall: pb.Stall | None = None
         self._rechecked_at = -math.inf
@@ -97,12 +75,14 @@ class Preflight:
         if newcomers:
             self._begin(members, newcomers)
         if not self.is_holding:
-            self._held_since, self._loaded = math.inf, self._compare(launchers, self._tell)
-            self._stop_recheck()
+            self._loaded = Comparison(self._context, launchers, self._told, self._tell)
+            if self._recheck:
+                self._recheck.close()
+            self._recheck, self._rechecked_at, self._held_since = None, -math.inf, math.inf
         return self.is_holding
 
     def hear(self, member: Member, data: bytes) -> None:
-        checked = answers.read(data)
+        checked = _read_answer(data)
         if checked.HasField("loaded"):
             self._loaded.hear(member, checked.loaded)
         elif checked.HasField("facts"):
@@ -169,7 +149,8 @@ class Preflight:
         self._facts_deadline.set(SURVEY_SECONDS, self._awaited_facts.clear)
         if self._is_strict:  # A difference that was told of an earlier group still counts against this one.
             self._told = set()
-        self._at_start = self._compare([one for one in members if one.id in self._checked], self._take_mismatches)
+        launchers = [member for member in members if member.is_launcher]
+        self._at_start = Comparison(self._context, launchers, self._told, self._take_mismatches)
         if self._context.awake - self._held_since > 2 * LONGEST_DELAY:  # That group fell apart, and this is another.
             self._held_since = math.inf
         self._held_since = min(self._held_since, self._context.awake)
@@ -201,9 +182,8 @@ class Preflight:
                 stall.why += f". A fresh check finds that {findings[0].text}"
         elif stall and stall is not self._stall and not (self._start or self._recheck):
             self._stall = stall
-            if self._context.awake - self._rechecked_at >= _RECHECK_GAP and blame.may_explain_stall(
-                stall, seen.scene()
-            ):
+            is_due = self._context.awake - self._rechecked_at >= _RECHECK_GAP
+            if is_due and blame.may_explain_stall(stall, seen.scene()):
                 self._recheck, self._rechecked_at = self._check(seats.owners), self._context.awake
 
     def delays(self, failure: pb.Failure, seats: Seats, seen: Observations) -> bool:
@@ -227,11 +207,6 @@ class Preflight:
         self._tell(dataclasses.replace(finding, subject=f"{finding.subject} again") for finding in findings)
         return findings
 
-    def _stop_recheck(self) -> None:
-        if self._recheck:
-            self._recheck.close()
-        self._recheck, self._rechecked_at = None, -math.inf
-
     def _check(self, members: Sequence[Member], newcomers: set[str] | None = None) -> NetworkCheck:
         """A launcher takes part in one check at a time."""
         for earlier in filter(None, (self._start, self._recheck)):
@@ -240,10 +215,34 @@ class Preflight:
         self._requests += 1
         return NetworkCheck(self._context, self._requests, members, self._is_present, newcomers)
 
-    def _compare(self, launchers: Sequence[Member], on_findings: Callable[[list[Finding]], None]) -> _Sameness:
-        return _Sameness(self._context, Comparison(len(launchers), self._told), Names(launchers), on_findings)
-
     def _tell(self, findings: Iterable[Finding]) -> None:
         for finding in findings:
             host = finding.culprits[0] if len(finding.culprits) == 1 else ""
             self._warnings.hear(pb.Warning(kind=finding.kind, subject=finding.subject, text=finding.text), host, 0)
+
+
+def _read_answer(data: bytes) -> Checked:
+    """Other launchers will dial its addresses, and people will read its names. Raises ProtocolError."""
+    try:
+        checked = Checked.FromString(data)
+    except DecodeError as error:
+        raise ProtocolError(f"the answer to a check is malformed: {error}") from None
+    endpoints = checked.listening.endpoints
+    if len(data) > limits.CHECK_BYTES or len(endpoints) > limits.CHECKED_ENDPOINTS:
+        raise ProtocolError("the answer to a check is too large")
+    if len(checked.listening.secret) > limits.NAME_BYTES or not all(map(_is_sound, endpoints)):
+        raise ProtocolError("a launcher may listen only at an IP address and a port")
+    uses, outcomes = {one.use for one in endpoints}, {miss.outcome for miss in checked.dialled.misses}
+    kinds = {fact.kind for fact in (*checked.facts.facts, *checked.loaded.facts)}
+    if not (uses <= _USES and outcomes <= _OUTCOMES and kinds <= _KINDS):
+        raise ProtocolError("the answer to a check holds a value that the protocol does not have")
+    for facts in (checked.facts.facts, checked.loaded.facts):
+        for place in reversed(range(len(facts))):
+            if len(facts[place].name) + len(facts[place].value) > 2 * limits.NAME_BYTES:
+                del facts[place]
+    return checked
+
+
+def _is_sound(endpoint: Endpoint) -> bool:
+    is_address = not endpoint.address or as_ip(endpoint.address) is not None
+    return is_address and endpoint.port <= 65535 and len(endpoint.interface) <= limits.NAME_BYTES
