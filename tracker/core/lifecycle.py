@@ -6,7 +6,6 @@ forming ──► running ──► finished
    └───────────┘                    a failure with restarts left, growth, or an operator's wish
 """
 
-import dataclasses
 import enum
 import itertools
 import math
@@ -261,15 +260,7 @@ class Lifecycle:
         group.readings.add_to(failure, group.seats.owner_of[failure.rank])
         fault, standing = _fault(group, failure, self._context.now, self.formed_at), self._standing()
         decision, history = policy.after_failure(self._rules, self.history, standing, fault)
-        if fault.steps.source > pb.Steps.COLLECTIVES:
-            failure.step = fault.steps.latest.step
-        failure.was_starting, failure.is_program_bug = (
-            fault.was_starting,
-            policy.is_program_bug(history, standing, fault),
-        )
-        failure.counts_against_host = policy.counts_against_host(self.history, history, standing, fault)
-        failure.cleared_host = policy.cleared_host(self.history, fault)
-        failure.repeats = 0 if fault.is_preemption else history.recurrence.count
+        policy.annotate(failure, self.history, history, standing, fault)
         failure.generation, failure.time = self.generation, self._context.now
         failure.restarting = decision.action is not Action.GIVE_UP and not (self.is_closed or self.warnings.fatal)
         self._context.emit(Blamed(failure, ends_loop=decision.reason is Reason.TOO_MANY_REPEATS))
@@ -369,10 +360,18 @@ def _fault(group: Generation, failure: pb.Failure, now: float, formed_at: float)
     others = group.readings.of_hosts(apart_from={failure.host, *alike}) if is_examined else []
     steps = group.steps.now()
     steps.latest.age = max(steps.latest.age - (now - (failure.since or now)), 0)
-    was_starting = not steps.source and (failure.was_starting or group.seen.is_setting_up)
-    suspicion = suspicion_of(failure, others, is_shared)
-    fault = Fault(host, failure.rank, symptom, is_shared, now - formed_at, steps, was_starting, is_preempted, suspicion)
-    return dataclasses.replace(fault, is_own_error=failure.kind in (pb.KIND_EXCEPTION, pb.KIND_EXIT))
+    return Fault(
+        host,
+        failure.rank,
+        symptom,
+        is_shared,
+        lasted=now - formed_at,
+        steps=steps,
+        was_starting=not steps.source and (failure.was_starting or group.seen.is_setting_up),
+        is_preemption=is_preempted,
+        suspicion=suspicion_of(failure, others, is_shared),
+        is_own_error=failure.kind in (pb.KIND_EXCEPTION, pb.KIND_EXIT),
+    )
 
 
 def _symptom(failure: pb.Failure) -> str:

@@ -5,7 +5,6 @@ counted without being visited.
 """
 
 import heapq
-import weakref
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from itertools import compress, islice
@@ -17,8 +16,6 @@ from tracker_proto import limits
 from tracker_proto.addresses import short_name
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.text import natural_key
-
-_listed: weakref.WeakKeyDictionary[Rules, tuple[dict[str, str], Counter[str]]] = weakref.WeakKeyDictionary()
 
 
 class _Absent(NamedTuple):
@@ -70,7 +67,7 @@ def _absent_hosts(seating: Seating, rules: Rules) -> tuple[_Absent, dict[str, in
     """
     if not rules.hosts:
         return _Absent(), {}
-    (hosts, entries), seats = _listed_in(rules), _seats_by_short_name(seating, rules)
+    (hosts, entries), seats = rules.listed_hosts, _seats_by_short_name(seating, rules)
     present = {host: seats[hosts[host]] for host in compress(hosts, map(seats.__contains__, hosts.values()))}
     lacks = {host: max(entries[host] * rules.world_size // len(rules.hosts), 1) - present[host] for host in present}
     are_known = min(lacks.values(), default=0) >= (-1 if rules.world_size % len(rules.hosts) else 0)
@@ -78,13 +75,6 @@ def _absent_hosts(seating: Seating, rules: Rules) -> tuple[_Absent, dict[str, in
     if len(present) == len(hosts):
         return _Absent("host", short, len(short)), short
     return _Absent("host", (host for host in hosts if host not in present), len(hosts) - len(present)), short
-
-
-def _listed_in(rules: Rules) -> tuple[dict[str, str], Counter[str]]:
-    """Returns each listed host's short name, and how often it is listed. They are worked out once for a job."""
-    if rules not in _listed:
-        _listed[rules] = {host: short_name(host) for host in rules.hosts}, Counter(rules.hosts)
-    return _listed[rules]
 
 
 def _seats_by_short_name(seating: Seating, rules: Rules) -> Counter[str]:

@@ -5,6 +5,7 @@ result, and does not form with a fault. A stall or a failure for which no rank i
 Nothing here is journalled: a tracker that resumes only checks once more.
 """
 
+import copy
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -112,15 +113,11 @@ class Preflight:
     def leave_out_faults(self, history: journal.History, standing: policy.Standing) -> journal.History | None:
         """Drops the objections, and returns the history with their hosts excluded. None if the job needs those."""
         hosts = {host: finding for finding in self.objections for host in finding.avoidable_without}
-        rest = policy.Standing(
-            {host: seats for host, seats in standing.seats.items() if host not in hosts},
-            [spare for spare in standing.spares if spare[0] not in hosts],
-        )
-        if not (self._is_avoidable and policy.can_do_without("", self._rules, rest)):
+        if not (self._is_avoidable and policy.can_do_without(hosts, self._rules, standing)):
             if self.may_await_spares:
                 self._tell_of_waiting(some(list(hosts)))
             return None
-        after = journal.History.FromString(history.SerializeToString())
+        after = copy.deepcopy(history)
         for host, finding in hosts.items():
             after.excluded.add(host=host, why=f"--preflight strict has found that {finding.text}")
         self.release()

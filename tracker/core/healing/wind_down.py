@@ -4,6 +4,7 @@ Nobody is blamed for what happens in that time: a rank that ends makes its peers
 """
 
 from tracker.core.group.seats import Seats
+from tracker.core.healing.leavers import longest_grace
 from tracker.core.model.context import Context
 from tracker.core.model.member import Member, Seat
 from tracker.core.model.notices import WoundDown
@@ -25,7 +26,7 @@ class WindDown:
             rank for launcher in self._launchers for rank in launcher.ranks if seats[rank] is not Seat.FINISHED
         ]
         self._awaited = self._ranks.copy()
-        self._grace = max((launcher.grace for launcher in self._launchers), default=0)
+        self._grace = longest_grace(self._launchers)
         self._timer = context.after(self._grace + _REPORT_SECONDS, self._give_up)
         context.send(self._launchers, self._message)
 

@@ -19,25 +19,22 @@ class Reason(enum.Enum):
 
     FAILED = ""
     NO_RESTARTS_LEFT = "no restart is left"
-    STRUCK_OUT = "it was blamed for {number} in a row"
-    IRREPLACEABLE = "{host} was blamed for {number} in a row, but stays: no spare or --min-workers allows for its loss"
-    TOO_MANY_OUT = "{host} was blamed for {number} in a row, but stays: as many hosts are left out as remain"
-    FAULTY = "it has a faulty GPU"
-    FAULTY_IRREPLACEABLE = "{host} has a faulty GPU, but stays: no spare or --min-workers allows for its loss"
-    FAULTY_TOO_MANY_OUT = "{host} has a faulty GPU, but stays: as many hosts are left out as remain"
+    BAD_HOST = "it {detail}"
+    IRREPLACEABLE = "{host} {detail}, but stays: no spare or --min-workers allows for its loss"
+    TOO_MANY_OUT = "{host} {detail}, but stays: as many hosts are left out as remain"
     NOT_HOSTS = "nothing shows that another host would fare better, so this does not count against {host}"
     FOLLOWS = "the failure has followed its rank to {host}, so it is the program's, and no host is left out for it"
     SHARED = "other hosts failed in the same way, so it is the program's fault, and no host is left out for it"
-    REPEATS = "the same failure has come {number}, with no step gained; --max-repeats ends such a loop"
-    SAME_STEP = "the same failure has come {number}, so it is the program's; --max-repeats ends such a loop"
+    REPEATS = "the same failure has come {detail}, with no step gained; --max-repeats ends such a loop"
+    SAME_STEP = "the same failure has come {detail}, so it is the program's; --max-repeats ends such a loop"
     TOO_MANY_REPEATS = "--max-repeats allows no more"
-    GROWTH = "to take in {number}"
-    ASKED = "by {asker}"
+    GROWTH = "to take in {detail}"
+    ASKED = "by {detail}"
     FINISHING = "some ranks have already finished"
     NOT_RUNNING = "no group is running at the moment"
     BUSY = "the group is already ending"
     DEAF = "unmodified XGBoost workers cannot be told to form again"
-    TOO_FEW = "the job needs {number}, and too few would be left without {host}; start a spare first"
+    TOO_FEW = "the job needs {detail}, and too few would be left without {host}; start a spare first"
     UNKNOWN_HOST = "there is no such host; give one of {host}"
     NOT_EXCLUDED = "{host} is not left out"
 
@@ -47,11 +44,10 @@ class Decision:
     action: Action
     reason: Reason
     host: str = ""
-    number: str = ""
-    asker: str = ""
+    detail: str = ""
     pause: float = 0
     """Before the next group may form."""
 
     @property
     def why(self) -> str:
-        return self.reason.value.format(host=self.host, number=self.number, asker=self.asker)
+        return self.reason.value.format(host=self.host, detail=self.detail)

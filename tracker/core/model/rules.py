@@ -1,6 +1,12 @@
-import math
-from dataclasses import dataclass, field
+"""The settings that the core goes by."""
 
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from tracker_proto.addresses import short_name
 from tracker_proto.v1 import tracker_pb2 as pb
 
 
@@ -40,6 +46,18 @@ class Rules:
 
     def weight_of(self, join: pb.Join) -> int:
         return self.launcher_weight if self.launcher_weight and join.role == pb.Join.LAUNCHER else join.seats
+
+    def filled_up(self, seats: int, spares: Iterable[int]) -> int:
+        """The size of a group once it has taken in each spare that fits."""
+        for weight in spares:
+            if seats + weight <= self.world_size:
+                seats += weight
+        return seats
+
+    @cached_property
+    def listed_hosts(self) -> tuple[dict[str, str], Counter[str]]:
+        """Each host's short name, and how often it is listed."""
+        return {host: short_name(host) for host in self.hosts}, Counter(self.hosts)
 
     @property
     def stall_after(self) -> float:
