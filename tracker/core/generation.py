@@ -13,7 +13,7 @@ from tracker.core.diagnosis.watch import Watch
 from tracker.core.forming import admission
 from tracker.core.group import collectives
 from tracker.core.group.roster import Roster
-from tracker.core.group.seats import UNDECIDED, Seats
+from tracker.core.group.seats import Seats
 from tracker.core.group.store import Store
 from tracker.core.healing.wind_down import WindDown
 from tracker.core.model.context import Context
@@ -27,7 +27,7 @@ from tracker.core.progress.warnings import Warnings
 from tracker.core.training.review import Review
 from tracker_proto import reasons
 from tracker_proto.errors import ProtocolError
-from tracker_proto.seats import seat_ticket, ticket_rank, unpack_seats
+from tracker_proto.seats import seat_ticket, ticket_rank
 from tracker_proto.v1 import tracker_pb2 as pb
 
 
@@ -36,9 +36,10 @@ class Generation:
         self,
         context: Context,
         rules: Rules,
+        owners: list[Member],
+        *,
         number: int,
         restarts: int,
-        owners: list[Member],
         slow_by_design: set[int],
         reached: pb.Steps,
         warnings: Warnings,
@@ -75,6 +76,10 @@ class Generation:
     def in_doubt(self) -> bool:
         return bool(self.suspects.by_rank or self.suspects.drops)
 
+    @property
+    def present(self) -> list[Member]:
+        return [member for member in self.members.values() if not member.left]
+
     def verdict(self) -> pb.Failure | None:
         """The generation's first failure, once it is known. This is asked after every event and timer."""
         if self.wind_down:
@@ -109,7 +114,7 @@ class Generation:
         ticket = child.join.ticket.encode()
         if rank is None or owner is None or not hmac.compare_digest(ticket, seat_ticket(owner.id, rank).encode()):
             return admission.finished("TRACKER_SEAT names no seat of the running group")
-        if self.seats[rank] not in UNDECIDED:
+        if self.seats.is_decided(rank):
             return admission.finished(f"the process of rank {rank} has ended")
         if holder := self.seats.children.get(rank):
             if holder.dropped_at is None:
@@ -124,13 +129,8 @@ class Generation:
 
     def hear(self, member: Member, kind: str | None, message: pb.Up) -> None:
         """A collective or a store call, or for a launcher's child its coming and going."""
-        if kind == "call" or kind == "visit":
-            if (seat := getattr(message, kind).seat) and seat >= member.join.seats:
-                raise ProtocolError(f"seat {seat} is not this member's")
-        elif (root := (message.enter if kind == "enter" else message.arrivals.enter).root) >= len(self.seats):
-            raise ProtocolError(f"root {root} is not a rank")
         if kind == "arrivals":
-            self._hear_arrivals(member, message.arrivals)
+            self.rounds.hear_arrivals(member, message.arrivals)
         elif kind == "enter":
             self.rounds.enter(member, message.enter)
         elif kind == "call":
@@ -139,34 +139,22 @@ class Generation:
             self._hear_visit(member, message.visit)
 
     def hear_seen(self, member: Member, seen: pb.Seen) -> None:
-        if (
-            max([seen.steps.seat, *(one.seat for one in seen.paces), *(one.seat for one in seen.trainings)])
-            >= member.join.seats
-        ):
-            raise ProtocolError("a count or a pace names a seat that is not this member's")
+        stepping = member.rank_of(seen.steps.seat)
+        paces = [(member.rank_of(pace.seat), pace) for pace in seen.paces]
+        trainings = [(member.rank_of(training.seat), training) for training in seen.trainings]
         if seen.HasField("vitals") and member.is_launcher and not self.over:
             self.readings.hear(member, seen.vitals)
         self.seen.hear(member, seen)
         if seen.HasField("steps") and not self.over and member.rank not in self.seats.sidecars:
-            self.steps.hear(member.rank + seen.steps.seat, seen.steps)
-        for pace in seen.paces:
-            self.pacing.hear(member.rank + pace.seat, pace)
-        for training in seen.trainings:
-            self.review.hear(member.rank + training.seat, training)
-
-    def _hear_arrivals(self, launcher: Member, arrivals: pb.Arrivals) -> None:
-        enter, seats = arrivals.enter, unpack_seats(arrivals.seats)
-        values = 0 if enter.kind == pb.Enter.BARRIER or arrivals.timed_out else seats.bit_count()
-        if not 0 < seats.bit_length() <= len(launcher.seats) or len(arrivals.values) != values:
-            raise ProtocolError("the arrivals do not fit this launcher's seats")
-        if arrivals.timed_out:
-            self.rounds.time_out(launcher, seats, enter.round, enter.timeout)
-        else:
-            self.rounds.enter_seats(launcher, seats, enter, arrivals.values)
+            self.steps.hear(stepping, seen.steps)
+        for rank, pace in paces:
+            self.pacing.hear(rank, pace)
+        for rank, training in trainings:
+            self.review.hear(rank, training)
 
     def _hear_visit(self, launcher: Member, visit: pb.Visit) -> None:
         """A visit is repeated on every stream, and may skip visits that the last stream lost."""
-        rank = launcher.rank + visit.seat
+        rank = launcher.rank_of(visit.seat)
         if visit.departures > launcher.departures.get(visit.seat, 0):
             self._reopen(rank)
             self._close(rank, visit.departures)
@@ -200,7 +188,7 @@ class Generation:
 
     def _call_store(self, member: Member, call: pb.StoreCall) -> None:
         """A journal that has lost changes would give wrong answers until the member that knows better is back."""
-        self.seen.hear_call(member.rank + call.seat, call)
+        self.seen.hear_call(member.rank_of(call.seat), call)
         if self.unchecked:
             self._held_calls[member, call.id] = call
         else:
@@ -225,26 +213,28 @@ class Generation:
             raise ProtocolError(f"there is no rank {ranks[-1]} in a group of {len(self.seats)}")
 
         def answer(look: Look) -> None:
-            groups = [*stacks.grouped(look), *stacks.excuses(look, ranks, self.seats, wanted.timeout)]
+            if wanted.profile_seconds:
+                groups = stacks.profiles(look, look.asked if look.is_partial else ranks)
+            else:
+                groups = [*stacks.grouped(look), *stacks.excuses(look, ranks, self.seats, wanted.timeout)]
             self._context.emit(StacksTaken(wanted.asker, groups))
 
-        def answer_with_profiles(look: Look) -> None:
-            self._context.emit(
-                StacksTaken(wanted.asker, stacks.profiles(look, look.asked if look.is_partial else ranks))
-            )
-
         if wanted.profile_seconds:
-            self.seen.profile(ranks, wanted.profile_seconds, wanted.timeout, answer_with_profiles)
+            self.seen.profile(ranks, wanted.profile_seconds, wanted.timeout, answer)
         else:
             self.seen.look_for_operator(ranks, wanted.timeout, wanted.with_locals, answer)
 
     def exit(self, member: Member, report: pb.Exit) -> None:
-        rank, at = member.rank + report.seat, ordering.date_of(report, self._context)
+        rank, at = member.rank_of(report.seat), ordering.date_of(report, self._context)
         if self.over or self.seats[rank] in (Seat.FINISHED, Seat.STOPPED):
             return
+        # A child's own word ends no seat: it may be saving yet, and only its exit status can clear it.
+        ends_seat = not (member.is_child or report.reported_by_child or self.seats.is_decided(rank))
         if self.wind_down and (report.cause or report.was_asked):
             self.wind_down.cut_short_by = report.cut_short_by or self.wind_down.cut_short_by
-            self._stop_seat(member, rank, report)
+            if ends_seat:
+                seat = Seat.FAILED if report.was_asked and report.cause else Seat.STOPPED
+                self._leave_seat(rank, seat, self._context.now)
             return
         if report.was_asked:  # The group was failing already, so its launcher's departure began no planned end.
             report = pb.Exit(cause="its launcher has ended it", kind=pb.KIND_PREEMPTED)
@@ -257,12 +247,10 @@ class Generation:
             if report.HasField("evidence"):
                 failure.evidence.CopyFrom(report.evidence)
             self.suspects.add(rank, failure, at)
-        elif self.seats[rank] in UNDECIDED and not (member.is_child or report.reported_by_child):
-            # Only its exit status can clear a child.
+        elif ends_seat:
             self._leave_seat(rank, Seat.FINISHED, min(at, self.seats.left_at.get(rank, at)))
-            self.unfinished -= rank not in self.seats.sidecars
-            if child := self.seats.children.get(rank):  # Nothing more depends on its return.
-                self.suspects.forget_drop(child)
+            if rank not in self.seats.sidecars:
+                self.unfinished -= 1
 
     def leave(self, member: Member) -> None:
         if member.is_child:
@@ -326,20 +314,12 @@ class Generation:
         self.store.forget(child)
         self._context.erase(child.key)
 
-    def _stop_seat(self, member: Member, rank: int, report: pb.Exit) -> None:
-        if not (
-            member.is_child or report.reported_by_child or self.seats.is_decided(rank)
-        ):  # A child may be saving yet.
-            self._leave_seat(
-                rank, Seat.FAILED if report.was_asked and report.cause else Seat.STOPPED, self._context.now
-            )
-            if child := self.seats.children.get(rank):
-                self.suspects.forget_drop(child)
-
     def _leave_seat(self, rank: int, seat: Seat, at: float) -> None:
         self.seats.become(rank, seat)
         self.seats.left_at[rank] = at
         self.rounds.rank_left(rank, for_good=seat is not Seat.CLOSED)
+        if seat is not Seat.CLOSED and (child := self.seats.children.get(rank)):
+            self.suspects.forget_drop(child)  # Nothing more depends on its return.
 
     def _save(self, member: Member) -> None:
         self._context.save(member.key, member.encode)

@@ -1,35 +1,20 @@
 """The way into the core. It hands each event to the part that it concerns: the lobby, the group or the lifecycle."""
 
+from collections.abc import Iterable
+
 from tracker.core.forming import admission
 from tracker.core.forming.lobby import Lobby
 from tracker.core.generation import Generation
 from tracker.core.healing.fences import Fences
 from tracker.core.healing.leavers import Leavers
 from tracker.core.lifecycle import Lifecycle, Phase
+from tracker.core.model import events
 from tracker.core.model.context import Context
-from tracker.core.model.events import (
-    Advised,
-    Began,
-    Debugged,
-    Declined,
-    Dropped,
-    Effects,
-    Event,
-    HeldBack,
-    Intervened,
-    Joined,
-    Logged,
-    LoggedSteps,
-    Paused,
-    Prepared,
-    Received,
-    StacksWanted,
-    Stop,
-)
 from tracker.core.model.member import Member
 from tracker.core.model.notices import StacksTaken
 from tracker.core.model.rules import Rules
 from tracker.core.progress.count import Reading
+from tracker.core.progress.warnings import Warnings
 from tracker_proto.errors import ProtocolError
 from tracker_proto.v1 import tracker_pb2 as pb
 
@@ -41,12 +26,12 @@ class Job:
     """Made by `recovery.restore`. Outside the core, use only `handle` and `queries`."""
 
     def __init__(self, rules: Rules, now: float, *, journalled: bool = False) -> None:
-        self.rules = rules
         self.context = Context(now, journalled)
-        self.lobby = Lobby(self.context, rules)
+        warnings = Warnings(self.context, rules.stop_on)
+        self.lobby = Lobby(self.context, rules, warnings, self._is_present)
         self.leavers = Leavers(self.context)
         self.fences = Fences(self.context, rules)
-        self.life = Lifecycle(self.context, rules, self.lobby, self.leavers, self.fences)
+        self.life = Lifecycle(self.context, rules, self.lobby, self.leavers, self.fences, warnings)
 
     @property
     def group(self) -> Generation | None:
@@ -67,53 +52,62 @@ class Job:
         """Finds a member that may send log lines: one of the group, or one that has yet to leave an earlier group."""
         return self.seated(member_id) or self.leavers.retired.get(member_id)
 
-    def handle(self, event: Event, now: float) -> Effects:
+    def handle(self, event: events.Event, now: float) -> events.Effects:
         """Raises ProtocolError for a message that its sender may not send now, which then has changed nothing."""
-        while self.context.run_next_timer(now - event.seconds if isinstance(event, Paused) else now):
+        while self.context.run_next_timer(now - event.seconds if isinstance(event, events.Paused) else now):
             self.life.advance()
         match event:
-            case Received():
+            case events.Received():
                 self._receive(event.member, event.message)
-            case Joined(join, origin):
+            case events.Joined(join, origin):
                 self._join(Member(join.incarnation, join, origin))
-            case Dropped(member_id):
+            case events.Dropped(member_id):
                 self._drop(member_id)
-            case Logged(member_id, lines, sender) if self.group and self.seated(member_id):
+            case events.Logged(member_id, lines, sender) if self.group and self.seated(member_id):
                 self.group.logged(sender or member_id, lines)
-            case LoggedSteps(member_id, rank, host, steps) if self.group and self.seated(member_id) and not self.ending:
+            case events.LoggedSteps(member, rank, host, steps) if self.group and self.seated(member) and not self.ending:
                 readings = [Reading(step, total, losses=losses) for step, total, losses in steps]
-                for warning in self.group.steps.hear_logged(rank, host, readings):
-                    self.life.warnings.hear(warning, host, self.life.generation)
-            case Advised(warning, host) if not self.ending:
-                self.life.warnings.hear(warning, host, self.life.generation)
-            case HeldBack() if self.group:
+                self._warn(self.group.steps.hear_logged(rank, host, readings), host)
+            case events.Advised(warning, host):
+                self._warn([warning], host)
+            case events.HeldBack() if self.group:
                 self.group.watch.excuse()
-            case Debugged() if self.group:
+            case events.Debugged() if self.group:
                 self.group.watch.stand()
                 self.group.pacing.excuse()
-            case Paused(seconds):
+            case events.Paused(seconds):
                 self.context.pause(seconds)
-            case Stop(how, is_planned) if not self.ending:
+            case events.Stop(how, is_planned) if not self.ending:
                 self.life.stop(pb.Down(stopped=how), is_planned)
-            case Stop(_, False):
+            case events.Stop(_, False):
                 self.leavers.give_up()
-            case Began() if self.lobby.forming:
+            case events.Began() if self.lobby.forming:
                 self.lobby.start_deadline()
-            case Intervened(wish) if wish.HasField("close"):
+            case events.Intervened(wish) if wish.HasField("close"):
                 self.life.close()
-            case Intervened():
+            case events.Intervened():
                 self.life.intervene(event)
-            case StacksWanted():
+            case events.StacksWanted():
                 self._take_stacks(event)
-            case Prepared(join, origin, seconds) if not (self.ending or self.life.is_closed):
+            case events.Prepared(join, origin, seconds) if not (self.ending or self.life.is_closed):
                 self.fences.lower(join.previous)
                 if not self.sender(join.incarnation):
                     self.lobby.prepare(Member(join.incarnation, join, origin), seconds)
-            case Declined(join) if not self.ending:
+            case events.Declined(join) if not self.ending:
                 self.fences.lower(join.previous)
                 self.lobby.do_without(event)
         self.life.advance()
         return self.context.take_effects()
+
+    def _is_present(self, member: Member) -> bool:
+        if self.seated(member.id):
+            return member.dropped_at is None and not member.left
+        return self.lobby.find(member.id) is not None
+
+    def _warn(self, warnings: Iterable[pb.Warning], host: str) -> None:
+        if not self.ending:
+            for warning in warnings:
+                self.life.warnings.hear(warning, host, self.life.generation)
 
     def _join(self, joiner: Member) -> None:
         if self.lobby.find(joiner.id):
@@ -147,18 +141,15 @@ class Job:
         elif kind == "ask_grace":
             self._grant_grace(member_id)
         elif kind == "checked":
-            if self.life.preflight and (launcher := member or self.lobby.find(member_id)):
-                self.life.preflight.hear(launcher, message.checked)
+            if self.lobby.preflight and (launcher := member or self.lobby.find(member_id)):
+                self.lobby.preflight.hear(launcher, message.checked)
         elif member is None or self.group is None:
             if self.lobby.find(member_id) and kind not in ("exit", "seen", "depart"):
                 raise ProtocolError(f"{kind} came before the assignment")
         elif kind == "seen":
             self.group.hear_seen(member, message.seen)
-            for warning in () if self.ending else message.seen.warnings:
-                self.life.warnings.hear(warning, member.join.machine, self.life.generation)
+            self._warn(message.seen.warnings, member.join.machine)
         elif kind == "exit":
-            if message.exit.seat >= member.join.seats:
-                raise ProtocolError(f"seat {message.exit.seat} is not this member's")
             self.group.exit(member, message.exit)
         elif kind == "depart" and member.is_launcher:
             self.life.depart(self.group, member, message.depart)
@@ -195,7 +186,7 @@ class Job:
         if member_id in self.leavers.retired:
             self.leavers.left(member_id)
 
-    def _take_stacks(self, wanted: StacksWanted) -> None:
+    def _take_stacks(self, wanted: events.StacksWanted) -> None:
         if wanted.profile_seconds and (self.ending or not self.group):
             raise ProtocolError("no group is running, so there is nothing to profile; see `tracker status`")
         if (self.ending or not self.group) and (last := self.life.last_stacks):

@@ -10,7 +10,6 @@ import enum
 import itertools
 import math
 from collections import Counter
-from typing import TYPE_CHECKING
 
 from tracker.core.blame.hosts import suspicion_of
 from tracker.core.diagnosis import stacks
@@ -23,7 +22,7 @@ from tracker.core.healing.policy import Fault, Standing
 from tracker.core.model.context import Context
 from tracker.core.model.decisions import Action, Decision, Reason
 from tracker.core.model.events import Intervened
-from tracker.core.model.member import Member, Seat, can_be_checked
+from tracker.core.model.member import Member, Seat
 from tracker.core.model.notices import (
     Blamed,
     Ended,
@@ -42,9 +41,6 @@ from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common import consequences
 
-if TYPE_CHECKING:
-    from tracker.core.forming.preflight import Preflight
-
 KEY = "job"
 
 
@@ -56,7 +52,7 @@ class Phase(enum.Enum):
 
 
 class Lifecycle:
-    def __init__(self, context: Context, rules: Rules, lobby: Lobby, leavers: Leavers, fences: Fences) -> None:
+    def __init__(self, context: Context, rules: Rules, lobby: Lobby, leavers: Leavers, fences: Fences, warnings: Warnings) -> None:
         self._context = context
         self._rules = rules
         self._lobby = lobby
@@ -76,11 +72,9 @@ class Lifecycle:
         """Whether joiners are turned away from now on."""
         self.earlier_ranks: dict[str, int] = {}
         self.reforming = journal.Reforming()
-        self.warnings = Warnings(context, rules.stop_on)
+        self.warnings = warnings
         self.reached = rules.reached
         """How far the job had come before this generation."""
-        self.preflight: Preflight | None = None
-        lobby.preflight_for = self._preflight_for
         self._slow_by_design: set[int] = set()
         self._recovering_from: pb.Failure | None = None
 
@@ -95,9 +89,16 @@ class Lifecycle:
         self._lobby.open(self.earlier_ranks, self.reforming, has_last_call)
 
     def seat(self, owners: list[Member]) -> Generation:
-        self._preflight_for(owners)  # A group that is restored from a journal has not been through the lobby.
-        restarts, earlier = self.history.restarts, (self._slow_by_design, self.reached, self.warnings)
-        self.group = Generation(self._context, self._rules, self.generation, restarts, owners, *earlier)
+        self.group = Generation(
+            self._context,
+            self._rules,
+            owners,
+            number=self.generation,
+            restarts=self.history.restarts,
+            slow_by_design=self._slow_by_design,
+            reached=self.reached,
+            warnings=self.warnings,
+        )
         self._lobby.may_restart = self.history.restarts < self._rules.max_restarts
         return self.group
 
@@ -133,11 +134,12 @@ class Lifecycle:
     def advance(self) -> None:
         """Runs after every event and timer. The lobby and the generation only record what they have come to."""
         lobby = self._lobby
-        if self.preflight:
-            self._advance_preflight(self.preflight)
-        if self.group and not self._ends_on_warning():
+        self._advance_preflight()
+        if self.group and not (self.ending or self.warnings.fatal):
             self._advance_group(self.group)
-        if self._ends_on_warning():
+        if self.warnings.fatal and not self.ending:
+            self._stop_on(self.warnings.fatal)
+        if self.ending:
             return
         lobby.hold(bool(self._fences))
         if owners := lobby.formed:  # Spares can fill a group in the instant of a restart.
@@ -176,30 +178,17 @@ class Lifecycle:
         finished = outcome.HasField("finished")
         self._context.send((member for member in members if member.is_launcher or not finished), outcome)
 
-    def _ends_on_warning(self) -> bool:
-        """Ends the job if --stop-on says so. Returns whether it is over, for that reason or any other."""
-        if (warning := self.warnings.fatal) and not self.ending:
-            cause, now = f"--stop-on {warning.kind} ends the job, because {warning.text}", self._context.now
-            failure = pb.Failure(cause=cause, kind=pb.KIND_WARNING, no_culprit=True, time=now, since=now)
-            failure.generation, self.failure, self.planned_end = self.generation, failure, None
-            self._context.emit(Blamed(failure))
-            self._end(pb.Down(failure=failure))
-        return self.ending is not None
+    def _stop_on(self, warning: pb.Warning) -> None:
+        """This outcome takes the place of a finish, a failure or a restart in the same instant."""
+        cause, now = f"--stop-on {warning.kind} ends the job, because {warning.text}", self._context.now
+        failure = pb.Failure(cause=cause, kind=pb.KIND_WARNING, no_culprit=True, time=now, since=now)
+        failure.generation, self.failure, self.planned_end = self.generation, failure, None
+        self._context.emit(Blamed(failure))
+        self._end(pb.Down(failure=failure))
 
-    def _preflight_for(self, members: list[Member]) -> "Preflight | None":
-        if self._rules.preflight == "off" or not can_be_checked(members):
-            return None
-        from tracker.core.forming.preflight import Preflight  # A job on one machine never loads it.
-
-        self.preflight = self.preflight or Preflight(self._context, self._rules, self._is_present, self.warnings)
-        return self.preflight
-
-    def _is_present(self, member: Member) -> bool:
-        if self.group and member.id in self.group.members:
-            return member.dropped_at is None and not member.left
-        return self._lobby.find(member.id) is not None
-
-    def _advance_preflight(self, preflight: "Preflight") -> None:
+    def _advance_preflight(self) -> None:
+        if not (preflight := self._lobby.preflight):
+            return
         preflight.advance()
         if preflight.objections and not self.ending:
             if history := preflight.leave_out_faults(self.history, self._standing()):
@@ -210,20 +199,19 @@ class Lifecycle:
     def _advance_group(self, group: Generation) -> None:
         group.release_store_calls()
         if self._recovering_from and group.steps.stepped_at > -math.inf:
-            failure, self._recovering_from = self._recovering_from, None
-            first_step_at = self._context.now - group.steps.now().first.age
-            times = failure.since or failure.time, failure.time, self.formed_at, first_step_at
-            self._context.emit(Recovered(*(max(end - start, 0) for start, end in itertools.pairwise(times))))
+            self._context.emit(_recovery(group, self._recovering_from, self._context.now, self.formed_at))
+            self._recovering_from = None
+        preflight = self._lobby.preflight
         if verdict := group.verdict():
             is_explained = verdict.kind in kinds.OF_MACHINES
-            if is_explained or not (self.preflight and self.preflight.delays(verdict, group.seats, group.seen)):
+            if is_explained or not (preflight and preflight.delays(verdict, group.seats, group.seen)):
                 self._blame(group, verdict)
             return
-        if self.preflight:
-            self.preflight.follow(group.watch.stall, group.seats, group.seen)
+        if preflight:
+            preflight.follow(group.watch.stall, group.seats, group.seen)
         if not group.unfinished:
             group.review.conclude()
-            if not self._ends_on_warning():
+            if not self.warnings.fatal:
                 self._end(pb.Down(finished=pb.Empty()))
             return
         if self._lobby.is_due_to_grow and not group.in_doubt and (seats := self._lobby.take_growth()):
@@ -267,7 +255,7 @@ class Lifecycle:
         self._remember(history)
         if failure.restarting:
             self._form_again(group, failure, decision)
-        elif not self._ends_on_warning():
+        elif not self.warnings.fatal:
             self.planned_end = None
             self._end(pb.Down(failure=failure))
 
@@ -283,9 +271,8 @@ class Lifecycle:
         cause.restarting, cause.generation, cause.time = True, self.generation, self._context.now
         self.planned_end, self._recovering_from = (cause, None) if cause.is_planned else (None, cause)
         self._context.emit(Restarting(cause, decision, self.history.restarts, self._rules.max_restarts))
-        present = [member for member in group.members.values() if not member.left]
-        self.tell_outcome(present, pb.Down(failure=cause))
-        self._leavers.retired.update((member.id, member) for member in present if member.dropped_at is None)
+        self.tell_outcome(group.present, pb.Down(failure=cause))
+        self._leavers.retired.update((member.id, member) for member in group.present if member.dropped_at is None)
         self._fences.await_kills(group.seats.owners)
         returning = [owner for owner in group.seats.owners if self._is_expected_back(owner)]
         self.reached = group.review.reached()
@@ -311,14 +298,13 @@ class Lifecycle:
     def _end(self, ending: pb.Down) -> None:
         if self.group:
             self.group.review.conclude()
+            self.group.end()
         self.ending = ending
         self._context.save(KEY, self._encode)
         self._context.emit(Ended(ending))
         unranked = self._lobby.close(succeeded=self.phase is Phase.FINISHED)
         self._context.send(unranked, ending)
-        present = [member for member in self.group.members.values() if not member.left] if self.group else []
-        if self.group:
-            self.group.end()
+        present = self.group.present if self.group else []
         self.tell_outcome(present, ending)
         connected = [member for member in present if member.dropped_at is None and member.has_stream]
         self._leavers.drain(connected, has_finished=self.phase is Phase.FINISHED)
@@ -326,7 +312,8 @@ class Lifecycle:
     def _standing(self) -> Standing:
         group, lobby = self.group, self._lobby
         seats: Counter[str] = Counter()
-        for owner in group.seats.owners if group else lobby.seating.members.values():
+        owners = group.seats.owners if group else lobby.seating.members.values()
+        for owner in owners:
             seats[owner.join.machine] += owner.weight if owner.dropped_at is None and not owner.departs else 0
         spares = [(spare.join.machine, spare.weight) for spare in lobby.spares.members.values()]
         return Standing(seats, spares, _obstacle(group))
@@ -372,6 +359,11 @@ def _fault(group: Generation, failure: pb.Failure, now: float, formed_at: float)
         suspicion=suspicion_of(failure, others, is_shared),
         is_own_error=failure.kind in (pb.KIND_EXCEPTION, pb.KIND_EXIT),
     )
+
+
+def _recovery(group: Generation, failure: pb.Failure, now: float, formed_at: float) -> Recovered:
+    times = failure.since or failure.time, failure.time, formed_at, now - group.steps.now().first.age
+    return Recovered(*(max(end - start, 0) for start, end in itertools.pairwise(times)))
 
 
 def _symptom(failure: pb.Failure) -> str:

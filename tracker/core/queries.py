@@ -49,6 +49,8 @@ class Worker(NamedTuple):
 
 
 class Block(NamedTuple):
+    """The seats of one member."""
+
     host: str
     first_rank: int | None
     states: Sequence[str]
@@ -115,7 +117,9 @@ def stalled_rank(job: Job) -> int | None:
 
 def longest_wait(job: Job) -> float:
     """The seconds for which a rank is known to have waited for others."""
-    waits = (state.wait.since for state in (job.group.seen.told.values() if job.group else ()) if state.wait)
+    if not job.group:
+        return 0.0
+    waits = (state.wait.since for state in job.group.seen.told.values() if state.wait)
     return job.context.awake - min(waits, default=job.context.awake)
 
 
@@ -141,9 +145,10 @@ def summary(job: Job) -> pb.JobStatus:
     if job.group:
         size = len(job.group.seats)
         progress = pb.Progress(joined=size, world_size=size)
+    elif job.ending and job.ending.HasField("join_timeout"):
+        progress = job.ending.join_timeout
     else:
-        timed_out = job.ending is not None and job.ending.HasField("join_timeout")
-        progress = job.ending.join_timeout if job.ending and timed_out else job.lobby.progress()
+        progress = job.lobby.progress()
     return pb.JobStatus(
         phase=job.phase.value,
         generation=job.life.generation,
@@ -189,9 +194,9 @@ def blocks(job: Job) -> Iterator[Block]:
     group = job.group
     unranked = [] if group else [(member, "joined") for member in job.lobby.seating.members.values()]
     unranked += [(spare, "spare") for spare in job.lobby.spares.members.values()]
-    for owner in group.seats.owners if group else ():
-        assert group is not None
-        yield Block(owner.join.machine, owner.rank, _states(group, owner), partial(_rows, group, owner))
+    if group:
+        for owner in group.seats.owners:
+            yield Block(owner.join.machine, owner.rank, _states(group, owner), partial(_rows, group, owner))
     for member, state in unranked:
         yield Block(member.join.machine, None, [state] * member.join.seats, partial(_rows, None, member))
 
@@ -259,11 +264,9 @@ def _state(group: Generation, rank: int) -> str:
     if owner.dropped_at is not None or speaker.dropped_at is not None:
         return "reconnecting"
     is_seen_waiting = group.seen.told.get(rank, UNSEEN).wait is not None
-    return (
-        "waiting"
-        if is_seen_waiting or rank in group.rounds.arrivals or rank in group.store.waiting_ranks(speaker)
-        else "running"
-    )
+    if is_seen_waiting or rank in group.rounds.arrivals or rank in group.store.waiting_ranks(speaker):
+        return "waiting"
+    return "running"
 
 
 def _pid(group: Generation, rank: int) -> int:

@@ -42,6 +42,7 @@ def restore(rules: Rules, records: Mapping[str, bytes] | None, now: float) -> Jo
     job.fences.restore(under(fences.PREFIX, records))
     if members:
         group = job.life.seat([member for member in members if not member.is_child])
+        job.lobby.preflight_for(group.seats.owners)  # A later stall or failure has the network checked.
         _restore_group(job, group, members, records)
         if saved.HasField("winding_down"):
             group.begin_wind_down(saved.winding_down)

@@ -116,7 +116,8 @@ def _with_master_port(faults: list[LinkFault], master_misses: Iterable[Miss]) ->
             fault.master_miss = master_miss
         else:
             unexplained.append(master_miss)
-    return faults + [LinkFault(Pattern.MASTER_PORT, own) for own in _group(unexplained, lambda miss: miss.outcome).values()]
+    by_outcome = _group(unexplained, lambda miss: miss.outcome)
+    return faults + [LinkFault(Pattern.MASTER_PORT, own) for own in by_outcome.values()]
 
 
 def _group(misses: Iterable[Miss], key: Callable[[Miss], _Key]) -> dict[_Key, list[Miss]]:

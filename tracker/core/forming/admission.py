@@ -1,6 +1,6 @@
-"""Why a joiner cannot have a seat. Nothing here touches the group, so a refusal can never harm it."""
+"""Whether a joiner can have a seat, and why not. Nothing here touches the group, so a refusal can never harm it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from tracker.core.model.member import Member, Seating, requested_ranks
 from tracker.core.model.rules import Rules
@@ -67,6 +67,29 @@ class Programs:
         )
 
 
+def is_of_other_scope(member: Member, rival: Member) -> bool:
+    """Two scopes may each have the same task id."""
+    return bool(member.join.task_scope) and rival.join.task_scope not in ("", member.join.task_scope)
+
+
+def would_fit(member: Member, seating: Seating, rules: Rules) -> bool:
+    rival = seating.by_task.get(member.join.task_id)
+    is_taken = (rival and not is_of_other_scope(member, rival)) or rank_taken(member, seating)
+    return not is_taken and seating.weight + member.weight <= rules.world_size
+
+
+def in_the_way_of(member: Member, seating: Seating, spares: Seating, rules: Rules) -> list[Member]:
+    """Smaller members that could be spares instead, and without which this one would just fill the group."""
+    excess, smaller = seating.weight + member.weight - rules.world_size, []
+    if excess >= member.weight or spares.weight + excess > rules.spares:
+        return []
+    for other in reversed(seating.members.values()):
+        if other.weight <= excess and not other.join.HasField("rank"):
+            smaller.append(other)
+            excess -= other.weight
+    return [] if excess else smaller
+
+
 def task_taken(member: Member, holder: Member) -> pb.Refusal:
     return pb.Refusal(
         reason=reasons.DUPLICATE, detail=f"{member} has the same id as {holder}; give each its own TRACKER_TASK_ID"
@@ -80,6 +103,13 @@ def rank_taken(member: Member, seating: Seating) -> pb.Refusal | None:
                 reason=reasons.DUPLICATE, detail=f"{member} asks for rank {rank}, which {holder} has claimed"
             )
     return None
+
+
+def misplaced(members: Sequence[Member], size: int) -> tuple[Member, pb.Refusal]:
+    """Who must go if the requested ranks cannot all be given."""
+    highest = max(members, key=lambda member: requested_ranks(member.join).stop)
+    detail = f"rank {highest.join.rank} does not fit a group of {size} in which launchers' seats are adjacent"
+    return highest, pb.Refusal(reason=reasons.BAD_RANK, detail=detail)
 
 
 def full(member: Member, seating: Seating, rules: Rules, formed: bool) -> pb.Refusal:

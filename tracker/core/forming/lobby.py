@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING
 
 from tracker.core.forming import admission, missing, ranks
 from tracker.core.forming.preparing import Preparing
-from tracker.core.forming.quorum import Hold, Quorum, Stage
+from tracker.core.forming.quorum import Blocker, Quorum, Stage
 from tracker.core.model.context import Alarm, Context, Timer
 from tracker.core.model.events import Declined
-from tracker.core.model.member import Member, Seating, requested_ranks
+from tracker.core.model.member import Member, Seating, can_be_checked
 from tracker.core.model.notices import Forming, Refused, Unhealthy
 from tracker.core.model.rules import Rules
-from tracker_proto import limits, reasons
+from tracker.core.progress.warnings import Warnings
+from tracker_proto import limits
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
 
@@ -30,9 +31,11 @@ _CROWD, _LULL = 500, 0.25
 
 
 class Lobby:
-    def __init__(self, context: Context, rules: Rules) -> None:
+    def __init__(self, context: Context, rules: Rules, warnings: Warnings, is_present: Callable[[Member], bool]) -> None:
         self._context = context
         self._rules = rules
+        self._warnings = warnings
+        self._is_present = is_present
         self.formed: list[Member] | None = None
         """A whole group with its ranks, for the job to take."""
         self.timed_out: pb.Progress | None = None
@@ -45,8 +48,7 @@ class Lobby:
         self.seating = Seating()
         self.spares = Seating()
         self.may_restart = False
-        self.preflight_for: Callable[[list[Member]], Preflight | None] = lambda members: None
-        self._preflight: Preflight | None = None
+        self.preflight: Preflight | None = None
         self.opened_at = self._last_seated_at = context.now
         self._earlier: Mapping[str, int] = {}
         self._claimants: dict[str, Member] = {}  # By task id, or by incarnation for those without.
@@ -71,7 +73,7 @@ class Lobby:
     @property
     def full_size(self) -> int:
         """Launchers that have not come count as what they are expected to bring."""
-        return self._rules.world_size + self.seating.seats - self.seating.weight
+        return self._rules.world_size + self.seating.seats - self.seated
 
     def open(self, earlier: Mapping[str, int], reforming: journal.Reforming, has_last_call: bool) -> None:
         """Starts to form a group. Spares fill vacancies at once. Survivors get their grace and a last call to return.
@@ -95,7 +97,7 @@ class Lobby:
         self._quorum.open(survivors_seats, grace, pause)
         for claimant in list(self._claimants.values()):
             self._reconsider(claimant)
-        self._seat_spares(self._rules.world_size - survivors_seats - self.seating.weight)
+        self._seat_spares(self._rules.world_size - survivors_seats - self.seated)
         if self.forming and not has_last_call:
             self._quorum.skip_last_call()
 
@@ -104,12 +106,12 @@ class Lobby:
 
     def hold(self, is_fenced: bool) -> None:
         """While it is fenced, a group that is ready waits."""
-        self._quorum.hold(Hold.FENCE, is_fenced)
+        self._quorum.hold(Blocker.FENCE, is_fenced)
         self._hold_for_preflight()
 
     def exclude(self, hosts: Mapping[str, str]) -> None:
         self.excluded = hosts
-        for member, _ in list(self._waiting.values()) if hosts else ():
+        for member, _ in list(self._waiting.values()):
             if refusal := admission.excluded(member, hosts):
                 self.refuse(member, refusal)
         self._fill_vacancies()
@@ -129,9 +131,9 @@ class Lobby:
         if len(self.unhealthy) < limits.UNHEALTHY_HOSTS:
             self.unhealthy[declined.join.machine] = declined.report
         if self.forming and (seats := self._survivors.pop(declined.join.previous, 0)):
-            before = self.seating.weight
+            before = self.seated
             self._seat_spares(seats)
-            self._quorum.do_without(seats, self.seating.weight - before)
+            self._quorum.do_without(seats, self.seated - before)
 
     def take_growth(self) -> int:
         """How many seats the running group would gain by forming again."""
@@ -168,7 +170,7 @@ class Lobby:
         if join.HasField("last_call") and join.last_call >= 0:
             self._quorum.last_call = join.last_call
         rival = self.seating.by_task.get(join.task_id) or self.spares.by_task.get(join.task_id)
-        if rival and _is_of_other_scope(member, rival):
+        if rival and admission.is_of_other_scope(member, rival):
             join.task_id += f"@{join.task_scope}"
         timer = self._context.timeout(member.join.timeout, partial(self._give_up, member))
         self._waiting[member.id] = member, timer
@@ -186,18 +188,26 @@ class Lobby:
 
     def progress(self) -> pb.Progress:
         progress = missing.progress(self.seating, self._rules, self._earlier, self._context.now - self.opened_at)
-        progress.is_fenced = self._quorum.is_held_by(Hold.FENCE)
+        progress.is_fenced = self._quorum.is_held_by(Blocker.FENCE)
         hosts = list(dict.fromkeys(launcher.join.machine for launcher in self._awaited_launchers()))
         progress.preparing[:], progress.preparing_count = hosts[:_PREPARING_LISTED], len(hosts)
         return progress
 
+    def preflight_for(self, members: list[Member]) -> "Preflight | None":
+        if self._rules.preflight == "off" or not can_be_checked(members):
+            return None
+        from tracker.core.forming.preflight import Preflight  # A job on one machine never loads it.
+
+        self.preflight = self.preflight or Preflight(self._context, self._rules, self._is_present, self._warnings)
+        return self.preflight
+
     def form(self) -> None:
-        while self.seating.weight >= self._rules.min_workers:
+        while self.seated >= self._rules.min_workers:
             size = self.seating.seats
             members = ranks.in_order(self.seating.members.values(), self._rules.sort_by)
             if first_ranks := ranks.assign(members, size, self._earlier):
-                self._preflight = self.preflight_for(members)
-                if self._preflight and self._preflight.holds(sorted(members, key=first_ranks.__getitem__)):
+                preflight = self.preflight_for(members)
+                if preflight and preflight.holds(sorted(members, key=first_ranks.__getitem__)):
                     self._hold_for_preflight()
                     self._quorum.form_unless_held()
                     return
@@ -209,23 +219,16 @@ class Lobby:
                 for spare in self.spares.members.values():
                     self._await_growth(spare)
                 return
-            highest = max(members, key=lambda member: requested_ranks(member.join).stop)
-            detail = f"rank {highest.join.rank} does not fit a group of {size} in which launchers' seats are adjacent"
-            self.refuse(highest, pb.Refusal(reason=reasons.BAD_RANK, detail=detail))
+            self.refuse(*admission.misplaced(members, size))
 
     def _hold_for_preflight(self) -> None:
-        if self._preflight:
-            self._quorum.hold(Hold.PREFLIGHT, self._preflight.is_holding)
+        if self.preflight:
+            self._quorum.hold(Blocker.PREFLIGHT, self.preflight.is_holding)
 
     def _awaited_launchers(self) -> Iterator[Member]:
         """Those that are running their checks, and would get a seat if they joined now."""
         for launcher in self._preparing:
-            rival = self.seating.by_task.get(launcher.join.task_id)
-            is_taken = (rival and not _is_of_other_scope(launcher, rival)) or admission.rank_taken(
-                launcher, self.seating
-            )
-            has_room = self.seating.weight + launcher.weight <= self._rules.world_size
-            if has_room and not is_taken and launcher.join.machine not in self.excluded:
+            if admission.would_fit(launcher, self.seating, self._rules) and launcher.join.machine not in self.excluded:
                 yield launcher
 
     def _do_without_checks(self) -> None:
@@ -244,9 +247,9 @@ class Lobby:
             self.refuse(member, admission.task_taken(member, rival))
         elif self.forming and (refusal := admission.rank_taken(member, self.seating)):
             self.refuse(member, refusal)
-        elif self.forming and self.seating.weight + member.weight <= self._rules.world_size:
+        elif self.forming and self.seated + member.weight <= self._rules.world_size:
             self._seat(member)
-        elif self.forming and (smaller := self._in_the_way_of(member)):
+        elif self.forming and (smaller := admission.in_the_way_of(member, self.seating, self.spares, self._rules)):
             for other in smaller:
                 self.seating.remove(other)
                 self._keep_as_spare(other)
@@ -266,27 +269,13 @@ class Lobby:
         self._context.send([member], pb.Down(spare=pb.Empty()))
         self._await_growth(member)
 
-    def _in_the_way_of(self, member: Member) -> list[Member]:
-        """Smaller members that could be spares instead, and without which this one would just fill the group."""
-        excess, smaller = self.seating.weight + member.weight - self._rules.world_size, []
-        if excess >= member.weight or self.spares.weight + excess > self._rules.spares:
-            return []
-        for other in reversed(self.seating.members.values()):
-            if other.weight <= excess and not other.join.HasField("rank"):
-                smaller.append(other)
-                excess -= other.weight
-        return [] if excess else smaller
-
     def _spare_seats(self) -> int:
         """How many of the free seats the spares could fill."""
-        seats = self.seating.weight
-        for spare in self.spares.members.values():
-            if seats + spare.weight <= self._rules.world_size:
-                seats += spare.weight
-        return seats - self.seating.weight
+        spares = (spare.weight for spare in self.spares.members.values())
+        return self._rules.filled_up(self.seated, spares) - self.seated
 
     def _room_to_grow(self) -> int:
-        return self._rules.world_size - self.seating.weight if self._rules.grow and not self.forming else 0
+        return self._rules.world_size - self.seated if self._rules.grow and not self.forming else 0
 
     def _rank_taken_from_group(self, member: Member) -> pb.Refusal | None:
         """A spare may wait for a rank's holder to fail. One that the group would grow for must not unseat it."""
@@ -343,7 +332,7 @@ class Lobby:
         if self.forming and self.spares.members and not self._seats_kept_for_survivors:
             awaited = () if self._is_out_of_patience else self._awaited_launchers()
             kept = sum(launcher.weight for launcher in awaited if launcher.join.previous in self._survivors)
-            self._seat_spares(self._rules.world_size - self.seating.weight - kept)
+            self._seat_spares(self._rules.world_size - self.seated - kept)
 
     def _forget(self, member: Member) -> bool:
         """True if that freed a seat."""
@@ -368,10 +357,10 @@ class Lobby:
 
     def _give_up(self, member: Member) -> None:
         self._do_without_checks()
-        if self._quorum.is_held_by(Hold.BACK_OFF):  # Our own pause must make nobody time out.
+        if self._quorum.is_held_by(Blocker.BACK_OFF):  # Our own pause must make nobody time out.
             self._quorum.stop_backing_off()
-        if self._preflight:
-            self._preflight.hurry()
+        if self.preflight:
+            self.preflight.hurry()
             self._hold_for_preflight()
         if not self.find(member.id):
             return
@@ -394,16 +383,13 @@ class Lobby:
     def _report(self, gap: float) -> None:
         longer = min(2 * gap, _LONGEST_REPORT_GAP)
         self._next_report.set(longer, partial(self._report, longer))
-        if self._quorum.is_held_by(Hold.BACK_OFF):
+        if self._quorum.is_held_by(Blocker.BACK_OFF):
             return
         progress = self.progress()
         self._context.emit(Forming(progress))
         # While a crowd is still pouring in, telling each of them would only slow it down.
         if len(self.seating.members) < _CROWD or self._context.now - self._last_seated_at >= _LULL:
-            brief = pb.Down(progress=progress)
-            del brief.progress.missing[8:]
-            brief.progress.ClearField("short")
-            self._context.send(self.seating.members.values(), brief)
+            self._context.send(self.seating.members.values(), missing.brief(progress))
 
     def _stop_forming(self) -> None:
         self._quorum.close()
@@ -413,8 +399,3 @@ class Lobby:
 
 def _claim_key(member: Member) -> str:
     return member.join.task_id or member.id
-
-
-def _is_of_other_scope(member: Member, rival: Member) -> bool:
-    """Two scopes may each have the same task id."""
-    return bool(member.join.task_scope) and rival.join.task_scope not in ("", member.join.task_scope)

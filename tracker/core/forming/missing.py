@@ -39,6 +39,14 @@ def progress(seating: Seating, rules: Rules, earlier: Mapping[str, int], waited:
     )
 
 
+def brief(progress: pb.Progress) -> pb.Down:
+    """What each waiting member is sent."""
+    message = pb.Down(progress=progress)
+    del message.progress.missing[8:]
+    message.progress.ClearField("short")
+    return message
+
+
 def _absent_members(seating: Seating, rules: Rules, earlier: Mapping[str, int]) -> _Absent:
     if earlier and seating.by_task.keys() <= earlier.keys():
         tasks = earlier.keys() - seating.by_task.keys()

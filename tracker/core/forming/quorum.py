@@ -13,7 +13,7 @@ class Stage(enum.Enum):
     GATHERING = enum.auto()
     """Too few have joined, or the last call is not over."""
     HELD = enum.auto()
-    """The group would form now, but for a `Hold`."""
+    """The group would form now, but for a `Blocker`."""
 
 
 STAGE_TRANSITIONS = {
@@ -23,7 +23,7 @@ STAGE_TRANSITIONS = {
 }
 
 
-class Hold(enum.Enum):
+class Blocker(enum.Enum):
     FENCE = enum.auto()
     """Processes of the last generation may still save."""
     BACK_OFF = enum.auto()
@@ -53,20 +53,20 @@ class Quorum:
         self._room = room
         self.stage = Stage.CLOSED
         self.last_call = rules.last_call
-        self._holds: set[Hold] = set()
+        self._blockers: set[Blocker] = set()
         self._enough = rules.world_size
         self._survivors_seats, self._survivors_due = 0, 0.0
         self._last_call, self._back_off = Alarm(context), Alarm(context)
 
-    def is_held_by(self, hold: Hold) -> bool:
-        return self.stage is Stage.HELD and hold in self._holds
+    def is_held_by(self, blocker: Blocker) -> bool:
+        return self.stage is Stage.HELD and blocker in self._blockers
 
     def open(self, survivors_seats: int, grace: float, pause: float) -> None:
         """The last call is put off by `grace` while the survivors of the last generation are not back."""
         self._become(Stage.GATHERING)
         self._enough = self._rules.world_size
         self._survivors_seats, self._survivors_due = survivors_seats, self._context.now + grace
-        self.hold(Hold.BACK_OFF, pause > 0)
+        self.hold(Blocker.BACK_OFF, pause > 0)
         self._back_off.set(pause, self.stop_backing_off)
 
     def close(self) -> None:
@@ -74,13 +74,13 @@ class Quorum:
         self._last_call.cancel()
         self._back_off.cancel()
 
-    def hold(self, hold: Hold, applies: bool) -> None:
-        self._note(hold, applies)
+    def hold(self, blocker: Blocker, applies: bool) -> None:
+        self._note(blocker, applies)
         if self.stage is Stage.HELD:
             self.form_unless_held()
 
     def stop_backing_off(self) -> None:
-        self.hold(Hold.BACK_OFF, False)
+        self.hold(Blocker.BACK_OFF, False)
 
     def skip_last_call(self) -> None:
         """The group forms as soon as the survivors have joined those who are seated now."""
@@ -108,17 +108,20 @@ class Quorum:
         """Nobody else is waited for. It still takes `min_workers` to form."""
         if self.stage is Stage.CLOSED:
             return
-        self._note(Hold.CHECKS, self._room.awaits_checks())
+        self._note(Blocker.CHECKS, self._room.awaits_checks())
         if self._room.seated < self._rules.min_workers:
             self._become(Stage.GATHERING)
-        elif self._holds:
+        elif self._blockers:
             self._become(Stage.HELD)
         else:
             self._become(Stage.GATHERING)
             self._room.form()
 
-    def _note(self, hold: Hold, applies: bool) -> None:
-        (self._holds.add if applies else self._holds.discard)(hold)
+    def _note(self, blocker: Blocker, applies: bool) -> None:
+        if applies:
+            self._blockers.add(blocker)
+        else:
+            self._blockers.discard(blocker)
 
     def _expect(self, seats: int) -> None:
         self._enough = max(seats, self._rules.min_workers)

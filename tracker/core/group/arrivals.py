@@ -15,9 +15,7 @@ class Arrivals:
         self._owner_of = owner_of
         self._owners = owners
         self._seats: dict[Member, int] = {}  # By owner, in order of their latest arrival.
-        self._speakers: dict[
-            Member, tuple[int, Timer]
-        ] = {}  # Each with the seats, of their owner, that it answers for.
+        self._speakers: dict[Member, tuple[int, Timer]] = {}  # Each with its owner's seats that it answers for.
 
     def __len__(self) -> int:
         return self.count
@@ -67,8 +65,9 @@ class Arrivals:
             del self._speakers[speaker]
         if not self._seats[owner]:
             del self._seats[owner]
-        for seat in seats_in(seats) if self.values else ():
-            self.value_bytes -= limits.payload_size(self.values.pop(owner.rank + seat, b""))
+        if self.values:
+            for seat in seats_in(seats):
+                self.value_bytes -= limits.payload_size(self.values.pop(owner.rank + seat, b""))
         return True
 
     def clear(self) -> None:

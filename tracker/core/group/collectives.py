@@ -11,11 +11,12 @@ from functools import partial
 
 from tracker.core.group.arrivals import Arrivals
 from tracker.core.group.seats import Seats
-from tracker.core.model.context import NEVER, Context
+from tracker.core.model.context import Alarm, Context
 from tracker.core.model.member import Member
 from tracker.core.model.notices import RoundOver, RoundOverdue
 from tracker_proto import limits
-from tracker_proto.seats import pack_seats, seats_in
+from tracker_proto.errors import ProtocolError
+from tracker_proto.seats import pack_seats, seats_in, unpack_seats
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.ranks import name_ranks
 
@@ -43,7 +44,7 @@ class Rounds:
         self.opened_at = 0.0
         self.finished_at = -math.inf
         self._withdrawn_at = -math.inf
-        self._overdue = NEVER
+        self._overdue = Alarm(context)
         self._first_timeout: pb.Problem | None = None
         self._counted_at = -math.inf
         self._has_arrivals_since = False
@@ -54,9 +55,21 @@ class Rounds:
 
     def enter(self, member: Member, enter: pb.Enter) -> None:
         values = [] if enter.kind == pb.Enter.BARRIER else [enter.value]
-        self.enter_seats(member, 1 << member.rank - self._owner_of[member.rank].rank, enter, values)
+        self._enter(member, 1 << member.rank - self._owner_of[member.rank].rank, enter, values)
 
-    def enter_seats(self, speaker: Member, seats: int, enter: pb.Enter, values: Sequence[bytes]) -> None:
+    def hear_arrivals(self, launcher: Member, arrivals: pb.Arrivals) -> None:
+        enter, seats = arrivals.enter, unpack_seats(arrivals.seats)
+        values = 0 if enter.kind == pb.Enter.BARRIER or arrivals.timed_out else seats.bit_count()
+        if not 0 < seats.bit_length() <= len(launcher.seats) or len(arrivals.values) != values:
+            raise ProtocolError("the arrivals do not fit this launcher's seats")
+        if arrivals.timed_out:
+            self._time_out(launcher, seats, enter.round, enter.timeout)
+        else:
+            self._enter(launcher, seats, enter, arrivals.values)
+
+    def _enter(self, speaker: Member, seats: int, enter: pb.Enter, values: Sequence[bytes]) -> None:
+        if enter.root >= self._size:
+            raise ProtocolError(f"root {enter.root} is not a rank")
         what, owner = _describe(enter), self._owner_of[speaker.rank]
         if again := seats & self.arrivals.of(owner):
             for seat in seats_in(again):
@@ -78,7 +91,7 @@ class Rounds:
         else:
             self._arrive(speaker, seats, enter, values, what)
 
-    def time_out(self, speaker: Member, seats: int, round_: int, seconds: float) -> None:
+    def _time_out(self, speaker: Member, seats: int, round_: int, seconds: float) -> None:
         """Seats that are no longer there have their answer on its way."""
         if round_ != self.next or not (seats := seats & self.arrivals.spoken_by(speaker)):
             return
@@ -134,11 +147,7 @@ class Rounds:
         if not arrivals:
             self._open(what)
         timeout = 0 if speaker.is_launcher else enter.timeout
-        timer = (
-            self._context.after(timeout, partial(self.time_out, speaker, seats, enter.round, timeout))
-            if timeout > 0
-            else NEVER
-        )
+        timer = self._context.timeout(timeout, partial(self._time_out, speaker, seats, enter.round, timeout))
         if enter.kind == pb.Enter.BROADCAST:
             values = [
                 value if owner.rank + seat == enter.root else b""
@@ -164,8 +173,7 @@ class Rounds:
         self._earliest_visit = math.inf
         if what != self.what or self._context.awake - self._withdrawn_at > _RETRY_SECONDS:
             self.what, self.opened_at, self._first_timeout = what, self._context.awake, None
-            self._overdue.cancel()
-            self._overdue = self._context.after(_OVERDUE_SECONDS, partial(self._report_overdue, _OVERDUE_SECONDS))
+            self._overdue.set(_OVERDUE_SECONDS, partial(self._report_overdue, _OVERDUE_SECONDS))
 
     def _values(self, enter: pb.Enter) -> list[bytes]:
         if enter.kind == pb.Enter.ALLGATHER:
@@ -229,11 +237,11 @@ class Rounds:
     def _report_overdue(self, gap: float, has_waited: bool = False) -> None:
         """Ranks that have just timed out get a moment to return, so that they are not named as absent."""
         if not has_waited and self._context.awake - self._withdrawn_at < _RETRY_SECONDS:
-            self._overdue = self._context.after(_RETRY_SECONDS / 2, partial(self._report_overdue, gap, True))
+            self._overdue.set(_RETRY_SECONDS / 2, partial(self._report_overdue, gap, True))
             return
         if state := self.describe():
             self._context.emit(RoundOverdue(state))
-        self._overdue = self._context.after(2 * gap, partial(self._report_overdue, 2 * gap))
+        self._overdue.set(2 * gap, partial(self._report_overdue, 2 * gap))
 
 
 def _describe(enter: pb.Enter) -> str:

@@ -125,7 +125,8 @@ class Store:
             case _Call.POP:
                 if not (numbers := self._queues.pop(key, None)):
                     return pb.StoreReply(id=call.id)
-                self._queues.update({key: numbers[1:]} if numbers[1:] else {})
+                if rest := numbers[1:]:
+                    self._queues[key] = rest
                 self._queued -= 1
                 return pb.StoreReply(id=call.id, number=1, value=self._delete(_place(key, numbers.start)))
         raise _Invalid(f"unknown store operation {call.op}")

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from tracker_proto import limits
+from tracker_proto.errors import ProtocolError
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
 
@@ -58,6 +59,12 @@ class Member:
     def ranks(self) -> range:
         return range(self.rank, self.rank + self.join.seats)
 
+    def rank_of(self, seat: int) -> int:
+        """Raises ProtocolError."""
+        if seat >= self.join.seats:
+            raise ProtocolError(f"seat {seat} is not this member's")
+        return self.rank + seat
+
     @property
     def is_launcher(self) -> bool:
         return self.join.role == pb.Join.LAUNCHER
@@ -82,8 +89,8 @@ class Member:
 
     def __str__(self) -> str:
         task = f"task {self.join.task_id}" if self.join.task_id else "launcher" if self.is_launcher else "worker"
-        details = [f"pid {self.join.pid}"] if self.join.pid else []
-        return f"{task} on {self.join.machine} ({', '.join([*details, f'from {self.origin}'])})"
+        pid = f"pid {self.join.pid}, " if self.join.pid else ""
+        return f"{task} on {self.join.machine} ({pid}from {self.origin})"
 
     def encode(self) -> bytes:
         return journal.Member(
