@@ -65,9 +65,9 @@ class Job:
                 self._drop(member_id)
             case events.Logged(member_id, lines, sender) if self.group and self.seated(member_id):
                 self.group.logged(sender or member_id, lines)
-            case events.LoggedSteps(member, rank, host, steps) if self.group and self.seated(member) and not self.ending:
-                readings = [Reading(step, total, losses=losses) for step, total, losses in steps]
-                self._warn(self.group.steps.hear_logged(rank, host, readings), host)
+            case events.LoggedSteps() if self.group and self.seated(event.member) and not self.ending:
+                readings = [Reading(step, total, losses=losses) for step, total, losses in event.steps]
+                self._warn(self.group.steps.hear_logged(event.rank, event.host, readings), event.host)
             case events.Advised(warning, host):
                 self._warn([warning], host)
             case events.HeldBack() if self.group:

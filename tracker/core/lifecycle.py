@@ -52,7 +52,9 @@ class Phase(enum.Enum):
 
 
 class Lifecycle:
-    def __init__(self, context: Context, rules: Rules, lobby: Lobby, leavers: Leavers, fences: Fences, warnings: Warnings) -> None:
+    def __init__(
+        self, context: Context, rules: Rules, lobby: Lobby, leavers: Leavers, fences: Fences, warnings: Warnings
+    ) -> None:
         self._context = context
         self._rules = rules
         self._lobby = lobby
@@ -143,12 +145,8 @@ class Lifecycle:
             return
         lobby.hold(bool(self._fences))
         if owners := lobby.formed:  # Spares can fill a group in the instant of a restart.
-            lobby.formed, self.formed_at = None, self._context.now
-            self._context.save(KEY, self._encode)
-            (formed := self.seat(owners)).start()
-            hosts = [(owner.join.machine, owner.ranks) for owner in formed.seats.owners]
-            roles, seconds = [owner.role for owner in formed.seats.owners], self._context.now - lobby.opened_at
-            self._context.emit(Formed(len(formed.seats), self.generation, seconds, hosts, roles))
+            lobby.formed = None
+            self._start(owners)
         elif lobby.timed_out:
             self._end(pb.Down(join_timeout=lobby.timed_out))
         group = self.group
@@ -177,6 +175,16 @@ class Lifecycle:
     def tell_outcome(self, members: list[Member], outcome: pb.Down) -> None:
         finished = outcome.HasField("finished")
         self._context.send((member for member in members if member.is_launcher or not finished), outcome)
+
+    def _start(self, owners: list[Member]) -> None:
+        self.formed_at = self._context.now
+        self._context.save(KEY, self._encode)
+        group = self.seat(owners)
+        group.start()
+        hosts = [(owner.join.machine, owner.ranks) for owner in group.seats.owners]
+        roles = [owner.role for owner in group.seats.owners]
+        seconds = self.formed_at - self._lobby.opened_at
+        self._context.emit(Formed(len(group.seats), self.generation, seconds, hosts, roles))
 
     def _stop_on(self, warning: pb.Warning) -> None:
         """This outcome takes the place of a finish, a failure or a restart in the same instant."""
@@ -298,13 +306,14 @@ class Lifecycle:
     def _end(self, ending: pb.Down) -> None:
         if self.group:
             self.group.review.conclude()
-            self.group.end()
         self.ending = ending
         self._context.save(KEY, self._encode)
         self._context.emit(Ended(ending))
         unranked = self._lobby.close(succeeded=self.phase is Phase.FINISHED)
         self._context.send(unranked, ending)
         present = self.group.present if self.group else []
+        if self.group:
+            self.group.end()
         self.tell_outcome(present, ending)
         connected = [member for member in present if member.dropped_at is None and member.has_stream]
         self._leavers.drain(connected, has_finished=self.phase is Phase.FINISHED)

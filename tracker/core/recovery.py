@@ -33,7 +33,8 @@ def restore(rules: Rules, records: Mapping[str, bytes] | None, now: float) -> Jo
     job.life.ending = saved.ending if saved.HasField("ending") else None
     job.life.planned_end = saved.planned_end if saved.HasField("planned_end") else None
     job.life.history = saved.history
-    job.lobby.excluded, job.life.formed_at = {one.host: one.why for one in job.life.history.excluded}, saved.formed_at
+    job.life.formed_at = saved.formed_at
+    job.lobby.excluded = {one.host: one.why for one in saved.history.excluded}
     members = [Member.decode(data) for data in under(members_module.PREFIX, records).values()]
     for member in members:
         member.weight, member.generation = rules.weight_of(member.join), saved.generation

@@ -31,7 +31,9 @@ _CROWD, _LULL = 500, 0.25
 
 
 class Lobby:
-    def __init__(self, context: Context, rules: Rules, warnings: Warnings, is_present: Callable[[Member], bool]) -> None:
+    def __init__(
+        self, context: Context, rules: Rules, warnings: Warnings, is_present: Callable[[Member], bool]
+    ) -> None:
         self._context = context
         self._rules = rules
         self._warnings = warnings

@@ -16,13 +16,6 @@ class Stage(enum.Enum):
     """The group would form now, but for a `Blocker`."""
 
 
-STAGE_TRANSITIONS = {
-    Stage.CLOSED: {Stage.GATHERING},
-    Stage.GATHERING: {Stage.HELD, Stage.CLOSED},
-    Stage.HELD: {Stage.GATHERING, Stage.CLOSED},
-}
-
-
 class Blocker(enum.Enum):
     FENCE = enum.auto()
     """Processes of the last generation may still save."""
@@ -63,14 +56,14 @@ class Quorum:
 
     def open(self, survivors_seats: int, grace: float, pause: float) -> None:
         """The last call is put off by `grace` while the survivors of the last generation are not back."""
-        self._become(Stage.GATHERING)
+        self.stage = Stage.GATHERING
         self._enough = self._rules.world_size
         self._survivors_seats, self._survivors_due = survivors_seats, self._context.now + grace
         self.hold(Blocker.BACK_OFF, pause > 0)
         self._back_off.set(pause, self.stop_backing_off)
 
     def close(self) -> None:
-        self._become(Stage.CLOSED)
+        self.stage = Stage.CLOSED
         self._last_call.cancel()
         self._back_off.cancel()
 
@@ -101,7 +94,7 @@ class Quorum:
 
     def seats_freed(self) -> None:
         if self.stage is Stage.HELD:  # The group was ready with them, and may not be without.
-            self._become(Stage.GATHERING)
+            self.stage = Stage.GATHERING
             self._last_call.set(self.last_call, self.form_unless_held)
 
     def form_unless_held(self) -> None:
@@ -109,12 +102,9 @@ class Quorum:
         if self.stage is Stage.CLOSED:
             return
         self._note(Blocker.CHECKS, self._room.awaits_checks())
-        if self._room.seated < self._rules.min_workers:
-            self._become(Stage.GATHERING)
-        elif self._blockers:
-            self._become(Stage.HELD)
-        else:
-            self._become(Stage.GATHERING)
+        has_enough = self._room.seated >= self._rules.min_workers
+        self.stage = Stage.HELD if has_enough and self._blockers else Stage.GATHERING
+        if has_enough and not self._blockers:
             self._room.form()
 
     def _note(self, blocker: Blocker, applies: bool) -> None:
@@ -126,7 +116,3 @@ class Quorum:
     def _expect(self, seats: int) -> None:
         self._enough = max(seats, self._rules.min_workers)
         self.seats_taken()
-
-    def _become(self, stage: Stage) -> None:
-        assert stage is self.stage or stage in STAGE_TRANSITIONS[self.stage], f"from {self.stage} to {stage}"
-        self.stage = stage

@@ -35,9 +35,9 @@ class Fences:
         for owner in owners:
             if owner.join.kills_after > 0 and not owner.left and owner.id not in self._timers:
                 # A drop that we have noticed began a heartbeat timeout before that, or else both sides saw it at once.
-                since = (
-                    self._context.now if owner.dropped_at is None else owner.dropped_at - self._rules.heartbeat_timeout
-                )
+                since = self._context.now
+                if owner.dropped_at is not None:
+                    since = owner.dropped_at - self._rules.heartbeat_timeout
                 seconds = since + owner.join.kills_after + self._rules.resume_timeout - self._context.now
                 self._raise(owner.id, min(max(seconds, 0), limits.LONGEST_GRACE))
 

@@ -22,7 +22,8 @@ from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.text import count, some
 
-_Recurrence, _Streak = journal.History.Recurrence, journal.History.Streak
+_Recurrence = journal.History.Recurrence
+_Streak = journal.History.Streak
 _SLACK_SECONDS, _SLACK_SHARE = 1.0, 0.25
 _QUICK_SECONDS = 60.0
 _LONGEST_PAUSE = 30.0
