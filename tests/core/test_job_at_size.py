@@ -7,14 +7,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from support.growth import steps
 from tracker.core import queries, recovery
-from tracker.core.forming import ranks
+from tracker.core.forming import missing, ranks
 from tracker.core.model import events, notices
-from tracker.core.model.member import Member
+from tracker.core.model.member import Member, Seating
 from tracker.core.model.rules import Rules
 from tracker_proto import limits
 from tracker_proto.seats import pack_seats
 from tracker_proto.v1 import tracker_pb2 as pb
+from worker import _store
 from worker._common.reports import describe_failure, describe_progress
 
 
@@ -157,3 +159,55 @@ def test_no_more_launchers_are_kept_as_preparing_than_could_get_a_place():
     assert describe_progress(job.lobby.progress()).endswith("7 and 14 more are running their checks")
     job.handle(events.Tick(), 61)
     assert not job.lobby.progress().preparing
+
+
+def test_the_trackers_steps_for_a_call_do_not_grow_with_the_open_ones():
+    def call(id_):
+        message = pb.Up(call=pb.StoreCall(id=id_, oldest_open=1, op=pb.StoreCall.ADD, keys=["n"], amount=1))
+        return steps(lambda: job.handle(events.Received("0", message), 0))
+
+    job = numbered(1)
+    taken = [call(id_) for id_ in range(1, 300)]
+    assert taken[-1] <= taken[2]
+
+
+def test_a_timeout_lists_a_thousand_keys_and_counts_the_rest():
+    keys, job = [str(number) for number in range(5000)], numbered(1)
+    job.handle(events.Received("0", pb.Up(call=pb.StoreCall(id=1, op=pb.StoreCall.WAIT, keys=keys, timeout=0.1))), 0)
+    (sent,) = job.handle(events.Tick(), 0.2).sends
+    error = _store._error_of(sent.message.reply)
+    assert (error.missing, str(error).endswith("'7' and 4,992 more")) == (keys[:1000], True)
+
+
+def seated(*joins):
+    seating = Seating()
+    for number, join in enumerate(joins):
+        seating.add(Member(str(number), pb.Join(seats=1, **join), "net"))
+    return seating
+
+
+@pytest.mark.parametrize(
+    ("join", "kind", "first"),
+    [
+        ({"machine": "N1.lab"}, "host", ["n0", "n2"]),
+        ({"task_id": "1"}, "task", ["0", "2"]),
+        ({"rank": 1}, "rank", ["0", "2"]),
+    ],
+)
+def test_a_report_takes_no_more_steps_for_more_absentees(join, kind, first):
+    def report(size):
+        rules = Rules(size, size, hosts=tuple(f"n{n}" for n in range(size)) if kind == "host" else ())
+        progress = missing.progress(seated(join), rules, {}, 0)
+        assert (progress.missing_kind, progress.missing[:2], progress.missing_count) == (kind, first, size - 1)
+        assert len(progress.missing) == limits.LISTED_ABSENT
+        return steps(lambda: missing.progress(seated(join), rules, {}, 0))
+
+    assert report(20_000) < 1.1 * report(2000)
+
+
+def test_hosts_below_their_share_are_missing_once_somebody_has_come_from_each():
+    rules = Rules(6, 6, hosts=("a", "b", "c"))
+    early = missing.progress(seated({"machine": "b"}), rules, {}, 0)
+    assert (early.missing, early.short) == (["a", "c"], {"b": 1})
+    late = missing.progress(seated(*({"machine": name} for name in "cbba")), rules, {}, 0)
+    assert (late.missing, late.short) == (["a", "c"], {"a": 1, "c": 1})

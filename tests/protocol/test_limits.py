@@ -2,19 +2,14 @@
 
 import contextlib
 import math
-import sys
 import tracemalloc
 
 import numpy
 import pytest
 
 import worker
+from support.growth import steps
 from tracker import Tracker
-from tracker.core import recovery
-from tracker.core.forming import missing
-from tracker.core.model import events
-from tracker.core.model.member import Member, Seating
-from tracker.core.model.rules import Rules
 from tracker.logs import spec
 from tracker_proto import limits
 from tracker_proto.addresses import parse_address, split_list
@@ -36,24 +31,6 @@ def within_memory(mebibytes):
         assert tracemalloc.get_traced_memory()[1] < mebibytes * limits.MIB
     finally:
         tracemalloc.stop()
-
-
-def steps(work):
-    """How many lines of Python `work` runs."""
-    taken = 0
-
-    def count(frame, event, argument):
-        nonlocal taken
-        taken += 1
-        return count
-
-    earlier = sys.gettrace()
-    sys.settrace(count)
-    try:
-        work()
-    finally:
-        sys.settrace(earlier)
-    return taken
 
 
 # ---- Lists of hosts ----
@@ -174,45 +151,6 @@ def test_commands_refuse_such_a_pattern_with_status_2(lab):
         assert process.ends(2).err.startswith("tracker: The pattern 'a{99999999999}' has a count that is too large")
 
 
-# ---- Who is missing ----
-
-
-def seated(*joins):
-    seating = Seating()
-    for number, join in enumerate(joins):
-        member = Member(str(number), pb.Join(seats=1, **join), "net")
-        member.weight = 1
-        seating.add(member)
-    return seating
-
-
-@pytest.mark.parametrize(
-    ("join", "kind", "first"),
-    [
-        ({"machine": "N1.lab"}, "host", ["n0", "n2"]),
-        ({"task_id": "1"}, "task", ["0", "2"]),
-        ({"rank": 1}, "rank", ["0", "2"]),
-    ],
-)
-def test_a_report_takes_no_more_steps_for_more_absentees(join, kind, first):
-    def report(size):
-        rules = Rules(size, size, hosts=tuple(f"n{n}" for n in range(size * (kind == "host"))))
-        progress = missing.progress(seated(join), rules, {}, 0)
-        assert (progress.missing_kind, progress.missing[:2], progress.missing_count) == (kind, first, size - 1)
-        assert len(progress.missing) == limits.LISTED_ABSENT
-        return steps(lambda: missing.progress(seated(join), rules, {}, 0))
-
-    assert report(20_000) < 1.1 * report(2000)
-
-
-def test_hosts_below_their_share_are_missing_once_somebody_has_come_from_each():
-    rules = Rules(6, 6, hosts=("a", "b", "c"))
-    early = missing.progress(seated({"machine": "b"}), rules, {}, 0)
-    assert (early.missing, early.short) == (["a", "c"], {"b": 1})
-    late = missing.progress(seated(*({"machine": name} for name in "cbba")), rules, {}, 0)
-    assert (late.missing, late.short) == (["a", "c"], {"a": 1, "c": 1})
-
-
 # ---- Many store calls ----
 
 
@@ -225,7 +163,7 @@ def tick_until(requests, end):
         requests.tick(requests.due)
 
 
-def test_the_deadlines_of_many_waits_take_effectss_in_proportion():
+def test_the_deadlines_of_many_waits_take_steps_in_proportion():
     def time_out(count):
         requests = Requests(actions := [])
         for number in range(count):
@@ -257,29 +195,8 @@ def test_answered_calls_leave_nothing_behind():
     assert [action.answer.missing for action in actions if isinstance(action, Reply)] == [["never"]]
 
 
-def job_of_one():
-    job = recovery.restore(Rules(1, 1), None, 0)
-    job.handle(events.Joined(pb.Join(incarnation="a", seats=1, machine="a"), "net"), 0)
-    return job
-
-
-def test_the_trackers_steps_for_a_call_do_not_grow_with_the_open_ones():
-    def call(id_):
-        message = pb.Up(call=pb.StoreCall(id=id_, oldest_open=1, op=pb.StoreCall.ADD, keys=["n"], amount=1))
-        return steps(lambda: job.handle(events.Received("a", message), 0))
-
-    job = job_of_one()
-    taken = [call(id_) for id_ in range(1, 300)]
-    assert taken[-1] <= taken[2]
-
-
-def test_a_timeout_lists_a_thousand_keys_and_counts_the_rest():
-    keys, job = [str(number) for number in range(5000)], job_of_one()
-    job.handle(events.Received("a", pb.Up(call=pb.StoreCall(id=1, op=pb.StoreCall.WAIT, keys=keys, timeout=0.1))), 0)
-    (sent,) = job.handle(events.Tick(), 0.2).sends
-    error = _store._error_of(sent.message.reply)
-    assert (error.missing, str(error).endswith("'7' and 4,992 more")) == (keys[:1000], True)
-
+def test_a_timeout_lists_a_thousand_keys():
+    keys = [str(number) for number in range(5000)]
     requests = Requests(actions := [])
     requests.ask(waiting_for(keys, 1), 0, None)
     tick_until(requests, math.inf)

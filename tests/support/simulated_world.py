@@ -172,7 +172,9 @@ class World:
         self.agree(f"the rank of {member.id}", None, (seat.rank, seat.generation))
         assert self.rules.min_workers <= seat.world_size <= self.rules.world_size, "a group of the wrong size"
         assert not member.join.HasField("rank") or member.join.rank == seat.rank, "a requested rank was ignored"
-        for rank in range(seat.rank, seat.rank + member.join.seats) if not member.parent else ():
+        if member.parent:
+            return
+        for rank in range(seat.rank, seat.rank + member.join.seats):
             assert rank < seat.world_size, "a rank outside the world"
             assert self.holders.setdefault((seat.generation, rank), member) is member, "a rank was given twice"
 
