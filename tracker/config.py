@@ -83,11 +83,10 @@ def _rules(options: Options) -> Rules:
         raise ValueError(f"--hosts is malformed: {error}") from None
     if (preflight := str(options.preflight).strip().lower()) not in ("warn", "strict", "off"):
         raise ValueError(f"--preflight must be warn, strict or off, not {options.preflight!r}")
+    least = size if options.min_workers is None else options.min_workers
     return Rules(
         world_size=size,
-        min_workers=size
-        if options.min_workers is None
-        else whole_number("--min-workers", options.min_workers, 1, size),
+        min_workers=whole_number("--min-workers", least, 1, size),
         launcher_weight=options._launcher_weight,
         size_source=options._size_source,
         spares=whole_number("--spares", options.spares, 0, limits.WORLD_SIZE),

@@ -65,7 +65,8 @@ def look() -> SlurmJob:
 
 def requeue(job: SlurmJob) -> None:
     """Slurm silently leaves a running job alone if it has been cancelled since the look. Blocks. Raises SlurmError."""
-    _scontrol("requeue", *["Incomplete"] * job.is_running, job.name)
+    mode = ["Incomplete"] if job.is_running else []
+    _scontrol("requeue", *mode, job.name)
 
 
 def parse(shown: str, own_id: str) -> SlurmJob:

@@ -17,7 +17,8 @@ def size(number: float) -> str:
     """As in `450 MiB` or `1.5 GiB`."""
     power = min(max(int(number).bit_length() - 1, 0) // 10, len(_UNITS) - 1)
     scaled = number / 1024**power
-    return f"{scaled:,.{int(scaled < 100)}f}".removesuffix(".0") + f" {_UNITS[power]}"
+    decimals = 1 if scaled < 100 else 0
+    return f"{scaled:,.{decimals}f}".removesuffix(".0") + f" {_UNITS[power]}"
 
 
 def part_of(used: float, whole: float) -> str:

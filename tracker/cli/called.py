@@ -4,8 +4,7 @@ import json
 import os
 import select
 import signal
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from difflib import get_close_matches
 from functools import partial
 from typing import Any
@@ -78,26 +77,26 @@ def parse(command: click.Command, keywords: Mapping[str, Any]) -> LaunchFlags:
         given = flags.given(command.make_context("tracker run", words).params)
     except click.UsageError as error:
         raise ValueError(error.format_message()) from None
-    parsed = LaunchFlags.parse(torchrun_flags.translate(given))
-    has_hosts = "hosts" in parsed.named or parsed.hostfile is not None
+    given = torchrun_flags.translate(given)
+    has_hosts = "hosts" in given or "hostfile" in given
     if has_hosts and keywords.get("ssh") is False:
         raise ValueError("launch reaches other hosts only by ssh; leave out ssh=False")
     # Whatever a scheduler's variables say, no launcher comes that we have not started.
-    return replace(parsed, ssh=True) if has_hosts or parsed.ssh else replace(parsed, standalone=True)
+    way = "ssh" if has_hosts or "ssh" in given else "standalone"
+    return LaunchFlags.parse({**given, way: True})
 
 
-def _words(option: click.Option, name: str, value: Any) -> Iterator[str]:
+def _words(option: click.Option, name: str, value: Any) -> list[str]:
     flag = max(option.opts, key=len)
     if option.is_flag and value not in (0, 1):
         raise ValueError(f"{name} takes True or False, not {value!r}")
     if option.is_flag:
-        yield from [flag] * bool(value)
-        return
+        return [flag] if value else []
     values = value
     if isinstance(value, dict):
         values = [key if one is None else f"{key}={one}" for key, one in value.items()]
     texts = [str(one) for one in values] if isinstance(values, list) else [str(values)]
-    yield from (f"{flag}={text}" for text in (texts if option.multiple else [",".join(texts)]))
+    return [f"{flag}={text}" for text in (texts if option.multiple else [",".join(texts)])]
 
 
 def _end_with_caller(descriptor: int, caller: int) -> None:

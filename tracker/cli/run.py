@@ -22,7 +22,9 @@ def _procs(text: str) -> int | str:
     return int(word)
 
 
-class _Run(flags.Grouped):
+class _RunCommand(flags.Grouped):
+    """It also takes torchrun's flags where they are cut short."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
             return super().parse_args(ctx, list(args))
@@ -39,7 +41,7 @@ class _Run(flags.Grouped):
 
 
 @click.command(
-    cls=_Run,
+    cls=_RunCommand,
     params=torchrun_flags.options(),
     context_settings={"allow_interspersed_args": False, "token_normalize_func": lambda flag: flag.replace("_", "-")},
 )

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tracker.cli import flags
+from tracker.options import Options
 from tracker.signals import ending_signals, ignore_checkpoint_signals
 
 if TYPE_CHECKING:
@@ -30,7 +31,6 @@ def serve(**options: Any) -> int:
     import asyncio
 
     from tracker.config import Config
-    from tracker.options import Options
 
     command, line = f"tracker serve -n {options['world_size']}", shlex.join(["tracker", *sys.argv[1:]])
     config = Config(Options(**flags.given(options), _size_source="its -n", _command=command, _line=line))

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from tracker.options import spelled
 from tracker_proto.addresses import Address, parse_address, split_list
 from worker._common.console import say
 from worker._common.variables import BoolVar, read
@@ -25,7 +26,7 @@ _SHARED = {
     "master_port": "master_port",
     "role": "role",
 }
-_SPELLINGS = [f"--{name.replace('_', '-')}" for name in (*ONLY_TORCHRUNS, *_SHARED.values(), "numa_binding")]
+_SPELLINGS = [spelled(name) for name in (*ONLY_TORCHRUNS, *_SHARED.values(), "numa_binding")]
 _SHORT = {"module": ["-m"], "redirects": ["-r"], "tee": ["-t"]}
 _C10DS_PORT = 29400
 _SIGNALS = {"SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"}
@@ -54,7 +55,7 @@ _AMBIENT = {"shutdown_timeout", "log_line_prefix_template"}
 
 def options() -> list[click.Option]:
     return [
-        click.Option([*_SHORT.get(name, []), f"--{name.replace('_', '-')}"], is_flag=name in _SWITCHES, hidden=True)
+        click.Option([*_SHORT.get(name, []), spelled(name)], is_flag=name in _SWITCHES, hidden=True)
         for name in ONLY_TORCHRUNS
     ]
 
@@ -75,9 +76,8 @@ def from_variables(command: click.Command, given: dict[str, Any]) -> dict[str, A
         variable = f"PET_{_SHARED.get(name, name).upper()}"
         if name not in given and (name in ONLY_TORCHRUNS or name in _SHARED) and (text := read(variable)):
             try:
-                found[name] = (
-                    BoolVar(variable, False).get() if name in _SWITCHES else option.type.convert(text, None, None)
-                )
+                is_switch = name in _SWITCHES
+                found[name] = BoolVar(variable, False).get() if is_switch else option.type.convert(text, None, None)
             except click.BadParameter as error:
                 raise ValueError(f"{variable} is malformed: {error.message}") from None
     if "grace" not in given and "shutdown_timeout" not in {**given, **found}:
@@ -93,7 +93,7 @@ def translate(given: dict[str, Any]) -> dict[str, Any]:
     ours = {name: value for name, value in given.items() if name not in ONLY_TORCHRUNS}
     for name, instead in _REFUSED.items():
         if theirs.get(name, "null") not in ("null", "default"):
-            raise ValueError(f"torchrun's --{name.replace('_', '-')} is not supported; {instead}")
+            raise ValueError(f"torchrun's {spelled(name)} is not supported; {instead}")
     for variable, instead in _UNUSED_VARIABLES.items():
         if read(variable) not in ("", "0"):
             say(f"warning: torchrun's {variable} has no effect here; use {instead}")

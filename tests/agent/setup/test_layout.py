@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tracker.agent.setup import spec
+from tracker.agent.setup.flags import LaunchFlags
 from tracker.agent.setup.host_match import Machine
-from tracker.agent.setup.layout import LayoutFlags, Role, Surroundings, decide
+from tracker.agent.setup.layout import Role, Surroundings, decide
 from tracker_proto.addresses import Address, as_ip
 from worker._common.schedulers.found import Allocation, Identity
 
@@ -44,10 +45,9 @@ def task(number, size, **more):
     return Identity(str(number), size, "SIZE", **more)
 
 
-def layout(on, allocation=None, task=None, **wishes):
-    return decide(
-        LayoutFlags(**wishes), Surroundings(machine(on) if isinstance(on, str) else on, task, allocation, "LIST")
-    )
+def layout(on, allocation=None, task=None, has_address=False, **flags):
+    own = machine(on) if isinstance(on, str) else on
+    return decide(LaunchFlags.parse(flags), 1, Surroundings(own, task, allocation, "LIST", has_address=has_address))
 
 
 C10D, STATIC = {"nodes": (2, 2), "endpoint": Address("n1", 29400)}, {"nodes": (2, 2), "master_addr": "n1"}
@@ -79,13 +79,13 @@ POD = {"scope": "set-workers-0-0"}
                 machine("set-workers-0-0", "10.1.0.2"),
                 listing("set-lead-0-0.set"),
                 task("0-0", None, **POD),
-                expects_others=True,
+                world_size=2,
             ),
             JOINS,
             1,
         ),
         (
-            layout(machine("train-0", "10.1.0.2"), listing("n8"), task(0, None, scope="train-0"), expects_others=True),
+            layout(machine("train-0", "10.1.0.2"), listing("n8"), task(0, None, scope="train-0"), world_size=2),
             HOSTS,
             1,
         ),
@@ -108,7 +108,7 @@ def test_the_table(found, role, launchers):
     ("found", "words"),
     [
         (layout("n1", slurm("n1,n2")), "LIST lists 2 hosts, but only this one trains"),
-        (layout("n1", slurm("n1,n2"), task(0, 2), is_standalone=True), "with --standalone each trains alone"),
+        (layout("n1", slurm("n1,n2"), task(0, 2), standalone=True), "with --standalone each trains alone"),
         (layout("n1", listing("n1,n2"), nodes=(1, 1)), "with --nnodes 1 this one trains alone"),
         (layout("n1", listing("localhost,n2")), "starts with localhost"),
         (layout("n2", **STATIC, node_rank=0), "n1 is not an address of this machine"),
@@ -121,18 +121,20 @@ def test_what_may_be_a_mistake_is_said(found, words):
 def test_one_of_several_machines_trains_alone_only_if_told_to():
     around = Surroundings(machine("n1"), unlisted_peers="no list")
     with pytest.raises(ValueError, match=r"no list\. If it is to train alone, give --standalone"):
-        decide(LayoutFlags(), around)
-    assert decide(LayoutFlags(is_standalone=True), around).role is Role.ALONE
+        decide(LaunchFlags(), 1, around)
+    assert decide(LaunchFlags(standalone=True), 1, around).role is Role.ALONE
 
 
 @pytest.mark.parametrize(
-    ("arguments", "wishes", "words"),
+    ("arguments", "flags", "words"),
     [
         (("n1", None, task(1, 2)), {}, "nothing tells them where to meet"),
         (("n2", listing("localhost,n2")), {}, "replace localhost by a name"),
         ((machine("ubuntu", "10.0.0.2", ubuntu="127.0.1.1"), listing("ubuntu,10.0.0.2")), {}, "replace ubuntu"),
         (("n1",), {"nodes": (2, 2)}, "add --rdzv-endpoint"),
         (("n1",), {**STATIC, "node_rank": 2}, "--node-rank 2 does not fit"),
+        (("n1", listing("n1,n2")), {"port": "8000-8009"}, "cannot guess --port 8000-8009"),
+        (("n1",), {**C10D, "port": 0}, "cannot guess --port 0"),
         (("n1", slurm("n1,n2")), {"nodes": (2, 2)}, "put srun before it"),
         (("n1", slurm("n1,n2"), task(0, 4)), {"nodes": (2, 2)}, "but SIZE says 4"),
         (
@@ -142,9 +144,9 @@ def test_one_of_several_machines_trains_alone_only_if_told_to():
         ),
     ],
 )
-def test_what_cannot_be_known_is_refused(arguments, wishes, words):
+def test_what_cannot_be_known_is_refused(arguments, flags, words):
     with pytest.raises(ValueError, match=words):
-        layout(*arguments, **wishes)
+        layout(*arguments, **flags)
 
 
 @pytest.mark.parametrize(
@@ -194,10 +196,10 @@ def test_wherever_the_tasks_are_one_hosts_and_the_others_look_there(nodes, is_sr
     assert all(where in (one.tracker, *one.guesses) for one in found if one.role is JOINS)
 
 
-@pytest.mark.parametrize("wishes", [C10D, {**STATIC, "node_rank": 0}, {"expects_others": True}])
-def test_a_batch_shell_that_waits_for_other_nodes_is_told_that_srun_is_missing(wishes):
+@pytest.mark.parametrize("flags", [C10D, {**STATIC, "node_rank": 0}, {"world_size": 2}])
+def test_a_batch_shell_that_waits_for_other_nodes_is_told_that_srun_is_missing(flags):
     def warning(source, nodes, task=None):
-        return decide(LayoutFlags(**wishes), Surroundings(machine("n1"), task, slurm(nodes), source)).warning
+        return decide(LaunchFlags.parse(flags), 1, Surroundings(machine("n1"), task, slurm(nodes), source)).warning
 
     assert re.search("batch shell.* srun is probably missing", warning("SLURM_JOB_NODELIST", "n1,n2"))
     assert not warning("SLURM_STEP_NODELIST", "n1,n2", task(0, 2))

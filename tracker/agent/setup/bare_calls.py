@@ -32,7 +32,9 @@ def check(command: Sequence[str], seats: int, has_peers: bool) -> None:
     With one seat a launcher, JAX's own detection may well be right. Without a scheduler it fails by itself.
     """
     script = next((word for word in command if word.endswith(".py") and os.path.isfile(word)), None)
-    for line, name in _calls_without_arguments(script) if script and (seats > 1 or has_peers) else ():
+    if not (script and (seats > 1 or has_peers)):
+        return
+    for line, name in _calls_without_arguments(script):
         if _XGBOOSTS_CALL.search(name) and not read("DMLC_TRACKER_URI"):
             raise ValueError(f"{script}:{line}: with a bare {name}(), each rank trains its own model; {_FOR_XGBOOST}")
         if _JAXS_CALL.search(name) and seats > 1:

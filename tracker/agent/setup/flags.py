@@ -18,8 +18,8 @@ _FOR_THE_TRACKER = {*FLAGS, "world_size", "address_file"}
 class LaunchFlags:
     tracker: Options = field(default_factory=lambda: Options(0))
     """The flags of `tracker serve`. A world size of 0 means that none was given."""
-    named: frozenset[str] = frozenset()
-    """Which of those flags were given."""
+    given: Mapping[str, Any] = field(default_factory=dict)
+    """What it was parsed from, which tells a flag that was given from a default."""
 
     # Where the tracker is.
     serve: bool = False
@@ -42,7 +42,6 @@ class LaunchFlags:
     no_python: bool = False
     run_path: bool = False
     grace: float = 30.0
-    names_grace: bool = False
     no_probe: bool = False
     health_check: str | None = None
     health_check_timeout: float = 60.0
@@ -67,12 +66,12 @@ class LaunchFlags:
     @property
     def has_address(self) -> bool:
         return (
-            self.address is not None or "address_file" in self.named or bool(settings.address or settings.address_file)
+            self.address is not None or "address_file" in self.given or bool(settings.address or settings.address_file)
         )
 
     def listed_hosts(self) -> tuple[list[Host], str]:
         """The hosts that a flag lists, and that flag's name. Raises ValueError."""
-        if "hosts" in self.named and self.hostfile is not None:
+        if "hosts" in self.given and self.hostfile is not None:
             raise ValueError("--hosts and --hostfile both list the job's hosts; give one")
         source = "--hosts" if self.hostfile is None else "--hostfile"
         try:
@@ -85,15 +84,10 @@ class LaunchFlags:
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "LaunchFlags":
-        """From the command line's values, or from `as_json`."""
+        """From the command line's values, by the names of these fields and of those of `Options`."""
         trackers = {name: value for name, value in given.items() if name in _FOR_THE_TRACKER}
         own = {one.name: given[one.name] for one in dataclasses.fields(cls) if one.name in given}
-        own["names_grace"] = given.get("names_grace", "grace" in given)
-        return cls(**{**own, "tracker": Options(**{"world_size": 0, **trackers}), "named": frozenset(trackers)})
+        return cls(Options(**{"world_size": 0, **trackers}), given, **own)
 
     def as_json(self) -> dict[str, Any]:
-        usual = vars(LaunchFlags())
-        own = {name: value for name, value in vars(self).items() if value != usual[name] or name == "is_torchruns"}
-        return {name: value for name, value in own.items() if name not in ("tracker", "named", "env")} | {
-            name: getattr(self.tracker, name) for name in self.named
-        }
+        return dict(self.given)

@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tracker.agent.setup.flags import LaunchFlags
 from tracker.agent.setup.host_match import Machine, Match
 from tracker_proto import limits
 from tracker_proto.addresses import DEFAULT_PORT, Address, is_loopback, short_name
@@ -31,24 +32,6 @@ class Role(enum.Enum):
 
 
 @dataclass(frozen=True)
-class LayoutFlags:
-    """What the flags say."""
-
-    serves: bool = False
-    has_address: bool = False
-    is_standalone: bool = False
-    expects_others: bool = False
-    """--world-size is more than this launcher brings."""
-    port: int | None = None
-    nodes: tuple[int, int] | None = None
-    node_rank: int | None = None
-    endpoint: Address | None = None
-    master_addr: str | None = None
-    master_port: int | None = None
-    is_host: bool | None = None
-
-
-@dataclass(frozen=True)
 class Surroundings:
     machine: Machine
     task: Identity | None = None
@@ -57,12 +40,18 @@ class Surroundings:
     """Of the allocation."""
     unlisted_peers: str = ""
     """Why this machine seems to be one of several, although nothing lists them."""
+    has_address: bool = False
+    """A flag or a variable says where the tracker is."""
+
+    @property
+    def machines(self) -> int:
+        """How many the allocation lists."""
+        return len(set(self.allocation.hosts)) if self.allocation else 0
 
     @property
     def is_batch_shell(self) -> bool:
         """Of a job on several nodes. A task of srun's has its step's list of nodes, and a number."""
-        is_spread = self.allocation is not None and len(set(self.allocation.hosts)) > 1
-        return self.source == "SLURM_JOB_NODELIST" and is_spread and not self.task
+        return self.source == "SLURM_JOB_NODELIST" and self.machines > 1 and not self.task
 
 
 @dataclass(frozen=True)
@@ -88,10 +77,11 @@ class Layout:
     warning: str = ""
 
 
-def decide(wishes: LayoutFlags, around: Surroundings) -> Layout:
-    layout = _decide(wishes, around)
+def decide(flags: LaunchFlags, seats: int, around: Surroundings) -> Layout:
+    expects_others = flags.tracker.world_size > seats
+    layout = _decide(flags, around, expects_others)
     is_first = layout.role in (Role.HOSTS, Role.HOSTS_IF_FIRST)
-    if is_first and around.is_batch_shell and (layout.launchers > 1 or wishes.expects_others):
+    if is_first and around.is_batch_shell and (layout.launchers > 1 or expects_others):
         # It is not refused, since the script may start the other launchers in a way of its own.
         warning = (
             "this is Slurm's batch shell, which runs on the first node alone, so srun is probably missing: "
@@ -101,76 +91,61 @@ def decide(wishes: LayoutFlags, around: Surroundings) -> Layout:
     return layout
 
 
-def _decide(wishes: LayoutFlags, around: Surroundings) -> Layout:
-    task, nodes = around.task, wishes.nodes
-    task_id = str(wishes.node_rank) if wishes.node_rank is not None else task.task_id if task else ""
-    if wishes.node_rank is not None and nodes and wishes.node_rank >= nodes[1]:
-        raise ValueError(f"--node-rank {wishes.node_rank} does not fit --nnodes {nodes[1]}; they count from 0")
-    if wishes.is_standalone and nodes and nodes[0] > 1:
+def _decide(flags: LaunchFlags, around: Surroundings, expects_others: bool) -> Layout:
+    task, nodes = around.task, flags.nodes
+    task_id = str(flags.node_rank) if flags.node_rank is not None else task.task_id if task else ""
+    if flags.node_rank is not None and nodes and flags.node_rank >= nodes[1]:
+        raise ValueError(f"--node-rank {flags.node_rank} does not fit --nnodes {nodes[1]}; they count from 0")
+    if flags.standalone and nodes and nodes[0] > 1:
         raise ValueError(f"--standalone is for one machine, and --nnodes asks for {nodes[0]}; leave one of them out")
-    if wishes.is_standalone:
+    if flags.standalone:
         return _alone(around, "--standalone")
-    if wishes.serves or wishes.has_address:
+    if flags.serve or around.has_address:
         least, most = nodes or (None, (task and task.size) or 1)
-        role, source = (
-            Role.SERVES if wishes.serves else Role.FOLLOWS,
-            "--nnodes" if nodes else task.source if task else "",
-        )
-        return Layout(role, most, least, source, task_id=task_id)
+        source = "--nnodes" if nodes else task.source if task else ""
+        return Layout(Role.SERVES if flags.serve else Role.FOLLOWS, most, least, source, task_id=task_id)
     if nodes and nodes[1] == 1:
         return _alone(around, "--nnodes 1")
-    if nodes and (wishes.endpoint or wishes.master_addr or (wishes.node_rank is not None and not around.allocation)):
-        return replace(_as_torchrun(wishes, around, nodes[1], task_id), least=nodes[0])
+    if nodes and (flags.endpoint or flags.master_addr or (flags.node_rank is not None and not around.allocation)):
+        return _as_torchrun(flags, around, *nodes, task_id)
     if around.allocation:
-        return _in_allocation(wishes, around, around.allocation, task_id)
+        return _in_allocation(flags, around, task_id, expects_others)
     if nodes:
         raise ValueError(f"--nnodes {nodes[1]} needs a place to meet; add --rdzv-endpoint HOST:PORT, or --hosts A,B")
-    if task and (task.size or 1) > 1 and not wishes.expects_others:
+    if task and (task.size or 1) > 1 and not expects_others:
         raise ValueError(
             f"{task.source} says {task.size} launchers, but nothing tells them where to meet, so each would train "
             "alone. List their hosts in --hosts or TRACKER_HOSTS, or give --standalone for separate jobs"
         )
-    if around.unlisted_peers and not wishes.expects_others:
+    if around.unlisted_peers and not expects_others:
         raise ValueError(f"{around.unlisted_peers}. If it is to train alone, give --standalone")
     return Layout(Role.ALONE, task_id=task_id)
 
 
 def _alone(around: Surroundings, because: str) -> Layout:
-    size = around.task.size if around.task and around.task.size else 0
-    if size > 1 and around.task:
-        return Layout(
-            Role.ALONE, warning=f"{around.task.source} says {size} launchers, but with {because} each trains alone"
-        )
-    if around.allocation and (machines := len(set(around.allocation.hosts))) > 1:
-        return Layout(
-            Role.ALONE, warning=f"{around.source} lists {machines} hosts, but with {because} this one trains alone"
-        )
-    return Layout(Role.ALONE)
+    warning = ""
+    if (task := around.task) and (task.size or 1) > 1:
+        warning = f"{task.source} says {task.size} launchers, but with {because} each trains alone"
+    elif around.machines > 1:
+        warning = f"{around.source} lists {around.machines} hosts, but with {because} this one trains alone"
+    return Layout(Role.ALONE, warning=warning)
 
 
-def _as_torchrun(wishes: LayoutFlags, around: Surroundings, launchers: int, task_id: str) -> Layout:
+def _as_torchrun(flags: LaunchFlags, around: Surroundings, least: int, launchers: int, task_id: str) -> Layout:
     """In the static form, MASTER_PORT is rank 0's, so the tracker takes the port a hundred above: 29600 by default."""
-    master_port = wishes.master_port or _TORCHS_MASTER_PORT
-    beside = Address(wishes.master_addr or "127.0.0.1", master_port + (100 if master_port < 65436 else -100))
-    meeting = wishes.endpoint or beside
-    meeting, machine, task, warning = (
-        meeting._replace(port=wishes.port or meeting.port),
-        around.machine,
-        around.task,
-        "",
-    )
+    master_port = flags.master_port or _TORCHS_MASTER_PORT
+    beside = Address(flags.master_addr or "127.0.0.1", master_port + (100 if master_port < 65436 else -100))
+    meeting = flags.endpoint or beside
+    meeting = meeting._replace(port=_given_port(flags) or meeting.port)
+    machine, task, allocation = around.machine, around.task, around.allocation
     is_nowhere = meeting.host in ("0.0.0.0", "::")
-    is_spread = around.allocation and task and task.size == launchers and len(set(around.allocation.hosts)) > 1
-    if (
-        is_spread
-        and is_loopback(meeting.host)
-        and not all(map(is_loopback, around.allocation.hosts if around.allocation else ()))
-    ):
+    is_spread = task and task.size == launchers and around.machines > 1
+    if is_spread and is_loopback(meeting.host) and allocation and not all(map(is_loopback, allocation.hosts)):
         raise ValueError(
             f"{meeting.host} is a loopback address, so each of the hosts in {around.source} would dial itself; "
             "give the first one's name, or leave out --rdzv-endpoint and --master-addr"
         )
-    node_rank = wishes.node_rank
+    node_rank, warning = flags.node_rank, ""
     if node_rank == 0 and launchers > 1 and machine.leads_elsewhere(meeting.host) and not is_nowhere:
         if task and task.size == launchers and not task.is_first:  # $SLURM_PROCID was expanded by the batch script.
             node_rank, task_id = None, task.task_id
@@ -179,16 +154,17 @@ def _as_torchrun(wishes: LayoutFlags, around: Surroundings, launchers: int, task
             warning = f"--node-rank 0 hosts the job, but {meeting.host} is not an address of this machine"
     if node_rank is not None:
         role = Role.HOSTS if node_rank == 0 else Role.JOINS
-    elif wishes.is_host is not None:
-        role = Role.HOSTS if wishes.is_host else Role.JOINS
+    elif flags.is_host is not None:
+        role = Role.HOSTS if flags.is_host else Role.JOINS
     else:
         role = Role.HOSTS_IF_FIRST if is_nowhere or machine.match(meeting.host) else Role.JOINS
     return Layout(
         role,
         launchers,
+        least,
         source="--nnodes",
         tracker=meeting,
-        why_there=_why_at(meeting, wishes, machine),
+        why_there=_why_at(meeting, flags, machine),
         known_as=None if is_nowhere else meeting.host,
         place=None if role is Role.JOINS else 0,
         task_id=task_id,
@@ -197,15 +173,15 @@ def _as_torchrun(wishes: LayoutFlags, around: Surroundings, launchers: int, task
     )
 
 
-def _why_at(meeting: Address, wishes: LayoutFlags, machine: Machine) -> str:
-    if is_loopback(meeting.host) or (wishes.node_rank and machine.match(meeting.host) is Match.LOCALLY):
+def _why_at(meeting: Address, flags: LaunchFlags, machine: Machine) -> str:
+    if is_loopback(meeting.host) or (flags.node_rank and machine.match(meeting.host) is Match.LOCALLY):
         return (
             f"{meeting.host} is loopback here, and leads to no other machine; "
             "if node 0 is elsewhere, give its real address"
         )
-    if wishes.endpoint or wishes.port:
+    if flags.endpoint or _given_port(flags):
         return ""
-    master_port = wishes.master_port or _TORCHS_MASTER_PORT
+    master_port = flags.master_port or _TORCHS_MASTER_PORT
     return f"Rank 0 needs --master-port {master_port} for itself, so {_other_port(meeting.port)}"
 
 
@@ -213,41 +189,42 @@ def _other_port(port: int) -> str:
     return f"the tracker takes {port}; if a firewall closes that, open it, or give every launcher another with --port"
 
 
-def _in_allocation(wishes: LayoutFlags, around: Surroundings, allocation: Allocation, task_id: str) -> Layout:
-    machine, task, source = around.machine, around.task, around.source
+def _in_allocation(flags: LaunchFlags, around: Surroundings, task_id: str, expects_others: bool) -> Layout:
+    machine, task, allocation, source = around.machine, around.task, around.allocation, around.source
+    assert allocation is not None
     is_numbered = bool(task and task.size) or (task_id.isdecimal() and not (task and task.scope))
     # Where launchers are numbered, a host may be listed once for each that it runs.
     hosts = list(allocation.hosts) if is_numbered else machine.distinct(allocation.hosts)
     listed = len(hosts) if allocation.is_one_each else 1
     launchers, counted_by = (task.size, task.source) if task and task.size else (listed, source)
     least = None
-    if wishes.nodes:
-        if launchers > 1 and not wishes.nodes[0] <= launchers <= wishes.nodes[1]:
+    if flags.nodes:
+        if launchers > 1 and not flags.nodes[0] <= launchers <= flags.nodes[1]:
             raise ValueError(
-                f"--nnodes asks for {wishes.nodes[1]} launchers, but {counted_by} says {launchers}; leave it out"
+                f"--nnodes asks for {flags.nodes[1]} launchers, but {counted_by} says {launchers}; leave it out"
             )
         if launchers == 1 and not allocation.is_one_each and not task and len(hosts) > 1:
             raise ValueError(
-                f"--nnodes asks for {wishes.nodes[1]} launchers, and this is the only one; put srun before it"
+                f"--nnodes asks for {flags.nodes[1]} launchers, and this is the only one; put srun before it"
             )
-        (least, launchers), counted_by = wishes.nodes, "--nnodes"
-    if launchers == 1 and not wishes.expects_others:
+        (least, launchers), counted_by = flags.nodes, "--nnodes"
+    if launchers == 1 and not expects_others:
         if len(set(hosts)) == 1 or (task and task.size):
             return Layout(Role.ALONE, task_id=task_id)
         warning = f"{source} lists {count(len(hosts), 'host')}, but only this one trains; put srun before the command"
         return Layout(Role.ALONE, task_id=task_id, warning=warning)
 
-    port = wishes.port or _port_of(allocation.job)
+    port = _given_port(flags) or _port_of(allocation.job)
     layout = Layout(Role.JOINS, launchers, least, counted_by, Address(hosts[0], port), task_id=task_id)
     layout = replace(layout, hosts=hosts if allocation.is_one_each else ())
-    if allocation.job and not wishes.port:
+    if allocation.job and not _given_port(flags):
         layout = replace(layout, why_there=f"Each job has a port of its own, so {_other_port(port)}")
     if task and task.node and task.node[0] in hosts:
         return _hosting(layout, hosts[0]) if task.node == (hosts[0], 0) else layout
     if is_numbered:
         return _by_number(layout, machine, hosts, allocation, Identity(task_id, None).is_first)
     layout = _by_place(layout, around, hosts)
-    if allocation.may_be_batch_script and not wishes.nodes and not wishes.expects_others:
+    if allocation.may_be_batch_script and not flags.nodes and not expects_others:
         return replace(layout, least=1)
     return layout
 
@@ -297,6 +274,15 @@ def _by_place(layout: Layout, around: Surroundings, hosts: list[str]) -> Layout:
 
 def _hosting(layout: Layout, known_as: str | None) -> Layout:
     return replace(layout, role=Role.HOSTS, known_as=known_as)
+
+
+def _given_port(flags: LaunchFlags) -> int | None:
+    """For launchers that meet at it. Any other may be given 0 or a range."""
+    if flags.tracker.port is None:
+        return None
+    if not ((port := str(flags.tracker.port).strip()).isdecimal() and 0 < int(port) < 65536):
+        raise ValueError(f"The other launchers cannot guess --port {port}; give one number from 1 to 65535")
+    return int(port)
 
 
 def _port_of(job: str) -> int:

@@ -9,9 +9,8 @@ from dataclasses import dataclass, field, replace
 
 from tracker.agent.machine import gpus
 from tracker.agent.setup import bare_calls
-from tracker.agent.setup import layout as layouts
 from tracker.agent.setup.flags import LaunchFlags
-from tracker.agent.setup.layout import Layout, LayoutFlags, Role, Surroundings
+from tracker.agent.setup.layout import Layout, Role, Surroundings, decide
 from tracker.agent.setup.spec import WorkerSpec, make_spec
 from tracker.options import FLAGS, Options, spelled
 from tracker_proto import limits
@@ -24,7 +23,7 @@ from worker._common.settings import is_set, settings
 from worker._common.tokens import NO_AUTH
 from worker._common.variables import read
 
-_ALSO_FOR_JOINERS = {"world_size", "address_file", *(name for name, flag in FLAGS.items() if flag.for_joiners)}
+_ONLY_FOR_HOSTS = {"requeue", *(name for name, flag in FLAGS.items() if not flag.for_joiners)}
 _BATCH_SCRIPTS_WAIT = 5.0
 _RANKS_VALUE = re.compile(r"((?:--|node.?|machine.?|host.?)rank[=\0 ])\d+", re.IGNORECASE)
 
@@ -60,8 +59,8 @@ def make_plan(words: Sequence[str], flags: LaunchFlags, listed: Sequence[Host], 
     names = [host.name for host in listed]
     own = around.machine.places(names) if flags.hostfile and not flags.procs else []
     spec = make_spec(words, flags, listed[own[0]].slots if own else 1)
-    layout, options = _decide_layout(flags, spec.seats, around), replace(flags.tracker)
-    if "world_size" in flags.named and not 1 <= options.world_size <= limits.WORLD_SIZE:
+    layout, options = decide(flags, spec.seats, around), replace(flags.tracker)
+    if "world_size" in flags.given and not 1 <= options.world_size <= limits.WORLD_SIZE:
         raise ValueError(f"--world-size must be from 1 to {limits.WORLD_SIZE:,}, not {options.world_size}")
     if 0 < options.world_size < spec.seats and layout.role is not Role.FOLLOWS:
         raise ValueError(f"--world-size {options.world_size} is less than the {spec.seats} processes of -n; raise it")
@@ -69,7 +68,7 @@ def make_plan(words: Sequence[str], flags: LaunchFlags, listed: Sequence[Host], 
         say(f"warning: {layout.warning}")
     plan = Plan(spec, options, _join(spec, layout, around, options.world_size), line_prefix=flags.line_prefix)
     is_by_hand = layout.tracker is not None and not (around.task and around.task.size)
-    plan.is_patient = layout.is_torchruns or is_by_hand or "timeout" in flags.named
+    plan.is_patient = layout.is_torchruns or is_by_hand or "timeout" in flags.given
     bare_calls.check(spec.command, spec.seats, max(layout.launchers, options.world_size) > 1)
     if layout.role is Role.FOLLOWS:
         _follow(plan, flags)
@@ -109,27 +108,6 @@ def size_world(options: Options, layout: Layout, seats: int) -> None:
         options.hosts = list(layout.hosts)
 
 
-def _decide_layout(flags: LaunchFlags, seats: int, around: Surroundings) -> Layout:
-    asked = LayoutFlags(
-        serves=flags.serve,
-        has_address=flags.has_address,
-        is_standalone=flags.standalone,
-        expects_others=flags.tracker.world_size > seats,
-        nodes=flags.nodes,
-        node_rank=flags.node_rank,
-        endpoint=flags.endpoint,
-        master_addr=flags.master_addr,
-        master_port=flags.master_port,
-        is_host=flags.is_host,
-    )
-    layout = layouts.decide(asked, around)
-    if not layout.tracker or flags.tracker.port is None:
-        return layout
-    if not ((port := str(flags.tracker.port).strip()).isdecimal() and 0 < int(port) < 65536):
-        raise ValueError(f"The other launchers cannot guess --port {port}; give one number from 1 to 65535")
-    return layouts.decide(replace(asked, port=int(port)), around)
-
-
 def _join(spec: WorkerSpec, layout: Layout, around: Surroundings, world_size: int) -> pb.Join:
     join = pb.Join(task_id=layout.task_id, place=0 if layout.place is None else layout.place + 1)
     join.task_scope = around.task.scope if around.task and around.task.task_id == layout.task_id else ""
@@ -146,11 +124,13 @@ def _join(spec: WorkerSpec, layout: Layout, around: Surroundings, world_size: in
 
 def _follow(plan: Plan, flags: LaunchFlags) -> None:
     """For a launcher that was given the tracker's address."""
-    shared = {"max_restarts"} if flags.is_torchruns else set()  # torchrun's line is the same on every machine.
-    named = flags.named | ({"log_line_prefix_template"} if flags.line_prefix else set())
-    named |= {"requeue"} if flags.requeue else set()
-    if unused := sorted(named - _ALSO_FOR_JOINERS - shared):
-        names = ", ".join(map(spelled, unused))
+    unused = flags.given.keys() & _ONLY_FOR_HOSTS
+    if flags.line_prefix:
+        unused.add("log_line_prefix_template")
+    if flags.is_torchruns:  # Its line is the same on every machine.
+        unused.discard("max_restarts")
+    if unused:
+        names = ", ".join(map(spelled, sorted(unused)))
         say(f"warning: ignoring {names}: this launcher joins a tracker, whose own flags decide")
     options, plan.hosts_tracker = plan.tracker, False
     plan.joins = Target(flags.address, options.address_file, _token_of(options), options.job)
@@ -165,13 +145,8 @@ def _meet(plan: Plan, flags: LaunchFlags, layout: Layout, around: Surroundings) 
     """For launchers that find each other by themselves."""
     assert layout.tracker is not None
     options, allocation, command = plan.tracker, around.allocation, plan.spec.command
-    if (
-        options.job is None
-        and not layout.is_torchruns
-        and (step := slurm.step())
-        and settings.job
-        and not is_set("job")
-    ):
+    has_schedulers_name = options.job is None and settings.job and not is_set("job")
+    if has_schedulers_name and not layout.is_torchruns and (step := slurm.step()):
         options.job = f"{settings.job}-step{step}"
     is_named = options.job or settings.job or (allocation and allocation.job)
     if not (is_named or layout.task_id):
@@ -202,7 +177,7 @@ def _meet(plan: Plan, flags: LaunchFlags, layout: Layout, around: Surroundings) 
     options._also_at_default_port = options.port is None and not layout.is_torchruns  # For `tracker status`.
     options.port = layout.tracker.port
     if allocation and allocation.may_be_batch_script and layout.least == 1 and layout.source != "--nnodes":
-        options.last_call = options.last_call if "last_call" in flags.named else _BATCH_SCRIPTS_WAIT
+        options.last_call = options.last_call if "last_call" in flags.given else _BATCH_SCRIPTS_WAIT
         say(
             f"warning: {around.source} lists {layout.launchers} hosts. The job goes on without those on which no "
             f"launcher starts within {options.last_call:g} s; --ssh starts them, and --standalone does not wait"
@@ -213,7 +188,7 @@ def _meet(plan: Plan, flags: LaunchFlags, layout: Layout, around: Surroundings) 
 
 def _step_that_needs_all(flags: LaunchFlags, layout: Layout, around: Surroundings) -> str:
     is_whole_step = around.task is not None and around.task.size == layout.launchers
-    may_do_without = flags.named & {"world_size", "min_workers"} or layout.least not in (None, layout.launchers)
+    may_do_without = flags.given.keys() & {"world_size", "min_workers"} or layout.least not in (None, layout.launchers)
     step, job = slurm.step(), read("SLURM_JOB_ID")
     return f"{job}.{step}" if settings.detect and step and job and is_whole_step and not may_do_without else ""
 

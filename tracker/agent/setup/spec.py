@@ -85,12 +85,11 @@ def make_spec(words: Sequence[str], flags: LaunchFlags, slots: int) -> WorkerSpe
             """sh -c 'python train.py "$@"' sh, where the last word is the shell's $0"""
         )
     limits.check_name("--role", flags.role)
-    no_python = flags.no_python and not flags.run_path
     return WorkerSpec(
-        _complete(words, is_module=flags.module, no_python=no_python, is_torchruns=flags.is_torchruns),
+        _complete(words, flags),
         seats,
         flags.grace,
-        takes_slurms_grace=not flags.names_grace and bool(read("SLURM_JOB_ID")),
+        takes_slurms_grace="grace" not in flags.given and bool(read("SLURM_JOB_ID")),
         probes=not flags.no_probe,
         health_check=flags.health_check,
         health_check_timeout=flags.health_check_timeout,
@@ -147,19 +146,19 @@ def _is_requeued() -> bool:
         return True
 
 
-def _complete(words: Sequence[str], *, is_module: bool, no_python: bool, is_torchruns: bool) -> list[str]:
-    """Puts Python before a script. `is_torchruns` says that the flags were written for torchrun, which always does."""
-    program = words[0]
-    if is_module and no_python:
+def _complete(words: Sequence[str], flags: LaunchFlags) -> list[str]:
+    """Puts Python before a script. torchrun does so even if the script could run by itself."""
+    program, no_python = words[0], flags.no_python and not flags.run_path
+    if flags.module and no_python:
         raise ValueError("-m runs a module with Python, and --no-python runs a program without; give one")
-    if is_module:
+    if flags.module:
         return [_python(), "-u", "-m", *words]
     is_script = program.lower().endswith(".py") and os.path.isfile(program)
-    if not no_python and (is_script if is_torchruns else is_script and not _can_run_itself(program)):
+    if is_script and not no_python and (flags.is_torchruns or not _can_run_itself(program)):
         return [_python(), "-u", *words]
     if shutil.which(program):
         return list(words)
-    if is_torchruns and not no_python and os.path.exists(program):
+    if flags.is_torchruns and not no_python and os.path.exists(program):
         return [_python(), "-u", *words]
     if len(program.split()) > 1 and shutil.which(program.split()[0]):
         raise ValueError(f"There is no program {program!r}; give the command without quotes around it")

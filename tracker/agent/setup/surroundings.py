@@ -42,7 +42,8 @@ def gather(hosts: Sequence[str], source: str, has_address: bool) -> Surroundings
     if not (hosts or has_address) and (found := discovery.locate(None, None)):
         allocation, source = found._allocation, found.source
     unlisted = schedulers.unlisted_peers() if settings.detect and not allocation else ""
-    return Surroundings(Machine(socket.gethostname(), _own_addresses, _resolve), task, allocation, source, unlisted)
+    machine = Machine(socket.gethostname(), _own_addresses, _resolve)
+    return Surroundings(machine, task, allocation, source, unlisted, has_address)
 
 
 @functools.cache
@@ -75,5 +76,5 @@ def _resolve(hosts: Sequence[str]) -> dict[str, frozenset[str]]:
     for thread in threads:
         thread.join(max(deadline - time.monotonic(), 0))
     for name in names:
-        _resolved.setdefault(name, frozenset(["127.0.0.1"] * (name.lower() == "localhost")))
+        _resolved.setdefault(name, frozenset(["127.0.0.1"] if name.lower() == "localhost" else []))
     return {host: frozenset([str(ip)]) if (ip := as_ip(host)) else _resolved[host] for host in hosts}

@@ -16,7 +16,7 @@ _OF_THE_SCHEDULERS_TASK = (
     r"SLURM_(PROCID|LOCALID|NODEID|GTIDS|TASK_PID|\w+_ON_NODE|JOB_GPUS|STEP_GPUS|CPU_BIND\w*|TOPOLOGY_ADDR\w*)"
     r"|SLURMD_NODENAME|PBS_(NODENUM|VNODENUM|TASKNUM)|(OMPI_COMM_|PMI_|PMIX_|MPI_LOCAL|JSM_NAMESPACE_)\w*"
 )
-_STAYING = re.compile("|".join((_OF_THE_LOGIN, _OF_THE_HOST, _OF_THE_SCHEDULERS_TASK)))
+_STAYING = "|".join((_OF_THE_LOGIN, _OF_THE_HOST, _OF_THE_SCHEDULERS_TASK))
 
 
 def apply(entries: Sequence[str]) -> set[str]:
@@ -36,4 +36,4 @@ def apply(entries: Sequence[str]) -> set[str]:
 
 def for_other_hosts(variables: Mapping[str, str], added: Collection[str]) -> dict[str, str]:
     """As under `srun`, all go along, except those that would describe the wrong host or login there."""
-    return {name: value for name, value in variables.items() if name in added or not _STAYING.fullmatch(name)}
+    return {name: value for name, value in variables.items() if name in added or not re.fullmatch(_STAYING, name)}
