@@ -3,8 +3,8 @@
 import pytest
 
 from tracker.agent.machine.gpu_watch import GpuUse
-from tracker.agent.training import cores, gpu_use
-from tracker.agent.training.gpu_memory import GpuMemory
+from tracker.agent.training import cores
+from tracker.agent.training.gpus import GpuMemory, check_placement
 from tracker.config import Config
 from tracker.options import Options
 from worker._watch.training import Memory, SeatTraining, Sight
@@ -68,7 +68,7 @@ def test_ranks_may_share_or_spread_on_purpose(held, says):
         GpuUse(number, 90, 0, len(own), {rank: size for rank, size in own.items() if rank is not None})
         for number, own in enumerate(held)
     ]
-    warning = gpu_use.check(gpus, "n1")
+    warning = check_placement(gpus, "n1")
     assert says in warning.text and warning.is_guess if says else not warning
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from tracker.agent.machine.gpu_watch import GpuUse, home_of
-from tracker.agent.training import cores, gpu_use
-from tracker.agent.training.gpu_memory import GpuMemory
+from tracker.agent.machine.gpu_watch import GpuUse
+from tracker.agent.training import cores
+from tracker.agent.training.gpus import GpuMemory, check_placement, home_of
 from tracker_proto.pacing import pace_interval
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._watch.training import SHORTEST_SECONDS, SeatTraining, Sight
@@ -26,11 +26,13 @@ class TrainingWatch:
     def read_machine(self, sights: Sequence[Sight], gpus: Sequence[GpuUse], now: float) -> None:
         rank_of = {pid: self._first_rank + sight.seat for sight in sights for pid in sight.pids}
         self._cores.hear(cores.read(rank_of), rank_of)
-        misuse = gpu_use.check(gpus, self._host)
+        misuse = check_placement(gpus, self._host)
         if not (misuse and self._misuse and misuse.subject == self._misuse.subject):
             self._misuse_since = now
         self._misuse = misuse
-        for seat, (training, memory) in self._seats.items() if gpus else ():
+        if not gpus:
+            return
+        for seat, (training, memory) in self._seats.items():
             # In a container the driver may not know our processes. Then it goes by the GPU that is best off.
             own = [home] if (home := home_of(self._first_rank + seat, gpus)) else gpus
             if busy := [gpu.utilization / 100 for gpu in own if gpu.utilization is not None]:
