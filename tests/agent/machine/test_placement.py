@@ -44,8 +44,7 @@ def test_a_host_file_that_is_unclear_names_its_line(text, words):
 @pytest.fixture
 def driver(tmp_path, monkeypatch):
     (tmp_path / "nvidia-smi").write_text(
-        "#!/bin/sh\nfor n in 0 1 2; do if [ $1 = -L ]; then echo GPU $n: H100; echo '  MIG 1g'; "
-        "else echo $n, GPU-${n}abc, 00000000:${n}B:00.0; fi; done\n"
+        "#!/bin/sh\nfor n in 0 1 2; do echo $n, GPU-${n}abc, 00000000:${n}B:00.0; done\n"
     )
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
@@ -59,6 +58,11 @@ def test_the_variables_count_before_the_driver(driver, monkeypatch, visible, cou
     if visible:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert gpus.count_processes("gpu") == gpus.count_processes("auto") == len(gpus.pci_addresses()) == count
+
+
+def test_a_gpu_that_is_on_no_pci_bus_counts_too(driver, tmp_path):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho '0, GPU-0abc, [N/A]'; echo '1, GPU-1abc, 00000000:1B:00.0'\n")
+    assert (gpus.count_processes("gpu"), gpus.pci_addresses()) == (2, ["", "0000:1b:00.0"])
 
 
 def test_with_no_gpu_visible_auto_counts_cpus(driver, monkeypatch):

@@ -332,6 +332,19 @@ def test_in_a_container_only_an_earlier_process_is_an_intruder_and_ranks_are_gue
     }
 
 
+def test_a_ranks_process_stays_its_own_between_readings_and_counts_with_its_others(machine):
+    failing, other = rank(0, os.getpid()), rank(1, GONE)
+    other.family = [GONE, GONE + 1]
+    for pid in (os.getpid(), *other.family):
+        machine.hold(0, 10 * GIB, pid=pid)
+    watch = watching([failing, other])
+    read_afresh(watch, 100)
+    other.family = [GONE]  # Its helper's parent has died.
+    list(watch.read(100))
+    facts = watch.facts(failing, None)
+    assert (facts.intruders, facts.neighbours) == ({}, {1: 20 * GIB})
+
+
 @pytest.mark.parametrize(
     ("readings", "words"),
     [

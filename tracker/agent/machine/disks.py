@@ -56,7 +56,8 @@ class DiskWatch:
         self._mounts = mounts.table()
         self._disks: dict[str, _Disk] = {}  # By device.
         self._others: dict[str, _Disk] = {}
-        self._shared_memory = self._watch(SHARED_MEMORY, is_written=True, only_at=SHARED_MEMORY)
+        has_shared_memory = any(mount.point == SHARED_MEMORY for mount in self._mounts)
+        self._shared_memory = self._watch(SHARED_MEMORY, is_written=True) if has_shared_memory else None
         # A checkpoint may be open too briefly to be seen, but the command often names its folder, which then changes.
         words = (word.rpartition("=")[2] for word in command[1:])
         named = [word for word in words if not (word.startswith("-") or word.endswith(".py"))][:_MOST_WORDS]
@@ -74,8 +75,7 @@ class DiskWatch:
 
     @property
     def written(self) -> list[Space]:
-        disks = (disk for disk in self._disks.values() if disk.is_written and disk is not self._shared_memory)
-        return [disk.gauge.latest for disk in disks if disk.gauge.latest]
+        return [disk.gauge.latest for disk in self._written() if disk.gauge.latest]
 
     @property
     def is_urgent(self) -> bool:
@@ -118,11 +118,10 @@ class DiskWatch:
 
     def full_at_failure(self, now: float) -> FullDisk | None:
         self._mounts = mounts.table()
-        written = [disk for disk in self._disks.values() if disk.is_written and disk is not self._shared_memory]
         candidates = [mount for mount in self._writable() if not _SYSTEMS.match(mount.point)]
         for mount in candidates:
             self._others.setdefault(mount.device, self._disks.get(mount.device) or _Disk(mount))
-        for disks, is_sure in ((written, True), (list(self._others.values()), False)):
+        for disks, is_sure in ((self._written(), True), (list(self._others.values()), False)):
             refresh(disk.gauge for disk in disks)
             if full := [space for disk in disks if (space := disk.lately(now)) and space.is_full]:
                 has_networks = not all(mount.local_id for mount in candidates)
@@ -130,17 +129,20 @@ class DiskWatch:
                 return FullDisk(full[0], is_only, may_be_a_networks=has_networks and not is_only)
         return None
 
+    def _written(self) -> list[_Disk]:
+        return [disk for disk in self._disks.values() if disk.is_written and disk is not self._shared_memory]
+
     def _writable(self) -> list[Mount]:
         """One mount of each filesystem."""
         by_device = {mount.device: mount for mount in self._mounts if mount.is_disk and mount.is_writable}
         return list(by_device.values())[-limits.KNOWN_DISKS :]
 
-    def _watch(self, path: str, is_written: bool, only_at: str = "") -> _Disk | None:
+    def _watch(self, path: str, is_written: bool) -> _Disk | None:
         mount = mounts.holding(path, self._mounts)
         if mount and mount.kind == "autofs":  # What is there has been mounted since.
             self._mounts = mounts.table()
             mount = mounts.holding(path, self._mounts)
-        if not (mount and mount.is_disk and only_at in ("", mount.point)):
+        if not (mount and mount.is_disk):
             return None
         is_written &= mount.is_writable
         is_wanted = is_written or not mount.local_id  # A network's can hang a reader too.

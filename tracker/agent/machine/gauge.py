@@ -38,7 +38,8 @@ class Gauge(Generic[_T]):
     def poll(self, now: float) -> _T | None:
         """Returns each reading once, and begins the next when that is due."""
         is_news, self._is_news = self._is_news, False
-        latest, is_due = self.latest, self._asked_at is None or now >= self._asked_at + self._gap()
+        latest = self.latest
+        is_due = self._asked_at is None or now >= self._asked_at + rationed(self.gap, self._cpu_seconds)
         if is_due and not self.is_reading:
             self._asked_at = now
             self._begin()
@@ -52,9 +53,6 @@ class Gauge(Generic[_T]):
 
     def unanswered_for(self, now: float) -> float:
         return now - self._asked_at if self.is_reading and self._asked_at is not None else 0
-
-    def _gap(self) -> float:
-        return rationed(self.gap, self._cpu_seconds)
 
     def _begin(self) -> None:
         if not (self._is_broken or self.is_reading):

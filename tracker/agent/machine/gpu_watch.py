@@ -4,7 +4,7 @@ import collections
 import math
 import statistics
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -62,10 +62,6 @@ class GpuUse(NamedTuple):
     """The bytes of each rank that is known to be on it."""
 
 
-def home_of(rank: int, gpus: Sequence[GpuUse]) -> GpuUse | None:
-    return max((gpu for gpu in gpus if rank in gpu.held), key=lambda gpu: gpu.held[rank], default=None)
-
-
 class Seating(NamedTuple):
     """Of one launcher."""
 
@@ -86,7 +82,7 @@ class GpuWatch:
         self._ranks = ranks
         self._listed = machine.visible_gpus()
         self._driver: nvml.Driver | None = None
-        self._visible: list[nvml.Identity] = []
+        self._visible: list[nvml.GpuIdentity] = []
         self._first: dict[int, Gpu] = {}
         self._began, self._was_first_early = time.monotonic() - age, False
         self._refreshed_at = -math.inf
@@ -135,22 +131,20 @@ class GpuWatch:
                 throttled=gpu.throttled if self._throttled[gpu.identity.number] >= _THROTTLED_READINGS else "",
                 fault=self._fault(gpu),
                 is_fault_new=bool(self._fault(gpu, only_new=True)),
-                ranks=[rank for rank in sorted(self._homes) if self._home(rank) == gpu.identity.number],
+                ranks=self._ranks_on(gpu.identity.number),
             )
             for gpu in self._gauge.latest or ()
         ]
 
     def uses(self, now: float) -> list[GpuUse]:
         """In the ranks' order of them. It is empty while the latest reading is stale."""
-        gpus, uses = (self._gauge.unanswered_for(now) < _GAP and self._gauge.latest) or [], []
+        if not (gpus := self._gauge.latest) or self._gauge.unanswered_for(now) >= _GAP:
+            return []
         self._place_ranks(gpus)
-        for gpu in gpus:
-            held = collections.Counter[int]()
-            for pid in gpu.processes.keys() & self._owners.keys():
-                held[self._owners[pid]] += gpu.processes[pid]
-            free = gpu.memory_total - gpu.memory_used
-            uses.append(GpuUse(gpu.identity.number, gpu.utilization, free, len(gpu.processes), held))
-        return uses
+        return [
+            GpuUse(gpu.identity.number, gpu.utilization, gpu.memory_free, len(gpu.processes), self._held(gpu))
+            for gpu in gpus
+        ]
 
     def facts(self, rank: Rank, ordinal: int | None) -> GpuFacts | None:
         """`ordinal` is the rank's own number for the GPU, if its error gives one."""
@@ -170,9 +164,6 @@ class GpuWatch:
         is_sure = bool(homes) or ordinal is not None or len(gpus) == 1
         if not (gpu := gpus.get(number)):
             return GpuFacts(number, is_sure)
-        neighbours = {self._owners[pid]: held for pid, held in gpu.processes.items() if pid in self._owners}
-        neighbours.pop(rank.number, None)
-        xids = sorted(_PROGRAMS_XIDS.intersection(gpu.xids))
         return GpuFacts(
             number,
             is_sure,
@@ -180,9 +171,9 @@ class GpuWatch:
             uuid=gpu.identity.uuid,
             memory_total=gpu.memory_total,
             fault=self._fault(gpu, only_new=True),
-            programs_xids=xids,
+            programs_xids=sorted(_PROGRAMS_XIDS.intersection(gpu.xids)),
             intruders=self._intruders(gpu),
-            neighbours=neighbours,
+            neighbours={other: held for other, held in self._held(gpu).items() if other != rank.number},
         )
 
     def seating(self, rank: Rank) -> Seating:
@@ -223,15 +214,27 @@ class GpuWatch:
         return gpus
 
     def _place_ranks(self, gpus: Collection[Gpu]) -> None:
+        if not gpus:  # Most ticks bring no reading, which does not mean that the processes have gone.
+            return
         on_gpus = {pid for gpu in gpus for pid in gpu.processes}
-        self._busy.update(gpu.identity.number for gpu in gpus if gpu.processes)
         self._owners = {pid: rank for pid, rank in self._owners.items() if pid in on_gpus}
-        for rank in self._ranks if on_gpus else ():
-            pids = on_gpus.intersection((rank.pid, rank.script(), *rank.family))
-            self._owners |= dict.fromkeys(pids, rank.number)
-            held = {gpu.identity.number: [gpu.processes[pid] for pid in pids & gpu.processes.keys()] for gpu in gpus}
-            for number in filter(held.__getitem__, held):  # A GPU that is lost lists nobody, and stays its ranks'.
-                self._homes.setdefault(rank.number, {})[number] = sum(held[number])
+        for rank in self._ranks:
+            self._owners |= dict.fromkeys(on_gpus.intersection((rank.pid, rank.script(), *rank.family)), rank.number)
+        for gpu in gpus:
+            if gpu.processes:
+                self._busy.add(gpu.identity.number)
+            for owner, held in self._held(gpu).items():  # A GPU that is lost lists nobody, and stays its ranks'.
+                self._homes.setdefault(owner, {})[gpu.identity.number] = held
+
+    def _held(self, gpu: Gpu) -> dict[int, int]:
+        """The bytes of each rank that is known to be on it."""
+        held = collections.Counter[int]()
+        for pid in gpu.processes.keys() & self._owners.keys():
+            held[self._owners[pid]] += gpu.processes[pid]
+        return held
+
+    def _ranks_on(self, number: int) -> list[int]:
+        return [rank for rank in sorted(self._homes) if self._home(rank) == number]
 
     def _home(self, rank: int) -> int:
         """A rank often has a small context on GPU 0 too."""
@@ -248,7 +251,7 @@ class GpuWatch:
         return int(self._listed[place]) if place < len(self._listed) and self._listed[place].isdecimal() else None
 
     def _describe_users(self, number: int) -> str:
-        if known := [rank for rank in self._homes if self._home(rank) == number]:
+        if known := self._ranks_on(number):
             return f"used by {name_ranks(known)}"
         if self._homes or number not in self._busy:  # Only in a container are the ranks on a GPU unrecognised.
             return ""

@@ -15,9 +15,12 @@ from worker._common import machine
 from worker._common.files import read_or_empty
 
 if TYPE_CHECKING:
-    from tracker.agent.machine.nvml import Identity
+    from tracker.agent.machine.nvml import GpuIdentity
 
 _NVIDIAS, _OTHERS = "/dev/nvidia[0-9]*", "/dev/dri/renderD*"
+_QUERY = ("nvidia-smi", "--query-gpu=index,uuid,pci.bus_id", "--format=csv,noheader")
+# As in `0, GPU-5c1e, 00000000:1B:00.0`. A GPU that is on no PCI bus has `[N/A]` there.
+_ROW = r"(?m)^(\d+), *(\S+), *(?:\w*(\w{4}:\w\w:\w\w\.\w))?"
 
 
 def count_processes(kind: str) -> int:
@@ -42,11 +45,7 @@ def pci_addresses() -> list[str]:
     """Of the visible NVIDIA GPUs, in their order, as sysfs spells them."""
     from tracker.agent.machine import nvml
 
-    if (found := _ask_nvml()) is None:
-        listed = _ask_nvidia("--query-gpu=index,uuid,pci.bus_id", "--format=csv,noheader")
-        rows = re.findall(r"^(\d+), *(\S+), *\w*(\w{4}:\w\w:\w\w\.\w)", listed, re.MULTILINE)
-        found = [nvml.Identity(int(index), uuid, pci_address=address.lower()) for index, uuid, address in rows]
-    return [gpu.pci_address for gpu in nvml.visible(found, machine.visible_gpus())]
+    return [gpu.pci_address for gpu in nvml.visible(_nvidias(), machine.visible_gpus())]
 
 
 def _count_gpus(is_wanted: bool) -> int:
@@ -56,9 +55,7 @@ def _count_gpus(is_wanted: bool) -> int:
     """
     if (visible := machine.visible_gpus()) == []:
         return 0
-    found = _ask_nvml()
-    listed = len(re.findall(r"^GPU \d", _ask_nvidia("-L"), re.MULTILINE) if found is None else found)
-    present = listed or len(_readable(_NVIDIAS)) or _count_amds()
+    present = len(_nvidias()) or len(_readable(_NVIDIAS)) or _count_amds()
     if visible is None:
         return present
     if not present:
@@ -70,21 +67,24 @@ def _readable(*patterns: str) -> list[str]:
     return [path for pattern in patterns for path in glob.glob(pattern) if os.access(path, os.R_OK)]
 
 
-def _ask_nvml() -> "list[Identity] | None":
-    """None without the extra `gpu`, or without NVIDIA's driver."""
+def _nvidias() -> "list[GpuIdentity]":
+    """nvidia-smi stands in for the extra `gpu`, which most environments lack."""
     from tracker.agent.machine import nvml  # Most launchers are given their number of ranks, and never need these.
     from tracker.agent.machine.gauge import Gauge
 
     (gauge := Gauge(nvml.identities)).poll(0)
     if not gauge.wait(DRIVER_SECONDS):
         raise ValueError(f"NVIDIA's driver did not answer within {DRIVER_SECONDS:g} s; check it with nvidia-smi")
-    return gauge.latest
+    if gauge.latest is not None:
+        return gauge.latest
+    rows = re.findall(_ROW, _ask_nvidia_smi())
+    return [nvml.GpuIdentity(int(index), uuid, pci_address=address.lower()) for index, uuid, address in rows]
 
 
-def _ask_nvidia(*arguments: str) -> str:
+def _ask_nvidia_smi() -> str:
     lines: list[str] = []
     try:
-        status = run_now(Program(["nvidia-smi", *arguments]), lines.extend, DRIVER_SECONDS)
+        status = run_now(Program(_QUERY), lines.extend, DRIVER_SECONDS)
     except OSError:
         return ""
     if status is None:

@@ -18,7 +18,7 @@ from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.ranks import name_ranks
 
 _LIKELY_SHARE = 0.8
-_STALE_SHARE = 0.05
+_MOVED_SHARE, _STALE_SHARE = 0.01, 0.05
 _HELPER_SECONDS = 15.0  # A DataLoader looks for dead workers every 5 s.
 _AT_ONCE_SECONDS = 1.0
 
@@ -75,13 +75,22 @@ class MemoryWatch:
         self._host = host
         self._ranks = ranks
         self._own = cgroups.membership()
-        self._accounts = {self._own: _Account(self._own)}
+        self._accounts = {self._own: _Account(self._own)}  # By the kernel's list of a process's cgroups.
         self._accounts[self._own].kills = earlier_kills
 
     @property
     def tightest(self) -> MemoryFacts:
         known = [(one.latest.memory.free, one.latest) for one in self._accounts.values() if one.latest.memory]
         return min(known, key=lambda pair: pair[0])[1] if known else MemoryFacts()
+
+    @property
+    def has_moved(self) -> bool:
+        """Since the ranks were read."""
+        return any(
+            abs(memory.used - account.used_when_shared_out) > _MOVED_SHARE * memory.used
+            for account in self._groups()
+            if (memory := account.measured)
+        )
 
     @property
     def has_outgrown_ranks(self) -> bool:
@@ -94,7 +103,7 @@ class MemoryWatch:
         )
 
     def count_kills(self, now: float) -> None:
-        for account, ranks in self._groups():
+        for account, ranks in self._groups().items():
             before, account.kills = account.kills, account.cgroup.oom_kills()
             if before is not None and (account.kills or 0) > before and _may_be_ours(account):
                 if now - account.killed_at > _HELPER_SECONDS:
@@ -105,21 +114,18 @@ class MemoryWatch:
                 account.thinned |= {rank.number for rank in running if any(map(processes.is_dying, rank.helpers))}
                 account.killed_at = now
 
-    def measure(self) -> int:
-        """Returns the bytes in use."""
-        groups = self._groups()
-        for account, _ in groups:
+    def measure(self) -> None:
+        for account in self._groups():
             account.measured = account.cgroup.tightest()
-        return sum(account.measured.used for account, _ in groups if account.measured)
 
     def note_ranks_read(self) -> None:
         """Their processes have been read together with the last measurement."""
-        for account, _ in self._groups():
+        for account in self._groups():
             account.used_when_shared_out = account.measured.used if account.measured else math.inf
 
     def read(self, now: float) -> Iterator[pb.Warning]:
         """Shares out what was last measured among the ranks, and judges it."""
-        for account, ranks in self._groups():
+        for account, ranks in self._groups().items():
             if not (memory := account.measured):
                 continue
             unexplained = int(max(memory.used - account.used_when_shared_out, 0))
@@ -133,20 +139,17 @@ class MemoryWatch:
                 text = "; ".join(filter(None, (text, describe_holders(facts))))
                 yield pb.Warning(kind=WarningKind.MEMORY, text=text, share=memory.used / (memory.limit or 1))
             # A pool that has lost a worker waits for it for ever, and no failure would ever tell why.
-            is_recent = _HELPER_SECONDS / 2 <= now - account.killed_at <= _HELPER_SECONDS
-            if is_recent and (
-                left_behind := [one.number for one in ranks if one.runs and one.number in account.bereaved]
-            ):
+            left_behind = [one.number for one in ranks if one.runs and one.number in account.bereaved]
+            if left_behind and _HELPER_SECONDS / 2 <= now - account.killed_at <= _HELPER_SECONDS:
                 text = (
-                    f"the kernel has killed a process of {name_ranks(left_behind)} on {self._host} for want of memory"
+                    f"the kernel has killed a process of {name_ranks(left_behind)} on {self._host} for want of memory; "
+                    "the rank goes on, and may wait for it for ever"
                 )
-                yield pb.Warning(
-                    kind=WarningKind.OOM_KILL, text=f"{text}; the rank goes on, and may wait for it for ever"
-                )
+                yield pb.Warning(kind=WarningKind.OOM_KILL, text=text)
 
     def facts(self, rank: Rank, now: float) -> MemoryFacts:
         self.count_kills(now)
-        account = self._account(rank.membership)
+        account = self._account(rank)
         was_killed, has_seen_kill = rank.number in account.victims, now - account.killed_at <= _HELPER_SECONDS
         before = account.before_kill if was_killed or has_seen_kill else account.latest
         # A process may be started and killed between two readings. Then only the moment speaks for it.
@@ -159,14 +162,14 @@ class MemoryWatch:
             has_lost_helper=has_lost_unseen or (has_seen_kill and rank.number in account.thinned),
         )
 
-    def _groups(self) -> list[tuple[_Account, list[Rank]]]:
-        groups: dict[str, list[Rank]] = {}
+    def _groups(self) -> dict[_Account, list[Rank]]:
+        groups: dict[_Account, list[Rank]] = {}
         for rank in self._ranks:
-            groups.setdefault(rank.membership or self._own, []).append(rank)
-        return [(self._account(membership), ranks) for membership, ranks in groups.items()]
+            groups.setdefault(self._account(rank), []).append(rank)
+        return groups
 
-    def _account(self, membership: str) -> _Account:
-        if (membership := membership or self._own) not in self._accounts:
+    def _account(self, rank: Rank) -> _Account:
+        if (membership := rank.membership or self._own) not in self._accounts:
             self._accounts[membership] = _Account(membership)
         return self._accounts[membership]
 

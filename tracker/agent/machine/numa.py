@@ -41,8 +41,8 @@ class Topology:
             if len(cores) < sharers:
                 return cores[turn % len(cores)]
             each, extra = divmod(len(cores), sharers)
-            start = turn * each + min(turn, extra)
-            return frozenset().union(*cores[start : start + each + (turn < extra)])
+            start, end = (one * each + min(one, extra) for one in (turn, turn + 1))
+            return frozenset().union(*cores[start:end])
         return near
 
     def _socket(self, cpu: int) -> str:

@@ -23,7 +23,7 @@ class Unavailable(OSError):
     """The package or the driver is missing."""
 
 
-class Identity(NamedTuple):
+class GpuIdentity(NamedTuple):
     number: int
     uuid: str
     name: str = ""
@@ -33,7 +33,7 @@ class Identity(NamedTuple):
 
 @dataclass(frozen=True)
 class Gpu:
-    identity: Identity
+    identity: GpuIdentity
     memory_used: int = 0
     memory_total: int = 0
     utilization: int | None = None
@@ -51,6 +51,10 @@ class Gpu:
     processes: Mapping[int, int] = field(default_factory=dict)
     """The bytes that each holds. In a container, the ids may be the host's."""
 
+    @property
+    def memory_free(self) -> int:
+        return self.memory_total - self.memory_used
+
 
 class Driver:
     def __init__(self) -> None:
@@ -60,7 +64,7 @@ class Driver:
             self._api: Any = importlib.import_module("pynvml")
         except (ImportError, OSError) as error:
             raise Unavailable(error) from None
-        self._handles: dict[Identity, Any] = {}
+        self._handles: dict[GpuIdentity, Any] = {}
         self._xids: dict[str, list[int]] = {}
         self._events: Any = None
         try:
@@ -74,17 +78,18 @@ class Driver:
                 self._handles[self._identify(index, handle)] = handle
 
     @property
-    def identities(self) -> list[Identity]:
+    def identities(self) -> list[GpuIdentity]:
         return list(self._handles)
 
-    def listen(self, gpus: Sequence[Identity]) -> None:
+    def listen(self, gpus: Sequence[GpuIdentity]) -> None:
         """For their Xids. Earlier ones are lost."""
         self._events = self._ask("nvmlEventSetCreate")
-        for gpu in gpus if self._events else ():
+        if self._events:
             xid = self._api.nvmlEventTypeXidCriticalError
-            self._ask("nvmlDeviceRegisterEvents", self._handles[gpu], xid, self._events)
+            for gpu in gpus:
+                self._ask("nvmlDeviceRegisterEvents", self._handles[gpu], xid, self._events)
 
-    def read(self, gpus: Sequence[Identity]) -> list[Gpu]:
+    def read(self, gpus: Sequence[GpuIdentity]) -> list[Gpu]:
         for uuid, xid in self._new_xids():
             if xid not in self._xids.setdefault(uuid, []):
                 self._xids[uuid].append(xid)
@@ -104,9 +109,9 @@ class Driver:
             on_error(error.value)
             return None
 
-    def _identify(self, index: int, handle: object) -> Identity:
+    def _identify(self, index: int, handle: object) -> GpuIdentity:
         uuid, name, pci = (self._ask(f"nvmlDeviceGet{what}", handle) for what in ("UUID", "Name", "PciInfo"))
-        return Identity(index, uuid or "", name or "", pci.busId[-12:].lower() if pci else "")
+        return GpuIdentity(index, uuid or "", name or "", pci.busId[-12:].lower() if pci else "")
 
     def _new_xids(self) -> Iterator[tuple[str, int]]:
         for _ in range(_MOST_EVENTS if self._events else 0):
@@ -116,7 +121,7 @@ class Driver:
             uuids = (gpu.uuid for gpu, handle in self._handles.items() if bytes(handle) == bytes(event.device))
             yield next(uuids, ""), event.eventData
 
-    def _read(self, gpu: Identity, handle: object) -> Gpu:
+    def _read(self, gpu: GpuIdentity, handle: object) -> Gpu:
         errors: list[int] = []
 
         def get(what: str, *arguments: object) -> Any:
@@ -147,13 +152,13 @@ class Driver:
         )
 
 
-def identities() -> list[Identity]:
+def identities() -> list[GpuIdentity]:
     """Raises Unavailable."""
     with contextlib.closing(Driver()) as driver:
         return driver.identities
 
 
-def visible(gpus: Sequence[Identity], listed: Sequence[str] | None) -> list[Identity]:
+def visible(gpus: Sequence[GpuIdentity], listed: Sequence[str] | None) -> list[GpuIdentity]:
     """In the order of CUDA_VISIBLE_DEVICES, which NVML ignores. Its numbers count only the GPUs that may be opened."""
     if listed is None:
         return list(gpus)

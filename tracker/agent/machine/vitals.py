@@ -29,7 +29,6 @@ from worker._common.text import encodable
 # A machine on which nothing changes is read less often.
 _FIRST_TICK, _BUSY_TICK, _CALM_TICK = 0.25, 0.5, 1.0
 _BUSY_GAP, _CALM_GAP = 0.9, 4.9  # A little under a whole number of ticks.
-_MOVED_SHARE = 0.01
 _YOUNG_SECONDS = 3.0
 _URGENT_SHARE = 0.8
 _MESSAGES_PER_SECOND = 100  # From all of a job's machines together, unless memory is running out.
@@ -80,7 +79,6 @@ class Monitor:
         self._warnings_told = 0
         self._telling_due = -math.inf
         self._young_until = clock() + _YOUNG_SECONDS
-        self._used_when_shared_out = 0
         self._tick = _FIRST_TICK
         self._told: Vitals | None = None
         self._stream = link.stream_number
@@ -143,18 +141,17 @@ class Monitor:
     def _read_memory(self, now: float) -> Iterator[pb.Warning]:
         self._tick = _CALM_TICK
         self._memory.count_kills(now)
-        used = self._memory.measure()
-        is_busy = now < self._young_until or abs(used - self._used_when_shared_out) > _MOVED_SHARE * used
-        if self._families_chore.do_if_due(now, is_busy, self._memory.has_outgrown_ranks):
-            self._used_when_shared_out = used
+        self._memory.measure()
+        is_busy = now < self._young_until or self._memory.has_moved
+        self._families_chore.do_if_due(now, is_busy, self._memory.has_outgrown_ranks)
         self._tick = _BUSY_TICK if is_busy or self._disks.is_urgent else _CALM_TICK
         yield from self._memory.read(now)
 
     def _read_open_files(self, now: float) -> Iterator[pb.Warning]:
-        is_busy = now < self._young_until or any(
-            one.open_files * 4 > one.open_files_limit > 0 for one in self._running()
-        )
-        for rank in self._running() if self._files_chore.do_if_due(now, is_busy) else ():
+        has_many = any(one.open_files * 4 > one.open_files_limit > 0 for one in self._running())
+        if not self._files_chore.do_if_due(now, is_busy=has_many or now < self._young_until):
+            return
+        for rank in self._running():
             used, limit = rank.open_files, rank.open_files_limit
             if limit and (left := self._files[rank.number].seconds_left(used, limit, now)) is not None:
                 text = f"rank {rank.number} on {self._host} will run out of open files in {roughly(left)} at this rate"
