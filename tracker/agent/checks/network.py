@@ -39,7 +39,7 @@ class Listener:
 
     def __init__(self, secret: bytes) -> None:
         self.secret = secret
-        self.calls: dict[_Call, None] = {}
+        self.calls: dict[_IncomingCall, None] = {}
         """Oldest first."""
         self.is_closed = False
         self._server: asyncio.Server | None = None
@@ -52,7 +52,7 @@ class Listener:
         listening.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
         port = int(listening.getsockname()[1])
         self._server = await asyncio.get_running_loop().create_server(
-            lambda: _Call(self), sock=listening, start_serving=False
+            lambda: _IncomingCall(self), sock=listening, start_serving=False
         )
         await self._server.start_serving()
         return port
@@ -65,7 +65,7 @@ class Listener:
             call.hang_up()
 
 
-class _Call(asyncio.Protocol):
+class _IncomingCall(asyncio.Protocol):
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
         self._greeting = b""

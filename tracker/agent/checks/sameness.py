@@ -90,8 +90,7 @@ def _program_place(command: Sequence[str]) -> int:
 
 
 def _of_command(command: Sequence[str]) -> Iterator[Fact]:
-    place = _program_place(command)
-    program = command[place]
+    program = command[_program_place(command)]
     if program.lower().endswith(_SCRIPTS):  # Its folder may differ from host to host.
         path = program if os.path.exists(program) else shutil.which(program)
         if digest := _digest(path or program):
@@ -100,10 +99,6 @@ def _of_command(command: Sequence[str]) -> Iterator[Fact]:
     inputs = [(option, value) for option, value in _arguments_of(command) if _is_input(option, value)]
     facts = (_of_argument(option, value) for option, value in inputs)
     yield from {fact.name: fact for fact in facts if fact}.values()
-
-
-def _arguments_of(command: Sequence[str]) -> Iterator[tuple[str, str]]:
-    return _arguments(secrets.hide_words(command[_program_place(command) + 1 :]))
 
 
 def _is_input(option: str, value: str) -> bool:
@@ -119,10 +114,10 @@ def _words(option: str) -> set[str]:
     return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", option)}
 
 
-def _arguments(words: Sequence[str]) -> Iterator[tuple[str, str]]:
+def _arguments_of(command: Sequence[str]) -> Iterator[tuple[str, str]]:
     """Each value, with its option if it has one: `--lr 0.1`, `--lr=0.1` and `lr=0.1` are alike."""
     option = ""
-    for word in words[: limits.FACTS]:
+    for word in secrets.hide_words(command[_program_place(command) + 1 :])[: limits.FACTS]:
         name, has_value, value = word.partition("=")
         if has_value and "://" not in name:
             yield name, value
