@@ -5,6 +5,7 @@ import os
 import pty
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -147,12 +148,21 @@ def test_a_virtual_local_rank_sees_only_its_own_gpu(lab):
 
 
 def test_exclusive_binding_shares_the_cpus_out(lab):
-    first, second = (
-        set(json.loads(text))
-        for text in shown(lab.run(2, "print([*os.sched_getaffinity(0)])", "--numa-binding", "exclusive"))
-    )
-    assert first | second == os.sched_getaffinity(0)
-    assert first.isdisjoint(second) or first == second  # Two threads of one core stay together.
+    """The launcher is shown an empty /sys, so that each CPU is a core of its own, whatever this machine is."""
+    if len(allowed := os.sched_getaffinity(0)) < 2:
+        pytest.skip("one CPU cannot be shared out")
+    launcher = """
+        import functools, pathlib
+        from tracker import cli
+        from tracker.agent.machine import numa
+        numa.Topology.__init__ = functools.partialmethod(numa.Topology.__init__, root=pathlib.Path("nowhere"))
+        cli.main()
+        """
+    script = lab.plain("import os; print(sorted(os.sched_getaffinity(0)))")
+    words = "run", "-n", 2, "--numa-binding", "exclusive", script
+    job = lab.start(sys.executable, lab.plain(launcher, "launcher.py"), *words, env={"CUDA_VISIBLE_DEVICES": ""})
+    first, second = (set(json.loads(text)) for text in shown(job))
+    assert first.isdisjoint(second) and first | second == allowed
 
 
 def test_the_error_file_gives_the_cause_where_no_probe_does(lab):
