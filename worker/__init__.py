@@ -34,6 +34,7 @@ from worker._store import Store
 # A launcher's child needs none of this, and grpcio least of all. Any other process loads it now, because workers that
 # are forked later would each pay for it while the group waits.
 if TYPE_CHECKING or not os.environ.get("TRACKER_LOCAL"):
+    from worker import _watcher  # noqa: F401
     from worker import discovery as discovery
     from worker._client import dial as _dial  # noqa: F401
     from worker._handler import TrackerHandler

@@ -2,10 +2,11 @@
 
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterable
 from functools import partial
 from types import TracebackType
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from tracker_proto import limits
 from tracker_proto.errors import PeerFailed, TrackerError
@@ -13,7 +14,7 @@ from tracker_proto.seats import seat_task_id
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker import _process
 from worker._client import exits
-from worker._client.joining import take_seat
+from worker._client.joining import joining
 from worker._client.link import Link
 from worker._client.outbox import as_last_lines
 from worker._client.session import Session
@@ -21,8 +22,11 @@ from worker._client.transport import Route
 from worker._collectives import Collectives
 from worker._common import console
 from worker._common.threads import Background
+from worker._looks import answer_look
 from worker._store import Store
-from worker._watcher import Watcher
+
+if TYPE_CHECKING:
+    from worker._watcher import SelfWatcher
 
 OnFailure = Literal["raise", "exit"] | Callable[[PeerFailed], object]
 _FORKED = "A forked child cannot use its parent's group"
@@ -44,12 +48,18 @@ class Group:
         self._on_failure = on_failure
         self._announced: Exception | None = None
         self._failure: pb.Exit | None = None
-        watcher = Watcher()
-        self._link: Link = Link(
-            session, route, on_change=self._announce_error, on_look=lambda look: watcher.look(self._link, look)
-        )
-        seat = take_seat(self._link)
-        watcher.start(self._link)
+        self._thread = threading.current_thread()
+        self._watcher: SelfWatcher | None = None
+        self._link = Link(session, route, on_change=self._announce_error, on_look=self._look)
+        with joining(self._link):
+            self._link.settled.wait()
+            console.drain()
+            seat = self._link.seat()
+        # Only a main thread is sampled. torch's counts are the whole process's, and threads can be hundreds.
+        if session.join.role == pb.Join.WORKER and self._thread is threading.main_thread():
+            from worker import _watcher  # A launcher's child never loads it.
+
+            self._watcher = _watcher.SelfWatcher(self._link)
         self.rank = seat.rank
         self.world_size = seat.world_size
         self.local_rank = seat.local_rank
@@ -62,7 +72,7 @@ class Group:
         self._collectives = Collectives(self._link, seat.round)
         self._roster = seat.roster
         self._peers: list[Peer] | None = None
-        self._blocks: list[None] = []
+        self._blocks: list[None] = []  # One for each open `with`. Unlike a counter, a list needs no lock.
         _process.adopt(self)
 
     def __repr__(self) -> str:
@@ -148,6 +158,13 @@ class Group:
         self._unusable = _FORKED
         if self._link.connection and not self._link.closed.is_set:
             self._link.connection.disown()
+
+    def _look(self, look: pb.Look) -> None:
+        if self._watcher:
+            self._watcher.looks.put(look)
+        else:
+            answer = partial(answer_look, self._link, self._thread, look, pb.Activity())
+            Background("look", answer, console.report_crash).try_start()
 
     def _announce_error(self) -> None:
         session = self._link.session

@@ -13,7 +13,6 @@ from worker._client.link import Link
 from worker._client.retry import Retry
 from worker._client.session import Session, Timeouts
 from worker._client.target import Target
-from worker._common import console
 from worker._common.machine import machine_id
 from worker._common.settings import default_connect_timeout, is_set, settings
 from worker._common.timeouts import limit
@@ -75,14 +74,6 @@ def joining(link: Link) -> Iterator[Callable[[], None]]:
     except BaseException:
         link.close()
         raise
-
-
-def take_seat(link: Link) -> pb.Assignment:
-    """Blocks until the group has formed."""
-    with joining(link):
-        link.settled.wait()
-        console.drain()
-        return link.seat()
 
 
 def _free_port() -> socket.socket:

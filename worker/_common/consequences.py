@@ -14,8 +14,9 @@ Consequence: TypeAlias = "pb.Consequence.ValueType"
 
 _READ_CHARS = 4000  # A framework's words come early, and a pattern's time can grow faster than the text.
 _LINES_BEFORE_EXIT = 3
+# They are compiled on first use, since every worker loads this file and few fail.
 _PATTERNS = {
-    pb.CONSEQUENCE_TIMEOUT: re.compile(
+    pb.CONSEQUENCE_TIMEOUT: (
         r"Timed out waiting \d+ms for \w+ operation"  # gloo
         r"|Watchdog caught collective operation timeout|ran for \d+ milliseconds before timing out"  # NCCL
         r"|retrieving ncclUniqueIds? from .*(?i:timed out|timeout)"
@@ -24,34 +25,34 @@ _PATTERNS = {
         r"|^WaitTimeout: .*Absent: "
         r"|^(Jax|Xla)RuntimeError: .*DEADLINE_EXCEEDED"
     ),
-    pb.CONSEQUENCE_LOST_PEER: re.compile(
+    pb.CONSEQUENCE_LOST_PEER: (
         r"(?i:gloo).*(Connection (closed|reset|refused)|Read error|Broken pipe|Socket (unexpectedly )?closed)"
         r"|ncclRemoteError|remote process exited|NCCL communicator was aborted|retrieving ncclUniqueIds? from"
         r"|^Dist(Store|Network)Error: |^Peer(Left|Failed): "
         r"|^(Jax|Xla)RuntimeError: .*UNAVAILABLE|JAX distributed service detected fatal errors"
         r"|^XGBoostError: .*/collective/"
     ),
-    pb.CONSEQUENCE_MISMATCH: re.compile(r"op\.preamble\.length <= op\.nbytes"),  # gloo has got another call's data.
+    pb.CONSEQUENCE_MISMATCH: r"op\.preamble\.length <= op\.nbytes",  # gloo has got another call's data.
 }
 _WATCHDOG = "Watchdog caught collective operation timeout"
-_RAN_FOR = re.compile(r"ran for (\d{1,12}) milliseconds before timing out")
-_ABOUT_A_PEER = re.compile(r"(?:\[rank\d+\]:)?\[E\d{4} \S+ ProcessGroupNCCL\.cpp:\d+\] .*\bdump\b")
+_RAN_FOR = r"ran for (\d{1,12}) milliseconds before timing out"
+_ABOUT_A_PEER = r"(?:\[rank\d+\]:)?\[E\d{4} \S+ ProcessGroupNCCL\.cpp:\d+\] .*\bdump\b"
 
 
 def watchdogs_seconds(line: str) -> float:
     """How long the operation had waited, if NCCL's watchdog gives up on one in this line."""
-    found = _RAN_FOR.search(line) if _WATCHDOG in line else None
+    found = re.search(_RAN_FOR, line) if _WATCHDOG in line else None
     return int(found[1]) / 1000 if found else 0
 
 
 def is_about_a_peer(line: str) -> bool:
     """Once one rank has timed out, every rank prints errors about a dump."""
-    return bool(_ABOUT_A_PEER.match(line[:_READ_CHARS]))
+    return bool(re.match(_ABOUT_A_PEER, line[:_READ_CHARS]))
 
 
 def of_text(text: str) -> Consequence:
     """For an exception's first line, or for one line of output."""
-    found = (kind for kind, pattern in _PATTERNS.items() if pattern.search(text, 0, _READ_CHARS))
+    found = (kind for kind, pattern in _PATTERNS.items() if re.search(pattern, text[:_READ_CHARS]))
     return next(found, pb.CONSEQUENCE_NONE)
 
 
