@@ -17,6 +17,10 @@ class AddressFile:
     token: str = field(default="", repr=False)
     state: str = ""
 
+    @property
+    def has_ended(self) -> bool:
+        return self.state in ("finished", "failed")
+
     def __str__(self) -> str:
         settings = [f"{key}={getattr(self, key)}" for key in _KEYS if getattr(self, key)]
         return "".join(f"{line}\n" for line in (*self.addresses, *settings))

@@ -64,8 +64,8 @@ class PeerFailed(TrackerError):
     the group is only `restarting`, to grow or at an operator's wish.
 
     `kind` is one of: exception, exit, signal, hang, silence, preempted, network, out_of_memory, shared_memory_full,
-    disk_full, gpu_out_of_memory, gpu_fault. Later releases may add more. It is empty when nobody has failed, or when
-    the kind is not known. `role` is empty unless the job has several.
+    disk_full, gpu_out_of_memory, gpu_fault, warning. Later releases may add more. It is empty when nobody has failed,
+    or when the kind is not known. `role` is empty unless the job has several.
     """
 
     def __init__(

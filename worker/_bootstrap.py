@@ -7,8 +7,8 @@ from numbers import Integral
 from tracker_proto import limits, reasons
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker import _process
-from worker._client.joining import prepare
-from worker._client.local import Launcher
+from worker._client.joining import introduce, open_session
+from worker._client.local import LauncherRoute
 from worker._client.target import Path, Target
 from worker._client.transport import Route
 from worker._common.reports import rejected
@@ -61,9 +61,8 @@ def bootstrap(
     is_first = _process.current() is None and claim.acquire(blocking=False)
     try:
         _identify(join, task_id, is_first, finds_launcher=address is None and address_file is None)
-        session = prepare(
-            join, target, advertise=advertise, labels=labels, timeout=timeout, connect_timeout=connect_timeout
-        )
+        introduce(join, advertise=advertise, labels=labels)
+        session = open_session(join, target, timeout=timeout, connect_timeout=connect_timeout)
         group = Group(session, _route(join, target), on_failure)
     finally:
         if is_first:
@@ -76,7 +75,7 @@ def bootstrap(
 def _route(join: pb.Join, target: Target) -> Route:
     if join.role == pb.Join.CHILD and settings.local:
         with contextlib.suppress(OSError):  # As in a container that does not see the socket.
-            return Launcher(settings.local, join.ticket)
+            return LauncherRoute(settings.local, join.ticket)
     from worker._client.dial import Dialer
 
     if join.role == pb.Join.CHILD:

@@ -10,7 +10,7 @@ from tracker_proto import limits
 from tracker_proto.errors import TrackerError, WaitTimeout
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.link import Link
-from worker._client.local import SHORTCUT_SECONDS, Launcher
+from worker._client.local import SHORTCUT_SECONDS, LauncherRoute
 from worker._common.fields import scalar
 from worker._common.reports import error_of_problem
 from worker._common.timeouts import limit
@@ -28,7 +28,7 @@ class Collectives:
         """Moves on only once a caller has a round's result. Until then, the session takes a call for a retry."""
         self._lock = threading.RLock()  # It knows its owner, so it can be released without knowing that it was taken.
         self._caller = 0
-        self._shortcut = link.route.shortcut if isinstance(link.route, Launcher) else None
+        self._shortcut = link.route.shortcut if isinstance(link.route, LauncherRoute) else None
         self._tried_round = -1
 
     def pack(self, value: Any) -> bytes:
@@ -63,8 +63,8 @@ class Collectives:
                 result = (self._ask_directly if took_shortcut else self._link.ask)(message, seconds).round
                 values = list(map(_unpack, result.values)) if has_values else []
                 error = error_of_problem(result.problem) if result.HasField("problem") else None
-                has_moved_on = result.over
-                self._round += has_moved_on
+                if has_moved_on := result.over:
+                    self._round += 1
             finally:
                 if self._caller == thread:
                     self._caller = 0

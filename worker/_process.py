@@ -12,7 +12,7 @@ from worker._common import console
 from worker._probe.script import uncaught
 
 
-class Worker(Protocol):
+class GroupLike(Protocol):
     """What this module needs of a Group."""
 
     _link: Link
@@ -25,27 +25,28 @@ class Worker(Protocol):
     def _disown(self) -> None: ...
 
 
-groups: dict[Worker, threading.Thread] = {}
+groups: dict[GroupLike, threading.Thread] = {}
 """In order of joining. It may still hold some that have left."""
 first_worker = threading.Lock()
 """Held while the worker that uses the launcher's task id is joining."""
 _mine = threading.local()
 _lock = threading.RLock()
-_inherited: list[Worker] = []  # Kept, because collecting a parent's gRPC objects in a forked child can hang.
+_inherited: list[GroupLike] = []  # Kept, because collecting a parent's gRPC objects in a forked child can hang.
 _hooked_pid = 0
+_CHILDS_START = ("multiprocessing.process", "_bootstrap")
 
 
-def thread_group() -> Worker | None:
-    group: Worker | None = getattr(_mine, "group", None)
+def thread_group() -> GroupLike | None:
+    group: GroupLike | None = getattr(_mine, "group", None)
     return group if group and not group._unusable else None
 
 
-def current() -> Worker | None:
+def current() -> GroupLike | None:
     """The calling thread's group, else the process's latest."""
     return thread_group() or next((group for group in reversed(list(groups)) if not group._unusable), None)
 
 
-def adopt(group: Worker) -> None:
+def adopt(group: GroupLike) -> None:
     with _lock:
         for earlier in [earlier for earlier in groups if earlier._unusable and earlier._link.closed.is_set]:
             del groups[earlier]
@@ -53,7 +54,7 @@ def adopt(group: Worker) -> None:
         _install_hooks()
 
 
-def finish_leaving(before: Worker) -> None:
+def finish_leaving(before: GroupLike) -> None:
     """Waits for the lines that this thread's groups of earlier generations are still sending."""
     for group, thread in list(groups.items()):
         if group is not before and group._unusable and thread is groups.get(before):
@@ -124,10 +125,7 @@ def _hook_exit() -> None:
 
 def _multiprocessing_frame() -> FrameType | None:
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    while frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) != (
-        "multiprocessing.process",
-        "_bootstrap",
-    ):
+    while frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) != _CHILDS_START:
         frame = frame.f_back
     return frame
 

@@ -4,11 +4,9 @@ from collections.abc import Callable, Iterable
 from typing import SupportsIndex
 
 from tracker_proto import limits
-from tracker_proto.errors import WaitTimeout
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.link import Link
 from worker._common.reports import error_of_problem
-from worker._common.text import some
 from worker._common.timeouts import limit
 
 _Call = pb.StoreCall
@@ -47,13 +45,8 @@ class Store:
         """True if the key was there."""
         return bool(self._ask(_Call(op=_Call.DELETE, keys=[_key(key)])).number)
 
-    def _has(self, keys: Iterable[str]) -> bool:
-        return bool(self._ask(_Call(op=_Call.CHECK, keys=map(_key, keys))).number)
-
-    def _count(self) -> int:
-        return self._ask(_Call(op=_Call.COUNT)).number
-
     def _extended(self, op: "pb.StoreCall.Op.ValueType", *keys: str, value: bytes | str = b"") -> pb.StoreReply:
+        """For the calls that only torch's store has."""
         return self._ask(_Call(op=op, keys=map(_key, keys), value=_value(value)))
 
     def _ask(self, call: pb.StoreCall, timeout: float | None = None) -> pb.StoreReply:
@@ -61,15 +54,8 @@ class Store:
         limits.check_store_call(call)
         reply = self._link.ask(pb.Up(call=call), limit(timeout)).reply
         if reply.HasField("problem"):
-            raise _error_of(reply)
+            raise error_of_problem(reply.problem, absent_keys=reply.number)
         return reply
-
-
-def _error_of(reply: pb.StoreReply) -> Exception:
-    if not (absent := reply.problem.keys):
-        return error_of_problem(reply.problem)
-    named = some([*map(repr, absent)], total=reply.number)
-    return WaitTimeout(f"Timed out waiting for the store: nobody has set {named}", absent)
 
 
 def _amount(amount: int) -> int:

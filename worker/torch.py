@@ -58,10 +58,7 @@ class Store(dist.Store):
         return held
 
     def append(self, key: _Text, value: _Text) -> None:
-        try:
-            self._store._extended(_Call.APPEND, _str(key), value=value)
-        except NotImplementedError:
-            super().append(key, value)
+        self._store._extended(_Call.APPEND, _str(key), value=value)
 
     def multi_get(self, keys: Sequence[_Text]) -> list[bytes]:
         return [self.get(key) for key in keys]
@@ -79,13 +76,13 @@ class Store(dist.Store):
             self._store.wait(map(_str, keys), timeout.total_seconds())
 
     def check(self, keys: Sequence[_Text]) -> bool:
-        return self._store._has(map(_str, keys))
+        return bool(self._store._extended(_Call.CHECK, *map(_str, keys)).number)
 
     def delete_key(self, key: _Text) -> bool:
         return self._store.delete(_str(key))
 
     def num_keys(self) -> int:
-        return self._store._count()
+        return self._store._extended(_Call.COUNT).number
 
     def list_keys(self) -> list[str]:
         return list(self._store._extended(_Call.LIST).keys)

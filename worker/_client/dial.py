@@ -50,14 +50,13 @@ class Dialer:
 
     def reach(self, session: Session) -> Connection:
         """One attempt, for a link. Raises DialError."""
-        if session.assignment:
-            self._pin(session.welcome.instance)
+        if session.assignment:  # From now on only this instance will do, whatever the environment comes to say.
+            self.credentials = replace(self.credentials, instance=session.welcome.instance)
+            self._pinned = True
+            return self.dial(self.locate())
         found = self.locate()
-        if not session.assignment:
-            session.located(found.addresses, found.source)
-        if session.join.kills_after and not session.assignment:
-            return self._follow_heartbeat(found, session.join)
-        return self.dial(found)
+        session.located(found.addresses, found.source)
+        return self._follow_heartbeat(found, session.join) if session.join.kills_after else self.dial(found)
 
     def _follow_heartbeat(self, found: Discovery, join: pb.Join) -> Connection:
         """A launcher that stops its children when it is cut off must notice a cut as soon as the tracker does."""
@@ -74,15 +73,10 @@ class Dialer:
     def source(self) -> str:
         return self.found.source if self.found else ""
 
-    def _pin(self, instance: str) -> None:
-        """From now on only this instance will do, whatever the environment comes to say."""
-        self.credentials = replace(self.credentials, instance=instance)
-        self._pinned = True
-
     def locate(self) -> Discovery:
         """Raises DialError, or DiscoveryError for what waiting cannot mend."""
         started = time.monotonic()
-        found = self._known() if self._pinned else self._discover()
+        found = self._rediscover() if self._pinned else self._discover()
         if_slow("discovery", time.monotonic() - started)
         return found
 
@@ -120,7 +114,7 @@ class Dialer:
         if file and not same_job(file.job, job):
             stale = DiscoveryError(f"The address file is stale: it is job {file.job!r}'s, and this is job {job!r}")
             raise DialError(Stage.FILE, stale)
-        if file and file.state in ("finished", "failed") and not target.accept_ended:
+        if file and file.has_ended and not target.accept_ended:
             ended = rejected(reasons.FINISHED, f"the address file says that the job has {file.state}")
             raise DialError(Stage.ENDED_FILE, ended)
         jobs_token = target.token or ("" if settings.token or not file else file.token)
@@ -130,7 +124,7 @@ class Dialer:
         self.credentials = Credentials(token, job, instance, bool(token and not jobs_token), plaintext)
         return found
 
-    def _known(self) -> Discovery:
+    def _rediscover(self) -> Discovery:
         assert self.found is not None
         try:  # A standby that took over has written its own address into the file.
             moved = discovery.locate(self.target.address, self.target.address_file) if self.found._file else None
@@ -194,29 +188,22 @@ class Dialer:
 
 def dial_within(seconds: float, target: Target) -> Connection:
     """For a caller that takes no seat."""
-    import tenacity  # No worker needs it.
-
-    dialer, retry = Dialer(target), Retry()
-    attempts = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(
-            lambda error: isinstance(error, DialError) and retry.failed(error, time.monotonic())
-        ),
-        stop=tenacity.stop_after_delay(seconds),
-        wait=lambda state: retry.pause(),
-        reraise=True,
-    )
-    try:
-        return attempts(lambda: dialer.dial(dialer.locate(), probe=True))
-    except DialError as failure:
-        raise _with_source(failure.error, dialer) from None
+    dialer, retry, deadline = Dialer(target), Retry(), time.monotonic() + seconds
+    while True:
+        try:
+            return dialer.dial(dialer.locate(), probe=True)
+        except DialError as failure:
+            now = time.monotonic()
+            if now >= deadline or not retry.failed(failure, now):
+                raise _with_source(failure.error, dialer.found) from None
+        time.sleep(retry.pause())
 
 
-def _with_source(error: TrackerError, dialer: Dialer) -> TrackerError:
-    if not (dialer.found and isinstance(error, TrackerUnreachable)):
+def _with_source(error: TrackerError, found: Discovery | None) -> TrackerError:
+    if not (found and isinstance(error, TrackerUnreachable)):
         return error
-    state = dialer.found._file.state if dialer.found._file else ""
-    note = f", which says that the job has {state}" if state in ("finished", "failed") else ""
-    return TrackerUnreachable(f"{error}. The address came from {dialer.found.source}{note}.")
+    note = f", which says that the job has {found._file.state}" if found._file and found._file.has_ended else ""
+    return TrackerUnreachable(f"{error}. The address came from {found.source}{note}.")
 
 
 def _race(attempts: Sequence[Callable[[], Connection]]) -> Connection:

@@ -1,5 +1,6 @@
 """Finds the tracker: the arguments first, then our own variables, then a scheduler's."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Callable
@@ -67,7 +68,9 @@ def _if_set(read: Callable[[str, str], Discovery], text: str | None, source: str
 def _from_file(path: str, source: str) -> Discovery:
     path = os.path.expanduser(path)
     if not os.path.exists(path):
-        address_file.refresh_directory(path)
+        # NFS remembers that a file is missing for up to a minute, unless its directory is listed again.
+        with contextlib.suppress(OSError), os.scandir(os.path.dirname(path) or ".") as entries:
+            next(entries, None)
     content = address_file.read(path)
     trace("discovery", "file", f"{path}: {content!r}")
     return candidates(source, content.addresses, content)

@@ -26,10 +26,9 @@ def prepare(
     labels: Mapping[str, str] | None = None,
     timeout: float | None = None,
     connect_timeout: float | None = None,
-    kind: type[Session] = Session,
 ) -> Session:
     introduce(join, advertise=advertise, labels=labels)
-    return open_session(join, target, timeout=timeout, connect_timeout=connect_timeout, kind=kind)
+    return open_session(join, target, timeout=timeout, connect_timeout=connect_timeout)
 
 
 def introduce(join: pb.Join, *, advertise: str | None, labels: Mapping[str, str] | None = None) -> pb.Join:
@@ -45,7 +44,12 @@ def introduce(join: pb.Join, *, advertise: str | None, labels: Mapping[str, str]
 
 
 def open_session(
-    join: pb.Join, target: Target, *, timeout: float | None, connect_timeout: float | None, kind: type[Session]
+    join: pb.Join,
+    target: Target,
+    *,
+    timeout: float | None,
+    connect_timeout: float | None = None,
+    kind: type[Session] = Session,
 ) -> Session:
     """Its timeouts run from now. Those that are None come from the settings."""
     limits.check_name("job", (settings.job if target.job is None else target.job) or "")
@@ -54,9 +58,8 @@ def open_session(
     if connect_timeout is None:
         connect_timeout = settings.connect_timeout if chose_timeout else default_connect_timeout(timeout)
     timeouts = Timeouts(*map(limit, (timeout, connect_timeout, settings.heartbeat_timeout, settings.reconnect_timeout)))
-    return kind(
-        join, timeouts, Retry(was_listening=bool(target.instance), chose_timeout=chose_timeout), time.monotonic()
-    )
+    retry = Retry(was_listening=bool(target.instance), chose_timeout=chose_timeout)
+    return kind(join, timeouts, retry, time.monotonic())
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ A frame is four bytes of length and then the data, as in `multiprocessing.connec
 method of the protocol, and shows its ticket and its install. The launcher answers with an empty frame, or with its own
 install if that speaks another protocol. A Session then goes on with the protocol's own messages. Any other call is one
 request, and is answered with a frame for each page and then one for the status. Those start with a byte that tells them
-apart. The exception is `Launcher.shortcut`.
+apart. The exception is `LauncherRoute.shortcut`.
 """
 
 import contextlib
@@ -31,6 +31,7 @@ LENGTH = struct.Struct("!i")
 PAGE, STATUS = b"p", b"s"
 _GREETING_SECONDS = 60.0
 _AFTER_SUSPENSION = 2.0  # If the whole machine was suspended, the launcher is only just waking too.
+_NO_ANSWER = "Lost the tracker: this process's launcher does not answer"
 _READ_BYTES = 64 * 1024
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 _parse_down = pb.Down.FromString
@@ -41,7 +42,7 @@ def frame(data: bytes) -> bytes:
     return LENGTH.pack(len(data)) + data
 
 
-class Launcher:
+class LauncherRoute:
     """Both the route and its one channel. The stream is never opened again, since only our end can break it."""
 
     address = endpoint = Address("launcher", 0)
@@ -52,14 +53,14 @@ class Launcher:
         """Raises Rejected, or OSError if this process must dial the tracker itself."""
         self._path = path
         self._ticket = ticket
-        self._sockets: set[_Socket] = set()
+        self._sockets: set[_SelfClosingSocket] = set()
         self._idle: dict[str, _Wire] = {}
         self._wire: _Wire | None = self._open("Session")
         self._shortcut: _Wire | None = None
         self._was_answered = False
         self._heartbeat = 0.0
 
-    def reach(self, session: Session) -> "Launcher":
+    def reach(self, session: Session) -> "LauncherRoute":
         if self._wire is None:
             raise DialError.at(Stage.STALE, self.address, "it has ended this process's stream")
         self._heartbeat = session.timeouts.heartbeat
@@ -68,10 +69,10 @@ class Launcher:
     def explain(self, connection: object, error: CallError) -> DialError:
         return DialError.at(Stage.CONNECTION, self.address, str(error))
 
-    def session(self, first: bytes) -> "_Stream":
+    def session(self, first: bytes) -> "_SessionStream":
         wire, self._wire = self._wire, None
         assert wire is not None
-        return _Stream(wire, first, self._heartbeat)
+        return _SessionStream(wire, first, self._heartbeat)
 
     def shortcut(self, enter: pb.Up) -> pb.Down | None:
         """Tries a collective on the caller's own thread, which saves two hops between threads, and most of the time.
@@ -108,13 +109,12 @@ class Launcher:
                 yield page.FromString(data[1:])
         except OSError as error:
             self._discard(wire)
-            raise CallError(
-                "DEADLINE_EXCEEDED" if isinstance(error, TimeoutError) else "UNAVAILABLE", str(error)
-            ) from None
+            code = "DEADLINE_EXCEEDED" if isinstance(error, TimeoutError) else "UNAVAILABLE"
+            raise CallError(code, str(error)) from None
         self._idle[method] = wire
-        if code := data[1:].decode():
-            name, _, detail = code.partition(" ")
-            raise CallError(name, detail)
+        if status := data[1:].decode():
+            code, _, detail = status.partition(" ")
+            raise CallError(code, detail)
 
     def close(self) -> None:
         for one in list(self._sockets):
@@ -133,7 +133,7 @@ class Launcher:
             wire.socket.close()
 
     def _open(self, method: str, timeout: float = _GREETING_SECONDS) -> "_Wire":
-        wire = _Wire(_Socket(socket.AF_UNIX))
+        wire = _Wire(_SelfClosingSocket(socket.AF_UNIX))
         wire.socket.settimeout(timeout)
         wire.socket.connect(self._path)
         wire.send(f"{method} {self._ticket} ".encode() + install.own().encode())
@@ -144,12 +144,12 @@ class Launcher:
         return wire
 
 
-class _Socket(socket.SocketType):
+class _SelfClosingSocket(socket.SocketType):
     __del__ = socket.SocketType.close  # With no warning, and in C: a finaliser in Python could swallow a Ctrl-C.
 
 
 class _Wire:
-    def __init__(self, connected: _Socket) -> None:
+    def __init__(self, connected: _SelfClosingSocket) -> None:
         self.socket = connected
         self._unread = bytearray()
 
@@ -168,7 +168,7 @@ class _Wire:
         return data
 
 
-class _Stream:
+class _SessionStream:
     def __init__(self, wire: _Wire, first: bytes, heartbeat: float) -> None:
         self._wire = wire
         self._heartbeat = heartbeat
@@ -199,15 +199,14 @@ class _Stream:
                 silences += 1
                 self._set_timeout(socket.SO_RCVTIMEO, _AFTER_SUSPENSION if silences == 1 else 0)
                 if silences == 2:
-                    yield pb.Down(
-                        absence="Lost the tracker: this process's launcher does not answer"
-                    ).SerializeToString()
+                    yield pb.Down(absence=_NO_ANSWER).SerializeToString()
                 continue
             except OSError as error:
                 raise CallError("UNAVAILABLE", str(error)) from None
             if silences:
                 self._set_timeout(socket.SO_RCVTIMEO, self._heartbeat)
-                yield from [pb.Down(absence="").SerializeToString()] * (silences > 1)
+                if silences > 1:
+                    yield pb.Down(absence="").SerializeToString()
                 silences = 0
             if data:
                 yield data

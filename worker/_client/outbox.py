@@ -220,7 +220,8 @@ class Outbox:
             while not delivered and console.is_full() and not self._closed:
                 time.sleep(_POLL_SECONDS)
             with self._taking:
-                self._spill([] if delivered else self._in_flight)
+                if not delivered:
+                    self._spill(self._in_flight)
                 self._in_flight = []
             self._chars = self._chars - chars if self._queue else 0  # So that no miscount can last.
             self._progress_at, self._idle = time.monotonic(), True
@@ -254,7 +255,8 @@ class Outbox:
         if batch.levels != both:
             batch.streams = both.translate(_STREAM_OF)
         batch.times.extend(times)
-        batch.seats.extend(seats if any(seats) else ())
+        if any(seats):
+            batch.seats.extend(seats)
         try:
             batch.messages.extend(messages)
         except ValueError:

@@ -20,7 +20,7 @@ from worker._common.tokens import glance_at_user_token
 _QUOTING = {"cause", "traceback", "text", "last_line", "stack", "more_stacks", "source", "lock_file", "clues", "line"}
 
 
-class _Program(NamedTuple):
+class _SeatCommand(NamedTuple):
     seat: int
     command: Sequence[str]
     variables: Mapping[str, str]
@@ -33,7 +33,7 @@ class Privacy:
         self._tokens: frozenset[str] = frozenset()
         self._own: set[str] = set()
         self._of_seats: dict[int, set[str]] = {}
-        self._unread: dict[object, _Program] = {}
+        self._unread: dict[object, _SeatCommand] = {}
         self._hiders: dict[int | None, Hider] = {}
         self._environment: object = None
 
@@ -43,7 +43,7 @@ class Privacy:
 
     def add_program(self, seat: int, command: Sequence[str], variables: Mapping[str, str]) -> None:
         """One that runs in this seat. It is read once there is something to hide, so that no start waits for it."""
-        self._unread[object()] = _Program(seat, command, variables)
+        self._unread[object()] = _SeatCommand(seat, command, variables)
 
     def hider(self, seat: int | None = None) -> Hider:
         """For one seat's lines, so that their cost does not grow with the number of seats; or for any text."""
@@ -106,5 +106,6 @@ def _quotes(message: Message) -> Iterator[tuple[Message, str, str]]:
             if field.name in _QUOTING:
                 yield message, field.name, value
         elif field.message_type and not field.message_type.GetOptions().map_entry:
-            for part in [value] if isinstance(value, Message) else value:
+            parts = [value] if isinstance(value, Message) else value
+            for part in parts:
                 yield from _quotes(part)

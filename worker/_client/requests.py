@@ -22,7 +22,7 @@ def grace_for(timeout: float) -> float:
 
 
 @dataclass(eq=False, slots=True)
-class _Wait:
+class _Waiter:
     """A caller, and when it needs attention next."""
 
     request: Request
@@ -46,12 +46,12 @@ class _Wait:
 
 @dataclass(slots=True)
 class _Collective:
-    """Kept until the caller shows, by asking for the next round, that it has seen this one end."""
+    """Kept until the caller asks for the next round, since only that shows that it has got the result."""
 
     enter: pb.Enter
-    wait: _Wait | None = None
-    sent_for: _Wait | None = None
-    """Whose Enter the tracker has yet to answer on this stream."""
+    wait: _Waiter | None = None
+    sent_for: _Waiter | None = None
+    """The caller whose Enter was sent on this stream, and is unanswered."""
     result: pb.Down | None = None
 
 
@@ -62,7 +62,7 @@ class Requests:
         self._actions = actions
         self._connected = False
         self._ids = itertools.count(1)
-        self._calls: dict[int, _Wait] = {}
+        self._calls: dict[int, _Waiter] = {}
         self._agenda: list[tuple[float, int]] = []
         """A heap of the calls' ids, by when each is due. Answered calls stay in it until it is swept."""
         self._reminded_at = -math.inf
@@ -71,7 +71,7 @@ class Requests:
 
     def ask(self, request: Request, now: float, error: Exception | None) -> None:
         """With an `error`, the request fails at once. It is noted all the same: the peers count every collective."""
-        wait = _Wait(request, now, now + request.timeout)
+        wait = _Waiter(request, now, now + request.timeout)
         self.due = min(self.due, wait.deadline, now + _FIRST_REMINDER)
         if request.message.HasField("call"):
             self._call(wait, request.message.call, now)
@@ -137,7 +137,7 @@ class Requests:
         wait = self._collectives_wait
         self.due = min(agenda[0][0] if agenda else math.inf, wait.due if wait else math.inf)
 
-    def _attend(self, wait: _Wait, now: float) -> None:
+    def _attend(self, wait: _Waiter, now: float) -> None:
         if now >= wait.deadline and wait.overdue:
             self._give_up(wait, _unanswered(wait.request))
         elif now >= wait.deadline:  # Counted from now: if this process was suspended, the answer may be in.
@@ -149,7 +149,7 @@ class Requests:
                 where = f"{_describe(wait.request.message)} after {(now - wait.since) // 60:.0f} min"
                 self._actions.append(Say(f"still waiting in {where}; see `tracker status` and `tracker stacks`"))
 
-    def _call(self, wait: _Wait, call: pb.StoreCall, now: float) -> None:
+    def _call(self, wait: _Waiter, call: pb.StoreCall, now: float) -> None:
         call.id = id_ = next(self._ids)
         if call.op not in _READS:  # A long wait must not make the tracker keep later answers.
             self._changes[id_] = None
@@ -161,7 +161,7 @@ class Requests:
         if self._connected:
             self._actions.append(wait.encode(now))
 
-    def _enter(self, wait: _Wait, enter: pb.Enter, now: float, error: Exception | None) -> None:
+    def _enter(self, wait: _Waiter, enter: pb.Enter, now: float, error: Exception | None) -> None:
         collective = self._collective
         if collective is None or enter.round > collective.enter.round:
             collective = self._collective = _Collective(enter)
@@ -182,12 +182,12 @@ class Requests:
             collective.sent_for = collective.wait
             self._actions.append(collective.wait.encode(now))
 
-    def _give_up(self, wait: _Wait, error: Exception) -> None:
+    def _give_up(self, wait: _Waiter, error: Exception) -> None:
         self._actions.append(Reply(wait.request, error))
         self.abandon(wait.request)
 
     @property
-    def _collectives_wait(self) -> _Wait | None:
+    def _collectives_wait(self) -> _Waiter | None:
         return self._collective.wait if self._collective else None
 
 

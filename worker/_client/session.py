@@ -367,7 +367,8 @@ class Session:
         since, connect = self._away_since, max(self.timeouts.connect, self.time_to_return)
         if self.was_spare or since > self._form_deadline + _LAST_TRY:  # Only a spare is left waiting for so long.
             return since + connect
-        return min(since + connect, max(self._form_deadline, since + _LAST_TRY * bool(self.welcome.instance)))
+        last_try = since + _LAST_TRY if self.welcome.instance else since
+        return min(since + connect, max(self._form_deadline, last_try))
 
     def _lost(self, why: str) -> TrackerLost:
         return TrackerLost(f"Lost the tracker at {', '.join(self._addresses)}: {why}")

@@ -1,8 +1,5 @@
 """Reads address files."""
 
-import contextlib
-import os
-
 from tracker_proto.address_file import AddressFile, parse
 from tracker_proto.errors import AddressFileEmpty, AddressFileUnreadable
 from worker._common import files
@@ -28,9 +25,3 @@ def read(path: str) -> AddressFile:
     if not content.addresses:
         raise AddressFileEmpty(f"Address file is empty: {path}")
     return content
-
-
-def refresh_directory(path: str) -> None:
-    """NFS remembers that a file is missing for up to a minute, unless its directory is listed again."""
-    with contextlib.suppress(OSError), os.scandir(os.path.dirname(path) or ".") as entries:
-        next(entries, None)

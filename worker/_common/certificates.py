@@ -45,7 +45,8 @@ def pair_of(token: str) -> tuple[bytes, bytes]:
 def _certificate(key: ec.EllipticCurvePrivateKey, name: str, is_authority: bool) -> bytes:
     issuer = x509.Name([x509.NameAttribute(x509.NameOID.ORGANIZATION_NAME, name)])
     subject = issuer if is_authority else x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
-    builder = x509.CertificateBuilder(issuer, subject, key.public_key(), 1 + is_authority, _FROM, _UNTIL)
+    serial = 2 if is_authority else 1
+    builder = x509.CertificateBuilder(issuer, subject, key.public_key(), serial, _FROM, _UNTIL)
     purpose = x509.BasicConstraints(True, 0) if is_authority else x509.SubjectAlternativeName([x509.DNSName(name)])
     return builder.add_extension(purpose, critical=is_authority).sign(key, hashes.SHA256()).public_bytes(_PEM)
 

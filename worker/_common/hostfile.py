@@ -75,7 +75,7 @@ def _counted_entries(text: str) -> list[_Entry]:
     total = 0
     for number, line in enumerate(io.StringIO(text, newline=None), 1):
         try:
-            for entry in [_Entry(line.rstrip(), number)] if _ONLY_A_NAME.fullmatch(line) else _parse_line(line, number):
+            for entry in _parse_line(line, number):
                 if earlier := entries.get(entry.word):
                     earlier.slots += entry.slots
                 else:
@@ -94,6 +94,9 @@ def _count(word: str) -> int:
 
 
 def _parse_line(line: str, number: int) -> Iterator[_Entry]:
+    if _ONLY_A_NAME.fullmatch(line):  # For speed: PBS writes such a line for every slot.
+        yield _Entry(line.rstrip(), number)
+        return
     latest = None
     line = line.partition("#")[0]
     for found in _WORD.finditer(_SPACED_EQUALS.sub("=", line) if "=" in line else line):

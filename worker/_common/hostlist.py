@@ -35,7 +35,8 @@ def check_count(hosts: int) -> None:
 def count_entry(entry: str) -> int:
     """Returns how many hosts one entry names. Raises ValueError if they are too many, or their names too long."""
     total, longest = 1, len(entry)
-    for inside in _BRACKETS.findall(entry) if _has_ranges(entry) else ():
+    ranges = _BRACKETS.findall(entry) if _has_ranges(entry) else []
+    for inside in ranges:
         check_count(total * (inside.count(",") + 1))
         numbers = digits = 0
         for span, width in _spans(inside):

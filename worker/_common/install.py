@@ -1,6 +1,7 @@
 """This install of the package, as the other side is told of it."""
 
 import functools
+import json
 import os
 import sys
 
@@ -22,7 +23,6 @@ def with_origin() -> Install:
 @functools.cache
 def _origin() -> str:
     """A checkout is its own origin. Otherwise pip has noted one, unless the package came from an index."""
-    import json
     import urllib.parse
     from importlib import metadata
 

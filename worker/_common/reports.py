@@ -137,19 +137,17 @@ def error_of(outcome: pb.Down) -> TrackerError | None:
     return None
 
 
-def error_of_problem(problem: pb.Problem) -> Exception:
-    """The error for a collective or store call that could not complete."""
+def error_of_problem(problem: pb.Problem, absent_keys: int = 0) -> Exception:
+    """The error for a collective or store call that could not complete. It may list fewer than `absent_keys`."""
     detail = inert(problem.detail)
-    if problem.kind == pb.Problem.PEER_LEFT:
-        return PeerLeft(detail, problem.ranks[0])
-    if problem.kind == pb.Problem.TIMEOUT and problem.keys:
-        return WaitTimeout(
-            f"Timed out waiting for the store: nobody has set {some([*map(repr, problem.keys)])}", problem.keys
-        )
-    if problem.kind == pb.Problem.TIMEOUT:
-        return WaitTimeout(detail, problem.ranks)
-    return (
-        TrackerError(f"Collectives do not match: {detail}")
-        if problem.kind == pb.Problem.MISMATCH
-        else ValueError(detail)
-    )
+    match problem.kind:
+        case pb.Problem.PEER_LEFT:
+            return PeerLeft(detail, problem.ranks[0])
+        case pb.Problem.TIMEOUT if problem.keys:
+            named = some([*map(repr, problem.keys)], absent_keys)
+            return WaitTimeout(f"Timed out waiting for the store: nobody has set {named}", problem.keys)
+        case pb.Problem.TIMEOUT:
+            return WaitTimeout(detail, problem.ranks)
+        case pb.Problem.MISMATCH:
+            return TrackerError(f"Collectives do not match: {detail}")
+    return ValueError(detail)

@@ -47,6 +47,12 @@ class _LabelsVar(Var[dict[str, str], None]):
         return ",".join(f"{key}={label}" for key, label in value.items())
 
 
+def _describe(default: object) -> str:
+    if isinstance(default, bool):
+        return "on" if default else "off"
+    return f"{default:g}" if isinstance(default, float) else str(default or "none")
+
+
 class Setting(Generic[_T]):
     """A value forced in code, else the environment's, else the default."""
 
@@ -62,7 +68,7 @@ class Setting(Generic[_T]):
         self.var = var
         self.meaning = meaning
         self.secret = secret
-        self.default_text = default_text or ("none" if var.default in (None, "") else f"{var.default:g}")
+        self.default_text = default_text or _describe(var.default)
         self.forced: str | None = None
         self._derive = derive
 
@@ -103,6 +109,14 @@ def _text(name: str, meaning: str, *, secret: bool = False) -> Setting[str | Non
     return Setting(StrVar(name, None), meaning, secret=secret)
 
 
+def _token(name: str, meaning: str) -> Setting[str | None]:
+    return Setting(_TokenVar(name, None), meaning, secret=True)
+
+
+def _seconds(name: str, default: float, meaning: str) -> Setting[float]:
+    return Setting(_SecondsVar(name, default), meaning)
+
+
 class Settings:
     """Reading gives the typed value, assigning forces it, and `del` unforces it."""
 
@@ -111,54 +125,38 @@ class Settings:
     address_file = _text("TRACKER_ADDRESS_FILE", "A file that holds the tracker's address")
     address = _text("TRACKER_ADDRESS", "The tracker's host[:port], or a list of candidates")
     hosts = _text("TRACKER_HOSTS", "The workers' hosts; the tracker is on the first")
-    detect = Setting[bool](
-        BoolVar("TRACKER_DETECT", True), "Read the variables of schedulers and launchers", default_text="on"
-    )
-    timeout = Setting[float](_SecondsVar("TRACKER_TIMEOUT", 600.0), "Seconds for the group to form")
+    detect = Setting[bool](BoolVar("TRACKER_DETECT", True), "Read the variables of schedulers and launchers")
+    timeout = _seconds("TRACKER_TIMEOUT", 600.0, "Seconds for the group to form")
     connect_timeout = Setting[float](
         _SecondsVar("TRACKER_CONNECT_TIMEOUT", 15.0),
         "Seconds to reach the tracker",
         derive=lambda: default_connect_timeout(settings.timeout),
         default_text="15; under a launcher or in Kubernetes, TRACKER_TIMEOUT",
     )
-    heartbeat_timeout = Setting[float](
-        _SecondsVar("TRACKER_HEARTBEAT_TIMEOUT", 30.0), "Seconds of silence that mean death"
-    )
-    reconnect_timeout = Setting[float](
-        _SecondsVar("TRACKER_RECONNECT_TIMEOUT", 60.0), "Seconds for a tracker with --state to return"
-    )
+    heartbeat_timeout = _seconds("TRACKER_HEARTBEAT_TIMEOUT", 30.0, "Seconds of silence that mean death")
+    reconnect_timeout = _seconds("TRACKER_RECONNECT_TIMEOUT", 60.0, "Seconds for a tracker with --state to return")
     job = Setting[str | None](
         StrVar("TRACKER_JOB", None),
         "The job's name; none matches any",
         derive=_slurm_job,
         default_text="Slurm's job id and restart count",
     )
-    token = Setting[str | None](_TokenVar("TRACKER_TOKEN", None), "The secret that admits a caller", secret=True)
-    read_token = Setting[str | None](
-        _TokenVar("TRACKER_READ_TOKEN", None), "The tracker's read-only token, in place of a random one", secret=True
-    )
+    token = _token("TRACKER_TOKEN", "The secret that admits a caller")
+    read_token = _token("TRACKER_READ_TOKEN", "The tracker's read-only token, in place of a random one")
     task_id = _text("TRACKER_TASK_ID", "This worker's lasting name, which orders ranks")
     advertise = _text("TRACKER_ADVERTISE", "The host that others should dial to reach this machine")
     labels = Setting[dict[str, str] | None](
         _LabelsVar("TRACKER_LABELS", None), "This worker's labels, as in rack=r7,gpu=h100"
     )
-    plaintext = Setting[bool](
-        BoolVar("TRACKER_PLAINTEXT", False), "Do not encrypt; both sides need it", default_text="off"
-    )
+    plaintext = Setting[bool](BoolVar("TRACKER_PLAINTEXT", False), "Do not encrypt; both sides need it")
     tls_ca = _text("TRACKER_TLS_CA", "The authority that signed the tracker's --tls-cert")
     tls_cert = _text("TRACKER_TLS_CERT", "The caller's certificate, for mutual TLS")
     tls_key = _text("TRACKER_TLS_KEY", "The key of that certificate")
     etcd_password = _text("TRACKER_ETCD_PASSWORD", "The password of the user in --state etcd://USER@…", secret=True)
     notify = _text("TRACKER_NOTIFY", "The URLs to notify, unless `--notify` is given", secret=True)
-    keep_logs = Setting[str](
-        StrVar("TRACKER_KEEP_LOGS", "32MiB"), "The default of `--keep-logs`; 0 keeps no log", default_text="32MiB"
-    )
-    ssh = Setting[str](
-        StrVar("TRACKER_SSH", "ssh"), "The command that `--ssh` uses, with any options", default_text="ssh"
-    )
-    public_grpc = Setting[bool](
-        BoolVar("TRACKER_PUBLIC_GRPC", False), "Use only grpcio's public API, which is slower", default_text="off"
-    )
+    keep_logs = Setting[str](StrVar("TRACKER_KEEP_LOGS", "32MiB"), "The default of `--keep-logs`; 0 keeps no log")
+    ssh = Setting[str](StrVar("TRACKER_SSH", "ssh"), "The command that `--ssh` uses, with any options")
+    public_grpc = Setting[bool](BoolVar("TRACKER_PUBLIC_GRPC", False), "Use only grpcio's public API, which is slower")
     slow_ms = Setting[float](
         _MillisecondsVar("TRACKER_SLOW_MS", 0.0), "Report start-up steps and barriers slower than this; 0 is off"
     )
@@ -166,9 +164,7 @@ class Settings:
         ExtrasVar("TRACKER_DEBUG", ""), "Topics to trace: discovery[env, file, dial], rpc[KIND, ...]"
     )
     seat = _text("TRACKER_SEAT", "Set by `tracker run`: the seat that a child speaks for", secret=True)
-    seat_token = Setting[str | None](
-        _TokenVar("TRACKER_SEAT_TOKEN", None), "Set by `tracker run`: a token that only takes that seat", secret=True
-    )
+    seat_token = _token("TRACKER_SEAT_TOKEN", "Set by `tracker run`: a token that only takes that seat")
     agent = _text("TRACKER_AGENT", "Set by `tracker run`: the socket at which a child's probe calls in")
     local = _text(
         "TRACKER_LOCAL", "Set by `tracker run`: the socket at which a child joins. Without it, it dials the tracker"

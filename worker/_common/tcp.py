@@ -13,6 +13,7 @@ _HEADER, _REQUEST, _ATTRIBUTE = struct.Struct("=IHHII"), struct.Struct("=BBBxI48
 _INODE, _ACKED_AND_RECEIVED = struct.Struct("=68xI"), struct.Struct("=120xQQ")
 _ONE_REQUEST, _LISTENER, _OWNER = 1, struct.Struct("!BB6xH2x16s20x8s"), struct.Struct("=64xI")
 _ANSWER_SECONDS = 0.5
+_UNTOLD = (AttributeError, OSError, struct.error)  # Only Linux has `socket.AF_NETLINK`.
 
 
 def sockets_of(pids: Iterable[int]) -> set[int]:
@@ -30,9 +31,10 @@ def sockets_of(pids: Iterable[int]) -> set[int]:
 def bytes_by_socket() -> dict[int, int]:
     """For every connection of this network namespace, by inode. Empty where the system does not say."""
     carried: dict[int, int] = {}
-    for family in (socket.AF_INET, socket.AF_INET6) if hasattr(socket, "AF_NETLINK") else ():
-        with contextlib.suppress(OSError, struct.error):
-            carried.update(map(_read_connection, _connections(family)))
+    for family in (socket.AF_INET, socket.AF_INET6):
+        request = _REQUEST.pack(family, socket.IPPROTO_TCP, 1 << _INFO - 1, _CARRYING)
+        with contextlib.suppress(*_UNTOLD):
+            carried.update(map(_read_connection, _ask_kernel(_DUMP_REQUEST, request)))
     return carried
 
 
@@ -40,22 +42,17 @@ def owner_of_port(packed_ip: bytes, port: int) -> int | None:
     """The user who listens at this address of this machine. None where the system does not say."""
     family, no_cookie = socket.AF_INET if len(packed_ip) == 4 else socket.AF_INET6, b"\xff" * 8
     request = _LISTENER.pack(family, socket.IPPROTO_TCP, port, packed_ip, no_cookie)
-    with (
-        contextlib.suppress(AttributeError, OSError, struct.error),
-        socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _SOCK_DIAG) as kernel,
-    ):
-        kernel.settimeout(_ANSWER_SECONDS)
-        kernel.send(_HEADER.pack(_HEADER.size + len(request), _BY_FAMILY, _ONE_REQUEST, 0, 0) + request)
-        if _HEADER.unpack_from(answer := kernel.recv(1 << 16))[1] == _BY_FAMILY:
-            return int(_OWNER.unpack_from(answer, _HEADER.size)[0])
+    with contextlib.suppress(*_UNTOLD):
+        for listener in _ask_kernel(_ONE_REQUEST, request):
+            return int(_OWNER.unpack_from(listener)[0])
     return None
 
 
-def _connections(family: int) -> Iterator[bytes]:
-    request = _REQUEST.pack(family, socket.IPPROTO_TCP, 1 << _INFO - 1, _CARRYING)
+def _ask_kernel(flags: int, request: bytes) -> Iterator[bytes]:
+    """Yields a message for each socket that the request matches."""
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _SOCK_DIAG) as kernel:
         kernel.settimeout(_ANSWER_SECONDS)
-        kernel.send(_HEADER.pack(_HEADER.size + len(request), _BY_FAMILY, _DUMP_REQUEST, 0, 0) + request)
+        kernel.send(_HEADER.pack(_HEADER.size + len(request), _BY_FAMILY, flags, 0, 0) + request)
         while data := kernel.recv(1 << 16):
             start = 0
             while start < len(data):

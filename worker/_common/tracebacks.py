@@ -50,5 +50,6 @@ def apart_from(traceback: str, last_lines: Sequence[str]) -> list[str]:
     for line in last_lines:
         text = _TORCHS_PREFIX.sub("", line)
         is_within = text.strip() in repeated or (is_within and text.startswith("  "))
-        kept += [] if is_within else [line]
+        if not is_within:
+            kept.append(line)
     return kept if any(line.strip() for line in kept) else []

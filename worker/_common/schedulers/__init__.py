@@ -2,7 +2,7 @@
 
 from tracker_proto import limits
 from tracker_proto.errors import DiscoveryError
-from worker._common.schedulers import aws, batch, kubernetes, mpi, slurm, torchrun, tpu
+from worker._common.schedulers import aws, batch, kubernetes, launchers, slurm, tpu
 from worker._common.schedulers.found import Identity
 
 SOURCES = {
@@ -14,7 +14,7 @@ SOURCES = {
 }
 
 # Innermost first: nested launchers leave the outer one's variables set.
-_LAUNCHERS = (torchrun.identity, mpi.identity, slurm.identity, tpu.identity, kubernetes.identity, aws.identity)
+_LAUNCHERS = (launchers.identity, slurm.identity, tpu.identity, kubernetes.identity, aws.identity)
 
 
 def identity() -> Identity | None:

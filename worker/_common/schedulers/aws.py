@@ -1,5 +1,6 @@
 """AWS Batch's multi-node jobs, and SageMaker's training jobs."""
 
+import json
 import socket
 
 from worker._common.schedulers.found import (
@@ -49,8 +50,6 @@ def _batch_task() -> Identity | None:
 def _sagemakers_hosts() -> list[str]:
     if not variable(_SAGEMAKERS):
         return []
-    import json  # Few workers need it.
-
     with reading(_SAGEMAKERS):
         try:
             hosts = json.loads(variable(_SAGEMAKERS))

@@ -1,6 +1,5 @@
 """PBS and LSF. Each lists the job's hosts, once for every slot, and starts the script on the first alone."""
 
-from worker._common import hostfile
 from worker._common.schedulers.found import Allocation, Discovery, on_first_host, reading, variable
 
 VARIABLES = ("PBS_NODEFILE", "LSB_MCPU_HOSTS", "LSB_DJOB_HOSTFILE")
@@ -9,6 +8,8 @@ VARIABLES = ("PBS_NODEFILE", "LSB_MCPU_HOSTS", "LSB_DJOB_HOSTFILE")
 def find() -> Discovery | None:
     if not (source := next(filter(variable, VARIABLES), None)):
         return None
+    from worker._common import hostfile  # Few workers need it.
+
     with reading(source):
         listed = hostfile.parse(variable(source)) if source == "LSB_MCPU_HOSTS" else hostfile.read(variable(source))
     hosts = [host.name for host in listed]

@@ -8,7 +8,7 @@ from tracker_proto import limits
 from tracker_proto.address_file import AddressFile
 from tracker_proto.addresses import DEFAULT_PORT, Address, parse_address
 from tracker_proto.errors import DiscoveryError
-from worker._common.variables import IntVar, StrVar
+from worker._common.variables import IntVar, read
 
 
 @dataclass(frozen=True)
@@ -70,12 +70,8 @@ def on_first_host(
 ) -> Discovery:
     """Any port in `first` is another program's."""
     address = Address(parse_address(first).host, DEFAULT_PORT)
-    return Discovery(
-        source,
-        [str(address)],
-        list(workers),
-        _allocation=allocation or Allocation([address.host], task_0_is_first=True),
-    )
+    allocation = allocation or Allocation([address.host], task_0_is_first=True)
+    return Discovery(source, [str(address)], list(workers), _allocation=allocation)
 
 
 @contextmanager
@@ -89,7 +85,7 @@ def reading(source: str) -> Iterator[None]:
 
 
 def variable(name: str) -> str:
-    return StrVar(name, "").get()
+    return read(name)
 
 
 def number(name: str) -> int | None:

@@ -7,7 +7,7 @@ import re
 
 from worker._common import hostlist
 from worker._common.files import read_or_empty
-from worker._common.schedulers import mpi
+from worker._common.schedulers import launchers
 from worker._common.schedulers.found import (
     Allocation,
     Discovery,
@@ -42,7 +42,9 @@ def step() -> str | None:
     """The id of the step that started all the workers. Open MPI's own step leaves out its first node."""
     id_ = variable("SLURM_STEP_ID")
     is_real = id_.isdecimal() and int(id_) <= _LAST_REAL_STEP and variable("SLURM_STEP_NUM_TASKS")
-    return id_ if is_real and not (mpi.open_mpi() or _is_in_interactive_shell() or _is_in_batch_script()) else None
+    if not is_real or launchers.open_mpi() or _is_in_interactive_shell() or _is_in_batch_script():
+        return None
+    return id_
 
 
 def _is_in_batch_script() -> bool:

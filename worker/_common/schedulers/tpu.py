@@ -37,11 +37,9 @@ def identity() -> Identity | None:
         raise DiscoveryError(f"TPU_WORKER_ID={index} does not fit the {size} workers in {source}")
     if slices == 1:
         return Identity(str(index), size, source)
-    return (
-        None
-        if slice_id is None
-        else Identity(str(slice_id * size + index), slices * size, f"{source} and MEGASCALE_NUM_SLICES")
-    )
+    if slice_id is None:
+        return None
+    return Identity(str(slice_id * size + index), slices * size, f"{source} and MEGASCALE_NUM_SLICES")
 
 
 def unlisted_peers() -> str:
