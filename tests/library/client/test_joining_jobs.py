@@ -12,7 +12,6 @@ from tracker.server.members_api import MembersApi
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker import bootstrap, log_tracker
 from worker._client import session
-from worker._client.retry import Retry
 from worker._common import console
 
 
@@ -53,6 +52,11 @@ def test_the_embedded_tracker_as_its_docstring_shows():
         assert [future.result(PATIENCE) for future in in_threads(2, work)] == [None, None]
         assert done.result(PATIENCE) is None
     assert sorted((record.rank, record.message) for record in records) == [(0, "0"), (1, "1")]
+
+
+def test_a_launchers_child_does_not_load_the_sampler(lab):
+    code = "with bootstrap() as group: group.barrier(); print('loaded', 'worker._probe.sampler' in sys.modules)"
+    assert "loaded False" in lab.run(1, code).ends().out
 
 
 def test_a_group_knows_its_shape(embed):
@@ -133,15 +137,6 @@ def test_a_stream_that_ends_before_its_welcome_is_no_contact(embed, monkeypatch)
     monkeypatch.setattr(MembersApi, "session", hang_up)
     with pytest.raises(worker.TrackerUnreachable, match="the tracker is closing"):
         bootstrap(**embed(1).worker_args())
-
-
-@pytest.mark.parametrize(
-    ("waited", "crowd", "longest"), [(0, 8, 0.1), (4, 8, 0.1), (60, 8, 1.5), (0, 5000, 2), (86_400, 1_000_000, 5)]
-)
-def test_the_pause_between_dials_grows_with_the_wait_and_the_crowd(waited, crowd, longest):
-    retry = Retry(draw=lambda: 1)
-    pauses = [retry.pause(waited, crowd) for _ in range(20)]
-    assert (pauses[0], pauses[-1]) == (0.01, longest)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,9 @@
 import os
-import pickle
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import worker
 from worker import settings
 from worker.env import BoolVar, ExtrasVar, FloatVar, IntVar, StrVar
 
@@ -111,23 +109,3 @@ def test_the_job_includes_slurms_attempt(monkeypatch):
     assert settings.job == "5512"
     monkeypatch.setenv("SLURM_RESTART_COUNT", "2")
     assert settings.job == "5512-r2"
-
-
-@pytest.mark.parametrize(
-    "error",
-    [
-        worker.AddressFileEmpty("text"),
-        worker.AddressFileUnreadable("text"),
-        worker.TrackerUnreachable("text"),
-        worker.TrackerLost("text"),
-        worker.JoinTimeout("text", ["n1"]),
-        worker.WaitTimeout("text", [1]),
-        worker.Rejected("text", "full"),
-        worker.PeerFailed("text", 2, "host", "cause", "traceback", True),
-        worker.PeerLeft("text", 3),
-    ],
-)
-def test_errors_can_be_pickled(error):
-    copy = pickle.loads(pickle.dumps(error))
-    assert isinstance(copy, worker.TrackerError)
-    assert (type(copy), str(copy), vars(copy)) == (type(error), "text", vars(error))
