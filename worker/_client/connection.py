@@ -204,7 +204,8 @@ class Connection:
 
     def _ask_without_token(self, privacy: Privacy) -> CallError | None:
         """The token's name is no secret, and lets the tracker tell a wrong token from a mishap."""
-        name = tls.name_of(self._credentials.token or NO_AUTH) if privacy is self.privacy is Privacy.TOKEN else NO_AUTH
+        is_by_token = privacy is Privacy.TOKEN and self.privacy is Privacy.TOKEN
+        name = tls.name_of(self._credentials.token or NO_AUTH) if is_by_token else NO_AUTH
         shown = (*replace(self._credentials, token="").metadata(), (wire.TOKEN_NAME_KEY, name))
         try:
             with call_errors(), self._open(privacy, NO_AUTH) as channel:
