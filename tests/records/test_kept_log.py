@@ -67,6 +67,12 @@ def test_lines_read_back_as_they_were(tmp_path_factory, lines):
     assert read(folder) == [record for one in batches for record in one]
 
 
+@pytest.mark.parametrize("odd", ["", "plain, [x] 'y'", '", "', "\\", "\t", "\x7f", "é", "\u2028"])
+def test_one_odd_character_among_plain_lines_reads_back(tmp_path, odd):
+    keep(tmp_path, [batch(["first", "second", odd, "last"])])
+    assert [record.message for record in read(tmp_path)] == ["first", "second", odd, "last"]
+
+
 @pytest.mark.parametrize("size", [2 * KIB, 100 * KIB])
 def test_a_long_log_keeps_its_start_and_its_end_for_its_owner_alone(tmp_path, size):
     keep(folder := tmp_path / "kept", numbered(0, 3000), size)

@@ -15,7 +15,8 @@ from worker._common.text import LEVEL_NUMBERS, LEVELS, QUIET, STREAMS, cut
 TORCHS_TAG = "[rank"
 _LONGEST_SENT = limits.LOG_LINE_CHARS + 100  # With the sender's own mark of a cut.
 _ORIGINS = (*STREAMS, None, *STREAMS)  # By the byte on the wire.
-_PRINTABLE_ASCII = bytes(range(32, 127))
+_LEVEL_BYTES, _STREAM_BYTES = bytes(range(len(LEVELS))), bytes(range(len(_ORIGINS)))
+_ORDINARY = bytes(byte for byte in range(32, 127) if byte not in b'"\\')  # Safe on a terminal, and in a JSON string.
 _LINE_OVERHEAD = 200  # About what a record takes in memory beside its text.
 
 
@@ -46,19 +47,27 @@ class Batch:
         self._levels, streams = sent.levels, sent.streams or bytes(len(self.messages))
         seats = sent.seats[:] or [0] * len(self.messages)
         self._check(seats, streams, sender)
-        self.chars = sum(map(len, self.messages))
-        if self.chars > _LONGEST_SENT:
+        joined = "".join(self.messages)
+        if len(joined) > _LONGEST_SENT:
             self.messages = [cut(message, limits.LOG_LINE_CHARS) for message in self.messages]
         if any(index >= len(seats) or len(text) > limits.LOG_FIELDS_CHARS + 2 for index, text in sent.fields.items()):
             raise ValueError("a log line's fields are too large, or belong to no line")
         self._fields = {index: load_object(text) for index, text in sent.fields.items()}
-        self.chars += sum(map(len, sent.fields.values()))
+        self.chars = len(joined) + sum(map(len, sent.fields.values()))
+
+        # One pass over all the text saves the screen and the kept log a look at each line.
+        unusual = joined.encode().translate(None, _ORDINARY).decode()
+        self.needs_escapes = bool(unusual)
+        self.has_only_messages = not self._fields and self._levels.count(LEVEL_NUMBERS["info"]) == len(self._levels)
+        """No line has fields, or a level to mention."""
+        self.is_plain = self.has_only_messages and unusual.isprintable() and TORCHS_TAG not in joined
+        """Each message is shown as it is, with nothing after it."""
 
         self.runs: list[Run] = []
         start = 0
         for seat, of_seat in itertools.groupby(seats):
             for stream, of_stream in itertools.groupby(streams[start : start + len(list(of_seat))]):
-                before, indexes = counts.get(seat, 0), range(start, start + len(bytes(of_stream)))
+                before, indexes = counts.get(seat, 0), range(start, start + len(list(of_stream)))
                 self.runs.append(Run(sender.ranks[seat], before + 1, indexes, _ORIGINS[stream], stream >= QUIET))
                 counts[seat], start = before + len(indexes), indexes.stop
 
@@ -67,18 +76,6 @@ class Batch:
 
     def __iter__(self) -> Iterator[Record]:
         return iter(self._records)
-
-    @property
-    def has_only_messages(self) -> bool:
-        """Whether no line has fields, or a level to mention."""
-        return not self._fields and self._levels.count(LEVEL_NUMBERS["info"]) == len(self._levels)
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether each message is shown as it is, with nothing after it."""
-        text = "".join(["".join(self.messages[run.indexes.start : run.indexes.stop]) for run in self.runs])
-        is_printable = not text.encode().translate(None, _PRINTABLE_ASCII) or text.isprintable()  # The first is faster.
-        return is_printable and TORCHS_TAG not in text and self.has_only_messages
 
     def only(self, runs: list[Run]) -> "Batch":
         """It shares this one's columns."""
@@ -105,17 +102,17 @@ class Batch:
         ]
 
     def _check(self, seats: list[int], streams: bytes, sender: Sender) -> None:
-        times = self.times
-        lengths = {len(column) for column in (self.messages, times, seats, self._levels, streams)}
+        lengths = {len(column) for column in (self.messages, self.times, seats, self._levels, streams)}
         if len(lengths) > 1 or len(seats) > limits.LOG_BATCH_LINES:
             raise ValueError(f"the columns of a log batch must have one length, of at most {limits.LOG_BATCH_LINES:,}")
         if not seats:
             return
-        if max(seats) >= len(sender.ranks) or max(self._levels) >= len(LEVELS):
+        if max(seats) >= len(sender.ranks) or self._levels.translate(None, _LEVEL_BYTES):
             raise ValueError("a log line names a seat or a level that its sender does not have")
-        if max(streams) >= len(_ORIGINS):
+        if streams.translate(None, _STREAM_BYTES):
             raise ValueError("a log line names a stream that does not exist")
-        if not (min(times) >= 0 and max(times) < LATEST_TIME and sum(times) >= 0):  # The sum finds a nan.
+        times = sorted(self.times)  # They nearly are already, so this is faster than min and max.
+        if not (times[0] >= 0 and times[-1] < LATEST_TIME and sum(times) >= 0):  # The sum finds a nan.
             raise ValueError("a log line has an impossible time")
 
 

@@ -82,17 +82,17 @@ def _plain_text(batch: Batch, colour: bool) -> str:
     parts: list[str] = []
     for rank, _, indexes, *_ in batch.runs:
         start, tag = indexes.start, _tag(rank, batch.role, batch.host, colour)
-        for milliseconds, alike in itertools.groupby(_in_milliseconds(batch.times[start : indexes.stop])):
+        for milliseconds, lines in _lines_by_millisecond(batch.times[start : indexes.stop]):
             head = f"{_clock(milliseconds // 1000)}.{_MILLISECONDS[milliseconds % 1000]} {tag} "
-            stop = start + len(list(alike))
-            parts += head, f"\n{head}".join(batch.messages[start:stop]), "\n"
-            start = stop
+            parts += head, f"\n{head}".join(batch.messages[start : start + lines]), "\n"
+            start += lines
     return "".join(parts)
 
 
-def _in_milliseconds(times: list[float]) -> list[int]:
-    are_equal = times[0] == times[-1] and times.count(times[0]) == len(times)  # As for lines that were read at once.
-    return [int(times[0] * 1000)] * len(times) if are_equal else [int(at * 1000) for at in times]
+def _lines_by_millisecond(times: list[float]) -> list[tuple[int, int]]:
+    if times[0] == times[-1] and times.count(times[0]) == len(times):  # As for lines that were read at once.
+        return [(int(times[0] * 1000), len(times))]
+    return [(at, len(list(alike))) for at, alike in itertools.groupby([int(at * 1000) for at in times])]
 
 
 @lru_cache(maxsize=16)

@@ -229,35 +229,46 @@ def _entries(lines: Lines, size: int) -> Iterator[tuple[bytes, int]]:
         for run in lines.runs:
             span = slice(run.indexes.start, run.indexes.stop)
             first = Record(0, run.rank, lines.host, "info", run.first_seq, "", {}, run.stream, role=lines.role)
-            yield from _entries_of(first, lines.messages[span], lines.times[span], size)
+            yield from _entries_of(first, lines.messages[span], lines.times[span], size, lines.needs_escapes)
     else:
         for record in lines:
-            yield from _entries_of(record, [record.message], [record.time], size)
+            yield from _entries_of(record, [record.message], [record.time], size, needs_escapes=True)
 
 
-def _entries_of(first: Record, messages: list[str], times: list[float], size: int) -> Iterator[tuple[bytes, int]]:
+def _entries_of(
+    first: Record, messages: list[str], times: list[float], size: int, needs_escapes: bool
+) -> Iterator[tuple[bytes, int]]:
     text = json_line(first := replace(first, message=messages[0], time=times[0]))
     if len(messages) > 1:
         after = [] if times.count(times[0]) == len(times) else [round((at - times[0]) * 1e6) for at in times[1:]]
-        text = f'{text[:-1]}, "more": {json.dumps(messages[1:])}, "after": {after}}}'
+        more = json.dumps(messages[1:]) if needs_escapes else _as_json_unescaped(messages[1:])
+        text = f'{text[:-1]}, "more": {more}, "after": {after}}}'
     data, half = f"{text}\n".encode(), len(messages) // 2
     if half and len(data) > size // _PARTS:
-        yield from _entries_of(first, messages[:half], times[:half], size)
-        yield from _entries_of(replace(first, seq=first.seq + half), messages[half:], times[half:], size)
+        yield from _entries_of(first, messages[:half], times[:half], size, needs_escapes)
+        yield from _entries_of(replace(first, seq=first.seq + half), messages[half:], times[half:], size, needs_escapes)
     elif len(data) > size // _START_SHARE:  # One character can take twelve bytes.
         yield f"{json_line(replace(first, message=cut(first.message, size // 64), fields={}))}\n".encode(), 1
     else:
         yield data, len(messages)
 
 
+def _as_json_unescaped(messages: list[str]) -> str:
+    """It is many times as fast as json.dumps, which would be the dearest step of a printed line."""
+    inner = '", "'.join(messages)
+    return f'["{inner}"]'
+
+
 def _pieces(entries: Iterator[tuple[bytes, int]], most: int) -> Iterator[tuple[bytes, int]]:
     """Joins entries into writes of at most this many bytes, as far as they are smaller."""
-    piece, lines = bytearray(), 0
+    piece: list[bytes] = []
+    size = lines = 0
     for data, count in entries:
-        if piece and len(piece) + len(data) > most:
-            yield bytes(piece), lines
-            piece, lines = bytearray(), 0
-        piece += data
+        if piece and size + len(data) > most:
+            yield b"".join(piece), lines
+            piece, size, lines = [], 0, 0
+        piece.append(data)
+        size += len(data)
         lines += count
     if piece:
-        yield bytes(piece), lines
+        yield b"".join(piece), lines
