@@ -1,4 +1,4 @@
-"""Times for people, in the local zone."""
+"""Times and rates for people. Dates are in the local zone."""
 
 import time
 
@@ -12,6 +12,12 @@ def duration(seconds: float) -> str:
         if seconds >= size:
             return f"{seconds // size:.0f} {unit} {seconds % size // part:.0f} {small}"
     return f"{seconds:.0f} s" if seconds >= 10 else f"{max(seconds, 0):.1f} s"
+
+
+def rate_text(per_second: float, unit: str) -> str:
+    if 0 < per_second < 0.1:
+        return f"{duration(1 / per_second)} a {unit}"
+    return f"{per_second:,.0f} {unit}s a second" if per_second >= 100 else f"{per_second:.3g} {unit}s a second"
 
 
 def dated(verdict: str, seconds: float | None = None) -> str:

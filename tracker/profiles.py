@@ -22,12 +22,11 @@ def merge(profiles: Profiles, seconds: float) -> dict[str, Any]:
     waiting: defaultdict[str, float] = defaultdict(float)
     sources = {}
     for rank, profile in profiles.items():
-        total = sum(one.count for one in profile) or 1
-        for one in profile:
-            where, share = one.stack.partition("\n")[0], one.count / total
+        for one, where, share in _shares(profile):
             shares[where][rank] = shares[where].get(rank, 0) + share
             leaves[where][one.leaf] += share / len(profiles)
-            waiting[where] += share * one.may_wait
+            if one.may_wait:
+                waiting[where] += share
             sources[where] = one.source
     lines: list[dict[str, Any]] = [
         {
@@ -45,12 +44,7 @@ def merge(profiles: Profiles, seconds: float) -> dict[str, Any]:
         for where, by_rank in shares.items()
     ]
     lines.sort(key=lambda line: -line["share"])
-    return {
-        "seconds": seconds,
-        "ranks": sorted(profiles),
-        "lines": lines,
-        "differing": _differing(profiles),
-    }
+    return {"seconds": seconds, "ranks": sorted(profiles), "lines": lines, "differing": _differing(profiles)}
 
 
 def as_text(merged: dict[str, Any]) -> str:
@@ -80,13 +74,18 @@ def as_speedscope(profiles: Profiles, seconds: float) -> dict[str, Any]:
     sampled = []
     for rank, profile in profiles.items():
         stacks = [[*reversed(one.stack.split("\n")), *filter(None, [one.leaf])] for one in profile]
-        total = sum(one.count for one in profile) or 1
         samples = [[frames.setdefault(name, len(frames)) for name in stack] for stack in stacks]
         extent = {"unit": "seconds", "startValue": 0, "endValue": seconds}
-        weights = [seconds * one.count / total for one in profile]
+        weights = [seconds * share for _, _, share in _shares(profile)]
         sampled.append({"type": "sampled", "name": f"rank {rank}", **extent, "samples": samples, "weights": weights})
     shared = {"frames": [{"name": name} for name in frames]}
     return {"$schema": "https://www.speedscope.app/file-format-schema.json", "shared": shared, "profiles": sampled}
+
+
+def _shares(profile: Sequence[pb.Glances]) -> list[tuple[pb.Glances, str, float]]:
+    """Each stack, with its innermost line and its share of the rank's time."""
+    total = sum(one.count for one in profile) or 1
+    return [(one, one.stack.partition("\n")[0], one.count / total) for one in profile]
 
 
 def _differing(profiles: Profiles) -> list[dict[str, Any]]:
@@ -96,11 +95,9 @@ def _differing(profiles: Profiles) -> list[dict[str, Any]]:
     """
     work: defaultdict[str, dict[int, float]] = defaultdict(dict)
     for rank, profile in profiles.items():
-        total = sum(one.count for one in profile) or 1
-        for one in profile:
+        for one, where, share in _shares(profile):
             if not one.may_wait:
-                by_rank = work[one.stack.partition("\n")[0]]
-                by_rank[rank] = by_rank.get(rank, 0) + one.count / total
+                work[where][rank] = work[where].get(rank, 0) + share
     worst: dict[int, dict[str, Any]] = {}
     totals = dict.fromkeys(profiles, 0.0)
     for where, by_rank in work.items():

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from support.lab import ROOT
 from tracker.logs.record import Record
+from tracker.logs.saved import Log
 from tracker.records import bundle, events, words
 from tracker.records.html import as_html
 
@@ -27,7 +28,7 @@ def recorded():
 def made(tmp_path):
     """Makes a bundle with some members replaced, or with None left out."""
     path, line = tmp_path / "job.zip", Record(1.0, 0, "a", "info", 1, "hello", role="trainer")
-    bundle.write(path, recorded(), "finished", 0, bundle.Log([[line]], True, []))
+    bundle.write(path, recorded(), "finished", 0, Log([[line]], True, []))
     with zipfile.ZipFile(path) as archive:
         usual = {name: archive.read(name) for name in archive.namelist()}
 
@@ -101,5 +102,5 @@ def test_a_write_that_fails_leaves_the_earlier_file(made, tmp_path):
 
     before = (path := made()).read_bytes()
     with pytest.raises(ValueError, match="No space left"):
-        bundle.write(path, recorded(), "finished", 0, bundle.Log(pages(), True, []))
+        bundle.write(path, recorded(), "finished", 0, Log(pages(), True, []))
     assert (path.read_bytes(), list(tmp_path.glob(".*"))) == (before, [])

@@ -77,8 +77,10 @@ class _Prompt:
                 print()
                 return Typed(cancel=True)
             except EOFError:
-                print(end="\n" * self._is_terminal)
-                return Typed(end_of_input=True) if self._is_terminal else Typed(leave=True)
+                if not self._is_terminal:
+                    return Typed(leave=True)
+                print()
+                return Typed(end_of_input=True)
             if len(line.encode()) > limits.DEBUG_LINE_BYTES:
                 self._print(f"*** A command may have {limits.DEBUG_LINE_BYTES:,} bytes")
             elif with_others := _WITH_OTHERS.fullmatch(line):
@@ -144,7 +146,8 @@ class _Prompt:
     def _hear_wake(self, number: int, frame: FrameType | None) -> None:
         if self._is_over and self._prompt is not None:
             self._prompt = None
-            print(end="\n" * self._is_terminal)
+            if self._is_terminal:
+                print()
             raise _Over
 
     # ---- On the other threads ----

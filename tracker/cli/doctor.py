@@ -114,7 +114,8 @@ def _try_notifying(urls: list[str], command: str | None) -> int:
     status = 0
     for is_taken, text in try_out(Subscription.of(Options(0, notify=urls, notify_command=command))):
         _show("ok" if is_taken else "FAIL", "notify", text)
-        status |= not is_taken
+        if not is_taken:
+            status = 1
     return status
 
 

@@ -9,9 +9,8 @@ from typing import Any
 from tracker.cli.columns import aligned
 from tracker.dates import date, duration
 from tracker.records import events
-from tracker.records.events import ENDED, Event, Outcome
-from tracker.records.folder import LOST, Entry
-from tracker.records.story import outcome_of
+from tracker.records.events import ENDED, Event, Outcome, outcome_of
+from tracker.records.folder import LOST, RecordedJob
 from worker._common import console
 from worker._common.ranks import name_rank
 from worker._common.text import count, inert, short
@@ -19,7 +18,7 @@ from worker._common.text import count, inert, short
 _TEXT_CHARS = 80
 
 
-def as_json(entry: Entry) -> dict[str, Any]:
+def as_json(entry: RecordedJob) -> dict[str, Any]:
     first, outcome, progress = entry.first, outcome_of(entry.last), entry.progress
     return {
         "id": first["id"],
@@ -42,14 +41,14 @@ def is_pattern(name: str) -> bool:
     return any(mark in name for mark in "*?[")
 
 
-def named_like(patterns: Sequence[str], entries: Sequence[Entry]) -> list[Entry]:
+def named_like(patterns: Sequence[str], entries: Sequence[RecordedJob]) -> list[RecordedJob]:
     """With the wildcards of a shell, and in any letter case. A name such as `lr[0]` also matches itself."""
     wanted = [pattern.strip().lower() for pattern in patterns]
     names = ((entry, entry.first["job"].lower()) for entry in entries)
     return [entry for entry, name in names if any(name == one or fnmatchcase(name, one) for one in wanted)]
 
 
-def last_seen(entry: Entry) -> float:
+def last_seen(entry: RecordedJob) -> float:
     """A tracker touches its record for as long as it lives."""
     if entry.is_running:
         return time.time()
@@ -59,7 +58,7 @@ def last_seen(entry: Entry) -> float:
     return float(entry.last["time"])
 
 
-def events_of(entry: Entry) -> list[Event]:
+def events_of(entry: RecordedJob) -> list[Event]:
     """Raises ValueError."""
     try:
         recorded, damaged = events.read(entry.path)
@@ -70,7 +69,7 @@ def events_of(entry: Entry) -> list[Event]:
     return recorded
 
 
-def _cause(entry: Entry, outcome: str | None) -> str | None:
+def _cause(entry: RecordedJob, outcome: str | None) -> str | None:
     """Why it has not finished, if it is over."""
     if entry.phase == LOST:
         return f"its tracker on {entry.first['host']} has died"
@@ -80,16 +79,14 @@ def _cause(entry: Entry, outcome: str | None) -> str | None:
         recorded = events.read(entry.path)[0] if outcome in (Outcome.FAILED, Outcome.TIMED_OUT) else []
         latest = next((one for one in reversed(recorded) if one["event"] in ("failure", "formed")), None)
         if latest and latest["event"] == "failure":
-            culprit = (
-                ""
-                if latest["rank"] is None
-                else f"{name_rank(latest['rank'], latest.get('role') or '', latest['host'])}: "
-            )
-            return f"{'no restart formed after ' * (outcome == Outcome.TIMED_OUT)}{culprit}{latest['cause']}"
+            cause: str = latest["cause"]
+            if latest["rank"] is not None:
+                cause = f"{name_rank(latest['rank'], latest.get('role') or '', latest['host'])}: {cause}"
+            return f"no restart formed after {cause}" if outcome == Outcome.TIMED_OUT else cause
     return str(entry.last.get("text", "")).removeprefix("The job was ") or None
 
 
-def table(entries: Sequence[Entry]) -> str:
+def table(entries: Sequence[RecordedJob]) -> str:
     """A column that says nothing of any of these jobs is left out."""
     listed = [as_json(entry) for entry in entries]
     state = "PHASE" if all(entry.is_running for entry in entries) else "OUTCOME"
@@ -136,13 +133,13 @@ def _step_and_left(job: dict[str, Any]) -> tuple[str, str]:
     return step + epoch, "-" if left is None else duration(left)
 
 
-def several(what: str, entries: Sequence[Entry]) -> ValueError:
+def several(what: str, entries: Sequence[RecordedJob]) -> ValueError:
     """Lists them, and gives the error to raise."""
     console.quote(table(entries))
     return ValueError(f"These {len(entries)} jobs {what}; name one by its id")
 
 
-def latest_of(name: str, found: Sequence[Entry]) -> Entry:
+def latest_of(name: str, found: Sequence[RecordedJob]) -> RecordedJob:
     """Of the jobs that match. Those that share a name mean the latest, but the beginning of several ids means none."""
     if found[1:] and any(one.first["job"] != name.strip() for one in found):
         raise several(f"match {name!r}", found)

@@ -4,42 +4,34 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from tracker.cli import jobs
-from tracker.logs import saved, saved_ranks
+from tracker.logs import saved
 from tracker.logs.record import Record, from_json
+from tracker.logs.saved import Log
 from tracker.records import bundle, folder, kept_log, log_places
 from tracker.records.events import Event
-from tracker.records.folder import Entry
+from tracker.records.folder import RecordedJob
 from tracker.records.log_places import Share
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.console import say, warn
 from worker._common.text import count, some
 
 
-class Source(NamedTuple):
-    pages: Iterator[list[Record]]
-    """An empty page only says that time has passed."""
-    has_times: bool = True
-    gaps: Sequence[int] = ()
-    """The numbers of lines that were left out between the pages so far."""
-
-
 def is_path(job: str) -> bool:
     """A job comes first, because a script or a folder may share its name."""
     is_there = os.path.exists(os.path.expanduser(job))
-    return is_there and not folder.matching(job, folder.entries(lambda damage: None))
+    return is_there and not folder.matching(job, folder.entries())
 
 
-def of_path(path: str, follow: bool, ranks: Sequence[int]) -> Source:
+def of_path(path: str, follow: bool, ranks: Sequence[int]) -> Log:
     if bundle.is_one(place := Path(path).expanduser()):
         log = bundle.read_log(place, say)
         if left_out := sum(log.gaps):
             say(f"the bundle lacks {count(left_out, 'line')} that the job did not keep")
-        return Source(iter(log.pages), log.has_times)
+        return log
     if not place.is_dir():
-        return Source(saved.read(path, follow, say))
+        return Log(saved.read(path, follow, say))
     copies = folder.copies_in(place, say)
     own = [one for one in copies if one.path.parent == place]
     files = _rank_files(place, ranks, jobs.events_of(own[0]) if len(own) == 1 else ())
@@ -47,12 +39,10 @@ def of_path(path: str, follow: bool, ranks: Sequence[int]) -> Source:
         raise ValueError(f"{path} holds no generation-G/rank-R.log; give the folder of --log-dir, or a --log-file")
     if others := sorted(str(one.path.parent) for one in copies if one.path.parent != place):
         say(f"jobs that ran at the same time have their lines in {some(others)}")
-    return Source(files.read(follow), has_times=False)
+    return Log(files.read(follow), has_times=False)
 
 
-def of_job(
-    job: str | None, address: str | None, address_file: str | None, follow: bool, ranks: Sequence[int]
-) -> Source:
+def of_job(job: str | None, address: str | None, address_file: str | None, follow: bool, ranks: Sequence[int]) -> Log:
     from tracker.cli import remote
 
     if not (address or address_file) and (entry := remote.ended_job(job)):
@@ -68,29 +58,29 @@ def of_job(
                 else:
                     yield [from_json(line) for line in page.records]
 
-    return Source(ask())
+    return Log(ask())
 
 
-def of_record(entry: Entry) -> Source:
+def of_record(entry: RecordedJob) -> Log:
     """Whatever is on disk, even if the job still runs. Where nothing is, that is said."""
     try:
         is_copy = entry.path.name.startswith("record-")  # Its folder may have moved since the job named it.
-        is_own = (folder.of_user() / f"{Path(entry.first['id']).name}.jsonl").exists()
-        if is_copy and not is_own:
+        if is_copy and not folder.record_of(entry.first["id"]).exists():
             return of_path(str(entry.path.parent), False, ())
         if entry.is_running and (parts := kept_log.by_job(folder.of_user()).get(entry.first["id"])):
             return _of_kept(parts)
         return _of_ended(entry, ())
     except ValueError as error:
         say(str(error))
-        return Source(iter(()))
+        return Log([])
 
 
 def _earliest(job_id: str, wanted: int) -> Iterator[list[Record]]:
     """The lines that a running tracker no longer has in memory, as far as its kept log has them."""
-    record, parts = folder.of_user() / f"{Path(job_id).name}.jsonl", kept_log.by_job(folder.of_user()).get(job_id, [])
-    starts = sum(event["event"] == "started" for event in jobs.events_of(folder.entry(record))) if parts else 0
-    for page in _read_kept(parts) if starts == 1 else ():  # A later tracker counts its lines from 0 again.
+    parts = kept_log.by_job(folder.of_user()).get(job_id, [])
+    if parts and _was_resumed(job_id):  # A later tracker counts its lines from 0 again.
+        parts = []
+    for page in _read_kept(parts):
         if wanted <= 0:
             return
         if isinstance(page, int):
@@ -102,10 +92,14 @@ def _earliest(job_id: str, wanted: int) -> Iterator[list[Record]]:
         say(f"skipped {count(wanted, 'line')} no longer in the tracker's history; --log-file keeps all")
 
 
-def _of_ended(entry: Entry, ranks: Sequence[int]) -> Source:
+def _was_resumed(job_id: str) -> bool:
+    return any(event["event"] == "started" for event in jobs.events_of(folder.entry(folder.record_of(job_id)))[1:])
+
+
+def _of_ended(entry: RecordedJob, ranks: Sequence[int]) -> Log:
     """What the user has asked for comes first, since it has every line. Of the two, only the file has the times."""
     events, name = jobs.events_of(entry), entry.first["id"]
-    others = [(one.first, one.last) for one in folder.entries(lambda damage: None) if one.first["id"] != name]
+    others = [(one.first, one.last) for one in folder.entries() if one.first["id"] != name]
     files, folders = (log_places.shares(events, key, others) for key in ("log_file", "log_dir"))
     gone = [share.path for share in (*files, *folders) if not share.path.exists()]
     for path in gone:
@@ -116,28 +110,28 @@ def _of_ended(entry: Entry, ranks: Sequence[int]) -> Source:
         return _of_kept(parts)
     if files := [share for share in files if share.path not in gone and not (share.is_mixed and parts)]:
         _introduce(name, files)
-        return Source(page for share in files for page in _read_file(share))
+        return Log(page for share in files for page in _read_file(share))
     if folders := [share for share in folders if share.path not in gone]:
         _introduce(name, folders)
         readers = (_rank_files(one.path, ranks, events).read(False, one.starts, one.ends) for one in folders)
-        return Source((page for reader in readers for page in reader), has_times=False)
+        return Log((page for reader in readers for page in reader), has_times=False)
     if parts:
         return _of_kept(parts)
     lack = "has no log left" if gone or entry.first.get("keeps_log") else "recorded no log"
     if not (lines := list(_last_lines(events))):
         raise ValueError(f"The job {name} is over, and {lack}; `tracker report {name}` tells its story")
     say(f"the job {name} is over, and {lack}. These are its failed ranks' last lines; see `tracker report {name}`")
-    return Source(iter([lines]), has_times=False)
+    return Log([lines], has_times=False)
 
 
-def _read_kept(parts: list[kept_log.Part]) -> Iterator[list[Record] | int]:
+def _read_kept(parts: list[kept_log.LogPart]) -> Iterator[list[Record] | int]:
     try:
         yield from kept_log.read(parts)
     except OSError as error:
         raise ValueError(f"Cannot read {error.filename}: {error.strerror}") from None
 
 
-def _of_kept(parts: list[kept_log.Part]) -> Source:
+def _of_kept(parts: list[kept_log.LogPart]) -> Log:
     gaps: list[int] = []
 
     def pages() -> Iterator[list[Record]]:
@@ -148,7 +142,7 @@ def _of_kept(parts: list[kept_log.Part]) -> Source:
             else:
                 yield page
 
-    return Source(pages(), gaps=gaps)
+    return Log(pages(), gaps=gaps)
 
 
 def _say_left_out(lines: int) -> None:
@@ -168,7 +162,7 @@ def _read_file(share: Share) -> Iterator[list[Record]]:
     return saved.read(str(share.path), False, say, share.starts.get("", 0), end)
 
 
-def _rank_files(place: Path, ranks: Sequence[int], events: Sequence[Event]) -> saved_ranks.SavedRanks:
+def _rank_files(place: Path, ranks: Sequence[int], events: Sequence[Event]) -> saved.SavedRanks:
     groups = [event for event in events if event["event"] == "formed"]
 
     def host_of(generation: int, rank: int) -> str:
@@ -177,11 +171,11 @@ def _rank_files(place: Path, ranks: Sequence[int], events: Sequence[Event]) -> s
         hosts = {host for host, first, number in rows if first <= rank < first + number}
         return hosts.pop() if len(hosts) == 1 else ""
 
-    return saved_ranks.SavedRanks(place, ranks, host_of)
+    return saved.SavedRanks(place, ranks, host_of)
 
 
 def _last_lines(events: Sequence[Event]) -> Iterator[Record]:
     for event in events:
         if event["event"] == "failure" and event["rank"] is not None and isinstance(event.get("last_lines"), list):
             for seq, line in enumerate(event["last_lines"], 1):
-                yield saved_ranks.timeless(event["generation"], event["rank"], event["host"] or "", seq, str(line))
+                yield saved.timeless(event["generation"], event["rank"], event["host"] or "", seq, str(line))

@@ -5,7 +5,7 @@ import time
 import click
 
 from tracker.cli import flags, log_sources
-from tracker.logs import render, saved_ranks, spec
+from tracker.logs import render, saved, spec
 from tracker.logs.pipeline import Flow
 from tracker.logs.record import Record
 from worker._common.console import say
@@ -51,7 +51,7 @@ def logs(
         else log_sources.of_job(job, address, address_file, follow, rank)
     )
     is_usual = source.has_times or log_format == "json"
-    as_lines = render.renderer(log_format or "text", sys.stdout) if is_usual else saved_ranks.as_text
+    as_lines = render.renderer(log_format or "text", sys.stdout) if is_usual else saved.timeless_text
 
     def show(records: list[Record]) -> None:
         if records:

@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager, suppress
 
 from tracker.cli import jobs
 from tracker.records import folder
-from tracker.records.folder import Entry
+from tracker.records.folder import RecordedJob
 from tracker_proto import limits
 from tracker_proto.addresses import is_loopback, parse_address
 from tracker_proto.channel import same_job
@@ -47,18 +47,18 @@ def statuses(connection: Connection, follow: bool = False, timeout: float | None
             whole = pb.JobStatus()
 
 
-def status_of(entry: Entry) -> pb.JobStatus | None:
+def status_of(entry: RecordedJob) -> pb.JobStatus | None:
     """None unless its tracker answers."""
     with suppress(ValueError, TrackerError), connect(entry.first["id"], None, None) as connection:
         return next(statuses(connection, timeout=_STATUS_SECONDS), None)
     return None
 
 
-def ended_job(job: str | None) -> Entry | None:
+def ended_job(job: str | None) -> RecordedJob | None:
     """The job that is meant, if no tracker is left to ask. Where nothing names one, that is the user's latest."""
     if job is None and (settings.address or settings.address_file or discovery.locate(None, None)):
         return None
-    found = folder.entries(lambda damage: None)
+    found = folder.entries()
     found = found if job is None else folder.matching(job, found)
     if not found or any(one.live for one in found):
         return None
@@ -72,7 +72,7 @@ def _target(job: str | None, address: str | None, address_file: str | None) -> T
     if job is not None:
         found = folder.matching(job, folder.entries(say, only_live=True))
         if not any(one.live for one in found):
-            has_ended = folder.matching(job, folder.entries(lambda damage: None))
+            has_ended = folder.matching(job, folder.entries())
             raise ValueError(
                 f"The job {job!r} is over; `tracker report {job}` tells its story, and `tracker logs` has its lines"
                 if has_ended
@@ -94,7 +94,7 @@ def _target(job: str | None, address: str | None, address_file: str | None) -> T
     return _of_record(live, "are running")
 
 
-def _of_record(entries: list[Entry], what: str) -> Target:
+def _of_record(entries: list[RecordedJob], what: str) -> Target:
     """One that only lingers gives way to one that runs."""
     entries = [one for one in entries if one.is_running] or [one for one in entries if one.live]
     if entries[1:]:

@@ -6,7 +6,7 @@ import click
 
 from tracker.cli import jobs, log_sources
 from tracker.records import bundle, events, folder, story, words
-from tracker.records.folder import Entry
+from tracker.records.folder import RecordedJob
 from worker._common.console import say
 from worker._common.text import count
 
@@ -52,13 +52,13 @@ def _tell(job: str | None, archive: str | None) -> story.Story:
         status = remote.status_of(entry)
     recorded, until = jobs.events_of(entry), jobs.last_seen(entry)
     if archive:
-        log = bundle.Log(*log_sources.of_record(entry))
+        log = log_sources.of_record(entry)
         lines = bundle.write(Path(archive).expanduser(), recorded, entry.phase, until, log)
         say(f"wrote {archive}, with the report, the record and {count(lines, 'line')}; `tracker report FILE` reads it")
     return story.tell(recorded, entry.phase, until, status)
 
 
-def _chosen(job: str | None) -> Entry:
+def _chosen(job: str | None) -> RecordedJob:
     if job is None:
         if not (found := folder.entries(say)):
             raise ValueError(f"No job is recorded in {folder.of_user()}; give the folder of a job's --log-dir")

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from tracker.cli.columns import aligned
-from tracker.records.headline import NO_PACE, headline_of, is_advancing
+from tracker.records.headline import NO_PACE, headline_of, hosts_left_out, is_advancing
 from tracker.records.words import NO_STEP, progress_text
 from tracker.status_json import progress_as_json
 from tracker.vitals import describe_vitals, trouble
@@ -12,7 +12,7 @@ from tracker_proto.v1 import tracker_pb2 as pb
 from tracker_proto.v1.vitals_pb2 import Vitals
 from worker._common.ranks import name_ranks
 from worker._common.reports import describe_failure, describe_stall
-from worker._common.text import count, inert, inert_lines, some
+from worker._common.text import count, inert, some
 
 _LISTED_SINGLY = 32
 _SHOWN_HOSTS = 4
@@ -47,10 +47,7 @@ def _lines(status: pb.JobStatus) -> list[tuple[str, str]]:
         if progress and not is_advancing(status):
             progress |= NO_PACE
         lines.append((f"Progress: {progress_text(progress) if progress else NO_STEP}", ""))
-    for host, why in sorted(status.excluded.items()):
-        lines.append((f"{inert(host)} is left out, because {inert(why)}", "reconnecting"))
-    for host, words in sorted(status.unhealthy.items()):
-        lines.append(("\n".join(inert_lines(f"{host} stays out: {words}")), "reconnecting"))
+    lines += [(text, "watch") for text in hosts_left_out(status)]
     lines += _table(status.workers) if len(status.workers) <= _LISTED_SINGLY else _by_state(status.workers)
     lines += _hosts(status.hosts)
     if status.HasField("failure"):
@@ -90,6 +87,8 @@ def _by_state(workers: Iterable[pb.JobStatus.Worker]) -> list[tuple[str, str]]:
     for (state, role), alike in sorted(groups.items(), key=lambda group: len(group[1])):
         ranks = [one.rank for one in alike if one.HasField("rank")]
         hosts = some([inert(host) for host in dict.fromkeys(one.host for one in alike)], shown=4)
-        who = (name_ranks(ranks) if ranks else count(len(alike), "worker")) + f" ({inert(role)})" * bool(role)
+        who = name_ranks(ranks) if ranks else count(len(alike), "worker")
+        if role:
+            who += f" ({inert(role)})"
         lines.append((f"  {inert(state)}: {who} on {hosts}", state))
     return lines

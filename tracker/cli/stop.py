@@ -48,7 +48,8 @@ def _expand(names: tuple[str, ...]) -> tuple[dict[str, str], list[str]]:
         found = jobs.named_like([name], running) if jobs.is_pattern(name) else folder.matching(name, running)
         if jobs.is_pattern(name) or len(found) == 1:
             wanted |= {one.first["id"]: f"{one.first['id']} ({one.first['job']})".removesuffix(" ()") for one in found}
-            unmatched += [] if found else [name]
+            if not found:
+                unmatched.append(name)
         else:
             wanted[name] = name
     return wanted, unmatched

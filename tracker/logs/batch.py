@@ -29,7 +29,7 @@ class Sender:
     role: str = ""
 
 
-class Run(NamedTuple):
+class LineRun(NamedTuple):
     """Adjacent lines of one rank and one stream."""
 
     rank: int
@@ -63,12 +63,12 @@ class Batch:
         self.is_plain = self.has_only_messages and unusual.isprintable() and TORCHS_TAG not in joined
         """Each message is shown as it is, with nothing after it."""
 
-        self.runs: list[Run] = []
+        self.runs: list[LineRun] = []
         start = 0
         for seat, of_seat in itertools.groupby(seats):
             for stream, of_stream in itertools.groupby(streams[start : start + len(list(of_seat))]):
                 before, indexes = counts.get(seat, 0), range(start, start + len(list(of_stream)))
-                self.runs.append(Run(sender.ranks[seat], before + 1, indexes, _ORIGINS[stream], stream >= QUIET))
+                self.runs.append(LineRun(sender.ranks[seat], before + 1, indexes, _ORIGINS[stream], stream >= QUIET))
                 counts[seat], start = before + len(indexes), indexes.stop
 
     def __len__(self) -> int:
@@ -77,7 +77,7 @@ class Batch:
     def __iter__(self) -> Iterator[Record]:
         return iter(self._records)
 
-    def only(self, runs: list[Run]) -> "Batch":
+    def only(self, runs: list[LineRun]) -> "Batch":
         """It shares this one's columns."""
         part = copy.copy(self)
         part.runs = runs

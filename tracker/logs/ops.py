@@ -15,7 +15,7 @@ from tracker_proto import limits
 from worker._common.ranks import name_ranks
 from worker._common.text import LEVEL_NUMBERS, LEVELS, cut
 
-Step = Callable[[Record], Record | None]
+Transform = Callable[[Record], Record | None]
 REDACTED = "[redacted]"
 REDACTED_WHOLE = f"{REDACTED} (all of it, because the pattern took too long)"
 
@@ -27,7 +27,7 @@ class Op:
     def __call__(self, record: Record) -> Record | None:
         raise NotImplementedError
 
-    def start(self) -> Step:
+    def start(self) -> Transform:
         """Called once for each stream of records."""
         return self
 
@@ -135,9 +135,9 @@ class Truncate(Op):
         _require(type(self.length) is int and self.length >= 0, "truncate", "a number of characters", self.length)
 
     def __call__(self, record: Record) -> Record | None:
-        return (
-            record if len(record.message) <= self.length else replace(record, message=cut(record.message, self.length))
-        )
+        if len(record.message) <= self.length:
+            return record
+        return replace(record, message=cut(record.message, self.length))
 
 
 @dataclass(frozen=True)
@@ -165,7 +165,7 @@ class RateLimit(Op):
     def __post_init__(self) -> None:
         _require(_is_number(self.per_second) and self.per_second > 0, "rate_limit", "a rate above 0", self.per_second)
 
-    def start(self) -> Step:
+    def start(self) -> Transform:
         burst = max(self.per_second, 1)
         buckets: dict[int, tuple[float, float, int]] = {}
 
@@ -190,8 +190,8 @@ class Dedupe(Op):
     def __post_init__(self) -> None:
         _require(_is_number(self.seconds) and 0 <= self.seconds < math.inf, "dedupe", "seconds", self.seconds)
 
-    def start(self) -> "Folder":
-        return Folder(self.seconds)
+    def start(self) -> "Deduper":
+        return Deduper(self.seconds)
 
 
 @dataclass(slots=True)
@@ -202,7 +202,7 @@ class _Fold:
     count: int = 0
 
 
-class Folder:
+class Deduper:
     """A running `dedupe`: the one step that gives records back later."""
 
     def __init__(self, seconds: float) -> None:

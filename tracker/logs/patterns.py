@@ -7,13 +7,15 @@ from collections.abc import Callable
 from typing import Any
 
 from tracker_proto import limits
-from worker._common.text import cut
+from worker._common.text import cut, without_colours
 
 _parser = importlib.import_module("re._parser" if sys.version_info >= (3, 11) else "sre_parse")
 _QUICK_SECONDS = 0.005
 _GROUP_SIZE = 40  # Compiling a run of capturing groups takes time that grows with the square of their number.
 # To `re`, a brace that starts no count is plain text. `regex` would take `{d}` as a wish for fuzzy matching.
 _ESCAPE_OR_BRACE = re.compile(r"(\\N\{|\\.)|\{(?!(?:\d+,?\d*|,\d*)\})", re.DOTALL)
+_STEP_EXAMPLE = r"'step (?P<step>\d+)/(?P<total>\d+)'"
+_LONGEST_STEP_LINE = 2000
 
 
 class Pattern:
@@ -35,21 +37,38 @@ class Pattern:
         except RecursionError:
             raise ValueError(f"{what} nests its groups too deeply; use fewer than 100 levels") from None
 
-    @property
-    def group_names(self) -> list[str]:
-        return list(self._compiled.groupindex)
-
-    def groups_in(self, text: str) -> dict[str, str | None]:
-        """It gets no second try with more time, so an event loop may call it."""
-        found = self._compiled.search(text, concurrent=False, timeout=_QUICK_SECONDS)
-        return dict(found.groupdict()) if found else {}
-
     def is_in(self, text: str) -> bool:
         return _limited(self._compiled.search, text) is not None
 
     def replace(self, text: str, replacement: str) -> str:
         """Empty matches are left alone."""
         return str(_limited(self._compiled.sub, lambda match: match[0] and replacement, text))
+
+
+class StepPattern(Pattern):
+    """The pattern of --progress."""
+
+    def __init__(self, text: str) -> None:
+        """Raises ValueError."""
+        try:
+            super().__init__(text)
+        except re.error as error:
+            raise ValueError(f"--progress is no regular expression ({error}); write it as in {_STEP_EXAMPLE}") from None
+        if "step" not in self._compiled.groupindex:
+            raise ValueError(f"--progress needs a group named step, as in {_STEP_EXAMPLE}")
+
+    def read(self, line: str) -> tuple[int, int] | None:
+        """Returns the step, and the total or 0. An event loop may call it: it raises TimeoutError within 5 ms."""
+        text = without_colours(line[:_LONGEST_STEP_LINE])
+        found = self._compiled.search(text, concurrent=False, timeout=_QUICK_SECONDS)
+        groups = found.groupdict() if found else {}
+        step = _whole(groups.get("step"))
+        return None if step is None else (step, _whole(groups.get("total")) or 0)
+
+
+def _whole(text: str | None) -> int | None:
+    digits = re.sub(r"[,_ ]", "", text or "")
+    return int(digits) if digits.isdecimal() and int(digits) <= limits.LARGEST_STEP else None
 
 
 def check_size(what: str, size: int) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from tracker.logs import ops as built_in
-from tracker.logs.ops import Folder, Op, Redact, Step
+from tracker.logs.ops import Deduper, Op, Redact, Transform
 from tracker.logs.record import Record, is_sound
 from worker._common.console import warn
 from worker._common.fields import json_fields
@@ -15,7 +15,7 @@ from worker._common.fields import json_fields
 class Pipeline:
     """`only_json_types` drops the fields that ops added and JSON cannot hold. Without it, sinks show their repr."""
 
-    ops: tuple[Step, ...] = ()
+    ops: tuple[Transform, ...] = ()
     only_json_types: bool = True
 
     def __post_init__(self) -> None:
@@ -52,7 +52,7 @@ class Flow:
 
     def push(self, records: list[Record], now: float) -> list[Record]:
         for op, step in self._steps:
-            if isinstance(step, Folder):
+            if isinstance(step, Deduper):
                 step.now = now
                 records = step.release() + self._run(op, step, records) + step.release()
             else:
@@ -73,7 +73,7 @@ class Flow:
             text = redaction.hide(text)
         return text
 
-    def _run(self, op: Step, step: Step, records: list[Record]) -> list[Record]:
+    def _run(self, op: Transform, step: Transform, records: list[Record]) -> list[Record]:
         kept, checked = [], _is_users(op)
         for record in records:
             try:
@@ -90,12 +90,12 @@ class Flow:
                 kept.append(result)
         return kept
 
-    def _report_once(self, op: Step, error: Exception, dropped: bool) -> None:
+    def _report_once(self, op: Transform, error: Exception, dropped: bool) -> None:
         if id(op) not in self._reported:
             self._reported.add(id(op))
             fate = "are dropped" if dropped else "skip it"
             self._report(self.hide(f"log op {type(op).__name__} raised {error!r}; such records {fate}"))
 
 
-def _is_users(op: Step) -> bool:
+def _is_users(op: Transform) -> bool:
     return type(op).__module__ != built_in.__name__

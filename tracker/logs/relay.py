@@ -1,18 +1,20 @@
 """Takes batches in, and writes each once. It has its own thread, so a blocked file stalls only the loggers."""
 
+import collections
 import contextlib
 import itertools
 import math
 import queue
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
 
 from tracker.core.recovery import under
-from tracker.logs.batch import Batch, Lines, Sender
-from tracker.logs.history import History
+from tracker.logs.batch import Batch, Lines, Sender, chars_of
 from tracker.logs.pipeline import Flow
+from tracker.logs.record import Record
 from tracker.logs.screen import Screen
 from tracker.logs.sinks import LogFile, RankFiles
 from tracker.state.journal import Journal, JournalLost, Writes
@@ -46,9 +48,37 @@ class Outlets:
     keep: Callable[[Lines], None] = lambda lines: None
 
 
+class RecentLines:
+    """The log's bounded history. Readers poll it, each from its own position, so a slow one costs the job nothing."""
+
+    def __init__(self) -> None:
+        self.end = 0
+        self._lock = threading.Lock()
+        self._batches: collections.deque[tuple[int, Lines, int]] = collections.deque()
+        self._chars = 0
+
+    def add(self, records: Lines) -> None:
+        chars = chars_of(records)
+        with self._lock:
+            self._batches.append((self.end, records, chars))
+            self.end += len(records)
+            self._chars += chars
+            while self._chars > limits.LOG_HISTORY_CHARS and len(self._batches) > 1:
+                self._chars -= self._batches.popleft()[2]
+
+    def since(self, position: int) -> tuple[list[Record], int]:
+        """The records still held from `position` on, and the position after them."""
+        with self._lock:
+            latest_first = reversed(self._batches)
+            recent = list(itertools.takewhile(lambda batch: batch[0] + len(batch[1]) > position, latest_first))
+            end = self.end
+        unread = (itertools.islice(records, max(position - start, 0), None) for start, records, _ in reversed(recent))
+        return list(itertools.chain.from_iterable(unread)), end
+
+
 class Relay:
     def __init__(self, flow: Flow, outlets: Outlets, journal: Journal | None, records: Mapping[str, bytes]) -> None:
-        self.history = History()
+        self.history = RecentLines()
         self.flow = flow
         self.lines = 0
         self.busy_since = math.inf
@@ -132,12 +162,12 @@ class Relay:
         """False once closed."""
         batches: list[Lines] = []
         taken: list[tuple[str, Future[LastLines], LastLines]] = []
-        is_open, kept, count = True, None, 0
+        is_open, members, count = True, None, 0
         with contextlib.suppress(queue.Empty):
             while is_open and count < _RECORDS_AT_ONCE:
                 # Not timeout=0, with which Python 3.10 can wait for ever.
                 if isinstance(parcel := self._parcels.get(block=not taken, timeout=0.1), set):
-                    kept = parcel
+                    members = parcel
                     break
                 if parcel:
                     sender, batch, written = parcel
@@ -157,10 +187,8 @@ class Relay:
             cursors: Writes = {}
             if self._journal:
                 cursors = {_CURSOR_PREFIX + id_: self._encode_cursor(id_) for id_, _, _ in taken}
-            for id_ in [id_ for id_ in self._cursors if id_.partition("/")[0] not in kept] if kept is not None else ():
-                del self._cursors[id_]
-                cursors[_CURSOR_PREFIX + id_] = None
-                self._most_cursors = 2 * len(self._cursors) + _FEW_CURSORS
+            if members is not None:
+                cursors |= self._drop_cursors_except(members)
             if not self.flow.is_empty:
                 batches = [self.flow.push(list(itertools.chain(*batches)), time.monotonic())]
             self._write(batches, cursors)
@@ -171,6 +199,14 @@ class Relay:
             for _, written, _ in taken:
                 _fail(written, error)
         return is_open
+
+    def _drop_cursors_except(self, members: set[str]) -> Writes:
+        gone = [id_ for id_ in self._cursors if id_.partition("/")[0] not in members]
+        for id_ in gone:
+            del self._cursors[id_]
+        if gone:
+            self._most_cursors = 2 * len(self._cursors) + _FEW_CURSORS
+        return {_CURSOR_PREFIX + id_: None for id_ in gone}
 
     def _last_lines(self, batch: Batch) -> LastLines:
         """From before the pipeline, since a filter must not hide why a rank failed."""

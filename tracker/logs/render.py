@@ -1,5 +1,6 @@
 """Records as lines of text or JSON."""
 
+import bisect
 import dataclasses
 import itertools
 import json
@@ -8,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from json.encoder import encode_basestring, encode_basestring_ascii
+from string import Template
 from typing import TextIO
 
 from tracker.logs.batch import TORCHS_TAG, Batch
@@ -45,6 +47,32 @@ def as_text(records: Iterable[Record], colour: bool = False) -> str:
         else:
             lines += [f"{clock}.{_MILLISECONDS[milliseconds % 1000]} {tag} {line}\n" for line in body(record)]
     return "".join(lines)
+
+
+class PrefixedLines:
+    """Lines that start with torchrun's --log-line-prefix-template, in place of our time and tag."""
+
+    def __init__(self, template: str, role: str) -> None:
+        self._template = Template(template)
+        self._role = role
+        self._first_ranks = [0]
+
+    def regroup(self, members_ranks: Iterable[range]) -> None:
+        """As under torchrun, a local rank counts from its launcher's first."""
+        self._first_ranks = sorted({0, *(ranks.start for ranks in members_ranks)})
+
+    def as_text(self, records: Iterable[Record]) -> str:
+        return "".join(f"{self._prefix(record)}{line}\n" for record in records for line in body(record))
+
+    def _prefix(self, record: Record) -> str:
+        firsts = self._first_ranks
+        local_rank = record.rank - firsts[bisect.bisect(firsts, record.rank) - 1]
+        return self._template.safe_substitute(
+            role_name=inert(record.role) or self._role,
+            rank=record.rank,
+            local_rank=local_rank,
+            hostname=inert(record.host),
+        )
 
 
 def without_torchs_tag(record: Record) -> Record:

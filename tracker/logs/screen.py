@@ -60,7 +60,8 @@ class _Printer:
             work()
             with self._changed:
                 self.backlog -= chars
-                self.is_late &= self.backlog > 0
+                if not self.backlog:
+                    self.is_late = False
                 self._changed.notify_all()
 
     def _crashed(self, error: BaseException) -> None:

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from tracker.logs import ops as built_in
-from tracker.logs.ops import Op, Step
+from tracker.logs.ops import Op, Transform
 from tracker.logs.patterns import Pattern, check_size
 from tracker.logs.pipeline import Pipeline
 
@@ -92,7 +92,7 @@ def _call(node: ast.expr) -> tuple[str, list[Any], dict[str, Any]]:
     return node.func.id, [ast.literal_eval(argument) for argument in node.args], keywords
 
 
-def _build(name: str, positional: list[Any], keywords: dict[str, Any], available: Mapping[str, type]) -> Step:
+def _build(name: str, positional: list[Any], keywords: dict[str, Any], available: Mapping[str, type]) -> Transform:
     if (op := available.get(name) or available.get(name.lower())) is None:
         raise ValueError(f"There is no log op {name!r}; available ops: {', '.join(sorted(available))}")
     names = [field.name for field in dataclasses.fields(op) if field.init]
@@ -103,7 +103,7 @@ def _build(name: str, positional: list[Any], keywords: dict[str, Any], available
             )
     try:
         inspect.signature(op).bind(*positional, **keywords)
-        step: Step = op(*positional, **keywords)
+        step: Transform = op(*positional, **keywords)
     except TypeError as error:
         raise ValueError(f"{name}({', '.join(names)}): {error}") from None
     return step

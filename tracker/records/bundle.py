@@ -13,7 +13,7 @@ import json
 import os
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -34,13 +34,6 @@ _BAD_ARCHIVE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, NotImple
 _BAD_CONTENT = (TypeError, LookupError, AttributeError, ArithmeticError, ValueError, OSError, RecursionError)
 
 
-class Log(NamedTuple):
-    pages: Iterable[list[Record]]
-    has_times: bool
-    gaps: Sequence[int]
-    """The sizes of what the job did not keep. They are known once the pages have been read."""
-
-
 class _Manifest(NamedTuple):
     phase: str
     until: float
@@ -57,7 +50,7 @@ def is_one(path: Path) -> bool:
     return False
 
 
-def write(path: Path, recorded: Sequence[Event], phase: str, until: float, log: Log) -> int:
+def write(path: Path, recorded: Sequence[Event], phase: str, until: float, log: saved.Log) -> int:
     """Whole or not at all. Returns the number of lines. Raises ValueError."""
     told, lines = story.tell(recorded, phase, until) | {"bundle": path.name}, 0
     try:
@@ -97,7 +90,7 @@ def read_story(path: Path, report: Callable[[str], None]) -> story.Story:
     return told
 
 
-def read_log(path: Path, report: Callable[[str], None]) -> Log:
+def read_log(path: Path, report: Callable[[str], None]) -> saved.Log:
     """Raises ValueError, and so may its pages."""
 
     def pages() -> Iterator[list[Record]]:
@@ -105,7 +98,7 @@ def read_log(path: Path, report: Callable[[str], None]) -> Log:
             yield from saved.read_from(file, f"the log in {path}", report)
 
     manifest = _read_manifest(path)
-    return Log(pages(), manifest.has_times, [manifest.left_out])
+    return saved.Log(pages(), manifest.has_times, [manifest.left_out])
 
 
 def _read_manifest(path: Path) -> _Manifest:

@@ -82,8 +82,12 @@ def read_from(file: IO[bytes], path: Path) -> tuple[list[Event], int]:
     if not lines:
         raise Damaged(path, "is empty")
     parsed = [_first(path, lines[0]), *(_parse(path, line) for line in lines[1:])]
-    damaged = parsed.count(None) - (parsed[-1] is None and not lines[-1].endswith(b"\n"))
-    return [event for event in parsed if event], damaged
+    whole = parsed if lines[-1].endswith(b"\n") else parsed[:-1]
+    return [event for event in parsed if event], whole.count(None)
+
+
+def outcome_of(last: Event) -> str | None:
+    return str(last.get("outcome") or last["phase"]) if last["phase"] in ENDED else None
 
 
 def as_progress(stored: object) -> dict[str, Any] | None:
@@ -98,8 +102,10 @@ def faults_of(events: Iterable[Event]) -> list[str]:
     """The kinds of warning about its training that a job has had, in their order."""
     kinds: list[object] = []
     for event in events:
-        kinds += event["warnings"] if isinstance(event.get("warnings"), list) else []
-        kinds += [event.get("kind")] if event.get("event") == "warning" else []
+        if isinstance(event.get("warnings"), list):
+            kinds += event["warnings"]
+        if event.get("event") == "warning":
+            kinds.append(event.get("kind"))
     return list(dict.fromkeys(kind for kind in kinds if isinstance(kind, str) and kind in OF_TRAINING))
 
 

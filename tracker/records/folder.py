@@ -13,7 +13,7 @@ import os
 import re
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -35,7 +35,7 @@ _MOST_KNOCKS = 256
 
 
 @dataclass
-class Entry:
+class RecordedJob:
     path: Path
     first: Event
     last: Event
@@ -57,17 +57,31 @@ class Entry:
         return events.as_progress(self.last if self.last["event"] == "progress" else self.last.get("progress"))
 
 
+Entry = RecordedJob
+
+
 def of_user() -> Path:
     state = read("XDG_STATE_HOME")
     return Path(state if os.path.isabs(state) else os.path.expanduser("~/.local/state"), "cluster-tracker")
 
 
-def entries(
-    report: Callable[[str], None], *, only_live: bool = False, folder: Path | None = None, pattern: str = "*.jsonl"
-) -> list[Entry]:
+def record_of(job_id: str) -> Path:
+    """The id may come from anybody's file, so it cannot lead out of the folder."""
+    return of_user() / f"{Path(job_id).name}.jsonl"
+
+
+def entries(report: Callable[[str], None] = lambda damage: None, *, only_live: bool = False) -> list[RecordedJob]:
     """The latest first. Those that cannot be read are reported and skipped."""
-    folder = folder or of_user()
-    paths = [path.with_suffix(".jsonl") for path in folder.glob("*.live" if only_live else pattern)]
+    paths = of_user().glob("*.live" if only_live else "*.jsonl")
+    return _read_all([path.with_suffix(".jsonl") for path in paths], report)
+
+
+def copies_in(log_dir: Path, report: Callable[[str], None]) -> list[RecordedJob]:
+    """Those of jobs that found the folder in use are one level down."""
+    return _read_all([path for pattern in COPIES for path in log_dir.glob(pattern)], report)
+
+
+def _read_all(paths: Iterable[Path], report: Callable[[str], None]) -> list[RecordedJob]:
     found = []
     for path in paths:
         try:
@@ -82,26 +96,21 @@ def entries(
     return sorted(found, key=lambda one: one.first["time"], reverse=True)
 
 
-def copies_in(log_dir: Path, report: Callable[[str], None]) -> list[Entry]:
-    """Those of jobs that found the folder in use are one level down."""
-    found = [one for pattern in COPIES for one in entries(report, folder=log_dir, pattern=pattern)]
-    return sorted(found, key=lambda one: one.first["time"], reverse=True)
-
-
-def entry(path: Path) -> Entry:
+def entry(path: Path) -> RecordedJob:
     """Raises Damaged or OSError."""
     first, last = events.read_ends(path)
-    own = path if path.parent == of_user() else of_user() / f"{Path(first['id']).name}.jsonl"
+    own = path if path.parent == of_user() else record_of(first["id"])
     live, is_sure = _live(own)
     if not os.path.exists(own):  # Of another user's job, we see only that its tracker touches the copy.
         is_sure = time.time() - _touched_at(path) < _SILENT_SECONDS
-    if not live:  # It may have ended in this very moment.
-        last = last if last["phase"] in ENDED else events.read_ends(path)[1]
-    phase = last["phase"] if is_sure or last["phase"] in ENDED else UNREACHABLE if live else LOST
-    return Entry(path, first, last, phase, live)
+    if not live and last["phase"] not in ENDED:  # It may have ended in this very moment.
+        _, last = events.read_ends(path)
+    if is_sure or last["phase"] in ENDED:
+        return RecordedJob(path, first, last, last["phase"], live)
+    return RecordedJob(path, first, last, UNREACHABLE if live else LOST, live)
 
 
-def matching(name: str, some: Sequence[Entry]) -> list[Entry]:
+def matching(name: str, some: Sequence[RecordedJob]) -> list[RecordedJob]:
     """By its id, Slurm's id for it or its name, or else by the start of its id."""
     name = name.strip()
     exact = [one for one in some if one.first["id"] == name.lower()]
@@ -148,7 +157,7 @@ def _live(record: Path) -> tuple[dict[str, Any], bool]:
     return {}, False
 
 
-def _knock(others: Sequence[Entry]) -> None:
+def _knock(others: Sequence[RecordedJob]) -> None:
     """At the ports of other machines' trackers, all at once. One that does not answer soon stays in doubt."""
     answers: dict[int, bool] = {}
 

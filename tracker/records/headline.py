@@ -13,7 +13,7 @@ from tracker_proto.kinds import WarningKind
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common import reports
 from worker._common.ranks import name_rank, name_ranks
-from worker._common.text import count, inert, some
+from worker._common.text import count, inert, inert_lines, some
 
 NOTABLE_WAIT_SECONDS, LONG_WAIT_SECONDS = 1, 10
 NO_PACE = dict.fromkeys(("steps_per_second", "collectives_per_second", "eta_seconds"))
@@ -36,10 +36,10 @@ class Headline(NamedTuple):
     text: str
     """It follows the job's name, as in `is running, but slower than usual`."""
     lines: list[str]
-    """The evidence for each of its parts, without stacks."""
+    """The evidence for each of its clauses, without stacks."""
 
 
-class _Part(NamedTuple):
+class _Clause(NamedTuple):
     words: str
     lines: Sequence[str] = ()
     is_trouble: bool = True
@@ -80,7 +80,7 @@ def recorded_headline(events: Sequence[Event], phase: str) -> Headline:
             failure.role = inert(event.get("role") or "")
         elif kind in ("restarting", "formed") and status.HasField("failure") and not failure.restarting:
             status.restarts, failure.restarting = status.restarts + 1, True
-    state = events[-1].get("outcome") or phase if phase in ENDED else ""
+    state = (events[-1].get("outcome") or phase) if phase in ENDED else ""
     return headline_of(status, state)._replace(lines=[])
 
 
@@ -93,6 +93,13 @@ def open_failure(status: pb.JobStatus) -> pb.Failure | None:
         return None if status.stopped else failure
     has_no_group = status.phase == "forming" or status.progress.joined < status.progress.world_size
     return failure if has_no_group and failure.generation + 1 == status.generation else None
+
+
+def hosts_left_out(status: pb.JobStatus) -> list[str]:
+    """An entry for each, which may have several lines."""
+    excluded = [inert(f"{host} is left out, because {why}") for host, why in sorted(status.excluded.items())]
+    unhealthy = [f"{host} stays out: {why}" for host, why in sorted(status.unhealthy.items())]
+    return excluded + ["\n".join(inert_lines(text)) for text in unhealthy]
 
 
 def is_advancing(status: pb.JobStatus) -> bool:
@@ -108,61 +115,63 @@ def _state(status: pb.JobStatus) -> str:
     return "stalled" if status.phase == "running" and status.HasField("stall") else status.phase
 
 
-def _main(status: pb.JobStatus, state: str) -> _Part:
+def _main(status: pb.JobStatus, state: str) -> _Clause:
     progress, failure, stall = status.progress, status.failure, status.stall
     lacking = progress.world_size - progress.joined
     joined = [reports.describe_progress(progress)] if lacking > 0 or progress.is_fenced else []
     if state in _GONE:
-        return _Part(_GONE[state], joined, is_trouble=state != "finished")
+        return _Clause(_GONE[state], joined, is_trouble=state != "finished")
     if state == "stopped":
-        return _Part(f"was stopped {status.stopped}".strip(), joined)
+        return _Clause(f"was stopped {status.stopped}".strip(), joined)
     if state == "failed":
         is_known = bool(failure.host) and not failure.no_culprit
-        return _Part(f"has failed, because of {_culprit(failure)}" if is_known else "has failed")
+        return _Clause(f"has failed, because of {_culprit(failure)}" if is_known else "has failed")
     if state == "forming":
-        return _Part(f"is waiting for {count(lacking, 'more worker')}" if lacking > 0 else "is forming", joined, False)
+        return _Clause(
+            f"is waiting for {count(lacking, 'more worker')}" if lacking > 0 else "is forming", joined, False
+        )
     if state == "stalled":
         more = f" and {count(len(stall.ranks) - 1, 'other')}" if stall.ranks[1:] else ""
         is_known = bool(stall.ranks) and not stall.is_tie
         who = name_rank(stall.ranks[0], stall.role, stall.host) if is_known else ""
-        return _Part(f"is stalled by {who}{more}" if who else "is stalled")
+        return _Clause(f"is stalled by {who}{more}" if who else "is stalled")
     if status.winding_down:
-        return _Part("is asking every rank to end", [status.winding_down])
+        return _Clause("is asking every rank to end", [status.winding_down])
     if hosts := _hosts(one for one in status.workers if one.state == "failed"):
-        return _Part(f"has had a failure on {hosts}, whose first cause is being found")
+        return _Clause(f"has had a failure on {hosts}, whose first cause is being found")
     if hosts := _hosts(one for one in status.workers if one.state == "reconnecting"):
-        return _Part(f"is waiting for {hosts} to reconnect")
+        return _Clause(f"is waiting for {hosts} to reconnect")
     # At any moment somebody is the last to come to a barrier, and a straggler nearly always is.
     if (waiting := status.waiting).waited >= (LONG_WAIT_SECONDS if status.stragglers else NOTABLE_WAIT_SECONDS):
         who = _ranks(status, waiting.missing, waiting.missing_count)
-        return _Part(f"is waiting for {who}", [reports.describe_round(waiting)], waiting.waited >= LONG_WAIT_SECONDS)
-    return _Part("is running", is_trouble=False)
+        return _Clause(f"is waiting for {who}", [reports.describe_round(waiting)], waiting.waited >= LONG_WAIT_SECONDS)
+    return _Clause("is running", is_trouble=False)
 
 
-def _drags(status: pb.JobStatus) -> Iterator[_Part]:
+def _drags(status: pb.JobStatus) -> Iterator[_Clause]:
     """What ails a job whose group runs."""
     if status.held:
         who = name_ranks(status.held, shown=4)
-        yield _Part(f"with {who} held for a debugger", [f"Held for `tracker debug`: {name_ranks(status.held)}"])
+        yield _Clause(f"with {who} held for a debugger", [f"Held for `tracker debug`: {name_ranks(status.held)}"])
     if status.debugged:
         who = name_ranks(status.debugged, shown=4)
-        yield _Part(f"with {who} in a debugger", [f"In a debugger: {name_ranks(status.debugged)}"])
+        yield _Clause(f"with {who} in a debugger", [f"In a debugger: {name_ranks(status.debugged)}"])
     if status.HasField("note"):
-        yield _Part("in a long wait", [reports.stall_headline(status.note)], is_trouble=False)
+        yield _Clause("in a long wait", [reports.stall_headline(status.note)], is_trouble=False)
     elif status.steps.due_in < 0 and not status.HasField("stall"):
-        yield _Part(f"without a step for {duration(status.steps.latest.age)}", is_trouble=False)
+        yield _Clause(f"without a step for {duration(status.steps.latest.age)}", is_trouble=False)
     if status.stragglers:
-        yield _Part(f"held back by {_ranks(status, status.stragglers)}", status.straggling)
+        yield _Clause(f"held back by {_ranks(status, status.stragglers)}", status.straggling)
     if status.slowdown:
-        yield _Part("slower than usual", [status.slowdown])
+        yield _Clause("slower than usual", [status.slowdown])
     if full := sorted((one for one in status.hosts if memory_share(one) >= ALL_BUT_FULL), key=memory_share)[::-1]:
         worst = f"Memory on {full[0].host}: {part_of(full[0].memory_used, full[0].memory_limit)} is in use"
-        yield _Part(f"short of memory on {some([one.host for one in full], shown=3)}", [worst])
+        yield _Clause(f"short of memory on {some([one.host for one in full], shown=3)}", [worst])
     if status.full_size > status.progress.world_size:
-        yield _Part(f"with only {status.progress.world_size:,} of its {status.full_size:,} workers")
+        yield _Clause(f"with only {status.progress.world_size:,} of its {status.full_size:,} workers")
 
 
-def _warnings(status: pb.JobStatus) -> Iterator[_Part]:
+def _warnings(status: pb.JobStatus) -> Iterator[_Clause]:
     """A job that has ended answers for all that it has had."""
     by_kind: dict[str, list[pb.Warning]] = {}
     for warning in status.warnings:
@@ -171,7 +180,7 @@ def _warnings(status: pb.JobStatus) -> Iterator[_Part]:
     if by_kind:
         shown = sorted((one for own in by_kind.values() for one in own[-_WARNINGS_OF_A_KIND:]), key=lambda w: -w.time)
         lines = [f"{reports.describe_warning(one)} [{date(one.time)}]" for one in shown]
-        yield _Part(f"with {count(sum(map(len, by_kind.values())), 'warning')} ({', '.join(by_kind)})", lines)
+        yield _Clause(f"with {count(sum(map(len, by_kind.values())), 'warning')} ({', '.join(by_kind)})", lines)
 
 
 def _is_relieved(warning: pb.Warning, status: pb.JobStatus) -> bool:
@@ -184,14 +193,14 @@ def _is_relieved(warning: pb.Warning, status: pb.JobStatus) -> bool:
     return any(share < min(warning.share - _FREED_SHARE, NEARLY_FULL) for share in shares)
 
 
-def _earlier_failures(status: pb.JobStatus, state: str) -> Iterator[_Part]:
+def _earlier_failures(status: pb.JobStatus, state: str) -> Iterator[_Clause]:
     failure = status.failure
     if state == "failed" and status.restarts:
-        yield _Part(f"after {count(status.restarts, 'restart')}")
+        yield _Clause(f"after {count(status.restarts, 'restart')}")
     elif state != "failed" and status.HasField("failure"):
         words = f"after {status.restarts:,} failures, the last" if status.restarts > 1 else "after a failure"
         lines = [] if open_failure(status) else [f"{reports.headline(failure)} [{date(failure.time)}]"]
-        yield _Part(f"{words} of {_culprit(failure)}", lines, is_trouble=status.phase == "forming")
+        yield _Clause(f"{words} of {_culprit(failure)}", lines, is_trouble=status.phase == "forming")
 
 
 def _culprit(failure: pb.Failure) -> str:

@@ -95,9 +95,11 @@ def recent_stories(folder: Path, apart_from: str) -> list[Story]:
         with contextlib.suppress(OSError):
             if path.stem != apart_from and time.time() - (facts := path.stat()).st_mtime < _RECENT_SECONDS:
                 paths.append((facts.st_mtime, facts.st_size, path))
+    if len(paths) < _SEVERAL:
+        return []
     records: list[list[Event]] = []
     room = _RECENT_BYTES
-    for _, size, path in sorted(paths, reverse=True)[:_RECENT_RECORDS] if len(paths) >= _SEVERAL else ():
+    for _, size, path in sorted(paths, reverse=True)[:_RECENT_RECORDS]:
         if size <= room:
             room -= size
             with contextlib.suppress(OSError, ValueError):

@@ -33,7 +33,7 @@ _PAGE_LINES = 4096
 
 
 @dataclass
-class Part:
+class LogPart:
     path: Path
     first: int
     size: int = 0
@@ -53,7 +53,7 @@ class KeptLog:
         self._waiting: collections.deque[tuple[int, Lines, int]] = collections.deque()
         self._waiting_chars = self._added = 0
         self._is_closing = False
-        self._parts: list[Part] = []
+        self._parts: list[LogPart] = []
         self._fd = -1
         self._next = -1  # The number of the line that may follow in the open part.
         Background("kept-log", self._run, self._crashed, carries_logs=True).start()
@@ -129,7 +129,7 @@ class KeptLog:
         self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         if size := os.fstat(self._fd).st_size:  # It holds a torn line.
             write_bytes(self._fd, b"\n")
-        self._parts = [*(part for part in self._parts if part.path != path), Part(path, first, size)]
+        self._parts = [*(part for part in self._parts if part.path != path), LogPart(path, first, size)]
         self._next = first
 
     def _close_part(self) -> None:
@@ -171,7 +171,7 @@ class KeptLog:
         self.closed.set()
 
 
-def by_job(folder: Path) -> dict[str, list[Part]]:
+def by_job(folder: Path) -> dict[str, list[LogPart]]:
     """Each job's parts, in order."""
     logs = collections.defaultdict(list)
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
@@ -179,7 +179,7 @@ def by_job(folder: Path) -> dict[str, list[Part]]:
             with contextlib.suppress(FileNotFoundError):
                 if name := _NAME.fullmatch(entry.name):
                     stat = entry.stat()
-                    logs[name[1]].append(Part(Path(entry.path), int(name[2]), stat.st_size, stat.st_mtime))
+                    logs[name[1]].append(LogPart(Path(entry.path), int(name[2]), stat.st_size, stat.st_mtime))
     return {job_id: sorted(parts, key=lambda part: part.first) for job_id, parts in logs.items()}
 
 
@@ -187,7 +187,7 @@ def outranks_files(folder: Path, job_id: str) -> bool:
     return os.path.exists(folder / f"{job_id}{_OUTRANKS}")
 
 
-def read(parts: list[Part]) -> Iterator[list[Record] | int]:
+def read(parts: list[LogPart]) -> Iterator[list[Record] | int]:
     """Pages of records, and between them the number of lines that are missing there. Raises OSError."""
     position = 0
     for part in parts:
@@ -200,7 +200,7 @@ def read(parts: list[Part]) -> Iterator[list[Record] | int]:
                 yield page
 
 
-def _pages(part: Part) -> Iterator[list[Record]]:
+def _pages(part: LogPart) -> Iterator[list[Record]]:
     page: list[Record] = []
     with open(part.path, encoding="utf-8", errors="replace", newline="\n") as file:
         for line in file:

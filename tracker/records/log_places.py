@@ -54,14 +54,11 @@ def shares(events: Sequence[Event], key: str, others: Iterable[tuple[Event, Even
     for path in places(events, key):
         began, ended = next(event for event in events if event.get(key) == path), events[-1]["time"]
         beside = [(first, last) for first, last in others if first.get(key) == path and last["time"] > began["time"]]
-        following = min((first for first, _ in beside if first["time"] >= ended), key=_time, default=None)
+        later = [first for first, _ in beside if first["time"] >= ended]
+        following = min(later, key=lambda first: first["time"], default=None)
         is_mixed = any(first["time"] < ended for first, _ in beside)
         found.append(Share(Path(path), _sizes(began), following and _sizes(following), is_mixed))
     return found
-
-
-def _time(event: Event) -> float:
-    return float(event["time"])
 
 
 def _sizes(started: Event) -> Sizes:

@@ -8,11 +8,11 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
-from tracker.dates import date, duration
+from tracker.dates import date, duration, rate_text
 from tracker.records import words
 from tracker.records.story import Story
+from tracker.records.timeline import Span
 
 _COLUMNS = 400  # Nothing is drawn more finely, however long the job's life.
 _MARKS = 100
@@ -25,7 +25,6 @@ _PATTERNS = "".join(
     for name, angle, width in (("hatching", 45, 4), ("lines", -45, 2))
 )
 
-Span = dict[str, Any]
 Scale = Callable[[float], float]
 """From a time to its place, in percent."""
 
@@ -102,7 +101,7 @@ def _rate(story: Story, spans: Sequence[Span], place: Scale) -> str:
         outline += "" if column + 1 in means else "V100"
     stalls = "".join(_box(span, place) for span in spans if span["part"] == "stalled")
     return (
-        f'<p class="axis quiet">The dotted line is {words.rate_text(top, unit)}. ✕ is a failure, and ! a stall.</p>'
+        f'<p class="axis quiet">The dotted line is {rate_text(top, unit)}. ✕ is a failure, and ! a stall.</p>'
         f'<svg class="rate" role="img" aria-label="The rate of {unit}s over the job\'s life">'
         f'<svg viewBox="0 0 {_COLUMNS} 100" preserveAspectRatio="none"><path d="{outline}"/></svg>{stalls}'
         f'<line class="top" x2="100%" y1="{_HEADROOM}%" y2="{_HEADROOM}%"/>'
@@ -126,16 +125,15 @@ def _marks(kind: str, sign: str, times: Sequence[float], place: Scale) -> str:
     marks = []
     for _, run in itertools.groupby(times, lambda time: int(place(time) * _MARKS / 100)):
         first, *more = run
-        x, title = f"{place(first):.2f}%", f"{kind} at {date(first)}" + f", and {len(more):,} more" * bool(more)
+        x, others = f"{place(first):.2f}%", f", and {len(more):,} more" if more else ""
         shapes = f'<line x1="{x}" x2="{x}" y1="16" y2="100%"/><text x="{x}" y="12">{sign}</text>'
-        marks.append(f'<g class="{kind}"><title>{title}</title>{shapes}</g>')
+        marks.append(f'<g class="{kind}"><title>{kind} at {date(first)}{others}</title>{shapes}</g>')
     return "".join(marks)
 
 
 def _key(story: Story) -> str:
     entries = (
         f'<li><svg><rect class="{part}" width="100%" height="100%"/></svg>{part} {duration(seconds)}</li>'
-        for part, seconds in story["breakdown"].items()
-        if seconds >= 0.05
+        for part, seconds in words.time_taken(story).items()
     )
     return f'<ul class="key">{"".join(entries)}</ul>'

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tracker.records import log_places, provenance, timeline, training
-from tracker.records.events import ENDED, Event, as_progress, faults_of
+from tracker.records.events import ENDED, Event, as_progress, faults_of, outcome_of
 from tracker.records.headline import NO_PACE, headline_of, is_advancing, recorded_headline
 from tracker.records.timeline import Span
 from tracker.status_json import progress_as_json
@@ -16,6 +16,7 @@ Story = dict[str, Any]
 INCIDENTS = ("failure", "stall", "waiting", "straggler", "slowdown", "warning", "excluded", "unhealthy")
 _TOLD = (*INCIDENTS, "slowdown_over", "readmitted", "restarting", "recovered", "resumed", "left", "requeued", "ended")
 _OF_DEBUGGERS = ("held", "debug", "released")
+_AFTER_A_STALL = {"recovering": "failure", "forming": "restart"}  # Its outcome, by the kind of the next span.
 _FAILURES_KEYS = (
     "time",
     "generation",
@@ -83,20 +84,12 @@ def tell(events: Sequence[Event], phase: str, until: float, status: pb.JobStatus
         "failures": [{key: event.get(key) for key in _FAILURES_KEYS} for event in failures],
         "blamed": dict(Counter(event["host"] for event in failures if event["host"]).most_common()),
         "events": [
-            {
-                "text": "",
-                "lost_seconds": 0,
-                **{key: event[key] for key in _EVENTS_KEYS if key in event},
-            }
+            {"text": "", "lost_seconds": 0} | {key: event[key] for key in _EVENTS_KEYS if key in event}
             for event in events
             if event["event"] in _TOLD + _OF_DEBUGGERS
         ],
         "timeline": spans,
     }
-
-
-def outcome_of(last: Event) -> str | None:
-    return str(last.get("outcome") or last["phase"]) if last["phase"] in ENDED else None
 
 
 def _as_one_job(events: Sequence[Event]) -> Iterator[Event]:
@@ -120,26 +113,25 @@ def _stalls(spans: Sequence[Span], is_over: bool) -> list[dict[str, Any]]:
     stalls: list[dict[str, Any]] = []
     for span, following in zip(spans, [*spans[1:], None], strict=True):
         if span["kind"] == "stalled":
-            stall, kind = span["cause"], following["kind"] if following else None
-            outcome = {None: "ended" if is_over else None, "recovering": "failure", "forming": "restart"}.get(
-                kind, "moving"
-            )
-            told = {"start": span["start"], "end": outcome and span["end"], "seconds": span["end"] - span["start"]}
-            stall["stall"] = told = {
-                **told,
+            stall, outcome = span["cause"], "ended" if is_over else None
+            if following:
+                outcome = _AFTER_A_STALL.get(following["kind"], "moving")
+            stall["stall"] = {
+                "start": span["start"],
+                "end": outcome and span["end"],
+                "seconds": span["end"] - span["start"],
                 "outcome": outcome,
                 **{key: stall[key] for key in ("generation", "ranks", "host")},
             }
-            stalls.append(told)
+            stalls.append(stall["stall"])
     return stalls
 
 
 def _blame_the_program(failures: Sequence[Event]) -> None:
     """A loop shows only at its second failure, and was the program's from its first."""
     for later, earlier in itertools.pairwise(reversed(failures)):
-        earlier["is_programs"] = earlier.get("is_programs") or (
-            later.get("is_programs") and later.get("repeats", 0) > 1
-        )
+        is_in_loop = later.get("is_programs") and later.get("repeats", 0) > 1
+        earlier["is_programs"] = earlier.get("is_programs") or is_in_loop
 
 
 def _generations(events: Sequence[Event], end: float) -> list[dict[str, Any]]:

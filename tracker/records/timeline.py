@@ -14,7 +14,7 @@ _FORMED = ("running", "stalled")
 _KINDS = {"training": "running", "unknown": "running"}
 
 
-def spans_of(events: Sequence[Event], runs: dict[int, list[training.Run]], end: float) -> list[Span]:
+def spans_of(events: Sequence[Event], runs: dict[int, list[training.StepRun]], end: float) -> list[Span]:
     """Each has its `part` of the breakdown, and the event that is its `cause`, or None."""
     failures = {event["generation"]: event for event in events if event["event"] == "failure"}
     last = events[-1]["generation"]
@@ -43,7 +43,7 @@ def spans_of(events: Sequence[Event], runs: dict[int, list[training.Run]], end: 
     return spans
 
 
-def _parts(runs: list[training.Run], lost_from: float, failure: Event | None) -> Iterator[tuple[str, float, float]]:
+def _parts(runs: list[training.StepRun], lost_from: float, failure: Event | None) -> Iterator[tuple[str, float, float]]:
     """What a formed group did, and from when until when."""
     if not runs:
         yield "starting" if failure and failure.get("was_starting") else "unknown", -math.inf, math.inf

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tracker.records.events import Event
 
 
-class Point(NamedTuple):
+class StepPoint(NamedTuple):
     time: float
     step: int
     epoch: int
@@ -18,7 +18,7 @@ class Point(NamedTuple):
 
 
 @dataclass
-class Run:
+class StepRun:
     """One count in one generation."""
 
     series: int
@@ -26,7 +26,7 @@ class Run:
     is_comparable: bool = True
     """Its steps mean the same in every generation."""
     stride: int = 1
-    points: list[Point] = field(default_factory=list)
+    points: list[StepPoint] = field(default_factory=list)
     lead: int = 1
     """The steps that it had made when it first showed one."""
 
@@ -57,23 +57,21 @@ class Run:
         elif before is after:
             return math.inf if index else -math.inf
         else:
-            position = before.position + (after.position - before.position) * (epoch - before.epoch) / (
-                after.epoch - before.epoch
-            )
+            share = (epoch - before.epoch) / (after.epoch - before.epoch)
+            position = before.position + share * (after.position - before.position)
         if after.position <= before.position:
             return before.time + (position - before.position) * self.seconds_per_step
-        return before.time + (position - before.position) * (after.time - before.time) / (
-            after.position - before.position
-        )
+        share = (position - before.position) / (after.position - before.position)
+        return before.time + share * (after.time - before.time)
 
 
-def runs_of(events: Sequence[Event]) -> dict[int, list[Run]]:
+def runs_of(events: Sequence[Event]) -> dict[int, list[StepRun]]:
     """By generation, with the count that it ended by last."""
-    runs: dict[int, dict[int, Run]] = {}
+    runs: dict[int, dict[int, StepRun]] = {}
     for event in events:
         if event["event"] == "progress":
             own, series = runs.setdefault(event["generation"], {}), event["series"]
-            run = own.pop(series, None) or Run(
+            run = own.pop(series, None) or StepRun(
                 series, event["source"] != "collectives", points=[_point(event["first"])]
             )
             own[series], run.stride, point = run, max(event["stride"], 1), _point(event["latest"])
@@ -89,14 +87,13 @@ def runs_of(events: Sequence[Event]) -> dict[int, list[Run]]:
     return {generation: list(own.values()) for generation, own in runs.items()}
 
 
-def lost_from(runs: dict[int, list[Run]], ends_in_loop: bool) -> dict[int, float]:
+def lost_from(runs: dict[int, list[StepRun]], ends_in_loop: bool) -> dict[int, float]:
     """By generation, the time from which a later one did its work again. It is NaN where that cannot be known."""
     lost: dict[int, float] = {}
     resumes: dict[int, tuple[int, int]] = {}  # By series, the earliest step that a later generation began from.
-    for later, generation in itertools.pairwise([None, *sorted(runs, reverse=True)]):
-        assert generation is not None
+    for generation in sorted(runs, reverse=True):
         run = runs[generation][-1]
-        if later is None:
+        if not lost:  # It is the last.
             lost[generation] = -math.inf if ends_in_loop else math.inf
         elif run.is_comparable and run.series in resumes:
             lost[generation] = run.time_of(*resumes[run.series])
@@ -107,20 +104,22 @@ def lost_from(runs: dict[int, list[Run]], ends_in_loop: bool) -> dict[int, float
     return lost
 
 
-def has_steps(runs: dict[int, list[Run]]) -> bool:
+def has_steps(runs: dict[int, list[StepRun]]) -> bool:
     return any(run.counts_steps for own in runs.values() for run in own)
 
 
-def rates(runs: dict[int, list[Run]]) -> Iterator[dict[str, Any]]:
+def rates(runs: dict[int, list[StepRun]]) -> Iterator[dict[str, Any]]:
     """Each is the mean between two recorded points. Collectives count only in a job that has shown no steps."""
     by_steps = has_steps(runs)
     for generation, own in runs.items():
-        for before, after in itertools.pairwise(own[-1].points if own[-1].counts_steps == by_steps else ()):
+        if own[-1].counts_steps != by_steps:
+            continue
+        for before, after in itertools.pairwise(own[-1].points):
             if after.time > before.time:
                 rate = (after.position - before.position) / (after.time - before.time)
                 facts = {"generation": generation, "step": after.step if by_steps else None}
                 yield {"start": before.time, "end": after.time, "per_second": rate, **facts}
 
 
-def _point(stored: dict[str, Any]) -> Point:
-    return Point(*(stored[key] for key in Point._fields))
+def _point(stored: dict[str, Any]) -> StepPoint:
+    return StepPoint(*(stored[key] for key in StepPoint._fields))

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from tracker.dates import date, duration, zone
+from tracker.dates import date, duration, rate_text, zone
 from tracker.records import provenance
 from tracker.records.hosts import against_hosts
 from tracker.records.story import INCIDENTS, Story
@@ -29,6 +29,7 @@ NO_STEP = "the step is not known, and --progress can say how to read it"
 _SHOWN_HOSTS = 8
 _SUMMED_UP, _SUMMARY_CHARS = 3, 300
 _NOTABLE_SHARE = 0.1
+_SHORTEST_SECONDS = 0.05  # Anything less would read 0.0 s.
 
 
 def headline(story: Story) -> str:
@@ -64,27 +65,26 @@ def _advice(story: Story) -> str:
         return "Start the workers that were missing, or raise --timeout"
     if not (last := next((one for one in reversed(story["failures"]) if one["kind"] != "preempted"), None)):
         return "Mend what the warnings name" if "warning" in kinds else ""
-    place, rank = place_of(last["traceback"] or ""), "" if last["rank"] is None else f" --rank {last['rank']}"
+    place = place_of(last["traceback"] or "")
     first = _ADVICE.get(last["kind"], "").format(host=last["host"] or "the host") or (place and f"Look at {place}")
-    return ". ".join(
-        filter(None, [first, f"`tracker logs {_log_source(story)}{rank}` has the lines that led to the last failure"])
-    )
+    lines = f"{_logs_command(story, last['rank'])} has the lines that led to the last failure"
+    return f"{first}. {lines}" if first else lines
+
+
+def time_taken(story: Story) -> dict[str, float]:
+    """The parts of the breakdown that are long enough to show."""
+    return {part: seconds for part, seconds in story["breakdown"].items() if seconds >= _SHORTEST_SECONDS}
 
 
 def facts(story: Story) -> list[tuple[str, str]]:
+    folder = f", in {story['folder']}" if story["folder"] else ""
     rows = [
         ("Command", story["command"]),
-        (
-            "Started",
-            f"{date(story['started'])} on {story['host']}" + (f", in {story['folder']}" if story["folder"] else ""),
-        ),
+        ("Started", f"{date(story['started'])} on {story['host']}{folder}"),
         ("Ended", story["ended"] and date(story["ended"])),
         ("Progress", story["progress"] and progress_text(story["progress"], has_ended=bool(story["ended"]))),
         ("Useful", _useful(story)),
-        (
-            "Time",
-            ", ".join(f"{part} {duration(seconds)}" for part, seconds in story["breakdown"].items() if seconds >= 0.05),
-        ),
+        ("Time", ", ".join(f"{part} {duration(seconds)}" for part, seconds in time_taken(story).items())),
         ("Blamed", _blamed(story)),
         ("Machine", story["last_reading"] and _last_reading(story["last_reading"])),
         ("Logs", _logs(story)),
@@ -99,15 +99,15 @@ def generation_title(generation: dict[str, Any]) -> str:
 
 def places(generation: dict[str, Any]) -> str:
     ranks: dict[str, list[int]] = {}
+    others: set[str] = set()
     for row in generation["hosts"]:
-        place = f"({row['role']}) " * bool(row["role"]) + f"on {row['host']}"
-        shown = place in ranks or len(ranks) < _SHOWN_HOSTS
-        ranks.setdefault(place, []).extend(
-            range(row["first_rank"], row["first_rank"] + min(row["ranks"], 4096) * shown)
-        )
-    return inert("; ".join(f"{name_ranks(own)} {place}" for place, own in ranks.items() if own)) + (
-        f"; and {count(len(ranks) - _SHOWN_HOSTS, 'more host')}" if len(ranks) > _SHOWN_HOSTS else ""
-    )
+        place = f"({row['role']}) on {row['host']}" if row["role"] else f"on {row['host']}"
+        if place in ranks or len(ranks) < _SHOWN_HOSTS:
+            ranks.setdefault(place, []).extend(range(row["first_rank"], row["first_rank"] + min(row["ranks"], 4096)))
+        else:
+            others.add(place)
+    more = f"; and {count(len(others), 'more host')}" if others else ""
+    return inert("; ".join(f"{name_ranks(own)} {place}" for place, own in ranks.items() if own)) + more
 
 
 def chapters(story: Story) -> Iterator[tuple[dict[str, Any] | None, list[dict[str, Any]]]]:
@@ -135,7 +135,7 @@ def _with_each_stack_once(story: Story) -> Iterator[dict[str, Any]]:
 
 
 def _cost(event: dict[str, Any]) -> str:
-    return f" ({duration(event['lost_seconds'])} lost)" if event["lost_seconds"] >= 0.05 else ""
+    return f" ({duration(event['lost_seconds'])} lost)" if event["lost_seconds"] >= _SHORTEST_SECONDS else ""
 
 
 def event_lines(event: dict[str, Any]) -> list[str]:
@@ -158,12 +158,6 @@ def progress_text(progress: dict[str, Any], has_ended: bool = False) -> str:
     step = f"step {out_of(progress['step'], progress['total'])}"
     parts = (epoch, step, rate and rate_text(rate, "step"), f"{duration(left)} left" if left and not has_ended else "")
     return ", ".join(filter(None, parts))
-
-
-def rate_text(per_second: float, unit: str) -> str:
-    if 0 < per_second < 0.1:
-        return f"{duration(1 / per_second)} a {unit}"
-    return f"{per_second:,.0f} {unit}s a second" if per_second >= 100 else f"{per_second:.3g} {unit}s a second"
 
 
 def out_of(number: int, total: int | None) -> str:
@@ -193,13 +187,14 @@ def _last_reading(reading: dict[str, Any]) -> str:
     return f"{reading['host']}{guess} last reading, at {date(reading['time'])}: {reading['text']}"
 
 
-def _log_source(story: Story) -> str:
-    return shlex.quote(story["bundle"]) if "bundle" in story else str(story["id"])
+def _logs_command(story: Story, rank: int | None) -> str:
+    source = shlex.quote(story["bundle"]) if "bundle" in story else story["id"]
+    return f"`tracker logs {source}`" if rank is None else f"`tracker logs {source} --rank {rank}`"
 
 
 def _logs(story: Story) -> str:
     culprit = next((one["rank"] for one in reversed(story["failures"]) if one["rank"] is not None), None)
-    command = f"`tracker logs {_log_source(story)}{'' if culprit is None else f' --rank {culprit}'}`"
+    command = _logs_command(story, culprit)
     return f"{' and '.join(story['logs'])}; see {command}" if story["logs"] else f"see {command}"
 
 

@@ -19,18 +19,8 @@ from worker._common.files import draft_of
 from worker._common.output import write_bytes
 from worker._common.threads import Background, Latch
 
-_OUR_OWN = (
-    "event",
-    "phase",
-    "id",
-    "addresses",
-    "kind",
-    "warnings",
-    "outcome",
-    "source",
-    "requeue_key",
-    *log_places.KEYS,
-)
+_OUR_OWN = ("event", "phase", "id", "addresses", "kind", "warnings", "outcome", "source", "requeue_key")
+"""Programs read these keys, so `redact` leaves them alone, and the places of the logs too."""
 _DETAILS = {"text": "(left out, since the record is full)", "hosts": [], "traceback": "", "last_lines": []}
 
 
@@ -47,7 +37,7 @@ class Writer:
         """From then on the job stands, and has no time left to foretell."""
         self._shown: dict[str, Any] | None = None
         self.closed = Latch()
-        self._own = folder.of_user() / f"{job_id}.jsonl" if live else None
+        self._own = folder.record_of(job_id) if live else None
         self._paths = [path for path in (self._own, copy_to and copy_to / f"record-{job_id}.jsonl") if path]
         self._live = live or {}
         self._live_fd = -1
@@ -126,21 +116,17 @@ class Writer:
         for path in self._paths:
             with self._trying(path):
                 if path in self._files:
-                    write_bytes(self._files[path], b"\n" * (path in self._failed) + line)
+                    may_be_torn = path in self._failed
+                    write_bytes(self._files[path], b"\n" + line if may_be_torn else line)
                 elif event["event"] == "started":  # Nobody may see the file before its first line.
                     self._files[path] = _create(path, line, 0o600 if path == self._own else 0o666)
 
     def _publish(self, path: Path, has_ended: bool) -> None:
-        live = {
-            **self._live,
-            "boot": machine.boot_id(),
-            "machine": machine.machine_id(),
-            **({"token": ""} if has_ended else {}),
-        }
-        earlier, self._live_fd = (
-            self._live_fd,
-            _create(path, lambda is_locked: json.dumps({**live, "is_locked": is_locked}).encode()),
-        )
+        live = {**self._live, "boot": machine.boot_id(), "machine": machine.machine_id()}
+        if has_ended:
+            live["token"] = ""
+        earlier = self._live_fd
+        self._live_fd = _create(path, lambda is_locked: json.dumps({**live, "is_locked": is_locked}).encode())
         if earlier >= 0:
             os.close(earlier)
 
@@ -162,7 +148,7 @@ def hidden(event: Event, hide: Callable[[str], str]) -> Event:
     def within(value: Any) -> Any:
         return list(map(within, value)) if isinstance(value, list) else hide(value) if isinstance(value, str) else value
 
-    return {key: value if key in _OUR_OWN else within(value) for key, value in event.items()}
+    return {key: value if key in _OUR_OWN + log_places.KEYS else within(value) for key, value in event.items()}
 
 
 def _create(path: Path, content: bytes | Callable[[bool], bytes], mode: int = 0o600) -> int:

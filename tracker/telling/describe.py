@@ -1,6 +1,7 @@
-"""The one wording of each notice."""
+"""The one wording of each notice, and what takes it."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 from tracker.core.model.decisions import Action
 from tracker.core.model.notices import (
@@ -31,8 +32,7 @@ from tracker.core.model.notices import (
     WindingDown,
     WoundDown,
 )
-from tracker.dates import duration
-from tracker.records.words import rate_text
+from tracker.dates import duration, rate_text
 from worker._common.ranks import name_rank, name_ranks
 from worker._common.reports import (
     describe_check,
@@ -63,6 +63,13 @@ class Words:
         return self.text if self.opens_with_name else self.text[:1].upper() + self.text[1:]
 
 
+class Sink(Protocol):
+    """A place that is told of a job's notices."""
+
+    def tell(self, notice: Notice, words: Words) -> None:
+        """It is called on the tracker's loop, so it must not block. It may leave out what it has no use for."""
+
+
 def describe(notice: Notice, slow_seconds: float, headline: str = "has ended") -> Words | None:
     """None for a notice that is no news, such as a collective of at most `slow_seconds`. `headline` words the end."""
     match notice:
@@ -91,11 +98,11 @@ def describe(notice: Notice, slow_seconds: float, headline: str = "has ended") -
             return _line(f"the slowdown is over after {duration(seconds)}: the job runs at {now} again", is_dated=True)
         case Warned(warning):
             return _finding(describe_warning(warning))
-        case Blamed(failure, ends_loop):
-            loop = (
-                f"\n  It has come {count(failure.repeats, 'time')} with no step gained, so --max-repeats ends the job"
-            )
-            return _finding(describe_failure(failure) + loop * ends_loop)
+        case Blamed(failure, ends_loop) if not ends_loop:
+            return _finding(describe_failure(failure))
+        case Blamed(failure):
+            loop = f"It has come {count(failure.repeats, 'time')} with no step gained, so --max-repeats ends the job"
+            return _finding(f"{describe_failure(failure)}\n  {loop}")
         case Held():
             return _finding(_held(notice))
         case Debugging(rank, host, origin, None):
@@ -134,8 +141,8 @@ def describe(notice: Notice, slow_seconds: float, headline: str = "has ended") -
 def _held(notice: Held) -> str:
     hold, command, are_several = notice.hold, f"tracker debug {notice.job_id}", len(notice.ranks) > 1
     what = f"raised {hold.cause}" if hold.cause else "reached breakpoint()"
-    goes_on = f"{'they go' if are_several else 'it goes'} on{' to fail' * bool(hold.cause)}"
-    deadline = f", or after {hold.seconds:g} s with no session" * bool(hold.seconds)
+    goes_on = f"{'they go' if are_several else 'it goes'} on{' to fail' if hold.cause else ''}"
+    deadline = f", or after {hold.seconds:g} s with no session" if hold.seconds else ""
     lines = [
         f"Held: {name_ranks(notice.ranks)} at {hold.where} {'have' if are_several else 'has'} {what}",
         f"  {command} --rank {notice.ranks[0]}",
@@ -159,7 +166,7 @@ def _straggler(notice: Straggling) -> str:
     how_much = f"{slowness - 1:.0%} slower than" if slowness < 2 else f"{slowness:.2g} times as slow as"
     how_much = how_much if slowness < 10 else "10 or more times as slow as"
     where = f"It spends the extra time at {notice.where}" if notice.where else "It spends the extra time on its GPU"
-    by_design = ". It does other work than they do, so this may be by design" * notice.is_by_design
+    by_design = ". It does other work than they do, so this may be by design" if notice.is_by_design else ""
     who = name_rank(notice.rank, notice.role, notice.host)
     return f"Straggler: {who} is {probably}{how_much} its peers, who wait for it. {where}{by_design}"
 

@@ -132,11 +132,8 @@ class Recorder:
     def advanced(self, steps: pb.Steps) -> None:
         if not self._writer or self._state["phase"] != "running":
             return
-        now, shown, series = (
-            time.time(),
-            progress_as_json(steps),
-            (self._state["generation"], steps.source, steps.series),
-        )
+        now, shown = time.time(), progress_as_json(steps)
+        series = self._state["generation"], steps.source, steps.series
         self._writer.progress = shown
         self._writer.progress_lapses = time.monotonic() + steps.due_in
         if not shown:
@@ -188,15 +185,8 @@ class Recorder:
                 facts = {"was_starting": failure.was_starting, "cleared_host": failure.cleared_host or None}
                 self._add("failure", text, since=since, **facts, **failure_as_json(failure))
             case Stalled(stall):
-                host = stall.host if stall.ranks else None
-                self._add(
-                    "stall",
-                    text,
-                    since=time.time() - stall.seconds,
-                    ranks=list(stall.ranks),
-                    host=host,
-                    role=stall.role or None,
-                )
+                since, host = time.time() - stall.seconds, stall.host if stall.ranks else None
+                self._add("stall", text, since=since, ranks=list(stall.ranks), host=host, role=stall.role or None)
             case Waiting():
                 self._add("waiting", text)
             case Moving():

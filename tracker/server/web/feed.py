@@ -58,16 +58,17 @@ class Feed:
     async def serve(self, request: web.Request, response: web.StreamResponse) -> None:
         if len(self._pages) >= _MOST_PAGES:
             raise web.HTTPServiceUnavailable(text=f"{_MOST_PAGES} pages are open already.\n")
-        cursor, must_poll, page = tail.cursor_of(request), self._is_crowded(request), asyncio.current_task()
+        position, must_poll, page = tail.position_of(request), self._is_crowded(request), asyncio.current_task()
         assert page is not None
         self._pages[page] = request
         try:
             # aiohttp's own compression may hold a line back. This makes those of a large job a tenth as long.
             packs = "gzip" in request.headers.get("Accept-Encoding", "") and len(self._pages) <= _PACKED_PAGES
             packer = zlib.compressobj(1, wbits=_GZIP) if packs else None
-            response.headers.update({"Content-Encoding": "gzip"} if packer else {})
+            if packer:
+                response.headers["Content-Encoding"] = "gzip"
             await response.prepare(request)
-            async for line in self._lines(request, cursor, must_poll):
+            async for line in self._lines(request, position, must_poll):
                 await response.write(packer.compress(line) + packer.flush(zlib.Z_SYNC_FLUSH) if packer else line)
             await response.write_eof(packer.flush() if packer else b"")
         except ConnectionError:
@@ -75,7 +76,7 @@ class Feed:
         finally:
             del self._pages[page]
 
-    async def _lines(self, request: web.Request, cursor: tail.Cursor, must_poll: bool) -> AsyncIterator[bytes]:
+    async def _lines(self, request: web.Request, position: tail.LogPosition, must_poll: bool) -> AsyncIterator[bytes]:
         """A line of JSON every second, and at once when something happens. One that must poll gets only the first."""
         term, began = request.query.get("term"), time.monotonic()
         login = self._logins.name_cookie(request) if self._logins.is_logged_in(request) else None
@@ -87,8 +88,8 @@ class Feed:
                 yield b'{"is_logged_out":true}\n'
                 return
             if runtime:
-                log = tail.since(runtime.relay.history, cursor if term == runtime.term else cursor.at(0))
-                cursor, term = cursor.at(log["end"]), runtime.term
+                log = tail.since(runtime.relay.history, position if term == runtime.term else position.at(0))
+                position, term = position.at(log["end"]), runtime.term
                 head |= {"instance": runtime.identity.instance, "log": {**log, "term": term}}
             if runtime or not is_last:
                 yield f'{json.dumps(head)[:-1]},"job":{job}}}\n'.encode()

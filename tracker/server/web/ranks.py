@@ -18,7 +18,7 @@ Seat = tuple[int | None, str]
 """A rank, once there is a group, and its state."""
 
 
-class _Block(NamedTuple):
+class _HostSeats(NamedTuple):
     trouble: int
     host: str
     first_rank: int | None
@@ -40,7 +40,7 @@ def marks(status: pb.JobStatus) -> dict[int, str]:
     return marked
 
 
-class Ranks:
+class RankStates:
     def __init__(self, marks: Mapping[int, str]) -> None:
         self.tally: Counter[str] = Counter()
         self.joined: Counter[str] = Counter()
@@ -48,7 +48,7 @@ class Ranks:
         self.in_trouble: dict[object, pb.JobStatus.Worker] = {}
         """Each marked rank, and one worker for each host and state of the others."""
         self._marks = marks
-        self._blocks: list[_Block] = []
+        self._blocks: list[_HostSeats] = []
 
     def add(self, block: queries.Block) -> None:
         host, first, states, _ = block
@@ -60,26 +60,29 @@ class Ranks:
         if "joined" in counts:
             self.joined[host] += counts["joined"]
         trouble = next((index for index, state in enumerate(_TROUBLE) if state in counts), len(_TROUBLE))
-        self._blocks.append(_Block(trouble, host, first, states))
-        for rank, state in self._blocks[-1].seats() if trouble < len(_TROUBLE) else ():
+        self._blocks.append(_HostSeats(trouble, host, first, states))
+        if trouble == len(_TROUBLE):
+            return
+        for rank, state in self._blocks[-1].seats():
             if state in _TROUBLE and (key := rank if rank in self._marks else (host, state)) not in self.in_trouble:
                 self.in_trouble[key] = pb.JobStatus.Worker(rank=rank, host=host, state=state)
 
     def by_host(self) -> dict[str, list[Seat]]:
         """In natural order. Where they cannot all be in view, those in trouble come first."""
-        blocks: dict[str, list[_Block]] = {}
+        blocks: dict[str, list[_HostSeats]] = {}
         room = _MOST_RANKS
         for block in sorted(self._blocks, key=lambda block: block.trouble):
             if room <= 0:
                 break
             blocks.setdefault(block.host, []).append(block)
             room -= len(block.states)
-        is_crowded = len(blocks) > _FEW_HOSTS
-        hosts = sorted(blocks, key=lambda host: (blocks[host][0].trouble * is_crowded, natural_key(host)))
+        hosts = sorted(blocks, key=natural_key)
+        if len(hosts) > _FEW_HOSTS:
+            hosts.sort(key=lambda host: blocks[host][0].trouble)
         return {host: _in_order(blocks[host]) for host in hosts}
 
 
-def _in_order(blocks: list[_Block]) -> list[Seat]:
+def _in_order(blocks: list[_HostSeats]) -> list[Seat]:
     return [seat for block in sorted(blocks, key=lambda block: block.first_rank or 0) for seat in block.seats()]
 
 

@@ -160,7 +160,6 @@ def _plain(respond: Callable[[], web.Response]) -> Handler:
 
 
 def _html(page: str, status: int = 200) -> web.Response:
-    text = page.replace("<style></style>", f"<style>{_STYLE}</style>").replace(
-        "<script></script>", f"<script>{_SCRIPT}</script>"
-    )
+    styled = page.replace("<style></style>", f"<style>{_STYLE}</style>")
+    text = styled.replace("<script></script>", f"<script>{_SCRIPT}</script>")
     return web.Response(text=text, status=status, content_type="text/html")

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from aiohttp import web
 
 from tracker.logs import render
-from tracker.logs.history import History
 from tracker.logs.record import Record
+from tracker.logs.relay import RecentLines
 from worker._common.text import count, cut, inert
 
 _TAIL_RECORDS = 1000
@@ -17,17 +17,17 @@ _MOST_SPANS = 256
 _SPAN = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
 
 
-class Cursor(NamedTuple):
+class LogPosition(NamedTuple):
     after: int
     picked_after: int
     """Where the reader is among the lines of the wanted ranks. It may have begun elsewhere for those."""
     wanted: Sequence[range]
 
-    def at(self, position: int) -> "Cursor":
-        return Cursor(position, position, self.wanted)
+    def at(self, line: int) -> "LogPosition":
+        return LogPosition(line, line, self.wanted)
 
 
-def cursor_of(request: web.Request) -> Cursor:
+def position_of(request: web.Request) -> LogPosition:
     words = request.query.get("ranks", "").replace(",", " ").split()
     spans = [span for word in words[:_MOST_SPANS] if (span := _SPAN.fullmatch(word))]
     after = request.query.get("after", "0")
@@ -35,20 +35,17 @@ def cursor_of(request: web.Request) -> Cursor:
     if len(spans) < len(words) or not all(re.fullmatch("[0-9]{1,18}", text) for text in (after, picked)):
         raise web.HTTPBadRequest(text="Give ranks as numbers or ranges, as in 0-7, 12")
     ends = [sorted([int(span[1]), int(span[2] or span[1])]) for span in spans]
-    return Cursor(int(after), int(picked), [range(first, last + 1) for first, last in ends])
+    return LogPosition(int(after), int(picked), [range(first, last + 1) for first, last in ends])
 
 
-def since(history: History, cursor: Cursor) -> dict[str, Any]:
+def since(history: RecentLines, position: LogPosition) -> dict[str, Any]:
     """`lines` are those of all ranks, and `picked` those of the wanted ones."""
-    after, picked_after, wanted = cursor
+    after, picked_after, wanted = position
     start = min(after, picked_after) if wanted else after
     records, end = history.since(start)
     held_from = end - len(records)
-    picked = (
-        [one for one in records[max(picked_after - held_from, 0) :] if any(one.rank in span for span in wanted)]
-        if wanted
-        else []
-    )
+    unpicked = records[max(picked_after - held_from, 0) :] if wanted else []
+    picked = [one for one in unpicked if any(one.rank in span for span in wanted)]
     return {
         "lines": _lines(records[max(after - held_from, 0) :], max(held_from - after, 0)),
         "picked": _lines(picked, 0),
@@ -59,13 +56,10 @@ def since(history: History, cursor: Cursor) -> dict[str, Any]:
 def _lines(records: Sequence[Record], forgotten: int) -> list[list[object]]:
     skipped = forgotten + max(len(records) - _TAIL_RECORDS, 0)
     note: list[object] = [0, None, "", "", f"{count(skipped, 'line')} skipped here; see `tracker logs`"]
-    return [note] * bool(skipped) + [
-        [
-            one.time,
-            one.rank,
-            inert(f"({one.role}) " * bool(one.role) + one.host),
-            one.level,
-            cut("\n".join(render.body(one)), _TAIL_CHARS),
-        ]
-        for one in map(render.without_torchs_tag, records[-_TAIL_RECORDS:])
-    ]
+    rows = [_row(render.without_torchs_tag(record)) for record in records[-_TAIL_RECORDS:]]
+    return [note, *rows] if skipped else rows
+
+
+def _row(record: Record) -> list[object]:
+    place = f"({record.role}) {record.host}" if record.role else record.host
+    return [record.time, record.rank, inert(place), record.level, cut("\n".join(render.body(record)), _TAIL_CHARS)]

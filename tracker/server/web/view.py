@@ -4,14 +4,14 @@ import time
 from typing import Any
 
 from tracker.core import queries
-from tracker.dates import date, duration, zone
+from tracker.dates import date, duration, rate_text, zone
 from tracker.records import plot, story, words
 from tracker.records.events import ENDED
-from tracker.records.headline import headline_of, open_failure
+from tracker.records.headline import headline_of, hosts_left_out, open_failure
 from tracker.server.runtime import JobRuntime
 from tracker.server.web.absence import absentees
 from tracker.server.web.machines import table_of
-from tracker.server.web.ranks import Ranks, marks
+from tracker.server.web.ranks import RankStates, marks
 from tracker.tasks import paced
 from worker._common.reports import describe_failure, describe_stall
 from worker._common.text import inert, inert_lines
@@ -22,7 +22,7 @@ _COSTS = ("Useful", "Blamed")
 
 async def job_view(runtime: JobRuntime) -> dict[str, Any]:
     status, events, now = runtime.summary(), runtime.recorder.events[:], time.time()
-    ranks = Ranks(marks(status))
+    ranks = RankStates(marks(status))
     async for block in paced(queries.blocks(runtime.job)):
         ranks.add(block)
     status.workers.extend(ranks.in_trouble.values())
@@ -45,8 +45,7 @@ async def job_view(runtime: JobRuntime) -> dict[str, Any]:
         "joined": status.progress.joined,
         "world_size": status.progress.world_size,
         "missing": absentees(status, ranks.joined, events),
-        "out": [inert(f"{host} is excluded, because {why}") for host, why in sorted(status.excluded.items())]
-        + ["\n".join(inert_lines(f"{host} stays out: {why}")) for host, why in sorted(status.unhealthy.items())],
+        "out": hosts_left_out(status),
         "failure": describe_failure(failure) if failure else None,
         "stall": describe_stall(status.stall) if status.HasField("stall") else None,
         "states": ranks.tally,
@@ -65,7 +64,7 @@ def figures_of(progress: dict[str, Any] | None, has_ended: bool) -> dict[str, An
     figures = {
         "Epoch": epoch is not None and words.out_of(epoch, known["epochs"]),
         "Step": step is not None and words.out_of(step, total),
-        "Rate": rate and not has_ended and words.rate_text(rate, "collective" if step is None else "step"),
+        "Rate": rate and not has_ended and rate_text(rate, "collective" if step is None else "step"),
         "Time left": left and not has_ended and duration(left),
     }
     return {
