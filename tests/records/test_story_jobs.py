@@ -117,6 +117,8 @@ def test_a_stall_is_dated_and_costed(lab):
     assert re.search(r"^Stalled: rank 1 .*\d\d:\d\d\]$", job.dated_err, re.M)
     for command in ("status", "report"):
         assert lab.tracker(command).ends().out.partition("\n")[0].endswith(f" is stalled by rank 1 on {HOST}")
+    eventually(lambda: [(one["phase"], one["state"]) for one in lab.json("ls")] == [("running", "stalled")])
+    assert re.search(r"^\w+ +- +stalled ", lab.tracker("ls").ends().out, re.M)
     lab.touch()
     job.ends()
     told = lab.json("report")
@@ -142,6 +144,17 @@ def plant(records, name, **changes):
     records.mkdir(parents=True, exist_ok=True)
     (records / f"{name}.jsonl").write_text("\n".join(lines[: changes.get("kept")]) + "\n")
     return records / f"{name}.jsonl"
+
+
+@pytest.mark.parametrize(("following", "state"), [("reading", "stalled"), ("moving", "running")])
+def test_a_job_is_listed_as_stalled_until_it_moves(lab, records, following, state):
+    path = plant(records, "slow", kept=2)
+    formed = json.loads(path.read_text().splitlines()[-1])
+    facts = {"since": formed["time"], "ranks": [1], "host": "gpu1", "memory_used": 1, "memory_limit": 2}
+    with open(path, "a") as file:
+        file.writelines(f"{json.dumps(formed | facts | {'event': event})}\n" for event in ("stall", following))
+    path.with_suffix(".live").write_text(json.dumps({"addresses": ["localhost:1"], "boot": "another"}))
+    assert [(one["phase"], one["state"]) for one in lab.json("ls")] == [("running", state)]
 
 
 def test_format_1_tells_the_same_story_for_ever(lab):

@@ -11,11 +11,13 @@ from tracker.dates import date, duration
 from tracker.records import events
 from tracker.records.events import ENDED, Event, Outcome, outcome_of
 from tracker.records.folder import LOST, RecordedJob
+from tracker.records.headline import recorded_headline
 from worker._common import console
 from worker._common.ranks import name_rank
 from worker._common.text import count, inert, short
 
 _TEXT_CHARS = 80
+_TITLES = ("RANKS", "STEP", "LOSS", "LEFT", "STARTED", "LENGTH", "TRACKER ON", "WARNINGS", "CAUSE", "COMMAND")
 
 
 def as_json(entry: RecordedJob) -> dict[str, Any]:
@@ -24,6 +26,7 @@ def as_json(entry: RecordedJob) -> dict[str, Any]:
         "id": first["id"],
         "job": first["job"] or None,
         "phase": entry.phase,
+        "state": outcome or _state(entry),
         "outcome": outcome,
         "cause": _cause(entry, outcome),
         "warnings": events.faults_of([entry.last]),
@@ -69,6 +72,14 @@ def events_of(entry: RecordedJob) -> list[Event]:
     return recorded
 
 
+def _state(entry: RecordedJob) -> str:
+    """Of a job with no outcome. Its last event cannot tell of a stall, since others may follow that one."""
+    with contextlib.suppress(OSError, ValueError):
+        if entry.phase == "running":
+            return recorded_headline(events.read(entry.path)[0], entry.phase).state
+    return entry.phase
+
+
 def _cause(entry: RecordedJob, outcome: str | None) -> str | None:
     """Why it has not finished, if it is over."""
     if entry.phase == LOST:
@@ -88,22 +99,14 @@ def _cause(entry: RecordedJob, outcome: str | None) -> str | None:
 
 def table(entries: Sequence[RecordedJob]) -> str:
     """A column that says nothing of any of these jobs is left out."""
-    listed = [as_json(entry) for entry in entries]
-    state = "PHASE" if all(entry.is_running for entry in entries) else "OUTCOME"
-    rows = [
-        [
-            *("ID", "JOB", state, "RANKS", "STEP", "LOSS", "LEFT", "STARTED", "LENGTH", "TRACKER ON"),
-            "WARNINGS",
-            "CAUSE",
-            "COMMAND",
-        ]
-    ]
-    for job in listed:
+    state = "STATE" if all(entry.is_running for entry in entries) else "OUTCOME"
+    rows = [["ID", "JOB", state, *_TITLES]]
+    for job in map(as_json, entries):
         step, left = _step_and_left(job)
         cells = (
             job["id"],
             job["job"] or "-",
-            job["outcome"] or job["phase"],
+            job["state"],
             f"{job['world_size']:,}",
             step,
             "-" if job["loss"] is None else f"{float(job['loss']):.5g}",
@@ -129,7 +132,7 @@ def _step_and_left(job: dict[str, Any]) -> tuple[str, str]:
         return "-", "-"
     step = f"{progress['step']:,}" + (f"/{progress['total']:,}" if progress["total"] else "")
     epoch = "" if progress["epoch"] is None else f" in epoch {progress['epoch']:,}"
-    left = progress["eta_seconds"] if job["phase"] == "running" else None
+    left = progress["eta_seconds"] if job["state"] == "running" else None
     return step + epoch, "-" if left is None else duration(left)
 
 
