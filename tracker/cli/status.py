@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 from collections.abc import Callable, Iterable
 
@@ -27,7 +28,7 @@ def status(job: str | None, address: str | None, address_file: str | None, in_js
         statuses = remote.statuses(connection, follow=watch)
         if in_json:
             _print_changes(statuses, lambda one: json.dumps(as_json(one)))
-        elif sys.stdout.isatty():
+        elif sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
             status_view.show_live(statuses)
         else:
             _print_changes(statuses, status_view.as_text)
