@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 
 from tracker.agent.system.lines import LineSplitter
 from tracker.logs import Record, render, saved
-from tracker.logs.batch import Batch, Sender
+from tracker.logs.batch import Batch, RecentLines, Sender
 from tracker.logs.record import from_json
-from tracker.logs.relay import RecentLines
 from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
 
@@ -129,13 +128,13 @@ def test_a_batch_reads_and_prints_as_its_records_do(lines, has_warning):
     assert list(batch) == expected
     assert (counts.get(0, 0), counts[1]) == (seats.count(0), 10 + seats.count(1))
     assert batch.last(2) == {4 + seat: [n for n, one in enumerate(seats) if one == seat][-2:] for seat in seats}
-    history = RecentLines()
+    history = RecentLines(limits.LOG_HISTORY_CHARS)
     history.add(batch)
     assert history.since(1) == (expected[1:], len(lines))
 
 
 def test_the_history_is_bounded_and_keeps_the_latest():
-    history = RecentLines()
+    history = RecentLines(limits.LOG_HISTORY_CHARS)
     for batch in range(300):
         history.add([Record(0.0, 0, "host", "info", batch * 100 + n, "x" * 1000) for n in range(100)])
     records, end = history.since(0)

@@ -1,7 +1,9 @@
 """A sender's lines as they came over the wire, in columns. Most are only printed, and never need to be records."""
 
+import collections
 import copy
 import itertools
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -133,3 +135,41 @@ def chars_of(lines: Lines) -> int:
     if isinstance(lines, Batch):
         return lines.chars + _LINE_OVERHEAD * len(lines)
     return sum([len(one.message) + (len(repr(one.fields)) if one.fields else 0) + _LINE_OVERHEAD for one in lines])
+
+
+class RecentLines:
+    """The latest lines, numbered from 0. The oldest make room, so a slow reader costs the job nothing."""
+
+    def __init__(self, most_chars: int) -> None:
+        self.end = 0
+        self._most_chars = most_chars
+        self._lock = threading.Lock()
+        self._batches: collections.deque[tuple[int, Lines, int]] = collections.deque()
+        self._chars = 0
+
+    def add(self, records: Lines) -> None:
+        chars = chars_of(records)
+        with self._lock:
+            self._batches.append((self.end, records, chars))
+            self.end += len(records)
+            self._chars += chars
+            while self._chars > self._most_chars and len(self._batches) > 1:
+                self._chars -= self._batches.popleft()[2]
+
+    def take_oldest(self) -> tuple[int, Lines] | None:
+        """With the number of their first."""
+        with self._lock:
+            if not self._batches:
+                return None
+            number, lines, chars = self._batches.popleft()
+            self._chars -= chars
+            return number, lines
+
+    def since(self, position: int) -> tuple[list[Record], int]:
+        """The records still held from `position` on, and the position after them."""
+        with self._lock:
+            latest_first = reversed(self._batches)
+            recent = list(itertools.takewhile(lambda batch: batch[0] + len(batch[1]) > position, latest_first))
+            end = self.end
+        unread = (itertools.islice(records, max(position - start, 0), None) for start, records, _ in reversed(recent))
+        return list(itertools.chain.from_iterable(unread)), end

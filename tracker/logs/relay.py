@@ -1,20 +1,17 @@
 """Takes batches in, and writes each once. It has its own thread, so a blocked file stalls only the loggers."""
 
-import collections
 import contextlib
 import itertools
 import math
 import queue
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
 
 from tracker.core.recovery import under
-from tracker.logs.batch import Batch, Lines, Sender, chars_of
+from tracker.logs.batch import Batch, Lines, RecentLines, Sender
 from tracker.logs.pipeline import Flow
-from tracker.logs.record import Record
 from tracker.logs.screen import Screen
 from tracker.logs.sinks import LogFile, RankFiles
 from tracker.state.journal import Journal, JournalLost, Writes
@@ -48,37 +45,9 @@ class Outlets:
     keep: Callable[[Lines], None] = lambda lines: None
 
 
-class RecentLines:
-    """The log's bounded history. Readers poll it, each from its own position, so a slow one costs the job nothing."""
-
-    def __init__(self) -> None:
-        self.end = 0
-        self._lock = threading.Lock()
-        self._batches: collections.deque[tuple[int, Lines, int]] = collections.deque()
-        self._chars = 0
-
-    def add(self, records: Lines) -> None:
-        chars = chars_of(records)
-        with self._lock:
-            self._batches.append((self.end, records, chars))
-            self.end += len(records)
-            self._chars += chars
-            while self._chars > limits.LOG_HISTORY_CHARS and len(self._batches) > 1:
-                self._chars -= self._batches.popleft()[2]
-
-    def since(self, position: int) -> tuple[list[Record], int]:
-        """The records still held from `position` on, and the position after them."""
-        with self._lock:
-            latest_first = reversed(self._batches)
-            recent = list(itertools.takewhile(lambda batch: batch[0] + len(batch[1]) > position, latest_first))
-            end = self.end
-        unread = (itertools.islice(records, max(position - start, 0), None) for start, records, _ in reversed(recent))
-        return list(itertools.chain.from_iterable(unread)), end
-
-
 class Relay:
     def __init__(self, flow: Flow, outlets: Outlets, journal: Journal | None, records: Mapping[str, bytes]) -> None:
-        self.history = RecentLines()
+        self.history = RecentLines(limits.LOG_HISTORY_CHARS)
         self.flow = flow
         self.lines = 0
         self.busy_since = math.inf

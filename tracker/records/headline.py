@@ -127,9 +127,8 @@ def _main(status: pb.JobStatus, state: str) -> _Clause:
         is_known = bool(failure.host) and not failure.no_culprit
         return _Clause(f"has failed, because of {_culprit(failure)}" if is_known else "has failed")
     if state == "forming":
-        return _Clause(
-            f"is waiting for {count(lacking, 'more worker')}" if lacking > 0 else "is forming", joined, False
-        )
+        words = f"is waiting for {count(lacking, 'more worker')}" if lacking > 0 else "is forming"
+        return _Clause(words, joined, is_trouble=False)
     if state == "stalled":
         more = f" and {count(len(stall.ranks) - 1, 'other')}" if stall.ranks[1:] else ""
         is_known = bool(stall.ranks) and not stall.is_tie

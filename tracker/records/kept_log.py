@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tracker.logs.batch import Batch, Lines, chars_of
+from tracker.logs.batch import Batch, Lines, RecentLines
 from tracker.logs.record import Record, from_json
 from tracker.logs.render import json_line
 from tracker.logs.sinks import once
@@ -49,9 +49,8 @@ class KeptLog:
         self._job_id = job_id
         self._size = size
         self._report = once(lambda why: report(f"cannot keep the job's log in {folder} ({why}); the job goes on"))
-        self._changed = threading.Condition()
-        self._waiting: collections.deque[tuple[int, Lines, int]] = collections.deque()
-        self._waiting_chars = self._added = 0
+        self._waiting = RecentLines(limits.LOG_UNKEPT_CHARS)
+        self._news = threading.Event()
         self._is_closing = False
         self._parts: list[LogPart] = []
         self._fd = -1
@@ -59,13 +58,8 @@ class KeptLog:
         Background("kept-log", self._run, self._crashed, carries_logs=True).start()
 
     def add(self, lines: Lines) -> None:
-        with self._changed:
-            self._waiting.append((self._added, lines, chars := chars_of(lines)))
-            self._added += len(lines)
-            self._waiting_chars += chars
-            while self._waiting_chars > limits.LOG_UNKEPT_CHARS and len(self._waiting) > 1:
-                self._waiting_chars -= self._waiting.popleft()[2]
-            self._changed.notify()
+        self._waiting.add(lines)
+        self._news.set()
 
     def outrank_files(self) -> None:
         """--log-file or --log-dir has lost lines, so this log may have more. It may block."""
@@ -73,9 +67,8 @@ class KeptLog:
             (self._folder / f"{self._job_id}{_OUTRANKS}").touch(0o600)
 
     def close(self) -> None:
-        with self._changed:
-            self._is_closing = True
-            self._changed.notify()
+        self._is_closing = True
+        self._news.set()
 
     def wait(self, seconds: float) -> None:
         """Until it is closed, or has written nothing for this long."""
@@ -92,24 +85,24 @@ class KeptLog:
             self._parts = by_job(self._folder).get(self._job_id, [])
             earlier = self._parts[-1].first + sum(map(len, _pages(self._parts[-1]))) if self._parts else 0
             self._open_part(earlier)
-        while waiting := self._take():
+        for number, lines in self._until_closed():
             with self._trying():
-                self._write(earlier + waiting[0], waiting[1])
+                self._write(earlier + number, lines)
         with self._trying():
-            if self._next != earlier + self._added:  # An empty part shows how many of the last lines are missing.
-                self._open_part(earlier + self._added)
+            end = earlier + self._waiting.end
+            if self._next != end:  # An empty part shows how many of the last lines are missing.
+                self._open_part(end)
             self._make_room_in_all()
         self._close_part()
         self.closed.set()
 
-    def _take(self) -> tuple[int, Lines] | None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._is_closing)
-            if not self._waiting:
-                return None
-            number, lines, chars = self._waiting.popleft()
-            self._waiting_chars -= chars
-            return number, lines
+    def _until_closed(self) -> Iterator[tuple[int, Lines]]:
+        is_last = False
+        while not is_last:
+            self._news.wait()
+            self._news.clear()
+            is_last = self._is_closing
+            yield from iter(self._waiting.take_oldest, None)
 
     def _write(self, number: int, lines: Lines) -> None:
         for data, count in _pieces(_entries(lines, self._size), self._size // _PARTS):

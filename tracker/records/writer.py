@@ -148,7 +148,8 @@ def hidden(event: Event, hide: Callable[[str], str]) -> Event:
     def within(value: Any) -> Any:
         return list(map(within, value)) if isinstance(value, list) else hide(value) if isinstance(value, str) else value
 
-    return {key: value if key in _OUR_OWN + log_places.KEYS else within(value) for key, value in event.items()}
+    spared = (*_OUR_OWN, *log_places.KEYS)
+    return {key: value if key in spared else within(value) for key, value in event.items()}
 
 
 def _create(path: Path, content: bytes | Callable[[bool], bytes], mode: int = 0o600) -> int:

@@ -3,35 +3,9 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from tracker.core.model import notices
 from tracker.core.model.decisions import Action
-from tracker.core.model.notices import (
-    Blamed,
-    Debugging,
-    Ended,
-    Excluded,
-    Formed,
-    Forming,
-    Held,
-    Moving,
-    NotGrowing,
-    Notice,
-    Readmitted,
-    Recovered,
-    Refused,
-    Released,
-    Restarting,
-    RoundOver,
-    RoundOverdue,
-    SlowdownOver,
-    SlowedDown,
-    Stalled,
-    Straggling,
-    Unhealthy,
-    Waiting,
-    Warned,
-    WindingDown,
-    WoundDown,
-)
+from tracker.core.model.notices import Notice
 from tracker.dates import duration, rate_text
 from worker._common.ranks import name_rank, name_ranks
 from worker._common.reports import (
@@ -73,72 +47,72 @@ class Sink(Protocol):
 def describe(notice: Notice, slow_seconds: float, headline: str = "has ended") -> Words | None:
     """None for a notice that is no news, such as a collective of at most `slow_seconds`. `headline` words the end."""
     match notice:
-        case RoundOver(what, seconds, rank, host):
+        case notices.RoundOver(what, seconds, rank, host):
             if seconds > slow_seconds:
                 return _line(f"slow: {what} took {seconds * 1000:,.0f} ms; rank {rank} on {host} came last")
-        case Forming(progress):
+        case notices.Forming(progress):
             return _line(f"waiting for the group ({progress.waited:.0f} s): {describe_progress(progress)}")
-        case Formed(size, generation, seconds):
+        case notices.Formed(size, generation, seconds):
             again = f" as generation {generation}" if generation else ""
             return _line(f"a group of {size:,} formed{again} after {seconds:.2f} s{_roles(notice)}")
-        case Refused(who, reason, detail):
+        case notices.Refused(who, reason, detail):
             return _line(f"refused {who} ({reason}): {detail}")
-        case RoundOverdue(open_round):
+        case notices.RoundOverdue(open_round):
             return _line(describe_round(open_round))
-        case Stalled(stall) | Waiting(stall):
+        case notices.Stalled(stall) | notices.Waiting(stall):
             return _finding(describe_stall(stall))
-        case Moving(seconds):
+        case notices.Moving(seconds):
             return _line(f"the job is moving again, after a stall of {seconds:.0f} s", is_dated=True)
-        case Straggling():
+        case notices.Straggling():
             return _finding(inert(_straggler(notice)))
-        case SlowedDown():
+        case notices.SlowedDown():
             return _finding(inert(_slowdown(notice)))
-        case SlowdownOver(seconds, rate, counts_steps):
+        case notices.SlowdownOver(seconds, rate, counts_steps):
             now = rate_text(rate, "step" if counts_steps else "collective")
             return _line(f"the slowdown is over after {duration(seconds)}: the job runs at {now} again", is_dated=True)
-        case Warned(warning):
+        case notices.Warned(warning):
             return _finding(describe_warning(warning))
-        case Blamed(failure, ends_loop) if not ends_loop:
+        case notices.Blamed(failure, ends_loop) if not ends_loop:
             return _finding(describe_failure(failure))
-        case Blamed(failure):
+        case notices.Blamed(failure):
             loop = f"It has come {count(failure.repeats, 'time')} with no step gained, so --max-repeats ends the job"
             return _finding(f"{describe_failure(failure)}\n  {loop}")
-        case Held():
+        case notices.Held():
             return _finding(_held(notice))
-        case Debugging(rank, host, origin, None):
+        case notices.Debugging(rank, host, origin, None):
             return _line(f"a debugger from {origin} has opened on rank {rank} on {host}", is_dated=True)
-        case Debugging(rank, host, origin, float(seconds)):
+        case notices.Debugging(rank, host, origin, float(seconds)):
             return _line(f"the debugger from {origin} has left rank {rank} after {duration(seconds)}", is_dated=True)
-        case Released(ranks, origin):
+        case notices.Released(ranks, origin):
             return _line(f"`tracker debug` from {origin} has let {name_ranks(ranks)} go on", is_dated=True)
-        case WindingDown(why):
+        case notices.WindingDown(why):
             return _line(f"asking every rank to end: {why}")
-        case WoundDown(in_time, late, grace, cut_short_by) if in_time or late:
+        case notices.WoundDown(in_time, late, grace, cut_short_by) if in_time or late:
             return _line(describe_wind_down(in_time, late, grace, cut_short_by))
-        case Restarting():
+        case notices.Restarting():
             return _line(f"restarting: {_why_restarting(notice)}")
-        case Recovered(blaming, forming, starting):
+        case notices.Recovered(blaming, forming, starting):
             return _line(
                 f"the job trains again, {duration(blaming + forming + starting)} after the failure: "
                 f"{duration(blaming)} to find it, {duration(forming)} to end the ranks and form again, "
                 f"and {duration(starting)} from their start to the first step"
             )
-        case Excluded(host, why):
+        case notices.Excluded(host, why):
             return _line(f"excluding {host}, because {why}", is_dated=True)
-        case Readmitted(host):
+        case notices.Readmitted(host):
             return Words(f"{inert(host)} may join again", opens_with_name=True)
-        case Unhealthy(host, report):
+        case notices.Unhealthy(host, report):
             return Words(f"{inert(host)} stays out: {describe_check(report)}", opens_with_name=True)
-        case NotGrowing(why):
+        case notices.NotGrowing(why):
             return _line(f"not growing the group: {why}")
-        case Ended(ending) if ending.HasField("join_timeout"):
+        case notices.Ended(ending) if ending.HasField("join_timeout"):
             return _line(str(error_of(ending)), is_dated=True)
-        case Ended(ending):
+        case notices.Ended(ending):
             return _line(f"the job {headline}", is_dated=not ending.HasField("finished"))
     return None
 
 
-def _held(notice: Held) -> str:
+def _held(notice: notices.Held) -> str:
     hold, command, are_several = notice.hold, f"tracker debug {notice.job_id}", len(notice.ranks) > 1
     what = f"raised {hold.cause}" if hold.cause else "reached breakpoint()"
     goes_on = f"{'they go' if are_several else 'it goes'} on{' to fail' if hold.cause else ''}"
@@ -153,7 +127,7 @@ def _held(notice: Held) -> str:
     return "\n".join(map(inert, lines))
 
 
-def _roles(formed: Formed) -> str:
+def _roles(formed: notices.Formed) -> str:
     ranks: dict[str, list[int]] = {}
     for (_, own), role in zip(formed.hosts, formed.roles, strict=False):
         if role:
@@ -161,7 +135,7 @@ def _roles(formed: Formed) -> str:
     return f": {some([f'{name_ranks(own)} ({role})' for role, own in ranks.items()])}" if ranks else ""
 
 
-def _straggler(notice: Straggling) -> str:
+def _straggler(notice: notices.Straggling) -> str:
     slowness, probably = notice.slowness, "" if notice.is_certain else "probably "
     how_much = f"{slowness - 1:.0%} slower than" if slowness < 2 else f"{slowness:.2g} times as slow as"
     how_much = how_much if slowness < 10 else "10 or more times as slow as"
@@ -171,7 +145,7 @@ def _straggler(notice: Straggling) -> str:
     return f"Straggler: {who} is {probably}{how_much} its peers, who wait for it. {where}{by_design}"
 
 
-def _slowdown(notice: SlowedDown) -> str:
+def _slowdown(notice: notices.SlowedDown) -> str:
     unit = "step" if notice.counts_steps else "collective"
     share = f"{notice.rate / notice.usual_rate:.0%} of its usual {rate_text(notice.usual_rate, unit)}"
     text = f"Slowdown: the job runs at {rate_text(notice.rate, unit)}, {share}"
@@ -189,7 +163,7 @@ def _finding(text: str) -> Words:
     return Words(text, is_finding=True, is_dated=True)
 
 
-def _why_restarting(notice: Restarting) -> str:
+def _why_restarting(notice: notices.Restarting) -> str:
     if not (decision := notice.decision):
         return notice.cause.cause
     pause = f" in {decision.pause:g} s, as failures come in quick succession" if decision.pause else ""

@@ -10,27 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tracker.config import Config
-from tracker.core.model.notices import (
-    Blamed,
-    Debugging,
-    Ended,
-    Excluded,
-    Formed,
-    Held,
-    Moving,
-    Notice,
-    Readmitted,
-    Recovered,
-    Released,
-    Restarting,
-    SlowdownOver,
-    SlowedDown,
-    Stalled,
-    Straggling,
-    Unhealthy,
-    Waiting,
-    Warned,
-)
+from tracker.core.model import notices
+from tracker.core.model.notices import Notice
 from tracker.core.progress.count import mark_of
 from tracker.records import provenance
 from tracker.records.events import ENDED, FORMAT, Event, Outcome, faults_of
@@ -174,50 +155,50 @@ class Recorder:
     def tell(self, notice: Notice, words: Words) -> None:
         text = words.sentence
         match notice:
-            case Formed(size, generation, _, hosts):
+            case notices.Formed(size, generation, _, hosts):
                 self._state = {"phase": "running", "generation": generation, "world_size": size}
                 self._highest_share = _NOTABLE_SHARE
                 rows = [[host, ranks.start, len(ranks)] for host, ranks in hosts[: limits.RECORDED_HOSTS]]
                 roles = list(notice.roles[: limits.RECORDED_HOSTS]) if any(notice.roles) else []
                 self._add("formed", text, hosts=rows, roles=roles)
-            case Blamed(failure):
+            case notices.Blamed(failure):
                 since = time.time() - max(failure.time - failure.since, 0)
                 facts = {"was_starting": failure.was_starting, "cleared_host": failure.cleared_host or None}
                 self._add("failure", text, since=since, **facts, **failure_as_json(failure))
-            case Stalled(stall):
+            case notices.Stalled(stall):
                 since, host = time.time() - stall.seconds, stall.host if stall.ranks else None
                 self._add("stall", text, since=since, ranks=list(stall.ranks), host=host, role=stall.role or None)
-            case Waiting():
+            case notices.Waiting():
                 self._add("waiting", text)
-            case Moving():
+            case notices.Moving():
                 self._add("moving", text)
-            case Straggling(rank, host):
+            case notices.Straggling(rank, host):
                 self._add("straggler", text, rank=rank, host=host)
-            case SlowedDown():
+            case notices.SlowedDown():
                 self._add("slowdown", text)
-            case SlowdownOver():
+            case notices.SlowdownOver():
                 self._add("slowdown_over", text)
-            case Warned(warning):
+            case notices.Warned(warning):
                 self._add("warning", text, kind=warning.kind, host=warning.host or None)
-            case Recovered():
+            case notices.Recovered():
                 self._add("recovered", text)
-            case Held(ranks):
+            case notices.Held(ranks):
                 self._add("held", text, ranks=list(ranks[: limits.LISTED_ABSENT]))
-            case Debugging(rank, host, origin, seconds):
+            case notices.Debugging(rank, host, origin, seconds):
                 self._add("debug", text, rank=rank, host=host, origin=origin, seconds=seconds)
-            case Released(_, origin):
+            case notices.Released(_, origin):
                 self._add("released", text, origin=origin)
-            case Excluded(host):
+            case notices.Excluded(host):
                 self._add("excluded", text, host=host)
-            case Readmitted(host):
+            case notices.Readmitted(host):
                 self._add("readmitted", text, host=host)
-            case Unhealthy(host):
+            case notices.Unhealthy(host):
                 self._add("unhealthy", text, host=host)
-            case Restarting(cause):
+            case notices.Restarting(cause):
                 self._state["phase"] = "forming"
                 self._add("restarting", text)
                 self._state["generation"] = cause.generation + 1
-            case Ended(ending):
+            case notices.Ended(ending):
                 self.end("ended", text, _OUTCOMES[ending.WhichOneof("kind") or ""])
 
     def end(self, event: str, text: str, outcome: Outcome) -> None:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from aiohttp import web
 
 from tracker.logs import render
+from tracker.logs.batch import RecentLines
 from tracker.logs.record import Record
-from tracker.logs.relay import RecentLines
 from worker._common.text import count, cut, inert
 
 _TAIL_RECORDS = 1000
