@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import math
+import os
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tracker.agent.checks import announce
 from tracker.agent.checks.command import check_health
@@ -16,12 +17,11 @@ from tracker.agent.children.warm import WarmPool
 from tracker.agent.debug_access import DebuggersDialer
 from tracker.agent.ending import Ending, Phase
 from tracker.agent.machine.numa import Topology
-from tracker.agent.provenance import Provenance
-from tracker.agent.proxy.server import Proxy, ProxyServer
+from tracker.agent.provenance import ProvenanceReporter
+from tracker.agent.proxy.server import Proxy, ProxyServer, Recipients
 from tracker.agent.proxy.session import ProxySession
 from tracker.agent.setup.plan import Plan
-from tracker.agent.setup.spec import WorkerSpec
-from tracker.agent.supervisor import Hosted, Supervisor, owns_tracker
+from tracker.agent.supervisor import Supervisor
 from tracker.agent.system.loop import Loop
 from tracker.agent.system.process import Process, Program, Runner
 from tracker.agent.watch.lost_tracker import LostTrackerAlarm
@@ -50,8 +50,9 @@ from worker._common.settings import is_set, settings
 from worker._common.timeouts import limit
 
 if TYPE_CHECKING:
-    from tracker.agent.checks.preflight import Preflight
+    from tracker.agent.checks.preflight import LocalPreflight
     from tracker.agent.courier import Courier
+    from tracker.agent.hosting import HostedTracker
 
 _DECLINE_SECONDS = 60.0
 _SOONEST_DROP = 0.6  # Of the heartbeat timeout. The rest may have passed in the pause before a ping.
@@ -66,7 +67,7 @@ class Agent:
         plan: Plan,
         folder: str,
         target: Target,
-        hosted: Hosted | None,
+        hosted: "HostedTracker | None",
         topology: Topology | None,
         courier: "Courier | None",
     ) -> None:
@@ -82,15 +83,17 @@ class Agent:
         self._hosted = hosted
         self._topology = topology
         self._courier = courier
-        self._probes, self._proxy_server = _open_sockets(loop, folder, plan.spec.seats, plan.spec.probes)
-        self._debug_socket = _open_debug_socket(loop, folder, plan.spec, self._probes)
+        self._probes: ProbeSocket | None = None
+        self._debug_socket: ProbeSocket | None = None
+        self._proxy_server: ProxyServer | None = None
+        self._open_sockets()
         self._alarm = LostTrackerAlarm(loop, plan.tracker, plan.spec)
         self._pool: WarmPool | None = None
         self._step_shapes: set[str] = set()
         self._link: Link | None = None
-        self._preflight: Preflight | None = None
+        self._preflight: LocalPreflight | None = None
         self._checks = Tasks(console.report_crash)  # The job goes on without a check.
-        self._provenance = Provenance(plan.line, runner, self._checks, self._probes)
+        self._provenance = ProvenanceReporter(plan.line, runner, self._checks)
         self._introduced = range(0)
         self._leaving: list[Link] = []  # Oldest first. Those of earlier generations may still be sending lines.
 
@@ -127,52 +130,69 @@ class Agent:
             if report:
                 return await self._decline(join, report)
         looks: asyncio.Queue[pb.Look] = asyncio.Queue()  # One may come before the loop has seen the assignment.
+        recipients, post = Recipients(), loop.events.call_soon_threadsafe
         self._link = link = Link(
             self._session(join),
             dialer := (DebuggersDialer if self._debug_socket else Dialer)(self._target),
             on_change=loop.wake,
-            on_look=lambda look: loop.events.call_soon_threadsafe(looks.put_nowait, look),
+            on_look=lambda look: post(looks.put_nowait, look),
+            on_check=lambda data: post(lambda: self._hear_check(link, data, free_port)),
+            on_tell=recipients.tell,
             say=self._say_unless_hosting,
         )
         link.privacy.add_tokens(self._courier.secrets if self._courier else ())
-        link.on_check = lambda data: loop.events.call_soon_threadsafe(lambda: self._hear_check(link, data, free_port))
         try:
             with joining(link) as free_port:
                 await loop.until(lambda: link.settled.is_set or loop.signals)
                 if not link.settled.is_set:
                     raise Signalled(loop.signals[0])
-                self._warn(link.seat())
+                seat = link.seat()
         except TrackerError as error:
             return self._unseated(link.session.outcome, error)
+        if (rank := self._spec.tty_rank) is not None and rank >= seat.world_size:
+            say(f"warning: --tty {rank} names no rank of a world of {seat.world_size}")
         self._leaving.append(link)
         self._introduce(link)
-        self._provenance.tell(link if self._hosts_tracker or not link.seat().role_rank else None)
+        self._provenance.tell(link if self._hosts_tracker or not seat.role_rank else None)
         if self._preflight:
             await self._preflight.await_survey()
-        ending = await self._supervise(link, dialer, looks)
+        ending = await self._supervise(link, dialer, looks, recipients)
         if self._preflight:
             await self._preflight.finish_generation()
         if self._courier:  # Before it leaves, since the tracker waits for its launchers, and --ssh for the tracker.
             await self._unless_signalled(in_thread(self._courier.collect, self._introduced, link.session.outcome))
         return None if ending.rejoins else ending.exit_status
 
-    async def _supervise(self, link: Link, dialer: Dialer, looks: "asyncio.Queue[pb.Look]") -> Ending:
+    async def _supervise(
+        self, link: Link, dialer: Dialer, looks: "asyncio.Queue[pb.Look]", recipients: Recipients
+    ) -> Ending:
         loop = self._loop
         self._runner.kill_all_if_stopped_for(self._time_until_replaced(link.session))
         async with Tasks(console.report_crash) as tasks:  # They only watch, so the job goes on without one.
-            proxy = self._open_proxy(link, tasks)
-            watcher = Watcher(loop, self._runner, tasks, self._probes, link, proxy, self._progress(link))
+            examiner, proxy = Examiner(link, loop.clock.now, self._spec), None
+            if self._proxy_server:
+                proxy = self._proxy_server.proxy = Proxy(loop, tasks, link, recipients, examiner.explain_exception)
+            watcher = Watcher(
+                loop,
+                self._runner,
+                tasks,
+                self._probes,
+                link,
+                proxy,
+                self._progress(link),
+                on_inquiry=examiner.tell_now,
+                explain=examiner.explain_exception,
+                gpus=examiner.gpus,
+            )
             tasks.spawn(watcher.answer(looks))
             tasks.spawn(self._alarm.keep_watch(link))
-            environment = self._environment(link, dialer, proxy)
-            environment.preflight = self._preflight.prepare_start(link) if self._preflight else None
-            examiner = Examiner(link, loop.clock.now, self._spec)
+            environment = self._environment(link, dialer)
             children = ChildGroup(loop, link.outbox, watcher, proxy, environment, examiner, self._start_process)
             supervisor = Supervisor(loop, link, children, self._hosted, self._spec)
             if self._debug_socket and isinstance(dialer, DebuggersDialer):
-                from tracker.agent.debugging import Debugging
+                from tracker.agent.debugging import DebugRelay
 
-                debugging = Debugging(loop, self._debug_socket, link, dialer, watcher, self._spec.debug_wait or 0)
+                debugging = DebugRelay(loop, self._debug_socket, link, dialer, watcher, self._spec.debug_wait or 0)
                 tasks.spawn(debugging.serve(lambda: supervisor.ending.phase in (Phase.RUNNING, Phase.FROZEN)))
             with contextlib.closing(watcher), contextlib.closing(children):
                 if link.session.was_spare and (report := await self._check_health()):  # It may have waited for days.
@@ -201,9 +221,9 @@ class Agent:
         join = pb.Join(role=pb.Join.LAUNCHER, seats=spec.seats, grace=spec.grace, free_port=spec.master_port or 0)
         join.MergeFrom(self._plan.join)
         join.tracker_process = hosted.process if hosted else ""
-        join.can_notify = self._alarm.is_armed and not (hosted and hosted.leads)
+        join.can_notify = self._alarm.is_armed and not self._hosts_tracker
         join.previous = self._link.session.join.incarnation if self._link else ""
-        if spec.on_lost_tracker != "continue" and not owns_tracker(hosted):
+        if spec.on_lost_tracker != "continue" and not (hosted and hosted.is_alone):
             join.kills_after = math.inf  # The dialer will say how soon.
         join.role_name, join.is_sidecar = spec.role, spec.is_sidecar
         # A hosted tracker's --advertise may carry a port, and is what peers dial for this machine in any case.
@@ -224,9 +244,9 @@ class Agent:
         return await check_health(self._loop, self._runner, command, limit(self._spec.health_check_timeout))
 
     def _hear_check(self, link: Link, data: bytes, free_port: Callable[[], None]) -> None:
-        from tracker.agent.checks.preflight import Preflight  # A job on one machine never loads it.
+        from tracker.agent.checks.preflight import LocalPreflight  # A job on one machine never loads it.
 
-        self._preflight = self._preflight or Preflight(self._checks, self._spec, self._probes)
+        self._preflight = self._preflight or LocalPreflight(self._checks, self._spec)
         self._preflight.hear(link, data, free_port)
 
     def _introduce(self, link: Link) -> None:
@@ -246,10 +266,6 @@ class Agent:
             self._hosted.begin_stop("because its only machine has failed its health check")
         say(str(rejected(reasons.UNHEALTHY, f"{report.cause}, so this machine does not join")))
         return 1
-
-    def _warn(self, seat: pb.Assignment) -> None:
-        if (rank := self._spec.tty_rank) is not None and rank >= seat.world_size:
-            say(f"warning: --tty {rank} names no rank of a world of {seat.world_size}")
 
     def _unseated(self, outcome: pb.Down | None, error: TrackerError) -> int:
         if outcome and outcome.refusal.unneeded:
@@ -274,30 +290,40 @@ class Agent:
 
     # ---- The children ----
 
-    def _open_proxy(self, link: Link, tasks: Tasks) -> Proxy | None:
-        if not (server := self._proxy_server):
-            return None
-        assert isinstance(link.session, ProxySession)
-        server.proxy = Proxy(self._loop, tasks, link, link.session)
-        return server.proxy
+    def _open_sockets(self) -> None:
+        loop, spec, path = self._loop, self._spec, partial(os.path.join, self._folder)
+        try:
+            if self._folder:
+                self._proxy_server = ProxyServer(loop, path("members"), spec.seats)
+                self._probes = ProbeSocket(loop, path("agent"), spec.seats, self._hear_loaded) if spec.probes else None
+        except OSError as error:
+            say(f"warning: no probes, because no local socket can be made ({error}); set TMPDIR to a writable folder")
+        if spec.debug_wait is not None:
+            if not self._probes:
+                raise ValueError("--debug needs a local socket; set TMPDIR to a writable folder")
+            self._debug_socket = ProbeSocket(loop, path("debug"), spec.seats, self._hear_loaded)
+
+    def _hear_loaded(self, loaded: Any) -> None:
+        self._provenance.hear_loaded(loaded)
+        if self._preflight:
+            self._preflight.hear_loaded(loaded)
 
     def _progress(self, link: Link) -> Progress:
         seat, join = link.seat(), link.session.join
-        ranks, pattern = (
-            range(seat.rank, seat.rank + join.seats),
-            self._plan.tracker.progress or link.session.welcome.progress,
-        )
+        ranks = range(seat.rank, seat.rank + join.seats)
+        pattern = self._plan.tracker.progress or link.session.welcome.progress
         return Progress(ranks, seat.world_size, join.machine, pattern, self._step_shapes, self._loop.clock.now())
 
-    def _environment(self, link: Link, dialer: Dialer, proxy: Proxy | None) -> Environment:
+    def _environment(self, link: Link, dialer: Dialer) -> Environment:
         sockets = Sockets(
-            probes=self._probes.listener.path if self._probes else "",
-            proxy=self._proxy_server.listener.path if self._proxy_server and proxy else "",
-            debugger=self._debug_socket.listener.path if self._debug_socket else "",
+            probes=self._probes.path if self._probes else "",
+            proxy=self._proxy_server.path if self._proxy_server else "",
+            debugger=self._debug_socket.path if self._debug_socket else "",
         )
         preload = self._pool.packages if self._pool else ()
+        preflight = self._preflight.prepare_start(link) if self._preflight else {}
         return Environment(
-            self._spec, link, dialer, self._folder, sockets, preload, self._topology, self._hosts_tracker
+            self._spec, link, dialer, self._folder, sockets, preload, self._topology, self._hosts_tracker, preflight
         )
 
     def _start_process(self, seat: int, program: Program) -> Process:
@@ -317,20 +343,3 @@ class Agent:
     async def _unless_signalled(self, work: "asyncio.Future[None]") -> None:
         work.add_done_callback(lambda work: self._loop.changed())
         await self._loop.until(lambda: work.done() or self._loop.signals)
-
-
-def _open_sockets(loop: Loop, folder: str, seats: int, probes: bool) -> tuple[ProbeSocket | None, ProxyServer | None]:
-    try:
-        if folder:
-            return ProbeSocket(loop, folder, seats) if probes else None, ProxyServer(loop, folder, seats)
-    except OSError as error:
-        say(f"warning: no probes, because no local socket can be made ({error}); set TMPDIR to a writable folder")
-    return None, None
-
-
-def _open_debug_socket(loop: Loop, folder: str, spec: WorkerSpec, probes: ProbeSocket | None) -> ProbeSocket | None:
-    if spec.debug_wait is None:
-        return None
-    if not probes:
-        raise ValueError("--debug needs a local socket; set TMPDIR to a writable folder")
-    return ProbeSocket(loop, folder, spec.seats, "debug")

@@ -38,14 +38,14 @@ _NO_ANSWER = "it is stopped, or in native code that holds the GIL. `tracker stac
 
 
 @dataclass(eq=False)
-class _Caller:
+class _HeldThread:
     """A thread of a rank's that has called in. It waits, or has the session."""
 
     connection: ProbeConnection
     hold: pb.Hold
     hide: Callable[[str, bool], str]
-    on_hang_up: Callable[["_Caller"], None]
-    show: Callable[[pb.Shown], None] = lambda shown: None
+    show: Callable[["_HeldThread", pb.Shown], None]
+    on_hang_up: Callable[["_HeldThread"], None]
     seconds_left: float = math.inf
     _unfinished: str = ""
 
@@ -54,16 +54,16 @@ class _Caller:
         if "output" in message:
             whole, end, self._unfinished = (self._unfinished + message["output"]).rpartition("\n")
             if end:
-                self.show(pb.Shown(output=self.hide(whole + end, False)))
+                self.show(self, pb.Shown(output=self.hide(whole + end, False)))
         elif "is_cut" in message:
             note = f"\n… [the rest is left out, after {wire.OUTPUT_CHARS:,} characters]\n"
-            self.show(pb.Shown(output=self.hide(self._unfinished, True) + note))
+            self.show(self, pb.Shown(output=self.hide(self._unfinished, True) + note))
             self._unfinished = ""
         elif "asks" in message:
-            self.show(pb.Shown(prompt=self.hide(self._unfinished, False)))
+            self.show(self, pb.Shown(prompt=self.hide(self._unfinished, False)))
             self._unfinished = ""
         else:
-            self.show(pb.Shown(completions=self.hide("\n".join(message["completions"]), False)))
+            self.show(self, pb.Shown(completions=self.hide("\n".join(message["completions"]), False)))
 
     def hear_text(self, line: str) -> None:
         """Nothing but the debugger writes here."""
@@ -73,14 +73,14 @@ class _Caller:
 
 
 @dataclass
-class _Session:
+class _DebugSession:
     number: int
     deadline: float
     """For the rank to call in."""
-    caller: _Caller | None = None
+    thread: _HeldThread | None = None
 
 
-class Debugging:
+class DebugRelay:
     def __init__(
         self, loop: Loop, socket: ProbeSocket, link: Link, dialer: DebuggersDialer, watcher: Watcher, wait: float
     ) -> None:
@@ -91,10 +91,10 @@ class Debugging:
         self._dialer = dialer
         self._watcher = watcher
         self._wait = wait
-        self._waiting: list[_Caller] = []
-        self._sessions: dict[int, _Session] = {}  # By seat.
+        self._waiting: list[_HeldThread] = []
+        self._sessions: dict[int, _DebugSession] = {}  # By seat.
         self._stream: Stream | None = None
-        self._told: list[_Caller] = []
+        self._told: list[_HeldThread] = []
         self._is_anyone_debugging = False
         self._stream_number, self._opened_at = 0, -math.inf
         join, first = link.session.join, link.seat().rank
@@ -117,21 +117,22 @@ class Debugging:
         finally:
             self._socket.greeters = {}
             self._close_stream()
-            self._let_go(lambda caller: True)
+            self._let_go(lambda thread: True)
 
     def _keep_deadlines(self, now: float, passed: float) -> None:
-        for caller in () if self._is_anyone_debugging else self._waiting:
-            caller.seconds_left -= passed
+        if not self._is_anyone_debugging:
+            for thread in self._waiting:
+                thread.seconds_left -= passed
         link = self._link
         is_out_of_reach = link.is_lost or (link.stream_number > 0 and link.connection is not self._dialer.trusted)
-        self._let_go(lambda caller: is_out_of_reach or caller.seconds_left <= 0)
+        self._let_go(lambda thread: is_out_of_reach or thread.seconds_left <= 0)
         for seat, session in list(self._sessions.items()):
-            if not session.caller and now >= session.deadline:
+            if not session.thread and now >= session.deadline:
                 self._end(seat, pb.Shown(refusal=_NO_ANSWER))
 
-    def _let_go(self, is_meant: Callable[[_Caller], bool]) -> None:
-        for caller in list(filter(is_meant, self._waiting)):
-            caller.connection.close()
+    def _let_go(self, is_meant: Callable[[_HeldThread], bool]) -> None:
+        for thread in list(filter(is_meant, self._waiting)):
+            thread.connection.close()
 
     # ---- The tracker's side ----
 
@@ -181,13 +182,13 @@ class Debugging:
         match order.WhichOneof("kind"):
             case "open":
                 self._open(order.open, order.session)
-            case "typed" if seat is not None and (caller := self._sessions[seat].caller):
-                caller.connection.send(_for_rank(order.typed))
+            case "typed" if seat is not None and (thread := self._sessions[seat].thread):
+                thread.connection.send(_for_rank(order.typed))
             case "close" if seat is not None:
                 self._end(seat, pb.Shown(ended=""))
             case "release":
                 seats = set(order.release.seats)
-                self._let_go(lambda caller: caller.hold.seat in seats)
+                self._let_go(lambda thread: thread.hold.seat in seats)
             case "is_anyone_debugging":
                 self._is_anyone_debugging = order.is_anyone_debugging
 
@@ -195,31 +196,31 @@ class Debugging:
         if seat in self._sessions:
             self._send(pb.Offered(session=number, shown=pb.Shown(refusal="it has a session already")))
             return
-        self._sessions[seat] = _Session(number, self._loop.clock.now() + _ATTACH_SECONDS)
-        if caller := next((one for one in self._waiting if one.hold.seat == seat), None):
-            self._waiting.remove(caller)
-            self._begin(caller)
+        self._sessions[seat] = _DebugSession(number, self._loop.clock.now() + _ATTACH_SECONDS)
+        if thread := next((one for one in self._waiting if one.hold.seat == seat), None):
+            self._waiting.remove(thread)
+            self._begin(thread)
         elif (view := self._watcher.view_of(seat)) and view.script:
             view.script.connection.send(ATTACH)
         else:
             self._end(seat, pb.Shown(refusal=_NO_PROBE))
 
-    def _begin(self, caller: _Caller) -> None:
-        session = self._sessions[caller.hold.seat]
-        session.caller, caller.show = caller, lambda shown: self._send(pb.Offered(session=session.number, shown=shown))
-        self._send(pb.Offered(session=session.number, torch_timeout=caller.hold.torch_timeout))
-        caller.connection.send(wire.OPEN + b"\n")
+    def _begin(self, thread: _HeldThread) -> None:
+        session = self._sessions[thread.hold.seat]
+        session.thread = thread
+        self._send(pb.Offered(session=session.number, torch_timeout=thread.hold.torch_timeout))
+        thread.connection.send(wire.OPEN + b"\n")
 
     def _end(self, seat: int, last: pb.Shown) -> None:
         session = self._sessions.pop(seat)
-        if session.caller:
-            session.caller.connection.close()
+        if session.thread:
+            session.thread.connection.close()
         self._send(pb.Offered(session=session.number, shown=last))
 
     # ---- The ranks' side ----
 
-    def _greet(self, seat: int, connection: ProbeConnection, hello: dict[str, Any]) -> _Caller | None:
-        """Without a caller, the connection is closed, and its thread goes on."""
+    def _greet(self, seat: int, connection: ProbeConnection, hello: dict[str, Any]) -> _HeldThread | None:
+        """With None, the connection is closed, and the thread goes on."""
         view, why = self._watcher.view_of(seat), hello["why"]
         if not view or (why == "crash" and not _is_worth_holding(view, connection.pid or hello["pid"], hello["cause"])):
             return None
@@ -227,20 +228,26 @@ class Debugging:
         hold = pb.Hold(seat=seat, seconds=self._wait, torch_timeout=hello["torch_timeout"])
         hold.where = stacks.where([tuple(frame) for frame in hello.get("stack", ())])
         hold.cause = cut(hide(hello.get("cause", ""), False), limits.CAUSE_CHARS)
-        caller = _Caller(connection, hold, hide, self._hear_hang_up, seconds_left=self._wait or math.inf)
-        if (session := self._sessions.get(seat)) and not session.caller:
-            self._begin(caller)
+        thread = _HeldThread(
+            connection, hold, hide, self._show, self._hear_hang_up, seconds_left=self._wait or math.inf
+        )
+        if (session := self._sessions.get(seat)) and not session.thread:
+            self._begin(thread)
         elif why == "asked" or sum(one.hold.seat == seat for one in self._waiting) >= limits.HELD_THREADS:
             return None
         else:
-            self._waiting.append(caller)
-        return caller
+            self._waiting.append(thread)
+        return thread
 
-    def _hear_hang_up(self, caller: _Caller) -> None:
-        if caller in self._waiting:
-            self._waiting.remove(caller)
-        elif (session := self._sessions.get(caller.hold.seat)) and session.caller is caller:
-            self._end(caller.hold.seat, pb.Shown(ended=""))
+    def _show(self, thread: _HeldThread, shown: pb.Shown) -> None:
+        if (session := self._sessions.get(thread.hold.seat)) and session.thread is thread:
+            self._send(pb.Offered(session=session.number, shown=shown))
+
+    def _hear_hang_up(self, thread: _HeldThread) -> None:
+        if thread in self._waiting:
+            self._waiting.remove(thread)
+        elif (session := self._sessions.get(thread.hold.seat)) and session.thread is thread:
+            self._end(thread.hold.seat, pb.Shown(ended=""))
 
     def _hide(self, seat: int, text: str, is_cut: bool) -> str:
         return self._link.privacy.hider(seat).piece(encodable(text), follows_cut=False, ends_in_cut=is_cut)

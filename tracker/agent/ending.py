@@ -14,31 +14,7 @@ import signal
 from collections.abc import Callable
 from collections.abc import Set as AbstractSet
 
-from tracker.agent.ending_events import (
-    Action,
-    AskGrace,
-    AskScheduler,
-    Counted,
-    Depart,
-    Event,
-    Exited,
-    Freeze,
-    GotSignal,
-    Heard,
-    Kill,
-    KillSeats,
-    LetGo,
-    Report,
-    Say,
-    SchedulerKills,
-    StopTracker,
-    Suspended,
-    Tell,
-    TellOutcome,
-    Terminate,
-    Terms,
-    Thaw,
-)
+from tracker.agent import ending_events as events
 from tracker.core.model.notices import WindingDown, WoundDown
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.ranks import name_ranks
@@ -76,12 +52,12 @@ TRANSITIONS = {
 
 
 class Ending:
-    def __init__(self, terms: Terms) -> None:
+    def __init__(self, terms: events.Terms) -> None:
         self.phase = Phase.RUNNING
         self._terms = terms
         self._seats = range(len(terms.ranks))
-        self._tracker = Heard()
-        self._children = Counted(set(self._seats), set(self._seats))
+        self._tracker = events.Heard()
+        self._children = events.Counted(set(self._seats), set(self._seats))
         self._signals: list[int] = []
         self._statuses: dict[int, int] = {}  # By seat, in order of exit, for those that have ended by themselves.
         self._now = 0.0
@@ -96,7 +72,7 @@ class Ending:
         self._cut_short_by = 0
         self._said: set[str] = set()
         self._has_told_outcome = False
-        self._actions: list[Action] = []
+        self._actions: list[events.Action] = []
 
     @property
     def rejoins(self) -> bool:
@@ -115,24 +91,25 @@ class Ending:
             status = 0 if outcome.HasField("finished") else 1
         return 128 - status if status < 0 else status
 
-    def handle(self, event: Event, now: float) -> list[Action]:
+    def handle(self, event: events.Event, now: float) -> list[events.Action]:
         """Time passes only with events, so a `Heard` must come a few times a second, even with no news."""
         self._now = now
         match event:
-            case Heard():
+            case events.Heard():
                 self._tracker = event
-            case Counted():
+            case events.Counted():
                 self._children = event
-            case GotSignal(number):
+            case events.GotSignal(number):
                 self._hear_signal(signal.Signals(number))
-            case Exited(seat, report, age) if self.phase in (Phase.RUNNING, Phase.FROZEN):  # Else it is our own doing.
+            # In any other phase, an exit is our own doing.
+            case events.Exited(seat, report, age) if self.phase in (Phase.RUNNING, Phase.FROZEN):
                 self._statuses[seat] = report.status
-                self._actions.append(Report(seat, report, age))
-            case SchedulerKills() if self.phase is Phase.SAVING:
+                self._actions.append(events.Report(seat, report, age))
+            case events.SchedulerKills() if self.phase is Phase.SAVING:
                 self._scheduler_kills = True
                 self._said.add("grace")
-                self._actions.append(Say("Slurm is ending the job, so the ranks have all the time that it grants"))
-            case Suspended(seconds):
+                self._say_once("Slurm is ending the job, so the ranks have all the time that it grants")
+            case events.Suspended(seconds):
                 self._hear_suspension(seconds)
                 return []  # What was heard before it is too old to act on.
         before = None
@@ -151,10 +128,10 @@ class Ending:
         if len(self._signals) > 1:
             return
         if self._terms.owns_tracker:
-            self._actions.append(StopTracker(f"by {number.name}"))
+            self._actions.append(events.StopTracker(f"by {number.name}"))
             return
         cause = f"its launcher got {number.name}"
-        self._actions.append(Depart(pb.Exit(cause=cause, status=-number, kind=pb.KIND_PREEMPTED)))
+        self._actions.append(events.Depart(pb.Exit(cause=cause, status=-number, kind=pb.KIND_PREEMPTED)))
 
     def _hear_suspension(self, seconds: float) -> None:
         """A tracker elsewhere has gone on meanwhile, and the time for which it holds the next group back has run."""
@@ -187,7 +164,7 @@ class Ending:
             else:
                 self._save()
         elif tracker.wind_down:
-            self._actions.append(Tell(WindingDown(tracker.wind_down)))
+            self._actions.append(events.Tell(WindingDown(tracker.wind_down)))
             self._untold = set(self._unfinished)
             self._ask()
         elif self._must_keep_promise:
@@ -218,7 +195,7 @@ class Ending:
         """A port that is closed by now proves nothing: the job may have gone on to its end meanwhile."""
         tracker = self._tracker
         if tracker.is_confirmed and not tracker.may_be_given_up:
-            self._actions += [Thaw(), Say("the tracker is back, and this machine's processes go on")]
+            self._actions += [events.Thaw(), events.Say("the tracker is back, and this machine's processes go on")]
             self._may_have_missed_news = False
             self._become(Phase.RUNNING)
         elif tracker.outcome:
@@ -229,7 +206,7 @@ class Ending:
 
     def _await_helpers(self) -> None:
         if not self._children.families or self._now >= self._deadline:
-            self._actions.append(LetGo())
+            self._actions.append(events.LetGo())
             self._become(Phase.WAITING)
 
     def _await_answer(self) -> None:
@@ -260,12 +237,12 @@ class Ending:
             self._lifeless |= lifeless
             ranks = name_ranks(self._terms.ranks[seat] for seat in lifeless)
             words = f"killed {ranks}, after {_LIFELESS_SECONDS:g} s of the grace with no sign of life"
-            self._actions += [KillSeats(lifeless), Say(words)]
+            self._actions += [events.KillSeats(lifeless), events.Say(words)]
         elif self._children.ranks and self._now - self._entered_at >= _PROMPT_SECONDS and "grace" not in self._said:
             self._said.add("grace")
             keys = "Ctrl-C twice" if self._is_planned and not self._signals else "Ctrl-C"
             workers = count(len(self._children.ranks), "worker")
-            self._actions.append(Say(f"giving {workers} {self._terms.grace:g} s to end; {keys} kills at once"))
+            self._actions.append(events.Say(f"giving {workers} {self._terms.grace:g} s to end; {keys} kills at once"))
 
     def _await_deaths(self) -> None:
         waited, left = self._now - self._entered_at, self._children.families
@@ -279,7 +256,8 @@ class Ending:
     def _await_outcome(self) -> None:
         tracker, timeout = self._tracker, self._terms.reconnect_timeout
         # A launcher that has got a signal stays only to host the tracker, which other ranks need while they save.
-        if not (tracker.outcome or tracker.is_closed or len(self._signals) > tracker.is_hosted):
+        is_told_to_go = len(self._signals) > (1 if tracker.is_hosted else 0)
+        if not (tracker.outcome or tracker.is_closed or is_told_to_go):
             if not tracker.lost:
                 return
             if self._may_go_on_without_us:
@@ -290,45 +268,46 @@ class Ending:
         self._become(Phase.OVER)
         self._tell_outcome()
         if tracker.lost and not self._signals:
-            self._actions.append(Say(f"leaving without the job's outcome. {tracker.lost}"))
+            self._actions.append(events.Say(f"leaving without the job's outcome. {tracker.lost}"))
         if self._in_time or self._late:
-            self._actions.append(Tell(WoundDown(self._in_time, self._late, self._terms.grace, self._cut_short_by)))
+            notice = WoundDown(self._in_time, self._late, self._terms.grace, self._cut_short_by)
+            self._actions.append(events.Tell(notice))
 
     # ---- Transitions ----
 
     def _ask(self) -> None:
-        self._actions.append(AskGrace())
+        self._actions.append(events.AskGrace())
         self._become(Phase.ASKING, _ANSWER_SECONDS)
 
     def _freeze(self) -> None:
         self._may_have_missed_news = True
         why = "the tracker is out of reach, and may form the group again without them"
-        self._actions += [Freeze(), Say(f"froze this machine's processes, because {why}")]
+        self._actions += [events.Freeze(), events.Say(f"froze this machine's processes, because {why}")]
         self._become(Phase.FROZEN, self._terms.frozen_timeout)
 
     def _give_up(self, why: str) -> None:
         if not self._has_failed:
             for seat in self._unfinished:
                 report = pb.Exit(cause="its launcher lost the tracker, and killed it", status=1, kind=pb.KIND_SILENCE)
-                self._actions.append(Report(seat, report))
+                self._actions.append(events.Report(seat, report))
         self._kill_at_once(why)
 
     def _save(self, number: int = signal.SIGTERM, *, next_generation_waits: bool = False) -> None:
         self._next_generation_waits = next_generation_waits
-        self._actions.append(Terminate(number))
+        self._actions.append(events.Terminate(number))
         if self._signals[:1] == [signal.SIGTERM] or self._tracker.wind_down_ends_job:
-            self._actions.append(AskScheduler())
+            self._actions.append(events.AskScheduler())
         self._become(Phase.SAVING, self._terms.grace - self._suspended_while_asking)
 
     def _kill_at_once(self, why: str) -> None:
         if self._children.ranks:
             harm = "so that they save nothing over a later generation"
-            self._actions.append(Say(f"killed this machine's processes at once, {harm}: {why}"))
+            self._actions.append(events.Say(f"killed this machine's processes at once, {harm}: {why}"))
         self._kill()
         self._in_time, self._late = [], []  # They have had no grace to speak of.
 
     def _kill(self) -> None:
-        self._actions.append(Kill())
+        self._actions.append(events.Kill())
         self._tell_ends(set(self._untold))
         self._become(Phase.KILLING)
 
@@ -345,17 +324,17 @@ class Ending:
             (self._late if is_late else self._in_time).append(self._terms.ranks[seat])
             report = pb.Exit(cause="it had to be killed", cut_short_by=self._cut_short_by) if is_late else pb.Exit()
             report.was_asked = True
-            self._actions.append(Report(seat, report))
+            self._actions.append(events.Report(seat, report))
 
     def _tell_outcome(self) -> None:
         if self._tracker.outcome and not self._has_told_outcome:
             self._has_told_outcome = True
-            self._actions.append(TellOutcome(self._tracker.outcome))
+            self._actions.append(events.TellOutcome(self._tracker.outcome))
 
     def _say_once(self, text: str) -> None:
         if text not in self._said:
             self._said.add(text)
-            self._actions.append(Say(text))
+            self._actions.append(events.Say(text))
 
     # ---- What follows from the facts ----
 

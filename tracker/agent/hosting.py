@@ -22,9 +22,9 @@ from worker._client.target import Target
 class HostedTracker(Tracker):
     _is_command = True
     process = ""
+    """Its name for a Join, if other launchers stand by for it."""
 
     def __init__(self, options: Options) -> None:
-        self.on_move: Callable[[], None] = lambda: None
         self._options = options
         keywords = dict(vars(options))
         super().__init__(keywords.pop("world_size"), **keywords)
@@ -32,6 +32,11 @@ class HostedTracker(Tracker):
     @property
     def leads(self) -> bool:
         return True
+
+    @property
+    def is_alone(self) -> bool:
+        """It has no standby, so the job ends with its launcher."""
+        return not self.process
 
     def prefix_lines(self, template: str, role: str) -> None:
         """Call it before `start`."""
@@ -106,10 +111,12 @@ class HostedTracker(Tracker):
 class StandbyTracker(HostedTracker):
     """One in every launcher. Whichever leads leaves its address in etcd, and each copies that to a file of its own."""
 
-    def __init__(self, options: Options, folder: str, defers: bool) -> None:
+    def __init__(self, options: Options, folder: str, defers: bool, on_move: Callable[[], None]) -> None:
+        """`on_move` is called on another thread, when a tracker at another address has taken over."""
         if not folder:
             raise ValueError("--state etcd://… needs a temporary folder; set TMPDIR to a writable one")
         self._file = os.path.join(folder, "address")
+        self._on_move = on_move
         self._leader: AddressFile | None = None
         self._has_leader: Future[None] = Future()
         self._succession = Succession(self._follow, defers)
@@ -141,4 +148,4 @@ class StandbyTracker(HostedTracker):
         if earlier is None:
             self._has_leader.set_result(None)
         elif leader.addresses != earlier.addresses:
-            self.on_move()
+            self._on_move()

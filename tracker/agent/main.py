@@ -6,7 +6,7 @@ import shlex
 import shutil
 import signal
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -112,17 +112,21 @@ def _launch(plan: Plan, courier: "Courier | None", remotes: "RemoteLaunchers | N
     topology = numa.of_this_machine() if spec.numa_binding else None
     loop = Loop()
     plan.tracker._requeue = Requeue(spec.grace, loop.signals) if spec.requeues else None
+    agent: Agent | None = None
+
+    def redial() -> None:
+        if agent:
+            agent.redial()
+
     with (
         _private_folder() as folder,
         terminal.restoring_modes(),
         Runner(loop, folder) as runner,
-        _tracker(plan, folder) as (hosted, target),
+        _tracker(plan, folder, redial) as (hosted, target),
     ):
         if courier:
             courier.offer(folder)
         agent = Agent(loop, runner, plan, folder, target, hosted, topology, courier) if spec.seats else None
-        if hosted and agent:
-            hosted.on_move = agent.redial
         if remotes and hosted:
             status = loop.run(remotes.run_beside(agent, loop, runner, hosted))
         else:
@@ -132,13 +136,13 @@ def _launch(plan: Plan, courier: "Courier | None", remotes: "RemoteLaunchers | N
             raise Signalled(loop.signals[0])
     if courier and hosted:
         courier.ending, courier.hosts = hosted.ending, hosted.hosts
-    return status or int(hosted is not None and hosted.has_lost_output)
+    return 1 if not status and hosted and hosted.has_lost_output else status
 
 
 @contextlib.contextmanager
-def _tracker(plan: Plan, folder: str) -> Iterator[tuple["HostedTracker | None", Target]]:
+def _tracker(plan: Plan, folder: str, on_move: Callable[[], None]) -> Iterator[tuple["HostedTracker | None", Target]]:
     """The one that this launcher hosts, if it does, and the one that it joins."""
-    hosted, target = _host(plan, folder) if plan.hosts_tracker else (None, plan.joins)
+    hosted, target = _host(plan, folder, on_move) if plan.hosts_tracker else (None, plan.joins)
     assert target is not None
     try:
         yield hosted, target
@@ -153,7 +157,7 @@ def _tracker(plan: Plan, folder: str) -> Iterator[tuple["HostedTracker | None", 
             hosted.stop()
 
 
-def _host(plan: Plan, folder: str) -> tuple["HostedTracker | None", Target | None]:
+def _host(plan: Plan, folder: str, on_move: Callable[[], None]) -> tuple["HostedTracker | None", Target | None]:
     from tracker.agent.hosting import HostedTracker, StandbyTracker
     from tracker.server.listen import PortTaken
 
@@ -161,7 +165,7 @@ def _host(plan: Plan, folder: str) -> tuple["HostedTracker | None", Target | Non
     options._hides_lines, options._is_private = plan.spec.hides_lines, plan.is_private
     if options._hides_lines and not (options.log_dir or options.log_file):
         options.log_dir = _folder_for_hidden_lines()
-    hosted = StandbyTracker(plan.tracker, folder, plan.defers) if plan.stands_by else HostedTracker(plan.tracker)
+    hosted = StandbyTracker(options, folder, plan.defers, on_move) if plan.stands_by else HostedTracker(options)
     if plan.line_prefix and plan.tracker.log_format == "text":
         hosted.prefix_lines(plan.line_prefix, plan.spec.role)
     try:

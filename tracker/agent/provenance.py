@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tracker.agent.system.process import Program, Runner
-from tracker.agent.watch.probe_socket import ProbeSocket
 from tracker.tasks import Tasks
 from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -32,8 +31,8 @@ def line_of(typed: Sequence[str], variables: Mapping[str, str]) -> str:
     return cut(encodable(secrets.hide(line)[0]), limits.LAUNCH_LINE_CHARS)
 
 
-class Provenance:
-    def __init__(self, line: str, runner: Runner, tasks: Tasks, probes: ProbeSocket | None) -> None:
+class ProvenanceReporter:
+    def __init__(self, line: str, runner: Runner, tasks: Tasks) -> None:
         self._known = pb.Provenance(line=line)
         self._runner = runner
         self._tasks = tasks
@@ -41,8 +40,6 @@ class Provenance:
         self._has_asked_git = False
         with contextlib.suppress(OSError):  # It has been deleted.
             self._known.folder = encodable(os.getcwd())
-        if probes:
-            probes.on_loaded[self] = self._hear_loaded
 
     def tell(self, link: Link | None) -> None:
         """Now, and whenever more is known. None if another launcher speaks for this one's role."""
@@ -74,7 +71,7 @@ class Provenance:
         except OSError:  # There is no git.
             return False
 
-    def _hear_loaded(self, loaded: Any) -> None:
+    def hear_loaded(self, loaded: Any) -> None:
         """It comes from the user's process, and may be wrong."""
         known = self._known
         before = known.python, len(known.packages)

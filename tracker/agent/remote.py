@@ -6,17 +6,17 @@ That stdin then stays open for as long as we live. For `tracker.launch`, the cal
 ranks' results come back on stdout.
 """
 
-import collections
+import asyncio
 import contextlib
 import json
 import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from tracker.agent.agent import Agent
 from tracker.agent.courier import COMMAND, Courier
@@ -31,7 +31,7 @@ from tracker.agent.system.loop import Loop
 from tracker.agent.system.pipes import PipeReader
 from tracker.agent.system.process import Process, Program, Runner
 from tracker.options import FLAGS, Options
-from tracker.tasks import in_thread
+from tracker.tasks import Tasks, first_of, in_thread
 from tracker_proto import channel as wire
 from tracker_proto import limits
 from tracker_proto.addresses import Address, is_loopback
@@ -97,9 +97,10 @@ def plan_first(
         "words": list(words),
         "given": flags.as_json(),
         "variables": variables.for_other_hosts(os.environ, added),
+        "line": line,
+        "call_bytes": courier.call_bytes if courier else 0,
+        "secrets": courier.secrets if courier else [],
     }
-    order |= {"line": line, "call_bytes": courier.call_bytes if courier else 0}
-    order["secrets"] = courier.secrets if courier else []
     return plan, RemoteLaunchers(others, order, surplus, spec.grace, courier)
 
 
@@ -158,16 +159,29 @@ class _FarHost(NamedTuple):
     place: int
     weight: int
     """What it counts towards the size of the group."""
-    retries: int = 0
 
 
 @dataclass
 class _Login:
     """What has come back over one ssh."""
 
+    host: Host
+    is_logged_in: asyncio.Event = field(default_factory=asyncio.Event)
     last_words: list[str] = field(default_factory=list)
     program: str = ""
     """The one that the far shell has started, until that says that it runs."""
+
+    def relay(self, lines: list[str]) -> None:
+        if any(line.endswith(ssh.LOGGED_IN) for line in lines):
+            lines = [line.removesuffix(ssh.LOGGED_IN) for line in lines if line != ssh.LOGGED_IN]
+            self.is_logged_in.set()
+        for line in lines:
+            if line.startswith(ssh.STARTING) or line == ssh.STARTED:
+                self.program = line.partition(ssh.STARTING)[2]
+                continue
+            if line.strip():
+                self.last_words = [*self.last_words, line][-_LAST_WORDS:]
+            console.keep(f"{inert(self.host.name)}: {inert(line)}\n")
 
 
 class RemoteLaunchers:
@@ -176,106 +190,77 @@ class RemoteLaunchers:
     ) -> None:
         """The first group can form without `surplus` of the listed seats."""
         self._ssh = ssh.client()
-        self._unstarted = collections.deque(hosts)
-        self._pausing = 0
-        self._logging_in: set[Process] = set()
+        self._hosts = hosts
+        self._logins = asyncio.Semaphore(_LOGINS_AT_ONCE)
         self._order = order
         self._surplus = surplus
         self._grace = grace
         self._courier = courier
-        self._running: dict[Process, PipeReader] = {}
 
     async def run_beside(self, agent: Agent | None, loop: Loop, runner: Runner, hosted: HostedTracker) -> int:
         """Returns the agent's exit status, or without one the job's."""
         self._loop, self._runner, self._hosted = loop, runner, hosted
-        try:
-            self._start_more()
+        async with Tasks(_raise) as launchers:
+            for far in self._hosts:
+                launchers.spawn(self._run(far)).add_done_callback(lambda _: loop.changed())
             status = await agent.run() if agent else None
-            await loop.until(lambda: loop.signals or not (self._running or self._pausing) or hosted.has_closed)
+            await loop.until(lambda: loop.signals or not launchers.running or hosted.has_closed)
             if loop.signals:
                 hosted.begin_stop(f"by {signal.Signals(loop.signals[0]).name}")
-            await loop.until(lambda: len(loop.signals) > 1 or not self._running, self._grace + _EXIT_SECONDS)
+            await loop.until(lambda: len(loop.signals) > 1 or not launchers.running, self._grace + _EXIT_SECONDS)
             if not hosted.has_ended and not loop.signals:
                 hosted.begin_stop("because every launcher has ended")
             return (0 if hosted.has_finished else 1) if status is None else status
-        finally:
-            self._unstarted.clear()
-            for process, output in self._running.items():
-                process.kill()
-                output.close()
 
-    def _start_more(self) -> None:
-        while self._unstarted and len(self._logging_in) < _LOGINS_AT_ONCE:
-            far = self._unstarted.popleft()
-            if not (self._loop.signals or self._hosted.has_ended):
-                self._start(far)
+    def _is_too_late(self) -> bool:
+        return bool(self._loop.signals) or self._hosted.has_ended
 
-    def _start(self, far: _FarHost) -> None:
-        loop, hosted = self._loop, self._hosted
-        process = self._runner.start(
-            Program(ssh.command(self._ssh, far.host), stdin=subprocess.PIPE, merges_output=not self._courier)
-        )
-        login = _Login()
-        relay = partial(self._relay, far, process, login)
-        self._running[process] = PipeReader(loop, process.outputs[-1], relay, console.is_full)
-        self._logging_in.add(process)
-        loop.events.call_later(_LOGIN_SECONDS, self._let_next_log_in, process)
-        process.on_exit = partial(self._exited, far, process, login)
-        if self._courier:
-            self._forward(self._courier, process, relay)
-        order = {**self._order, **hosted.invitation(), "place": far.place, "slots": far.host.slots}
+    async def _run(self, far: _FarHost) -> None:
+        for pause in (*_RETRY_PAUSES, None):
+            login = _Login(far.host)
+            if (status := await self._run_ssh(far, login)) is None:
+                return
+            if pause is None or not (status == ssh.UNREACHABLE and ssh.was_turned_away(login.last_words)):
+                self._judge(far, login, status)
+                return
+            await self._loop.until(self._is_too_late, pause)
+
+    async def _run_ssh(self, far: _FarHost, login: _Login) -> int | None:
+        """Returns its status once all that it has brought is passed on, or None if the job ended before its turn."""
+        loop, courier = self._loop, self._courier
+        program = Program(ssh.command(self._ssh, far.host), stdin=subprocess.PIPE, merges_output=not courier)
+        with contextlib.ExitStack() as cleanup:
+            async with self._logins:
+                if self._is_too_late():
+                    return None
+                process = self._runner.start(program)
+                cleanup.callback(PipeReader(loop, process.outputs[-1], login.relay, console.is_full).close)
+                cleanup.callback(process.kill)
+                forwarding = self._forward(courier, process, login) if courier else None
+                order = partial(_send, process, self._order_for(far), courier)
+                Background("order", order, console.report_crash).start()
+                await first_of(login.is_logged_in.wait(), process.wait(), asyncio.sleep(_LOGIN_SECONDS))
+            status = await process.wait()
+            process.kill()  # ssh may have left a proxy command, which may hold the pipe.
+            if forwarding:
+                await asyncio.wait([forwarding])
+            return status
+
+    def _forward(self, courier: Courier, process: Process, login: _Login) -> "asyncio.Future[None]":
+        post = self._loop.events.call_soon_threadsafe
+        return in_thread(courier.forward, process.outputs[0], lambda line: post(login.relay, [line]))
+
+    def _order_for(self, far: _FarHost) -> bytes:
+        order = {**self._order, **self._hosted.invitation(), "place": far.place, "slots": far.host.slots}
         line = json.dumps({**order, "folder": os.getcwd()})
-        data = os.fsencode(f"{ssh.start_line()}\n{line}\n")
-        Background("order", partial(_send, process, data, self._courier), console.report_crash).start()
+        return os.fsencode(f"{ssh.start_line()}\n{line}\n")
 
-    def _forward(self, courier: Courier, process: Process, relay: Callable[[list[str]], None]) -> None:
-        """This ssh counts as running until all that it has brought is passed on."""
-        events, exited = self._loop.events, process.on_exit
-        forwarding = in_thread(
-            courier.forward, process.outputs[0], lambda line: events.call_soon_threadsafe(relay, [line])
-        )
-
-        def drain(status: int) -> None:
-            process.kill()  # Whatever ssh has left running may hold the pipe.
-            forwarding.add_done_callback(lambda _: exited(status))
-            forwarding.add_done_callback(lambda _: self._loop.changed())
-
-        process.on_exit = drain
-
-    def _let_next_log_in(self, process: Process) -> None:
-        self._logging_in.discard(process)
-        self._start_more()
-
-    def _retry(self, far: _FarHost) -> None:
-        self._pausing -= 1
-        self._unstarted.append(far._replace(retries=far.retries + 1))
-        self._start_more()
-
-    def _relay(self, far: _FarHost, process: Process, login: _Login, lines: list[str]) -> None:
-        if any(line.endswith(ssh.LOGGED_IN) for line in lines):
-            lines = [line.removesuffix(ssh.LOGGED_IN) for line in lines if line != ssh.LOGGED_IN]
-            self._let_next_log_in(process)
-        for line in lines:
-            if line.startswith(ssh.STARTING) or line == ssh.STARTED:
-                login.program = line.partition(ssh.STARTING)[2]
-                continue
-            login.last_words = [*login.last_words, *filter(str.strip, [line])][-_LAST_WORDS:]
-            console.keep(f"{inert(far.host.name)}: {inert(line)}\n")
-
-    def _exited(self, far: _FarHost, process: Process, login: _Login, status: int) -> None:
+    def _judge(self, far: _FarHost, login: _Login, status: int) -> None:
         """The tracker cannot know that a host will never come. Once a group has formed, it alone decides."""
         hosted = self._hosted
-        self._running.pop(process).close()
-        process.kill()  # ssh may have left a proxy command.
-        self._let_next_log_in(process)
-        words = login.last_words
-        if status == ssh.UNREACHABLE and ssh.was_turned_away(words) and far.retries < len(_RETRY_PAUSES):
-            self._pausing += 1
-            self._loop.events.call_later(_RETRY_PAUSES[far.retries], self._retry, far)
-            return
         if hosted.has_ended or status == 0 or (status == 1 and hosted.has_formed):  # The tracker has said why.
             return
-        said = " ".join(words) or f"it ended with status {status}"
+        said = " ".join(login.last_words) or f"it ended with status {status}"
         if status == _USAGE_ERROR and login.program:
             said = mismatch(far.host.name, ssh.earlier_install(login.program), "this launcher", install.with_origin())
         how = "cannot be reached" if status == ssh.UNREACHABLE else "has no launcher"
@@ -286,6 +271,11 @@ class RemoteLaunchers:
             hosted.begin_stop(f"because {far.host.name} {how}: {said}")
         else:
             say(f"going on without {far.host.name}, which {how}: {said}")
+
+
+def _raise(error: BaseException) -> NoReturn:
+    """From a callback, it ends the loop."""
+    raise error
 
 
 def _send(process: Process, data: bytes, courier: Courier | None) -> None:

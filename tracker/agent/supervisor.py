@@ -3,7 +3,7 @@
 import asyncio
 import signal
 import time
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from tracker.agent import ending_events as events
 from tracker.agent.children.group import ChildGroup
@@ -19,29 +19,19 @@ from worker._client.link import Link
 from worker._common import console
 from worker._common.reports import error_of
 
+if TYPE_CHECKING:  # A launcher that only joins loads no server.
+    from tracker.agent.hosting import HostedTracker
+
 _COUNT_SECONDS = 0.02  # Nothing tells us when a process that is not our own child ends.
 
 
-class Hosted(Protocol):
-    """A tracker in the launcher's own process."""
-
-    @property
-    def leads(self) -> bool: ...
-
-    process: str
-    """Its name for a Join, if other launchers stand by for it. Otherwise it is empty, and the job ends with it."""
-
-    def begin_stop(self, how: str) -> None: ...
-
-
-def owns_tracker(hosted: Hosted | None) -> bool:
-    return hosted is not None and not hosted.process
-
-
 class Supervisor:
-    def __init__(self, loop: Loop, link: Link, children: ChildGroup, hosted: Hosted | None, spec: WorkerSpec) -> None:
-        on_lost_tracker = "continue" if owns_tracker(hosted) else spec.on_lost_tracker
-        self.ending = Ending(events.Terms.of(link.session, owns_tracker(hosted), on_lost_tracker))
+    def __init__(
+        self, loop: Loop, link: Link, children: ChildGroup, hosted: "HostedTracker | None", spec: WorkerSpec
+    ) -> None:
+        owns_tracker = hosted is not None and hosted.is_alone
+        on_lost_tracker = "continue" if owns_tracker else spec.on_lost_tracker
+        self.ending = Ending(events.Terms.of(link.session, owns_tracker, on_lost_tracker))
         self._loop = loop
         self._link = link
         self._children = children
@@ -49,13 +39,17 @@ class Supervisor:
         self._spec = spec
         self._signals_told = 0
         self._suspended_seconds = loop.clock.suspended_seconds
-        children.on_exit = self.exited
 
     async def start_children(self) -> None:
         for seat in range(self._link.session.join.seats):
             self._catch_up()
-            await self._thawed()
-            if self.ending.phase is not Phase.RUNNING or not self._children.start(seat):
+            while self.ending.phase is Phase.FROZEN:
+                await self._loop.next_change()
+                self._catch_up()
+            if self.ending.phase is not Phase.RUNNING:
+                return
+            if failure := self._children.start(seat):
+                self.exited(seat, failure)
                 return
             await self._loop.next_change(0)
 
@@ -77,12 +71,11 @@ class Supervisor:
     def _hosts_tracker(self) -> bool:
         return self._hosted is not None and self._hosted.leads
 
-    async def _thawed(self) -> None:
-        while self.ending.phase is Phase.FROZEN:
-            await self._loop.next_change()
-            self._catch_up()
-
     def _catch_up(self) -> None:
+        for seat, report, age in self._children.take_exits():
+            self.exited(seat, report, age)
+        while self._loop.checkpoint_signals:
+            self._children.signal_ranks(self._loop.checkpoint_signals.pop(0))
         self._pass_on_signals()
         self._handle(self._link.read(lambda session, now: events.Heard.of(session, self._hosts_tracker, now)))
 

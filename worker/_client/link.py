@@ -44,9 +44,11 @@ class Link:
         *,
         on_change: Callable[[], None] = lambda: None,
         on_look: Callable[[pb.Look], object] = lambda look: None,
+        on_check: Callable[[bytes], object] = lambda data: None,
+        on_tell: Callable[[Tell], None] = lambda tell: None,
         say: Callable[[str], None] = console.say,
     ) -> None:
-        """The callables run on the link's threads, and must not block."""
+        """The callables run on the link's threads, and must not block. Only a launcher has checks and children."""
         self.session = session
         self.route = route
         self.connection: Channel | None = None
@@ -54,11 +56,10 @@ class Link:
         self.settled = Latch()
         """Set once the session is seated or closed."""
         self.closed = Latch()
-        self.on_tell: Callable[[Tell], None] = lambda tell: None
-        """For a launcher that passes news on to its children."""
-        self.on_check: Callable[[bytes], object] = lambda data: None
         self._on_change = on_change
         self._on_look = on_look
+        self._on_check = on_check
+        self._on_tell = on_tell
         self._say = say
         self._lock = threading.Lock()  # Around the session, between the link's own threads.
         self._work: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -227,7 +228,7 @@ class Link:
                 assert self._stream is not None
                 self._stream.send(action.data)
             elif isinstance(action, Tell):
-                self.on_tell(action)
+                self._on_tell(action)
             elif isinstance(action, Changed):
                 self._changed()
             elif isinstance(action, Dial):
@@ -237,7 +238,7 @@ class Link:
             elif isinstance(action, Look):
                 self._on_look(action.look)
             elif isinstance(action, Check):
-                self.on_check(action.data)
+                self._on_check(action.data)
 
     def _changed(self) -> None:
         session = self.session

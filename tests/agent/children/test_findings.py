@@ -8,7 +8,7 @@ import pytest
 
 from support import gpu_errors
 from tracker.agent.children import fatal_error, findings, postmortem
-from tracker.agent.children.native_errors import NativeErrors
+from tracker.agent.children.postmortem import NativeErrors
 from tracker.agent.machine.cgroups import Memory
 from tracker.agent.machine.disks import FullDisk
 from tracker.agent.machine.gpu_watch import GpuFacts, Seating

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from unittest.mock import Mock
 
 from support.lab import together
-from tracker.agent.children.output import Output
+from tracker.agent.children.output import ChildOutput
 from worker._common.threads import take
 
 
@@ -13,7 +13,7 @@ def test_an_error_does_not_overtake_output_that_was_held_back():
     (out, to_out), (err, to_err) = os.pipe(), os.pipe()
     loop, outbox = Mock(), Mock(is_full=True, is_stalled=False)
     loop.clock.now.return_value = 0
-    output = Output(loop, SimpleNamespace(outputs=[out, err]), 0, outbox, lambda stream: False, Mock(), Mock())
+    output = ChildOutput(loop, SimpleNamespace(outputs=[out, err]), 0, outbox, lambda stream: False, Mock(), Mock())
     read = dict(call.args for call in loop.events.add_reader.call_args_list)
     os.write(to_out, b"step\n" * 100)
     read[out]()

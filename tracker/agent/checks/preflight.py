@@ -7,7 +7,6 @@ import os
 import shlex
 import time
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 from tracker.agent.checks import interfaces, network, sameness
@@ -15,7 +14,6 @@ from tracker.agent.checks.interfaces import GLOO_VARIABLE, Interface, Survey
 from tracker.agent.checks.network import Listener, Outcome
 from tracker.agent.checks.reads import Reads
 from tracker.agent.setup.spec import WorkerSpec
-from tracker.agent.watch.probe_socket import ProbeSocket
 from tracker.tasks import Tasks, first_of, in_thread
 from tracker_proto import limits
 from tracker_proto.v1.preflight_pb2 import Check, Checked, Dialled, Dials, Endpoint, Facts, Listening, Opening
@@ -30,15 +28,15 @@ _LAST_FACTS_SECONDS = 0.5
 _SURVEY_SECONDS = 1.9  # As long as the tracker holds a group back for `warn`.
 
 
-class Preflight:
-    def __init__(self, tasks: Tasks, spec: WorkerSpec, probes: ProbeSocket | None) -> None:
+class LocalPreflight:
+    def __init__(self, tasks: Tasks, spec: WorkerSpec) -> None:
         self._tasks = tasks
-        self._probes = probes
+        self._running_on: Link | None = None  # That of the latest generation whose ranks have started.
         self._spec = spec
         self._stranded: Survey | None = None  # It has shown that gloo needs to be given an interface.
         self._has_warned_of_jax = False
         self._variables: dict[str, str] = {}
-        self._part: _Part | None = None
+        self._part: _NetworkCheck | None = None
         self._reading: set[asyncio.Task[object]] = set()
         self._stated: set[tuple[int, str]] = set()  # A wrapper and its script may load the same package.
         self._unread: tuple[Reads, dict[str, Facts]] | None = None  # The files that count only once they are read.
@@ -48,7 +46,7 @@ class Preflight:
         check, part = Check.FromString(data), self._part
         if check.HasField("opening"):
             self._stop_listening()
-            self._part = _Part(link, check.request)
+            self._part = _NetworkCheck(link, check.request)
             self._tasks.spawn(self._take_part(self._part, check.opening, free_master_port))
             if check.opening.is_before_start:
                 self._tasks.spawn(self._describe(self._part))
@@ -66,8 +64,7 @@ class Preflight:
             self._part.have_ranks_started = True
             self._part.leave_master_port()
             self._listen_for_reads(self._part)
-        if self._probes:
-            self._probes.on_loaded[self] = partial(self._hear_loaded, link)
+        self._running_on = link
         if (survey := self._stranded) and survey.route and not self._variables:
             self._variables = {GLOO_VARIABLE: survey.route.name}
             say(
@@ -86,8 +83,10 @@ class Preflight:
             await asyncio.wait(self._reading, timeout=_LAST_FACTS_SECONDS)
         self._stated.clear()
 
-    def _hear_loaded(self, link: Link, loaded: Any) -> None:
+    def hear_loaded(self, loaded: Any) -> None:
         """Takes what a probe has sent. It comes from the user's process, and may be wrong."""
+        if not (link := self._running_on):
+            return
         with contextlib.suppress(*WRONG_DATA):
             modules = [
                 (str(name), str(path), str(version)) for name, path, version in loaded["modules"][: limits.FACTS]
@@ -112,7 +111,7 @@ class Preflight:
             self._part.leave_master_port()
             self._part.orders.put_nowait(None)
 
-    async def _take_part(self, part: "_Part", opening: Opening, free_master_port: Callable[[], None]) -> None:
+    async def _take_part(self, part: "_NetworkCheck", opening: Opening, free_master_port: Callable[[], None]) -> None:
         environment, join = {**os.environ, **self._variables}, part.link.session.join
         survey = await in_thread(interfaces.survey, environment, join.host, opening.landmarks)
         part.is_surveyed.set()
@@ -138,7 +137,7 @@ class Preflight:
             part.answer(Checked(listening=Listening(secret=part.secret, endpoints=endpoints)))
             await first_of(part.obey({one.address for one in survey.own}), asyncio.sleep(_LISTENING_SECONDS))
 
-    async def _describe(self, part: "_Part") -> None:
+    async def _describe(self, part: "_NetworkCheck") -> None:
         facts = await in_thread(sameness.before_start, self._spec.command, self._spec.role, dict(os.environ))
         unread = await in_thread(self._watch_files)  # Before the answer, which lets the ranks start.
         self._forget_unread()
@@ -153,7 +152,7 @@ class Preflight:
                 return Reads(facts), facts
         return None
 
-    def _listen_for_reads(self, part: "_Part") -> None:
+    def _listen_for_reads(self, part: "_NetworkCheck") -> None:
         if self._unread and part.have_ranks_started:
             asyncio.get_running_loop().add_reader(self._unread[0].descriptor, self._tell_reads, part.link)
 
@@ -178,7 +177,7 @@ class Preflight:
             link.tell_checked(Checked(loaded=loaded).SerializeToString())
 
 
-class _Part:
+class _NetworkCheck:
     """This launcher's listeners and dials in one check."""
 
     def __init__(self, link: Link, request: int) -> None:

@@ -6,12 +6,12 @@ process of the family is a helper, such as a data loader.
 
 import math
 import signal
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from tracker.agent.children.output import Output
+from tracker.agent.children.output import ChildOutput
 from tracker.agent.system.loop import Loop
 from tracker.agent.system.process import Process, send
-from tracker.agent.watch.seat import WatchedSeat
+from tracker.agent.watch.watcher import Watcher
 from worker._client.outbox import Outbox
 from worker._common import procfs, tcp
 
@@ -24,11 +24,15 @@ Sessions = Mapping[int, Sequence[int]] | None
 
 class Child:
     def __init__(
-        self, loop: Loop, process: Process, view: WatchedSeat, outbox: Outbox, is_quiet: Callable[[int], bool]
+        self, loop: Loop, process: Process, seat: int, watcher: Watcher, outbox: Outbox, is_quiet: Callable[[int], bool]
     ) -> None:
         self.process = process
-        self.view = view
-        self.output = Output(loop, process, view.seat, outbox, is_quiet, view.printed, self._is_prompt)
+        self.view = watcher.add(seat, process.pid, self._note_stuck_exit, self._follow_rank, self._take_lines)
+        self.output = ChildOutput(loop, process, seat, outbox, is_quiet, self.view.printed, self._is_prompt)
+        self.is_stuck_in_exit = False
+        """An uncaught exception has ended its script long ago. Teardown can hang, as in a destructor of NCCL's."""
+        self.is_ending = False
+        """It has been told to end, so any later failure is our own doing."""
         self.rank_runs = True
         self.lifeless_for = 0.0
         self._clock = loop.clock
@@ -38,13 +42,11 @@ class Child:
         self._held_signal = 0
         self._exit_usage: procfs.Usage | None = None
         self._exit_moved_at = math.inf
-        self._is_ending = False
         self._life_due = 0.0
         self._signalled_at = math.inf
-        view.on_rank, view.read_lines = self._follow_rank, self.output.take_lines
 
-    def exited(self) -> None:
-        self.output.catch_up(ends_line=True)  # What it has started may keep the pipe open.
+    def script_pid(self) -> int:
+        return self.view.observer.pid
 
     def terminate(self, number: int, sessions: Sessions) -> None:
         """A rank cannot save once its data loaders are dead, so SIGTERM spares them. Ctrl-C reaches all, as usual."""
@@ -74,11 +76,11 @@ class Child:
             self._signal(self._held_signal, rank)
             self._held_signal = 0
         if self._spares_helpers and not rank:
-            self._helpers_due = self._helpers_due if self._helpers_due < math.inf else now + _FLUSH_SECONDS
+            self._helpers_due = min(self._helpers_due, now + _FLUSH_SECONDS)
             if now >= self._helpers_due:
                 self._spares_helpers = False
                 self._signal(signal.SIGTERM, family)
-        if self._is_ending and now >= self._life_due:
+        if self.is_ending and now >= self._life_due:
             self._look_for_life(family, now)
         return bool(family or rank)
 
@@ -90,18 +92,24 @@ class Child:
         self.view.read_traffic(tcp.bytes_by_socket(), family)  # The watcher's readings may be too far apart for this.
         self.lifeless_for, self._life_due = observer.lifeless_for(now, self._signalled_at), now + _LIFE_SECONDS
 
+    def _note_stuck_exit(self) -> None:
+        self.is_stuck_in_exit = True
+
+    def _take_lines(self) -> list[tuple[str, float]]:
+        return self.output.take_lines()
+
     def _follow_rank(self, pid: int, runs: bool) -> None:
         """torchrun gives each of its workers a session. The id of one that has ended may go to a stranger."""
         if runs:
             self.process.adopt(pid)
             self.output.learn_secrets(pid)
-        elif self.process.status is None and not self._is_ending:
+        elif self.process.status is None and not self.is_ending:
             self.process.disown(pid)
 
     def _find_script(self) -> None:
-        self._is_ending, self._signalled_at = True, min(self._signalled_at, self._clock.now())
+        self.is_ending, self._signalled_at = True, min(self._signalled_at, self._clock.now())
         if self.process.status is None:
-            self._script = self.view.observer.pid
+            self._script = self.script_pid()
             self.process.adopt(self._script)  # Its wrapper may have given it a session of its own.
 
     def _rank(self, family: Sequence[int]) -> set[int]:
@@ -117,11 +125,11 @@ class Child:
             self._exit_usage, self._exit_moved_at = usage, now
         return now - self._exit_moved_at < _IDLE_EXIT_SECONDS
 
-    def _signal(self, number: int, pids: Sequence[int] | set[int]) -> None:
+    def _signal(self, number: int, pids: Iterable[int]) -> None:
         for pid in pids:
             send(pid, number)
 
     def _is_prompt(self, unfinished: str) -> bool:
         """Any other line is held back until it is whole."""
-        waits = procfs.reads_stdin(self.view.observer.pid)
+        waits = procfs.reads_stdin(self.script_pid())
         return unfinished.rstrip().endswith(("?", ":", ">", ")")) if waits is None else waits

@@ -37,7 +37,7 @@ class Sockets(NamedTuple):
 
     probes: str
     proxy: str
-    debugger: str = ""
+    debugger: str
 
 
 class Environment:
@@ -51,10 +51,12 @@ class Environment:
         preload: Sequence[str],
         topology: Topology | None,
         shares_stdout: bool,
+        preflight: Mapping[str, str],
     ) -> None:
-        """With `shares_stdout`, the tracker prints the job's lines where this launcher does."""
-        self.preflight: Mapping[str, str] | None = None
-        """If the hosts are checked, the variables that this has found to be needed."""
+        """With `shares_stdout`, the tracker prints the job's lines where this launcher does.
+
+        `preflight` has the variables that the check of the hosts has found to be needed.
+        """
         self._spec = spec
         self._link = link
         self._seat = link.seat()
@@ -64,6 +66,7 @@ class Environment:
         self._preload = preload
         self._topology = topology
         self._shares_stdout = shares_stdout
+        self._preflight = preflight
         self._threads = _threads_each(spec.seats, self._seat.local_world_size)
 
     def program(self, index: int, is_next: bool = False) -> Program:
@@ -119,7 +122,7 @@ class Environment:
             "ptracer": os.getpid() if socket_ and py_spy.needs_permission() else "",
         }
         ours = {DECLARED[name].var.name: value for name, value in named.items()}
-        ours |= self.preflight or {}
+        ours |= self._preflight
         if socket_:
             ours["PYTHONPATH"] = os.pathsep.join(filter(None, (_PROBE_FOLDER, os.environ.get("PYTHONPATH"))))
         merged = {name: str(value) for name, value in {**defaults, **os.environ, **torchruns, **mpis, **ours}.items()}
@@ -127,13 +130,9 @@ class Environment:
 
     def _torchruns(self, index: int) -> dict[str, object]:
         spec, seat, welcome = self._spec, self._seat, self._link.session.welcome
-        rank, local_rank, master = (
-            seat.rank + index,
-            seat.local_rank + index,
-            self._link.master_address(seat.leader_host),
-        )
+        local_rank = seat.local_rank + index
         variables: dict[str, object] = {
-            "RANK": rank,
+            "RANK": seat.rank + index,
             "WORLD_SIZE": seat.world_size,
             "LOCAL_RANK": local_rank,
             "LOCAL_WORLD_SIZE": seat.local_world_size,
@@ -142,7 +141,7 @@ class Environment:
             "ROLE_NAME": spec.role,
             "ROLE_RANK": seat.role_rank + index,
             "ROLE_WORLD_SIZE": seat.role_world_size,
-            "MASTER_ADDR": master,
+            "MASTER_ADDR": self._link.master_address(seat.leader_host),
             "MASTER_PORT": seat.leader_port,
             "TORCHELASTIC_RUN_ID": welcome.job or welcome.instance,
             "TORCHELASTIC_RESTART_COUNT": seat.generation - seat.planned_ends,

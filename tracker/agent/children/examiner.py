@@ -5,15 +5,15 @@ only the explanation.
 """
 
 import asyncio
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from tracker.agent.children.native_errors import NativeErrors
+from tracker.agent.children.child import Child
 from tracker.agent.machine import cgroups
 from tracker.agent.setup.spec import WorkerSpec
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.link import Link
-from worker._client.outbox import Line
 from worker._common import console
 
 if TYPE_CHECKING:
@@ -25,24 +25,23 @@ _FIRST_READING_SECONDS = 0.25
 
 class Examiner:
     def __init__(self, link: Link, clock: Callable[[], float], spec: WorkerSpec) -> None:
-        """It is made before the ranks start, so that the kernel's kills go by what they have risen since."""
+        """It is made before the ranks start, so that only the kernel's later kills count."""
         self._link = link
         self._clock = clock
         self._spec = spec
         self._began = clock()
         self._earlier_kills = cgroups.MemoryCgroup(cgroups.membership()).oom_kills()
         self._monitor: Monitor | None = None
-        self._unwatched: dict[int, tuple[int, Callable[[], int]]] = {}
-        self._ended_unwatched: set[int] = set()
+        self._children: dict[int, Child] = {}
+        self._unmonitored: dict[int, bool] = {}  # The seats that the monitor has yet to get, and whether each runs.
         self._harmless = console.Harmless()
 
-    def add(self, seat: int, pid: int, script: Callable[[], int]) -> None:
-        """`script` gives the id of the rank's script, which is further down if `pid` is a wrapper."""
-        self._unwatched[seat] = pid, script
+    def add(self, seat: int, child: Child) -> None:
+        self._children[seat], self._unmonitored[seat] = child, True
 
     def remove(self, seat: int) -> None:
-        if seat in self._unwatched:
-            self._ended_unwatched.add(seat)
+        if seat in self._unmonitored:
+            self._unmonitored[seat] = False
         elif self._monitor:
             self._monitor.remove(seat)
 
@@ -59,21 +58,26 @@ class Examiner:
             if self._monitor or self._link.seat().world_size > self._spec.seats:
                 self._current().tell_now()
 
-    def explain_exit(
-        self, seat: int, report: pb.Exit, last_lines: Sequence[Line], native: NativeErrors, ended_at: float
-    ) -> None:
+    def explain_exit(self, seat: int, report: pb.Exit, age: float) -> None:
+        child = self._children[seat]
+        if not report.cause or child.is_ending:
+            return
         with self._harmless:
             from tracker.agent.children import fatal_error, findings
 
-            error = fatal_error.find(report, last_lines, native, ended_at)
+            error = fatal_error.find(report, child.output.recent, child.output.native, time.time() - age)
             findings.explain(report, error, self._current().scene(seat))
 
-    def explain_exception(self, seat: int, report: pb.Exit | pb.Raised, native: NativeErrors) -> None:
+    def explain_exception(self, seat: int, report: pb.Exit | pb.Raised) -> None:
         """For a rank that has not exited yet. Tearing torch down takes longer than the tracker waits for a verdict."""
+        child = self._children.get(seat)
+        if not (child and report.cause and report.traceback) or child.is_ending:
+            return
+        child.output.catch_up()  # A kernel's assertion is printed before its exception is raised.
         with self._harmless:
             from tracker.agent.children import fatal_error, findings
 
-            error = fatal_error.of_traceback(report.cause, report.traceback, native)
+            error = fatal_error.of_traceback(report.cause, report.traceback, child.output.native)
             findings.explain(report, error, self._current().scene(seat))
 
     def close(self) -> None:
@@ -88,9 +92,10 @@ class Examiner:
             self._monitor = Monitor(
                 self._link, self._clock, spec.command, spec.has_virtual_local_rank, age, self._earlier_kills
             )
-        for seat, (pid, script) in self._unwatched.items():
-            self._monitor.add(seat, pid, script)
-            if seat in self._ended_unwatched:
+        for seat, runs in self._unmonitored.items():
+            child = self._children[seat]
+            self._monitor.add(seat, child.process.pid, child.script_pid)
+            if not runs:
                 self._monitor.remove(seat)
-        self._unwatched.clear()
+        self._unmonitored.clear()
         return self._monitor

@@ -10,7 +10,7 @@ import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tracker.agent.children.native_errors import NativeErrors
+from tracker.agent.children.postmortem import NativeErrors
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.outbox import Line
 from worker._common.text import cut

@@ -1,15 +1,13 @@
 """One generation's processes on this machine, from their start until none is left. Others decide when they end."""
 
 import errno
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from tracker.agent.children import leftovers, postmortem
 from tracker.agent.children.child import Child
 from tracker.agent.children.environment import Environment
 from tracker.agent.children.examiner import Examiner
-from tracker.agent.children.native_errors import NativeErrors
 from tracker.agent.proxy.server import Proxy
 from tracker.agent.system.loop import Loop
 from tracker.agent.system.process import Process, Program, send
@@ -36,8 +34,6 @@ class ChildGroup:
     ) -> None:
         self.running: dict[int, Child] = {}
         """By seat, the children whose own process has not exited."""
-        self.on_exit: Callable[[int, pb.Exit, float], None] = lambda seat, report, age: None
-        """Gets a seat's report, and the seconds since its first sign."""
         self._loop = loop
         self._outbox = outbox
         self._watcher = watcher
@@ -47,16 +43,11 @@ class ChildGroup:
         self._start_process = start_process
         self._all: list[Child] = []
         self._present: dict[int, Child] = {}  # By seat, those of which some process may be left.
-        self._is_ending = self._is_killing = False
+        self._is_killing = False
         self._guard_due = loop.clock.now() + _GUARD_SECONDS
-        loop.on_checkpoint_signal = self._pass_on
-        watcher.on_inquiry, watcher.explain = examiner.tell_now, self._explain_exception
-        watcher.gpus = examiner.gpus
-        if proxy:
-            proxy.explain = self._finish_childs_report
 
-    def start(self, seat: int) -> bool:
-        """Returns False if the command cannot be started, which is reported as that seat's failure."""
+    def start(self, seat: int) -> pb.Exit | None:
+        """Returns the seat's failure, if the command cannot be started."""
         self._environment.forget_error(seat)
         program = self._environment.program(seat)
         self._outbox.privacy.add_program(seat, program.command, program.environment)
@@ -65,26 +56,40 @@ class ChildGroup:
         except OSError as error:
             cause = f"cannot start {program.command[0]}: {error.strerror}"
             cause += "; raise `ulimit -n`" if error.errno == errno.EMFILE else ""
-            self.on_exit(seat, exits.failure(cause, status=_CANNOT_START, kind=pb.KIND_EXIT), 0)
-            return False
-        view = self._watcher.add(seat, process.pid, partial(self._failed, seat))
-        child = Child(self._loop, process, view, self._outbox, partial(self._environment.is_quiet, seat))
+            return exits.failure(cause, status=_CANNOT_START, kind=pb.KIND_EXIT)
+        child = Child(self._loop, process, seat, self._watcher, self._outbox, partial(self._environment.is_quiet, seat))
         self.running[seat] = self._present[seat] = child
         self._all.append(child)
-        self._examiner.add(seat, process.pid, lambda: view.observer.pid)
-        process.on_exit = partial(self._exited, seat)
-        return True
+        self._examiner.add(seat, child)
+        return None
+
+    def take_exits(self) -> Iterator[tuple[int, pb.Exit, float]]:
+        """Each seat that has exited or hangs on its way out, with its report and the seconds since its first sign."""
+        for seat, child in list(self.running.items()):
+            if (status := child.process.status) is not None:
+                del self.running[seat]
+                child.output.catch_up(ends_line=True)  # What it has started may keep the pipe open.
+                self._watcher.remove(seat)
+                yield seat, *self._report(child, status)
+                self._examiner.remove(seat)
+            elif child.is_stuck_in_exit:
+                child.is_stuck_in_exit = False
+                child.output.catch_up()
+                yield seat, *self._report(child, _UNCAUGHT)
+
+    def signal_ranks(self, number: int) -> None:
+        """Their helpers do not expect a request for a checkpoint."""
+        for child in self.running.values():
+            send(child.process.pid, number)
 
     def terminate(self, number: int) -> None:
-        self._is_ending, sessions = True, procfs.by_session()
+        sessions = procfs.by_session()
         for child in self._present.values():
             child.terminate(number, sessions)
 
     def kill(self) -> None:
-        self._is_ending = self._is_killing = True
-        sessions = procfs.by_session()
-        for child in self._present.values():
-            child.kill(sessions)
+        self._is_killing = True
+        self.kill_seats(self._present)
 
     def kill_seats(self, seats: Iterable[int]) -> None:
         sessions = procfs.by_session()
@@ -120,7 +125,7 @@ class ChildGroup:
             self._guard_due, all_sessions = now + _GUARD_SECONDS, procfs.by_session() or {}
             for child in self._present.values():
                 child.process.guard_groups(all_sessions)
-        if followed := [seat for seat in self._present if self._is_ending or seat not in self.running]:
+        if followed := [seat for seat, child in self._present.items() if child.is_ending or seat not in self.running]:
             sessions = procfs.by_session()
             for seat in followed:
                 if not self._present[seat].follow(sessions):
@@ -130,46 +135,17 @@ class ChildGroup:
 
     def close(self) -> None:
         for child in self._present.values():
-            child.process.on_exit = lambda status: None
             child.process.kill()
         for child in self._all:
             child.output.close()
         self.running.clear()
         self._examiner.close()
 
-    def _pass_on(self, number: int) -> None:
-        for child in self.running.values():
-            send(child.process.pid, number)  # Its helpers do not expect a request for a checkpoint.
-
-    def _exited(self, seat: int, status: int) -> None:
-        child = self.running.pop(seat)
-        child.exited()
-        self._watcher.remove(seat)
-        self._report(child, status)
-        self._examiner.remove(seat)
-
-    def _failed(self, seat: int) -> None:
-        """Tearing an interpreter down can hang, as in a destructor of NCCL's."""
-        if child := self.running.get(seat):
-            child.output.catch_up()
-            self._report(child, _UNCAUGHT)
-
-    def _report(self, child: Child, status: int) -> None:
+    def _report(self, child: Child, status: int) -> tuple[pb.Exit, float]:
         seat, output = child.view.seat, child.output
         if self._proxy:
             self._proxy.catch_up(seat)
         recorded = self._environment.recorded_error(seat) if status > 0 else None
         report, age = postmortem.examine(status, child.view.last_signs(), recorded, output.recent, output.native.abort)
-        if report.cause and not self._is_ending:  # Any later exit is our own doing.
-            self._examiner.explain_exit(seat, report, output.recent, output.native, time.time() - age)
-        self.on_exit(seat, report, age)
-
-    def _finish_childs_report(self, seat: int, report: pb.Exit) -> None:
-        self._explain_exception(seat, report)
-        self._outbox.privacy.hide_report(report)  # The child may not know all of this seat's secrets.
-
-    def _explain_exception(self, seat: int, report: pb.Exit | pb.Raised) -> None:
-        if report.cause and report.traceback and not self._is_ending:
-            if child := self.running.get(seat):
-                child.output.catch_up()  # A kernel's assertion is printed before its exception is raised.
-            self._examiner.explain_exception(seat, report, child.output.native if child else NativeErrors())
+        self._examiner.explain_exit(seat, report, age)
+        return report, age

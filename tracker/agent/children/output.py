@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from tracker.agent.children.native_errors import NativeErrors
+from tracker.agent.children.postmortem import NativeErrors
 from tracker.agent.system.loop import Loop
 from tracker.agent.system.pipes import PipeReader
 from tracker.agent.system.process import Process
@@ -23,7 +23,7 @@ _WATCHED_CHARS = 64 * limits.KIB
 _LONGEST_FRAME_GAP = 30.0  # In a file, a frame a second from every rank would bury all else.
 
 
-class Output:
+class ChildOutput:
     """One child's stdout and stderr."""
 
     def __init__(
@@ -50,14 +50,11 @@ class Output:
         self._readers = []
         frame_gap = 0 if os.isatty(1) else _LONGEST_FRAME_GAP
         for stream, pipe in enumerate(process.outputs, 1):
-            level = _INFO | (stream | QUIET * is_quiet(stream)) << STREAM_SHIFT
+            flags = stream | QUIET if is_quiet(stream) else stream
+            level = _INFO | flags << STREAM_SHIFT
             self._readers.append(
                 PipeReader(loop, pipe, partial(self._put, stream, level), self._is_full, is_prompt, frame_gap)
             )
-
-    @property
-    def is_open(self) -> bool:
-        return any(reader.is_open for reader in self._readers)
 
     def take_lines(self) -> list[tuple[str, float]]:
         """The latest lines since the last call, and then any new frame of a bar. Each comes with its age."""
@@ -118,6 +115,10 @@ class Output:
         goes_on, is_long = stream in self._in_long_line, len(lines[0]) >= limits.LOG_LINE_CHARS
         if not (goes_on or is_long):
             return hider.lines(lines)
-        (self._in_long_line.add if is_long else self._in_long_line.discard)(stream)
-        pieces, rest = lines[: 1 + is_long], lines[1 + is_long :]
+        if is_long:
+            self._in_long_line.add(stream)
+            pieces, rest = lines[:2], lines[2:]
+        else:
+            self._in_long_line.discard(stream)
+            pieces, rest = lines[:1], lines[1:]
         return [hider.piece(piece, follows_cut=True, ends_in_cut=is_long) for piece in pieces] + hider.lines(rest)

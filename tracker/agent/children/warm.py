@@ -42,7 +42,7 @@ _NOT_PYTHON = "the command is not Python 3.10 or later itself, with its probe, b
 _NO_WAY_IN = {"MASTER_ADDR": "", "MASTER_PORT": "", "TRACKER_SEAT": "parked"}
 
 
-class _Parked:
+class _ParkedProcess:
     def __init__(self, runner: Runner, program: Program) -> None:
         """Raises OSError."""
         self.program = program
@@ -60,6 +60,10 @@ class _Parked:
             self.process = runner.start(
                 replace(program, environment=variables, inherits=[*program.inherits, theirs.fileno()])
             )
+
+    def can_become(self, program: Program) -> bool:
+        """Only its variables can still be changed."""
+        return self.process.status is None and replace(self.program, environment=program.environment) == program
 
     async def connect(self) -> None:
         self.replies, self._writer = await asyncio.open_unix_connection(sock=self._socket)
@@ -82,7 +86,7 @@ class WarmPool:
         self._loop = loop
         self._runner = runner
         self._spec = spec
-        self._parked: dict[int, _Parked] = {}
+        self._parked: dict[int, _ParkedProcess] = {}
         self._safe_steps: dict[int, int] = {}  # By seat, where only its first so many imports can be done early.
         self._why_unsafe: dict[int, str] = {}  # And what is wrong with the next.
         self._tasks = tasks
@@ -110,22 +114,19 @@ class WarmPool:
     def take(self, seat: int, program: Program) -> Process | None:
         """None if the seat must start cold."""
         parked = self._parked.pop(seat, None)
-        if (
-            parked
-            and parked.process.status is None
-            and replace(program, environment={}) == replace(parked.program, environment={})
-        ):
+        if parked and parked.can_become(program):
             parked.send("start", list(program.command), dict(program.environment))
             return parked.process
         if parked:
             parked.kill()
         if self._has_begun and self._safe_steps.get(seat) != 0:
-            why = (
-                "its command or its CPUs have changed"
-                if parked
-                else "the last generation ended before one could be parked"
-            )
-            self._say_once(f"a process starts cold, because {why if _is_python(program.command[0]) else _NOT_PYTHON}")
+            if not _is_python(program.command[0]):
+                why = _NOT_PYTHON
+            elif parked:
+                why = "its command or its CPUs have changed"
+            else:
+                why = "the last generation ended before one could be parked"
+            self._say_once(f"a process starts cold, because {why}")
         return None
 
     def close(self) -> None:
@@ -150,7 +151,7 @@ class WarmPool:
                 self._say_once("no more processes are parked, because this machine is short of memory")
                 return
             try:
-                parked = _Parked(self._runner, program)
+                parked = _ParkedProcess(self._runner, program)
             except OSError as error:
                 self._cannot(seat, f"no process can be started ({error.strerror})")
                 return
@@ -165,7 +166,7 @@ class WarmPool:
         parked.send("import", probe.imports, probe.compiler_met)
         parked.sent, parked.is_busy = len(probe.imports), True
 
-    async def _hear(self, seat: int, parked: _Parked) -> None:
+    async def _hear(self, seat: int, parked: _ParkedProcess) -> None:
         with contextlib.suppress(OSError):
             async for line in parked.replies:
                 verb, number, why = line.decode(errors="replace").rstrip("\n").split(" ", 2)
@@ -191,7 +192,7 @@ class WarmPool:
             self._drop(seat, parked)
             self._cannot(seat, f"a parked process has ended ({describe_status(parked.process.status or 0)})")
 
-    def _drop(self, seat: int, parked: _Parked) -> None:
+    def _drop(self, seat: int, parked: _ParkedProcess) -> None:
         if self._parked.get(seat) is parked:
             self._parked.pop(seat).kill()
 

@@ -3,36 +3,33 @@
 import socket
 import threading
 from collections.abc import Callable
+from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from tracker.agent.system.listener import Listener, pid_of
+from tracker.agent.system.listener import UnixConnection, UnixListener
 from tracker_proto import limits
 from worker._client.local import LENGTH
 
-_READ_BYTES = 64 * limits.KIB
-_HELLO_SECONDS = 20.0
 _READS_AT_ONCE = 1024
 
 
-class ChildConnection:
+class Handlers(NamedTuple):
+    on_frame: Callable[[bytes], object]
+    """It may raise ValueError or DecodeError, which closes the connection."""
+    on_close: Callable[[], None] = lambda: None
+
+
+class ChildConnection(UnixConnection):
     def __init__(
-        self, greet: Callable[["ChildConnection", bytes], None], listener: Listener, accepted: socket.socket
+        self, listener: UnixListener, greet: Callable[["ChildConnection", bytes], Handlers], accepted: socket.socket
     ) -> None:
-        self.on_frame: Callable[[bytes], None] = self._greet
-        """It may raise ValueError or DecodeError, which closes the connection."""
-        self.on_close: Callable[[], None] = lambda: None
-        self.is_open = True
-        self.pid = pid_of(accepted)
-        self._on_hello = greet
-        self._listener = listener
-        self._events = listener.loop.events
-        self._socket = accepted
+        """`greet` gets the first frame, and returns who takes the rest. It may raise as they do."""
+        super().__init__(listener, accepted)
+        self._greet = greet
+        self._handlers: Handlers | None = None
         self._unread, self._unsent = bytearray(), bytearray()
         self._writing = threading.Lock()
-        accepted.setblocking(False)
-        self._events.add_reader(accepted, self._read)
-        self._deadline = self._events.call_later(_HELLO_SECONDS, self.close)
 
     def send(self, data: bytes) -> None:
         """Never blocks. A child has at most one answer due for each of its calls, so little can pile up."""
@@ -47,33 +44,16 @@ class ChildConnection:
                 self._events.call_soon_threadsafe(self.close)
 
     def read_all(self) -> None:
-        for _ in range(_READS_AT_ONCE):
-            if not (self.is_open and self._read()):
-                return
+        self.read(_READS_AT_ONCE)
 
-    def close(self) -> None:
-        if self.is_open:
-            self._deadline.cancel()
-            self._events.remove_reader(self._socket)
-            self._events.remove_writer(self._socket)
-            with self._writing:
-                self.is_open = False
-                self._socket.close()
-            self._listener.open -= 1
-            self.on_close()
+    def _hang_up(self) -> None:
+        self._events.remove_writer(self._socket)
+        with self._writing:
+            self._socket.close()
+        if self._handlers:
+            self._handlers.on_close()
 
-    def _greet(self, hello: bytes) -> None:
-        self._deadline.cancel()
-        self._on_hello(self, hello)
-
-    def _read(self) -> bool:
-        """False if there was nothing."""
-        try:
-            data = self._socket.recv(_READ_BYTES)
-        except BlockingIOError:
-            return False
-        except OSError:
-            data = b""
+    def _take(self, data: bytes) -> None:
         unread = self._unread
         unread += data
         try:
@@ -84,12 +64,16 @@ class ChildConnection:
                     break
                 whole = bytes(unread[LENGTH.size : end])
                 del unread[:end]
-                self.on_frame(whole)
+                self._hear(whole)
         except (ValueError, DecodeError):
-            data = b""
-        if not data:
             self.close()
-        return True
+
+    def _hear(self, frame: bytes) -> None:
+        if self._handlers:
+            self._handlers.on_frame(frame)
+        else:
+            self._hello_deadline.cancel()
+            self._handlers = self._greet(self, frame)
 
     def _write(self, data: bytes | bytearray) -> int:
         try:

@@ -3,16 +3,16 @@
 import asyncio
 import contextlib
 import math
-import os
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 
 from google.protobuf.message import DecodeError
 
-from tracker.agent.proxy.connection import ChildConnection
+from tracker.agent.proxy.connection import ChildConnection, Handlers
 from tracker.agent.proxy.session import ProxySession
-from tracker.agent.system.listener import Listener
+from tracker.agent.system.listener import UnixListener
 from tracker.agent.system.loop import Loop
 from tracker.tasks import Tasks, in_thread
 from tracker_proto import channel as wire
@@ -33,35 +33,32 @@ _EMPTY = frame(b"")
 _SILENCE = "silence: its connection was lost and did not return in {:g} s (killed, frozen or cut off)"
 
 
-class ProxyServer:
-    """Lasts as long as the launcher. Each generation has its own link."""
+class ProxyServer(UnixListener):
+    """Lasts as long as the launcher. Each generation has its own proxy."""
 
-    def __init__(self, loop: Loop, folder: str, seats: int) -> None:
+    def __init__(self, loop: Loop, path: str, seats: int) -> None:
         """Raises OSError."""
-        self.listener = Listener(loop, os.path.join(folder, "members"), seats, partial(ChildConnection, self.greet))
+        super().__init__(loop, path, seats, partial(ChildConnection, self, self._greet))
         self.proxy: Proxy | None = None
 
-    def greet(self, connection: ChildConnection, hello: bytes) -> None:
+    def _greet(self, connection: ChildConnection, hello: bytes) -> Handlers:
         method, ticket, theirs = (*hello.decode(errors="replace").split(" ", 2), "", "")[:3]
         seat = self.proxy.session.seat_of(ticket) if self.proxy else None
         # A child that has been let in cannot do without its two connections for lines and the roster.
-        is_full = method in ("Session", SHORTCUT) and self.listener.open > self.listener.most / 3
+        is_full = method in ("Session", SHORTCUT) and len(self.connections) > self.most / 3
         if self.proxy is None or seat is None or is_full:
-            connection.close()  # It will dial the tracker, which says what is wrong.
-            return
+            raise ValueError("not let in")  # It will dial the tracker, which says what is wrong.
         if (child := Install.decode(theirs.encode())).protocol != wire.PROTOCOL:
-            _refuse(connection, child)
-            return
-        if method == "Session":
-            connection.on_frame = partial(self.proxy.hear_join, connection, seat)
-        elif method == SHORTCUT:
-            self.proxy.open_shortcut(connection, seat)
-        else:
-            connection.on_frame = partial(self.proxy.hear_call, connection, seat, method)
+            return _refuse(connection, child)
         connection.send(_EMPTY)
+        return self.proxy.admit(connection, seat, method)
 
 
-def _refuse(connection: ChildConnection, child: Install) -> None:
+def _frames(*messages: pb.Down) -> bytes:
+    return b"".join(frame(message.SerializeToString()) for message in messages)
+
+
+def _refuse(connection: ChildConnection, child: Install) -> Handlers:
     """A child that names its install words this itself. Any other takes the greeting for a yes, and sends its Join."""
     import psutil
 
@@ -70,24 +67,46 @@ def _refuse(connection: ChildConnection, child: Install) -> None:
         python = child.python or psutil.Process(connection.pid).cmdline()[0]
         child = child._replace(python=python, path=child.path or f"the packages of {python}")
     refusal = pb.Refusal(reason=reasons.VERSION, detail=mismatch("this process", child, "its launcher", own))
-    answers = pb.Down(welcome=pb.Welcome(instance="refused")), pb.Down(refusal=refusal)
-    connection.on_frame = lambda join: connection.send(b"".join(frame(one.SerializeToString()) for one in answers))
+    answers = _frames(pb.Down(welcome=pb.Welcome(instance="refused")), pb.Down(refusal=refusal))
     connection.send(frame(own.encode()))
+    return Handlers(lambda join: connection.send(answers))
+
+
+@dataclass
+class Recipients:
+    """By seat, the connections on which one generation's children get their news. The link writes to them."""
+
+    streams: dict[int, ChildConnection] = field(default_factory=dict)
+    waiting: dict[int, ChildConnection] = field(default_factory=dict)
+    """The shortcuts that are owed a result."""
+
+    def tell(self, tell: Tell) -> None:
+        """From any thread."""
+        data = frame(tell.data)
+        for seat in tell.seats:
+            if (tell.is_result or tell.is_alarm) and (shortcut := self.waiting.pop(seat, None)):
+                shortcut.send(data if tell.is_result else _EMPTY)
+                if tell.is_result:
+                    continue
+            if stream := self.streams.get(seat):
+                stream.send(data)
 
 
 class Proxy:
     """Connects one generation's children to its `ProxySession`."""
 
-    def __init__(self, loop: Loop, tasks: Tasks, link: Link, session: ProxySession) -> None:
-        self.session = session
-        self.explain: Callable[[int, pb.Exit], None] = lambda seat, report: None
-        """Adds what the machine shows to the exception that a child reports."""
+    def __init__(
+        self, loop: Loop, tasks: Tasks, link: Link, recipients: Recipients, explain: Callable[[int, pb.Exit], None]
+    ) -> None:
+        """`explain` adds what the machine shows to the exception that a child reports."""
+        assert isinstance(link.session, ProxySession)
+        self.session = link.session
         self._loop = loop
         self._link = link
+        self._explain = explain
         self._world_size = link.seat().world_size
-        self._streams: dict[int, ChildConnection] = {}
+        self._streams, self._waiting = recipients.streams, recipients.waiting
         self._shortcuts: dict[int, ChildConnection] = {}
-        self._waiting: dict[int, ChildConnection] = {}  # The shortcuts that are owed a result.
         self._latest_data, self._latest_enter = b"", pb.Enter()
         self._answers: dict[int, asyncio.Future[pb.Activity]] = {}
         self._silent_since: dict[int, float] = {}
@@ -95,30 +114,24 @@ class Proxy:
         self._roster: asyncio.Future[list[bytes]] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._tasks = tasks
-        link.on_tell = self._tell
 
-    def _tell(self, tell: Tell) -> None:
-        """From any thread."""
-        data = frame(tell.data)
-        for seat in tell.seats:
-            if (tell.is_result or tell.is_alarm) and (shortcut := self._waiting.pop(seat, None)):
-                shortcut.send(data if tell.is_result else _EMPTY)
-                if tell.is_result:
-                    continue
-            if stream := self._streams.get(seat):
-                stream.send(data)
+    def admit(self, connection: ChildConnection, seat: int, method: str) -> Handlers:
+        if method == "Session":
+            return Handlers(partial(self._hear, connection, seat), partial(self._dropped, connection, seat))
+        if method == SHORTCUT:
+            self._close_shortcut(seat)
+            self._shortcuts[seat] = connection
+            return Handlers(partial(self._hear_shortcut, connection, seat))
+        return Handlers(lambda data: self._tasks.spawn(self._answer_call(connection, seat, method, data)))
 
     async def keep_watch(self, is_running: Callable[[int], bool]) -> None:
         """A child that has joined and then is frozen or gone fails, as it would if it had its own connection."""
         timeouts, resume = self.session.timeouts, limit(self.session.welcome.resume_timeout)
         while True:
             await asyncio.sleep(min(timeouts.heartbeat / 4, _LONGEST_PING_GAP))
-            now, pids = (
-                self._loop.clock.now(),
-                {seat: stream.pid for seat, stream in self._streams.items() if stream.is_open},
-            )
-            for seat in pids:
-                self._streams[seat].send(_EMPTY)
+            now, pids = self._loop.clock.now(), {seat: stream.pid for seat, stream in self._streams.items()}
+            for stream in self._streams.values():
+                stream.send(_EMPTY)
             # Without a tracker, it is the launcher itself that may have frozen them.
             stopped = [seat for seat, pid in pids.items() if self.session.is_confirmed and procfs.is_stopped(pid)]
             self._silent_since = {seat: self._silent_since.get(seat, now) for seat in stopped}
@@ -139,61 +152,50 @@ class Proxy:
 
     async def stack_of(self, seat: int) -> pb.Activity | None:
         """From the library itself, for a child that has no probe."""
-        if not (stream := self._streams.get(seat)) or not stream.is_open:
+        if not (stream := self._streams.get(seat)):
             return None
         self._answers[seat] = answer = self._loop.events.create_future()
-        stream.send(frame(pb.Down(look=pb.Look(request=1)).SerializeToString()))
+        stream.send(_frames(pb.Down(look=pb.Look(request=1))))
         await asyncio.wait([answer], timeout=_ANSWER_SECONDS)
         return answer.result() if answer.done() else None
 
-    def hear_join(self, connection: ChildConnection, seat: int, data: bytes) -> None:
-        join = pb.Up.FromString(data).join
+    def _hear_join(self, connection: ChildConnection, seat: int, join: pb.Join) -> None:
         if earlier := self._streams.get(seat):
             earlier.read_all()  # Its process may have just gone.
         if refusal := self.session.refusal_of(join):
-            connection.send(
-                b"".join(
-                    frame(one.SerializeToString())
-                    for one in (pb.Down(welcome=self.session.welcome), pb.Down(refusal=refusal))
-                )
-            )
+            connection.send(_frames(pb.Down(welcome=self.session.welcome), pb.Down(refusal=refusal)))
             return
         self._streams[seat] = connection
         self._close_shortcut(seat)
         self._dropped_at.pop(seat, None)
-        connection.on_frame, connection.on_close = partial(self._hear, seat), partial(self._dropped, connection, seat)
         self._link.apply(self.session.child_joined, seat, join)
 
-    def open_shortcut(self, connection: ChildConnection, seat: int) -> None:
-        self._close_shortcut(seat)
-        self._shortcuts[seat] = connection
-        connection.on_frame = partial(self._hear_shortcut, connection, seat)
+    async def _answer_call(self, connection: ChildConnection, seat: int, method: str, data: bytes) -> None:
+        try:
+            pages, status = await self._pages(seat, method, data), ""
+        except (TrackerError, DecodeError) as error:
+            pages, status = [], f"INVALID_ARGUMENT {error}"
+        connection.send(b"".join([*(frame(PAGE + page) for page in pages), frame(STATUS + status.encode())]))
 
-    def hear_call(self, connection: ChildConnection, seat: int, method: str, data: bytes) -> None:
-        async def answer() -> None:
-            try:
-                pages, status = await self._pages(seat, method, data), ""
-            except (TrackerError, DecodeError) as error:
-                pages, status = [], f"INVALID_ARGUMENT {error}"
-            connection.send(b"".join([*(frame(PAGE + page) for page in pages), frame(STATUS + status.encode())]))
-
-        self._tasks.spawn(answer())
-
-    def _hear(self, seat: int, data: bytes) -> None:
+    def _hear(self, connection: ChildConnection, seat: int, data: bytes) -> None:
         message = pb.Up.FromString(data)
+        if self._streams.get(seat) is not connection:
+            self._hear_join(connection, seat, message.join)
+            return
         if message.HasField("seen"):
             if (answer := self._answers.pop(seat, None)) and message.seen.seats:
                 answer.set_result(message.seen.seats[0])
             return
         if message.HasField("exit"):
-            self.explain(seat, message.exit)
+            self._explain(seat, message.exit)
+            self._link.privacy.hide_report(message.exit)  # The child may not know all of this seat's secrets.
         if shortcut := self._shortcuts.get(seat):
             shortcut.read_all()  # What the child said there, it said earlier.
         # Its session takes over an arrival that we have already, and will get the result.
         if not message.HasField("enter") or self._waiting.pop(seat, None) is None:
             self._check(message)
             self._link.apply(self.session.child_said, seat, message)
-            self.schedule()
+            self._schedule()
 
     def _hear_shortcut(self, connection: ChildConnection, seat: int, data: bytes) -> None:
         if data != self._latest_data:  # At a barrier, siblings all say the same.
@@ -201,14 +203,14 @@ class Proxy:
             self._latest_data, self._latest_enter = data, message.enter
         self._waiting[seat] = connection
         self._link.apply(self.session.child_entered, seat, self._latest_enter)
-        self.schedule()
+        self._schedule()
 
     def _close_shortcut(self, seat: int) -> None:
         self._waiting.pop(seat, None)
         if shortcut := self._shortcuts.pop(seat, None):
             shortcut.close()
 
-    def schedule(self) -> None:
+    def _schedule(self) -> None:
         """A timer that is too early is left to run. Most arrivals are sent long before theirs."""
         due = self.session.flush_at
         if due < (self._timer.when() if self._timer else math.inf):
@@ -219,7 +221,7 @@ class Proxy:
     def _flush(self) -> None:
         self._timer = None
         self._link.apply(self.session.flush)
-        self.schedule()
+        self._schedule()
 
     def _dropped(self, connection: ChildConnection, seat: int) -> None:
         if self._streams.get(seat) is connection:

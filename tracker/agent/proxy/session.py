@@ -34,7 +34,7 @@ class _Arrival:
 
 
 @dataclass(slots=True)
-class _Call:
+class _OpenStoreCall:
     seat: int
     childs_id: int
     call: pb.StoreCall
@@ -42,7 +42,7 @@ class _Call:
 
 
 @dataclass(slots=True)
-class _Child:
+class _JoinedChild:
     pid: int
     calls: dict[int, int] = field(default_factory=dict)
     """Our id for each of its own."""
@@ -51,7 +51,7 @@ class _Child:
 class ProxySession(Session):
     def __init__(self, join: pb.Join, timeouts: Timeouts, retry: Retry, now: float) -> None:
         super().__init__(join, timeouts, retry, now)
-        self.children: dict[int, _Child] = {}
+        self.children: dict[int, _JoinedChild] = {}
         self.flush_at = math.inf
         """When arrivals are sent without waiting any longer for the other children, or time out."""
         self._departures: dict[int, int] = {}
@@ -59,19 +59,15 @@ class ProxySession(Session):
         self._sent: dict[int, _Arrival] = {}
         self._next_round = 0
         self._ids = itertools.count(1)
-        self._calls: dict[int, _Call] = {}
-        self._changes: dict[int, None] = {}
+        self._calls: dict[int, _OpenStoreCall] = {}
+        self._changes: dict[int, None] = {}  # The unanswered calls that change the store, oldest first.
         self._told_error: Exception | None = None
 
     def seat_of(self, ticket: str) -> int | None:
-        rank, first = ticket_rank(ticket), self.assignment.rank if self.assignment else -math.inf
-        if rank is None or not first <= rank < first + self.join.seats:
+        rank = ticket_rank(ticket)
+        if rank is None or not self.assignment or not 0 <= (seat := rank - self.assignment.rank) < self.join.seats:
             return None
-        return (
-            rank - int(first)
-            if hmac.compare_digest(ticket.encode(), seat_ticket(self.join.incarnation, rank).encode())
-            else None
-        )
+        return seat if hmac.compare_digest(ticket.encode(), seat_ticket(self.join.incarnation, rank).encode()) else None
 
     def refusal_of(self, join: pb.Join) -> pb.Refusal | None:
         seat = self.seat_of(join.ticket)
@@ -90,7 +86,7 @@ class ProxySession(Session):
 
     def child_joined(self, seat: int, join: pb.Join, now: float) -> list[Action]:
         """For one that `refusal_of` has nothing against."""
-        self.children[seat] = _Child(join.pid)
+        self.children[seat] = _JoinedChild(join.pid)
         seated = pb.Down(assignment=self.assignment)
         seated.assignment.rank += seat
         seated.assignment.local_rank += seat
@@ -239,10 +235,12 @@ class ProxySession(Session):
         call.id, call.seat = child.calls.setdefault(childs_id, next(self._ids)), seat
         if call.op not in _READS:  # A long wait must not make the tracker keep later answers.
             self._changes[call.id] = None
-        self._calls[call.id] = _Call(seat, childs_id, call, now + call.timeout if call.timeout > 0 else math.inf)
+        self._calls[call.id] = _OpenStoreCall(
+            seat, childs_id, call, now + call.timeout if call.timeout > 0 else math.inf
+        )
         self._send_call(self._calls[call.id], now)
 
-    def _send_call(self, call: _Call, now: float) -> None:
+    def _send_call(self, call: _OpenStoreCall, now: float) -> None:
         call.call.oldest_open = next(iter(self._changes), call.call.id)
         if call.deadline < math.inf:
             call.call.timeout = max(call.deadline - now, min(call.call.timeout or _AT_ONCE, _AT_ONCE))

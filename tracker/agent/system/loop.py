@@ -21,7 +21,8 @@ class Loop:
         self.clock = Clock()
         self.signals: list[int] = []
         """The signals that have asked the launcher to end, without their echoes. A second one asks it to hurry."""
-        self.on_checkpoint_signal: Callable[[int], None] = lambda number: None
+        self.checkpoint_signals: list[int] = []
+        """Those that have yet to be passed on to the ranks."""
         self._signalled_at = -math.inf
         self._on_exit: dict[int, Callable[[int], None]] = {}
         self._is_reaping_due = False
@@ -88,7 +89,8 @@ class Loop:
 
     def _signalled(self, number: int) -> None:
         if number in CHECKPOINT_SIGNALS:
-            self.on_checkpoint_signal(number)
+            self.checkpoint_signals.append(number)
+            self._changed.set()
         elif number != signal.SIGCHLD:
             earlier, self._signalled_at = self._signalled_at, self.clock.now()
             if not (self.signals and is_echo(number, self._signalled_at - earlier, "SLURM_JOB_ID" in os.environ)):

@@ -4,6 +4,7 @@ The unit is the session and not the process group, because `timeout` and a shell
 own. Only Linux can list a session's processes, so elsewhere its first group stands for it.
 """
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -14,8 +15,7 @@ from dataclasses import dataclass, field
 from tracker.agent.system import terminal
 from tracker.agent.system.loop import Loop
 from tracker.agent.system.pipes import PipeReader
-from tracker.agent.system.tripwire import Tripwire
-from tracker.agent.system.watchdog import Watchdog
+from tracker.agent.system.watchdog import Tripwire, Watchdog
 from tracker.signals import Signalled
 from worker._common import procfs
 
@@ -61,7 +61,7 @@ class Process:
         """The pipe of its stdout, and that of its stderr if the two are apart."""
         self.stdin = self._popen.stdin
         self.pid = self._popen.pid
-        self.on_exit: Callable[[int], None] = lambda status: None
+        self._has_exited = asyncio.Event()
         self._watchdog = watchdog
         self._sessions = {self.pid}
         self._tripwires = {self.pid: Tripwire(self.pid)}  # By process group.
@@ -70,6 +70,10 @@ class Process:
 
     @property
     def status(self) -> int | None:
+        return self._popen.returncode
+
+    async def wait(self) -> int:
+        await self._has_exited.wait()
         return self._popen.returncode
 
     def adopt(self, pid: int) -> None:
@@ -121,7 +125,7 @@ class Process:
 
     def _exited(self, status: int) -> None:
         self._popen.returncode = status
-        self.on_exit(status)
+        self._has_exited.set()
 
 
 class Runner:

@@ -42,7 +42,7 @@ class ProbePeer:
         self.loop: Reading | None = None
         """The step of a framework's own loop."""
         self.training: dict[str, Any] = {}
-        """The latest that it has said of that, and of its rendezvous."""
+        """The latest that it has said of its training, and of its rendezvous."""
         self.has_answered = False
         self.scopes: list[Scope] | None = None
         """The answer to `ask_for_locals`."""
@@ -71,13 +71,9 @@ class ProbePeer:
         """What faulthandler wrote as the process died."""
         _, fatal, rest = self._text.partition(_FATAL)
         blocks = _THREAD.split(fatal + rest.partition("Extension modules:")[0])
-        current_first = sorted(blocks[1:], key=lambda block: not block.startswith("Current"))
-        return "".join(
-            [
-                blocks[0],
-                *(block for block in current_first if block.startswith("Current") or not _OUR_OWN.search(block)),
-            ]
-        ).strip()
+        current = [block for block in blocks[1:] if block.startswith("Current")]
+        others = [block for block in blocks[1:] if not (block.startswith("Current") or _OUR_OWN.search(block))]
+        return "".join([blocks[0], *current, *others]).strip()
 
     @property
     def dumped_stack(self) -> list[Frame]:

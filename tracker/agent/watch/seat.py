@@ -47,26 +47,37 @@ class LastSigns:
 
 class WatchedSeat:
     def __init__(
-        self, loop: Loop, runner: Runner, seat: int, pid: int, report_after: float, on_failed: Callable[[], None]
+        self,
+        loop: Loop,
+        runner: Runner,
+        seat: int,
+        pid: int,
+        welcome: pb.Welcome,
+        window: spending.Window | None,
+        on_stuck_exit: Callable[[], None],
+        on_rank: Callable[[int, bool], None],
+        read_lines: Callable[[], list[tuple[str, float]]],
     ) -> None:
-        """`on_failed` is called long after an uncaught exception has ended the script, in case its exit hangs."""
+        """`on_stuck_exit` is called long after an uncaught exception has ended the script.
+
+        `on_rank` is told of the script, of any other process that has loaded a framework, and of their ends.
+        """
         self.seat = seat
-        self.observer = Observer(seat, pid, report_after, loop.clock.now())
-        self.on_rank: Callable[[int, bool], None] = lambda pid, runs: None
-        """Told of the script, of any other process that has loaded a framework, and of their ends."""
-        self.read_lines: Callable[[], list[tuple[str, float]]] = list
+        self.observer = Observer(seat, pid, welcome.report_after, loop.clock.now())
+        self.read_lines = read_lines
         """Gives what it has printed since the last call, each line with its age."""
-        self.window: spending.Window | None = None
-        self.glances_per_second = 0
+        self.window = window
         self.heard_at = loop.clock.now()
         self._profiles: list[Counter[Spot]] = []
         self._ranks: set[int] = set()
-        self._on_failed = on_failed
+        self._on_stuck_exit = on_stuck_exit
+        self._on_rank = on_rank
+        self._glances_per_second = spending.glances_per_second(welcome.slow_window)
         self._loop = loop
         self._runner = runner
         self._clock = loop.clock.now
         self._pid = pid
-        self._report_after = report_after
+        self._report_after = welcome.report_after
         self._family = [pid]
         self._probed: list[ProbePeer] = []
         self._main: ProbePeer | None = None
@@ -82,7 +93,7 @@ class WatchedSeat:
     @property
     def script(self) -> ProbePeer | None:
         """The probe of the process that is the rank, while it can be asked."""
-        return self._main if self._has_probe else None
+        return self._main if self._main and not self._main.has_ended else None
 
     @property
     def stands_alone(self) -> bool:
@@ -149,13 +160,13 @@ class WatchedSeat:
         now, observer = self._clock(), self.observer
         if not py_spy.program() or now - self._spied_at < max(_SPY_GAP, observer.quiet_for(now) / 2):
             return False
-        if self._has_probe:
+        if self.script:
             return observer.is_unresponsive(now) and observer.quiet_for(now) > 0
         return observer.quiet_for(now) >= self._report_after
 
     async def spy(self) -> bool:
         self._spied_at, heard = self._clock(), self.observer.sample
-        pid = self._main.pid if self._main and self._has_probe else next(filter(procfs.is_python, self._family), None)
+        pid = self.script.pid if self.script else next(filter(procfs.is_python, self._family), None)
         stack = await py_spy.main_stack(self._runner, pid) if pid else []
         if stack and self.observer.sample is heard:
             self.observer.hear_stack(stack, self._clock())
@@ -163,7 +174,7 @@ class WatchedSeat:
 
     async def refresh(self, for_blame: bool) -> None:
         """Makes what the observer has as fresh as it can be."""
-        loop, main = self._loop, self._main if self._has_probe else None
+        loop, main = self._loop, self.script
         for probed in self._probed:
             probed.ask(for_blame)
         if main and not self.observer.is_unresponsive(self._clock()):
@@ -211,19 +222,16 @@ class WatchedSeat:
         for probed in list(self._probed):
             probed.connection.close()
 
-    @property
-    def _has_probe(self) -> bool:
-        return self._main is not None and not self._main.has_ended
-
     async def _drain_glances(self) -> None:
-        if (main := self._main) and self._has_probe:
+        if main := self.script:
             main.ask(for_blame=False)
             await self._loop.until(lambda: main.has_answered, _ANSWER_SECONDS)
 
     def _set_glances(self) -> None:
+        per_second = PROFILING if self._profiles else self._glances_per_second
         for probed in self._probed:
             if not probed.is_helper:
-                probed.set_glances((probed is self._main) * (PROFILING if self._profiles else self.glances_per_second))
+                probed.set_glances(per_second if probed is self._main else 0)
 
     def _others(self) -> list[ProbePeer]:
         return [probed for probed in self._probed if probed is not self._main][:_MOST_OTHERS]
@@ -248,7 +256,7 @@ class WatchedSeat:
         is_rank = probed.connection.is_open and (probed.sample.has_framework or probed is self._main)
         if (is_rank := is_rank and not probed.is_helper) != (probed.pid in self._ranks):
             self._ranks ^= {probed.pid}
-            self.on_rank(probed.pid, is_rank)
+            self._on_rank(probed.pid, is_rank)
         if probed is self._main:
             sample = probed.sample
             observer.hear(sample, now, is_probed=not probed.has_ended)
@@ -257,7 +265,7 @@ class WatchedSeat:
             if probed.uncaught:
                 self._raised_at = min(self._raised_at, now - probed.uncaught.age)
             if probed.uncaught and probed.has_ended and probed.connection.is_open and probed.pid == self._pid:
-                self._loop.events.call_later(_TEARDOWN_SECONDS, self._on_failed)
+                self._loop.events.call_later(_TEARDOWN_SECONDS, self._on_stuck_exit)
             if not probed.connection.is_open:
                 self._main_ended_at = now
                 if not sample.is_leaving or probed.pid != self._pid:  # The seat goes on in another program.
@@ -284,7 +292,5 @@ class WatchedSeat:
             return False
         if main is None or main.has_ended:
             return main is None or main.pid != self._pid or probed.pid == self._pid
-        return (bool(probed.sample.counts), probed.sample.has_framework) > (
-            bool(main.sample.counts),
-            main.sample.has_framework,
-        )
+        new, old = probed.sample, main.sample
+        return (bool(new.counts), new.has_framework) > (bool(old.counts), old.has_framework)

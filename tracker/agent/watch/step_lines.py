@@ -7,7 +7,7 @@ if its label names no other activity.
 import re
 from typing import NamedTuple
 
-from tracker.agent.watch.counters import is_retry
+from tracker.agent.watch.rising_numbers import is_retry
 from tracker.core.progress.count import Reading, Trust
 from tracker.core.progress.losses import EVALUATION, LOSS
 from worker._common.text import without_colours

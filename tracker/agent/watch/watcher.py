@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from tracker.agent.proxy.server import Proxy
 from tracker.agent.system.loop import Loop
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from tracker.agent.machine.gpu_watch import GpuUse
     from tracker.agent.training.watch import TrainingWatch
 
+_T = TypeVar("_T")
 _CHECK_SECONDS = 1.0
 _FIRST_CHECK_SECONDS = 0.3
 _TREE_CHECKS = 3
@@ -44,12 +45,18 @@ class Watcher:
         link: Link,
         proxy: Proxy | None,
         progress: Progress,
+        *,
+        on_inquiry: Callable[[], None] = lambda: None,
+        explain: Callable[[int, pb.Raised], None] = lambda seat, raised: None,
+        gpus: "Callable[[], Sequence[GpuUse]]" = list,
     ) -> None:
-        self.on_inquiry: Callable[[], None] = lambda: None
-        """Called when the tracker looks for the cause of a failure, before that is answered."""
-        self.explain: Callable[[int, pb.Raised], None] = lambda seat, raised: None
-        """Adds what the machine shows to a seat's exception."""
-        self.gpus: Callable[[], Sequence[GpuUse]] = list
+        """`on_inquiry` is called when the tracker looks for the cause of a failure, before that is answered.
+
+        `explain` adds what the machine shows to a seat's exception.
+        """
+        self.gpus = gpus
+        self._on_inquiry = on_inquiry
+        self._explain = explain
         self._training: TrainingWatch | None = None
         self._harmless = console.Harmless()
         self._loop = loop
@@ -60,19 +67,26 @@ class Watcher:
         self._proxy = proxy
         self._progress = progress
         self._window_seconds = pace_interval(link.session.welcome.slow_window, link.seat().world_size)
-        self._glances_per_second = spending.glances_per_second(link.session.welcome.slow_window)
+        self._measures_pace = spending.glances_per_second(link.session.welcome.slow_window) > 0
         self._views: dict[int, WatchedSeat] = {}
         self._tree = procfs.ProcessTree()
         self._traffic_due = 0.0
         self._now = loop.clock.now
         tasks.spawn(self._check_forever())
-        if self._glances_per_second:
+        if self._measures_pace:
             tasks.spawn(self._pace_forever())
 
-    def add(self, seat: int, pid: int, on_failed: Callable[[], None]) -> WatchedSeat:
-        report_after = self._link.session.welcome.report_after
-        view = self._views[seat] = WatchedSeat(self._loop, self._runner, seat, pid, report_after, on_failed)
-        view.glances_per_second, view.window = self._glances_per_second, self._new_window()
+    def add(
+        self,
+        seat: int,
+        pid: int,
+        on_stuck_exit: Callable[[], None],
+        on_rank: Callable[[int, bool], None] = lambda pid, runs: None,
+        read_lines: Callable[[], list[tuple[str, float]]] = list,
+    ) -> WatchedSeat:
+        welcome, window = self._link.session.welcome, self._new_window()
+        view = WatchedSeat(self._loop, self._runner, seat, pid, welcome, window, on_stuck_exit, on_rank, read_lines)
+        self._views[seat] = view
         if self._probes:
             self._probes.greeters[self._ticket(seat)] = view.greet
         return view
@@ -127,7 +141,10 @@ class Watcher:
         if is_new_stream:
             self._progress.forget_told()
         self._tell_progress(views)
-        self._read_training(views, is_new_stream)
+        if self._measures_pace:
+            with self._harmless:
+                self._read_training(views, is_new_stream)
+            self._tell_training(views)
         self._tell(0, [change for view in views if (change := view.change(self._progress.rose_at(view.seat)))])
 
     def _tell_progress(self, views: list[WatchedSeat], is_urgent: bool = False) -> None:
@@ -139,44 +156,38 @@ class Watcher:
             console.report_crash(error)
 
     def _read_training(self, views: list[WatchedSeat], is_new_stream: bool) -> None:
-        from tracker.agent.training.watch import TrainingWatch  # Loaded only now, so that it delays no start.
+        session, now = self._link.session, self._now()
+        if not self._training:
+            from tracker.agent.training.watch import TrainingWatch  # Loaded only now, so that it delays no start.
 
-        if not self._glances_per_second:
-            return
-        with self._harmless:
-            session, now = self._link.session, self._now()
-            if not self._training:
-                self._training = TrainingWatch(
-                    self._link.seat(), session.join.machine, session.welcome.slow_window, now
-                )
-            if is_new_stream:
-                self._training.forget_told()
-            self._training.read_machine([view.sight() for view in views], self.gpus(), now)
-        self._tell_training(views)
+            self._training = TrainingWatch(self._link.seat(), session.join.machine, session.welcome.slow_window, now)
+        if is_new_stream:
+            self._training.forget_told()
+        self._training.read_machine([view.sight() for view in views], self.gpus(), now)
 
     def _tell_training(self, views: list[WatchedSeat], is_ending: bool = False) -> None:
-        for start in range(0, len(views) if self._training else 0, _SEATS_PER_MESSAGE):
+        if not self._training:
+            return
+        for batch in _batches(views):
             with self._harmless:
-                assert self._training
-                sights = [view.sight() for view in views[start : start + _SEATS_PER_MESSAGE]]
-                if (news := self._training.news(sights, self._now(), is_ending)).ListFields():
+                if (news := self._training.news([view.sight() for view in batch], self._now(), is_ending)).ListFields():
                     self._link.tell_seen(news)
 
     def _new_window(self) -> spending.Window | None:
-        return spending.Window(self._window_seconds, self._now()) if self._glances_per_second else None
+        return spending.Window(self._window_seconds, self._now()) if self._measures_pace else None
 
     async def _pace_forever(self) -> None:
         """In a large job each launcher has its own phase, so that the tracker hears an even stream."""
-        seat, is_large = self._link.seat(), self._window_seconds > self._link.session.welcome.slow_window
-        await asyncio.sleep(self._window_seconds * seat.rank / seat.world_size * is_large)
+        if self._window_seconds > self._link.session.welcome.slow_window:
+            seat = self._link.seat()
+            await asyncio.sleep(self._window_seconds * seat.rank / seat.world_size)
         while True:
             await asyncio.sleep(self._window_seconds)
             ended = {number: view.window for number, view in self._views.items() if view.window}
             for view in self._views.values():
                 view.window = self._new_window()
-            paces = await in_thread(_paces, ended)
-            for start in range(0, len(paces), _SEATS_PER_MESSAGE):
-                self._link.tell_seen(pb.Seen(paces=paces[start : start + _SEATS_PER_MESSAGE]))
+            for paces in _batches(await in_thread(_paces, ended)):
+                self._link.tell_seen(pb.Seen(paces=paces))
 
     async def _profile(self, look: pb.Look) -> None:
         views, seconds = self._asked_for(look), min(look.profile_seconds, limits.PROFILE_SECONDS)
@@ -208,7 +219,7 @@ class Watcher:
         views = self._asked_for(look)
         self._tell_progress(views, is_urgent=True)
         if look.for_blame:
-            self.on_inquiry()
+            self._on_inquiry()
             self._tell_training(views, is_ending=True)
         self._read_machine(views, reads_tree=True, reads_traffic=True)
         pending = {self._tasks.spawn(view.refresh(look.for_blame)): view for view in views}
@@ -229,7 +240,7 @@ class Watcher:
     async def _describe(self, views: list[WatchedSeat], brief: bool) -> list[pb.Activity]:
         seen = [(view.answer(self._progress.rose_at(view.seat)), *view.observer.stacks()) for view in views]
         for activity, _, _ in seen:
-            self.explain(activity.seat, activity.raised)
+            self._explain(activity.seat, activity.raised)
 
         def describe() -> list[pb.Activity]:
             for activity, main, others in seen:
@@ -242,19 +253,21 @@ class Watcher:
         return activities
 
     async def _ask_library(self, activity: pb.Activity) -> None:
-        if (
-            self._proxy
-            and activity.process != pb.Activity.STOPPED
-            and (own := await self._proxy.stack_of(activity.seat))
-        ):
+        if not self._proxy or activity.process == pb.Activity.STOPPED:
+            return
+        if own := await self._proxy.stack_of(activity.seat):
             activity.where, activity.stack, activity.more_stacks = own.where, own.stack, own.more_stacks
 
     def _tell(self, request: int, activities: list[pb.Activity], more: bool = False) -> None:
-        for start in range(0, len(activities) or bool(request), _SEATS_PER_MESSAGE):
-            end = start + _SEATS_PER_MESSAGE
-            self._link.tell_seen(
-                pb.Seen(request=request, seats=activities[start:end], more=more or end < len(activities))
-            )
+        batches = _batches(activities)
+        if request and not batches:  # A look is answered even with no seats.
+            batches = [[]]
+        for batch in batches:
+            self._link.tell_seen(pb.Seen(request=request, seats=batch, more=more or batch is not batches[-1]))
+
+
+def _batches(seats: list[_T]) -> list[list[_T]]:
+    return [seats[start : start + _SEATS_PER_MESSAGE] for start in range(0, len(seats), _SEATS_PER_MESSAGE)]
 
 
 def _paces(windows: dict[int, spending.Window]) -> list[pb.Pace]:

@@ -38,7 +38,7 @@ class _Counter:
     """A gauge falls about as often as it rises, and so stays in debt. A count that begins again soon pays its debt."""
 
 
-class Counters:
+class RisingNumbers:
     def __init__(self) -> None:
         self.rose_at = float("-inf")
         self._counters: dict[str, _Counter] = {}
