@@ -3,7 +3,7 @@
     startup/     the `sitecustomize` that loads this package into a launcher's child
     reporter     the probe's thread, which talks to the launcher through `channel`, and arms `dumps`
     sampler      runs the readers, here and in a worker that has no launcher
-    readers/     one file for each thing that is read
+    readers/     one class for each thing that is read
     debugger/    pdb for `tracker debug`, loaded only under --debug
     training/    what torch tells us of the script's models, steps and batches
     warm/        holds a process back for a warm restart, and makes the script's imports early

@@ -21,7 +21,7 @@ SIGNAL = _signal.SIGURG  # It is harmless to a process that has no handler.
 _NOWHERE = 2**31 - 1  # No system gives out this descriptor.
 
 
-class _Target:
+class _DumpFile:
     """Only faulthandler holds it, so it lives until the script gives faulthandler a file of its own."""
 
     def __init__(self, descriptor: int) -> None:
@@ -30,7 +30,7 @@ class _Target:
 
 class Dumps:
     def __init__(self, descriptor: int) -> None:
-        on_crash, on_signal = _Target(descriptor), _Target(descriptor)
+        on_crash, on_signal = _DumpFile(descriptor), _DumpFile(descriptor)
         self._on_crash, self._on_signal = _weakref.ref(on_crash), _weakref.ref(on_signal)
         if not faulthandler.is_enabled():  # Otherwise the user has it write to stderr, which is relayed.
             faulthandler.enable(on_crash, all_threads=True)

@@ -1,4 +1,4 @@
-"""Reads another thread's stack."""
+"""Reads the stack of another thread, or of an exception."""
 
 from __future__ import annotations
 
@@ -32,6 +32,19 @@ def frames_of(thread: int) -> list[FrameType]:
 
 def listed(frames: list[FrameType]) -> list[Frame]:
     return [(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name) for frame in frames]
+
+
+def unwound(error: BaseException) -> list[tuple[FrameType, int]]:
+    """The frames of its traceback, innermost first, each with its line. It runs no property of the user's class."""
+    frames, trace = [], vars(BaseException)["__traceback__"].__get__(error)
+    while trace:
+        frames.append((trace.tb_frame, trace.tb_lineno or 0))
+        trace = trace.tb_next
+    return frames[::-1]
+
+
+def traceback_stack(error: BaseException) -> list[Frame]:
+    return [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in unwound(error)]
 
 
 def users_line(frames: list[FrameType]) -> Frame | None:

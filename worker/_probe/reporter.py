@@ -11,15 +11,14 @@ from time import monotonic
 
 from . import dumps, fork_warning
 from .channel import Channel
-from .readers.meeting import Meeting
-from .readers.training import Training
+from .readers.waiting import Meeting
 from .sampler import READERS, Sampler, describe_error
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from .debugger.hooks import Hooks
+    from .debugger.hooks import DebugHooks
     from .readers.base import Reader, View
 
 GLANCES = 128
@@ -146,7 +145,7 @@ class _Reporter:
 
 
 _reporter: _Reporter | None = None
-_debugger: Hooks | None = None
+_debugger: DebugHooks | None = None
 
 
 def load(parked_on: str) -> Callable[[], None] | None:
@@ -156,10 +155,14 @@ def load(parked_on: str) -> Callable[[], None] | None:
     if "multiprocessing.resource_tracker" in arguments:
         return None
     is_helper = "from multiprocessing." in arguments
-    readers: list[Callable[[View], Reader]] = [*READERS] if is_helper else [*READERS, Training, Meeting]
+    readers: list[Callable[[View], Reader]] = [*READERS]
+    if not is_helper:
+        from .readers.training import TrainingReader
+
+        readers += [TrainingReader, Meeting]
     compiler = None
     if (packages := os.environ.get("TRACKER_PRELOAD")) and not is_helper:
-        from .readers.imports import Imports
+        from .readers.modules import Imports
         from .warm import teardown
         from .warm.compiler import Compiler
 
@@ -172,7 +175,7 @@ def load(parked_on: str) -> Callable[[], None] | None:
     if os.environ.get("TRACKER_DEBUGGER"):
         from .debugger import hooks
 
-        _debugger = hooks.Hooks()
+        _debugger = hooks.DebugHooks()
     if parked_on:
         from .warm import parked
     _quietly(_let_py_spy_in)

@@ -5,22 +5,13 @@ from __future__ import annotations
 import os
 from time import monotonic  # By name, because a script may replace it in `time`.
 
+from .frames import traceback_stack
 from .readers.base import Reader, View
-from .readers.calls import Calls
-from .readers.ending import Ending
-from .readers.exceptions import Exceptions
-from .readers.flight_recorder import FlightRecorder
-from .readers.frameworks import Frameworks
-from .readers.glances import Glances
-from .readers.gpu_waits import GpuWaits
-from .readers.locals import Locals
-from .readers.lock_files import LockFiles
-from .readers.loops import Loops
-from .readers.parties import Parties
-from .readers.stack import Stack
-from .readers.threads import Threads
-from .readers.torch_counts import TorchCounts
-from .readers.turns import Turns
+from .readers.collectives import FlightRecorder, GpuWaits, TorchCounts
+from .readers.loops import Loops, Turns
+from .readers.program import Exceptions, Frameworks, Locals, ScriptEnd
+from .readers.stacks import Profiler, Stack, Threads
+from .readers.waiting import Calls, LockFiles, Parties
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,8 +19,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 READERS = (
-    *(Stack, TorchCounts, FlightRecorder, Calls, Parties, LockFiles, Exceptions, Ending, Frameworks, Threads),
-    *(Glances, GpuWaits, Loops, Turns, Locals),
+    *(Stack, TorchCounts, FlightRecorder, Calls, Parties, LockFiles, Exceptions, ScriptEnd, Frameworks, Threads),
+    *(Profiler, GpuWaits, Loops, Turns, Locals),
 )
 """In the order in which they run."""
 
@@ -107,9 +98,6 @@ class Sampler:
 
 
 def describe_error(error: BaseException) -> str:
-    """Gives the type and the place. The message is left out, because it may quote the script's secrets."""
-    trace, place = error.__traceback__, ""
-    while trace:
-        place = f" at {os.path.basename(trace.tb_frame.f_code.co_filename)}:{trace.tb_lineno}"
-        trace = trace.tb_next
-    return type(error).__name__ + place
+    """Gives the type and place of a caught error. The message is left out, since it may quote the script's secrets."""
+    file, line, _ = traceback_stack(error)[0]
+    return f"{type(error).__name__} at {os.path.basename(file)}:{line}"

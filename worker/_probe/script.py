@@ -36,6 +36,12 @@ def uncaught(main_thread: int) -> BaseException | None:
     return error if _is_outermost(frame) and frame not in frames_of(main_thread) else None
 
 
+def cause_of(error: BaseException, most_chars: int) -> str:
+    """Its type and the first line of its message. That runs the user's `__str__`, which may raise."""
+    message = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {message[:most_chars]}".removesuffix(": ")
+
+
 def shadowed_modules() -> set[str]:
     """The standard library's names under which an import would find a file of the user's."""
     names: set[str] = set()

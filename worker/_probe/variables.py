@@ -7,9 +7,12 @@ Its work is bounded, whatever the size of an object, since it looks at only a fe
 
 from __future__ import annotations
 
+import _thread
 import sys
 
 from .channel import as_json
+from .frames import frames_of, unwound
+from .script import uncaught
 from .waits import is_users
 
 TYPE_CHECKING = False
@@ -23,12 +26,27 @@ if TYPE_CHECKING:
 
 FRAMES, VARIABLES, STRING_CHARS, ITEMS = 12, 40, 200, 6
 _NAMES_READ, _NAME_CHARS, _INT_BITS, _DEPTH = 1000, 60, 128, 2
+_MOST_THREADS, _THREADS_READ = 4, 128
 _ALL_BYTES = 24_000
 _OPTIMIZED = 0x1
 _MRO, _NAME, _DICT, _MODULE = (vars(type)[name].__get__ for name in ("__mro__", "__name__", "__dict__", "__module__"))
 _SLOTS = (type(vars(type)["__name__"]), type(vars(type(sys))["__dict__"]))
 _CODE = (type, type(sys), type(len), type(lambda: None))
 _BRACKETS = {list: "[]", tuple: "()", set: "{}", frozenset: "{}"}
+
+
+def of_threads(main: int) -> list[list[Scope]]:
+    """That thread's scopes, and then those of a few others that run the user's code."""
+    error = uncaught(main)
+    threads = [of_traceback(error) if error is not None else _of_thread(main)]
+    for other in sorted(sys._current_frames().keys() - {main, _thread.get_ident()})[:_THREADS_READ]:
+        if len(threads) <= _MOST_THREADS and (scopes := _of_thread(other)):
+            threads.append(scopes)
+    return threads
+
+
+def _of_thread(thread: int) -> list[Scope]:
+    return of_frames([(frame, frame.f_lineno or 0) for frame in frames_of(thread)])
 
 
 def of_frames(frames: Sequence[tuple[FrameType, int]]) -> list[Scope]:
@@ -41,7 +59,9 @@ def of_frames(frames: Sequence[tuple[FrameType, int]]) -> list[Scope]:
         values = _values_of(frame, frames[depth - 1][0] if depth else None)
         names = list(values)
         del names[VARIABLES // 4 : -3 * VARIABLES // 4]  # Arguments come first, and a loop's variables last.
-        for name in names if room > _ALL_BYTES // 100 else ():
+        if room <= _ALL_BYTES // 100:
+            names.clear()
+        for name in names:
             strings: list[tuple[str, str]] = []
             variable = name[:_NAME_CHARS], describe(name, values[name], strings), strings
             if (size := len(as_json(variable))) <= room:
@@ -52,11 +72,7 @@ def of_frames(frames: Sequence[tuple[FrameType, int]]) -> list[Scope]:
 
 
 def of_traceback(error: BaseException) -> list[Scope]:
-    frames, trace = [], vars(BaseException)["__traceback__"].__get__(error)
-    while trace:
-        frames.append((trace.tb_frame, trace.tb_lineno or 0))
-        trace = trace.tb_next
-    return of_frames(frames[::-1])
+    return of_frames(unwound(error))
 
 
 def _values_of(frame: FrameType, callee: FrameType | None) -> dict[str, Any]:
@@ -155,7 +171,8 @@ def _container(name: str, value: Any, kind: type, strings: list[tuple[str, str]]
     else:
         shown = [describe(name, item, strings, depth + 1) for item in _first(base.__iter__(value), ITEMS)]
     brackets = _BRACKETS.get(base, "{}" if base is dict else "[]")
-    text = f"{brackets[0]}{', '.join(shown)}{',' * (base is tuple and size == 1)}{brackets[1]}"
+    comma = "," if base is tuple and size == 1 else ""
+    text = f"{brackets[0]}{', '.join(shown)}{comma}{brackets[1]}"
     is_literal = kind is dict or kind is list or kind is tuple or (kind is set and size)
     return text if is_literal else f"{_name_of(kind)}({text if size else ''})"
 
@@ -171,7 +188,8 @@ def _instance(value: Any, kind: type, strings: list[tuple[str, str]], depth: int
     attributes: list[Any] = [] if depth else _first(dict.items(_attributes(value, kind)), _NAMES_READ)
     public = [(name, item) for name, item in attributes if type(name) is str and name.isidentifier() and name[0] != "_"]
     shown = [f" {name[:_NAME_CHARS]}={describe(name, item, strings, _DEPTH)}" for name, item in public[: 2 * ITEMS]]
-    return f"<{_name_of(kind)}{''.join(shown)}{' …' * (len(public) > len(shown))}>"
+    more = " …" if len(public) > len(shown) else ""
+    return f"<{_name_of(kind)}{''.join(shown)}{more}>"
 
 
 def _attributes(value: Any, kind: type) -> dict[Any, Any]:

@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import pytest
 
 from support.lab import ROOT
-from worker._probe.readers import flight_recorder
-from worker._probe.readers.flight_recorder import GLOOS, NCCLS
+from worker._probe.readers import collectives
+from worker._probe.readers.collectives import GLOOS, NCCLS
 
 
 def pending():
-    wait = flight_recorder.pending(flight_recorder.entries_of([NCCLS, GLOOS]))
+    wait = collectives.pending(collectives.entries_of([NCCLS, GLOOS]))
     assert wait is None or wait.pop("is_on_gpu")
     return wait
 
@@ -44,7 +44,7 @@ def entries(monkeypatch):
 
 def test_the_oldest_operation_that_the_device_has_not_completed_is_the_wait(entries):
     entries += [entry("nccl:barrier", 10, state="completed"), entry("nccl:all_reduce", 11), entry("nccl:broadcast", 12)]
-    assert flight_recorder.statuses() == {NCCLS: [("12", "10")], GLOOS: []}
+    assert collectives.statuses() == {NCCLS: [("12", "10")], GLOOS: []}
     assert pending() == {"op": "all_reduce", "group": "7", "members": [4, 6], "number": 11, "shape": "[8]"}
 
 
@@ -73,7 +73,7 @@ def test_the_dumps_of_a_real_gpu_are_read(entries, rank, numbers, waits):
     dump = json.loads((ROOT / f"tests/fixtures/gpu-logs/recorder-{rank}-rank.json").read_text())
     entries += [one | {"process_group": ["7", "default_pg"]} for one in dump["entries"]]
     calls = [{"op": "all_reduce", "group": "7", "number": number, "shape": "[1000]"} for number in numbers]
-    assert flight_recorder.last_calls(entries) == calls
+    assert collectives.last_calls(entries) == calls
     assert pending() == (calls[-1] | {"members": [4, 6]} if waits else None)
 
 

@@ -15,9 +15,8 @@ from tracker.agent.watch.probe_peer import ProbePeer
 from worker._probe.channel import as_json
 from worker._probe.frames import stack_of
 from worker._probe.readers.base import Reader, View
-from worker._probe.readers.exceptions import Exceptions
-from worker._probe.readers.glances import Glances
-from worker._probe.readers.stack import Stack
+from worker._probe.readers.program import Exceptions
+from worker._probe.readers.stacks import Profiler, Stack
 from worker._probe.sampler import READERS, Sampler
 from worker._probe.waits import find_wait
 from worker._watch.observer import Observer
@@ -104,7 +103,7 @@ def test_the_launcher_hears_of_an_exit_and_never_takes_it_for_a_failure():
 def test_two_calls_on_one_line_are_not_one_call_that_spins():
     gate, view = queue.SimpleQueue(), View()
     (thread := threading.Thread(target=lambda: (gate.get(), gate.get()), daemon=True)).start()
-    view.thread, glances = thread.ident, Glances(view)
+    view.thread, glances = thread.ident, Profiler(view)
 
     def glance_until(is_done):
         view.now += 1

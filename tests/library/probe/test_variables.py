@@ -16,7 +16,6 @@ from tracker_proto import limits
 from tracker_proto.v1.debug_pb2 import Scope
 from worker._probe import variables
 from worker._probe.channel import as_json
-from worker._probe.readers.locals import of_threads
 from worker._watch import scopes
 
 RUN = []
@@ -114,7 +113,7 @@ def read_while(work):
     thread = threading.Thread(target=lambda: results.append(work(lambda: (waits.set(), may_go.wait()))))
     thread.start()
     waits.wait()
-    threads = of_threads(thread.ident)
+    threads = variables.of_threads(thread.ident)
     may_go.set()
     thread.join()
     return threads, results[0]

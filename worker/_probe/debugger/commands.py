@@ -20,13 +20,18 @@ _MOST_COMPLETIONS = 500
 BETWEEN_WORDS = " \t`@#%^&*()=+[{]}\\|;:'\",<>?"
 
 
-class Commands(_Base):
-    on_quit: Callable[[], None]
-    evaluate: Callable[[Callable[[], Any]], Any]
-    """Runs a command so that Ctrl-C can end it."""
-    begins_in_users_frame = False
-    has_continued = False
-    """The last prompt was left by `continue`, and not by a step."""
+class PdbCommands(_Base):
+    def __init__(
+        self, stdin: Any, stdout: Any, on_quit: Callable[[], None], evaluate: Callable[[Callable[[], Any]], Any]
+    ) -> None:
+        """`evaluate` runs a command so that Ctrl-C can end it. Steps skip the probe's own code."""
+        super().__init__(stdin=stdin, stdout=stdout, skip=[f"{__name__.partition('.')[0]}.*"], nosigint=True)
+        self.use_rawinput = False
+        self.begins_in_users_frame = False
+        self.has_continued = False
+        """The last prompt was left by `continue`, and not by a step."""
+        self._on_quit = on_quit
+        self._evaluate = evaluate
 
     def setup(self, f: Any, tb: Any) -> None:
         super().setup(f, tb)
@@ -40,7 +45,7 @@ class Commands(_Base):
     def onecmd(self, line: str) -> bool:
         run = super().onecmd
         try:
-            return bool(self.evaluate(lambda: run(line)))
+            return bool(self._evaluate(lambda: run(line)))
         except (Exception, SystemExit) as error:  # As from `exit()` under `interact`, or `debug exit()`.
             self.error(type(error).__name__ if isinstance(error, SystemExit) else f"{type(error).__name__}: {error}")
             return False
@@ -54,7 +59,7 @@ class Commands(_Base):
 
         End the session. The rank goes on.
         """
-        self.on_quit()
+        self._on_quit()
         return True
 
     do_q = do_exit = do_EOF = do_quit
@@ -75,12 +80,8 @@ class Commands(_Base):
             return []
 
 
-def new_debugger(stdin: Any, stdout: Any) -> Commands:
-    """It steps through none of the probe's own code."""
-    kind = type("Pdb", (Commands, _import_pdb().Pdb), {})
-    debugger: Commands = kind(stdin=stdin, stdout=stdout, skip=[f"{__name__.partition('.')[0]}.*"], nosigint=True)
-    debugger.use_rawinput = False
-    return debugger
+def debugger_class() -> type[PdbCommands]:
+    return type("Pdb", (PdbCommands, _import_pdb().Pdb), {})
 
 
 def _import_pdb() -> Any:

@@ -9,26 +9,24 @@ import os
 import sys
 
 from .. import script, torch_groups
-from ..frames import frames_of, listed
-from .line import Line
-from .session import SIGNAL, Session, start_thread
+from ..frames import stack_of, traceback_stack
+from .line import LauncherLine
+from .session import SIGNAL, PdbSession, start_thread
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType, TracebackType
     from typing import Any
 
-    from ..waits import Frame
-
-_CAUSE_CHARS = 4000
+_CAUSE_CHARS, _CRASH_FRAMES = 4000, 128
 
 
-class Hooks:
+class DebugHooks:
     """It is `sys.breakpointhook`, and that is how the library finds it."""
 
     def __init__(self) -> None:
         self._main_thread = _thread.get_ident()
-        self._session: Session | None = None
+        self._session: PdbSession | None = None
         self._has_held_crash = False
         self._earlier_breakpointhook, self._earlier_excepthook = sys.breakpointhook, sys.excepthook
 
@@ -45,9 +43,8 @@ class Hooks:
         thread, session = _thread.get_ident(), self._session
         if session and not session.line.is_closed and session.is_at_prompt():
             return None  # A command has called a function that has one.
-        if not session or session.line.is_closed or session.thread != thread:
-            session = self._wait(thread, {"why": "breakpoint", "stack": listed(frames_of(thread))})
-        if session:
+        hello = {"why": "breakpoint", "stack": stack_of(thread)}
+        if session := self._open_session(thread) or self._wait(thread, hello):
             session.stop_in(sys._getframe(1))
         return None
 
@@ -56,12 +53,14 @@ class Hooks:
         if self._has_held_crash or not (isinstance(error, Exception) and error.__traceback__):
             return
         self._has_held_crash = True
-        hello = {"why": "crash", "stack": _stack_of(error.__traceback__), "cause": _cause_of(error)}
-        session = self._session
-        if not session or session.line.is_closed or session.thread != _thread.get_ident():
-            session = self._wait(_thread.get_ident(), hello)
-        if session:
-            session.post_mortem(error, str(hello["cause"]))
+        try:
+            cause = script.cause_of(error, _CAUSE_CHARS)
+        except Exception:
+            cause = type(error).__name__
+        thread = _thread.get_ident()
+        hello = {"why": "crash", "stack": traceback_stack(error)[:_CRASH_FRAMES], "cause": cause}
+        if session := self._open_session(thread) or self._wait(thread, hello):
+            session.post_mortem(error, cause)
 
     def attach(self) -> None:
         """On the probe's thread, which must not wait."""
@@ -71,9 +70,13 @@ class Hooks:
         if session := self._wait(self._main_thread, {"why": "asked"}):
             session.pause()
 
-    def _wait(self, thread: int, hello: dict[str, Any]) -> Session | None:
+    def _open_session(self, thread: int) -> PdbSession | None:
+        session = self._session
+        return session if session and not session.line.is_closed and session.thread == thread else None
+
+    def _wait(self, thread: int, hello: dict[str, Any]) -> PdbSession | None:
         try:
-            line = Line({**hello, "torch_timeout": _torch_timeout()})
+            line = LauncherLine({**hello, "torch_timeout": _torch_timeout()})
         except (OSError, KeyError):  # The launcher has gone, or the script has cleared its environment.
             return None
         session = None
@@ -85,9 +88,9 @@ class Hooks:
                 line.hang_up()
         return session
 
-    def _begin(self, line: Line, thread: int) -> Session | None:
+    def _begin(self, line: LauncherLine, thread: int) -> PdbSession | None:
         try:
-            self._session = Session(line, thread, self._main_thread)
+            self._session = PdbSession(line, thread, self._main_thread)
         except Exception as error:
             line.write(f"*** pdb cannot start in this process: {error!r}\n")
             return None
@@ -107,22 +110,6 @@ class Hooks:
 
     def _after_fork(self) -> None:
         self._main_thread, self._session = _thread.get_ident(), None
-
-
-def _stack_of(trace: TracebackType | None) -> list[Frame]:
-    stack = []
-    while trace:
-        stack.append((trace.tb_frame.f_code.co_filename, trace.tb_lineno or 0, trace.tb_frame.f_code.co_name))
-        trace = trace.tb_next
-    return stack[:-129:-1]
-
-
-def _cause_of(error: BaseException) -> str:
-    try:
-        message = str(error).strip().partition("\n")[0]
-    except Exception:
-        message = ""
-    return f"{type(error).__name__}: {message[:_CAUSE_CHARS]}".removesuffix(": ")
 
 
 def _torch_timeout() -> float:

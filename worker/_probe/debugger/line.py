@@ -28,12 +28,11 @@ class Closed(BaseException):
     """It ends pdb's loop wherever that is. A mere end of input would not, as in the middle of `commands`."""
 
 
-class Line:
+class LauncherLine:
     def __init__(self, hello: dict[str, Any]) -> None:
         """Raises OSError."""
         with _dialling.setdefault(os.getpid(), _thread.allocate_lock()):
             self._channel = Channel(os.environ["TRACKER_DEBUGGER"])
-        self.complete: Callable[[str], list[str]] = lambda text: []
         self.is_prompting = False
         self._pid = os.getpid()
         self._is_closed = False
@@ -84,7 +83,7 @@ class Line:
         if had_room and self._room < 0:
             self._send({"is_cut": True})
 
-    def readline(self) -> str:
+    def readline(self, complete: Callable[[str], list[str]]) -> str:
         """Whatever has been written since the last line's end is the prompt. Raises Closed or KeyboardInterrupt."""
         if self._room < 0 and len(self._last_write) <= _PROMPT_CHARS:
             self._send({"output": self._last_write})
@@ -92,7 +91,7 @@ class Line:
         try:
             self._send({"asks": True})
             while (reply := self._next_reply())[:1] == COMPLETE:
-                self._send({"completions": self.complete(reply[1:].decode())})
+                self._send({"completions": complete(reply[1:].decode())})
         finally:
             self.is_prompting = False
         if reply == CANCEL:
@@ -116,39 +115,3 @@ class Line:
             return None
         *lines, self._unread = (self._unread + data).split(b"\n")
         return lines
-
-
-class Stream:
-    """Stands in for stdin, stdout or stderr at the prompt. The script's other threads still get the real one."""
-
-    def __init__(self, line: Line, real: Any, is_at_prompt: Callable[[], bool]) -> None:
-        self.real = real
-        self._line = line
-        self._is_at_prompt = is_at_prompt
-
-    def write(self, text: str) -> Any:
-        if not self._is_at_prompt():
-            return self.real.write(text)
-        self._line.write(text)
-        return len(text)
-
-    def readline(self, *size: int) -> Any:
-        return self._line.readline() if self._is_at_prompt() else self.real.readline(*size)
-
-    def fileno(self) -> Any:
-        if self._is_at_prompt():  # Or `input` would turn to the rank's own terminal.
-            raise OSError("the debugger's streams have no descriptor")
-        return self.real.fileno()
-
-    def isatty(self) -> Any:
-        return not self._is_at_prompt() and self.real.isatty()
-
-    def flush(self) -> None:
-        if not self._is_at_prompt():
-            self.real.flush()
-
-    def close(self) -> None:
-        """`exit()` closes stdin."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.real, name)

@@ -13,8 +13,8 @@ from time import monotonic, sleep
 
 from ..frames import frames_of
 from ..waits import is_users
-from .commands import new_debugger
-from .line import POLL_SECONDS, Closed, Line, Stream
+from .commands import debugger_class
+from .line import POLL_SECONDS, Closed, LauncherLine
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -63,8 +63,43 @@ class _ScriptsSignals:
         self._due[number] = self._handlers.get(number, lambda number, frame: None)
 
 
-class Session:
-    def __init__(self, line: Line, thread: int, main_thread: int) -> None:
+class _PromptStream:
+    """Stands in for stdin, stdout or stderr at the prompt. The script's other threads still get the real one."""
+
+    def __init__(self, real: Any, session: PdbSession) -> None:
+        self.real = real
+        self._session = session
+
+    def write(self, text: str) -> Any:
+        if not self._session.is_at_prompt():
+            return self.real.write(text)
+        self._session.line.write(text)
+        return len(text)
+
+    def readline(self, *size: int) -> Any:
+        return self._session.read_command() if self._session.is_at_prompt() else self.real.readline(*size)
+
+    def fileno(self) -> Any:
+        if self._session.is_at_prompt():  # Or `input` would turn to the rank's own terminal.
+            raise OSError("the debugger's streams have no descriptor")
+        return self.real.fileno()
+
+    def isatty(self) -> Any:
+        return not self._session.is_at_prompt() and self.real.isatty()
+
+    def flush(self) -> None:
+        if not self._session.is_at_prompt():
+            self.real.flush()
+
+    def close(self) -> None:
+        """`exit()` closes stdin."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.real, name)
+
+
+class PdbSession:
+    def __init__(self, line: LauncherLine, thread: int, main_thread: int) -> None:
         """`thread` is the one to debug."""
         self.line = line
         self.thread = thread
@@ -72,9 +107,9 @@ class Session:
         self._turn = _thread.allocate_lock()
         self._prompter = 0
         self._signals = _ScriptsSignals()
-        self._streams = [Stream(line, getattr(sys, name), self.is_at_prompt) for name in _STREAMS]
-        self._debugger = debugger = new_debugger(*self._streams[:2])
-        debugger.on_quit, debugger.evaluate, line.complete = line.close, self._evaluate, debugger.completions
+        self._streams = [_PromptStream(getattr(sys, name), self) for name in _STREAMS]
+        stdin, stdout, _ = self._streams
+        self._debugger = debugger = debugger_class()(stdin, stdout, line.close, self._evaluate)
         self._dispatch, self._interact = debugger.trace_dispatch, debugger.interaction
         vars(debugger).update(trace_dispatch=self._trace, interaction=self._prompt)
         self._earlier_trace: Any = None
@@ -138,7 +173,8 @@ class Session:
     def _note_earlier_trace(self) -> None:
         if not self._is_tracing:
             earlier = sys.gettrace()
-            if isinstance(session := getattr(earlier, "__self__", None), Session):  # It has not run since it was cut.
+            session = getattr(earlier, "__self__", None)
+            if isinstance(session, PdbSession):  # It has not run since it was cut.
                 earlier = session._earlier_trace
             self._earlier_trace, self._is_tracing = earlier, True
 
@@ -247,6 +283,9 @@ class Session:
 
     def is_at_prompt(self) -> bool:
         return self._prompter == _thread.get_ident()
+
+    def read_command(self) -> str:
+        return self.line.readline(self._debugger.completions)
 
     def _evaluate(self, command: Callable[[], Any]) -> Any:
         earlier, self._is_interrupted = self._commands, False

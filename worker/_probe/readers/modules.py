@@ -1,4 +1,4 @@
-"""The user's modules and the packages that the script has loaded, for the record and for comparing hosts."""
+"""The modules that the script has loaded."""
 
 from __future__ import annotations
 
@@ -11,13 +11,18 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from ..warm.compiler import Compiler
+
 _OUR_OWN = ("worker", "tracker", "tracker_proto", "sitecustomize")  # A job may mix our releases.
 _MOST, _PER_REPORT, _PATH_CHARS, _VERSION_CHARS = 1000, 200, 500, 60
 _ModuleType = type(sys)
 _namespace_of = vars(_ModuleType)["__dict__"].__get__  # Asking a lazy module for any attribute would load it.
+_MOST_AT_ONCE = 4000  # The launcher takes a message of this many names.
 
 
 class Modules(Reader):
+    """The user's own and the packages, for the record and for comparing hosts."""
+
     subject = "the script's modules"
 
     def __init__(self, view: View) -> None:
@@ -58,3 +63,25 @@ class Modules(Reader):
 def _version(namespace: dict[str, Any]) -> str:
     version: Any = namespace.get("__version__")
     return "".join([*str.__iter__(version)][:_VERSION_CHARS]) if issubclass(type(version), str) else ""
+
+
+class Imports(Reader):
+    """With --warm: those of the packages that a parked process may import early."""
+
+    subject = "the script's imports"
+
+    def __init__(self, view: View, packages: str, compiler: Compiler) -> None:
+        super().__init__(view)
+        self._packages = frozenset(name.partition(".")[0] for name in packages.split(","))
+        self._compiler = compiler
+        self._known: set[str] = set()
+        self._told: dict[str, str] = {}
+
+    def report(self, sample: dict[str, Any]) -> None:
+        """Reports what is new."""
+        new = [name for name in list(sys.modules) if name not in self._known][:_MOST_AT_ONCE]
+        self._known.update(new)
+        sample["imports"] = [name for name in new if name.partition(".")[0] in self._packages]
+        sample["arguments"] = sys.orig_argv[1:]
+        if (met := self._compiler.met) is not self._told:
+            sample["compiler_met"] = self._told = met

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from ..frames import frames_of, users_line
-from ..training.batches import Batches
-from ..training.digests import largest_tensor, plain_tensors
-from ..training.hooks import Hooks
-from ..training.replicas import Replicas
-from ..training.steps import Steps
+from ..torch_groups import plain_tensors
+from ..training.batches import Batches, largest_tensor
+from ..training.hooks import TorchHooks
+from ..training.steps import OptimizerSteps, Replicas
 from .base import Reader, View
 
 TYPE_CHECKING = False
@@ -28,7 +27,7 @@ _PLACES = {
 }
 
 
-class Training(Reader):
+class TrainingReader(Reader):
     """It does nothing until glances are asked for, so `--slow-window 0` leaves torch as it is."""
 
     subject = "how the script trains"
@@ -36,9 +35,9 @@ class Training(Reader):
     def __init__(self, view: View) -> None:
         super().__init__(view)
         self._replicas = Replicas()
-        self._steps = Steps(self._replicas.inspect)
+        self._steps = OptimizerSteps(self._replicas)
         self._batches = Batches(view.thread, self._steps)
-        self._hooks = Hooks(self._replicas.hear, self._steps.hear, self._batches.hear)
+        self._hooks = TorchHooks(self._replicas.hear, self._steps.hear, self._batches.hear)
         self._glances = self._loading = self._reductions = self._largest_reduced = 0
         self._loader: dict[str, Any] = {}
         self._datasets_lines: list[Frame] = []

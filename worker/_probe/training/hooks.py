@@ -10,10 +10,11 @@ from __future__ import annotations
 import os
 import sys
 
+from ..frames import traceback_stack
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from types import TracebackType
     from typing import Any
 
     Observer = Callable[[Any, Any], None]
@@ -23,7 +24,7 @@ _COUNT = "_num_yielded"
 _FOLDER = os.path.dirname(os.path.dirname(__file__))
 
 
-class Hooks:
+class TorchHooks:
     def __init__(self, on_wrapped: Observer, on_step: Observer, on_batch: Observer) -> None:
         self.error = ""
         """The type of the first that an observer has raised. No observer is called after it."""
@@ -56,7 +57,7 @@ class Hooks:
             try:
                 observe(subject, detail)
             except Exception as error:
-                if not _is_ours(error.__traceback__):  # A signal's handler has raised it, for the script.
+                if not _is_ours(error):  # A signal's handler has raised it, for the script.
                     raise
                 self.error = type(error).__name__
             finally:
@@ -91,10 +92,6 @@ def _hear_batches(iterator_class: type, hook: Callable[..., None]) -> None:
         setattr(iterator_class, _COUNT, Count())
 
 
-def _is_ours(trace: TracebackType | None) -> bool:
-    while trace:
-        file = trace.tb_frame.f_code.co_filename
-        if not (file.startswith(_FOLDER) or file.endswith("/distributed_c10d.py")):
-            return False
-        trace = trace.tb_next
-    return True
+def _is_ours(error: Exception) -> bool:
+    files = [file for file, _, _ in traceback_stack(error)]
+    return all(file.startswith(_FOLDER) or file.endswith("/distributed_c10d.py") for file in files)

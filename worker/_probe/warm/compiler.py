@@ -20,8 +20,11 @@ NAME = "torch._dynamo"
 _FUNCTION = type(lambda: None)
 _MODULE = type(sys)
 _VARIABLE = "the variable "
-# We see which variables Python reads, but not which native code does.
-_READ_NATIVELY = ("CUDA", "NVIDIA", "HIP_", "ROCR_", "TORCH", "PYTORCH", "TRITON", "OMP_", "MKL_", "LD_", "LC_", "LANG")
+# We see which variables Python reads, but not which native code does. So any that begins like this counts as read.
+_NATIVE_PREFIXES = (
+    *("CUDA", "NVIDIA", "HIP_", "ROCR_", "TORCH", "PYTORCH", "TRITON"),
+    *("OMP_", "MKL_", "LD_", "LC_", "LANG"),
+)
 
 
 class Compiler:
@@ -41,7 +44,7 @@ class Compiler:
 
     def first_difference(self, met: dict[str, str]) -> str:
         """`met` is from a running process, which may have loaded more of torch."""
-        native = (_VARIABLE + name for name in self.other_variables(met) if name.startswith(_READ_NATIVELY))
+        native = (_VARIABLE + name for name in self.other_variables(met) if name.startswith(_NATIVE_PREFIXES))
         rest = (name for name, digest in self._surroundings().items() if met.get(name) != digest)
         return next(native, "") or next((name for name in rest if not name.startswith(_VARIABLE)), "")
 

@@ -15,7 +15,7 @@ from . import compiler, opening
 from .early import Early, Noticeable
 from .preload import Unsafe
 
-# Of the variables that a launcher sets, and that may differ between generations.
+# Of the variables that a launcher may change between generations, those that native code reads during an import.
 _READ_NATIVELY = {"OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES"}
 _FEW_LEFT = 0.1  # A framework always loads a few of its modules late, which is not worth a message.
 

@@ -1,11 +1,11 @@
-"""The operation that torch has begun and not completed, from its flight recorders. See docs/dev/torch.md."""
+"""The operations that torch has begun and completed, by its counts and its flight recorders. See docs/dev/torch.md."""
 
 from __future__ import annotations
 
 import os
 import sys
 
-from ..torch_groups import groups, ranks_of, torch_version
+from ..torch_groups import MOST_GROUPS, c10d, collectives_begun, groups, ranks_of, torch_version
 from ..waits import SOME_COLLECTIVE, is_users
 from .base import STILL_SECONDS, Reader, View
 
@@ -21,6 +21,40 @@ _VARIANTS = ("_coalesced", "_base", "_into_tensor", "_tensor", "_oop")
 _CALLS_BEFORE, _CALLERS_FRAMES = 4, 4
 _START_EVENTS = ("TORCH_NCCL_ENABLE_TIMING", "TORCH_NCCL_DESYNC_DEBUG")
 _UNREAD = {"op": SOME_COLLECTIVE, "is_on_gpu": True}
+
+
+class TorchCounts(Reader):
+    """How many operations each process group has begun, and whether the script has destroyed the groups."""
+
+    subject = "torch's counts of collectives"
+
+    def __init__(self, view: View) -> None:
+        super().__init__(view)
+        self._had_groups = False
+
+    def report(self, sample: dict[str, Any]) -> None:
+        view = self.view
+        counts = view.torch.read(collectives_begun)
+        if counts and counts != view.counts:
+            if counts.keys() != view.counts.keys():
+                view.counted_groups = view.torch.read(_counted_groups) or []
+            view.counts, view.moved_at = counts, view.now
+        self._had_groups |= counts is not None
+        sample["counts"] = view.counts
+        if view.counted_groups:
+            sample.update(counted_groups=view.counted_groups, counts_batches=torch_version() < (2, 6))
+        if self._had_groups and not groups():
+            sample["is_leaving"] = True
+
+
+def _counted_groups() -> list[str]:
+    """Gloo and MPI count sends and receives too. NCCL and the backends that follow it do not."""
+    backends = c10d()._world.pg_backend_config  # As in `cpu:gloo,cuda:nccl`.
+    return [
+        str(name)
+        for group, name in groups()[:MOST_GROUPS]
+        if ranks_of(group) and not all(one.endswith(("gloo", "mpi")) for one in backends.get(group, "gloo").split(","))
+    ]
 
 
 class FlightRecorder(Reader):
@@ -85,23 +119,42 @@ class FlightRecorder(Reader):
         return wait is not _UNREAD and "group" not in wait and not (view.op or is_spinning)
 
 
-def has_start_events() -> bool:
+class GpuWaits(Reader):
+    """How often the GPU is inside a collective. One that is slower than its peers hardly ever is."""
+
+    subject = "the GPU's waits"
+
+    def __init__(self, view: View) -> None:
+        super().__init__(view)
+        self._is_on = False
+        self._glances = self._waiting = 0
+
+    def glance(self) -> None:
+        if self._is_on and (is_waiting := self.view.torch.read(_is_gpu_in_collective)) is not None:
+            self._glances += 1
+            if is_waiting:
+                self._waiting += 1
+
+    def report(self, sample: dict[str, Any]) -> None:
+        if self._glances:
+            sample["gpu_waiting"] = self._waiting / self._glances
+        self._glances = self._waiting = 0
+        self._is_on = bool(self.view.counted_groups) and "recorder_variable" not in sample and _has_start_events()
+
+
+def _has_start_events() -> bool:
     return any(os.environ.get(variable) == "1" for variable in _START_EVENTS)
 
 
-def is_gpu_in_collective() -> bool:
+def _is_gpu_in_collective() -> bool:
     """Only start events tell. Without them, an operation that is only enqueued looks the same."""
-    groups = _dump(NCCLS, with_entries=False).get("pg_status", {}).values()
-    return any(int(one["last_started_collective"]) > int(one["last_completed_collective"]) for one in groups)
+    return any(int(one["last_started_collective"]) > int(one["last_completed_collective"]) for one in _status(NCCLS))
 
 
 def statuses() -> dict[str, list[tuple[str, str]]]:
     """Returns the last operation enqueued and the last completed, for each group of each recorder. It is cheap."""
     return {
-        recorder: [
-            (status["last_enqueued_collective"], status["last_completed_collective"])
-            for status in _dump(recorder, with_entries=False).get("pg_status", {}).values()
-        ]
+        recorder: [(one["last_enqueued_collective"], one["last_completed_collective"]) for one in _status(recorder)]
         for recorder in (NCCLS, GLOOS)
     }
 
@@ -141,7 +194,7 @@ def pending(entries: list[Entry]) -> dict[str, Any] | None:
     if parts and parts[-1]["collective_seq_id"] == entry["collective_seq_id"] and ranks:
         peers = {way: [_peer_of(one, ranks) for one in parts if _op_of(one) == way] for way in ("send", "recv")}
         return {**wait, "op": "batch_isend_irecv", "sends_to": peers["send"], "receives_from": peers["recv"]}
-    if is_on_gpu and has_start_events():
+    if is_on_gpu and _has_start_events():
         wait["has_started"] = entry["state"] == "started"
     return {**wait, **_call(entry), "group": name if ranks else "", "members": ranks}
 
@@ -154,8 +207,9 @@ def _call(entry: Entry) -> dict[str, Any]:
 
 def _caller(group: str, number: int) -> list[tuple[str, int, str]]:
     """The user's frames that called an operation. Its rank has gone on since, and only the pickled dump has them."""
-    dump = getattr(sys.modules["torch._C._distributed_c10d"], "_dump_nccl_trace", None)
-    for entry in sys.modules["pickle"].loads(dump(True, True, True)).get("entries", ()) if dump else ():
+    if not (dump := getattr(sys.modules["torch._C._distributed_c10d"], "_dump_nccl_trace", None)):
+        return []
+    for entry in sys.modules["pickle"].loads(dump(True, True, True)).get("entries", ()):
         if (entry["process_group"][0], entry["collective_seq_id"]) == (group, number):
             frames = [(one["filename"], one["line"], one["name"]) for one in entry.get("frames", ())]
             return [frame for frame in frames if is_users(frame[0])][:_CALLERS_FRAMES]
@@ -187,6 +241,10 @@ def _peer_of(entry: Entry, ranks: list[int]) -> int | None:
 
 def _batch_of(entry: Entry) -> tuple[str, int]:
     return entry["process_group"][0], entry["p2p_seq_id"]
+
+
+def _status(recorder: str) -> list[dict[str, str]]:
+    return list(_dump(recorder, with_entries=False).get("pg_status", {}).values())
 
 
 def _dump(recorder: str, with_entries: bool) -> Any:
