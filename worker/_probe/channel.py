@@ -47,10 +47,14 @@ class Channel:
         return _identity_of(self.descriptor) == self._identity
 
     def receive(self, seconds: float | None) -> bytes | None:
-        """Returns nothing if the time runs out, and None once the connection is gone."""
-        is_ready = self._poll.poll(None if seconds is None else 1000 * seconds)
+        """Returns nothing if the time runs out, and None once the connection is gone.
+
+        The time also runs out if the script has closed the descriptor and reused its number. Only `is_ours` tells that.
+        """
+        if not self._poll.poll(None if seconds is None else 1000 * seconds):
+            return b""
         try:
-            return ((self._socket.recv(4096) or None) if is_ready else b"") if self.is_ours else None
+            return (self._socket.recv(4096) or None) if self.is_ours else None
         except OSError:
             return None
 

@@ -22,7 +22,8 @@ def before_fork(has_probe_thread: bool) -> None:
     # Not through `filterwarnings`, after which warnings that are shown once would be shown again.
     filters: Any = sys.modules.get("warnings", _warnings).filters
     others = [entry for entry in filters if entry not in _ours]
-    new = [("ignore", text, DeprecationWarning, None, 0) for text in _texts() if threads == 2 and has_probe_thread]
+    is_hidden = has_probe_thread and threads == 2
+    new = [("ignore", text, DeprecationWarning, None, 0) for text in _texts()] if is_hidden else []
     _ours.extend(entry for entry in new if entry not in _ours)
     filters[:] = new + others
 

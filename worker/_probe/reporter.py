@@ -130,7 +130,7 @@ class _Reporter:
             for rate in [byte - GLANCES for byte in data if byte >= GLANCES]:
                 self._sampler.set_glances(rate)
             if (request := bytes(byte for byte in data if byte < GLANCES)) or monotonic() >= due:
-                return request
+                return request if self._channel.is_ours else None
         return None
 
     def _report(self, request: bytes) -> None:

@@ -39,6 +39,7 @@ _OTHERS = {
     "/worker/_group.py": {name: name for name in ("barrier", "allgather", "broadcast")},
     "/worker/_store.py": {"get": STORE_OP, "wait": STORE_OP},
 }
+_OTHER_FILES = tuple(_OTHERS)
 _LIBRARY_MARKS = (
     "/site-packages/",
     "/dist-packages/",
@@ -79,4 +80,6 @@ def loaders_wait(stack: Sequence[Frame]) -> Frame | None:
 def _op_of(file: str, function: str) -> str:
     if file.endswith("/torch/distributed/distributed_c10d.py"):
         return function if function.startswith(_TORCH_OPS) or function in SETUP_OPS else ""
-    return next((ops.get(function, "") for end, ops in _OTHERS.items() if file.endswith(end)), "")
+    if not file.endswith(_OTHER_FILES):  # As for nearly every frame of every glance.
+        return ""
+    return next(ops.get(function, "") for end, ops in _OTHERS.items() if file.endswith(end))

@@ -111,7 +111,7 @@ class LauncherLine:
             self._channel.send(message)
 
     def _receive(self, seconds: float | None) -> list[bytes] | None:
-        if (data := self._channel.receive(seconds)) is None:
+        if (data := self._channel.receive(seconds)) is None or not self._channel.is_ours:
             return None
         *lines, self._unread = (self._unread + data).split(b"\n")
         return lines

@@ -120,7 +120,8 @@ class Profiler(Reader):
     def report(self, sample: dict[str, Any]) -> None:
         """Of each stack it keeps the user's own frames, the innermost frame of all, and the wait that it shows."""
         counts, self._counts = self._counts, {}
-        depth, sample["glances"] = _PROFILED_FRAMES if self.view.is_profiling else 1, []
+        depth = _PROFILED_FRAMES if self.view.is_profiling else 1
+        sample["glances"] = []
         for stack, count in counts.items():
             own = [frame for frame in stack if is_users(frame[0])][:depth]
             if stack:

@@ -10,11 +10,10 @@ from __future__ import annotations
 import os
 import sys
 
-from ..frames import traceback_stack
-
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from types import TracebackType
     from typing import Any
 
     Observer = Callable[[Any, Any], None]
@@ -57,7 +56,7 @@ class TorchHooks:
             try:
                 observe(subject, detail)
             except Exception as error:
-                if not _is_ours(error):  # A signal's handler has raised it, for the script.
+                if not _is_ours(error.__traceback__):  # A signal's handler has raised it, for the script.
                     raise
                 self.error = type(error).__name__
             finally:
@@ -92,6 +91,10 @@ def _hear_batches(iterator_class: type, hook: Callable[..., None]) -> None:
         setattr(iterator_class, _COUNT, Count())
 
 
-def _is_ours(error: Exception) -> bool:
-    files = [file for file, _, _ in traceback_stack(error)]
-    return all(file.startswith(_FOLDER) or file.endswith("/distributed_c10d.py") for file in files)
+def _is_ours(trace: TracebackType | None) -> bool:
+    while trace:
+        file = trace.tb_frame.f_code.co_filename
+        if not (file.startswith(_FOLDER) or file.endswith("/distributed_c10d.py")):
+            return False
+        trace = trace.tb_next
+    return True

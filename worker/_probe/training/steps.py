@@ -30,7 +30,8 @@ class Optimizer:
     def __init__(self, optimizer: Any) -> None:
         self.ref = ref(optimizer)
         self.steps = 0
-        self.due = 0.0
+        self.due_at, self.due_step = 0.0, 1
+        """It is inspected once a second, and at each power of two, since a job may be over within a second."""
 
 
 class OptimizerSteps:
@@ -41,22 +42,35 @@ class OptimizerSteps:
         self.facts: dict[str, Any] = {}
         self._replicas = replicas
         self._known: dict[int, Optimizer] = {}
+        self._latest: Optimizer | None = None
 
     def hear(self, optimizer: Any, _: object) -> None:
+        """A step leaves the CPU's caches cold, so each call or look-up here costs a microsecond."""
         self.count += 1
+        known = self._latest
+        if known is None or known.ref() is not optimizer:
+            known = self._latest = self._find(optimizer)
+            if known is None:
+                return
+        known.steps += 1
+        if known.steps == known.due_step:
+            known.due_step *= 2
+        elif monotonic() < known.due_at:
+            return
+        if len(self._known) <= _INSPECTED_OPTIMIZERS:
+            known.due_at = monotonic() + _GAP_SECONDS
+            with plain_tensors():
+                self._inspect(known, vars(optimizer).get("param_groups", ()))
+
+    def _find(self, optimizer: Any) -> Optimizer | None:
         known = self._known.get(id(optimizer))
         if known is None or known.ref() is not optimizer:
             if len(self._known) >= _MOST_OPTIMIZERS:
-                return
+                return None
             self._known = {key: one for key, one in self._known.items() if one.ref() is not None}
             known = self._known[id(optimizer)] = Optimizer(optimizer)
             self.optimizers += 1
-        known.steps += 1
-        is_due = known.steps.bit_count() == 1 or monotonic() >= known.due  # A job may be over within a second.
-        if is_due and len(self._known) <= _INSPECTED_OPTIMIZERS:
-            known.due = monotonic() + _GAP_SECONDS
-            with plain_tensors():
-                self._inspect(known, vars(optimizer).get("param_groups", ()))
+        return known
 
     def _inspect(self, known: Optimizer, weight_groups: Any) -> None:
         updated = [weight for group in weight_groups for weight in group["params"] if weight.grad is not None]
