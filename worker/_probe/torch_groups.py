@@ -77,10 +77,5 @@ def ranks_of(group: Any) -> list[int]:
     return list(world.pg_group_ranks.get(group, ()))
 
 
-def plain_tensors() -> Any:
-    """A context in which no subclass or mode of tensors runs code of its own."""
-    return sys.modules["torch"]._C.DisableTorchFunction()
-
-
 def torch_version() -> tuple[int, ...]:
     return tuple(int(part) for part in str(sys.modules["torch"].__version__).split(".")[:2])

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ..frames import frames_of, users_line
-from ..torch_groups import plain_tensors
-from ..training.batches import Batches, largest_tensor
+from ..training.batches import Batches
+from ..training.digests import largest_tensor, plain_tensors
 from ..training.hooks import TorchHooks
 from ..training.steps import OptimizerSteps, Replicas
 from .base import Reader, View

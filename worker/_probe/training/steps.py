@@ -11,8 +11,8 @@ from _weakref import ref
 from time import monotonic
 
 from ..frames import frames_of, users_line
-from ..torch_groups import c10d, collectives_begun, groups, plain_tensors, ranks_of
-from .batches import largest_tensor
+from ..torch_groups import c10d, collectives_begun, groups, ranks_of
+from .digests import largest_tensor, plain_tensors
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
