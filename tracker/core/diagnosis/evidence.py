@@ -29,21 +29,21 @@ def gather(scene: Scene, cutoff: float) -> Edges:
 def our_own(scene: Scene, edges: Edges, cutoff: float) -> Iterator[Edge]:
     for rank, wait in scene.our_waits.items():
         if scene.of(rank).process is Process.RUNNING:
-            yield Edge(rank, wait, Basis.RECORDED)
+            yield Edge(rank, wait, wait.since, Basis.RECORDED)
 
 
 def timeouts(scene: Scene, edges: Edges, cutoff: float) -> Iterator[Edge]:
     """A rank that has timed out was waiting, whatever it has gone on to since."""
     printed = [rank for rank, state in scene.states.items() if state.timed_out_since < NOT_KNOWN]
-    if victims := {**dict.fromkeys(printed), **scene.victims}:
-        ahead = _ahead(scene, list(victims))
-        for rank, seen in victims.items():
-            state = scene.of(rank)
-            known = [wait for wait in (state.wait, seen) if wait and wait.op != SOME_COLLECTIVE]
-            vague = Wait(SOME_COLLECTIVE, is_on_gpu=bool(state.counted_groups))
-            wait = known[0] if known else ahead.get(rank, vague)
-            since = min(state.timed_out_since, wait.since)
-            yield Edge(rank, wait._replace(since=since if since < NOT_KNOWN else -math.inf), Basis.TIMED_OUT)
+    victims = {**dict.fromkeys(printed), **scene.victims}
+    ahead = _ahead(scene, list(victims))
+    for rank, seen in victims.items():
+        state = scene.of(rank)
+        known = [wait for wait in (state.wait, seen) if wait and wait.op != SOME_COLLECTIVE]
+        vague = Wait(SOME_COLLECTIVE, is_on_gpu=bool(state.counted_groups))
+        wait = known[0] if known else ahead.get(rank, vague)
+        since = min(state.timed_out_since, wait.since)
+        yield Edge(rank, wait, since if since < NOT_KNOWN else -math.inf, Basis.TIMED_OUT)
 
 
 def counts(scene: Scene, edges: Edges, cutoff: float) -> Iterator[Edge]:
@@ -51,11 +51,11 @@ def counts(scene: Scene, edges: Edges, cutoff: float) -> Iterator[Edge]:
     ranks = [
         rank
         for rank, state in scene.states.items()
-        if state.counted_groups and state.process in _CAN_WAIT and scene.last(rank, *MOVES) < NOT_KNOWN
         if state.wait is None or state.wait.op == SOME_COLLECTIVE
+        if state.counted_groups and state.process in _CAN_WAIT and scene.last(rank, *MOVES) < NOT_KNOWN
     ]
     for rank, wait in _ahead(scene, ranks).items():
-        yield Edge(rank, wait._replace(since=scene.last(rank, *MOVES)), Basis.COUNTED)
+        yield Edge(rank, wait, scene.last(rank, *MOVES), Basis.COUNTED)
 
 
 def calls(scene: Scene, edges: Edges, cutoff: float) -> Iterator[Edge]:
@@ -64,12 +64,14 @@ def calls(scene: Scene, edges: Edges, cutoff: float) -> Iterator[Edge]:
         if not (wait := state.wait) or state.process is not Process.RUNNING:
             continue
         # What is pending may be another thread's, or not needed yet, while the rank itself goes on.
-        since = wait.since if scene.spins(rank) else max(wait.since, scene.advanced_at(rank))
+        since = scene.advanced_at(rank)
+        if since <= wait.since or scene.spins(rank):
+            since = wait.since
         is_likely = wait.op == RPC_SHUTDOWN
         if wait.op in COMPUTING_OPS:  # It waits only once it is idle, and a loop of such calls may look like one.
             is_likely = scene.is_busy(rank)
             since = max(since, scene.last(rank, Sign.ADVANCED, Sign.OUTPUT, *([] if is_likely else [Sign.CPU])))
-        yield Edge(rank, wait._replace(since=since), Basis.LIKELY if is_likely else Basis.RECORDED)
+        yield Edge(rank, wait, since, Basis.LIKELY if is_likely else Basis.RECORDED)
 
 
 def level_counts(scene: Scene, edges: Edges, cutoff: float) -> Iterator[Edge]:
@@ -78,16 +80,18 @@ def level_counts(scene: Scene, edges: Edges, cutoff: float) -> Iterator[Edge]:
     for rank in edges:
         for group in (state := scene.of(rank)).counted_groups:
             highest[group] = max(highest[group], state.counts.get(group, 0))
-    for rank, state in scene.states.items() if highest.total() else ():
+    if not highest.total():
+        return
+    for rank, state in scene.states.items():
         is_level = all(state.counts.get(group, 0) >= highest[group] for group in state.counted_groups)
         if is_level and scene.may_wait_unseen(rank):
-            yield Edge(rank, Wait(SOME_COLLECTIVE, scene.last(rank, *MOVES), is_on_gpu=True), Basis.LIKELY)
+            yield Edge(rank, Wait(SOME_COLLECTIVE, is_on_gpu=True), scene.last(rank, *MOVES), Basis.LIKELY)
 
 
 def places(scene: Scene, edges: Edges, cutoff: float) -> Iterator[Edge]:
     """Where nothing shows a wait, as with MPI, plain sockets or CUDA graphs, the many probably wait for the few."""
-    proofs = (edges[rank].wait for rank in edges.keys() - scene.sidecars)
-    if len(scene.states) < scene.size or any(wait.since <= cutoff + _PROOF_LAG for wait in proofs):
+    proofs = (edge for edge in edges.values() if edge.waiter not in scene.sidecars)
+    if len(scene.states) < scene.size or any(edge.since <= cutoff + _PROOF_LAG for edge in proofs):
         return
     # A sidecar at work may be awaited. One that is idle is nobody's culprit, but no stall is older than its rest.
     idle = {rank: at for rank in scene.sidecars if (at := scene.last(rank, *MOVES, Sign.CPU)) <= cutoff}
@@ -99,8 +103,8 @@ def places(scene: Scene, edges: Edges, cutoff: float) -> Iterator[Edge]:
     in_place = [rank for rank in live if scene.last(rank, *MOVES) <= cutoff]
     if in_place and (odd := _odd_ones(scene, live, in_place)) is not None:
         since = max(since, *(scene.last(rank, *MOVES) for rank in in_place))
-        wait = Wait("", since, members=tuple(as_spans(odd or live)))
-        yield from (Edge(rank, wait, Basis.GUESSED) for rank in without(live, odd))
+        wait = Wait("", members=tuple(as_spans(odd or live)))
+        yield from (Edge(rank, wait, since, Basis.GUESSED) for rank in without(live, odd))
 
 
 SOURCES: tuple[Source, ...] = (our_own, timeouts, counts, calls, level_counts, places)
@@ -108,10 +112,11 @@ SOURCES: tuple[Source, ...] = (our_own, timeouts, counts, calls, level_counts, p
 
 def _ahead(scene: Scene, ranks: list[int]) -> dict[int, Wait]:
     """Of these ranks, those that have begun more of a group's operations than another of its members."""
+    if not ranks:
+        return {}
     members: defaultdict[str, list[int]] = defaultdict(list)
     lowest: dict[tuple[bool, str], int] = {}
-    for rank in sorted(scene.states) if ranks else ():
-        state = scene.states[rank]
+    for rank, state in sorted(scene.states.items()):
         is_stale = state.process is Process.UNRESPONSIVE and scene.spins(rank)
         for group in state.counted_groups:
             members[group].append(rank)
@@ -132,7 +137,7 @@ def _ahead(scene: Scene, ranks: list[int]) -> dict[int, Wait]:
 
 def _odd_ones(scene: Scene, live: list[int], in_place: list[int]) -> list[int] | None:
     """Those that the rest seem to wait for. Empty if no rank stands out, and None if most of them work."""
-    spun_on = {scene.of(rank).place.line for rank in in_place if scene.spins(rank)}
+    spun_on = scene.lines(filter(scene.spins, in_place))
     idle = [rank for rank in in_place if not scene.spins(rank)]
     # On a crowded machine, a spin that yields the CPU gets so little of it that it looks idle.
     idle = [rank for rank in idle if scene.of(rank).place.line not in spun_on] or idle
@@ -141,6 +146,6 @@ def _odd_ones(scene: Scene, live: list[int], in_place: list[int]) -> list[int] |
             return without(live, (rank for rank in idle if scene.of(rank).place.line == line))
     if len(in_place) < len(live):
         return None
-    if not spun_on and len({scene.of(rank).place.line for rank in live}) > 1:
+    if not spun_on and len(scene.lines(live)) > 1:
         idle = [rank for rank in live if not scene.is_busy(rank)]  # A library may spin on a thread of its own.
     return idle if len(idle) <= len(live) / 2 else []

@@ -27,7 +27,7 @@ def diagnose(scene: Scene, after: float) -> Stall | None:
     if stopped and (since := min(stopped.values())) <= cutoff:
         waits = {rank: edge.wait for rank, edge in edges.items() if edge.wait.op and rank not in stopped}
         return Stall(Shape.STOPPED, sorted(stopped), sorted(waits), since, Basis.RECORDED, waits)
-    if not (due := without((rank for rank, edge in edges.items() if edge.wait.since <= cutoff), scene.sidecars)):
+    if not (due := without((rank for rank, edge in edges.items() if edge.since <= cutoff), scene.sidecars)):
         return None
     stall = _Walk(scene, edges, due).stall()
     if stall.culprits and stopped.keys() >= set(stall.culprits):
@@ -49,13 +49,15 @@ class _Walk:
         self._scene = scene
         self._edges = edges
         self._waits = waits = {rank: edge.wait for rank, edge in edges.items()}
-        self._since = min(waits[rank].since for rank in first)
+        self._meetings = {rank: (wait.group or wait.op, wait.members, wait.peers) for rank, wait in waits.items()}
+        """Ranks in the same one are not waiting for each other."""
+        self._since = min(edges[rank].since for rank in first)
         self._waiters = list(first)
         self._absent: set[int] = set()
         self._awaited: dict[Hashable, list[int]] = {}
         reached = set(first)
         for rank in self._waiters:  # It grows as we go.
-            if waits[rank].peers or _meeting(waits[rank]) not in self._awaited:
+            if waits[rank].peers or self._meetings[rank] not in self._awaited:
                 for other in self._awaited_by(rank):
                     if other not in waits:
                         self._absent.add(other)
@@ -70,9 +72,12 @@ class _Walk:
     def _found(self, shape: Shape, culprits: list[int], ranks: Iterable[int], since: float, is_certain: bool) -> Stall:
         others, is_certain = without(ranks, culprits), is_certain and self._basis > Basis.LIKELY
         # The root of a gather waits on a line of its own, so of suspects on several lines, any may be a victim.
-        are_apart = self._basis is Basis.GUESSED and len({self._scene.of(rank).place.line for rank in culprits}) > 1
+        are_apart = self._basis is Basis.GUESSED and len(self._scene.lines(culprits)) > 1
         is_tie = are_apart or shape is Shape.CYCLE or (shape is Shape.MISMATCH and not others)
         return Stall(shape, culprits, others, since, self._basis, self._waits, is_certain, is_tie)
+
+    def _latest(self, waiters: Iterable[int]) -> float:
+        return max(self._edges[rank].since for rank in waiters)
 
     def _members(self, wait: Wait) -> list[int]:
         size = self._scene.size
@@ -85,11 +90,9 @@ class _Walk:
         wait = self._waits[rank]
         if wait.peers:
             return [peer for peer in wait.peers if peer < self._scene.size]
-        if (meeting := _meeting(wait)) not in self._awaited:
-            there = {
-                rank for rank in self._members(wait) if rank in self._waits and _meeting(self._waits[rank]) == meeting
-            }
-            elsewhere, of = without(self._members(wait), there), self._scene.of
+        if (meeting := self._meetings[rank]) not in self._awaited:
+            members, of = self._members(wait), self._scene.of
+            elsewhere = without(members, (rank for rank in members if self._meetings.get(rank) == meeting))
             # One that has begun this operation is not what it lacks: the root of a broadcast goes on at once.
             needed = [rank for rank in elsewhere if not 0 < wait.number <= of(rank).counts.get(wait.group, 0)]
             if not wait.group:  # Nothing says that a rank which has ended was to take part.
@@ -108,16 +111,18 @@ class _Walk:
     def _recorded_mismatch(self) -> Stall | None:
         """All members have called an operation of one number, but not alike. Some may have come out of it since."""
         pending = {(wait.group, wait.number): wait for rank in self._waiters if (wait := self._waits[rank]).number}
-        made: defaultdict[tuple[str, int], dict[int, Call]] = defaultdict(dict)
-        for rank, state in self._scene.states.items() if pending else ():
-            own = [Call(one.op, one.group, one.number, one.shape)] if (one := state.wait) else []
-            for call in (*state.calls, *own):
-                if (call.group, call.number) in pending and call.op != SOME_COLLECTIVE:
+        if not pending:
+            return None
+        made: defaultdict[tuple[str, int], dict[int, Call | Wait]] = defaultdict(dict)
+        for rank, state in self._scene.states.items():
+            for call in (*state.calls, state.wait):
+                if call and (call.group, call.number) in pending and call.op != SOME_COLLECTIVE:
                     made[call.group, call.number][rank] = call
         for key, calls in sorted(made.items()):
-            odd = minority(sorted(calls), lambda rank: _signature(calls[rank]))  # noqa: B023  It is called at once.
+            sizes = {shape: _elements(shape) for shape in {call.shape for call in calls.values()}}
+            odd = minority({rank: (call.op, sizes[call.shape]) for rank, call in sorted(calls.items())})
             if odd and calls.keys() >= set(self._members(pending[key])):
-                since = max(self._waits[rank].since for rank in calls if rank in self._waits)
+                since = self._latest(calls.keys() & self._edges.keys())
                 return replace(self._found(Shape.MISMATCH, odd, calls, since, is_certain=True), calls=calls)
         return None
 
@@ -135,14 +140,10 @@ class _Walk:
             lambda rank: scene.of(rank).is_readable,  # A rank that we cannot see into may be waiting too.
             lambda rank: not scene.spins(rank),
         )
-        joined = {_meeting(waits[rank]) for rank in self._waiters}
-        held_up = sorted(rank for rank, wait in waits.items() if _meeting(wait) in joined)
-        lines = {scene.of(rank).place.line for rank in culprits}
-        if (
-            len(held_up) < len(culprits)
-            and len(lines) == 1
-            and all(waits[rank].op in COMPUTING_OPS for rank in held_up)
-        ):
+        joined = {self._meetings[rank] for rank in self._waiters}
+        held_up = sorted(rank for rank, meeting in self._meetings.items() if meeting in joined)
+        is_crowd = len(culprits) > len(held_up) and len(scene.lines(culprits)) == 1
+        if is_crowd and all(waits[rank].op in COMPUTING_OPS for rank in held_up):
             # Such libraries also wait in native calls that show no frame. So the many are probably in one of those.
             return self._found(Shape.MISMATCH, held_up, culprits, oldest, is_certain=False)
         culprits.sort(key=scene.is_busy)
@@ -152,12 +153,12 @@ class _Walk:
     def _deadlock(self) -> Stall:
         """Everyone concerned is waiting."""
         waits, waiters = self._waits, self._waiters
-        since = max(waits[rank].since for rank in waiters)
+        since = self._latest(waiters)
         if (first := next((rank for rank in waiters if not self._lacked_by(rank)), None)) is not None:
             if waits[first].peers:
                 return self._found(Shape.NOBODY, [], waiters, since, is_certain=True)
             there = sorted({first, *self._members(waits[first])})
-            return self._all_inside(there, max(since, *(waits[rank].since for rank in there)))
+            return self._all_inside(there, max(since, self._latest(there)))
         if not any(waits[rank].group or waits[rank].peers for rank in waiters):
             return self._all_inside(sorted(waiters), since)
         path: dict[int, None] = {}
@@ -168,8 +169,8 @@ class _Walk:
         cycle = list(path)[list(path).index(rank) :]
         if any(is_unread(waits[rank]) for rank in cycle):
             return self._all_inside(sorted(waiters), since)
-        crowd = Counter(_meeting(waits[rank]) for rank in waiters)
-        cycle.sort(key=lambda rank: (crowd[_meeting(waits[rank])], rank))
+        crowd = Counter(self._meetings[rank] for rank in waiters)
+        cycle.sort(key=lambda rank: (crowd[self._meetings[rank]], rank))
         # A batch hides which of its parts are over. If one of them is matched, it may be that one that holds it up.
         is_certain = all(len(self._lacked_by(rank)) >= len(waits[rank].peers) for rank in cycle)
         return self._found(Shape.CYCLE, cycle, waiters, since, is_certain)
@@ -181,16 +182,13 @@ class _Walk:
         if ops == {SOME_WORK} and len(there) > 1:
             return self._found(Shape.CYCLE, there, there, since, is_certain=False)
         named = [rank for rank in there if waits[rank].op != SOME_COLLECTIVE and not waits[rank].peers]
-        if named and (odd := minority(named, lambda rank: waits[rank].op)):
+        if named and (odd := minority({rank: waits[rank].op for rank in named})):
             return self._found(Shape.MISMATCH, odd, named, since, is_certain=False)
         # A recorder would have shown a difference. And ranks that are busy may be at the same work, a line apart.
         is_recorded = any(waits[rank].number or waits[rank].is_on_gpu for rank in named)
         is_at_work = self._basis <= Basis.LIKELY and any(map(scene.is_busy, there))
-        if (
-            named
-            and not (is_recorded or is_at_work)
-            and (odd := minority(there, lambda rank: scene.of(rank).place.line))
-        ):
+        lines = {rank: scene.of(rank).place.line for rank in there}
+        if named and not (is_recorded or is_at_work) and (odd := minority(lines)):
             return self._found(Shape.MISMATCH, odd, there, since, is_certain=False)
         late = [rank for rank in there if waits[rank].has_started is False]
         if late and any(waits[rank].has_started for rank in there):
@@ -201,14 +199,9 @@ class _Walk:
         return stall if self._basis is Basis.TIMED_OUT else replace(stall, basis=weakest)
 
 
-def _meeting(wait: Wait) -> Hashable:
-    """Ranks in the same one are not waiting for each other."""
-    return wait.group or wait.op, wait.members, wait.peers
-
-
-def _signature(call: Call) -> tuple[str, int]:
+def _elements(shape: str) -> int:
     """Tensors of different shapes match if they are of one size."""
-    return call.op, math.prod(map(int, re.findall(r"\d{1,18}", call.shape)))
+    return math.prod(map(int, re.findall(r"\d{1,18}", shape)))
 
 
 def _preferring(ranks: list[int], *tests: Callable[[int], bool]) -> list[int]:

@@ -207,12 +207,15 @@ class Observations:
     def _note(self, rank: int, activity: pb.Activity) -> None:
         try:
             self.told[rank] = state = RankState.decode(activity, self._context.awake)
-        except ValueError:
+        except KeyError:
             raise ProtocolError("an activity names a state or a sign that does not exist") from None
         self.pids[rank] = activity.pid
         if state.wait:
             self._last_waits[rank] = state
-        (self.timed_out.add if state.timed_out_since < NOT_KNOWN else self.timed_out.discard)(rank)
+        if state.timed_out_since < NOT_KNOWN:
+            self.timed_out.add(rank)
+        else:
+            self.timed_out.discard(rank)
 
     def _end_look(self, number: int) -> None:
         look = self._looks.pop(number)

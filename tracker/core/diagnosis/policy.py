@@ -26,19 +26,25 @@ class Facts:
         self.awaited = [*stall.culprits, *stall.bystanders] if stall.shape is Shape.ABSENT else []
         self.is_unproven = stall.basis <= Basis.LIKELY
         self.has_begun = scene.is_training or scene.has_communicated
-        self.has_lock_file = any(scene.of(rank).place.lock_file for rank in self.everyone)
-        is_crowd = len(stall.others) > 1 and len({scene.of(rank).place.line for rank in stall.others}) == 1
-        crowd_spins = bool(self.awaited) and is_crowd and any(map(scene.spins, stall.others))
         is_bare = stall.basis is Basis.GUESSED or (self.is_unproven and not self.awaited)
-        self.is_idling = is_bare and not (scene.is_training or crowd_spins)
+        self.is_idling = is_bare and not (scene.is_training or self._crowd_spins())
         """Nothing suggests that the job should be moving."""
         self.is_early_guess = stall.basis is Basis.GUESSED and not scene.is_training
+
+    @property
+    def has_lock_file(self) -> bool:
+        return any(self._scene.of(rank).place.lock_file for rank in self.everyone)
 
     def any_shows(self, ranks: Iterable[int], *signs: Sign) -> bool:
         return any(self._scene.last(rank, *signs) > self._lately for rank in ranks)
 
     def all_show(self, sign: Sign) -> bool:
         return all(self.any_shows([rank], sign) for rank in self.everyone)
+
+    def _crowd_spins(self) -> bool:
+        scene, others = self._scene, self.stall.others
+        is_crowd = len(others) > 1 and len(scene.lines(others)) == 1
+        return bool(self.awaited) and is_crowd and any(map(scene.spins, others))
 
 
 class Rule(NamedTuple):

@@ -3,12 +3,13 @@
 import enum
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from worker._watch.state import MOVES, Call, Process, RankState, Sign, Wait
 
+_T = TypeVar("_T", bound=Hashable)
 UNSEEN = RankState(last={sign: -math.inf for sign in Sign if sign is not Sign.CPU})
 """A rank of which nothing has been told. It has shown no sign, though it may be busy."""
 _SPIN_SECONDS = 2.5  # A spin that goes on has been seen within this time.
@@ -38,13 +39,17 @@ class Scene:
     def of(self, rank: int) -> RankState:
         return self.states.get(rank, UNSEEN)
 
+    def lines(self, ranks: Iterable[int]) -> set[str]:
+        return {self.of(rank).place.line for rank in ranks}
+
     def last(self, rank: int, *signs: Sign) -> float:
         """With what the tracker has seen itself. Samples may all fall on one line between two of our barriers."""
-        return max(
-            self.of(rank).last_of(*signs),
-            self.met_at if Sign.ADVANCED in signs else -math.inf,
-            self.wrote_at.get(rank, -math.inf) if Sign.OUTPUT in signs else -math.inf,
-        )
+        at = self.of(rank).last_of(*signs)
+        if self.met_at > at and Sign.ADVANCED in signs:
+            at = self.met_at
+        if rank in self.wrote_at and Sign.OUTPUT in signs:
+            at = max(at, self.wrote_at[rank])
+        return at
 
     def advanced_at(self, rank: int) -> float:
         """A main thread that does not run is stuck, whatever collectives another thread completes."""
@@ -55,8 +60,8 @@ class Scene:
 
     def spins(self, rank: int) -> bool:
         """That may be a wait on a GPU or in MPI, but also a compile or a long kernel."""
-        is_in_place = self.last(rank, *MOVES) <= self.now - _IN_PLACE_SECONDS
-        return is_in_place and self.last(rank, Sign.SPIN) > self.now - _SPIN_SECONDS
+        has_spun = self.last(rank, Sign.SPIN) > self.now - _SPIN_SECONDS
+        return has_spun and self.last(rank, *MOVES) <= self.now - _IN_PLACE_SECONDS
 
     def may_wait_unseen(self, rank: int) -> bool:
         """On a GPU, with the recorder off, or in a launch into a full queue, which holds the GIL."""
@@ -83,6 +88,8 @@ class Edge(NamedTuple):
 
     waiter: int
     wait: Wait
+    since: float
+    """From when the rank counts as held up, which may be later than the wait's own start."""
     basis: Basis
 
 
@@ -110,7 +117,7 @@ class Stall:
     """The culprits are on different sides or lines, and nothing says which of them is at fault."""
     bystanders: Sequence[int] = ()
     """They are awaited too, but are less likely to be at fault."""
-    calls: Mapping[int, Call] = field(default_factory=dict)
+    calls: Mapping[int, Call | Wait] = field(default_factory=dict)
     """In a mismatch, what each side has called."""
 
     @property
@@ -118,12 +125,17 @@ class Stall:
         return [*self.culprits, *self.others]
 
 
-def minority(ranks: Sequence[int], key: Callable[[int], Hashable]) -> list[int]:
+def parties(by_rank: Mapping[int, _T]) -> dict[_T, list[int]]:
+    """The ranks that have each value, in the order in which they come."""
+    ranks_by_value: defaultdict[_T, list[int]] = defaultdict(list)
+    for rank, value in by_rank.items():
+        ranks_by_value[value].append(rank)
+    return dict(ranks_by_value)
+
+
+def minority(by_rank: Mapping[int, Hashable]) -> list[int]:
     """All but the largest party, the rarest first. In a tie, every side. Empty if all agree."""
-    parties: defaultdict[Hashable, list[int]] = defaultdict(list)
-    for rank in ranks:
-        parties[key(rank)].append(rank)
-    *smaller, largest = sorted(parties.values(), key=len)
+    *smaller, largest = sorted(parties(by_rank).values(), key=len)
     named = [*smaller, largest] if smaller and len(smaller[-1]) == len(largest) else smaller
     return [rank for party in named for rank in party]
 
