@@ -12,7 +12,7 @@ from worker._common.text import cut, encodable
 from worker._probe.waits import Frame, find_wait
 from worker._watch import helpers
 from worker._watch.samples import Sample
-from worker._watch.state import NOT_KNOWN, WORK, Place, Process, RankState, Sign
+from worker._watch.state import NOT_KNOWN, WORK, Place, RankState, RunState, Sign
 from worker._watch.usage import Meter
 
 SILENT_SECONDS = 2.5
@@ -103,7 +103,7 @@ class Observer:
         then run no handler.
         """
         state = self.state(now)
-        went_silent = state.process is Process.UNRESPONSIVE and self._heard_at + 1 > signalled_at
+        went_silent = state.process is RunState.UNRESPONSIVE and self._heard_at + 1 > signalled_at
         may_save = not state.is_readable or state.is_leaving or went_silent
         signs = [Sign.DATA, Sign.TRAFFIC, Sign.OUTPUT]
         if state.wait:
@@ -177,14 +177,14 @@ class Observer:
         activity.seat, activity.pid = self.seat, self.pid
         return activity
 
-    def _process(self, now: float) -> Process:
+    def _process(self, now: float) -> RunState:
         if self._is_traced or stacks.is_in_debugger(self.sample.stack):
-            return Process.DEBUGGED
+            return RunState.DEBUGGED
         if self._stopped_at < NOT_KNOWN:
-            return Process.STOPPED
-        return Process.UNRESPONSIVE if self.is_unresponsive(now) else Process.RUNNING
+            return RunState.STOPPED
+        return RunState.UNRESPONSIVE if self.is_unresponsive(now) else RunState.RUNNING
 
-    def _signs(self, process: Process, awaited: helpers.Helpers | None) -> dict[Sign, float]:
+    def _signs(self, process: RunState, awaited: helpers.Helpers | None) -> dict[Sign, float]:
         sample = self.sample
         last = {**sample.last, **self._meter.last, Sign.OUTPUT: self._printed_at, Sign.HELPER: -math.inf}
         last[Sign.ADVANCED] = max(last[Sign.ADVANCED], self.rose_at)
@@ -198,9 +198,9 @@ class Observer:
             last[Sign.TRAFFIC] = min(last[Sign.TRAFFIC], sample.woke_at)
         if not sample.is_readable:
             last |= dict.fromkeys((Sign.NEW_STACK, Sign.LOOP, Sign.SPIN), last[Sign.CPU])
-        if process is Process.UNRESPONSIVE:  # It cannot say which of its threads is busy.
+        if process is RunState.UNRESPONSIVE:  # It cannot say which of its threads is busy.
             last[Sign.SPIN] = last[Sign.CPU]
-        if process is Process.STOPPED:
+        if process is RunState.STOPPED:
             last[Sign.RAN] = self._stopped_at
         return last
 
@@ -214,7 +214,7 @@ class Observer:
             where += f" ({awaited.role})"
         within = "" if sample.caller else stacks.within(stack)
         usual = self._pauses.get(stacks.key_of(sample.stack), 0)
-        return Place(where, within, "", sample.lock_file, stacks.is_on_socket(stack), helpers_wait_in, "", usual)
+        return Place(where, within, sample.lock_file, stacks.is_on_socket(stack), helpers_wait_in, usual)
 
     def _note_pause(self, state: RankState) -> None:
         (began, key), moved_at = self._pause, state.last_of(Sign.ADVANCED, Sign.NEW_STACK)

@@ -40,7 +40,8 @@ def clues(scopes: Sequence[Scope]) -> str:
 def _scope(scope: Sequence[Any], thread: int, hider: Hider) -> Scope:
     file, line, function, variables, left_out = scope
     lines = [inert(f"{name} = {hider.text(_without_passwords(text, named))}") for name, text, named in variables]
-    lines += [f"and {left_out:,} more"] if left_out else []
+    if left_out:
+        lines.append(f"and {left_out:,} more")
     where = stacks.where([(file, line, function)]) + (f", in other thread {thread}" if thread else "")
     return Scope(where=where, text=encodable(cut("\n".join(lines), limits.TRACEBACK_CHARS // 2)))
 

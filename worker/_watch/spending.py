@@ -55,7 +55,8 @@ class Window:
     def hear(self, sample: Sample, now: float) -> None:
         self._sample, self._longest_still = sample, max(self._longest_still, now - sample.last[Sign.ADVANCED])
         add(self._slices[min(int((now - self._start) / self._seconds * _SLICES), _SLICES - 1)], sample.glances)
-        self._gpu_waits += [] if sample.gpu_waiting is None else [sample.gpu_waiting]
+        if sample.gpu_waiting is not None:
+            self._gpu_waits.append(sample.gpu_waiting)
 
     def pace(self, seat: int) -> pb.Pace | None:
         spots = sum(self._slices, Counter[Spot]())
@@ -130,10 +131,9 @@ def _places(spots: Counter[Spot], waits: set[Spot]) -> list[pb.Pace.Place]:
     goes_deeper = max(by_line.values()) > _ALL_ON_ONE_LINE * spots.total()
     places = Counter[tuple[Sequence[Frame], bool]]()
     for spot, count in spots.items():
-        frames = dict.fromkeys(
-            (_line_of(spot), spot.leaf) if goes_deeper or loaders_wait([spot.leaf]) else (_line_of(spot),)
-        )
-        places[tuple(frames), spot in waits] += count
+        line = _line_of(spot)
+        shows_leaf = spot.leaf != line and (goes_deeper or loaders_wait([spot.leaf]))
+        places[(line, spot.leaf) if shows_leaf else (line,), spot in waits] += count
     return [
         pb.Pace.Place(
             where=", within ".join(map(_name, frames)),

@@ -14,7 +14,7 @@ NOT_KNOWN = math.inf
 _OLDEST = 1e9
 
 
-class Process(enum.Enum):
+class RunState(enum.Enum):
     """The values but the last are those of `Activity.Process`."""
 
     RUNNING = 0
@@ -51,7 +51,7 @@ MOVES = (Sign.ADVANCED, Sign.NEW_STACK, Sign.DATA)
 WORK = (Sign.NEW_STACK, Sign.LOOP, Sign.HELPER, Sign.DATA)
 
 
-class Call(NamedTuple):
+class Collective(NamedTuple):
     op: str
     group: str = ""
     number: int = 0
@@ -82,15 +82,16 @@ class Place(NamedTuple):
     """The user's own line that matters. It is only for showing, since `redact` may have changed it."""
     within: str = ""
     """The innermost line beneath it that tells something, where one call such as `trainer.fit()` does everything."""
-    digest: str = ""
     lock_file: str = ""
     is_on_socket: bool = False
     helpers_wait_in: str = ""
     """The collective in which its other processes wait for the one at `where`."""
-    failed_in: str = ""
-    """The call into a framework that it has raised or crashed in."""
     usual_seconds: float = 0
     """The longest that it has stood here before, and then gone on."""
+    failed_in: str = ""
+    """The call into a framework that it has raised or crashed in."""
+    digest: str = ""
+    """Of `where`. The tracker takes it before `redact` does its work."""
 
     @property
     def line(self) -> str:
@@ -100,13 +101,13 @@ class Place(NamedTuple):
 
 # The tracker decodes every rank's state, and plain tables are several times as quick as an enum's own look-up.
 _SIGNS = {sign.value: sign for sign in Sign}
-_PROCESSES = {number: Process[name] for name, number in pb.Activity.Process.items()}
+_RUN_STATES = {number: RunState[name] for name, number in pb.Activity.Process.items()}
 _place_fields = operator.attrgetter(*Place._fields)
 
 
 @dataclass(frozen=True, slots=True)
 class RankState:
-    process: Process = Process.RUNNING
+    process: RunState = RunState.RUNNING
     place: Place = Place()  # noqa: RUF009  It is immutable.
     wait: Wait | None = None
     last: Mapping[Sign, float] = field(default_factory=dict)
@@ -116,7 +117,7 @@ class RankState:
     """The groups in which every member must reach the same count."""
     counts_batches: bool = False
     """Its counts include batches of sends and receives, so those of a pipeline's stages differ."""
-    calls: tuple[Call, ...] = ()
+    calls: tuple[Collective, ...] = ()
     """Its last few collectives."""
     recorder_variable: str = ""
     """The variable that would turn its flight recorder on, if that is off."""
@@ -137,7 +138,7 @@ class RankState:
         """Only what has held since `cutoff`, so that it stays the same for as long as the rank goes on as it does."""
         wait = self.wait if self.wait and self.wait.since <= cutoff else None
         last = {sign: at for sign, at in self.last.items() if at <= cutoff}
-        if self.process is Process.RUNNING and not (wait or last.keys() & {Sign.ADVANCED, Sign.RAN}):
+        if self.process is RunState.RUNNING and not (wait or last.keys() & {Sign.ADVANCED, Sign.RAN}):
             last = {}
         return replace(self, wait=wait, last=last)
 
@@ -166,14 +167,14 @@ class RankState:
         """Raises KeyError for a sign or a process that does not exist."""
         ages = activity.ages
         return cls(
-            _PROCESSES[activity.process],
+            _RUN_STATES[activity.process],
             Place._make(_place_fields(activity)),
             _decode_wait(activity.wait, now) if activity.wait.op else None,
             {_SIGNS[sign]: _began(ages[sign], now) for sign in ages},
             dict(activity.counts),
             tuple(activity.counted_groups),
             activity.counts_batches,
-            tuple(Call(call.op, call.group, call.number, call.shape) for call in activity.calls),
+            tuple(Collective(call.op, call.group, call.number, call.shape) for call in activity.calls),
             activity.recorder_variable,
             _began(activity.timed_out_for, now) if activity.timed_out_for else NOT_KNOWN,
             activity.is_readable,

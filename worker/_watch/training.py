@@ -41,6 +41,13 @@ class Memory(NamedTuple):
     reserved: int
 
 
+class _Loading(NamedTuple):
+    """The probe's glances so far, and those of them that found it waiting for a DataLoader."""
+
+    glances: int = 0
+    waiting: int = 0
+
+
 class SeatTraining:
     def __init__(self, seat: int, window: float) -> None:
         self.memory: Memory | None = None
@@ -50,19 +57,19 @@ class SeatTraining:
         self._began = 0.0
         """When it began to train, or to wait for its peers."""
         self._is_told = self._is_stale = False
-        self._loader: Mapping[str, Any] = {}
+        self._loader, self._loading = Training.Loader(), _Loading()
         self._open_window(0)
 
     def hear(self, sight: Sight, now: float) -> None:
         """A message that is wrong in any part is dropped whole, since a part that is missing may be what excuses it."""
-        _, message, stack, workers, _ = sight
+        message = sight.message
         try:
             facts, told = Training(seat=self._seat), message.get("training") or {}
             _fill(facts, {key: value for key, value in told.items() if key != "loader"})
             if "meeting" in message:
-                _fill(facts.meeting, {**message["meeting"], "where": stack})
+                _fill(facts.meeting, {**message["meeting"], "where": sight.stack})
             memory = Memory(*map(int, told["memory"])) if "memory" in told else None
-            self._hear_loader(told.get("loader", {}), workers)
+            self._hear_loader(told.get("loader", {}), sight.workers)
         except WRONG_DATA:
             return
         if _phase(facts) != _phase(self._facts):  # What the tracker was told of the last one no longer holds.
@@ -88,23 +95,24 @@ class SeatTraining:
         return facts
 
     def _open_window(self, now: float) -> None:
-        self._opened_at, self._first = now, self._loader
+        self._opened_at, self._loading_before = now, self._loading
         self._lines = Counter[str]()
         self._gpu_busy: list[float] = []
 
     def _hear_loader(self, loader: Mapping[str, Any], workers: Sequence[Sample]) -> None:
-        counts = {key: int(loader.get(key, 0)) for key in ("glances", "loading")}
-        _fill(named := Training.Loader(), {key: loader.get(key) for key in ("where", "dataset", "workers")})
-        if counts["loading"] > self._loader.get("loading", 0):
+        loading, named = _Loading(int(loader.get("glances", 0)), int(loader.get("loading", 0))), Training.Loader()
+        _fill(named, {key: loader.get(key) for key in ("where", "dataset", "workers")})
+        if loading.waiting > self._loading.waiting:
             lines = [*loader["lines"][:_MOST_ITEMS], *(workers_line(workers) if named.workers else ())]
             self._lines.update(_where([line]) for line in lines)
-        self._loader = {**counts, "named": named}
+        self._loader, self._loading = named, loading
 
     def _add_waits(self, loader: Training.Loader) -> None:
-        glances, loading = (self._loader.get(key, 0) - self._first.get(key, 0) for key in ("glances", "loading"))
-        if glances >= _FEWEST_GLANCES and loading > 0:
-            loader.CopyFrom(self._loader["named"])
-            loader.share = min(loading / glances, 1)
+        glances = self._loading.glances - self._loading_before.glances
+        waiting = self._loading.waiting - self._loading_before.waiting
+        if glances >= _FEWEST_GLANCES and waiting > 0:
+            loader.CopyFrom(self._loader)
+            loader.share = min(waiting / glances, 1)
             loader.where = next((line for line, _ in self._lines.most_common(1)), loader.where)
             if self._gpu_busy:
                 loader.gpu_busy = statistics.fmean(self._gpu_busy)

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from support.lab import ROOT
 from tracker.core.diagnosis import graph, policy, words
 from tracker.core.diagnosis.observations import unheard
-from tracker.core.diagnosis.scene import Basis, Scene, Shape
+from tracker.core.diagnosis.scene import Basis, Scene, StallKind
 from worker._common.ranks import as_spans
 from worker._probe.waits import SOME_COLLECTIVE, SOME_WORK
-from worker._watch.state import Call, Place, Process, RankState, Sign, Wait
+from worker._watch.state import Collective, Place, RankState, RunState, Sign, Wait
 
 SPINS = (Sign.SPIN, Sign.CPU, Sign.RAN)
 ON_GPU = {"counted_groups": ("g",), "recorder_variable": "V"}
@@ -55,10 +55,10 @@ def test_a_rank_that_began_to_wait_a_moment_later_is_listed_with_the_others():
 
 
 def test_a_stop_that_is_noticed_late_is_still_the_explanation():
-    stopped = rank("a.py:4", process=Process.STOPPED)
+    stopped = rank("a.py:4", process=RunState.STOPPED)
     stopped.last[Sign.RAN] = 1
     waiter = rank(wait=Wait("all_reduce", 0, "g"))
-    assert stall(waiter, stopped).shape is Shape.STOPPED
+    assert stall(waiter, stopped).kind is StallKind.STOPPED
     assert why(rank("a.py:8"), rank("a.py:8"), stopped) == "it is stopped by a signal"
 
 
@@ -96,7 +96,7 @@ def test_a_guess_is_held_back_while_a_proof_is_about_to_be_due():
         (rank("a"), rank("a"), rank("b", shows=[Sign.ADVANCED])),
         (rank("a"), rank("a"), rank("b", is_readable=False)),
         (rank("a"), rank("b", shows=[Sign.NEW_STACK])),
-        (unheard(rank("a"), Process.UNRESPONSIVE),) * 2,
+        (unheard(rank("a"), RunState.UNRESPONSIVE),) * 2,
     ],
     ids=["one advances", "one cannot be seen", "half work", "no member answers"],
 )
@@ -117,8 +117,8 @@ WAITER = rank(wait=Wait("all_reduce", 0, "g"))
         (rank(), rank(since=40)),
         (rank(), rank(shows=SPINS)),
         (rank(), rank(is_readable=False)),
-        (rank(process=Process.UNRESPONSIVE), rank()),
-        (rank(), rank(shows=SPINS, process=Process.UNRESPONSIVE, count=1, **ON_GPU)),
+        (rank(process=RunState.UNRESPONSIVE), rank()),
+        (rank(), rank(shows=SPINS, process=RunState.UNRESPONSIVE, count=1, **ON_GPU)),
     ],
     ids=["came later", "spins", "cannot be seen", "answers", "launches a kernel"],
 )
@@ -132,7 +132,7 @@ def test_another_threads_collectives_do_not_hide_a_main_thread_that_stands():
 
 
 def test_a_rank_that_has_ended_is_absent_only_from_its_own_groups():
-    ended = rank(process=Process.ENDED)
+    ended = rank(process=RunState.ENDED)
     assert stall(rank(wait=Wait("update", 0)), ended, rank()).culprits == [2]
 
 
@@ -152,7 +152,7 @@ def test_a_loop_of_computations_that_prints_is_not_one_wait():
 
 def test_where_all_are_in_one_unrecorded_call_the_minority_line_is_named():
     found = stall(*(rank(line, Wait("a JAX computation", 0)) for line in ("save", "step", "step")))
-    assert (found.shape, found.culprits, found.is_certain) == (Shape.MISMATCH, [0], False)
+    assert (found.kind, found.culprits, found.is_certain) == (StallKind.MISMATCH, [0], False)
     assert stall(*(rank(line, Wait("a JAX computation", 0), [Sign.CPU]) for line in "abb")).culprits == []
     assert stall(*(rank(line, Wait("all_reduce", 0, "g", number=9)) for line in "abb")).culprits == []
 
@@ -162,7 +162,7 @@ def test_ranks_in_different_unrecorded_calls_are_a_mismatch():
 
 
 def test_ranks_that_all_wait_for_unrecorded_work_probably_wait_for_each_other():
-    assert stall(*[rank("a", Wait(SOME_WORK, 0))] * 2).shape is Shape.CYCLE
+    assert stall(*[rank("a", Wait(SOME_WORK, 0))] * 2).kind is StallKind.CYCLE
 
 
 def test_gpus_that_are_all_at_their_own_work_prove_no_wait():
@@ -174,9 +174,9 @@ def test_only_tensors_of_another_size_are_a_mismatch_and_only_once_all_have_call
     def waits(shape):
         return rank(wait=Wait("all_reduce", 0, "g", number=9, shape=shape))
 
-    assert stall(waits("[2, 3]"), waits("[6]"), waits("[6]")).shape is Shape.NOBODY
+    assert stall(waits("[2, 3]"), waits("[6]"), waits("[6]")).kind is StallKind.NOBODY
     assert stall(waits("[7]"), waits("[6]"), rank(count=8)).culprits == [2]
-    gone_on = rank(calls=(Call("all_reduce", "g", 9, "[6]"),))
+    gone_on = rank(calls=(Collective("all_reduce", "g", 9, "[6]"),))
     assert stall(waits("[7]"), waits("[6]"), gone_on).culprits == [0]
 
 
@@ -200,7 +200,7 @@ def test_a_long_pause_that_has_ended_before_earns_time():
 
 
 def test_a_stopped_rank_is_named_though_nobody_waits_and_is_killed_on_time_before_any_step():
-    seen = Scene({0: rank(process=Process.STOPPED), 1: rank(shows=[Sign.ADVANCED])}, 2, 60)
+    seen = Scene({0: rank(process=RunState.STOPPED), 1: rank(shows=[Sign.ADVANCED])}, 2, 60)
     found = graph.diagnose(seen, 60)
     assert (found.culprits, policy.rule_for(found, seen, 60).kill) == ([0], policy.ON_TIME)
 
@@ -211,7 +211,7 @@ def test_level_counts_show_a_wait_only_beside_one_that_is_known():
 
 def test_most_ranks_that_stand_on_one_line_probably_wait_for_one_that_works():
     found = stall(rank("recv"), rank("recv"), rank("save", shows=[Sign.NEW_STACK]))
-    assert (found.shape, found.culprits) == (Shape.ABSENT, [2])
+    assert (found.kind, found.culprits) == (StallKind.ABSENT, [2])
 
 
 def test_a_rank_that_spins_in_its_wait_is_not_advanced_by_what_is_over_elsewhere():
@@ -238,18 +238,18 @@ def test_a_wait_that_has_only_just_begun_still_leads_to_the_culprit():
 def test_a_send_and_its_receive_lack_nobody_whoever_else_is_in_the_job():
     pair = rank(wait=Wait("send", 0, sends_to=(1,))), rank(wait=Wait("recv", 0, receives_from=(0,)))
     found = stall(*pair, rank(shows=[Sign.ADVANCED]))
-    assert (found.shape, found.others) == (Shape.NOBODY, [0, 1])
+    assert (found.kind, found.others) == (StallKind.NOBODY, [0, 1])
 
 
 def test_the_one_rank_in_a_call_of_jax_is_named_if_the_many_stand_together():
     found = stall(rank("save", Wait("a JAX computation", 0)), rank("step"), rank("step"))
-    assert (found.shape, found.culprits, found.is_certain) == (Shape.MISMATCH, [0], False)
+    assert (found.kind, found.culprits, found.is_certain) == (StallKind.MISMATCH, [0], False)
 
 
 def test_a_gpu_that_has_not_reached_the_operation_is_late_if_another_has():
     waits = [Wait("all_reduce", 0, "g", number=9, is_on_gpu=True, has_started=has) for has in (True, False, True)]
     found = stall(*(rank(wait=wait) for wait in waits))
-    assert (found.shape, found.culprits) == (Shape.LATE_GPU, [1])
+    assert (found.kind, found.culprits) == (StallKind.LATE_GPU, [1])
 
 
 def test_where_all_wait_alike_the_weakest_evidence_counts_unless_one_has_timed_out():
@@ -284,13 +284,13 @@ WAITS = st.builds(
 )
 STATES = st.builds(
     RankState,
-    st.just(Process.RUNNING) | st.sampled_from(Process),
+    st.just(RunState.RUNNING) | st.sampled_from(RunState),
     st.sampled_from([Place("a.py:1"), Place("a.py:2")]),
     st.none() | WAITS,
     st.just(dict.fromkeys(Sign, 0)) | st.dictionaries(st.sampled_from(Sign), TIMES),
     st.dictionaries(GROUPS, st.integers(0, 2)),
     st.lists(GROUPS, max_size=1).map(tuple),
-    calls=st.lists(st.builds(Call, OPS, GROUPS, st.integers(0, 2), st.just("")), max_size=1).map(tuple),
+    calls=st.lists(st.builds(Collective, OPS, GROUPS, st.integers(0, 2), st.just("")), max_size=1).map(tuple),
     recorder_variable=st.sampled_from(["", "V"]),
     timed_out_since=st.sampled_from([math.inf, math.inf, 0]),
     is_readable=st.booleans(),

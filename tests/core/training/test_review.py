@@ -23,7 +23,7 @@ def play(name, **rules):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
 def test_a_recorded_program_gets_the_warning_that_is_due_and_no_other(case):
     played, marks = play(case.id)
-    assert [warning.kind for warning in played.warnings] == [case.kind] * bool(case.kind)
+    assert [warning.kind for warning in played.warnings] == ([case.kind] if case.kind else [])
     for warning in played.warnings:
         assert re.search(case.says.format(**marks), warning.text)
         assert warning.is_guess == ("probably" in warning.text)

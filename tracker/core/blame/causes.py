@@ -59,6 +59,20 @@ class Remark(Evidence):
 
 
 @dataclass(frozen=True)
+class GroupFault(Explanation):
+    """It lies between the ranks, as in their network, and the error is only how the `witness` has met it."""
+
+    text: str
+    witness: str
+
+    def words(self) -> str:
+        return self.text
+
+    def sentence(self, original: str) -> str:
+        return f"{self.text}. For {self.witness}, it showed as: {original}"
+
+
+@dataclass(frozen=True)
 class Cause:
     kind: "pb.FailureKind.ValueType"
     original: str

@@ -7,13 +7,12 @@ peer or a timeout is the cause only if no other rank can explain it.
 
 import dataclasses
 import math
-from collections.abc import Iterator
 
 from tracker.core.blame import causes, ordering
 from tracker.core.blame.suspects import Suspects
 from tracker.core.diagnosis import evidence, graph, words
 from tracker.core.diagnosis.observations import Look, Observations
-from tracker.core.diagnosis.scene import UNSEEN, Shape
+from tracker.core.diagnosis.scene import UNSEEN, StallKind
 from tracker.core.group.seats import UNDECIDED, Seats
 from tracker.core.model.context import NEVER, Context
 from tracker.core.model.member import Member, Seat
@@ -25,7 +24,7 @@ from worker._common import consequences
 from worker._common.ranks import name_ranks
 from worker._common.text import count
 from worker._probe.waits import COMPUTING_OPS, SETUP_OPS, SOME_COLLECTIVE, STORE_OP
-from worker._watch.state import Process
+from worker._watch.state import RunState
 
 _RECHECK_SECONDS = 0.05
 _HOLD_SECONDS = 5.0
@@ -73,7 +72,7 @@ class Inquiry:
 
     def _settle(self) -> None:
         self._may_hurry = False
-        for rank, raised in self._raising():
+        for rank, raised in self._raising().items():
             if raised.is_uncaught:  # It has failed, and only has not exited yet.
                 self._add_raised(rank, raised)
         first = ordering.first_of(self._suspects.by_rank.values())
@@ -90,7 +89,7 @@ class Inquiry:
             return self._explain(first)
         # An exception in flight may be one that the script handles, so it is never the cause by itself. But if it is
         # about to escape, it is the earlier failure.
-        raised_at = (self.look.at - raised.age for _, raised in self._raising())
+        raised_at = (self.look.at - raised.age for raised in self._raising().values())
         may_be_earlier = not ordering.is_killed(first) and any(
             first.at - _HOLD_SECONDS < at < first.at for at in raised_at
         )
@@ -109,9 +108,9 @@ class Inquiry:
             return None
         if garbled := [one for one in suspects if one.failure.consequence == pb.CONSEQUENCE_MISMATCH]:
             return self._out_of_step(ordering.first_of(garbled)) or victim
-        raising = dict(self._raising())
+        raising = self._raising()
         victims = {rank for rank, raised in raising.items() if consequences.is_one(raised.consequence)}
-        leaving = {rank for rank in self._leaving() if rank not in victims}
+        leaving = self._leaving() - victims
         if failing := leaving & raising.keys():  # As in `finally: destroy_process_group()`.
             return ordering.first_of([self._add_raised(rank, raising[rank]) for rank in failing])
         if (leaving or raising.keys() - victims) and self._may_hold():
@@ -136,26 +135,26 @@ class Inquiry:
         if not (ranks := sorted(gone, key=gone.__getitem__) or sorted(leaving)):
             return None
         how = "left early, with status 0," if gone else "left its group"
-        too = f" So did {name_ranks(ranks[1:])}" if ranks[1:] else ""
-        cause = f"{how} while {name_ranks([victim.failure.rank])} still waited for it{'.' * bool(too)}{too}"
+        too = f". So did {name_ranks(ranks[1:])}" if len(ranks) > 1 else ""
+        cause = f"{how} while rank {victim.failure.rank} still waited for it{too}"
         return self._suspects.add(ranks[0], pb.Failure(cause=cause, kind=pb.KIND_EXIT), victim.at)
 
     def _stuck(self, victims: set[int], has_timed_out: bool) -> journal.Suspect | None:
         """Asks who held the victims up in the waits that they have just come out of."""
         scene = self._seen.scene({*victims, *self._suspects.by_rank})
         stall = graph.diagnose(scene, _STUCK_SECONDS)
-        if not stall or not (has_timed_out or stall.shape is Shape.STOPPED):
+        if not stall or not (has_timed_out or stall.kind is StallKind.STOPPED):
             return None
         stall = dataclasses.replace(stall, since=max(stall.since, self._seen.began))
         is_vague = any(wait.op == SOME_COLLECTIVE and not wait.group for wait in stall.waits.values())
-        if is_vague and stall.shape is Shape.CYCLE:  # That may be only what we do not know of some rank's wait.
+        if is_vague and stall.kind is StallKind.CYCLE:  # That may be only what we do not know of some rank's wait.
             stall = dataclasses.replace(
-                stall, shape=Shape.NOBODY, culprits=[], others=sorted(stall.ranks), is_tie=False
+                stall, kind=StallKind.NOBODY, culprits=[], others=sorted(stall.ranks), is_tie=False
             )
-        if len(stall.ranks) == 1 and stall.shape is Shape.NOBODY:
+        if len(stall.ranks) == 1 and stall.kind is StallKind.NOBODY:
             return None  # It has waited for something else than a peer.
         culprit = scene.of(stall.ranks[0])
-        if stall.shape is Shape.ABSENT and (culprit.process is Process.ENDED or not culprit.is_readable):
+        if stall.kind is StallKind.ABSENT and (culprit.process is RunState.ENDED or not culprit.is_readable):
             return None  # It has left; or we cannot see into it, and it may be about to time out itself.
         return self._hung(words.describe(stall, scene, self.look, self._seats.host(stall.ranks[0])))
 
@@ -167,13 +166,14 @@ class Inquiry:
         scene, failure = self._seen.scene(), first.failure
         states = {rank: state for rank, state in scene.states.items() if state.place.where}
         ops = {rank: state.place.failed_in or (state.wait.op if state.wait else "") for rank, state in states.items()}
-        ops |= {rank: words.FINISHED for rank, state in scene.states.items() if state.process is Process.ENDED}
+        ops |= {rank: words.FINISHED for rank, state in scene.states.items() if state.process is RunState.ENDED}
         sides = set(ops.values())
         are_apart = len(sides) > 1 and sides.isdisjoint(("", STORE_OP, *SETUP_OPS))
         if len(ops) < 2 or not (are_apart or failure.consequence == pb.CONSEQUENCE_MISMATCH):
             return None
-        cause = f"{words.out_of_step(scene, ops)}. For rank {failure.rank}, it showed as: {failure.cause}"
-        failure.cause, failure.no_culprit, failure.consequence = cause, True, pb.CONSEQUENCE_NONE
+        fault = causes.GroupFault(words.out_of_step(scene, ops), f"rank {failure.rank}")
+        causes.Cause(failure.kind, failure.cause, fault).write_to(failure)
+        failure.no_culprit = True
         return first
 
     def _unless_our_link(self, first: journal.Suspect) -> journal.Suspect | None:
@@ -190,7 +190,7 @@ class Inquiry:
             f"the {count(len(remote), 'other machine')} fell silent at once, so the fault is probably in the tracker's "
             f"own machine, {self._rules.own_machine}, or in its link"
         )
-        return self._nobody(first.failure.rank, pb.KIND_SILENCE, cause, "")
+        return self._nobody(first.failure.rank, pb.Failure(kind=pb.KIND_SILENCE, cause=cause))
 
     def _has_heard_from_afar(self, first: journal.Suspect) -> bool:
         reported = (rank for rank, one in self._suspects.by_rank.items() if not one.vanished and one.at >= first.at)
@@ -205,16 +205,14 @@ class Inquiry:
             self.look = self._seen.look(range(len(self._seats)), for_blame=True, at_all=True)
         return self.look.is_over
 
-    def _raising(self) -> Iterator[tuple[int, pb.Raised]]:
-        for rank, answer in self.look.answers.items():
-            if answer.raised.cause and self._seats[rank] in UNDECIDED:
-                yield rank, answer.raised
+    def _raising(self) -> dict[int, pb.Raised]:
+        raising = {rank: answer.raised for rank, answer in self.look.answers.items() if answer.raised.cause}
+        return {rank: raised for rank, raised in raising.items() if self._seats[rank] in UNDECIDED}
 
-    def _leaving(self) -> Iterator[int]:
-        leaving = {rank for rank, state in self._seen.told.items() if state.is_leaving}
-        for rank in {*leaving, *self._seats.left_at}:
-            if self._seats[rank] is Seat.CLOSED or (self._seats[rank] is Seat.OPEN and rank in leaving):
-                yield rank
+    def _leaving(self) -> set[int]:
+        seats = self._seats
+        exiting = {rank for rank, state in self._seen.told.items() if state.is_leaving and seats[rank] in UNDECIDED}
+        return exiting | {rank for rank in seats.left_at if seats[rank] is Seat.CLOSED}
 
     def _may_hold(self) -> bool:
         self._held_since = min(self._held_since, self._context.awake)
@@ -227,21 +225,20 @@ class Inquiry:
         return self._suspects.add(rank, failure, self.look.at - raised.age)
 
     def _hung(self, stall: pb.Stall) -> journal.Suspect:
+        cause = f"hung for {stall.seconds:.0f} s{f' at {stall.where}' if stall.where else ''}: {stall.why}"
+        since = self._context.now - stall.seconds
+        hang = pb.Failure(kind=pb.KIND_HANG, cause=cause, traceback=stall.stack, since=since)
         if stall.is_tie or not stall.ranks:
-            nobody = self._nobody(min(stall.ranks, default=0), pb.KIND_HANG, _hung_for(stall), stall.stack)
-            nobody.failure.since = self._context.now - stall.seconds
-            return nobody
+            return self._nobody(min(stall.ranks, default=0), hang)
         suspect = self._suspects.add(stall.ranks[0], pb.Failure(), self._context.now)
-        suspect.failure.cause, suspect.failure.traceback = _hung_for(stall), stall.stack or suspect.failure.traceback
-        suspect.failure.since = self._context.now - stall.seconds
-        suspect.failure.kind, suspect.failure.consequence = pb.KIND_HANG, pb.CONSEQUENCE_NONE
-        place = self._seen.told.get(stall.ranks[0], UNSEEN).place
-        suspect.failure.symptom, suspect.failure.waits_on_socket = causes.as_symptom(place.line), place.is_on_socket
+        failure, place = suspect.failure, self._seen.told.get(stall.ranks[0], UNSEEN).place
+        failure.MergeFrom(hang)  # The rank may have reported a timeout of its own.
+        failure.consequence, failure.symptom = pb.CONSEQUENCE_NONE, causes.as_symptom(place.line)
+        failure.waits_on_socket = place.is_on_socket
         return suspect
 
-    def _nobody(self, rank: int, kind: "pb.FailureKind.ValueType", cause: str, stack: str) -> journal.Suspect:
-        failure = pb.Failure(rank=rank, host=self._seats.host(rank), kind=kind, cause=cause, traceback=stack)
-        failure.no_culprit = True
+    def _nobody(self, rank: int, failure: pb.Failure) -> journal.Suspect:
+        failure.rank, failure.host, failure.no_culprit = rank, self._seats.host(rank), True
         return journal.Suspect(failure=failure)
 
     def _conclude(self, first: journal.Suspect) -> None:
@@ -252,10 +249,7 @@ class Inquiry:
             [] if failure.no_culprit else [one for one in lines if not consequences.is_about_a_peer(one)]
         )
         scene = self._seen.scene()
-        ops = {rank: edge.wait.op for rank, edge in evidence.gather(scene, -math.inf).items()}
+        edges = evidence.gather(scene, -math.inf)
         alive = [rank for rank in self.look.answers if rank in scene.states and self._seats[rank] in UNDECIDED]
-        failure.others.extend(words.positions(scene, alive, lambda rank: ops.get(rank, "")))
-
-
-def _hung_for(stall: pb.Stall) -> str:
-    return f"hung for {stall.seconds:.0f} s{f' at {stall.where}' if stall.where else ''}: {stall.why}"
+        ops = {rank: edges[rank].wait.op if rank in edges else "" for rank in alive}
+        failure.others.extend(words.positions(scene, ops))

@@ -6,6 +6,7 @@ fault that was there before the start explains nothing once the ranks have commu
 
 from collections.abc import Collection, Sequence
 
+from tracker.core.blame.causes import Cause, GroupFault
 from tracker.core.checks.finding import Finding
 from tracker.core.diagnosis.scene import Scene
 from tracker.core.group.seats import Seats
@@ -32,9 +33,8 @@ def blame(failure: pb.Failure, findings: Sequence[Finding], seats: Seats) -> Non
     culprits = {host for finding in findings for host in finding.culprits or ("",)}
     owner = next((owner for owner in seats.owners if {owner.join.machine} == culprits), None)
     witness = "the job" if failure.no_culprit else f"rank {failure.rank}"
-    failure.cause = f"{findings[0].text}. For {witness}, it showed as: {failure.cause}"
-    failure.kind, failure.consequence, failure.symptom = pb.KIND_NETWORK, pb.CONSEQUENCE_NONE, "network"
-    failure.no_culprit = owner is None
+    Cause(pb.KIND_NETWORK, failure.cause, GroupFault(findings[0].text, witness)).write_to(failure)
+    failure.symptom, failure.no_culprit = "network", owner is None
     if owner and failure.rank not in owner.ranks:
         failure.rank, failure.host, failure.traceback = owner.rank, owner.join.machine, ""
         del failure.last_lines[:]

@@ -5,9 +5,9 @@ by its report but by its first sign, on the tracker's clock, and the earliest is
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Collection
 
+from tracker.core.diagnosis.scene import parties
 from tracker.core.model.context import Context
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -61,10 +61,7 @@ def verdict(first: journal.Suspect, suspects: Collection[journal.Suspect]) -> pb
 
 
 def _fold(suspects: list[journal.Suspect]) -> list[str]:
-    ranks_by_cause: defaultdict[str, list[int]] = defaultdict(list)
-    for suspect in suspects:
-        ranks_by_cause[cut(_gist(suspect), 200)].append(suspect.failure.rank)
-    folded = list(ranks_by_cause.items())
+    folded = list(parties({suspect.failure.rank: cut(_gist(suspect), 200) for suspect in suspects}).items())
     lines = [f"{name_ranks(ranks)}: {cause}" for cause, ranks in folded[:_CONSEQUENCES_SHOWN]]
     if others := [rank for _, ranks in folded[_CONSEQUENCES_SHOWN:] for rank in ranks]:
         lines.append(f"{name_ranks(others)}: other errors")

@@ -1,21 +1,44 @@
 """The seats that have failed, and the dropped members that may yet turn out to have."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 
 from tracker.core.blame import ordering
-from tracker.core.blame.last_lines import LastLines
 from tracker.core.group.collectives import Rounds
 from tracker.core.group.seats import Seats
 from tracker.core.model.context import NEVER, Context, Timer
 from tracker.core.model.member import Member, Seat
 from tracker.core.model.rules import Rules
-from tracker_proto import kinds
+from tracker_proto import kinds, limits
 from tracker_proto.v1 import journal_pb2 as journal
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common import consequences
 
 PREFIX = "suspect/"
+
+
+class LastLines:
+    """Each rank's, from up to two senders that share a clock: its own process, and the launcher that reads it."""
+
+    def __init__(self) -> None:
+        self._relayed: dict[int, dict[str, list[tuple[float, str]]]] = {}
+        self._reported: dict[int, dict[str, list[tuple[float, str]]]] = {}
+
+    def add_relayed(self, rank: int, sender: str, lines: Sequence[pb.Line]) -> None:
+        kept = self._relayed.setdefault(rank, {}).setdefault(sender, [])
+        kept += [(line.time, line.text) for line in lines]
+        del kept[: -limits.LAST_LINES]
+
+    def add_reported(self, rank: int, sender: str, lines: Sequence[pb.Line]) -> None:
+        """These came with the failure itself, ahead of any backlog, so they replace that sender's relayed ones."""
+        if lines:
+            self._reported.setdefault(rank, {})[sender] = [(line.time, line.text) for line in lines]
+
+    def of(self, rank: int) -> list[str]:
+        by_sender = self._relayed.get(rank, {}) | self._reported.get(rank, {})
+        merged = sorted((line for lines in by_sender.values() for line in lines), key=lambda line: line[0])
+        return [text for _, text in merged[-limits.LAST_LINES :]]
 
 
 class Suspects:

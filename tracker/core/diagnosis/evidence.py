@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator, Mapping
 from tracker.core.diagnosis.scene import Basis, Edge, Scene, without
 from worker._common.ranks import as_spans
 from worker._probe.waits import COMPUTING_OPS, RPC_SHUTDOWN, SOME_COLLECTIVE
-from worker._watch.state import MOVES, NOT_KNOWN, Process, Sign, Wait
+from worker._watch.state import MOVES, NOT_KNOWN, RunState, Sign, Wait
 
 Edges = Mapping[int, Edge]
 Source = Callable[[Scene, Edges, float], Iterator[Edge]]
 """It gets the edges of the sources before it, and the time by which a stall must have begun."""
 
 _PROOF_LAG = 3.0  # A wait may be seen a moment after its rank has come to stand.
-_CAN_WAIT = (Process.RUNNING, Process.UNRESPONSIVE)
+_CAN_WAIT = (RunState.RUNNING, RunState.UNRESPONSIVE)
 
 
 def gather(scene: Scene, cutoff: float) -> Edges:
@@ -28,7 +28,7 @@ def gather(scene: Scene, cutoff: float) -> Edges:
 
 def our_own(scene: Scene, edges: Edges, cutoff: float) -> Iterator[Edge]:
     for rank, wait in scene.our_waits.items():
-        if scene.of(rank).process is Process.RUNNING:
+        if scene.of(rank).process is RunState.RUNNING:
             yield Edge(rank, wait, wait.since, Basis.RECORDED)
 
 
@@ -61,7 +61,7 @@ def counts(scene: Scene, edges: Edges, cutoff: float) -> Iterator[Edge]:
 def calls(scene: Scene, edges: Edges, cutoff: float) -> Iterator[Edge]:
     """The wait that a rank's recorder or stack shows."""
     for rank, state in scene.states.items():
-        if not (wait := state.wait) or state.process is not Process.RUNNING:
+        if not (wait := state.wait) or state.process is not RunState.RUNNING:
             continue
         # What is pending may be another thread's, or not needed yet, while the rank itself goes on.
         since = scene.advanced_at(rank)
@@ -95,7 +95,7 @@ def places(scene: Scene, edges: Edges, cutoff: float) -> Iterator[Edge]:
         return
     # A sidecar at work may be awaited. One that is idle is nobody's culprit, but no stall is older than its rest.
     idle = {rank: at for rank in scene.sidecars if (at := scene.last(rank, *MOVES, Sign.CPU)) <= cutoff}
-    live = [rank for rank in without(range(scene.size), idle) if scene.of(rank).process is not Process.ENDED]
+    live = [rank for rank in without(range(scene.size), idle) if scene.of(rank).process is not RunState.ENDED]
     since = max([scene.stepped_at, *idle.values(), *(scene.last(rank, Sign.ADVANCED) for rank in live)])
     is_unheard = since == -math.inf  # No member has answered, which says nothing of the ranks.
     if since > cutoff or is_unheard or not all(scene.of(rank).is_readable for rank in live):
@@ -117,7 +117,7 @@ def _ahead(scene: Scene, ranks: list[int]) -> dict[int, Wait]:
     members: defaultdict[str, list[int]] = defaultdict(list)
     lowest: dict[tuple[bool, str], int] = {}
     for rank, state in sorted(scene.states.items()):
-        is_stale = state.process is Process.UNRESPONSIVE and scene.spins(rank)
+        is_stale = state.process is RunState.UNRESPONSIVE and scene.spins(rank)
         for group in state.counted_groups:
             members[group].append(rank)
             if not (state.counts_batches and scene.spins(rank)):  # It may be a pipeline's first stage, and wait too.

@@ -12,28 +12,30 @@ from dataclasses import replace
 
 from tracker.core.diagnosis import evidence
 from tracker.core.diagnosis.observations import OUR_GROUP
-from tracker.core.diagnosis.scene import Basis, Scene, Shape, Stall, minority, without
+from tracker.core.diagnosis.scene import Basis, Scene, Stall, StallKind, minority, without
 from worker._probe.waits import COMPUTING_OPS, FIRST_OPS, SOME_COLLECTIVE, SOME_WORK
-from worker._watch.state import Call, Process, Sign, Wait
+from worker._watch.state import Collective, RunState, Sign, Wait
 
-_UNANSWERING = (Process.UNRESPONSIVE, Process.STOPPED)
+_UNANSWERING = (RunState.UNRESPONSIVE, RunState.STOPPED)
 
 
 def diagnose(scene: Scene, after: float) -> Stall | None:
     """None unless a stall has lasted for `after`."""
     cutoff = scene.now - after
     edges = evidence.gather(scene, cutoff)
-    stopped = {rank: one.last_of(Sign.RAN) for rank, one in scene.states.items() if one.process is Process.STOPPED}
+    stopped = {rank: one.last_of(Sign.RAN) for rank, one in scene.states.items() if one.process is RunState.STOPPED}
     if stopped and (since := min(stopped.values())) <= cutoff:
         waits = {rank: edge.wait for rank, edge in edges.items() if edge.wait.op and rank not in stopped}
-        return Stall(Shape.STOPPED, sorted(stopped), sorted(waits), since, Basis.RECORDED, waits)
+        return Stall(StallKind.STOPPED, sorted(stopped), sorted(waits), since, Basis.RECORDED, waits)
     if not (due := without((rank for rank, edge in edges.items() if edge.since <= cutoff), scene.sidecars)):
         return None
     stall = _Walk(scene, edges, due).stall()
     if stall.culprits and stopped.keys() >= set(stall.culprits):
         # A stop is noticed a moment after the others have come to their place, and it explains more.
         others = [rank for rank in stall.others if stall.waits[rank].op]
-        stall = replace(stall, shape=Shape.STOPPED, others=others, basis=Basis.RECORDED, is_certain=True, is_tie=False)
+        stall = replace(
+            stall, kind=StallKind.STOPPED, others=others, basis=Basis.RECORDED, is_certain=True, is_tie=False
+        )
     return stall if stall.since <= cutoff else None
 
 
@@ -69,12 +71,14 @@ class _Walk:
     def stall(self) -> Stall:
         return self._recorded_mismatch() or (self._with_absent() if self._absent else self._deadlock())
 
-    def _found(self, shape: Shape, culprits: list[int], ranks: Iterable[int], since: float, is_certain: bool) -> Stall:
+    def _found(
+        self, kind: StallKind, culprits: list[int], ranks: Iterable[int], since: float, is_certain: bool
+    ) -> Stall:
         others, is_certain = without(ranks, culprits), is_certain and self._basis > Basis.LIKELY
         # The root of a gather waits on a line of its own, so of suspects on several lines, any may be a victim.
         are_apart = self._basis is Basis.GUESSED and len(self._scene.lines(culprits)) > 1
-        is_tie = are_apart or shape is Shape.CYCLE or (shape is Shape.MISMATCH and not others)
-        return Stall(shape, culprits, others, since, self._basis, self._waits, is_certain, is_tie)
+        is_tie = are_apart or kind is StallKind.CYCLE or (kind is StallKind.MISMATCH and not others)
+        return Stall(kind, culprits, others, since, self._basis, self._waits, is_certain, is_tie)
 
     def _latest(self, waiters: Iterable[int]) -> float:
         return max(self._edges[rank].since for rank in waiters)
@@ -96,7 +100,7 @@ class _Walk:
             # One that has begun this operation is not what it lacks: the root of a broadcast goes on at once.
             needed = [rank for rank in elsewhere if not 0 < wait.number <= of(rank).counts.get(wait.group, 0)]
             if not wait.group:  # Nothing says that a rank which has ended was to take part.
-                needed = [rank for rank in needed if of(rank).process is not Process.ENDED]
+                needed = [rank for rank in needed if of(rank).process is not RunState.ENDED]
             self._awaited[meeting] = needed or elsewhere  # Gloo counts sends and receives too, so counts can mislead.
         return self._awaited[meeting]
 
@@ -113,7 +117,7 @@ class _Walk:
         pending = {(wait.group, wait.number): wait for rank in self._waiters if (wait := self._waits[rank]).number}
         if not pending:
             return None
-        made: defaultdict[tuple[str, int], dict[int, Call | Wait]] = defaultdict(dict)
+        made: defaultdict[tuple[str, int], dict[int, Collective | Wait]] = defaultdict(dict)
         for rank, state in self._scene.states.items():
             for call in (*state.calls, state.wait):
                 if call and (call.group, call.number) in pending and call.op != SOME_COLLECTIVE:
@@ -123,7 +127,7 @@ class _Walk:
             odd = minority({rank: (call.op, sizes[call.shape]) for rank, call in sorted(calls.items())})
             if odd and calls.keys() >= set(self._members(pending[key])):
                 since = self._latest(calls.keys() & self._edges.keys())
-                return replace(self._found(Shape.MISMATCH, odd, calls, since, is_certain=True), calls=calls)
+                return replace(self._found(StallKind.MISMATCH, odd, calls, since, is_certain=True), calls=calls)
         return None
 
     def _with_absent(self) -> Stall:
@@ -145,9 +149,9 @@ class _Walk:
         is_crowd = len(culprits) > len(held_up) and len(scene.lines(culprits)) == 1
         if is_crowd and all(waits[rank].op in COMPUTING_OPS for rank in held_up):
             # Such libraries also wait in native calls that show no frame. So the many are probably in one of those.
-            return self._found(Shape.MISMATCH, held_up, culprits, oldest, is_certain=False)
+            return self._found(StallKind.MISMATCH, held_up, culprits, oldest, is_certain=False)
         culprits.sort(key=scene.is_busy)
-        stall = self._found(Shape.ABSENT, culprits, held_up, oldest, not any(map(scene.may_wait_unseen, culprits)))
+        stall = self._found(StallKind.ABSENT, culprits, held_up, oldest, not any(map(scene.may_wait_unseen, culprits)))
         return replace(stall, bystanders=[rank for rank in without(absent, culprits) if not scene.spins(rank)])
 
     def _deadlock(self) -> Stall:
@@ -156,7 +160,7 @@ class _Walk:
         since = self._latest(waiters)
         if (first := next((rank for rank in waiters if not self._lacked_by(rank)), None)) is not None:
             if waits[first].peers:
-                return self._found(Shape.NOBODY, [], waiters, since, is_certain=True)
+                return self._found(StallKind.NOBODY, [], waiters, since, is_certain=True)
             there = sorted({first, *self._members(waits[first])})
             return self._all_inside(there, max(since, self._latest(there)))
         if not any(waits[rank].group or waits[rank].peers for rank in waiters):
@@ -173,27 +177,27 @@ class _Walk:
         cycle.sort(key=lambda rank: (crowd[self._meetings[rank]], rank))
         # A batch hides which of its parts are over. If one of them is matched, it may be that one that holds it up.
         is_certain = all(len(self._lacked_by(rank)) >= len(waits[rank].peers) for rank in cycle)
-        return self._found(Shape.CYCLE, cycle, waiters, since, is_certain)
+        return self._found(StallKind.CYCLE, cycle, waiters, since, is_certain)
 
     def _all_inside(self, there: list[int], since: float) -> Stall:
         """None is absent. They may still differ in their calls, or in how far their GPUs have come."""
         scene, waits = self._scene, self._waits
         ops = {waits[rank].op for rank in there}
         if ops == {SOME_WORK} and len(there) > 1:
-            return self._found(Shape.CYCLE, there, there, since, is_certain=False)
+            return self._found(StallKind.CYCLE, there, there, since, is_certain=False)
         named = [rank for rank in there if waits[rank].op != SOME_COLLECTIVE and not waits[rank].peers]
         if named and (odd := minority({rank: waits[rank].op for rank in named})):
-            return self._found(Shape.MISMATCH, odd, named, since, is_certain=False)
+            return self._found(StallKind.MISMATCH, odd, named, since, is_certain=False)
         # A recorder would have shown a difference. And ranks that are busy may be at the same work, a line apart.
         is_recorded = any(waits[rank].number or waits[rank].is_on_gpu for rank in named)
         is_at_work = self._basis <= Basis.LIKELY and any(map(scene.is_busy, there))
         lines = {rank: scene.of(rank).place.line for rank in there}
         if named and not (is_recorded or is_at_work) and (odd := minority(lines)):
-            return self._found(Shape.MISMATCH, odd, there, since, is_certain=False)
+            return self._found(StallKind.MISMATCH, odd, there, since, is_certain=False)
         late = [rank for rank in there if waits[rank].has_started is False]
         if late and any(waits[rank].has_started for rank in there):
-            return self._found(Shape.LATE_GPU, late, there, since, is_certain=True)
-        stall = self._found(Shape.NOBODY, there if scene.size == 1 else [], there, since, is_certain=True)
+            return self._found(StallKind.LATE_GPU, late, there, since, is_certain=True)
+        stall = self._found(StallKind.NOBODY, there if scene.size == 1 else [], there, since, is_certain=True)
         # Where no GPU has reached the operation, each may still be at its own work. Or all may wait for one that is.
         weakest = Basis.LIKELY if len(late) == len(there) else min(self._edges[rank].basis for rank in there)
         return stall if self._basis is Basis.TIMED_OUT else replace(stall, basis=weakest)

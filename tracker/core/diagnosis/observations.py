@@ -16,14 +16,15 @@ from tracker.core.progress.steps import JobSteps
 from tracker_proto.errors import ProtocolError
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._probe.waits import FIRST_OPS, SETUP_OPS, STORE_OP
-from worker._watch.state import NOT_KNOWN, Process, RankState, Sign, Wait
+from worker._watch.state import NOT_KNOWN, RankState, RunState, Sign, Wait
 
 OUR_GROUP = "the tracker's"
-MEMBERS_LOOKED_AT = 256
+_MEMBERS_LOOKED_AT = 256
 _ANSWER_SECONDS = 2.0
 _ANSWERS_PER_SECOND = 2000
 _SET_UP_COLLECTIVES = 8  # DDP's constructor and a few barriers take as many, before the first step.
 _WRITES = (pb.StoreCall.SET, pb.StoreCall.ADD, pb.StoreCall.APPEND, pb.StoreCall.PUSH, pb.StoreCall.DELETE)
+_OnOver = Callable[["Look"], None]
 
 
 @dataclasses.dataclass(eq=False)
@@ -33,10 +34,11 @@ class Look:
     unanswered: dict[Member, list[int]]
     at: float
     is_partial: bool = False
-    on_over: Callable[["Look"], None] | None = None
+    on_over: _OnOver | None = None
     """It takes the answers to an operator."""
     request: pb.Look = dataclasses.field(default_factory=pb.Look)
     asked: list[int] = dataclasses.field(default_factory=list)
+    """The ranks of a profile's sample."""
     answers: dict[int, pb.Activity] = dataclasses.field(default_factory=dict)
     answered: list[Member] = dataclasses.field(default_factory=list)
     is_over: bool = False
@@ -92,22 +94,17 @@ class Observations:
 
     def look(self, ranks: Iterable[int], *, for_blame: bool = False, at_all: bool = False) -> Look:
         """Asks about these ranks, in their order. Unless `at_all`, only as many members as make a fair sample."""
-        look = self._plan_look(ranks, math.inf if at_all else MEMBERS_LOOKED_AT)
-        look.request.for_blame, look.request.brief = for_blame, len(look.unanswered) > MEMBERS_LOOKED_AT
+        look = self._plan_look(ranks, math.inf if at_all else _MEMBERS_LOOKED_AT, pb.Look(for_blame=for_blame))
+        look.request.brief = len(look.unanswered) > _MEMBERS_LOOKED_AT
         self._begin_look(look, _ANSWER_SECONDS + len(look.unanswered) / _ANSWERS_PER_SECOND)
         return look
 
-    def look_for_operator(
-        self, ranks: Iterable[int], seconds: float, with_locals: bool, on_over: Callable[[Look], None]
-    ) -> None:
-        look = self._plan_look(ranks, math.inf)
-        look.on_over, look.request.with_locals = on_over, with_locals
-        self._begin_look(look, seconds)
+    def look_for_operator(self, ranks: Iterable[int], seconds: float, with_locals: bool, on_over: _OnOver) -> None:
+        self._begin_look(self._plan_look(ranks, math.inf, pb.Look(with_locals=with_locals), on_over), seconds)
 
-    def profile(self, ranks: Sequence[int], seconds: float, timeout: float, on_over: Callable[[Look], None]) -> None:
+    def profile(self, ranks: Sequence[int], seconds: float, timeout: float, on_over: _OnOver) -> None:
         """Of a large job, it asks only as many members as make a fair sample."""
-        look = self._plan_look(ranks, MEMBERS_LOOKED_AT)
-        look.on_over, look.request.profile_seconds = on_over, seconds
+        look = self._plan_look(ranks, _MEMBERS_LOOKED_AT, pb.Look(profile_seconds=seconds), on_over)
         look.asked = sorted({rank for own in look.unanswered.values() for rank in own})
         self._begin_look(look, seconds + timeout)
 
@@ -122,7 +119,9 @@ class Observations:
             look.was_cut_short = True
             self._end_look(number)
 
-    def _plan_look(self, ranks: Iterable[int], most_members: float) -> Look:
+    def _plan_look(
+        self, ranks: Iterable[int], most_members: float, request: pb.Look, on_over: _OnOver | None = None
+    ) -> Look:
         asked: defaultdict[Member, dict[int, None]] = defaultdict(dict)
         is_partial = False
         for rank in ranks:
@@ -133,7 +132,8 @@ class Observations:
                     is_partial = True
             if is_partial:
                 break
-        return Look({member: list(own) for member, own in asked.items()}, self._context.now, is_partial)
+        unanswered = {member: list(own) for member, own in asked.items()}
+        return Look(unanswered, self._context.now, is_partial, on_over, request)
 
     def _begin_look(self, look: Look, seconds: float) -> None:
         look.request.request = number = next(self._numbers)
@@ -158,12 +158,13 @@ class Observations:
 
     def _sources(self, rank: int) -> list[Member]:
         """Who can give a rank's stack: its launcher, and its own library unless a probe does it better."""
+        if self._seats[rank] not in UNDECIDED:
+            return []
         owner, speaker = self._seats.owner_of[rank], self._seats.speaker(rank)
         sources = [owner] if owner.is_launcher else []
         if not speaker.is_launcher and not (sources and self.told.get(rank, UNSEEN).is_readable):
             sources.append(speaker)
-        is_there = self._seats[rank] in UNDECIDED
-        return [one for one in sources if is_there and one.has_stream and one.dropped_at is None and not one.left]
+        return [one for one in sources if one.has_stream and one.dropped_at is None and not one.left]
 
     def scene(self, victims: Collection[int] = ()) -> Scene:
         """`victims` have failed for want of a peer."""
@@ -172,7 +173,7 @@ class Observations:
         for rank, at in seats.left_at.items():
             if seats[rank] is Seat.FINISHED:
                 last = dict.fromkeys(Sign, context.awake - (context.now - at))
-                states[rank] = RankState(Process.ENDED, last=last, is_readable=True, is_leaving=True)
+                states[rank] = RankState(RunState.ENDED, last=last, is_readable=True, is_leaving=True)
         has_advanced = max(begun, rounds.next) > _SET_UP_COLLECTIVES or self._steps.stepped_at > -math.inf
         has_left = sum(state.is_leaving for state in states.values()) >= len(seats) / 2
         # Where nothing is counted, any wait after the set-up shows that the ranks have met.
@@ -228,12 +229,12 @@ class Observations:
             for rank in ranks:
                 # What it last said may be long out of date. It is put right by whatever it says next.
                 if rank in self.told and not member.is_child and rank not in look.answers:
-                    self.told[rank] = unheard(self.told[rank], Process.UNRESPONSIVE)
+                    self.told[rank] = unheard(self.told[rank], RunState.UNRESPONSIVE)
 
 
-def unheard(last: RankState, process: Process) -> RankState:
+def unheard(last: RankState, process: RunState) -> RankState:
     """For a rank whose last word may be out of date. Its counts are kept, since they are what the others wait on."""
-    is_readable = process is Process.UNRESPONSIVE
+    is_readable = process is RunState.UNRESPONSIVE
     return RankState(
         process, last=UNSEEN.last, counts=last.counts, counted_groups=last.counted_groups, is_readable=is_readable
     )

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from tracker.core.diagnosis.scene import Basis, Scene, Shape, Stall
+from tracker.core.diagnosis.scene import Basis, Scene, Stall, StallKind
 from worker._watch.state import WORK, Sign
 
 AT_ONCE, ON_TIME, TENFOLD, NEVER = 0, 1, 10, math.inf
@@ -15,7 +15,7 @@ _USUAL_PAUSES = 2
 _SETTLING_SECONDS = 2.0  # What a rank did just before it came to rest is read a little later.
 
 
-class Facts:
+class Situation:
     """What the rules ask about. A sign counts if it has come within `window`, and since the stall began."""
 
     def __init__(self, stall: Stall, scene: Scene, window: float) -> None:
@@ -23,7 +23,7 @@ class Facts:
         self._lately = max(scene.now - window, stall.since + min(_SETTLING_SECONDS, window / 2))
         self.stall = stall
         self.everyone = [*stall.ranks, *stall.bystanders]
-        self.awaited = [*stall.culprits, *stall.bystanders] if stall.shape is Shape.ABSENT else []
+        self.awaited = [*stall.culprits, *stall.bystanders] if stall.kind is StallKind.ABSENT else []
         self.is_unproven = stall.basis <= Basis.LIKELY
         self.has_begun = scene.is_training or scene.has_communicated
         is_bare = stall.basis is Basis.GUESSED or (self.is_unproven and not self.awaited)
@@ -49,7 +49,7 @@ class Facts:
 
 class Rule(NamedTuple):
     text: str
-    applies: Callable[[Facts], bool]
+    applies: Callable[[Situation], bool]
     alarm: float
     """After this many times --hang-warn. Until then it is a note."""
     kill: float
@@ -59,7 +59,7 @@ class Rule(NamedTuple):
 
 RULES = (
     Rule("NCCL's watchdog has printed a timeout", lambda it: it.stall.basis is Basis.TIMED_OUT, AT_ONCE, ON_TIME),
-    Rule("A rank is stopped by a signal", lambda it: it.stall.shape is Shape.STOPPED, ON_TIME, ON_TIME),
+    Rule("A rank is stopped by a signal", lambda it: it.stall.kind is StallKind.STOPPED, ON_TIME, ON_TIME),
     Rule(
         "No wait is proven, the job is not training, and some rank is active",
         lambda it: it.is_idling and it.any_shows(it.everyone, *WORK, Sign.TRAFFIC, Sign.OUTPUT, Sign.CPU),
@@ -115,7 +115,7 @@ RULES = (
         ON_TIME,
         TENFOLD,
     ),
-    Rule("One rank's GPU is late", lambda it: it.stall.shape is Shape.LATE_GPU, ON_TIME, TENFOLD),
+    Rule("One rank's GPU is late", lambda it: it.stall.kind is StallKind.LATE_GPU, ON_TIME, TENFOLD),
     Rule("The job has shown neither a step nor a collective", lambda it: not it.has_begun, ON_TIME, TENFOLD),
     Rule(
         "Ranks wait for one that spins under one stack, waits for a disk, or moves a little data",
@@ -128,13 +128,13 @@ RULES = (
 
 
 def rule_for(stall: Stall, scene: Scene, window: float) -> Rule:
-    facts = Facts(stall, scene, window)
-    return next(rule for rule in RULES if rule.applies(facts))
+    situation = Situation(stall, scene, window)
+    return next(rule for rule in RULES if rule.applies(situation))
 
 
 def seconds_for(stall: Stall, scene: Scene, times: float, seconds: float) -> float:
     """A rank that has stood long at this very place before, and has gone on, is judged by how long that was."""
     if times == AT_ONCE:
         return 0
-    ranks = stall.culprits if stall.shape is Shape.ABSENT else stall.ranks if stall.basis is Basis.GUESSED else []
+    ranks = stall.culprits if stall.kind is StallKind.ABSENT else stall.ranks if stall.basis is Basis.GUESSED else []
     return max([times * seconds, *(_USUAL_PAUSES * scene.of(rank).place.usual_seconds for rank in ranks)])

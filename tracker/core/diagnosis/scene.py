@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from worker._watch.state import MOVES, Call, Process, RankState, Sign, Wait
+from worker._watch.state import MOVES, Collective, RankState, RunState, Sign, Wait
 
 _T = TypeVar("_T", bound=Hashable)
 UNSEEN = RankState(last={sign: -math.inf for sign in Sign if sign is not Sign.CPU})
@@ -66,7 +66,7 @@ class Scene:
     def may_wait_unseen(self, rank: int) -> bool:
         """On a GPU, with the recorder off, or in a launch into a full queue, which holds the GIL."""
         state = self.of(rank)
-        is_blind = bool(state.recorder_variable) or state.process is Process.UNRESPONSIVE
+        is_blind = bool(state.recorder_variable) or state.process is RunState.UNRESPONSIVE
         return is_blind and bool(state.counted_groups) and self.spins(rank)
 
 
@@ -93,7 +93,7 @@ class Edge(NamedTuple):
     basis: Basis
 
 
-class Shape(enum.Enum):
+class StallKind(enum.Enum):
     STOPPED = "a rank is stopped by a signal"
     ABSENT = "a rank is not waiting, while others wait for it"
     LATE_GPU = "all have called an operation, but one's GPU has not reached it"
@@ -104,7 +104,7 @@ class Shape(enum.Enum):
 
 @dataclass(frozen=True)
 class Stall:
-    shape: Shape
+    kind: StallKind
     culprits: list[int]
     """The likeliest first."""
     others: list[int]
@@ -117,7 +117,7 @@ class Stall:
     """The culprits are on different sides or lines, and nothing says which of them is at fault."""
     bystanders: Sequence[int] = ()
     """They are awaited too, but are less likely to be at fault."""
-    calls: Mapping[int, Call | Wait] = field(default_factory=dict)
+    calls: Mapping[int, Collective | Wait] = field(default_factory=dict)
     """In a mismatch, what each side has called."""
 
     @property

@@ -1,19 +1,19 @@
 """Looks for a stall several times a second, and does what the policy says: a note, an alarm or a failure."""
 
 import enum
-import itertools
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 from tracker.core.diagnosis import graph, policy, words
 from tracker.core.diagnosis.observations import Look, Observations, unheard
-from tracker.core.diagnosis.scene import Scene, Shape, Stall
+from tracker.core.diagnosis.scene import Scene, Stall, StallKind
 from tracker.core.group.seats import Seats
 from tracker.core.model.context import NEVER, Context
 from tracker.core.model.notices import Moving, Stalled, Waiting
 from tracker.core.model.rules import Rules
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._watch.state import NOT_KNOWN, Process, Sign
+from worker._watch.state import NOT_KNOWN, RunState, Sign
 
 _CHECK_SECONDS = 0.25
 _RANKS_PER_SECOND = 10_000  # A check takes time in step with the job's size, so large jobs are checked less often.
@@ -23,11 +23,17 @@ _EXCUSE_LAG = 2.0  # That a rank moves again is heard of this late.
 _TIMED_OUT_SECONDS = 3.0
 
 
-class Level(enum.IntEnum):
+class Severity(enum.IntEnum):
     NOTHING = enum.auto()
     NOTE = enum.auto()
     ALARM = enum.auto()
     FAILURE = enum.auto()
+
+
+class _Told(NamedTuple):
+    stall: Stall
+    severity: Severity
+    described: pb.Stall
 
 
 class Watch:
@@ -38,7 +44,7 @@ class Watch:
         self._seen = seen
         self.hung: tuple[pb.Stall, Look] | None = None
         """A stall that has outlasted --hang-timeout."""
-        self._told: tuple[Stall, Level, pb.Stall] | None = None
+        self._told: _Told | None = None
         self._noted: set[str] = set()
         self._killed_at = math.inf
         self._doubted_at = self._debugged_at = self._excused_at = self._looked_at = -math.inf
@@ -47,11 +53,11 @@ class Watch:
 
     @property
     def stall(self) -> pb.Stall | None:
-        return self._current(Level.ALARM)
+        return self._current(Severity.ALARM)
 
     @property
     def note(self) -> pb.Stall | None:
-        return self._current(Level.NOTE)
+        return self._current(Severity.NOTE)
 
     def excuse(self) -> None:
         """We are making a rank wait ourselves, so the time until now is no part of any stall."""
@@ -71,10 +77,11 @@ class Watch:
     def _after(self) -> float:
         return min(self._rules.stall_after, _TIMED_OUT_SECONDS if self._seen.timed_out else math.inf)
 
-    def _current(self, level: Level) -> pb.Stall | None:
-        if not self._told or self._told[1] is not level:
-            return None
-        stall, _, described = self._told
+    def _current(self, severity: Severity) -> pb.Stall | None:
+        return self._up_to_date(self._told) if self._told and self._told.severity is severity else None
+
+    def _up_to_date(self, told: _Told) -> pb.Stall:
+        stall, _, described = told
         described.seconds = self._context.awake - stall.since
         described.ClearField("killed_in")
         if self._killed_at < math.inf:
@@ -89,8 +96,8 @@ class Watch:
         if self._after == math.inf:
             self._arm()
             return
-        stall, level = self._judge(scene := self._seen.scene())
-        is_news = stall is not None and self._is_news(stall, level)
+        stall, severity = self._judge(scene := self._seen.scene())
+        is_news = stall is not None and self._is_news(stall, severity)
         # That a rank moves is only the last thing that its member said. One that is frozen says no more.
         if not stall and now - self._doubted_at >= self._after and (stall := self._diagnose(_doubted(scene))):
             self._doubted_at, is_news = now, True
@@ -102,71 +109,71 @@ class Watch:
     def _look(self, stall: Stall, tries: int) -> None:
         """Nothing is said, and nobody is killed, on what members told us earlier: they are asked once more."""
         self._looked_at = self._context.awake
-        self._await(self._seen.look(itertools.chain(stall.ranks, range(len(self._seats)))), tries)
+        self._await(self._seen.look([*stall.ranks, *range(len(self._seats))]), tries)
 
     def _await(self, look: Look, tries: int) -> None:
         if not look.is_over:
             self._timer = self._context.after(_LOOK_POLL_SECONDS, lambda: self._await(look, tries))
             return
-        stall, level = self._judge(scene := self._seen.scene())
+        stall, severity = self._judge(scene := self._seen.scene())
         if stall and tries < _MOST_LOOKS and _lacks_entries(stall, look):
             self._look(stall, tries + 1)
             return
-        if stall and self._is_news(stall, level):
+        if stall and self._is_news(stall, severity):
             described = words.describe(stall, scene, look, self._seats.host(stall.ranks[0]))
             described.role = self._seats.role(stall.ranks[0])
-            if level is Level.FAILURE:
+            if severity is Severity.FAILURE:
                 self.hung = described, look
                 return
-            self._tell(stall, level, described)
+            self._tell(stall, severity, described)
         self._arm()
 
-    def _tell(self, stall: Stall, level: Level, described: pb.Stall) -> None:
-        if level is Level.NOTE:
+    def _tell(self, stall: Stall, severity: Severity, described: pb.Stall) -> None:
+        if severity is Severity.NOTE:
             self._end_stall()
-        described.is_note, self._told = level is Level.NOTE, (stall, level, described)
-        self._current(level)
-        copy = pb.Stall.FromString(described.SerializeToString())
-        if level is Level.ALARM:
+        described.is_note, self._told = severity is Severity.NOTE, _Told(stall, severity, described)
+        copy = pb.Stall()
+        copy.CopyFrom(self._up_to_date(self._told))
+        if severity is Severity.ALARM:
             self._context.emit(Stalled(copy))
         elif described.where not in self._noted:  # A checkpoint comes again and again.
             self._noted.add(described.where)
             self._context.emit(Waiting(copy))
 
-    def _is_news(self, stall: Stall, level: Level) -> bool:
-        if self._told and set(self._told[0].culprits) == set(stall.culprits):
-            return level > self._told[1]
-        return level > Level.NOTHING
+    def _is_news(self, stall: Stall, severity: Severity) -> bool:
+        if self._told and set(self._told.stall.culprits) == set(stall.culprits):
+            return severity > self._told.severity
+        return severity > Severity.NOTHING
 
     def _diagnose(self, scene: Scene) -> Stall | None:
         is_excused = scene.now - self._excused_at < self._after + _EXCUSE_LAG
         stall = None if is_excused else graph.diagnose(scene, self._after)
         return replace(stall, since=self._seen.began) if stall and stall.since == -math.inf else stall
 
-    def _judge(self, scene: Scene) -> tuple[Stall | None, Level]:
-        if any(state.process is Process.DEBUGGED for state in scene.states.values()):
+    def _judge(self, scene: Scene) -> tuple[Stall | None, Severity]:
+        if any(state.process is RunState.DEBUGGED for state in scene.states.values()):
             self._debugged_at = scene.now
         if not (stall := self._diagnose(scene)):
             self._end_stall()
-            return None, Level.NOTHING
+            return None, Severity.NOTHING
         warn, timeout, age = self._rules.hang_warn, self._rules.hang_timeout, scene.now - stall.since
         patience = policy.seconds_for(stall, scene, policy.rule_for(stall, scene, timeout).kill, timeout)
         killed_at = max(stall.since, self._debugged_at, self._excused_at, scene.stepped_at) + patience
         self._killed_at = math.inf if self._debugged_at == scene.now else killed_at
         if scene.now >= self._killed_at:
-            return stall, Level.FAILURE
+            return stall, Severity.FAILURE
         rule = policy.rule_for(stall, scene, warn)
         if age >= policy.seconds_for(stall, scene, rule.alarm, warn):
-            return stall, Level.ALARM
+            return stall, Severity.ALARM
         if not rule.is_told:
             self._end_stall()
         # A rank that has only just ceased to work gets no note, since its alarm is near.
         is_lasting = policy.rule_for(stall, scene, warn / 2).alarm > policy.ON_TIME
-        return stall, Level.NOTE if rule.is_told and is_lasting and age >= warn else Level.NOTHING
+        return stall, Severity.NOTE if rule.is_told and is_lasting and age >= warn else Severity.NOTHING
 
     def _end_stall(self) -> None:
-        if self._told and self._told[1] is Level.ALARM:
-            self._context.emit(Moving(self._context.awake - self._told[0].since))
+        if self._told and self._told.severity is Severity.ALARM:
+            self._context.emit(Moving(self._context.awake - self._told.stall.since))
         self._told = None
 
 
@@ -175,12 +182,13 @@ def _lacks_entries(stall: Stall, look: Look) -> bool:
     unread = {
         graph.is_unread(stall.waits[rank]) for rank in stall.others if rank in look.answers and rank in stall.waits
     }
-    return stall.shape is Shape.NOBODY and len(unread) > 1
+    return stall.kind is StallKind.NOBODY and len(unread) > 1
 
 
 def _doubted(scene: Scene) -> Scene:
+    """As if the ranks that were last said to move had frozen since. That matters only if some rank waits."""
     if not (scene.our_waits or any(state.wait for state in scene.states.values())):
         return replace(scene, states={})
     moving = [rank for rank, state in scene.states.items() if state.last_of(Sign.ADVANCED) == NOT_KNOWN]
-    doubts = {rank: unheard(scene.of(rank), Process.RUNNING) for rank in moving if not scene.of(rank).wait}
+    doubts = {rank: unheard(scene.of(rank), RunState.RUNNING) for rank in moving if not scene.of(rank).wait}
     return replace(scene, states={**scene.states, **doubts})

@@ -1,26 +1,25 @@
 """A stall in words."""
 
 import textwrap
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from tracker.core.diagnosis.observations import Look
-from tracker.core.diagnosis.scene import Basis, Scene, Shape, Stall
+from tracker.core.diagnosis.scene import Basis, Scene, Stall, StallKind, parties
 from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.ranks import name_ranks
 from worker._common.text import cut
 from worker._probe.waits import SOME_COLLECTIVE
-from worker._watch.state import WORK, Process, Sign
+from worker._watch.state import WORK, RunState, Sign
 
 FINISHED = "finished"
 _PARTIES_SHOWN, _PLACES_SHOWN = 4, 6
 _LATELY_SECONDS = 2.0
-_PROCESSES = {
-    Process.STOPPED: "stopped by a signal",
-    Process.UNRESPONSIVE: "not answering (frozen, cut off, or in native code that holds the GIL)",
-    Process.DEBUGGED: "in a debugger",
-    Process.ENDED: "no longer running",
+_RUN_STATES = {
+    RunState.STOPPED: "stopped by a signal",
+    RunState.UNRESPONSIVE: "not answering (frozen, cut off, or in native code that holds the GIL)",
+    RunState.DEBUGGED: "in a debugger",
+    RunState.ENDED: "no longer running",
 }
 _LONE_CALL = (
     "One side has made a call that the other has not, as when only one rank saves or logs, or the ranks' data differ "
@@ -33,7 +32,7 @@ def describe(stall: Stall, scene: Scene, look: Look, host: str) -> pb.Stall:
     answer, text = look.answers.get(shown, pb.Activity()), why(stall, scene)
     if stall.culprits and answer.raised.cause:
         text += f". It is {'ending with' if answer.raised.is_uncaught else 'handling'} {answer.raised.cause}"
-    if stall.shape is Shape.NOBODY and stall.basis is Basis.GUESSED:
+    if stall.kind is StallKind.NOBODY and stall.basis is Basis.GUESSED:
         latest = max(stall.ranks, key=lambda rank: scene.last(rank, Sign.OUTPUT))
         if _shows(stall, scene, latest, Sign.OUTPUT) and (line := look.answers.get(latest, answer).last_line):
             text += f". Rank {latest} still prints: {cut(line, limits.LAST_LINE_CHARS)}"
@@ -43,22 +42,20 @@ def describe(stall: Stall, scene: Scene, look: Look, host: str) -> pb.Stall:
         seconds=scene.now - stall.since,
         where=answer.where or scene.of(shown).place.where,
         why=text,
-        stack=stacks(look, stall.ranks, is_titled=stall.is_tie or stall.shape is Shape.MISMATCH),
+        stack=_stacks(look, stall.ranks, is_titled=stall.is_tie or stall.kind is StallKind.MISMATCH),
         is_tie=stall.is_tie,
     )
 
 
-def stacks(look: Look, first: list[int], is_titled: bool) -> str:
+def _stacks(look: Look, first: list[int], is_titled: bool) -> str:
     """One for each distinct place. The fault is as likely to show in a rank that nobody is known to wait for."""
-    alike: defaultdict[str, list[int]] = defaultdict(list)
-    for rank in dict.fromkeys([*first, *sorted(look.answers)]):
-        if stack := look.stack(rank):
-            alike[stack].append(rank)
+    alike = parties({rank: stack for rank in [*first, *sorted(look.answers)] if (stack := look.stack(rank))})
     texts = [f"{name_ranks(ranks).capitalize()}:\n{textwrap.indent(stack, '  ')}" for stack, ranks in alike.items()]
-    if look.stack(first[0]) and (len(alike) == 1 or not is_titled):
-        texts[0] = look.stack(first[0])
-    if look.stack(first[0]) and (clues := look.answers[first[0]].clues) and not is_titled:
-        texts[0] += f"\nIts variables: {clues}"
+    if own := look.stack(first[0]):
+        if len(alike) == 1 or not is_titled:
+            texts[0] = own
+        if not is_titled and (clues := look.answers[first[0]].clues):
+            texts[0] += f"\nIts variables: {clues}"
     if len(texts) > _PLACES_SHOWN:
         texts[_PLACES_SHOWN:] = [f"And {len(texts) - _PLACES_SHOWN:,} more, which `tracker stacks` shows"]
     return "\n".join(texts)
@@ -77,44 +74,41 @@ def why(stall: Stall, scene: Scene) -> str:
     return ". ".join(filter(None, parts))
 
 
-def positions(scene: Scene, ranks: Iterable[int], op_of: Callable[[int], str]) -> list[str]:
-    """Where ranks are, a line for each place."""
-
-    def place(rank: int) -> str:
-        return _at(
-            f"waiting in {op}" if (op := op_of(rank)) else _PROCESSES.get(scene.of(rank).process, ""), scene, rank
-        )
-
-    return [f"{name_ranks(some)}: {text}" for text, some in _fold(ranks, place) if text]
+def positions(scene: Scene, ops: Mapping[int, str]) -> list[str]:
+    """Where these ranks are, a line for each place. A rank that does not wait has an empty op."""
+    places = {}
+    for rank, op in ops.items():
+        places[rank] = _at(f"waiting in {op}" if op else _RUN_STATES.get(scene.of(rank).process, ""), scene, rank)
+    return [f"{name_ranks(ranks)}: {text}" for text, ranks in _fold(places) if text]
 
 
-def out_of_step(scene: Scene, ops: dict[int, str]) -> str:
+def out_of_step(scene: Scene, ops: Mapping[int, str]) -> str:
     def side(rank: int) -> str:
         return FINISHED if ops[rank] == FINISHED else _within(ops[rank] and f"in {ops[rank]}", scene, rank)
 
-    sides = _parties(ops, side, "was", "were")
+    sides = _clauses(ops, side, "was", "were")
     return f"the ranks' calls are probably out of step: {sides}. {_LONE_CALL}"
 
 
 def _finding(stall: Stall, scene: Scene) -> str:
-    if stall.basis is Basis.GUESSED or (stall.basis is Basis.LIKELY and stall.shape is Shape.NOBODY):
+    if stall.basis is Basis.GUESSED or (stall.basis is Basis.LIKELY and stall.kind is StallKind.NOBODY):
         return _guess(stall, scene)
     probably = "" if stall.is_certain else "probably "
-    match stall.shape:
-        case Shape.NOBODY:
+    match stall.kind:
+        case StallKind.NOBODY:
             return _nobody_missing(stall)
-        case Shape.MISMATCH:
+        case StallKind.MISMATCH:
             return f"the collectives {probably}do not match: {_sides(stall, scene)}"
-        case Shape.CYCLE:
-            waits = _parties(stall.culprits, lambda rank: _at(_wait(stall, rank), scene, rank))
+        case StallKind.CYCLE:
+            waits = _clauses(stall.culprits, lambda rank: _at(_wait(stall, rank), scene, rank))
             return f"{name_ranks(stall.culprits)} {probably}wait for each other: {waits}"
 
     def for_it(rank: int) -> str:
         text = f"for it in {stall.waits[rank].op}"
         return text if stall.is_certain else _at(text, scene, rank)
 
-    waits = _parties(stall.others, for_it, f"{probably}waits", f"{probably}wait")
-    if stall.shape is Shape.LATE_GPU:
+    waits = _clauses(stall.others, for_it, f"{probably}waits", f"{probably}wait")
+    if stall.kind is StallKind.LATE_GPU:
         return f"its GPU is still in an earlier kernel, and {waits}"
     doing = _doing(stall, scene, stall.culprits[0])
     return ", and ".join(filter(None, (doing and f"it is {doing}", waits)))
@@ -122,9 +116,9 @@ def _finding(stall: Stall, scene: Scene) -> str:
 
 def _guess(stall: Stall, scene: Scene) -> str:
     def places(ranks: list[int], verb: str) -> str:
-        return _parties(ranks, lambda rank: f"at {scene.of(rank).place.where or '?'}", f"{verb}s", verb)
+        return _clauses(ranks, lambda rank: f"at {scene.of(rank).place.where or '?'}", f"{verb}s", verb)
 
-    if stall.shape is not Shape.NOBODY:
+    if stall.kind is not StallKind.NOBODY:
         if stall.is_tie:
             return f"one of them is probably at fault: {places(stall.ranks, 'stay')}"
         others = places(stall.others, "spin" if all(map(scene.spins, stall.others)) else "stand")
@@ -145,8 +139,8 @@ def _guess(stall: Stall, scene: Scene) -> str:
 
 
 def _doing(stall: Stall, scene: Scene, rank: int) -> str:
-    if (state := scene.of(rank)).process in _PROCESSES:
-        return _PROCESSES[state.process]
+    if (state := scene.of(rank)).process in _RUN_STATES:
+        return _RUN_STATES[state.process]
     if state.is_leaving and not state.place.where:
         return "exiting"
     if _shows(stall, scene, rank, *WORK):
@@ -172,12 +166,12 @@ def _sides(stall: Stall, scene: Scene) -> str:
         text += f" of shape {calls[rank].shape}" if only_shapes_differ else ""
         return _within(text, scene, rank) if lines_differ else text
 
-    sides = _parties(stall.ranks, side, "is", "are")
+    sides = _clauses(stall.ranks, side, "is", "are")
     return sides if only_shapes_differ else f"{sides}. {_LONE_CALL}"
 
 
 def _nobody_missing(stall: Stall) -> str:
-    waits, first = _parties(stall.ranks, lambda rank: _wait(stall, rank)), stall.waits[stall.ranks[0]]
+    waits, first = _clauses(stall.ranks, lambda rank: _wait(stall, rank)), stall.waits[stall.ranks[0]]
     if not first.is_on_gpu:
         more = ". TORCH_DISTRIBUTED_DEBUG=DETAIL would check that their calls match" if first.number else ""
     elif first.has_started:
@@ -203,12 +197,10 @@ def _within(text: str, scene: Scene, rank: int) -> str:
     return ", within ".join(filter(None, (_at(text, scene, rank), scene.of(rank).place.within)))
 
 
-def _parties(ranks: Iterable[int], say: Callable[[int], str], one: str = "waits", many: str = "wait") -> str:
-    return "; ".join(f"{name_ranks(some)} {many if some[1:] else one} {text}" for text, some in _fold(ranks, say))
+def _clauses(ranks: Iterable[int], say: Callable[[int], str], one: str = "waits", many: str = "wait") -> str:
+    folded = _fold({rank: say(rank) for rank in ranks})
+    return "; ".join(f"{name_ranks(some)} {one if len(some) == 1 else many} {text}" for text, some in folded)
 
 
-def _fold(ranks: Iterable[int], say: Callable[[int], str]) -> list[tuple[str, list[int]]]:
-    by_text: defaultdict[str, list[int]] = defaultdict(list)
-    for rank in ranks:
-        by_text[say(rank)].append(rank)
-    return sorted(by_text.items(), key=lambda party: (len(party[1]), min(party[1])))[:_PARTIES_SHOWN]
+def _fold(texts: Mapping[int, str]) -> list[tuple[str, list[int]]]:
+    return sorted(parties(texts).items(), key=lambda party: (len(party[1]), min(party[1])))[:_PARTIES_SHOWN]

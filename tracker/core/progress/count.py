@@ -43,7 +43,7 @@ class Reading(NamedTuple):
     """The number that a loop around this count shows, as in `fold 2`. Empty if there may be one, and None if not."""
 
 
-class _Point(NamedTuple):
+class _Reached(NamedTuple):
     step: int
     epoch: int | None
     position: int
@@ -57,7 +57,7 @@ class Count:
     def __init__(self, trust: Trust, series: int, reading: Reading, at: float) -> None:
         self.trust = trust
         self.series = series
-        self.first = self.latest = _Point(reading.step, reading.epoch, reading.step, at)
+        self.first = self.latest = _Reached(reading.step, reading.epoch, reading.step, at)
         self.rises = 0
         """In a row."""
         self.stride = 0
@@ -106,7 +106,7 @@ class Count:
             self.rises = self.rises if reading.step == last.step else 0
             return False
         self.stride = self.stride or gained
-        self.latest = _Point(reading.step, epoch, last.position + gained, at)
+        self.latest = _Reached(reading.step, epoch, last.position + gained, at)
         return True
 
     def told(self, now: float) -> pb.Steps:

@@ -23,11 +23,11 @@ _NAN_GRADIENT = re.compile(rf"norm{_IS}nan")
 _WORD = re.compile(r"(?<![a-z])(?!nan|inf)[a-z]{3,}")
 _NUMBER = re.compile(r"nan|-?\d+(?:\.\d*)?(?:e[-+]?\d{1,3})?")
 _FEW = 4
-_MOST_PLACES, _MOST_WARNINGS = 256, 3
+_MOST_LOSSES, _MOST_WARNINGS = 256, 3
 
 
 @dataclass
-class _Place:
+class _PrintedLoss:
     """One value of one print statement."""
 
     numbers: int = 0
@@ -44,8 +44,8 @@ class Losses:
 
     def __init__(self) -> None:
         self._warnings = 0
-        self._places: dict[tuple[int, str], _Place] = {}
-        self._latest: dict[int, tuple[_Place, float]] = {}
+        self._printed: dict[tuple[int, str], _PrintedLoss] = {}
+        self._latest: dict[int, tuple[_PrintedLoss, float]] = {}
 
     def latest(self, rank: int) -> float | None:
         """Of the loss that it shows most often, which a mean at the end or a further term is not."""
@@ -53,7 +53,7 @@ class Losses:
 
     def take(self, rank: int, host: str, text: str, reading: Reading | None, line: str = "") -> pb.Warning | None:
         """`text` is `line` in lower case and without colours. A loss that was a number again is warned of again."""
-        was_told = any(place.is_told for place in self._places.values())
+        was_told = any(loss.is_told for loss in self._printed.values())
         if not self._has_turned(rank, text, reading) or was_told or self._warnings >= _MOST_WARNINGS:
             return None
         self._warnings += 1
@@ -63,46 +63,46 @@ class Losses:
         return pb.Warning(kind=WarningKind.NAN, subject=str(self._warnings), text=words, job_wide=True)
 
     def _has_turned(self, rank: int, text: str, reading: Reading | None) -> bool:
-        losses = list(LOSS.finditer(text))
+        matches = list(LOSS.finditer(text))
         # The transformers Trainer leaves NaNs out of its mean. In half precision, a NaN gradient alone is routine.
-        is_hidden = bool(_NAN_GRADIENT.search(text)) and not any(loss["value"].strip("0.") for loss in losses)
+        is_hidden = bool(_NAN_GRADIENT.search(text)) and not any(match["value"].strip("0.") for match in matches)
         has_turned = False
-        for loss in losses:
-            name = " ".join(_WORD.findall(text[: loss.end("name")])[-3:])
-            place = self._place(rank, name)
-            if not EVALUATION.search(name) and (number := _NUMBER.search(text, loss.start("value") - 1)):
-                self._note(rank, place, math.nan if is_hidden else float(number[0]))
-            if is_hidden or loss["value"] == "nan":
-                place.nans += 1
-                if place.nans >= self._nans_needed(place, name, is_hidden, reading) + 3 * place.longest_gap:
-                    has_turned = place.is_told = True
-            elif loss["value"].strip("0."):  # 0 is a placeholder too.
-                if place.nans:
-                    place.longest_gap = max(place.longest_gap, place.nans if place.numbers else 0)
-                    place.numbers, place.nans, place.is_told = 0, 0, False
-                place.numbers += 1
+        for match in matches:
+            name = " ".join(_WORD.findall(text[: match.end("name")])[-3:])
+            loss = self._find(rank, name)
+            if not EVALUATION.search(name) and (number := _NUMBER.search(text, match.start("value") - 1)):
+                self._note(rank, loss, math.nan if is_hidden else float(number[0]))
+            if is_hidden or match["value"] == "nan":
+                loss.nans += 1
+                if loss.nans >= self._nans_needed(loss, name, is_hidden, reading) + 3 * loss.longest_gap:
+                    has_turned = loss.is_told = True
+            elif match["value"].strip("0."):  # 0 is a placeholder too.
+                if loss.nans:
+                    loss.longest_gap = max(loss.longest_gap, loss.nans if loss.numbers else 0)
+                    loss.numbers, loss.nans, loss.is_told = 0, 0, False
+                loss.numbers += 1
         return has_turned
 
-    def _note(self, rank: int, place: _Place, value: float) -> None:
-        place.shown += 1
-        usual, _ = self._latest.get(rank, (place, value))
-        if place is usual or place.shown > usual.shown:
-            self._latest[rank] = place, value
+    def _note(self, rank: int, loss: _PrintedLoss, value: float) -> None:
+        loss.shown += 1
+        usual, _ = self._latest.get(rank, (loss, value))
+        if loss is usual or loss.shown > usual.shown:
+            self._latest[rank] = loss, value
 
-    def _nans_needed(self, place: _Place, name: str, is_hidden: bool, reading: Reading | None) -> float:
-        if place.numbers > 1:
+    def _nans_needed(self, loss: _PrintedLoss, name: str, is_hidden: bool, reading: Reading | None) -> float:
+        if loss.numbers > 1:
             return 1
         if EVALUATION.search(name):  # It may be a number only in the line after each evaluation.
-            return float("inf")
-        if place.numbers or is_hidden:
+            return math.inf
+        if loss.numbers or is_hidden:
             return _FEW
         # It has never been a number. That is no placeholder if a framework has logged it, or the job is half over.
         is_due = reading and (reading.is_exact or (reading.lap is None and reading.step > reading.total / 2 > 0))
-        return _FEW if is_due and not any(other.numbers for other in self._places.values()) else float("inf")
+        return _FEW if is_due and not any(other.numbers for other in self._printed.values()) else math.inf
 
-    def _place(self, rank: int, name: str) -> _Place:
-        """Prose makes ever new places, so those that were seen longest ago give way."""
-        place = self._places[rank, name] = self._places.pop((rank, name), _Place())
-        if len(self._places) > _MOST_PLACES:
-            del self._places[next(iter(self._places))]
-        return place
+    def _find(self, rank: int, name: str) -> _PrintedLoss:
+        """Prose makes ever new names, so those that were seen longest ago give way."""
+        loss = self._printed[rank, name] = self._printed.pop((rank, name), _PrintedLoss())
+        if len(self._printed) > _MOST_LOSSES:
+            del self._printed[next(iter(self._printed))]
+        return loss

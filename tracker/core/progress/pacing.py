@@ -88,7 +88,8 @@ class Pacing:
         for rank in sorted(self.stragglers, key=lambda rank: -self._suspects[rank].gap):
             lag = self._suspects[rank]
             if rank not in self._told and rank not in self._told_in_job and len(self._told) < _STRAGGLERS_TOLD:
-                self._told_in_job.update([rank] * lag.is_by_design)
+                if lag.is_by_design:
+                    self._told_in_job.add(rank)
                 host, role = self._seats.host(rank), self._seats.role(rank)
                 self._told[rank] = Straggling(
                     rank, host, lag.slowness, lag.where, lag.is_by_design, lag.is_certain, role

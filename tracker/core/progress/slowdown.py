@@ -5,14 +5,14 @@ long. So the job's mean rate alone proves nothing. Nor does the rate of other wo
 code is a new phase, with a usual rate of its own.
 """
 
-import collections
 import itertools
 import math
 import statistics
+from collections import Counter, deque
 from collections.abc import Sequence
 
 from tracker.core.model.notices import SlowdownOver, SlowedDown
-from tracker.core.progress.steps import JobSteps, Point
+from tracker.core.progress.steps import JobSteps, Milestone
 from tracker.core.progress.stragglers import mean_shares
 from tracker_proto.v1 import tracker_pb2 as pb
 
@@ -30,9 +30,8 @@ class Slowdown:
         self._window = window
         self._steps = steps
         self._phase_began = -math.inf
-        self._usual: collections.deque[tuple[float, collections.Counter[int]]] = collections.deque(
-            maxlen=_USUAL_WINDOWS
-        )
+        self._usual = deque[tuple[float, Counter[int]]](maxlen=_USUAL_WINDOWS)
+        """The rate in each of the last ordinary windows, and its lines' shares."""
         self._since = self._judged_until = 0.0
 
     def judge(self, paces: Sequence[pb.Pace], laggard: tuple[str, pb.Pace] | None) -> SlowedDown | SlowdownOver | None:
@@ -41,15 +40,14 @@ class Slowdown:
             self._phase_began, self.current = self._steps.phase_began, None
             self._usual.clear()
         points, counts_steps = self._latest(), self._steps.series[0] != pb.Steps.COLLECTIVES
-        if len(points) <= _FEWEST_GAPS or points[-1][0] == self._judged_until:
+        if len(points) <= _FEWEST_GAPS or points[-1].at == self._judged_until:
             return None
         (start, began), (end, reached) = points[0], points[-1]
         self._judged_until, rate, shares = end, (reached - began) / (end - start), mean_shares(paces)
-        gaps = sorted((b[1] - a[1]) / (b[0] - a[0]) for a, b in itertools.pairwise(points))
+        gaps = sorted((b.position - a.position) / (b.at - a.at) for a, b in itertools.pairwise(points))
         typical, brisk = statistics.median(gaps), gaps[int(len(gaps) * _MOST_GAPS)]
-        usual, usual_shares = (
-            sorted(self._usual, key=lambda one: one[0])[len(self._usual) // 2 :][0] if self._usual else (0, shares)
-        )
+        by_rate = sorted(self._usual, key=lambda one: one[0])
+        usual, usual_shares = by_rate[len(by_rate) // 2] if by_rate else (0, shares)
         if self.current:
             if typical < _RECOVERED * usual:
                 return None
@@ -69,20 +67,20 @@ class Slowdown:
             self._usual.append((typical, shares))
         return None
 
-    def _is_same_code(self, shares: collections.Counter[int], least: float) -> bool:
+    def _is_same_code(self, shares: Counter[int], least: float) -> bool:
         """Whether the lines that still run used to take the `least` share of the time."""
-        usual = sum((earlier for _, earlier in self._usual), collections.Counter[int]())
+        usual = sum((earlier for _, earlier in self._usual), Counter[int]())
         return not shares or sum(share for line, share in usual.items() if line in shares) >= least * usual.total()
 
-    def _latest(self) -> list[Point]:
+    def _latest(self) -> list[Milestone]:
         """Those of the last window, or as many of this phase as it takes to have a few gaps."""
-        points = [point for point in self._steps.history if point[0] >= self._phase_began]
-        within = sum(at >= points[-1][0] - self._window for at, _ in points)
-        covers_window = within < len(points) or (points and points[-1][0] - points[0][0] >= self._window / 2)
+        points = [point for point in self._steps.history if point.at >= self._phase_began]
+        within = sum(at >= points[-1].at - self._window for at, _ in points)
+        covers_window = within < len(points) or (points and points[-1].at - points[0].at >= self._window / 2)
         return points[-max(within, _FEWEST_GAPS + 1) :] if covers_window else []
 
 
-def _grown(paces: Sequence[pb.Pace], usual: collections.Counter[int]) -> tuple[str, float, float]:
+def _grown(paces: Sequence[pb.Pace], usual: Counter[int]) -> tuple[str, float, float]:
     """The line whose share has grown most, with that share now and usually."""
     shares = mean_shares(paces)
     growth = (shares - usual).most_common(1)

@@ -4,6 +4,7 @@ import collections
 import itertools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tracker.core.model.context import Context
 from tracker.core.model.notices import Advanced
@@ -16,8 +17,10 @@ _POINTS_PER_WINDOW, _WINDOWS_KEPT = 60, 4
 _OVERDUE_GAPS, _OVERDUE_SECONDS = 3, 5.0
 _OLDEST = 1e9
 
-Point = tuple[float, int]
-"""A time, and the count's position then."""
+
+class Milestone(NamedTuple):
+    at: float
+    position: int
 
 
 class JobSteps:
@@ -25,7 +28,7 @@ class JobSteps:
         self._context = context
         self._spacing = max(window if window < math.inf else _RATE_SECONDS, 1) / _POINTS_PER_WINDOW
         self._rate_seconds = min(window, _RATE_SECONDS)
-        self.history: collections.deque[Point] = collections.deque(maxlen=_POINTS_PER_WINDOW * _WINDOWS_KEPT)
+        self.history = collections.deque[Milestone](maxlen=_POINTS_PER_WINDOW * _WINDOWS_KEPT)
         self.stepped_at = -math.inf
         """When a step last rose. Collectives do not count here."""
         self.is_sure = False
@@ -58,11 +61,11 @@ class JobSteps:
         self._reached_at = now - _seconds(steps.latest.age)
         if not is_same:
             self.history.clear()
-            self.history.append((now - _seconds(steps.first.age), steps.first.position))
-            self.phase_began = self.history[0][0]
+            self.history.append(Milestone(now - _seconds(steps.first.age), steps.first.position))
+            self.phase_began = self.history[0].at
         elif steps.total != held.total or (steps.is_epoch_counted and steps.latest.epoch != held.latest.epoch):
             self.phase_began = self._reached_at  # What begins again and names no epoch may be a sweep's next trial.
-        self._remember((self._reached_at, steps.latest.position))
+        self._remember(Milestone(self._reached_at, steps.latest.position))
         if steps.source > pb.Steps.COLLECTIVES and steps.latest.position > steps.first.position:
             self.stepped_at, self.is_sure = self._reached_at, steps.source not in (pb.Steps.LINES, pb.Steps.TQDM)
         self._context.emit(Advanced(self.now()))
@@ -78,7 +81,8 @@ class JobSteps:
         if rank == followed:
             for reading in readings:
                 count.take(reading, now)
-            (steps := count.told(now)).MergeFrom(pb.Steps(loss=losses.latest(rank)))
+            steps = count.told(now)
+            steps.MergeFrom(pb.Steps(loss=losses.latest(rank)))
             self.hear(rank, steps)
         return warnings
 
@@ -102,17 +106,17 @@ class JobSteps:
         gaps = itertools.pairwise(times)
         return max(end - max(start, now - seconds) for start, end in gaps if end > now - seconds)
 
-    def _remember(self, point: Point) -> None:
+    def _remember(self, point: Milestone) -> None:
         history = self.history
-        if len(history) > 2 and history[-1][0] - history[-2][0] < self._spacing:
+        if len(history) > 2 and history[-1].at - history[-2].at < self._spacing:
             history.pop()
-        if point[0] > history[-1][0] and point[1] > history[-1][1]:
+        if point.at > history[-1].at and point.position > history[-1].position:
             history.append(point)
 
     def _pace(self) -> tuple[float, float]:
         """The rate, and how soon the next step is overdue. From then on the wait counts, and the rate falls to 0."""
         *earlier, (end, reached) = self.history
-        recent = [point for point in earlier if point[0] >= end - self._rate_seconds] or earlier[-1:]
+        recent = [point for point in earlier if point.at >= end - self._rate_seconds] or earlier[-1:]
         (start, began), now = recent[0], self._context.awake
         due = end + _OVERDUE_GAPS * (end - start) / len(recent) + _OVERDUE_SECONDS
         return (reached - began) / ((now if now > due else end) - start), due - now

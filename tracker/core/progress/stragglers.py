@@ -46,8 +46,9 @@ def find(paces: Mapping[int, pb.Pace]) -> dict[int, Lag]:
     gaps = _gaps(paces, lambda pace: pace.waiting)
     peers = [pace for rank, pace in in_step.items() if rank not in gaps][:_PEERS_COMPARED]
     usual = mean_shares(peers)
-    for rank, gap in gaps.items() if peers else ():
-        if _stand_by(peers, pace := paces[rank]):
+    for rank, gap in gaps.items():
+        pace = paces[rank]
+        if not peers or _stand_by(peers, pace):
             continue
         is_by_design = _is_by_design(pace, peers)
         # A CPU runs ahead of its GPU, so time that it spends elsewhere may cost the job nothing.

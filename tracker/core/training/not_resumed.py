@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from tracker.core.progress.count import Trust
-from tracker.core.progress.steps import Point
-from tracker.core.training.scene import warning
+from tracker.core.progress.steps import Milestone
+from tracker.core.training.checks import warning
 from tracker_proto.kinds import WarningKind
 from tracker_proto.v1 import tracker_pb2 as pb
 
@@ -13,7 +13,7 @@ _NEAR_START = 0.1  # Checkpoints at even gaps never lie further back than half o
 _FASTER, _SLACK_SECONDS = 2, 2.0
 
 
-def check(earlier: pb.Steps, steps: pb.Steps, history: Iterable[Point], window: float) -> pb.Warning | None:
+def check(earlier: pb.Steps, steps: pb.Steps, history: Iterable[Milestone], window: float) -> pb.Warning | None:
     """`history` has the points that `steps` has come through."""
     # A total that has shrunk is that of the steps which were left.
     is_same_count = (earlier.series, earlier.total) == (steps.series, steps.total)
@@ -26,9 +26,9 @@ def check(earlier: pb.Steps, steps: pb.Steps, history: Iterable[Point], window: 
         return None
     is_guess = steps.weight < Trust.LINES_WITH_LOSS and steps.weight != Trust.EPOCH_LINES
     text = (
-        f"the job has {'probably ' * is_guess}not resumed: it began again at {_name(steps.first)}, though it had "
-        f"reached {_name(earlier.latest)}, and may save over a better checkpoint. Have the script load its latest "
-        "checkpoint, or give it the flag for that with --restart-args"
+        f"the job has {'probably ' if is_guess else ''}not resumed: it began again at {_name(steps.first)}, though "
+        f"it had reached {_name(earlier.latest)}, and may save over a better checkpoint. Have the script load its "
+        "latest checkpoint, or give it the flag for that with --restart-args"
     )
     return warning(WarningKind.NOT_RESUMED, text, is_guess)
 
@@ -42,7 +42,7 @@ def _begins_again(reached: pb.Steps.Point, steps: pb.Steps) -> bool:
     return not reached.HasField("epoch") and first.step <= _NEAR_START * reached.step
 
 
-def _skips_ahead(history: Iterable[Point], usual_rate: float, stride: int) -> bool:
+def _skips_ahead(history: Iterable[Milestone], usual_rate: float, stride: int) -> bool:
     """A script may resume by running through the batches that it has had, or by moving its bar on."""
     (began, start), *later = history
     return any(
@@ -51,4 +51,4 @@ def _skips_ahead(history: Iterable[Point], usual_rate: float, stride: int) -> bo
 
 
 def _name(point: pb.Steps.Point) -> str:
-    return f"step {point.step:,}" + f" of epoch {point.epoch:,}" * point.HasField("epoch")
+    return f"step {point.step:,} of epoch {point.epoch:,}" if point.HasField("epoch") else f"step {point.step:,}"

@@ -6,13 +6,12 @@ from tracker.core.group.seats import Seats
 from tracker.core.model.context import Alarm, Context
 from tracker.core.progress.steps import JobSteps
 from tracker.core.progress.warnings import Warnings
-from tracker.core.training import input_bound, master, not_resumed, same_data, same_order, unsynced, world
-from tracker.core.training.scene import Scene
+from tracker.core.training import not_resumed
+from tracker.core.training.checks import CHECKS, Reports
 from tracker_proto.pacing import pace_interval
 from tracker_proto.v1 import tracker_pb2 as pb
 from tracker_proto.v1.training_pb2 import Training
 
-CHECKS = (master.check, world.check, unsynced.check, same_data.check, same_order.check, input_bound.check)
 _GATHERING_SECONDS = 2.5  # Ranks begin their windows within a sample and a check of each other.
 
 
@@ -29,7 +28,7 @@ class Review:
     ) -> None:
         """`earlier` is how far the job had come before this generation."""
         self._ranks: dict[int, Training] = {}
-        self._scene = Scene(self._ranks, seats, window)
+        self._reports = Reports(self._ranks, seats, window)
         self._steps = steps
         self._earlier = earlier
         self._warnings = warnings
@@ -45,7 +44,7 @@ class Review:
         self._ranks[rank] = training
         if self._is_on and not self._has_news:
             self._has_news = True
-            self._alarm.set(pace_interval(_GATHERING_SECONDS, len(self._scene.seats)), self._judge)
+            self._alarm.set(pace_interval(_GATHERING_SECONDS, len(self._reports.seats)), self._judge)
 
     def conclude(self) -> None:
         """At the generation's end, it goes by whatever it has."""
@@ -67,11 +66,11 @@ class Review:
 
     def _judge(self) -> None:
         self._has_news = False
-        for check in CHECKS if self._ranks else ():
-            self._warn(check(self._scene))
+        for check in CHECKS:
+            self._warn(check(self._reports))
 
     def _await_steps(self) -> None:
-        steps, window = self._steps.now(), self._scene.window
+        steps, window = self._steps.now(), self._reports.window
         if (left := window - steps.first.age) > 0 or steps.series != self._earlier.series:
             self._resume_alarm.set(max(left, 1), self._await_steps)
         else:
@@ -80,7 +79,7 @@ class Review:
     def _judge_resume(self) -> None:
         if not self._has_judged_resume:  # Only once, since the history forgets how the count began.
             self._has_judged_resume = True
-            self._warn(not_resumed.check(self._earlier, self._steps.now(), self._steps.history, self._scene.window))
+            self._warn(not_resumed.check(self._earlier, self._steps.now(), self._steps.history, self._reports.window))
 
     def _warn(self, warning: pb.Warning | None) -> None:
         if warning:
