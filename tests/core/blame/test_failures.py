@@ -13,6 +13,7 @@ from tracker.logs.pipeline import Flow, Pipeline
 from tracker.server.intake import Intake
 from tracker.status_json import as_json
 from tracker_proto import limits
+from tracker_proto.errors import ProtocolError
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client import exits
 from worker._common.reports import error_of
@@ -205,3 +206,9 @@ def test_an_operators_look_ends_with_its_generation():
     stage.report(1, pb.Exit(cause="boom"))
     stage.wait(1)
     assert [group.text for group in stage.noticed(notices.StacksTaken)[0].groups] == ["has left the group"]
+
+
+@pytest.mark.parametrize("fields", [{"ages": {99: 1}}, {"process": 99}])
+def test_a_sign_or_a_state_that_does_not_exist_is_refused(fields):
+    with pytest.raises(ProtocolError, match="does not exist"):
+        Stage().see(0, **fields)

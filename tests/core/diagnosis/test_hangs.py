@@ -180,6 +180,19 @@ def test_only_tensors_of_another_size_are_a_mismatch_and_only_once_all_have_call
     assert stall(waits("[7]"), waits("[6]"), gone_on).culprits == [0]
 
 
+def test_a_stopped_rank_with_the_odd_call_holds_up_only_those_that_still_wait():
+    stopped = rank(calls=(Collective("barrier", "g", 9),), process=RunState.STOPPED, since=30)
+    gone_on = rank(calls=(Collective("all_reduce", "g", 9),))
+    found = stall(rank(wait=Wait("all_reduce", 0, "g", number=9)), stopped, gone_on)
+    assert (found.kind, found.culprits, found.others) == (StallKind.STOPPED, [1], [0])
+
+
+def test_calls_that_differ_are_no_mismatch_if_none_of_their_ranks_waits():
+    outsider = rank(wait=Wait(SOME_COLLECTIVE, 0, "g", (range(1, 3),), number=9))
+    found = stall(outsider, *(rank(calls=(Collective(op, "g", 9),)) for op in ("barrier", "all_reduce")))
+    assert (found.kind, found.culprits) == (StallKind.ABSENT, [1, 2])
+
+
 def test_a_wait_whose_entry_is_unread_closes_no_cycle():
     ring = [Wait("batch", 0, sends_to=((one + 1) % 3,), receives_from=((one - 1) % 3,)) for one in range(3)]
     ring[1] = Wait(SOME_COLLECTIVE, 0, is_on_gpu=True)

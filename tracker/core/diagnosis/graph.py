@@ -32,7 +32,7 @@ def diagnose(scene: Scene, after: float) -> Stall | None:
     stall = _Walk(scene, edges, due).stall()
     if stall.culprits and stopped.keys() >= set(stall.culprits):
         # A stop is noticed a moment after the others have come to their place, and it explains more.
-        others = [rank for rank in stall.others if stall.waits[rank].op]
+        others = [rank for rank in stall.others if rank in edges and edges[rank].wait.op]
         stall = replace(
             stall, kind=StallKind.STOPPED, others=others, basis=Basis.RECORDED, is_certain=True, is_tie=False
         )
@@ -125,8 +125,9 @@ class _Walk:
         for key, calls in sorted(made.items()):
             sizes = {shape: _elements(shape) for shape in {call.shape for call in calls.values()}}
             odd = minority({rank: (call.op, sizes[call.shape]) for rank, call in sorted(calls.items())})
-            if odd and calls.keys() >= set(self._members(pending[key])):
-                since = self._latest(calls.keys() & self._edges.keys())
+            waiters = [rank for rank in calls if rank in self._edges]
+            if odd and waiters and calls.keys() >= set(self._members(pending[key])):
+                since = self._latest(waiters)
                 return replace(self._found(StallKind.MISMATCH, odd, calls, since, is_certain=True), calls=calls)
         return None
 
