@@ -11,7 +11,7 @@ from worker._common.ranks import as_spans
 from worker._common.text import cut, cut_middle, encodable
 from worker._probe.waits import Frame, find_wait
 from worker._watch import scopes
-from worker._watch.state import NOT_KNOWN, Collective, Sign, Wait
+from worker._watch.state import NOT_KNOWN, RecordedCall, Sign, Wait
 
 _T = TypeVar("_T")
 WRONG_DATA = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
@@ -49,7 +49,7 @@ class Sample:
     counts: dict[str, int] = field(default_factory=dict)
     counted_groups: tuple[str, ...] = ()
     counts_batches: bool = False
-    calls: tuple[Collective, ...] = ()
+    calls: tuple[RecordedCall, ...] = ()
     glances: list[tuple[Spot, int]] = field(default_factory=list)
     gpu_waiting: float | None = None
     has_framework: bool = False
@@ -136,9 +136,9 @@ def _wait(wait: Mapping[str, Any], now: float) -> Wait:
     return Wait(op, since, group, members, number, shape, sends_to, receives_from, is_on_gpu, has_started)
 
 
-def _call(call: Mapping[str, Any]) -> Collective:
+def _call(call: Mapping[str, Any]) -> RecordedCall:
     group, shape = _name(call.get("group", "")), _name(call.get("shape", ""))
-    return Collective(_name(call["op"]), group, _count(call.get("number", 0)), shape)
+    return RecordedCall(_name(call["op"]), group, _count(call.get("number", 0)), shape)
 
 
 def _ranks(ranks: Sequence[int]) -> tuple[int, ...]:

@@ -51,7 +51,7 @@ MOVES = (Sign.ADVANCED, Sign.NEW_STACK, Sign.DATA)
 WORK = (Sign.NEW_STACK, Sign.LOOP, Sign.HELPER, Sign.DATA)
 
 
-class Collective(NamedTuple):
+class RecordedCall(NamedTuple):
     op: str
     group: str = ""
     number: int = 0
@@ -117,7 +117,7 @@ class RankState:
     """The groups in which every member must reach the same count."""
     counts_batches: bool = False
     """Its counts include batches of sends and receives, so those of a pipeline's stages differ."""
-    calls: tuple[Collective, ...] = ()
+    calls: tuple[RecordedCall, ...] = ()
     """Its last few collectives."""
     recorder_variable: str = ""
     """The variable that would turn its flight recorder on, if that is off."""
@@ -174,7 +174,7 @@ class RankState:
             dict(activity.counts),
             tuple(activity.counted_groups),
             activity.counts_batches,
-            tuple(Collective(call.op, call.group, call.number, call.shape) for call in activity.calls),
+            tuple(RecordedCall(call.op, call.group, call.number, call.shape) for call in activity.calls),
             activity.recorder_variable,
             _began(activity.timed_out_for, now) if activity.timed_out_for else NOT_KNOWN,
             activity.is_readable,

@@ -13,7 +13,7 @@ from tracker.core.diagnosis.observations import unheard
 from tracker.core.diagnosis.scene import Basis, Scene, StallKind
 from worker._common.ranks import as_spans
 from worker._probe.waits import SOME_COLLECTIVE, SOME_WORK
-from worker._watch.state import Collective, Place, RankState, RunState, Sign, Wait
+from worker._watch.state import Place, RankState, RecordedCall, RunState, Sign, Wait
 
 SPINS = (Sign.SPIN, Sign.CPU, Sign.RAN)
 ON_GPU = {"counted_groups": ("g",), "recorder_variable": "V"}
@@ -176,20 +176,20 @@ def test_only_tensors_of_another_size_are_a_mismatch_and_only_once_all_have_call
 
     assert stall(waits("[2, 3]"), waits("[6]"), waits("[6]")).kind is StallKind.NOBODY
     assert stall(waits("[7]"), waits("[6]"), rank(count=8)).culprits == [2]
-    gone_on = rank(calls=(Collective("all_reduce", "g", 9, "[6]"),))
+    gone_on = rank(calls=(RecordedCall("all_reduce", "g", 9, "[6]"),))
     assert stall(waits("[7]"), waits("[6]"), gone_on).culprits == [0]
 
 
 def test_a_stopped_rank_with_the_odd_call_holds_up_only_those_that_still_wait():
-    stopped = rank(calls=(Collective("barrier", "g", 9),), process=RunState.STOPPED, since=30)
-    gone_on = rank(calls=(Collective("all_reduce", "g", 9),))
+    stopped = rank(calls=(RecordedCall("barrier", "g", 9),), process=RunState.STOPPED, since=30)
+    gone_on = rank(calls=(RecordedCall("all_reduce", "g", 9),))
     found = stall(rank(wait=Wait("all_reduce", 0, "g", number=9)), stopped, gone_on)
     assert (found.kind, found.culprits, found.others) == (StallKind.STOPPED, [1], [0])
 
 
 def test_calls_that_differ_are_no_mismatch_if_none_of_their_ranks_waits():
     outsider = rank(wait=Wait(SOME_COLLECTIVE, 0, "g", (range(1, 3),), number=9))
-    found = stall(outsider, *(rank(calls=(Collective(op, "g", 9),)) for op in ("barrier", "all_reduce")))
+    found = stall(outsider, *(rank(calls=(RecordedCall(op, "g", 9),)) for op in ("barrier", "all_reduce")))
     assert (found.kind, found.culprits) == (StallKind.ABSENT, [1, 2])
 
 
@@ -303,7 +303,7 @@ STATES = st.builds(
     st.just(dict.fromkeys(Sign, 0)) | st.dictionaries(st.sampled_from(Sign), TIMES),
     st.dictionaries(GROUPS, st.integers(0, 2)),
     st.lists(GROUPS, max_size=1).map(tuple),
-    calls=st.lists(st.builds(Collective, OPS, GROUPS, st.integers(0, 2), st.just("")), max_size=1).map(tuple),
+    calls=st.lists(st.builds(RecordedCall, OPS, GROUPS, st.integers(0, 2), st.just("")), max_size=1).map(tuple),
     recorder_variable=st.sampled_from(["", "V"]),
     timed_out_since=st.sampled_from([math.inf, math.inf, 0]),
     is_readable=st.booleans(),

@@ -11,7 +11,7 @@ from worker._common.procfs import Usage
 from worker._watch import spending
 from worker._watch.observer import Observer
 from worker._watch.samples import Sample, Spot
-from worker._watch.state import NOT_KNOWN, Collective, Place, RankState, RunState, Sign, Wait
+from worker._watch.state import NOT_KNOWN, Place, RankState, RecordedCall, RunState, Sign, Wait
 
 TRAIN, SAVE = [("train.py", 9, "main")], [("train.py", 3, "save"), ("train.py", 9, "main")]
 JOINING = [("/lib/python3.11/threading.py", 1, "join"), *TRAIN]
@@ -150,7 +150,7 @@ def test_a_slow_loader_is_known_by_the_line_of_its_dataset():
 def test_a_state_is_the_same_at_the_tracker():
     wait = Wait("recv", 3, "g", (range(0, 8, 2),), 4, "[2]", (1,), (2,), is_on_gpu=True, has_started=False)
     place = Place("a.py:1", "b.py:2", "lock", True, "barrier", 4, "send")
-    calls = (Collective("barrier", "g", 3),)
+    calls = (RecordedCall("barrier", "g", 3),)
     state = RankState(RunState.STOPPED, place, wait, {Sign.CPU: 2}, {"g": 4}, ("g",), True, calls, "V", 1, True, True)
     assert RankState.decode(state.encode(10), 10) == state
 

@@ -14,7 +14,7 @@ from tracker.core.diagnosis import evidence
 from tracker.core.diagnosis.observations import OUR_GROUP
 from tracker.core.diagnosis.scene import Basis, Scene, Stall, StallKind, minority, without
 from worker._probe.waits import COMPUTING_OPS, FIRST_OPS, SOME_COLLECTIVE, SOME_WORK
-from worker._watch.state import Collective, RunState, Sign, Wait
+from worker._watch.state import RecordedCall, RunState, Sign, Wait
 
 _UNANSWERING = (RunState.UNRESPONSIVE, RunState.STOPPED)
 
@@ -117,7 +117,7 @@ class _Walk:
         pending = {(wait.group, wait.number): wait for rank in self._waiters if (wait := self._waits[rank]).number}
         if not pending:
             return None
-        made: defaultdict[tuple[str, int], dict[int, Collective | Wait]] = defaultdict(dict)
+        made: defaultdict[tuple[str, int], dict[int, RecordedCall | Wait]] = defaultdict(dict)
         for rank, state in self._scene.states.items():
             for call in (*state.calls, state.wait):
                 if call and (call.group, call.number) in pending and call.op != SOME_COLLECTIVE:

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from worker._watch.state import MOVES, Collective, RankState, RunState, Sign, Wait
+from worker._watch.state import MOVES, RankState, RecordedCall, RunState, Sign, Wait
 
 _T = TypeVar("_T", bound=Hashable)
 UNSEEN = RankState(last={sign: -math.inf for sign in Sign if sign is not Sign.CPU})
@@ -117,7 +117,7 @@ class Stall:
     """The culprits are on different sides or lines, and nothing says which of them is at fault."""
     bystanders: Sequence[int] = ()
     """They are awaited too, but are less likely to be at fault."""
-    calls: Mapping[int, Collective | Wait] = field(default_factory=dict)
+    calls: Mapping[int, RecordedCall | Wait] = field(default_factory=dict)
     """In a mismatch, what each side has called."""
 
     @property

@@ -31,8 +31,6 @@ class JobSteps:
         self.history = collections.deque[Milestone](maxlen=_POINTS_PER_WINDOW * _WINDOWS_KEPT)
         self.stepped_at = -math.inf
         """When a step last rose. Collectives do not count here."""
-        self.is_sure = False
-        """The steps that rose were no guess."""
         self.phase_began = -math.inf
         """When the count, or its total, was last a new one. Rates from before then are those of other work."""
         self._steps = pb.Steps()
@@ -67,7 +65,7 @@ class JobSteps:
             self.phase_began = self._reached_at  # What begins again and names no epoch may be a sweep's next trial.
         self._remember(Milestone(self._reached_at, steps.latest.position))
         if steps.source > pb.Steps.COLLECTIVES and steps.latest.position > steps.first.position:
-            self.stepped_at, self.is_sure = self._reached_at, steps.source not in (pb.Steps.LINES, pb.Steps.TQDM)
+            self.stepped_at = self._reached_at
         self._context.emit(Advanced(self.now()))
 
     def hear_logged(self, rank: int, host: str, readings: Sequence[Reading]) -> list[pb.Warning]:

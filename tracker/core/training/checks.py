@@ -1,11 +1,13 @@
-"""The checks on what ranks report of their training. Each gives a warning or None, and is listed in CHECKS."""
+"""The checks of a job's training. Each gives a warning or None. Those that read ranks' reports are in CHECKS."""
 
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from tracker.core.group.seats import Seats
+from tracker.core.progress.count import Trust
+from tracker.core.progress.steps import Milestone
 from tracker_proto.addresses import is_loopback
 from tracker_proto.kinds import WarningKind
 from tracker_proto.v1 import tracker_pb2 as pb
@@ -20,6 +22,9 @@ _GLANCES_PER_COLLECTIVE = 5  # With this many for each collective of a step, a l
 _WHOLE_BATCH = 0.75  # A model may be given a batch without its last token. A rank's slice of it is a half at most.
 _PARTIAL_PASSES = 3  # One may be a warm-up, or a search for the learning rate.
 _LOADING_SHARE = 1 / 3
+_FAR_STEPS = 1000
+_NEAR_START = 0.1  # Checkpoints at even gaps never lie further back than half of the way.
+_FASTER, _SLACK_SECONDS = 2, 2.0
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,7 @@ def _master(reports: Reports) -> pb.Warning | None:
         f"{first.address}:{first.port}, and rank 0 listens on port {leader.port} of {host(0)}. "
         "Remove that assignment, or use `os.environ.setdefault`"
     )
-    return warning(WarningKind.MASTER, text, is_guess)
+    return _warning(WarningKind.MASTER, text, is_guess)
 
 
 def _world(reports: Reports) -> pb.Warning | None:
@@ -77,7 +82,7 @@ def _world(reports: Reports) -> pb.Warning | None:
         f"size of {size:,}, and {due[min(found)]:,} ranks were started. Give init_process_group no `rank` or "
         "`world_size`, and leave RANK and WORLD_SIZE as they are"
     )
-    return warning(WarningKind.WORLD, text, is_guess)
+    return _warning(WarningKind.WORLD, text, is_guess)
 
 
 def _means_to_average(training: Training) -> bool:
@@ -106,7 +111,7 @@ def _unsynced(reports: Reports) -> pb.Warning | None:
         f"{first.steps:,} steps have gone past its DistributedDataParallel. "
         f"Call the wrapper{f' from {first.where}' if first.where else ''}, and not the model inside it{_at(called_at)}"
     )
-    return warning(WarningKind.UNSYNCED, text, is_guess)
+    return _warning(WarningKind.UNSYNCED, text, is_guess)
 
 
 def _is_bypassed(replica: Training.Replica) -> bool:
@@ -146,7 +151,7 @@ def _same_data(reports: Reports) -> pb.Warning | None:
         f"{_who(ranks, 'repeat', is_guess)} each other's work: they average their gradients, but all "
         f"{len(data.digests)} batches that were compared{_at(data.where)} are the same on each. {advice}"
     )
-    return warning(WarningKind.SAME_DATA, text, is_guess)
+    return _warning(WarningKind.SAME_DATA, text, is_guess)
 
 
 def _trains_on_whole_batches(data: Training.Data) -> bool:
@@ -171,7 +176,7 @@ def _same_order(reports: Reports) -> pb.Warning | None:
         f"{_who(found, 'read')} the same order in each epoch{_at(found[min(found)].where)}: the DistributedSampler "
         "shuffles by its epoch, which has never changed. Call `sampler.set_epoch(epoch)` before each epoch"
     )
-    return warning(WarningKind.SAME_ORDER, text)
+    return _warning(WarningKind.SAME_ORDER, text)
 
 
 def _repeats(order: Training.Order) -> bool:
@@ -190,7 +195,7 @@ def _input_bound(reports: Reports) -> pb.Warning | None:
         f"{_at(first.where)} with {count(first.workers, 'worker') if first.workers else 'no workers'}. "
         "Raise `num_workers`, or make the dataset cheaper to read"
     )
-    return warning(WarningKind.INPUT_BOUND, text)
+    return _warning(WarningKind.INPUT_BOUND, text)
 
 
 def _starves(training: Training) -> bool:
@@ -204,7 +209,48 @@ def _starves(training: Training) -> bool:
 CHECKS = (_master, _world, _unsynced, _same_data, _same_order, _input_bound)
 
 
-def warning(kind: WarningKind, text: str, is_guess: bool = False) -> pb.Warning:
+def not_resumed(earlier: pb.Steps, steps: pb.Steps, history: Iterable[Milestone], window: float) -> pb.Warning | None:
+    """A generation or a requeued run begins again near step 0, though the one before it got far."""
+    # A total that has shrunk is that of the steps which were left.
+    is_same_count = (earlier.series, earlier.total) == (steps.series, steps.total)
+    if not is_same_count or steps.source <= pb.Steps.COLLECTIVES or earlier.is_epoch_counted or steps.is_epoch_counted:
+        return None
+    seconds, gained = earlier.first.age - earlier.latest.age, earlier.latest.position - earlier.first.position
+    if seconds <= 0 or not (seconds >= window or earlier.latest.step >= _FAR_STEPS):
+        return None
+    if not _begins_again(earlier.latest, steps) or _skips_ahead(history, gained / seconds, earlier.stride):
+        return None
+    is_guess = steps.weight < Trust.LINES_WITH_LOSS and steps.weight != Trust.EPOCH_LINES
+    text = (
+        f"the job has {'probably ' if is_guess else ''}not resumed: it began again at {_name_step(steps.first)}, "
+        f"though it had reached {_name_step(earlier.latest)}, and may save over a better checkpoint. Have the script "
+        "load its latest checkpoint, or give it the flag for that with --restart-args"
+    )
+    return _warning(WarningKind.NOT_RESUMED, text, is_guess)
+
+
+def _begins_again(reached: pb.Steps.Point, steps: pb.Steps) -> bool:
+    first = steps.first
+    if steps.latest.position <= first.position:
+        return False
+    if reached.epoch or first.epoch:  # A script may save only between epochs, and count them from 0 or from 1.
+        return first.epoch <= 1 and reached.epoch >= first.epoch + 2
+    return not reached.HasField("epoch") and first.step <= _NEAR_START * reached.step
+
+
+def _skips_ahead(history: Iterable[Milestone], usual_rate: float, stride: int) -> bool:
+    """A script may resume by running through the batches that it has had, or by moving its bar on."""
+    (began, start), *later = history
+    return any(
+        position - start > _FASTER * usual_rate * (time - began + _SLACK_SECONDS) + stride for time, position in later
+    )
+
+
+def _name_step(point: pb.Steps.Point) -> str:
+    return f"step {point.step:,} of epoch {point.epoch:,}" if point.HasField("epoch") else f"step {point.step:,}"
+
+
+def _warning(kind: WarningKind, text: str, is_guess: bool = False) -> pb.Warning:
     return pb.Warning(kind=kind, text=text, job_wide=True, is_guess=is_guess)
 
 

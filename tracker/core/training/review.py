@@ -6,8 +6,7 @@ from tracker.core.group.seats import Seats
 from tracker.core.model.context import Alarm, Context
 from tracker.core.progress.steps import JobSteps
 from tracker.core.progress.warnings import Warnings
-from tracker.core.training import not_resumed
-from tracker.core.training.checks import CHECKS, Reports
+from tracker.core.training.checks import CHECKS, Reports, not_resumed
 from tracker_proto.pacing import pace_interval
 from tracker_proto.v1 import tracker_pb2 as pb
 from tracker_proto.v1.training_pb2 import Training
@@ -79,7 +78,7 @@ class Review:
     def _judge_resume(self) -> None:
         if not self._has_judged_resume:  # Only once, since the history forgets how the count began.
             self._has_judged_resume = True
-            self._warn(not_resumed.check(self._earlier, self._steps.now(), self._steps.history, self._reports.window))
+            self._warn(not_resumed(self._earlier, self._steps.now(), self._steps.history, self._reports.window))
 
     def _warn(self, warning: pb.Warning | None) -> None:
         if warning:
