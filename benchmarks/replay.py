@@ -22,8 +22,8 @@ from tracker.agent.children import postmortem
 from tracker.agent.machine.gpu_watch import GpuUse
 from tracker.agent.training import cores
 from tracker.agent.watch import py_spy
-from tracker.agent.watch.progress import Progress
-from tracker.agent.watch.watcher import Watcher
+from tracker.agent.watch.progress import ProgressReader
+from tracker.agent.watch.watcher import SeatWatcher
 from tracker.core import recovery
 from tracker.core.blame import causes
 from tracker.core.model import events, notices
@@ -58,7 +58,7 @@ class Replay:
         self._placements: dict[int, cores.Placement] = {}
         self._unread = collections.defaultdict(list)
         self._recent = collections.defaultdict(lambda: collections.deque(maxlen=limits.LAST_LINES))
-        self._progress = Progress(range(self._size), self._size, "node", "", set(), 0)
+        self._progress = ProgressReader(range(self._size), self._size, "node", "", set(), 0)
         self._watcher = self._make_watcher()
         start = max(since - _RUN_UP_SECONDS, 0)
         for at, kind, *values in trace.events:
@@ -80,7 +80,7 @@ class Replay:
     def _at(self, at: float, action: Callable[[], None]) -> None:
         heapq.heappush(self._queue, (at, next(self._order), action))
 
-    def _make_watcher(self) -> Watcher:
+    def _make_watcher(self) -> SeatWatcher:
         later = SimpleNamespace(call_later=lambda seconds, action: None)
         loop = SimpleNamespace(clock=SimpleNamespace(now=lambda: self.now), changed=lambda: None, events=later)
         welcome = pb.Welcome(report_after=self._rules.report_after, slow_window=on_wire(self._rules.slow_window))
@@ -90,7 +90,7 @@ class Replay:
             tell_seen=self._tell,
         )
         self._tasks = SimpleNamespace(spawn=lambda work: work.close(), running=())
-        return Watcher(loop, None, self._tasks, None, link, None, self._progress)
+        return SeatWatcher(loop, None, self._tasks, None, link, None, self._progress)
 
     @contextlib.contextmanager
     def _machine(self) -> Iterator[None]:

@@ -22,7 +22,7 @@ import psutil
 
 from tracker.agent.proxy.session import ProxySession
 from tracker_proto import channel as wire
-from tracker_proto.pacing import pace_interval, steps_interval
+from tracker_proto.limits import pace_interval, steps_interval
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.actions import Action, Reply, Request, Send
 from worker._client.retry import Retry

@@ -16,7 +16,7 @@ from tracker.agent.children.group import ChildGroup
 from tracker.agent.training import cores
 from tracker.agent.watch.probe_peer import ProbePeer
 from tracker.agent.watch.seat import WatchedSeat
-from tracker.agent.watch.watcher import Watcher
+from tracker.agent.watch.watcher import SeatWatcher
 from worker._common import procfs, tcp
 from worker._watch.observer import Observer
 
@@ -53,8 +53,8 @@ def before(owner: type):
     return wrap
 
 
-@after(Watcher)
-def add(view, watcher, seat, pid, on_failed):
+@after(SeatWatcher)
+def add(view, watcher, seat, pid, *callbacks):
     ranks[view] = ranks[view.observer] = watcher._link.seat().rank + seat
     write("start", view, seat, pid)
     watcher._tasks.spawn(read_forever(watcher, view, pid))
@@ -97,7 +97,7 @@ def _report(group, child, status):
     write("exit", child.view, status, child.output.native.abort)
 
 
-async def read_forever(watcher: Watcher, view: WatchedSeat, pid: int) -> None:
+async def read_forever(watcher: SeatWatcher, view: WatchedSeat, pid: int) -> None:
     tree, take_lines, spied_at = procfs.ProcessTree(), view.read_lines, 0.0
 
     def take_and_write():

@@ -93,11 +93,24 @@ FRUITLESS_REQUEUES = 5
 UNJOINED_STREAMS = 20_000
 UNJOINED_SECONDS = 20.0
 
+# The larger the job, the more rarely its members tell of their progress, so that the tracker's load has a bound.
+_PACES_PER_SECOND = 1000
+_STEPS_PER_SECOND = 500
+
 _KINDS = frozenset(pb.Enter.Kind.values())
 _WITH_ANY_KEYS = (pb.StoreCall.WAIT, pb.StoreCall.CHECK, pb.StoreCall.COUNT, pb.StoreCall.LIST)
 _NAMES_OF_A_JOIN = [
     field.name for field in pb.Join.DESCRIPTOR.fields if isinstance(getattr(pb.Join(), field.name), str)
 ]
+
+
+def pace_interval(window: float, world_size: int) -> float:
+    return max(window, world_size / _PACES_PER_SECOND)
+
+
+def steps_interval(ranks: range, world_size: int) -> float:
+    """Scripts print their steps on the first rank or the last, so those members always tell at once."""
+    return 0 if ranks.start == 0 or ranks.stop == world_size else world_size / _STEPS_PER_SECOND
 
 
 def whole_number(what: str, value: object, least: int, most: int) -> int:

@@ -18,7 +18,7 @@ from worker import Group, settings
 from worker._client import discovery, exits
 from worker._client.connection import Connection
 from worker._client.dial import Dialer, dial_within
-from worker._client.joining import prepare
+from worker._client.joining import introduce, open_session
 from worker._client.session import Session
 from worker._client.target import Target
 from worker._client.transport import CallError
@@ -103,7 +103,8 @@ class Handler(rendezvous.RendezvousHandler):
         join = pb.Join(seats=1, task_id=self._task_id, min_workers=asked.min_nodes, world_size=asked.max_nodes)
         join.size_source, join.last_call = "--nnodes", asked.get_as_int("last_call_timeout", -1)
         timeout = asked.get_as_int("join_timeout")
-        self._session = prepare(join, self._target, advertise=asked.local_addr, timeout=timeout)
+        introduce(join, advertise=asked.local_addr)
+        self._session = open_session(join, self._target, timeout=timeout)
         try:
             return Group(self._session, Dialer(self._target), "raise")
         except Rejected as error:

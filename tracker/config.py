@@ -8,8 +8,8 @@ import socket
 
 from tracker.core.model.rules import Rules
 from tracker.logs import spec
+from tracker.logs.patterns import StepPattern
 from tracker.logs.pipeline import Pipeline
-from tracker.logs.step_pattern import StepPattern
 from tracker.options import Options
 from tracker_proto import limits
 from tracker_proto.addresses import DEFAULT_PORT, split_list

@@ -38,8 +38,6 @@ class Tracker:
     The other flags of `tracker serve` are keywords too, as in `max_restarts=2`. Bad ones raise ValueError.
     """
 
-    _is_command = False
-
     def __init__(
         self,
         n_workers: int,
@@ -75,7 +73,6 @@ class Tracker:
         self._config = Config(options)
         self._service = Service(
             self._config,
-            is_command=self._is_command,
             on_listening=lambda listening: _resolve(self._listening, listening),
             on_lingering=self._conclude,
         )

@@ -12,6 +12,7 @@ from worker._common.settings import settings
 
 if TYPE_CHECKING:
     from tracker.logs import Pipeline, Record
+    from tracker.logs.render import PrefixedLines
 
 
 @dataclass
@@ -164,6 +165,7 @@ class Options:
     _is_private: bool = False
     """No other launcher can come."""
     _hides_lines: bool = False
+    _prefixed_lines: "PrefixedLines | None" = None
     _own_launcher: pb.Join | None = None
     _requeue: Requeue | None = None
 

@@ -4,15 +4,21 @@ A job inherits the variables of the job that submitted it, and Slurm replaces on
 SLURM_JOB_ID is ours, but SLURM_ARRAY_* and SLURM_RESTART_COUNT may be another job's. We ask for those.
 """
 
+import contextlib
 import math
 import os
+import random
 import re
 import subprocess
+import time
 from dataclasses import dataclass
 
 from worker._common.variables import read
 
 _ANSWER_SECONDS = 15.0
+_QUESTIONS_A_SECOND = 100
+_LONGEST_SPREAD = 10.0  # The answer must come within the default grace.
+_ATTEMPTS = 2
 _WARNING_SECONDS = 900.0
 _EARLY_SIGNAL_SECONDS = 60.0  # Slurm may send the signal of `sbatch --signal` this much too soon.
 _RUNNING = ("RUNNING", "CONFIGURING", "RESIZING", "SIGNALING", "STOPPED", "SUSPENDED")
@@ -61,6 +67,26 @@ def job_id() -> str:
 def look() -> SlurmJob:
     """Blocks. Raises SlurmError."""
     return parse(_scontrol("show", "job", job_id()), job_id())
+
+
+def is_ending_job() -> bool:
+    """Whether Slurm is ending this job, or is about to. False if it does not say. Blocks.
+
+    If so, and without --grace, we do not count the ranks' time to save. Slurm ends a GraceTime or a time limit late,
+    whenever it next looks, adds its KillWait, and then sends SIGKILL itself. After somebody's `kill` that never comes,
+    and a rank that does not end would keep its nodes until the time limit.
+    """
+    if not job_id():
+        return False
+    # Every launcher of a job comes here in the same moment, so each first waits for a random part of a spread.
+    nodes = read("SLURM_JOB_NUM_NODES")
+    spread = min((int(nodes) if nodes.isdecimal() else 1) / _QUESTIONS_A_SECOND, _LONGEST_SPREAD)
+    for attempt in range(_ATTEMPTS):
+        time.sleep(attempt + random.uniform(0, spread))
+        with contextlib.suppress(SlurmError):
+            job = look()
+            return not job.is_running or job.is_in_grace or job.is_near_limit
+    return False
 
 
 def requeue(job: SlurmJob) -> None:

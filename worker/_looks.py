@@ -19,7 +19,7 @@ def answer_look(link: Link, worker: threading.Thread, look: pb.Look, activity: p
     if not (look.brief and activity.wait.op):
         activity.stack, activity.more_stacks = stacks.describe(stack), stacks.describe_others(_other_stacks(worker))
     if look.with_locals:
-        from worker._probe.readers.locals import of_threads  # A launcher's child hardly ever needs these.
+        from worker._probe.variables import of_threads  # A launcher's child hardly ever needs these.
         from worker._watch import scopes
 
         activity.scopes.extend(scopes.read(without_gc(of_threads, worker.ident or 0)))

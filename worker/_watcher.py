@@ -7,7 +7,7 @@ import threading
 import time
 from collections import Counter
 
-from tracker_proto.pacing import pace_interval
+from tracker_proto.limits import pace_interval
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.link import Link
 from worker._common import console, procfs

@@ -119,7 +119,8 @@ def test_a_crowd_that_retries_a_barrier_costs_linear_work_and_is_reported():
         (overdue,) = (notice for notice in noticed if isinstance(notice, notices.RoundOverdue))
         assert list(overdue.round.missing) == [0]
 
-    assert calls_of(retry, 900) / 900 < 1.1 * calls_of(retry, 300) / 300
+    small, medium, large = (calls_of(retry, size) for size in (50, 100, 150))
+    assert large - medium < 1.015 * (medium - small)
 
 
 @pytest.mark.parametrize(("limit", "value"), [("STORE_KEYS", 2), ("STORE_BYTES", 25)])

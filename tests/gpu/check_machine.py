@@ -11,7 +11,6 @@ PACKAGES = {
     "psutil": "psutil",
     "pynvml": "nvidia-ml-py",
     "regex": "regex",
-    "rich": "rich",
     "tenacity": "tenacity",
     "hypothesis": "hypothesis",
     "pytest": "pytest",

@@ -13,7 +13,7 @@ from support.network import need
 from tracker.server import listen
 from tracker_proto import channel as wire
 from worker import bootstrap
-from worker._client.connection import Privacy
+from worker._client.connection import Encryption
 from worker._common import certificates, console, tcp
 from worker._common.rpc import grpc
 from worker._common.tokens import NO_AUTH
@@ -37,7 +37,7 @@ def far(monkeypatch):
 @pytest.mark.parametrize("token", [None, "short"])
 def test_a_caller_on_loopback_finds_out_that_the_tracker_encrypts(encrypting, token):
     groups = form(encrypting(2, token=token), 2)
-    assert [group._link.connection.privacy for group in groups] == [Privacy.TOKEN] * 2
+    assert [group._link.connection.encryption for group in groups] == [Encryption.TOKEN] * 2
 
 
 def test_a_job_on_loopback_loads_no_cryptography(lab):
@@ -92,7 +92,7 @@ def test_a_caller_never_falls_back_to_plain_text(encrypting, far):
     arguments = encrypting(1, plaintext=True).worker_args()
     with pytest.raises(worker.TrackerUnreachable, match=r"does not use TLS.*--plaintext"):
         bootstrap(**{**arguments, "plaintext": None}, **PATIENT)
-    assert bootstrap(**arguments)._link.connection.privacy is Privacy.CLEAR
+    assert bootstrap(**arguments)._link.connection.encryption is Encryption.CLEAR
 
 
 @pytest.mark.parametrize("has", ["a lesser token", "no token", "no TLS"])
@@ -151,7 +151,7 @@ def test_no_auth_encrypts_but_cannot_pass_for_a_tracker_with_a_token(lab, encryp
     assert stat.S_IMODE(lab.address_file.stat().st_mode) == 0o644
     others = lab.worker(), lab.run(1, HELLO, "--no-auth", "--address", address, env={"TRACKER_TOKEN": "other"})
     with bootstrap(address) as group:
-        assert group._link.connection.privacy is Privacy.TOKEN
+        assert group._link.connection.encryption is Encryption.TOKEN
     assert [one.wait() for one in others] == [0, 0]
 
 

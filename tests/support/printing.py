@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from tracker.agent.watch.progress import Progress
+from tracker.agent.watch.progress import ProgressReader
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._watch.samples import Sample
 
@@ -11,7 +11,7 @@ class Launcher:
     """Reads one seat, once for each second's lines."""
 
     def __init__(self, pattern="", believed=None):
-        self.progress = Progress(range(1), 1, "gpu1", pattern, set() if believed is None else believed, 0)
+        self.progress = ProgressReader(range(1), 1, "gpu1", pattern, set() if believed is None else believed, 0)
         self.now, self.steps, self.warnings = 0, pb.Steps(), []
 
     def sees(self, *seconds, loop=None):

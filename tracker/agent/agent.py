@@ -8,13 +8,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tracker.agent.checks import announce
-from tracker.agent.checks.command import check_health
+from tracker.agent.checks import health
 from tracker.agent.children.environment import Environment, Sockets
 from tracker.agent.children.examiner import Examiner
 from tracker.agent.children.group import ChildGroup
 from tracker.agent.children.warm import WarmPool
-from tracker.agent.debug_access import DebuggersDialer
 from tracker.agent.ending import Ending, Phase
 from tracker.agent.machine.numa import Topology
 from tracker.agent.provenance import ProvenanceReporter
@@ -26,10 +24,10 @@ from tracker.agent.system.loop import Loop
 from tracker.agent.system.process import Process, Program, Runner
 from tracker.agent.watch.lost_tracker import LostTrackerAlarm
 from tracker.agent.watch.probe_socket import ProbeSocket
-from tracker.agent.watch.progress import Progress
-from tracker.agent.watch.watcher import Watcher
+from tracker.agent.watch.progress import ProgressReader
+from tracker.agent.watch.watcher import SeatWatcher
 from tracker.core.model.notices import Unhealthy
-from tracker.logs.step_pattern import StepPattern
+from tracker.logs.patterns import StepPattern
 from tracker.signals import Signalled
 from tracker.tasks import Tasks, in_thread
 from tracker.telling.console import show
@@ -51,7 +49,7 @@ from worker._common.timeouts import limit
 
 if TYPE_CHECKING:
     from tracker.agent.checks.preflight import LocalPreflight
-    from tracker.agent.courier import Courier
+    from tracker.agent.courier import LaunchCourier
     from tracker.agent.hosting import HostedTracker
 
 _DECLINE_SECONDS = 60.0
@@ -69,7 +67,7 @@ class Agent:
         target: Target,
         hosted: "HostedTracker | None",
         topology: Topology | None,
-        courier: "Courier | None",
+        courier: "LaunchCourier | None",
     ) -> None:
         """`folder` is private to this launcher. It is empty if none could be made."""
         if plan.tracker.progress:
@@ -124,8 +122,8 @@ class Agent:
     async def _run_generation(self) -> int | None:
         """Returns the exit status, or None if the group forms again."""
         loop, join = self._loop, self._next_join()
-        if self._spec.health_check:
-            with announce.preparing(self._target, join):
+        if self._spec.flags.health_check:
+            with health.preparing(self._target, join):
                 report = await self._check_health()
             if report:
                 return await self._decline(join, report)
@@ -133,7 +131,7 @@ class Agent:
         recipients, post = Recipients(), loop.events.call_soon_threadsafe
         self._link = link = Link(
             self._session(join),
-            dialer := (DebuggersDialer if self._debug_socket else Dialer)(self._target),
+            dialer := self._dialer(),
             on_change=loop.wake,
             on_look=lambda look: post(looks.put_nowait, look),
             on_check=lambda data: post(lambda: self._hear_check(link, data, free_port)),
@@ -149,7 +147,7 @@ class Agent:
                 seat = link.seat()
         except TrackerError as error:
             return self._unseated(link.session.outcome, error)
-        if (rank := self._spec.tty_rank) is not None and rank >= seat.world_size:
+        if (rank := self._spec.flags.tty) is not None and rank >= seat.world_size:
             say(f"warning: --tty {rank} names no rank of a world of {seat.world_size}")
         self._leaving.append(link)
         self._introduce(link)
@@ -172,7 +170,7 @@ class Agent:
             examiner, proxy = Examiner(link, loop.clock.now, self._spec), None
             if self._proxy_server:
                 proxy = self._proxy_server.proxy = Proxy(loop, tasks, link, recipients, examiner.explain_exception)
-            watcher = Watcher(
+            watcher = SeatWatcher(
                 loop,
                 self._runner,
                 tasks,
@@ -189,9 +187,10 @@ class Agent:
             environment = self._environment(link, dialer)
             children = ChildGroup(loop, link.outbox, watcher, proxy, environment, examiner, self._start_process)
             supervisor = Supervisor(loop, link, children, self._hosted, self._spec)
-            if self._debug_socket and isinstance(dialer, DebuggersDialer):
-                from tracker.agent.debugging import DebugRelay
+            if self._debug_socket:
+                from tracker.agent.debugging import DebuggersDialer, DebugRelay
 
+                assert isinstance(dialer, DebuggersDialer)
                 debugging = DebugRelay(loop, self._debug_socket, link, dialer, watcher, self._spec.debug_wait or 0)
                 tasks.spawn(debugging.serve(lambda: supervisor.ending.phase in (Phase.RUNNING, Phase.FROZEN)))
             with contextlib.closing(watcher), contextlib.closing(children):
@@ -210,7 +209,7 @@ class Agent:
     def _time_until_replaced(self, session: Session) -> float:
         """A launcher that is itself stopped cannot keep its promise to stop its children, so its watchdog must."""
         is_replaceable = session.assignment and session.assignment.may_form_again
-        if not (session.join.kills_after and (is_replaceable or self._spec.on_lost_tracker == "kill")):
+        if not (session.join.kills_after and (is_replaceable or self._spec.flags.on_lost_tracker == "kill")):
             return math.inf
         return _SOONEST_DROP * session.join.kills_after + limit(session.welcome.resume_timeout) - 1
 
@@ -218,17 +217,26 @@ class Agent:
 
     def _next_join(self) -> pb.Join:
         spec, hosted = self._spec, self._hosted
-        join = pb.Join(role=pb.Join.LAUNCHER, seats=spec.seats, grace=spec.grace, free_port=spec.master_port or 0)
+        join = pb.Join(
+            role=pb.Join.LAUNCHER, seats=spec.seats, grace=spec.flags.grace, free_port=spec.flags.master_port or 0
+        )
         join.MergeFrom(self._plan.join)
         join.tracker_process = hosted.process if hosted else ""
         join.can_notify = self._alarm.is_armed and not self._hosts_tracker
         join.previous = self._link.session.join.incarnation if self._link else ""
-        if spec.on_lost_tracker != "continue" and not (hosted and hosted.is_alone):
+        if spec.flags.on_lost_tracker != "continue" and not (hosted and hosted.is_alone):
             join.kills_after = math.inf  # The dialer will say how soon.
-        join.role_name, join.is_sidecar = spec.role, spec.is_sidecar
+        join.role_name, join.is_sidecar = spec.role, spec.flags.sidecar
         # A hosted tracker's --advertise may carry a port, and is what peers dial for this machine in any case.
         advertise = self._plan.tracker.advertise
         return introduce(join, advertise="" if hosted and advertise else advertise)
+
+    def _dialer(self) -> Dialer:
+        if not self._debug_socket:
+            return Dialer(self._target)
+        from tracker.agent.debugging import DebuggersDialer
+
+        return DebuggersDialer(self._target)
 
     def _session(self, join: pb.Join) -> Session:
         timeout = settings.timeout if self._plan.tracker.timeout is None else self._plan.tracker.timeout
@@ -239,9 +247,9 @@ class Agent:
         return open_session(join, self._target, timeout=timeout, connect_timeout=connect_timeout, kind=ProxySession)
 
     async def _check_health(self) -> pb.Exit | None:
-        if not (command := self._spec.health_check):
+        if not (command := self._spec.flags.health_check):
             return None
-        return await check_health(self._loop, self._runner, command, limit(self._spec.health_check_timeout))
+        return await health.check(self._loop, self._runner, command, limit(self._spec.flags.health_check_timeout))
 
     def _hear_check(self, link: Link, data: bytes, free_port: Callable[[], None]) -> None:
         from tracker.agent.checks.preflight import LocalPreflight  # A job on one machine never loads it.
@@ -261,7 +269,7 @@ class Agent:
         if not (self._hosts_tracker or self._spec.is_remote):
             show(Unhealthy(join.machine, report))
         seconds = min(self._session(join).timeouts.connect, _DECLINE_SECONDS)
-        await self._unless_signalled(in_thread(announce.decline, self._target, join, report, seconds))
+        await self._unless_signalled(in_thread(health.decline, self._target, join, report, seconds))
         if self._hosted and self._plan.is_private:
             self._hosted.begin_stop("because its only machine has failed its health check")
         say(str(rejected(reasons.UNHEALTHY, f"{report.cause}, so this machine does not join")))
@@ -295,7 +303,9 @@ class Agent:
         try:
             if self._folder:
                 self._proxy_server = ProxyServer(loop, path("members"), spec.seats)
-                self._probes = ProbeSocket(loop, path("agent"), spec.seats, self._hear_loaded) if spec.probes else None
+                self._probes = (
+                    ProbeSocket(loop, path("agent"), spec.seats, self._hear_loaded) if not spec.flags.no_probe else None
+                )
         except OSError as error:
             say(f"warning: no probes, because no local socket can be made ({error}); set TMPDIR to a writable folder")
         if spec.debug_wait is not None:
@@ -308,11 +318,11 @@ class Agent:
         if self._preflight:
             self._preflight.hear_loaded(loaded)
 
-    def _progress(self, link: Link) -> Progress:
+    def _progress(self, link: Link) -> ProgressReader:
         seat, join = link.seat(), link.session.join
         ranks = range(seat.rank, seat.rank + join.seats)
         pattern = self._plan.tracker.progress or link.session.welcome.progress
-        return Progress(ranks, seat.world_size, join.machine, pattern, self._step_shapes, self._loop.clock.now())
+        return ProgressReader(ranks, seat.world_size, join.machine, pattern, self._step_shapes, self._loop.clock.now())
 
     def _environment(self, link: Link, dialer: Dialer) -> Environment:
         sockets = Sockets(

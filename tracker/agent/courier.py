@@ -23,7 +23,7 @@ from worker._common.output import write_bytes
 COMMAND = (rank.__file__,)
 
 
-class Courier:
+class LaunchCourier:
     def __init__(
         self, source: IO[bytes], call_bytes: int, destination: int, secrets: list[str], title: str = ""
     ) -> None:

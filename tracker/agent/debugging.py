@@ -6,26 +6,30 @@ by hanging up on it.
 
 import asyncio
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from tracker.agent.debug_access import DebuggersDialer
 from tracker.agent.system.loop import Loop
 from tracker.agent.watch.probe_socket import ProbeConnection, ProbeSocket
 from tracker.agent.watch.seat import WatchedSeat
-from tracker.agent.watch.watcher import Watcher
+from tracker.agent.watch.watcher import SeatWatcher
 from tracker_proto import limits
+from tracker_proto.addresses import as_ip, is_loopback
 from tracker_proto.seats import seat_ticket
 from tracker_proto.v1 import debug_pb2 as pb
 from tracker_proto.v1.tracker_pb2 import CONSEQUENCE_LOST_PEER
-from worker._client.connection import Connection
+from worker._client.connection import Connection, Encryption
+from worker._client.dial import Dialer
 from worker._client.link import Link
+from worker._client.session import Session
 from worker._client.transport import CallError, Stream
-from worker._common import consequences, console, stacks
+from worker._common import consequences, console, stacks, tcp
 from worker._common.text import cut, encodable
 from worker._common.threads import Background
+from worker._common.tokens import NO_AUTH
 from worker._probe.debugger import line as wire
 from worker._probe.reporter import ATTACH
 
@@ -35,6 +39,43 @@ _REOPEN_SECONDS = 1.0
 _WORDLESS = {"interrupt": wire.INTERRUPT, "cancel": wire.CANCEL, "end_of_input": wire.END_OF_INPUT}
 _NO_PROBE = "it has ended, or runs no Python with a probe"
 _NO_ANSWER = "it is stopped, or in native code that holds the GIL. `tracker stacks` may show where"
+
+
+class DebuggersDialer(Dialer):
+    """Whether a launcher with --debug may take commands from the tracker that it has reached.
+
+    Whoever can pose as that tracker, or read a token off the wire, could run code in the ranks. So each connection is
+    judged, before the launcher joins on it.
+    """
+
+    trusted: Connection | None = None
+    """The latest connection that may carry commands."""
+
+    def reach(self, session: Session) -> Connection:
+        """Also raises ValueError. A launcher that has its seat keeps it, and only takes no more commands."""
+        connection = super().reach(session)
+        if not (why := self._why_not(connection) or self._probe(connection).bars_debugging):
+            self.trusted = connection
+        elif not session.assignment:
+            connection.close()
+            raise ValueError(f"--debug lets callers run code in the ranks, so it is refused here: {why}")
+        return connection
+
+    def _why_not(self, connection: Connection) -> str:
+        """What the launcher knows by itself. A false tracker would answer the rest as it pleased."""
+        host, port = connection.endpoint
+        if self.target.guest_token:
+            return "this launcher is admitted by the job's name alone. Set the same TRACKER_TOKEN for all launchers"
+        if not is_loopback(host):
+            if connection.encryption is Encryption.CLEAR:
+                return "the connection crosses a network in clear. Leave out --plaintext and TRACKER_PLAINTEXT"
+            if connection.token in ("", NO_AUTH):
+                return "the connection crosses a network with no token. Leave out --no-auth"
+        elif connection.encryption is Encryption.CLEAR or connection.token in ("", NO_AUTH):
+            owner = tcp.owner_of_port(ip.packed, port) if (ip := as_ip(host)) else None
+            if owner not in (None, 0, os.geteuid()):
+                return f"the tracker's port belongs to another user ({owner}), and nothing proves who answers there"
+        return ""
 
 
 @dataclass(eq=False)
@@ -82,7 +123,7 @@ class _DebugSession:
 
 class DebugRelay:
     def __init__(
-        self, loop: Loop, socket: ProbeSocket, link: Link, dialer: DebuggersDialer, watcher: Watcher, wait: float
+        self, loop: Loop, socket: ProbeSocket, link: Link, dialer: DebuggersDialer, watcher: SeatWatcher, wait: float
     ) -> None:
         """`wait` is --debug-wait."""
         self._loop = loop

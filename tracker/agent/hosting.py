@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 from tracker.embedded import Tracker
-from tracker.logs.prefix import PrefixedLines
 from tracker.options import Options, Succession
 from tracker.server import files
 from tracker.server.listen import literal_hosts
@@ -20,7 +19,6 @@ from worker._client.target import Target
 
 
 class HostedTracker(Tracker):
-    _is_command = True
     process = ""
     """Its name for a Join, if other launchers stand by for it."""
 
@@ -37,11 +35,6 @@ class HostedTracker(Tracker):
     def is_alone(self) -> bool:
         """It has no standby, so the job ends with its launcher."""
         return not self.process
-
-    def prefix_lines(self, template: str, role: str) -> None:
-        """Call it before `start`."""
-        lines = PrefixedLines(template, role)
-        self._service.renderer, self._service.on_group = lines.as_text, lines.regroup
 
     def start(self) -> Target:
         """Returns how its own launcher reaches it."""

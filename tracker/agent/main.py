@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from tracker.agent import provenance
 from tracker.agent.agent import Agent
 from tracker.agent.machine import cgroups, numa
-from tracker.agent.setup import requeue, surroundings, variables
+from tracker.agent.setup import surroundings, variables
 from tracker.agent.setup.flags import LaunchFlags
 from tracker.agent.setup.plan import Plan, make_plan
 from tracker.agent.system import terminal
@@ -30,7 +30,7 @@ from worker._common.settings import DECLARED, check_all
 from worker._common.text import count
 
 if TYPE_CHECKING:  # A launcher that only joins loads no server.
-    from tracker.agent.courier import Courier
+    from tracker.agent.courier import LaunchCourier
     from tracker.agent.hosting import HostedTracker
     from tracker.agent.remote import RemoteLaunchers
 
@@ -46,7 +46,7 @@ _KEEP_THE_OTHERS_WAITING = (
 )
 
 
-def run(words: Sequence[str], flags: LaunchFlags, typed: Sequence[str], courier: "Courier | None" = None) -> int:
+def run(words: Sequence[str], flags: LaunchFlags, typed: Sequence[str], courier: "LaunchCourier | None" = None) -> int:
     """Returns the exit status. Raises Signalled, or ValueError for what the user must change.
 
     `typed` is the whole command line, for the record.
@@ -55,7 +55,7 @@ def run(words: Sequence[str], flags: LaunchFlags, typed: Sequence[str], courier:
     line = provenance.line_of(typed, os.environ)
     added = variables.apply(flags.env)
     check_all()
-    requeue.check(flags)
+    flags.check_requeue()
     if flags.serve and flags.address is not None:
         raise ValueError("--serve hosts the tracker, and --address joins another; give one")
     listed, source = flags.listed_hosts()
@@ -75,7 +75,7 @@ def run_from_stdin(started_by: str) -> int:
     return _launch(*remote.plan_far(started_by))
 
 
-def _launch_or_end_step(plan: Plan, courier: "Courier | None") -> int:
+def _launch_or_end_step(plan: Plan, courier: "LaunchCourier | None") -> int:
     """A tracker must not end its job for a caller that it has refused. Slurm knows that this one is the job's own."""
     try:
         return _launch(plan, courier)
@@ -96,10 +96,10 @@ def _launch_or_end_step(plan: Plan, courier: "Courier | None") -> int:
     return 1
 
 
-def _launch(plan: Plan, courier: "Courier | None", remotes: "RemoteLaunchers | None" = None) -> int:
+def _launch(plan: Plan, courier: "LaunchCourier | None", remotes: "RemoteLaunchers | None" = None) -> int:
     """With `remotes`, this machine may have no seats of its own."""
     spec = plan.spec
-    if spec.is_sidecar and plan.is_private:
+    if spec.flags.sidecar and plan.is_private:
         raise ValueError("--sidecar serves another launcher's ranks, and this job has none; give --address or --serve")
     if plan.tracker.heartbeat_timeout is not None:
         DECLARED["heartbeat_timeout"].var.set(plan.tracker.heartbeat_timeout)
@@ -109,9 +109,9 @@ def _launch(plan: Plan, courier: "Courier | None", remotes: "RemoteLaunchers | N
             "give mpirun --bind-to none, or srun --cpus-per-task"
         )
     plan.tracker._command = courier.title if courier else shlex.join(spec.command)
-    topology = numa.of_this_machine() if spec.numa_binding else None
+    topology = numa.of_this_machine() if spec.seats and spec.flags.numa_binding else None
     loop = Loop()
-    plan.tracker._requeue = Requeue(spec.grace, loop.signals) if spec.requeues else None
+    plan.tracker._requeue = Requeue(spec.flags.grace, loop.signals) if spec.flags.requeue else None
     agent: Agent | None = None
 
     def redial() -> None:
@@ -159,15 +159,16 @@ def _tracker(plan: Plan, folder: str, on_move: Callable[[], None]) -> Iterator[t
 
 def _host(plan: Plan, folder: str, on_move: Callable[[], None]) -> tuple["HostedTracker | None", Target | None]:
     from tracker.agent.hosting import HostedTracker, StandbyTracker
+    from tracker.logs.render import PrefixedLines
     from tracker.server.listen import PortTaken
 
     options = plan.tracker
     options._hides_lines, options._is_private = plan.spec.hides_lines, plan.is_private
     if options._hides_lines and not (options.log_dir or options.log_file):
         options.log_dir = _folder_for_hidden_lines()
+    if plan.line_prefix and options.log_format == "text":
+        options._prefixed_lines = PrefixedLines(plan.line_prefix, plan.spec.role)
     hosted = StandbyTracker(options, folder, plan.defers, on_move) if plan.stands_by else HostedTracker(options)
-    if plan.line_prefix and plan.tracker.log_format == "text":
-        hosted.prefix_lines(plan.line_prefix, plan.spec.role)
     try:
         return hosted, hosted.start()
     except BaseException as error:

@@ -19,7 +19,7 @@ from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from tracker.agent.agent import Agent
-from tracker.agent.courier import COMMAND, Courier
+from tracker.agent.courier import COMMAND, LaunchCourier
 from tracker.agent.hosting import HostedTracker
 from tracker.agent.machine import gpus
 from tracker.agent.setup import bare_calls, ssh, variables
@@ -59,7 +59,7 @@ def plan_first(
     around: Surroundings,
     added: set[str],
     line: str,
-    courier: Courier | None,
+    courier: LaunchCourier | None,
 ) -> tuple[Plan, "RemoteLaunchers"]:
     """For the launcher that the user has started. `added` are the variables of --env. Raises ValueError."""
     if not around.allocation or flags.address is not None or flags.standalone:
@@ -74,7 +74,7 @@ def plan_first(
     if not least <= len(hosts) <= most:
         raise ValueError(f"--nnodes asks for {most} launchers, but {around.source} lists {len(hosts)} hosts")
     # One that is not listed, such as a login node, hosts the tracker and runs nothing.
-    spec = WorkerSpec(words, 0, flags.grace, requeues=flags.requeue)
+    spec = WorkerSpec(words, 0, flags)
     spec = spec if own is None else make_spec(words, flags, hosts[own].slots)
     seats = spec.seats or (flags.procs if isinstance(flags.procs, int) else hosts[0].slots)
     options = replace(flags.tracker, port=flags.tracker.port or 0)
@@ -95,13 +95,13 @@ def plan_first(
     bare_calls.check(spec.command, seats, len(hosts) > 1)
     order: dict[str, Any] = {
         "words": list(words),
-        "given": flags.as_json(),
+        "given": flags.given,
         "variables": variables.for_other_hosts(os.environ, added),
         "line": line,
         "call_bytes": courier.call_bytes if courier else 0,
         "secrets": courier.secrets if courier else [],
     }
-    return plan, RemoteLaunchers(others, order, surplus, spec.grace, courier)
+    return plan, RemoteLaunchers(others, order, surplus, spec.flags.grace, courier)
 
 
 def _is_sure(flags: LaunchFlags, place: int | None) -> bool:
@@ -109,7 +109,7 @@ def _is_sure(flags: LaunchFlags, place: int | None) -> bool:
     return place == 0 or not isinstance(flags.procs, str)
 
 
-def plan_far(started_by: str) -> tuple[Plan, Courier | None]:
+def plan_far(started_by: str) -> tuple[Plan, LaunchCourier | None]:
     """For a launcher that ssh has started. From now on, it ends when its stdin does. Raises ValueError."""
     print(ssh.STARTED, flush=True)
     if (first := Install.decode(bytes.fromhex(started_by))).protocol != wire.PROTOCOL:
@@ -126,9 +126,9 @@ def plan_far(started_by: str) -> tuple[Plan, Courier | None]:
     if not os.path.isdir(order["variables"].get("TMPDIR", "")):  # A login's or a scheduler's, on the first host alone.
         order["variables"].pop("TMPDIR", None)
     os.environ.update(order["variables"], PWD=order["folder"])
-    flags = LaunchFlags.parse(order["given"])
+    flags = LaunchFlags.parse({**order["given"], "on_lost_tracker": "kill", "tty": None})
     size = order["call_bytes"]
-    courier = Courier(sys.stdin.buffer, size, sys.stdout.fileno(), order["secrets"]) if size else None
+    courier = LaunchCourier(sys.stdin.buffer, size, sys.stdout.fileno(), order["secrets"]) if size else None
     spec = make_spec(COMMAND if courier else order["words"], flags, order["slots"])
     # The address from which ssh has come is sure to lead back, unless it came through another machine.
     caller = os.environ.get("SSH_CONNECTION", "").split()[:1]
@@ -138,7 +138,7 @@ def plan_far(started_by: str) -> tuple[Plan, Courier | None]:
     )
     Background("lifeline", _end_with_stdin, console.report_crash).start()
     plan = Plan(
-        replace(spec, on_lost_tracker="kill", is_remote=True, tty_rank=None),
+        replace(spec, is_remote=True),
         Options(0, **{name: getattr(flags.tracker, name) for name, flag in FLAGS.items() if flag.for_joiners}),
         pb.Join(place=order["place"] + 1, devices=gpus.fingerprint()),
         hosts_tracker=False,
@@ -186,7 +186,12 @@ class _Login:
 
 class RemoteLaunchers:
     def __init__(
-        self, hosts: Sequence[_FarHost], order: dict[str, Any], surplus: int, grace: float, courier: Courier | None
+        self,
+        hosts: Sequence[_FarHost],
+        order: dict[str, Any],
+        surplus: int,
+        grace: float,
+        courier: LaunchCourier | None,
     ) -> None:
         """The first group can form without `surplus` of the listed seats."""
         self._ssh = ssh.client()
@@ -246,7 +251,7 @@ class RemoteLaunchers:
                 await asyncio.wait([forwarding])
             return status
 
-    def _forward(self, courier: Courier, process: Process, login: _Login) -> "asyncio.Future[None]":
+    def _forward(self, courier: LaunchCourier, process: Process, login: _Login) -> "asyncio.Future[None]":
         post = self._loop.events.call_soon_threadsafe
         return in_thread(courier.forward, process.outputs[0], lambda line: post(login.relay, [line]))
 
@@ -278,7 +283,7 @@ def _raise(error: BaseException) -> NoReturn:
     raise error
 
 
-def _send(process: Process, data: bytes, courier: Courier | None) -> None:
+def _send(process: Process, data: bytes, courier: LaunchCourier | None) -> None:
     assert process.stdin is not None
     with contextlib.suppress(OSError):  # ssh has ended, and says why.
         process.stdin.write(data)

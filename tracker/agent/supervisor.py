@@ -30,7 +30,7 @@ class Supervisor:
         self, loop: Loop, link: Link, children: ChildGroup, hosted: "HostedTracker | None", spec: WorkerSpec
     ) -> None:
         owns_tracker = hosted is not None and hosted.is_alone
-        on_lost_tracker = "continue" if owns_tracker else spec.on_lost_tracker
+        on_lost_tracker = "continue" if owns_tracker else spec.flags.on_lost_tracker
         self.ending = Ending(events.Terms.of(link.session, owns_tracker, on_lost_tracker))
         self._loop = loop
         self._link = link
@@ -116,9 +116,9 @@ class Supervisor:
             case events.AskGrace():
                 self._link.ask_grace()
             case events.AskScheduler() if self._spec.takes_slurms_grace:
-                from tracker.agent.setup import slurm_grace
+                from tracker import scontrol
 
-                in_thread(slurm_grace.is_ending_job).add_done_callback(self._hear_scheduler)
+                in_thread(scontrol.is_ending_job).add_done_callback(self._hear_scheduler)
             case events.Depart(report):
                 self._link.depart(report)
             case events.StopTracker(how) if self._hosted:

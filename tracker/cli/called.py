@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from tracker.agent import main
-from tracker.agent.courier import COMMAND, Courier
+from tracker.agent.courier import COMMAND, LaunchCourier
 from tracker.agent.setup.flags import LaunchFlags
 from tracker.cli import flags, torchrun_flags
 from tracker.signals import Signalled
@@ -40,7 +40,7 @@ def run(command: click.Command, descriptor: int) -> int:
         if not (line := source.readline()).endswith(b"\n"):
             return 1  # The caller was interrupted.
         order = json.loads(line)
-        courier = Courier(
+        courier = LaunchCourier(
             source, order["call_bytes"], descriptor, secrets.of_command(order["arguments"]), order["title"]
         )
     Background("lifeline", partial(_end_with_caller, descriptor, order["caller"]), console.report_crash).start()

@@ -128,7 +128,7 @@ def _local_facts(dialer: Dialer) -> dict[str, str]:
 def _remote_facts(connection: Connection, welcome: pb.Welcome) -> dict[str, str]:
     return {
         "name": f"{connection.address.host} is {connection.endpoint.host}",
-        "connection": f"{connection.endpoint}, from {connection.own_host}; {connection.privacy.value}",
+        "connection": f"{connection.endpoint}, from {connection.own_host}; {connection.encryption.value}",
         "token": "accepted",
         "job": welcome.job or "the tracker names none",
         "version": f"tracker {welcome.version}, here {__version__}; both speak protocol {PROTOCOL}",

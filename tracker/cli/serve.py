@@ -43,7 +43,7 @@ async def _serve(config: "Config") -> int:
 
     from tracker.server.service import Service
 
-    service = Service(config, is_command=True)
+    service = Service(config)
     received: list[int] = []
 
     def interrupt(number: signal.Signals) -> None:

@@ -57,9 +57,6 @@ class RecordedJob:
         return events.as_progress(self.last if self.last["event"] == "progress" else self.last.get("progress"))
 
 
-Entry = RecordedJob
-
-
 def of_user() -> Path:
     state = read("XDG_STATE_HOME")
     return Path(state if os.path.isabs(state) else os.path.expanduser("~/.local/state"), "cluster-tracker")

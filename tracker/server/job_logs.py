@@ -1,7 +1,7 @@
 """Opens the places that one job's lines go to, and closes them."""
 
 from tracker.config import Config
-from tracker.logs import render, screen, sinks
+from tracker.logs import screen, sinks
 from tracker.logs.folder_claim import FolderClaim
 from tracker.logs.relay import Outlets
 from tracker.records import folder, log_places
@@ -12,9 +12,7 @@ _STALLED_SECONDS = 2.0
 
 
 class JobLogs:
-    def __init__(
-        self, config: Config, job_id: str, file: sinks.LogFile | None, renderer: render.Renderer | None
-    ) -> None:
+    def __init__(self, config: Config, job_id: str, file: sinks.LogFile | None) -> None:
         """It may block. Raises ValueError."""
         options = config.options
         self._claim = FolderClaim(options.log_dir, job_id) if options.log_dir else None
@@ -24,6 +22,7 @@ class JobLogs:
         self.facts = log_places.note(options.log_file, log_dir) | {"keeps_log": config.kept_bytes > 0}
         """For the record."""
         self._kept = KeptLog(folder.of_user(), job_id, config.kept_bytes, say) if config.kept_bytes else None
+        renderer = options._prefixed_lines.as_text if options._prefixed_lines else None
         self.outlets = Outlets(
             screen.Callback(options.on_log, say)
             if options.on_log

@@ -30,9 +30,8 @@ from tracker.server.intake import Intake, logged_steps
 from tracker.server.job_logs import JobLogs
 from tracker.state.journal import Journal, JournalLost
 from tracker.tasks import Tasks, first_of, in_thread
-from tracker.telling.describe import describe
+from tracker.telling.describe import Sink, describe
 from tracker.telling.record import Recorder
-from tracker.telling.sink import Sink
 from tracker_proto import __version__, limits
 from tracker_proto.errors import ProtocolError
 from tracker_proto.kinds import WarningKind

@@ -6,7 +6,7 @@ import dataclasses
 import os
 import shlex
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -16,7 +16,7 @@ from tracker.core.model.events import Began, Stop
 from tracker.core.model.notices import Ended, Formed, Notice
 from tracker.core.recovery import IDENTITY_KEY
 from tracker.extras import extra
-from tracker.logs import render, sinks
+from tracker.logs import sinks
 from tracker.server import election, files, garbage, grpc_server, listen, tls
 from tracker.server.auth import Auth
 from tracker.server.job_logs import JobLogs
@@ -27,7 +27,7 @@ from tracker.server.xgboost.server import XgboostServer
 from tracker.state import open_journal
 from tracker.state.journal import JournalLost
 from tracker.tasks import Tasks, first_of, in_thread
-from tracker.telling.console import Console, prints_all_beside_stderr
+from tracker.telling.console import ConsoleSink, prints_all_beside_stderr
 from tracker_proto.address_file import AddressFile
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common import console
@@ -70,14 +70,13 @@ class Service:
         self,
         config: Config,
         *,
-        is_command: bool,
         on_listening: Callable[[ConnectionInfo], None] = lambda listening: None,
         on_lingering: Callable[[pb.Down], None] = lambda ending: None,
     ) -> None:
         """A command, unlike a tracker inside a user's program, makes the user's token and tunes the process."""
         self._config = config
         self._options = options = config.options
-        self._is_command = is_command
+        self._is_command = bool(options._command)
         self._on_listening = on_listening
         self._on_lingering = on_lingering
         self._journal = open_journal(os.fspath(options.state or ""))
@@ -92,16 +91,12 @@ class Service:
             from tracker.server.requeue import requeuer
 
             self._requeuer = requeuer.Requeuer(options, options._requeue)
-        self._console = Console(shares_place_with_lines=is_command and prints_all_beside_stderr(options))
+        self._console = ConsoleSink(shares_place_with_lines=self._is_command and prints_all_beside_stderr(options))
         # RabitTracker's errors are raised, and it has no flags that a message could name.
         self._told = [] if options._like_rabit else [self._console]
         self._observers: list[Callable[[Notice], None]] = [self._note]
         self._log_file: sinks.LogFile | None = None
         self._runtime: JobRuntime | None = None
-        self.renderer: render.Renderer | None = None
-        """In place of the usual form of a line on the console."""
-        self.on_group: Callable[[Iterable[range]], None] = lambda members_ranks: None
-        """Gets each member's ranks, whenever a group has formed or is resumed."""
         self.has_formed = False
         self.group: Sequence[tuple[str, range]] = ()
         """The host and the ranks of each member of the latest."""
@@ -157,7 +152,8 @@ class Service:
     def _note(self, notice: Notice) -> None:
         if isinstance(notice, Formed):
             self.has_formed, self.group = True, notice.hosts
-            self.on_group(ranks for _, ranks in notice.hosts)
+            if lines := self._options._prefixed_lines:
+                lines.regroup(ranks for _, ranks in notice.hosts)
         elif isinstance(notice, Ended):
             self.ending = notice.ending
 
@@ -256,7 +252,7 @@ class Service:
         identity.process = succession.process if succession else ""
         if journal:
             await self._on_disk(journal.commit, {IDENTITY_KEY: identity.SerializeToString()})
-        logs = await self._on_disk(JobLogs, config, identity.instance, self._log_file, self.renderer)
+        logs = await self._on_disk(JobLogs, config, identity.instance, self._log_file)
         self._runtime = runtime = JobRuntime(
             config, identity, host, journal, records, logs, self._told, self._observers, self._subscription, requeuer
         )
@@ -264,7 +260,8 @@ class Service:
         published, tasks = None, Tasks(console.report_crash)
         try:
             self._xgboost.track_group()
-            self.on_group(member.ranks for member in queries.members(runtime.job))
+            if lines := self._options._prefixed_lines:  # A group that is resumed does not form again.
+                lines.regroup(member.ranks for member in queries.members(runtime.job))
             published = await self._publish(runtime, resumed=IDENTITY_KEY in records)
             if succession and journal:
                 succession.leads = True

@@ -16,7 +16,7 @@ from worker._common.tracebacks import apart_from, place_of, was_printed
 _REFUSALS_SHOWN, _REFUSAL_WINDOW = 20, 10.0
 
 
-class Console:
+class ConsoleSink:
     def __init__(self, shares_place_with_lines: bool = False) -> None:
         self._shares_place_with_lines = shares_place_with_lines
         self._window_end = 0.0

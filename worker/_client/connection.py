@@ -37,7 +37,7 @@ with contextlib.suppress(ImportError):
     importlib.import_module("grpc._channel")
 
 
-class Privacy(enum.Enum):
+class Encryption(enum.Enum):
     CLEAR = "not encrypted"
     TOKEN = "encrypted with the token's certificate"
     OWN_FILES = "encrypted with the certificate that TRACKER_TLS_CA vouches for"
@@ -89,8 +89,8 @@ class Connection:
             self._credentials, self._metadata = credentials, credentials.metadata()
             self.token = credentials.token
             self.own_host = str(plain.getsockname()[0])
-            self.privacy = self._choose_privacy(plain)
-        self._channel = self._open(self.privacy, credentials.token)
+            self.encryption = self._choose_encryption(plain)
+        self._channel = self._open(self.encryption, credentials.token)
 
     def call(self, method: str, request: Message, reply: type[_Reply], timeout: float | None = None) -> _Reply:
         """Raises CallError."""
@@ -132,18 +132,18 @@ class Connection:
         except DialError as failure:
             return failure
 
-    def _choose_privacy(self, plain: socket.socket) -> Privacy:
+    def _choose_encryption(self, plain: socket.socket) -> Encryption:
         """Across a network, nothing that the other side does can turn encryption off."""
         if tls.has_own_files():
             if self._credentials.plaintext:
                 raise ValueError(
                     "--plaintext or TRACKER_PLAINTEXT turns TLS off, and TRACKER_TLS_* turn it on; set one"
                 )
-            return Privacy.OWN_FILES
+            return Encryption.OWN_FILES
         if self._credentials.plaintext:
-            return Privacy.CLEAR
+            return Encryption.CLEAR
         if not (is_loopback(self.endpoint.host) and self._answers_in_clear(plain, _HANDSHAKE_SECONDS)):
-            return Privacy.TOKEN
+            return Encryption.TOKEN
         # With no certificate to go by, the system says whose the port is. Root could read the token in any case.
         if self._credentials.outlives_job and (ip := as_ip(self.endpoint.host)):
             owner = tcp.owner_of_port(ip.packed, self.endpoint.port)
@@ -152,15 +152,15 @@ class Connection:
                     f"the port belongs to another user ({owner}) and does not encrypt, so it is not given your token; "
                     "if that is your tracker, set TRACKER_PLAINTEXT=on"
                 )
-        return Privacy.CLEAR
+        return Encryption.CLEAR
 
-    def _open(self, privacy: Privacy, token: str) -> grpc.Channel:
+    def _open(self, encryption: Encryption, token: str) -> grpc.Channel:
         endpoint = self.endpoint
         target = f"{'ipv6' if ':' in endpoint.host else 'ipv4'}:{endpoint}".replace("%", "%25")  # No resolver starts.
-        if privacy is Privacy.CLEAR:
+        if encryption is Encryption.CLEAR:
             return grpc.insecure_channel(target, self._options)
         secured, options = (
-            tls.by_token(token or NO_AUTH) if privacy is Privacy.TOKEN else tls.by_own_files(self.address)
+            tls.by_token(token or NO_AUTH) if encryption is Encryption.TOKEN else tls.by_own_files(self.address)
         )
         return grpc.secure_channel(target, secured, [*self._options, *options])
 
@@ -183,9 +183,9 @@ class Connection:
         """Asks again with no token, in whichever way the server speaks. What it says only chooses the error."""
         with self._tcp() as plain:
             is_clear = self._answers_in_clear(plain, _TCP_SECONDS)
-        if is_clear and self.privacy is Privacy.CLEAR:
+        if is_clear and self.encryption is Encryption.CLEAR:
             return None
-        answer = self._ask_without_token(Privacy.CLEAR if is_clear else Privacy.TOKEN)
+        answer = self._ask_without_token(Encryption.CLEAR if is_clear else Encryption.TOKEN)
         meaning = self._meaning_of(answer) if answer else None
         if meaning and meaning.stage not in (Stage.TOKEN, Stage.JOB, Stage.STANDBY):
             return meaning
@@ -193,22 +193,22 @@ class Connection:
             why = None if is_clear else tls.mismatch(self.endpoint, self.address.host)
             return self._mismatch(why) if why else None
         if is_clear:
-            own_files = self.privacy is Privacy.OWN_FILES
+            own_files = self.encryption is Encryption.OWN_FILES
             remedy = "unset TRACKER_TLS_CA" if own_files else "give this side --plaintext or TRACKER_PLAINTEXT=on too"
             return self._mismatch(f"the tracker does not use TLS, as under --plaintext or on loopback; {remedy}")
-        if self.privacy is Privacy.CLEAR:
+        if self.encryption is Encryption.CLEAR:
             return self._mismatch("the tracker encrypts, and this side has --plaintext or TRACKER_PLAINTEXT; drop that")
-        if self.privacy is Privacy.OWN_FILES:
+        if self.encryption is Encryption.OWN_FILES:
             return self._mismatch("the tracker has no --tls-cert, and encrypts by its token; unset TRACKER_TLS_CA")
         return meaning
 
-    def _ask_without_token(self, privacy: Privacy) -> CallError | None:
+    def _ask_without_token(self, encryption: Encryption) -> CallError | None:
         """The token's name is no secret, and lets the tracker tell a wrong token from a mishap."""
-        is_by_token = privacy is Privacy.TOKEN and self.privacy is Privacy.TOKEN
+        is_by_token = encryption is Encryption.TOKEN and self.encryption is Encryption.TOKEN
         name = tls.name_of(self._credentials.token or NO_AUTH) if is_by_token else NO_AUTH
         shown = (*replace(self._credentials, token="").metadata(), (wire.TOKEN_NAME_KEY, name))
         try:
-            with call_errors(), self._open(privacy, NO_AUTH) as channel:
+            with call_errors(), self._open(encryption, NO_AUTH) as channel:
                 probe: Any = channel.unary_unary(f"/{wire.SERVICE}/Probe")
                 probe(b"", timeout=_ASKING_SECONDS, metadata=shown)
         except CallError as error:

@@ -18,18 +18,18 @@ from tracker_proto.errors import (
 )
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client import discovery
-from worker._client.connection import Connection, Credentials, Privacy, resolve
+from worker._client.connection import Connection, Credentials, Encryption, resolve
 from worker._client.retry import DialError, Retry, Stage
 from worker._client.session import Session
 from worker._client.target import Target
 from worker._client.transport import CallError
+from worker._common import console
 from worker._common.reports import rejected
 from worker._common.schedulers.found import Discovery
 from worker._common.settings import settings
 from worker._common.threads import Background
 from worker._common.timeouts import limit
 from worker._common.tokens import check_token, read_user_token
-from worker._common.trace import if_slow, trace
 
 _HEAD_START = 0.05
 _PROBE_SECONDS = 5.0
@@ -77,7 +77,7 @@ class Dialer:
         """Raises DialError, or DiscoveryError for what waiting cannot mend."""
         started = time.monotonic()
         found = self._rediscover() if self._pinned else self._discover()
-        if_slow("discovery", time.monotonic() - started)
+        console.if_slow("discovery", time.monotonic() - started)
         return found
 
     def dial(self, found: Discovery, probe: bool = False) -> Connection:
@@ -88,7 +88,7 @@ class Dialer:
         try:
             return _race(attempts + [partial(self._guess, address, addresses[0]) for address in guesses])
         except DialError as failure:
-            trace("discovery", "dial", str(failure.error))
+            console.trace("discovery", "dial", str(failure.error))
             if failure.stage is Stage.CONNECTION and self.target.why_there and not self._pinned:
                 failure.error = TrackerUnreachable(f"{failure.error}. {self.target.why_there}")
             raise
@@ -149,7 +149,7 @@ class Dialer:
     def _reach(self, address: Address, probe: bool) -> Connection:
         started = time.monotonic()
         endpoints = resolve(address)
-        if_slow(f"resolving {address.host}", time.monotonic() - started)
+        console.if_slow(f"resolving {address.host}", time.monotonic() - started)
         return _race([partial(self._open, address, endpoint, probe or len(endpoints) > 1) for endpoint in endpoints])
 
     def _open(self, address: Address, endpoint: Address, probe: bool) -> Connection:
@@ -169,7 +169,7 @@ class Dialer:
     def _if_proven(self, connection: Connection) -> Connection | None:
         """None unless the tracker shows the certificate of the user's own token. Until it has, that is not sent."""
         try:
-            if connection.privacy is Privacy.TOKEN:
+            if connection.encryption is Encryption.TOKEN:
                 connection.call("Probe", pb.Empty(), pb.Welcome, _PROBE_SECONDS)
                 self.target.guest_token = ""  # From now on, whoever only knows the job's name cannot pass for it.
                 return connection

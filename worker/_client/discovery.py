@@ -8,10 +8,9 @@ from collections.abc import Callable
 from tracker_proto.addresses import parse_addresses
 from tracker_proto.errors import DiscoveryError
 from worker._client.target import Path
-from worker._common import address_file, hostlist, schedulers
-from worker._common.schedulers.found import Allocation, Discovery, Identity, candidates, on_first_host, reading
+from worker._common import address_file, console, hostlist, schedulers
+from worker._common.schedulers.found import Allocation, Discovery, TaskIdentity, candidates, on_first_host, reading
 from worker._common.settings import settings
-from worker._common.trace import trace
 
 
 def discover(address: str | None = None, *, address_file: Path | None = None) -> Discovery | None:
@@ -32,13 +31,13 @@ def locate(address: str | None, address_file: Path | None) -> Discovery | None:
         return _from_file(os.fspath(address_file), "the address file argument")
     for name, find in _sources().items():
         found = find()
-        trace("discovery", "env", f"{name}: {', '.join(found.addresses) if found else 'not set'}")
+        console.trace("discovery", "env", f"{name}: {', '.join(found.addresses) if found else 'not set'}")
         if found:
             return found
     return None
 
 
-def identity() -> Identity | None:
+def identity() -> TaskIdentity | None:
     """A child of `tracker run` has none: the scheduler's variables describe its launcher."""
     return schedulers.identity() if settings.detect and not settings.seat else None
 
@@ -72,7 +71,7 @@ def _from_file(path: str, source: str) -> Discovery:
         with contextlib.suppress(OSError), os.scandir(os.path.dirname(path) or ".") as entries:
             next(entries, None)
     content = address_file.read(path)
-    trace("discovery", "file", f"{path}: {content!r}")
+    console.trace("discovery", "file", f"{path}: {content!r}")
     return candidates(source, content.addresses, content)
 
 

@@ -18,19 +18,6 @@ from worker._common.settings import default_connect_timeout, is_set, settings
 from worker._common.timeouts import limit
 
 
-def prepare(
-    join: pb.Join,
-    target: Target,
-    *,
-    advertise: str | None = None,
-    labels: Mapping[str, str] | None = None,
-    timeout: float | None = None,
-    connect_timeout: float | None = None,
-) -> Session:
-    introduce(join, advertise=advertise, labels=labels)
-    return open_session(join, target, timeout=timeout, connect_timeout=connect_timeout)
-
-
 def introduce(join: pb.Join, *, advertise: str | None, labels: Mapping[str, str] | None = None) -> pb.Join:
     """Completes `join` from this machine and the settings."""
     host = _host(settings.advertise if advertise is None else advertise)

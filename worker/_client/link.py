@@ -20,12 +20,11 @@ from worker._client.outbox import Outbox
 from worker._client.privacy import Privacy
 from worker._client.retry import CALL_PAUSE, DialError, Stage
 from worker._client.session import Session, State
-from worker._client.transport import CallError, Channel, Route, Stream
+from worker._client.transport import CallError, Route, Stream, Transport
 from worker._common import console
 from worker._common.settings import settings
 from worker._common.threads import Background, Latch, take
 from worker._common.timeouts import finite
-from worker._common.trace import if_slow, trace
 
 _T = TypeVar("_T")
 _Step = Callable[..., list[Action]]  # A method of the session, whose last argument is the time.
@@ -51,7 +50,7 @@ class Link:
         """The callables run on the link's threads, and must not block. Only a launcher has checks and children."""
         self.session = session
         self.route = route
-        self.connection: Channel | None = None
+        self.connection: Transport | None = None
         self.privacy = Privacy()
         self.settled = Latch()
         """Set once the session is seated or closed."""
@@ -94,7 +93,7 @@ class Link:
         if self.session.assignment is None:
             self.check()
             raise TrackerLost("The tracker closed the stream before the group formed")
-        if_slow("joining the group", time.monotonic() - self._started)
+        console.if_slow("joining the group", time.monotonic() - self._started)
         return self.session.assignment
 
     def check(self) -> None:
@@ -120,7 +119,7 @@ class Link:
         self._post(self.session.ask, request)
         self._post(self.session.abandon, request)
 
-    def call(self, invoke: Callable[[Channel, pb.Caller], _T]) -> _T:
+    def call(self, invoke: Callable[[Transport, pb.Caller], _T]) -> _T:
         """For the calls that do not travel on the stream."""
         results: queue.SimpleQueue[_T | BaseException] = queue.SimpleQueue()
         caller = pb.Caller(incarnation=self.session.join.incarnation)
@@ -309,7 +308,7 @@ class Link:
             except DialError as failure:
                 self.apply(self.session.dial_failed, failure)
 
-    def _open_stream(self) -> tuple[Channel, Stream]:
+    def _open_stream(self) -> tuple[Transport, Stream]:
         session = self.session
         connection = self.route.reach(session)
         if credentials := getattr(self.route, "credentials", None):  # The way to a launcher has none.
@@ -324,7 +323,7 @@ class Link:
             earlier.close()
         return connection, stream
 
-    def _read(self, connection: Channel, stream: Stream) -> None:
+    def _read(self, connection: Transport, stream: Stream) -> None:
         """Returns when a stream that was welcomed has ended."""
         try:
             first = pb.Down.FromString(next(stream.replies, b""))
@@ -333,16 +332,16 @@ class Link:
         if not first.welcome.instance:
             raise DialError.at(Stage.CONNECTION, connection.address, "the tracker is closing")
         if not self.session.welcome.instance:
-            if_slow("reaching the tracker", time.monotonic() - self._started)
+            console.if_slow("reaching the tracker", time.monotonic() - self._started)
         self.session.located([str(connection.address)], self.route.source)
         self.apply(self.session.received, first)
         try:
             for data in stream.replies:
                 self.apply(self.session.received, down := pb.Down.FromString(data))
                 if self._traces_rpc:
-                    trace("rpc", down.WhichOneof("kind") or "unknown", "received")
+                    console.trace("rpc", down.WhichOneof("kind") or "unknown", "received")
         except CallError as error:
-            trace("rpc", "drop", str(error))
+            console.trace("rpc", "drop", str(error))
             if error.is_our_fault:
                 raise TrackerLost(f"The tracker ended this worker's stream: {error}") from None
 
@@ -356,7 +355,7 @@ class Link:
         except TrackerError:
             return None
 
-    def _retry(self, invoke: Callable[[Channel], _T], is_hopeless: Callable[[], bool]) -> _T:
+    def _retry(self, invoke: Callable[[Transport], _T], is_hopeless: Callable[[], bool]) -> _T:
         """Whatever else goes wrong, the session is reconnecting, or is about to learn why it cannot."""
         while self.connection and self.session.state is not State.CLOSED and not is_hopeless():
             try:

@@ -43,7 +43,7 @@ def frame(data: bytes) -> bytes:
 
 
 class LauncherRoute:
-    """Both the route and its one channel. The stream is never opened again, since only our end can break it."""
+    """Both the route and its one transport. The stream is never opened again, since only our end can break it."""
 
     address = endpoint = Address("launcher", 0)
     own_host = "127.0.0.1"

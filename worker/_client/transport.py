@@ -39,7 +39,7 @@ class Stream(Protocol):
     def close(self) -> None: ...
 
 
-class Channel(Protocol):
+class Transport(Protocol):
     """To the tracker over gRPC, or to the launcher that speaks for us."""
 
     address: Address
@@ -61,13 +61,13 @@ class Channel(Protocol):
 
 
 class Route(Protocol):
-    """How a link gets its channels."""
+    """How a link gets its transports."""
 
     @property
     def source(self) -> str: ...
 
-    def reach(self, session: Session) -> Channel:
+    def reach(self, session: Session) -> Transport:
         """Raises DialError."""
 
     def explain(self, connection: Any, error: CallError) -> DialError:
-        """The meaning of the error that ended a first call on one of its own channels."""
+        """The meaning of the error that ended a first call on one of its own transports."""

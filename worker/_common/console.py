@@ -13,6 +13,7 @@ import traceback
 
 from tracker_proto import limits
 from worker._common.output import write_text
+from worker._common.settings import settings
 from worker._common.text import count, inert
 from worker._common.threads import Background, Latch
 
@@ -95,6 +96,18 @@ def quote(text: str) -> None:
 
 def report_crash(error: BaseException) -> None:
     quote("".join(["tracker: a background thread has failed\n", *traceback.format_exception(error)]).rstrip())
+
+
+def trace(topic: str, item: str, text: str = "") -> None:
+    """Says it if TRACKER_DEBUG asks for it."""
+    items = settings.debug.get(topic)
+    if items is not None and (not items or item in items):
+        say(f"{topic}[{item}] {text}")
+
+
+def if_slow(step: str, seconds: float) -> None:
+    if 0 < settings.slow_ms < seconds * 1000:
+        say(f"slow: {step} took {seconds * 1000:,.0f} ms")
 
 
 class Harmless:

@@ -18,7 +18,7 @@ _CLUES_VALUE = re.compile(r"-?\d+|(Path\()?['\"].*")
 
 
 def read(threads: Any) -> list[Scope]:
-    """Takes what `readers.locals.of_threads` gives. A secret is hidden under every name that it has here."""
+    """Takes what `variables.of_threads` gives. A secret is hidden under every name that it has here."""
     try:
         strings = [pair for scopes in threads for scope in scopes for _, _, named in scope[3] for pair in named]
         hider = Hider(secret for name, value in strings for secret in secrets.of_variable.__wrapped__(name, value))

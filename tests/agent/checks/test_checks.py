@@ -197,7 +197,7 @@ def test_the_probe_reports_each_module_once_and_wakes_no_lazy_one(monkeypatch):
 
 def with_listener(work):
     async def run():
-        with contextlib.closing(network.Listener(SECRET)) as listener:
+        with contextlib.closing(network.DialListener(SECRET)) as listener:
             return await work(listener, await listener.open(HERE))
 
     return asyncio.run(run())

@@ -12,7 +12,7 @@ from tracker.agent.setup.flags import LaunchFlags
 from tracker.agent.setup.host_match import Machine
 from tracker.agent.setup.layout import Role, Surroundings, decide
 from tracker_proto.addresses import Address, as_ip
-from worker._common.schedulers.found import Allocation, Identity
+from worker._common.schedulers.found import Allocation, TaskIdentity
 
 DNS = {f"n{n}": f"10.0.0.{n}" for n in range(1, 9)} | {
     "localhost": "127.0.0.1",
@@ -42,7 +42,7 @@ def slurm(text):
 
 
 def task(number, size, **more):
-    return Identity(str(number), size, "SIZE", **more)
+    return TaskIdentity(str(number), size, "SIZE", **more)
 
 
 def layout(on, allocation=None, task=None, has_address=False, **flags):

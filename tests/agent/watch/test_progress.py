@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from support.printing import Launcher, bar, printing
 from tracker.core.progress.count import Reading, Trust
-from tracker.logs.step_pattern import StepPattern
+from tracker.logs.patterns import StepPattern
 from tracker_proto.v1 import tracker_pb2 as pb
 
 TRAINING = {

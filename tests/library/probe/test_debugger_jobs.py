@@ -10,7 +10,7 @@ import pytest
 from support import debugged
 from support.debugged import WAIT, Terminal, piped
 from support.lab import HOST, PATIENCE, eventually
-from tracker.agent.debug_access import DebuggersDialer
+from tracker.agent.debugging import DebuggersDialer
 from tracker_proto.v1 import tracker_pb2 as pb
 from tracker_proto.v1.debug_pb2 import Offered, Shown, Typed
 from worker._client.dial import dial_within

@@ -11,7 +11,7 @@ import weakref
 
 import pytest
 
-from tracker.core.diagnosis.variables import merged
+from tracker.core.diagnosis.stacks import merged_variables
 from tracker_proto import limits
 from tracker_proto.v1.debug_pb2 import Scope
 from worker._probe import variables
@@ -174,7 +174,7 @@ def test_ranks_at_one_place_show_what_differs_and_the_rarest_first():
     def of(rank):
         return [Scope(where="train.py:3 in load", text=f"lr = 0.1\nstep = {59 if rank == 5 else 60}\nrank = {rank}")]
 
-    assert merged({rank: of(rank) for rank in range(64)}).splitlines() == [
+    assert merged_variables({rank: of(rank) for rank in range(64)}).splitlines() == [
         "Variables at train.py:3 in load:",
         "  lr = 0.1",
         "  step = 59  (rank 5)",

@@ -4,7 +4,6 @@ from unittest import mock
 import pytest
 
 from tracker import scontrol
-from tracker.agent.setup import slurm_grace
 from tracker.server.requeue import policy
 from tracker.server.requeue.policy import Verdict
 
@@ -106,10 +105,10 @@ SILENT = scontrol.SlurmError()
 def test_the_grace_is_left_to_slurm_only_where_slurm_will_end_it(monkeypatch, answers, is_ending):
     look, sleep = mock.Mock(side_effect=answers), mock.Mock()
     monkeypatch.setattr(scontrol, "look", look)
-    monkeypatch.setattr(slurm_grace, "time", mock.Mock(sleep=sleep))
-    monkeypatch.setattr(slurm_grace, "random", mock.Mock(uniform=max))
-    assert (slurm_grace.is_ending_job(), look.call_count) == (False, 0)
+    monkeypatch.setattr(scontrol, "time", mock.Mock(sleep=sleep))
+    monkeypatch.setattr(scontrol, "random", mock.Mock(uniform=max))
+    assert (scontrol.is_ending_job(), look.call_count) == (False, 0)
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     monkeypatch.setenv("SLURM_JOB_NUM_NODES", "4000")
-    assert slurm_grace.is_ending_job() == is_ending
+    assert scontrol.is_ending_job() == is_ending
     assert (look.call_count, sleep.call_args_list[0]) == (len(answers), mock.call(10))

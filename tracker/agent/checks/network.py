@@ -34,7 +34,7 @@ _OUTCOME_OF_ERROR = {
 }
 
 
-class Listener:
+class DialListener:
     """It answers until it is closed, and leaves nothing behind that could keep a rank from binding its port."""
 
     def __init__(self, secret: bytes) -> None:
@@ -66,7 +66,7 @@ class Listener:
 
 
 class _IncomingCall(asyncio.Protocol):
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, listener: DialListener) -> None:
         self._listener = listener
         self._greeting = b""
         self._received = 0

@@ -11,7 +11,7 @@ from typing import Any
 
 from tracker.agent.checks import interfaces, network, sameness
 from tracker.agent.checks.interfaces import GLOO_VARIABLE, Interface, Survey
-from tracker.agent.checks.network import Listener, Outcome
+from tracker.agent.checks.network import DialListener, Outcome
 from tracker.agent.checks.reads import Reads
 from tracker.agent.setup.spec import WorkerSpec
 from tracker.tasks import Tasks, first_of, in_thread
@@ -189,8 +189,8 @@ class _NetworkCheck:
         self.have_ranks_started = False
         self.orders: asyncio.Queue[Dials | None] = asyncio.Queue()
         """None ends the check."""
-        self._listeners: list[Listener] = []
-        self._master = Listener(self.secret)
+        self._listeners: list[DialListener] = []
+        self._master = DialListener(self.secret)
         self._master_dials: list[asyncio.Future[Outcome]] = []
 
     def answer(self, checked: Checked) -> None:
@@ -201,7 +201,7 @@ class _NetworkCheck:
         """Returns them with their ports, and without those at which it cannot listen."""
         ports = {"": 0}
         for address in {endpoint.address for endpoint in endpoints} - {""}:
-            self._listeners.append(listener := Listener(self.secret))
+            self._listeners.append(listener := DialListener(self.secret))
             with contextlib.suppress(OSError):
                 ports[address] = await listener.open(address)
         for endpoint in endpoints:

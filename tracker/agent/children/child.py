@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from tracker.agent.children.output import ChildOutput
 from tracker.agent.system.loop import Loop
 from tracker.agent.system.process import Process, send
-from tracker.agent.watch.watcher import Watcher
+from tracker.agent.watch.watcher import SeatWatcher
 from worker._client.outbox import Outbox
 from worker._common import procfs, tcp
 
@@ -24,7 +24,13 @@ Sessions = Mapping[int, Sequence[int]] | None
 
 class Child:
     def __init__(
-        self, loop: Loop, process: Process, seat: int, watcher: Watcher, outbox: Outbox, is_quiet: Callable[[int], bool]
+        self,
+        loop: Loop,
+        process: Process,
+        seat: int,
+        watcher: SeatWatcher,
+        outbox: Outbox,
+        is_quiet: Callable[[int], bool],
     ) -> None:
         self.process = process
         self.view = watcher.add(seat, process.pid, self._note_stuck_exit, self._follow_rank, self._take_lines)

@@ -75,10 +75,10 @@ class Environment:
         words = [*spec.command, *(spec.restart_args if is_next or seat.generation or spec.is_requeued else ())]
         command = [word.replace("${local_rank}", str(local_rank)) for word in words]
         cpus = None
-        if self._topology and spec.numa_binding:
-            cpus = self._topology.cpus_for(spec.numa_binding, local_rank, seat.local_world_size)
-        has_terminal = seat.rank + index == spec.tty_rank
-        stdin = subprocess.DEVNULL if spec.is_remote or (spec.tty_rank is not None and not has_terminal) else None
+        if self._topology and spec.flags.numa_binding:
+            cpus = self._topology.cpus_for(spec.flags.numa_binding, local_rank, seat.local_world_size)
+        has_terminal = seat.rank + index == spec.flags.tty
+        stdin = subprocess.DEVNULL if spec.is_remote or (spec.flags.tty is not None and not has_terminal) else None
         return Program(command, self._environment(index), cpus, stdin, has_terminal, inherits=_pmi_socket(spec.seats))
 
     def forget_error(self, index: int) -> None:
@@ -86,7 +86,7 @@ class Environment:
             os.unlink(self._error_file(index))
 
     def is_quiet(self, index: int, stream: int) -> bool:
-        is_mirrored = self._shares_stdout and self._seat.rank + index == self._spec.tty_rank
+        is_mirrored = self._shares_stdout and self._seat.rank + index == self._spec.flags.tty
         return is_mirrored or self._spec.is_quiet(self._seat.local_rank + index, stream)
 
     def own_stream(self, index: int, stream: int) -> int | None:
@@ -150,7 +150,7 @@ class Environment:
             "TORCHELASTIC_ERROR_FILE": self._error_file(index),
             "TORCHELASTIC_SIGNALS_TO_HANDLE": _SIGNALS,
         }
-        if spec.has_virtual_local_rank:
+        if spec.flags.virtual_local_rank:
             visible = machine.visible_gpus()
             own = str(local_rank) if visible is None else "".join(visible[local_rank : local_rank + 1])
             variables |= {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": own}

@@ -90,7 +90,7 @@ class Examiner:
 
             spec, age = self._spec, self._clock() - self._began
             self._monitor = Monitor(
-                self._link, self._clock, spec.command, spec.has_virtual_local_rank, age, self._earlier_kills
+                self._link, self._clock, spec.command, spec.flags.virtual_local_rank, age, self._earlier_kills
             )
         for seat, runs in self._unmonitored.items():
             child = self._children[seat]

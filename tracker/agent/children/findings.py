@@ -11,7 +11,7 @@ from collections.abc import Callable
 from tracker.agent.children import evidence
 from tracker.agent.children.fatal_error import FatalError
 from tracker.agent.machine.disks import SHARED_MEMORY, FullDisk
-from tracker.agent.machine.vitals import Scene
+from tracker.agent.machine.vitals import FailureSite
 from tracker.agent.setup import bare_calls
 from tracker.core.blame.causes import Cause, Evidence, Explanation, Remark
 from tracker_proto import limits
@@ -70,13 +70,13 @@ _NO_DESCRIPTORS = re.compile(r"Too many open files(?! in system)")
 _SENT_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
-def explain(report: pb.Exit | pb.Raised, error: FatalError, scene: Scene) -> None:
+def explain(report: pb.Exit | pb.Raised, error: FatalError, scene: FailureSite) -> None:
     if not report.consequence and consequences.is_one(own := consequences.of_text(report.cause)):
         report.consequence = own  # Some patterns look at the start of the cause, which may change.
     cause_of(report, error, scene).write_to(report)
 
 
-def cause_of(report: pb.Exit | pb.Raised, error: FatalError, scene: Scene) -> Cause:
+def cause_of(report: pb.Exit | pb.Raised, error: FatalError, scene: FailureSite) -> Cause:
     original = _with_innermost(report.cause, error)
     is_victim = consequences.is_one(report.consequence) or consequences.is_one(consequences.of_text(original))
     # A victim's error only repeats another's, but NCCL's names the peer.
@@ -107,7 +107,7 @@ def _with_innermost(cause: str, error: FatalError, reason: str = "") -> str:
 # ---- Memory ----
 
 
-def _killed_for_memory(error: FatalError, scene: Scene) -> Explanation | None:
+def _killed_for_memory(error: FatalError, scene: FailureSite) -> Explanation | None:
     says_killed = bool(_HELPER_KILLED.search(error.text))
     if says_killed or _HELPER_GONE.search(error.text):
         facts = scene.memory()
@@ -121,14 +121,14 @@ def _killed_for_memory(error: FatalError, scene: Scene) -> Explanation | None:
     return None
 
 
-def _refused_memory(error: FatalError, scene: Scene) -> Explanation | None:
+def _refused_memory(error: FatalError, scene: FailureSite) -> Explanation | None:
     return evidence.RefusedAllocation(scene.memory()) if _NO_MEMORY.search(error.text) else None
 
 
 # ---- Disks ----
 
 
-def _shared_memory(error: FatalError, scene: Scene) -> Explanation | None:
+def _shared_memory(error: FatalError, scene: FailureSite) -> Explanation | None:
     is_named = bool(_NO_SPACE.search(error.text) and _IN_SHARED_MEMORY.search(error.text)) and not _is_hearsay(error)
     is_suggested = bool(_BUS_ERROR.search(error.text))
     if not (is_named or is_suggested or error.signal == signal.SIGBUS):
@@ -140,7 +140,7 @@ def _shared_memory(error: FatalError, scene: Scene) -> Explanation | None:
     return evidence.FullSharedMemory(space.size if space else 0, is_sure) if is_sure or is_small else None
 
 
-def _disk(error: FatalError, scene: Scene) -> Explanation | None:
+def _disk(error: FatalError, scene: FailureSite) -> Explanation | None:
     in_context = _NO_SPACE.search(error.context)
     # The script may have dealt with an error that it was handling, unless it then failed to write.
     if own := _own_lack_of_space(error) or (in_context if _WRITE_FAILED.search(error.text) else None):
@@ -178,7 +178,7 @@ def _no_space(full: FullDisk | None, last_words: str = "") -> Explanation:
 # ---- GPUs ----
 
 
-def _gpu_memory(error: FatalError, scene: Scene) -> Explanation | None:
+def _gpu_memory(error: FatalError, scene: FailureSite) -> Explanation | None:
     """Others are named only if the request would have fitted without them, and they held more than a context."""
     if not _GPU_MEMORY.search(error.text):
         return None
@@ -207,13 +207,13 @@ def _figure(pattern: re.Pattern[str], text: str) -> int:
     return 0
 
 
-def _wrong_gpu(error: FatalError, scene: Scene) -> Explanation | None:
+def _wrong_gpu(error: FatalError, scene: FailureSite) -> Explanation | None:
     if same := _SAME_GPU.search(error.text):
         return evidence.SharedGpu(sorted(map(int, same.groups())), scene.seating())
     return evidence.MissingGpu(scene.seating()) if _NO_SUCH_GPU.search(error.text) else None
 
 
-def _gpu_fault(error: FatalError, scene: Scene) -> Explanation | None:
+def _gpu_fault(error: FatalError, scene: FailureSite) -> Explanation | None:
     named = _GPU_FAULT.search(error.text)
     if not (named or _may_be_gpus(error)):
         return None
@@ -225,7 +225,7 @@ def _gpu_fault(error: FatalError, scene: Scene) -> Explanation | None:
     return evidence.GpuFault(gpu, fault, is_hardwares=bool(counted) or "uncorrectable" in fault)
 
 
-def _failed_assertion(error: FatalError, scene: Scene) -> Explanation | None:
+def _failed_assertion(error: FatalError, scene: FailureSite) -> Explanation | None:
     """Every later call to that GPU fails, each with an error of its own, such as cuBLAS's."""
     return evidence.FailedAssertion(error.assertion) if error.assertion and _GPU_WORDS.search(error.text) else None
 
@@ -236,7 +236,7 @@ def _may_be_gpus(error: FatalError) -> bool:
 
 
 # The first that finds something wins. A GPU that is lost is also one that is not there.
-_EXPLANATIONS: tuple[Callable[[FatalError, Scene], Explanation | None], ...] = (
+_EXPLANATIONS: tuple[Callable[[FatalError, FailureSite], Explanation | None], ...] = (
     _killed_for_memory,
     _gpu_memory,
     _shared_memory,
@@ -248,7 +248,7 @@ _EXPLANATIONS: tuple[Callable[[FatalError, Scene], Explanation | None], ...] = (
 )
 
 
-def _remark(error: FatalError, scene: Scene) -> Remark | None:
+def _remark(error: FatalError, scene: FailureSite) -> Remark | None:
     if error.text.startswith(("BdbQuit", "bdb.BdbQuit")):
         return evidence.QuitDebugger()
     if _NO_DESCRIPTORS.search(error.text):

@@ -11,7 +11,7 @@ from tracker.agent.children.examiner import Examiner
 from tracker.agent.proxy.server import Proxy
 from tracker.agent.system.loop import Loop
 from tracker.agent.system.process import Process, Program, send
-from tracker.agent.watch.watcher import Watcher
+from tracker.agent.watch.watcher import SeatWatcher
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client import exits
 from worker._client.outbox import Outbox
@@ -26,7 +26,7 @@ class ChildGroup:
         self,
         loop: Loop,
         outbox: Outbox,
-        watcher: Watcher,
+        watcher: SeatWatcher,
         proxy: Proxy | None,
         environment: Environment,
         examiner: Examiner,

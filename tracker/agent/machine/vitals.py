@@ -91,8 +91,8 @@ class Monitor:
     def remove(self, seat: int) -> None:
         self._ranks[seat].runs = False
 
-    def scene(self, seat: int) -> "Scene":
-        return Scene(self._ranks[seat], self._memory, self._disks, self._gpus, self._clock())
+    def scene(self, seat: int) -> "FailureSite":
+        return FailureSite(self._ranks[seat], self._memory, self._disks, self._gpus, self._clock())
 
     def gpus(self) -> list[GpuUse]:
         return self._gpus.uses(self._clock())
@@ -188,7 +188,7 @@ class Monitor:
 
 
 @dataclass(frozen=True)
-class Scene:
+class FailureSite:
     """The machine as one rank's failure finds it. Each part is read only if it is asked for, and within a deadline."""
 
     _rank: Rank

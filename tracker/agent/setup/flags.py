@@ -1,6 +1,7 @@
 """What `tracker run` was asked to do, as one typed value."""
 
 import dataclasses
+import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,7 @@ from tracker_proto.addresses import Address
 from worker._common import hostfile, hostlist
 from worker._common.hostfile import Host
 from worker._common.settings import settings
+from worker._common.variables import read
 
 _FOR_THE_TRACKER = {*FLAGS, "world_size", "address_file"}
 
@@ -60,6 +62,7 @@ class LaunchFlags:
     debug_wait: float | None = None
     shown_ranks: Sequence[int] = ()
     redirects: Mapping[str, int] = field(default_factory=dict)
+    """By local rank, or for all by the empty key: 1 is stdout, 2 stderr, and 3 both."""
     tee: Mapping[str, int] = field(default_factory=dict)
     line_prefix: str = ""
 
@@ -82,12 +85,25 @@ class LaunchFlags:
         except ValueError as error:
             raise ValueError(f"{source} is malformed: {error}") from None
 
+    def check_requeue(self) -> None:
+        """A mistake would otherwise show only when the time is up. Raises ValueError.
+
+        Every launcher of a job comes to the same answer, so none is left waiting for another.
+        """
+        if not self.requeue:
+            return
+        if not read("SLURM_JOB_ID"):
+            raise ValueError("--requeue works only in a job of Slurm's; submit this with sbatch, or leave the flag out")
+        if not shutil.which("scontrol"):
+            raise ValueError("--requeue needs Slurm's scontrol; put it on PATH, in a container too")
+        if self.tracker.state:
+            raise ValueError(
+                "--requeue starts the job afresh, and --state would resume the run that has ended; give one"
+            )
+
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "LaunchFlags":
         """From the command line's values, by the names of these fields and of those of `Options`."""
         trackers = {name: value for name, value in given.items() if name in _FOR_THE_TRACKER}
         own = {one.name: given[one.name] for one in dataclasses.fields(cls) if one.name in given}
         return cls(Options(**{"world_size": 0, **trackers}), given, **own)
-
-    def as_json(self) -> dict[str, Any]:
-        return dict(self.given)

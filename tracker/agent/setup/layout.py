@@ -14,7 +14,7 @@ from tracker.agent.setup.flags import LaunchFlags
 from tracker.agent.setup.host_match import Machine, Match
 from tracker_proto import limits
 from tracker_proto.addresses import DEFAULT_PORT, Address, is_loopback, short_name
-from worker._common.schedulers.found import Allocation, Identity
+from worker._common.schedulers.found import Allocation, TaskIdentity
 from worker._common.text import count
 
 _TORCHS_MASTER_PORT = 29500
@@ -34,7 +34,7 @@ class Role(enum.Enum):
 @dataclass(frozen=True)
 class Surroundings:
     machine: Machine
-    task: Identity | None = None
+    task: TaskIdentity | None = None
     allocation: Allocation | None = None
     source: str = ""
     """Of the allocation."""
@@ -222,7 +222,7 @@ def _in_allocation(flags: LaunchFlags, around: Surroundings, task_id: str, expec
     if task and task.node and task.node[0] in hosts:
         return _hosting(layout, hosts[0]) if task.node == (hosts[0], 0) else layout
     if is_numbered:
-        return _by_number(layout, machine, hosts, allocation, Identity(task_id, None).is_first)
+        return _by_number(layout, machine, hosts, allocation, TaskIdentity(task_id, None).is_first)
     layout = _by_place(layout, around, hosts)
     if allocation.may_be_batch_script and not flags.nodes and not expects_others:
         return replace(layout, least=1)

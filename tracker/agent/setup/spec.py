@@ -5,8 +5,8 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from tracker.agent.machine import gpus
 from tracker.agent.setup.flags import LaunchFlags
@@ -23,36 +23,30 @@ _SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
 
 @dataclass(frozen=True)
 class WorkerSpec:
+    """The launcher's flags, and what follows from them on this machine."""
+
     command: Sequence[str]
     seats: int
-    grace: float
-    takes_slurms_grace: bool = False
-    probes: bool = True
-    health_check: str | None = None
-    health_check_timeout: float = LaunchFlags.health_check_timeout
+    flags: LaunchFlags
     restart_args: Sequence[str] = ()
     is_requeued: bool = False
     """Slurm has run this job before. It is found out only for `restart_args`."""
     is_warm: bool = False
     preload: Sequence[str] = ()
-    on_lost_tracker: str = LaunchFlags.on_lost_tracker
-    requeues: bool = False
-    master_port: int | None = None
     role: str = "default"
-    is_sidecar: bool = False
-    numa_binding: str | None = None
-    has_virtual_local_rank: bool = False
-    tty_rank: int | None = None
     debug_wait: float | None = None
     """None unless its ranks may be debugged. 0 is no limit."""
-    shown_ranks: Sequence[int] = ()
-    redirects: Mapping[str, int] = field(default_factory=dict)
-    """By local rank, or for all by the empty key: 1 is stdout, 2 stderr, and 3 both."""
-    tee: Mapping[str, int] = field(default_factory=dict)
-    shows_plain_lines: bool = True
-    """No pipeline or format changes them on their way to the console."""
     is_remote: bool = False
     """Its stderr leads to the launcher that hosts the tracker, which tells the job's story itself."""
+
+    @property
+    def takes_slurms_grace(self) -> bool:
+        return "grace" not in self.flags.given and bool(read("SLURM_JOB_ID"))
+
+    @property
+    def shows_plain_lines(self) -> bool:
+        """No pipeline or format changes them on their way to the console."""
+        return not self.flags.tracker.log_pipeline and self.flags.tracker.log_format == "text"
 
     @property
     def hides_lines(self) -> bool:
@@ -60,8 +54,9 @@ class WorkerSpec:
 
     def is_quiet(self, local_rank: int, stream: int) -> bool:
         """As under torchrun, a stream stays off the console if it is only redirected, or its rank is filtered out."""
-        redirected, teed = (streams.get(str(local_rank), streams.get("", 0)) for streams in (self.redirects, self.tee))
-        return bool(stream & redirected & ~teed or (self.shown_ranks and local_rank not in self.shown_ranks))
+        flags, key = self.flags, str(local_rank)
+        redirected, teed = (streams.get(key, streams.get("", 0)) for streams in (flags.redirects, flags.tee))
+        return bool(stream & redirected & ~teed or (flags.shown_ranks and local_rank not in flags.shown_ranks))
 
 
 def make_spec(words: Sequence[str], flags: LaunchFlags, slots: int) -> WorkerSpec:
@@ -88,28 +83,13 @@ def make_spec(words: Sequence[str], flags: LaunchFlags, slots: int) -> WorkerSpe
     return WorkerSpec(
         _complete(words, flags),
         seats,
-        flags.grace,
-        takes_slurms_grace="grace" not in flags.given and bool(read("SLURM_JOB_ID")),
-        probes=not flags.no_probe,
-        health_check=flags.health_check,
-        health_check_timeout=flags.health_check_timeout,
+        flags,
         restart_args=restart_args,
         is_requeued=bool(restart_args) and _is_requeued(),
         is_warm=is_warm,
         preload=modules,
-        on_lost_tracker=flags.on_lost_tracker,
-        requeues=flags.requeue,
-        master_port=flags.master_port,
         role=flags.role or ("sidecar" if flags.sidecar else WorkerSpec.role),
-        is_sidecar=flags.sidecar,
-        numa_binding=flags.numa_binding,
-        has_virtual_local_rank=flags.virtual_local_rank,
-        tty_rank=flags.tty,
         debug_wait=_debug_wait(flags),
-        shown_ranks=flags.shown_ranks,
-        redirects=flags.redirects,
-        tee=flags.tee,
-        shows_plain_lines=not flags.tracker.log_pipeline and flags.tracker.log_format == "text",
     )
 
 

@@ -13,7 +13,7 @@ from tracker.agent.setup.layout import Surroundings
 from tracker_proto.addresses import as_ip
 from worker._client import discovery
 from worker._common import console, schedulers
-from worker._common.schedulers.found import Allocation, Identity
+from worker._common.schedulers.found import Allocation, TaskIdentity
 from worker._common.settings import DECLARED, settings
 from worker._common.threads import Background
 
@@ -37,7 +37,7 @@ def gather(hosts: Sequence[str], source: str, has_address: bool) -> Surroundings
     """`hosts` are those that a flag lists, if any does."""
     task = discovery.identity()
     if settings.task_id:
-        task = Identity(settings.task_id, task.size if task else None, task.source if task else "")
+        task = TaskIdentity(settings.task_id, task.size if task else None, task.source if task else "")
     allocation = Allocation(hosts, is_one_each=True) if hosts else None
     if not (hosts or has_address) and (found := discovery.locate(None, None)):
         allocation, source = found._allocation, found.source

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tracker.agent.machine.gpu_watch import GpuUse
 from tracker.agent.training import cores
 from tracker.agent.training.gpus import GpuMemory, check_placement, home_of
-from tracker_proto.pacing import pace_interval
+from tracker_proto.limits import pace_interval
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._watch.training import SHORTEST_SECONDS, SeatTraining, Sight
 

@@ -53,7 +53,7 @@ class LostTrackerAlarm:
             await self._sending
 
     def _response(self, link: Link) -> str:
-        session, policy = link.session, self._spec.on_lost_tracker
+        session, policy = link.session, self._spec.flags.on_lost_tracker
         is_dead = session.is_tracker_down and not session.welcome.durable
         if policy == "auto" and link.seat().may_form_again and not is_dead:
             return "holds its ranks frozen, and ends them unless the tracker comes back"

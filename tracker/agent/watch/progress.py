@@ -15,9 +15,9 @@ from tracker.agent.watch.rising_numbers import RisingNumbers
 from tracker.agent.watch.seat import WatchedSeat
 from tracker.core.progress.count import Count, Reading, Trust
 from tracker.core.progress.losses import Losses
-from tracker.logs.step_pattern import StepPattern
+from tracker.logs.patterns import StepPattern
 from tracker_proto.kinds import WarningKind
-from tracker_proto.pacing import steps_interval
+from tracker_proto.limits import steps_interval
 from tracker_proto.v1 import tracker_pb2 as pb
 
 _SEATS_AT_EACH_END = 8
@@ -133,7 +133,7 @@ class _StepCounts:
             del self._series[min(others, key=lambda shape: self._series[shape].count.latest.at)]
 
 
-class Progress:
+class ProgressReader:
     def __init__(self, ranks: range, world_size: int, host: str, pattern: str, believed: set[str], now: float) -> None:
         self._ranks = ranks
         self._host = host

@@ -10,11 +10,11 @@ from tracker.agent.proxy.server import Proxy
 from tracker.agent.system.loop import Loop
 from tracker.agent.system.process import Runner
 from tracker.agent.watch.probe_socket import ProbeSocket
-from tracker.agent.watch.progress import Progress
+from tracker.agent.watch.progress import ProgressReader
 from tracker.agent.watch.seat import WatchedSeat
 from tracker.tasks import Tasks, in_thread
 from tracker_proto import limits
-from tracker_proto.pacing import pace_interval
+from tracker_proto.limits import pace_interval
 from tracker_proto.seats import seat_ticket
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.link import Link
@@ -35,7 +35,7 @@ _SPIES_AT_ONCE = 4
 _SEATS_PER_MESSAGE = 64
 
 
-class Watcher:
+class SeatWatcher:
     def __init__(
         self,
         loop: Loop,
@@ -44,7 +44,7 @@ class Watcher:
         probes: ProbeSocket | None,
         link: Link,
         proxy: Proxy | None,
-        progress: Progress,
+        progress: ProgressReader,
         *,
         on_inquiry: Callable[[], None] = lambda: None,
         explain: Callable[[int, pb.Raised], None] = lambda seat, raised: None,

@@ -9,7 +9,7 @@ from tracker.core.model.notices import SlowedDown, Straggling
 from tracker.core.progress import stragglers
 from tracker.core.progress.slowdown import Slowdown
 from tracker.core.progress.steps import JobSteps
-from tracker_proto.pacing import pace_interval
+from tracker_proto.limits import pace_interval
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.ranks import name_rank
 

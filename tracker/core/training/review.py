@@ -7,7 +7,7 @@ from tracker.core.model.context import Alarm, Context
 from tracker.core.progress.steps import JobSteps
 from tracker.core.progress.warnings import Warnings
 from tracker.core.training.checks import CHECKS, Reports, not_resumed
-from tracker_proto.pacing import pace_interval
+from tracker_proto.limits import pace_interval
 from tracker_proto.v1 import tracker_pb2 as pb
 from tracker_proto.v1.training_pb2 import Training
 

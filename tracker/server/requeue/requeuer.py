@@ -69,7 +69,7 @@ class Requeuer:
             self._look()
         if not self._run:
             return
-        found = folder.entries(lambda damage: None)
+        found = folder.entries()
         if self._options.log_dir:
             found += folder.copies_in(Path(self._options.log_dir).expanduser(), lambda damage: None)
         if earlier := next((one for one in found if one.first.get("requeue_key") == self._key), None):

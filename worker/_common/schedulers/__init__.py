@@ -3,7 +3,7 @@
 from tracker_proto import limits
 from tracker_proto.errors import DiscoveryError
 from worker._common.schedulers import aws, batch, kubernetes, launchers, slurm, tpu
-from worker._common.schedulers.found import Identity
+from worker._common.schedulers.found import TaskIdentity
 
 SOURCES = {
     ", ".join(tpu.VARIABLES): tpu.find,
@@ -17,7 +17,7 @@ SOURCES = {
 _LAUNCHERS = (launchers.identity, slurm.identity, tpu.identity, kubernetes.identity, aws.identity)
 
 
-def identity() -> Identity | None:
+def identity() -> TaskIdentity | None:
     found = next(filter(None, (launcher() for launcher in _LAUNCHERS)), None)
     if found and found.size and found.size > limits.WORLD_SIZE:
         raise DiscoveryError(

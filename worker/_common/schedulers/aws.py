@@ -6,7 +6,7 @@ import socket
 from worker._common.schedulers.found import (
     Allocation,
     Discovery,
-    Identity,
+    TaskIdentity,
     number,
     numbered,
     on_first_host,
@@ -32,19 +32,19 @@ def find() -> Discovery | None:
         return on_first_host(source, first, workers, allocation)
 
 
-def identity() -> Identity | None:
+def identity() -> TaskIdentity | None:
     if hosts := _sagemakers_hosts():
         own = variable("SM_CURRENT_HOST") or socket.gethostname()
-        return Identity(str(hosts.index(own)), len(hosts), _SAGEMAKERS) if own in hosts else None
+        return TaskIdentity(str(hosts.index(own)), len(hosts), _SAGEMAKERS) if own in hosts else None
     return _batch_task()
 
 
-def _batch_task() -> Identity | None:
+def _batch_task() -> TaskIdentity | None:
     """Counted from the main node, which need not be node 0."""
     if not (node := numbered("AWS_BATCH_JOB_NODE_INDEX", "AWS_BATCH_JOB_NUM_NODES")) or not node.size:
         return None
     index = (int(node.task_id) - (number("AWS_BATCH_JOB_MAIN_NODE_INDEX") or 0)) % node.size
-    return Identity(str(index), node.size, node.source)
+    return TaskIdentity(str(index), node.size, node.source)
 
 
 def _sagemakers_hosts() -> list[str]:

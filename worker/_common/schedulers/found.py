@@ -42,7 +42,7 @@ class Allocation:
 
 
 @dataclass(frozen=True)
-class Identity:
+class TaskIdentity:
     """This process, among those that one launcher started."""
 
     task_id: str
@@ -95,11 +95,11 @@ def number(name: str) -> int | None:
         raise DiscoveryError(f"{error}; correct it, or set TRACKER_DETECT=off") from None
 
 
-def numbered(index_name: str, size_name: str) -> Identity | None:
+def numbered(index_name: str, size_name: str) -> TaskIdentity | None:
     """None unless both variables are set."""
     if not (variable(index_name) and variable(size_name)):
         return None
     index, size = number(index_name) or 0, number(size_name) or 0
     if not 0 <= index < size:
         raise DiscoveryError(f"{index_name}={index} does not fit {size_name}={size}; or set TRACKER_DETECT=off")
-    return Identity(str(index), size, size_name)
+    return TaskIdentity(str(index), size, size_name)

@@ -3,7 +3,7 @@
 import re
 import socket
 
-from worker._common.schedulers.found import Discovery, Identity, number, numbered, on_first_host, reading, variable
+from worker._common.schedulers.found import Discovery, TaskIdentity, number, numbered, on_first_host, reading, variable
 
 _LEADER = "LWS_LEADER_ADDRESS"
 
@@ -13,7 +13,7 @@ def find() -> Discovery | None:
         return on_first_host(_LEADER, variable(_LEADER)) if variable(_LEADER) else None
 
 
-def identity() -> Identity | None:
+def identity() -> TaskIdentity | None:
     if member := numbered("LWS_WORKER_INDEX", "LWS_GROUP_SIZE"):
         return member
     if (pod := number("JOB_COMPLETION_INDEX")) is None:
@@ -23,4 +23,4 @@ def identity() -> Identity | None:
     name = re.fullmatch(rf".+-.+-([0-9]+)-{pod}", hostname)
     job = variable("JOB_INDEX") or (name[1] if name and len(name[1]) <= 4 else "")
     # Those ids repeat in each GROUP. With hostNetwork, a pod has its node's name, and even JOB is unknown.
-    return Identity(f"{job}-{pod}" if job else str(pod), None, scope=hostname[:100])
+    return TaskIdentity(f"{job}-{pod}" if job else str(pod), None, scope=hostname[:100])

@@ -11,7 +11,7 @@ from worker._common.schedulers import launchers
 from worker._common.schedulers.found import (
     Allocation,
     Discovery,
-    Identity,
+    TaskIdentity,
     number,
     numbered,
     on_first_host,
@@ -31,7 +31,7 @@ def find() -> Discovery | None:
         return on_first_host(source, hosts[0], allocation=Allocation(hosts, job=job and f"{job}.{step() or ''}"))
 
 
-def identity() -> Identity | None:
+def identity() -> TaskIdentity | None:
     task = numbered("SLURM_PROCID", "SLURM_STEP_NUM_TASKS") if step() else None
     if task and variable("SLURMD_NODENAME") and (local := number("SLURM_LOCALID")) is not None:
         return dataclasses.replace(task, node=(variable("SLURMD_NODENAME"), local))

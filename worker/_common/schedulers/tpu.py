@@ -6,7 +6,15 @@ import socket
 from tracker_proto.addresses import as_ip, parse_address, split_list
 from tracker_proto.errors import DiscoveryError
 from worker._common import address_file
-from worker._common.schedulers.found import Allocation, Discovery, Identity, number, on_first_host, reading, variable
+from worker._common.schedulers.found import (
+    Allocation,
+    Discovery,
+    TaskIdentity,
+    number,
+    on_first_host,
+    reading,
+    variable,
+)
 
 _PATH = "TPU_PROCESS_ADDRESSES_PATH"
 VARIABLES = (_PATH, "TPU_PROCESS_ADDRESSES", "TPU_WORKER_HOSTNAMES")
@@ -25,7 +33,7 @@ def find() -> Discovery | None:
     return on_first_host(source, hosts[0], workers, Allocation(hosts, is_one_each=True, task_0_is_first=True))
 
 
-def identity() -> Identity | None:
+def identity() -> TaskIdentity | None:
     source = _source()
     if not source or (index := number("TPU_WORKER_ID")) is None:
         return None
@@ -36,10 +44,10 @@ def identity() -> Identity | None:
     if not 0 <= index < size:
         raise DiscoveryError(f"TPU_WORKER_ID={index} does not fit the {size} workers in {source}")
     if slices == 1:
-        return Identity(str(index), size, source)
+        return TaskIdentity(str(index), size, source)
     if slice_id is None:
         return None
-    return Identity(str(slice_id * size + index), slices * size, f"{source} and MEGASCALE_NUM_SLICES")
+    return TaskIdentity(str(slice_id * size + index), slices * size, f"{source} and MEGASCALE_NUM_SLICES")
 
 
 def unlisted_peers() -> str:

@@ -1,3 +1,0 @@
-from tracker.logs.render import PrefixedLines
-
-__all__ = ["PrefixedLines"]

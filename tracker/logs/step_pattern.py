@@ -1,3 +1,0 @@
-from tracker.logs.patterns import StepPattern
-
-__all__ = ["StepPattern"]

@@ -1,3 +1,0 @@
-from tracker.telling.describe import Sink
-
-__all__ = ["Sink"]

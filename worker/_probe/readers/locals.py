@@ -1,3 +1,0 @@
-from ..variables import of_threads
-
-__all__ = ["of_threads"]
