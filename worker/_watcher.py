@@ -13,7 +13,8 @@ from worker._client.link import Link
 from worker._common import console, procfs
 from worker._common.threads import Background
 from worker._looks import answer_look
-from worker._probe.sampler import PROFILING, Sampler
+from worker._probe.channel import PROFILING
+from worker._probe.sampler import Sampler
 from worker._watch import spending
 from worker._watch.observer import Observer
 from worker._watch.samples import Sample, Spot, describe_stopped

@@ -30,8 +30,8 @@ from worker._common import consequences, console, stacks, tcp
 from worker._common.text import cut, encodable
 from worker._common.threads import Background
 from worker._common.tokens import NO_AUTH
+from worker._probe.channel import ATTACH
 from worker._probe.debugger import line as wire
-from worker._probe.reporter import ATTACH
 
 _TICK_SECONDS = 0.1
 _ATTACH_SECONDS = 10.0

@@ -23,7 +23,8 @@ def as_html(story: Story) -> str:
     chapters = "".join(_chapter(*chapter) for chapter in words.chapters(story))
     top = f'<section id="attention"><h1>{headline}</h1>{_terms(words.summary(story))}</section>'
     body = f"{top}\n<section>{_terms(words.facts(story))}</section>\n{_timeline(story)}\n{chapters}"
-    body += provenance.as_html(story["launches"])
+    if launches := "\n".join(provenance.as_lines(story["launches"])):
+        body += f"<section><h2>{provenance.TITLE}</h2><pre>{escape(launches)}</pre></section>\n"
     return f"{_HEAD}<title>{headline}</title>\n<style>{STYLE}</style>\n<body class={story['headline']['tone']}>{body}\n"
 
 

@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Sequence
-from html import escape
 from typing import Any
 
 from tracker.records.events import Event
@@ -71,11 +70,6 @@ def as_lines(some: Sequence[Launch]) -> list[str]:
     if any(HIDDEN in (one["line"] or "") for one in some):
         lines.append(f"# Put your secrets back in place of {HIDDEN}")
     return [inert(line) for line in lines]
-
-
-def as_html(some: Sequence[Launch]) -> str:
-    text = escape("\n".join(as_lines(some)))
-    return text and f"<section><h2>{TITLE}</h2><pre>{text}</pre></section>\n"
 
 
 def _lines(launch: Launch, has_roles: bool) -> list[str]:

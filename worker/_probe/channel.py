@@ -15,6 +15,16 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+GLANCES = 128
+"""A request of this byte plus N asks for N glances a second."""
+PROFILING = 127
+"""The number of glances a second that asks for whole stacks too."""
+SAMPLE, LOOK, LOOK_FOR_BLAME = b".", b"?", b"!"
+"""The other requests. A look reads more than a sample does, at more cost."""
+LOCALS = b"$"
+"""It asks for a look with the variables."""
+ATTACH = b"@"
+"""It asks for a debugger's session. Without --debug, it is a mere look."""
 _CONNECT_SECONDS = 1.0
 _MOST_DESCRIPTORS = 8192  # The kernel's table grows to the highest number in use, and each fork copies it.
 _NO_SIGPIPE = getattr(_socket, "MSG_NOSIGNAL", 0)

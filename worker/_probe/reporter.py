@@ -10,7 +10,7 @@ import sys
 from time import monotonic
 
 from . import dumps, fork_warning
-from .channel import Channel
+from .channel import ATTACH, GLANCES, LOCALS, LOOK_FOR_BLAME, SAMPLE, Channel
 from .readers.waiting import Meeting
 from .sampler import READERS, Sampler, describe_error
 
@@ -21,14 +21,6 @@ if TYPE_CHECKING:
     from .debugger.hooks import DebugHooks
     from .readers.base import Reader, View
 
-GLANCES = 128
-"""A request of this byte plus N asks for N glances a second."""
-SAMPLE, LOOK, LOOK_FOR_BLAME = b".", b"?", b"!"
-"""The other requests. A look reads more than a sample does, at more cost."""
-LOCALS = b"$"
-"""It asks for a look with the variables."""
-ATTACH = b"@"
-"""It asks for a debugger's session. Without --debug, it is a mere look."""
 _LAST_WORDS = ("raised", "loop", "loaded", "training")
 _TICK_SECONDS = 0.25
 _TICKS_PER_SAMPLE = 4

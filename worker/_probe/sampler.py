@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from time import monotonic  # By name, because a script may replace it in `time`.
 
+from .channel import PROFILING
 from .frames import traceback_stack
 from .readers.base import Reader, View
 from .readers.collectives import FlightRecorder, GpuWaits, TorchCounts
@@ -24,8 +25,6 @@ READERS = (
 )
 """In the order in which they run."""
 
-PROFILING = 127
-"""The number of glances a second that asks for whole stacks too."""
 _GOLDEN = 0.6180339887
 _LONGEST_STEP = 1.5  # Any more than this passed while the process was stopped or suspended.
 _MOST_ERRORS = 3  # In a row. A single one may only mean that the script changed something while it was being read.

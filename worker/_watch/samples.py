@@ -81,7 +81,7 @@ class Sample:
 
         def take(key: str, read: Callable[[Any], _T], unknown: _T) -> _T:
             try:
-                return read(message[key])
+                return read(message[key]) if key in message else unknown
             except WRONG_DATA:
                 return unknown
 

@@ -33,7 +33,7 @@ class Sight(NamedTuple):
     pids: Sequence[int]
 
 
-class Memory(NamedTuple):
+class AllocatorReading(NamedTuple):
     """What torch's allocator has on the GPU, just after a step."""
 
     allocated: int
@@ -50,7 +50,7 @@ class _Loading(NamedTuple):
 
 class SeatTraining:
     def __init__(self, seat: int, window: float) -> None:
-        self.memory: Memory | None = None
+        self.memory: AllocatorReading | None = None
         self._seat = seat
         self._window = window
         self._facts = Training()
@@ -68,7 +68,7 @@ class SeatTraining:
             _fill(facts, {key: value for key, value in told.items() if key != "loader"})
             if "meeting" in message:
                 _fill(facts.meeting, {**message["meeting"], "where": sight.stack})
-            memory = Memory(*map(int, told["memory"])) if "memory" in told else None
+            memory = AllocatorReading(*map(int, told["memory"])) if "memory" in told else None
             self._hear_loader(told.get("loader", {}), sight.workers)
         except WRONG_DATA:
             return

@@ -11,7 +11,7 @@ from tracker.agent.children import fatal_error, findings, postmortem
 from tracker.agent.children.postmortem import NativeErrors
 from tracker.agent.machine.cgroups import Memory
 from tracker.agent.machine.disks import FullDisk
-from tracker.agent.machine.gpu_watch import GpuFacts, Seating
+from tracker.agent.machine.gpu_watch import GpuFacts, LocalRanks
 from tracker.agent.machine.memory import MemoryFacts
 from tracker.agent.machine.mounts import Mount, Space
 from tracker.agent.watch.seat import LastSigns
@@ -62,7 +62,7 @@ class Scene:
         return self.card
 
     def seating(self):
-        return Seating(*self.seats)
+        return LocalRanks(*self.seats)
 
 
 def shm(used, size):

@@ -7,7 +7,7 @@ from tracker.agent.training import cores
 from tracker.agent.training.gpus import GpuMemory, check_placement
 from tracker.config import Config
 from tracker.options import Options
-from worker._watch.training import Memory, SeatTraining, Sight
+from worker._watch.training import AllocatorReading, SeatTraining, Sight
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,9 @@ def test_ranks_may_share_or_spread_on_purpose(held, says):
 def test_only_lasting_growth_fills_a_gpu(gigabytes, is_told):
     watch, gpu = GpuMemory(0, "n1", 60), GpuUse(0, 90, 0, 1, {})
     sizes = [int(gigabytes(at) * 1e9) for at in range(145)]
-    warnings = [watch.check(Memory(size, size + 35 * 10**9, 80 * 10**9), gpu, at) for at, size in enumerate(sizes)]
+    warnings = [
+        watch.check(AllocatorReading(size, size + 35 * 10**9, 80 * 10**9), gpu, at) for at, size in enumerate(sizes)
+    ]
     assert any(warnings) == is_told
 
 

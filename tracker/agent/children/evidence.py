@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from tracker.agent.machine.disks import SHARED_MEMORY, FullDisk, describe_space
-from tracker.agent.machine.gpu_watch import GpuFacts, Seating
+from tracker.agent.machine.gpu_watch import GpuFacts, LocalRanks
 from tracker.agent.machine.memory import MemoryFacts, describe_holders
 from tracker.agent.machine.mounts import Space
 from tracker.agent.setup import bare_calls
@@ -250,7 +250,7 @@ class FailedKernel(Remark):
 
 @dataclass(frozen=True)
 class MissingGpu(Explanation):
-    seating: Seating
+    seating: LocalRanks
 
     def words(self) -> str:
         ranks, gpus, local_rank = self.seating
@@ -268,7 +268,7 @@ class MissingGpu(Explanation):
 @dataclass(frozen=True)
 class SharedGpu(Explanation):
     ranks: Collection[int]
-    seating: Seating
+    seating: LocalRanks
 
     def words(self) -> str:
         words, (ranks, gpus, _) = f"{name_ranks(self.ranks)} use the same GPU, which NCCL refuses", self.seating

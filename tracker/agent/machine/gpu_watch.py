@@ -62,7 +62,7 @@ class GpuUse(NamedTuple):
     """The bytes of each rank that is known to be on it."""
 
 
-class Seating(NamedTuple):
+class LocalRanks(NamedTuple):
     """Of one launcher."""
 
     ranks: int
@@ -81,7 +81,7 @@ class GpuWatch:
         self._host = host
         self._ranks = ranks
         self._listed = machine.visible_gpus()
-        self._driver: nvml.Driver | None = None
+        self._driver: nvml.GpuDriver | None = None
         self._visible: list[nvml.GpuIdentity] = []
         self._first: dict[int, Gpu] = {}
         self._began, self._was_first_early = time.monotonic() - age, False
@@ -176,10 +176,10 @@ class GpuWatch:
             neighbours={other: held for other, held in self._held(gpu).items() if other != rank.number},
         )
 
-    def seating(self, rank: Rank) -> Seating:
+    def seating(self, rank: Rank) -> LocalRanks:
         self._refresh()
         # Without the driver's word, only the variable tells. The driver does not list a part of a GPU (MIG).
-        return Seating(len(self._ranks), len(self._visible or self._listed or ()) or None, rank.local_rank)
+        return LocalRanks(len(self._ranks), len(self._visible or self._listed or ()) or None, rank.local_rank)
 
     def close(self) -> None:
         def close_driver() -> None:
@@ -201,7 +201,7 @@ class GpuWatch:
         """On the gauge's thread."""
         if not self._driver:
             try:
-                self._driver = nvml.Driver()
+                self._driver = nvml.GpuDriver()
             except nvml.Unavailable:
                 self._is_absent = True
                 return []

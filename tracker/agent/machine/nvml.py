@@ -56,7 +56,7 @@ class Gpu:
         return self.memory_total - self.memory_used
 
 
-class Driver:
+class GpuDriver:
     def __init__(self) -> None:
         """Raises Unavailable."""
         try:
@@ -154,7 +154,7 @@ class Driver:
 
 def identities() -> list[GpuIdentity]:
     """Raises Unavailable."""
-    with contextlib.closing(Driver()) as driver:
+    with contextlib.closing(GpuDriver()) as driver:
         return driver.identities
 
 

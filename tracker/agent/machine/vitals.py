@@ -12,7 +12,7 @@ from tracker.agent.machine.changes import differ
 from tracker.agent.machine.disks import DiskWatch, FullDisk
 from tracker.agent.machine.forecast import Forecast, roughly
 from tracker.agent.machine.gauge import rationed
-from tracker.agent.machine.gpu_watch import GpuFacts, GpuUse, GpuWatch, Seating
+from tracker.agent.machine.gpu_watch import GpuFacts, GpuUse, GpuWatch, LocalRanks
 from tracker.agent.machine.links import LinkWatch
 from tracker.agent.machine.memory import MemoryFacts, MemoryWatch
 from tracker.agent.machine.mounts import Space
@@ -216,7 +216,7 @@ class FailureSite:
     def gpu(self, ordinal: int | None = None) -> GpuFacts | None:
         return self._gpus.facts(self._rank, ordinal)
 
-    def seating(self) -> Seating:
+    def seating(self) -> LocalRanks:
         return self._gpus.seating(self._rank)
 
 

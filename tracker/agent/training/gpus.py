@@ -8,7 +8,7 @@ from tracker.vitals import size
 from tracker_proto.kinds import WarningKind
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common.ranks import name_ranks
-from worker._watch.training import Memory
+from worker._watch.training import AllocatorReading
 
 _SET_DEVICE = '`torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))`'
 
@@ -69,7 +69,7 @@ class GpuMemory:
         """The most that it has had in its first span."""
         self._was_as_low_at = 0.0
 
-    def check(self, memory: Memory, gpu: GpuUse, now: float) -> pb.Warning | None:
+    def check(self, memory: AllocatorReading, gpu: GpuUse, now: float) -> pb.Warning | None:
         self._began = now if self._began is None else self._began
         if now < self._began + self._span:
             self._early = max(self._early, memory.allocated)

@@ -13,7 +13,7 @@ from tracker.core.progress.count import Reading
 from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
 from tracker_proto.v1.debug_pb2 import Scope
-from worker._probe.reporter import GLANCES, LOCALS, LOOK, LOOK_FOR_BLAME, SAMPLE
+from worker._probe.channel import GLANCES, LOCALS, LOOK, LOOK_FOR_BLAME, SAMPLE
 from worker._probe.waits import Frame
 from worker._watch import scopes
 from worker._watch.samples import Sample, describe_stopped, read_raised

@@ -17,7 +17,7 @@ from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
 from tracker_proto.v1.debug_pb2 import Scope
 from worker._common import procfs, stacks, tcp
-from worker._probe.sampler import PROFILING
+from worker._probe.channel import PROFILING
 from worker._probe.waits import loaders_wait
 from worker._watch import spending
 from worker._watch.observer import SILENT_SECONDS, Observer

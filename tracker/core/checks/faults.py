@@ -35,7 +35,7 @@ Results = Mapping[Link, Miss | None]
 """None for a link that works. One of which nothing is known is left out."""
 
 
-class Pattern(enum.Enum):
+class FaultShape(enum.Enum):
     INBOUND = enum.auto()
     OUTBOUND = enum.auto()
     BOTH_WAYS = enum.auto()
@@ -48,7 +48,7 @@ class Pattern(enum.Enum):
 
 @dataclass
 class LinkFault:
-    pattern: Pattern
+    pattern: FaultShape
     misses: list[Miss]
     culprits: tuple[int, ...] = ()
     master_miss: Miss | None = None
@@ -68,9 +68,9 @@ def find(results: Results, master_misses: Iterable[Miss] = ()) -> list[LinkFault
     misses = [miss for miss in misses if miss.source not in mute]
     cut_off = {host: deaf.pop(host) + mute.pop(host) for host in sorted(deaf.keys() & mute.keys())}
     faults = [
-        *_alike(Pattern.INBOUND, misnamed | deaf),
-        *_alike(Pattern.OUTBOUND, mute),
-        *_alike(Pattern.BOTH_WAYS, cut_off),
+        *_alike(FaultShape.INBOUND, misnamed | deaf),
+        *_alike(FaultShape.OUTBOUND, mute),
+        *_alike(FaultShape.BOTH_WAYS, cut_off),
         *_without_culprit(misses, is_everywhere=not works[_SOURCE] and len(results) > 1),
     ]
     return _with_master_port(faults, master_misses)
@@ -89,7 +89,7 @@ def _single_out(misses: list[Miss], end: int, works: list[set[int]]) -> dict[int
     }
 
 
-def _alike(pattern: Pattern, by_host: Mapping[int, list[Miss]]) -> Iterator[LinkFault]:
+def _alike(pattern: FaultShape, by_host: Mapping[int, list[Miss]]) -> Iterator[LinkFault]:
     """Hosts that fail in the same way make one fault."""
     alike: defaultdict[Hashable, list[int]] = defaultdict(list)
     for host, (first, *_) in sorted(by_host.items()):
@@ -101,10 +101,10 @@ def _alike(pattern: Pattern, by_host: Mapping[int, list[Miss]]) -> Iterator[Link
 def _without_culprit(misses: list[Miss], is_everywhere: bool) -> list[LinkFault]:
     pairs = _group(misses, lambda miss: frozenset((miss.source, miss.target)))
     if len(pairs) > 1 and is_everywhere:
-        return [LinkFault(Pattern.EVERYWHERE, misses)]
+        return [LinkFault(FaultShape.EVERYWHERE, misses)]
     if len(pairs) > _PAIRS_NAMED:
-        return [LinkFault(Pattern.SCATTERED, misses)]
-    return [LinkFault(Pattern.PAIR, own) for own in pairs.values()]
+        return [LinkFault(FaultShape.SCATTERED, misses)]
+    return [LinkFault(FaultShape.PAIR, own) for own in pairs.values()]
 
 
 def _with_master_port(faults: list[LinkFault], master_misses: Iterable[Miss]) -> list[LinkFault]:
@@ -117,7 +117,7 @@ def _with_master_port(faults: list[LinkFault], master_misses: Iterable[Miss]) ->
         else:
             unexplained.append(master_miss)
     by_outcome = _group(unexplained, lambda miss: miss.outcome)
-    return faults + [LinkFault(Pattern.MASTER_PORT, own) for own in by_outcome.values()]
+    return faults + [LinkFault(FaultShape.MASTER_PORT, own) for own in by_outcome.values()]
 
 
 def _group(misses: Iterable[Miss], key: Callable[[Miss], _Key]) -> dict[_Key, list[Miss]]:

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterable, Sequence
 
-from tracker.core.checks.faults import LinkFault, Miss, Pattern
+from tracker.core.checks.faults import FaultShape, LinkFault, Miss
 from tracker.core.checks.finding import Finding, name_hosts
 from tracker_proto.addresses import is_loopback
 from tracker_proto.kinds import WarningKind
@@ -32,7 +32,7 @@ def describe(fault: LinkFault, names: Sequence[str]) -> Finding:
     else:
         text = f"{_who(fault, names)} at {_where(fault)}: {_OUTCOMES[miss.outcome]}"
     avoidable_without = culprits
-    if fault.pattern is Pattern.PAIR:
+    if fault.pattern is FaultShape.PAIR:
         parties = tuple(names[host] for host in sorted((miss.source, miss.target)))
         avoidable_without = parties[1:] if len(names) > 2 else ()  # Either would do, and the first may be rank 0's.
     subject = f"{fault.pattern.name} {miss.outcome} {some(parties)}"
@@ -74,19 +74,19 @@ def _who(fault: LinkFault, names: Sequence[str]) -> str:
     source, target = names[first.source], names[first.target]
     example = f". For example, {source} cannot reach {target}"
     match fault.pattern:
-        case Pattern.INBOUND | Pattern.MASTER_PORT if len(fault.culprits) <= 1:
+        case FaultShape.INBOUND | FaultShape.MASTER_PORT if len(fault.culprits) <= 1:
             return f"{target} cannot be reached from {listed(miss.source for miss in misses)}"
-        case Pattern.INBOUND:
+        case FaultShape.INBOUND:
             return f"{listed(fault.culprits)} cannot be reached{example}"
-        case Pattern.OUTBOUND:
+        case FaultShape.OUTBOUND:
             return f"{listed(fault.culprits)} can be reached, but can reach no other host{example}"
-        case Pattern.BOTH_WAYS:
+        case FaultShape.BOTH_WAYS:
             return f"{listed(fault.culprits)} can neither reach other hosts nor be reached{example}"
-        case Pattern.EVERYWHERE:
+        case FaultShape.EVERYWHERE:
             return f"none of {listed(miss.target for miss in misses)} can reach another{example}"
-        case Pattern.SCATTERED:
+        case FaultShape.SCATTERED:
             return f"{count(len(misses), 'link')} fail, and no one host explains them{example}"
-        case Pattern.PAIR if len(misses) > 1:
+        case FaultShape.PAIR if len(misses) > 1:
             return f"{target} and {source} cannot reach each other{example}"
     return f"{source} cannot reach {target}"
 
@@ -104,7 +104,7 @@ def _where(fault: LinkFault) -> str:
 
 def _remedy(fault: LinkFault, names: Sequence[str]) -> str:
     miss = fault.misses[0]
-    is_master = fault.pattern is Pattern.MASTER_PORT
+    is_master = fault.pattern is FaultShape.MASTER_PORT
     if miss.detour:
         return f"{miss.detour} works on {names[miss.target]}; to use it, export {_settings(miss)}"
     match miss.outcome:

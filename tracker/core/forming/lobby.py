@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from tracker.core.forming import admission, missing, ranks
 from tracker.core.forming.preparing import Preparing
-from tracker.core.forming.quorum import Blocker, Quorum, Stage
+from tracker.core.forming.quorum import Blocker, Quorum, QuorumState
 from tracker.core.model.context import Alarm, Context, Timer
 from tracker.core.model.events import Declined
 from tracker.core.model.member import Member, Seating, can_be_checked
@@ -66,7 +66,7 @@ class Lobby:
 
     @property
     def forming(self) -> bool:
-        return self._quorum.stage is not Stage.CLOSED
+        return self._quorum.stage is not QuorumState.CLOSED
 
     @property
     def seated(self) -> int:
@@ -377,7 +377,7 @@ class Lobby:
     def _time_out(self) -> None:
         self._do_without_checks()
         self._quorum.form_unless_held()
-        if self._quorum.stage is Stage.HELD:
+        if self._quorum.stage is QuorumState.HELD:
             self.start_deadline()
         elif self.forming:
             self.timed_out = self._first_timeout or self.progress()

@@ -7,7 +7,7 @@ from tracker.core.model.context import Alarm, Context
 from tracker.core.model.rules import Rules
 
 
-class Stage(enum.Enum):
+class QuorumState(enum.Enum):
     CLOSED = enum.auto()
     """No group is forming."""
     GATHERING = enum.auto()
@@ -44,7 +44,7 @@ class Quorum:
         self._context = context
         self._rules = rules
         self._room = room
-        self.stage = Stage.CLOSED
+        self.stage = QuorumState.CLOSED
         self.last_call = rules.last_call
         self._blockers: set[Blocker] = set()
         self._enough = rules.world_size
@@ -52,24 +52,24 @@ class Quorum:
         self._last_call, self._back_off = Alarm(context), Alarm(context)
 
     def is_held_by(self, blocker: Blocker) -> bool:
-        return self.stage is Stage.HELD and blocker in self._blockers
+        return self.stage is QuorumState.HELD and blocker in self._blockers
 
     def open(self, survivors_seats: int, grace: float, pause: float) -> None:
         """The last call is put off by `grace` while the survivors of the last generation are not back."""
-        self.stage = Stage.GATHERING
+        self.stage = QuorumState.GATHERING
         self._enough = self._rules.world_size
         self._survivors_seats, self._survivors_due = survivors_seats, self._context.now + grace
         self.hold(Blocker.BACK_OFF, pause > 0)
         self._back_off.set(pause, self.stop_backing_off)
 
     def close(self) -> None:
-        self.stage = Stage.CLOSED
+        self.stage = QuorumState.CLOSED
         self._last_call.cancel()
         self._back_off.cancel()
 
     def hold(self, blocker: Blocker, applies: bool) -> None:
         self._note(blocker, applies)
-        if self.stage is Stage.HELD:
+        if self.stage is QuorumState.HELD:
             self.form_unless_held()
 
     def stop_backing_off(self) -> None:
@@ -82,7 +82,7 @@ class Quorum:
     def do_without(self, seats: int, refilled: int) -> None:
         """A survivor with this many seats will not be back, and spares have taken `refilled` of them."""
         self._survivors_seats -= seats
-        if self.stage is not Stage.CLOSED and self._enough < self._rules.world_size:
+        if self.stage is not QuorumState.CLOSED and self._enough < self._rules.world_size:
             self._expect(self._enough - seats + refilled)
 
     def seats_taken(self) -> None:
@@ -93,17 +93,17 @@ class Quorum:
             self._last_call.set(grace + self.last_call, self.form_unless_held)
 
     def seats_freed(self) -> None:
-        if self.stage is Stage.HELD:  # The group was ready with them, and may not be without.
-            self.stage = Stage.GATHERING
+        if self.stage is QuorumState.HELD:  # The group was ready with them, and may not be without.
+            self.stage = QuorumState.GATHERING
             self._last_call.set(self.last_call, self.form_unless_held)
 
     def form_unless_held(self) -> None:
         """Nobody else is waited for. It still takes `min_workers` to form."""
-        if self.stage is Stage.CLOSED:
+        if self.stage is QuorumState.CLOSED:
             return
         self._note(Blocker.CHECKS, self._room.awaits_checks())
         has_enough = self._room.seated >= self._rules.min_workers
-        self.stage = Stage.HELD if has_enough and self._blockers else Stage.GATHERING
+        self.stage = QuorumState.HELD if has_enough and self._blockers else QuorumState.GATHERING
         if has_enough and not self._blockers:
             self._room.form()
 
