@@ -11,6 +11,7 @@ PACKAGES = {
     "psutil": "psutil",
     "pynvml": "nvidia-ml-py",
     "regex": "regex",
+    "rich": "rich",
     "tenacity": "tenacity",
     "hypothesis": "hypothesis",
     "pytest": "pytest",

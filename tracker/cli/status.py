@@ -1,5 +1,4 @@
 import json
-import os
 import sys
 from collections.abc import Callable, Iterable
 
@@ -28,7 +27,7 @@ def status(job: str | None, address: str | None, address_file: str | None, in_js
         statuses = remote.statuses(connection, follow=watch)
         if in_json:
             _print_changes(statuses, lambda one: json.dumps(as_json(one)))
-        elif sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
+        elif sys.stdout.isatty():
             status_view.show_live(statuses)
         else:
             _print_changes(statuses, status_view.as_text)

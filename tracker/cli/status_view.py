@@ -1,12 +1,7 @@
 """A job's status for people: plain lines, or a live view on a terminal."""
 
-import os
-import shutil
-import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-
-import click
 
 from tracker.cli.columns import aligned
 from tracker.records.headline import NO_PACE, headline_of, hosts_left_out, is_advancing
@@ -21,8 +16,7 @@ from worker._common.text import count, inert, some
 
 _LISTED_SINGLY = 32
 _SHOWN_HOSTS = 4
-_COLOURS = {"failed": "red", "alarm": "red", "reconnecting": "yellow", "watch": "yellow", "waiting": "cyan"}
-_UP, _ERASE_BELOW, _NO_WRAP, _WRAP = "\x1b[A", "\r\x1b[J", "\x1b[?7l", "\x1b[?7h"
+_STYLES = {"failed": "bold red", "alarm": "bold red", "reconnecting": "yellow", "watch": "yellow", "waiting": "cyan"}
 
 
 def as_text(status: pb.JobStatus) -> str:
@@ -30,28 +24,13 @@ def as_text(status: pb.JobStatus) -> str:
 
 
 def show_live(statuses: Iterable[pb.JobStatus]) -> None:
-    """Each is drawn over the one before, as far as it fits the screen. The last is left there whole."""
-    lines: list[tuple[str, str]] = []
-    erase = ""
-    try:
-        for lines in map(_lines, statuses):
-            size = shutil.get_terminal_size()
-            width, height = size.columns or 80, size.lines or 24  # Python 3.10 passes on a size of 0.
-            rows = [(row, state) for text, state in lines for row in _wrapped(text, width)][: height - 1]
-            # The terminal must wrap no row of wide characters, since we would lose count of the rows.
-            click.echo(f"{erase}{_NO_WRAP}{_coloured(rows)}{_WRAP}", nl=False)
-            erase = _UP * len(rows) + _ERASE_BELOW
-    finally:
-        click.echo(erase + _coloured(lines), nl=False)
+    from rich.live import Live
+    from rich.text import Text
 
-
-def _wrapped(text: str, width: int) -> list[str]:
-    return [row for line in text.split("\n") for row in textwrap.wrap(line, width) or [""]]
-
-
-def _coloured(lines: Iterable[tuple[str, str]]) -> str:
-    colours = {} if os.environ.get("NO_COLOR") else _COLOURS
-    return "".join(f"{click.style(text, colours[state]) if state in colours else text}\n" for text, state in lines)
+    with Live(auto_refresh=False) as live:
+        for status in statuses:
+            lines = (Text(text, _STYLES.get(state, "")) for text, state in _lines(status))
+            live.update(Text("\n").join(lines), refresh=True)
 
 
 def _lines(status: pb.JobStatus) -> list[tuple[str, str]]:
