@@ -55,11 +55,11 @@ class Group:
             self._link.settled.wait()
             console.drain()
             seat = self._link.seat()
-        # Only a main thread is sampled. torch's counts are the whole process's, and threads can be hundreds.
-        if session.join.role == pb.Join.WORKER and self._thread is threading.main_thread():
-            from worker import _watcher  # A launcher's child never loads it.
+            # Only a main thread is sampled. torch's counts are the whole process's, and threads can be hundreds.
+            if session.join.role == pb.Join.WORKER and self._thread is threading.main_thread():
+                from worker import _watcher  # A child that speaks for its seat has the probe instead.
 
-            self._watcher = _watcher.SelfWatcher(self._link)
+                self._watcher = _watcher.SelfWatcher(self._link)
         self.rank = seat.rank
         self.world_size = seat.world_size
         self.local_rank = seat.local_rank

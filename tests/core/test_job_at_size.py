@@ -16,8 +16,7 @@ from tracker.core.model.rules import Rules
 from tracker_proto import limits
 from tracker_proto.seats import pack_seats
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker import _store
-from worker._common.reports import describe_failure, describe_progress
+from worker._common.reports import describe_failure, describe_progress, error_of_problem
 
 
 def formed(tasks):
@@ -176,7 +175,7 @@ def test_a_timeout_lists_a_thousand_keys_and_counts_the_rest():
     keys, job = [str(number) for number in range(5000)], numbered(1)
     job.handle(events.Received("0", pb.Up(call=pb.StoreCall(id=1, op=pb.StoreCall.WAIT, keys=keys, timeout=0.1))), 0)
     (sent,) = job.handle(events.Tick(), 0.2).sends
-    error = _store._error_of(sent.message.reply)
+    error = error_of_problem(sent.message.reply.problem, absent_keys=sent.message.reply.number)
     assert (error.missing, str(error).endswith("'7' and 4,992 more")) == (keys[:1000], True)
 
 

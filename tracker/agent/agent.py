@@ -303,9 +303,8 @@ class Agent:
         try:
             if self._folder:
                 self._proxy_server = ProxyServer(loop, path("members"), spec.seats)
-                self._probes = (
-                    ProbeSocket(loop, path("agent"), spec.seats, self._hear_loaded) if not spec.flags.no_probe else None
-                )
+                if not spec.flags.no_probe:
+                    self._probes = ProbeSocket(loop, path("agent"), spec.seats, self._hear_loaded)
         except OSError as error:
             say(f"warning: no probes, because no local socket can be made ({error}); set TMPDIR to a writable folder")
         if spec.debug_wait is not None:

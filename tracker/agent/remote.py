@@ -242,8 +242,8 @@ class RemoteLaunchers:
                 cleanup.callback(PipeReader(loop, process.outputs[-1], login.relay, console.is_full).close)
                 cleanup.callback(process.kill)
                 forwarding = self._forward(courier, process, login) if courier else None
-                order = partial(_send, process, self._order_for(far), courier)
-                Background("order", order, console.report_crash).start()
+                send = partial(_send, process, self._order_for(far), courier)
+                Background("order", send, console.report_crash).start()
                 await first_of(login.is_logged_in.wait(), process.wait(), asyncio.sleep(_LOGIN_SECONDS))
             status = await process.wait()
             process.kill()  # ssh may have left a proxy command, which may hold the pipe.
@@ -279,7 +279,7 @@ class RemoteLaunchers:
 
 
 def _raise(error: BaseException) -> NoReturn:
-    """From a callback, it ends the loop."""
+    """`Tasks` calls this from a callback of the loop, so the error ends `Loop.run`."""
     raise error
 
 

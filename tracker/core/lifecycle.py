@@ -187,7 +187,7 @@ class Lifecycle:
         self._context.emit(Formed(len(group.seats), self.generation, seconds, hosts, roles))
 
     def _stop_on(self, warning: pb.Warning) -> None:
-        """This outcome takes the place of a finish, a failure or a restart in the same instant."""
+        """This ends the job, even if it would have finished or restarted in the same instant."""
         cause, now = f"--stop-on {warning.kind} ends the job, because {warning.text}", self._context.now
         failure = pb.Failure(cause=cause, kind=pb.KIND_WARNING, no_culprit=True, time=now, since=now)
         failure.generation, self.failure, self.planned_end = self.generation, failure, None

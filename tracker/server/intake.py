@@ -97,7 +97,7 @@ class Intake:
 
 
 def logged_steps(member_id: str, sender: Sender, batch: pb.LogBatch) -> LoggedSteps | None:
-    """As from `log_tracker(…, step=N, total=M, loss=L)`. The relay has checked the batch. Only its ends are read."""
+    """The first two and the last `log_tracker(…, step=N, total=M, loss=L)` of a batch that the relay has checked."""
     indexes = sorted(index for index, text in batch.fields.items() if '"step"' in text)
     lines = [json.loads(batch.fields[index]) for index in sorted({*indexes[:2], *indexes[-1:]})]
     steps = [

@@ -73,9 +73,9 @@ class Service:
         on_listening: Callable[[ConnectionInfo], None] = lambda listening: None,
         on_lingering: Callable[[pb.Down], None] = lambda ending: None,
     ) -> None:
-        """A command, unlike a tracker inside a user's program, makes the user's token and tunes the process."""
         self._config = config
         self._options = options = config.options
+        # A command, unlike a tracker inside a user's program, makes the user's token and tunes the process.
         self._is_command = bool(options._command)
         self._on_listening = on_listening
         self._on_lingering = on_lingering

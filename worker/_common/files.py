@@ -27,14 +27,14 @@ def read_or_empty(path: _Path) -> str:
     """One of the kernel's files, without the spaces around it. Empty if there is none."""
     try:
         with open(path, "rb", buffering=0) as file:
-            return file.read().decode(errors="replace").strip()
+            return os.fsdecode(file.read()).strip()
     except OSError:
         return ""
 
 
 @contextlib.contextmanager
 def draft_of(path: _Path) -> Iterator[str]:
-    """A free name beside the path, for a file that takes its place once it is whole. Whatever keeps it is removed."""
+    """A free name beside the path, for a file that takes its place once it is whole. A draft left over is removed."""
     draft = os.path.join(os.path.dirname(path), f".tracker-{os.urandom(8).hex()}")
     try:
         yield draft

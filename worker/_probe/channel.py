@@ -69,7 +69,7 @@ class Channel:
             return None
 
     def send(self, message: dict[str, Any], may_wait: bool = True) -> None:
-        """A lost connection shows in `receive`, and not here."""
+        """A lost connection shows in `receive` or `is_ours`, and not here."""
         line = f"\n{as_json(message)}\n".encode()
         try:
             if self.is_ours:

@@ -242,3 +242,13 @@ def test_an_address_of_the_callers_own_is_never_dialled(monkeypatch):
     monkeypatch.delattr(network, "call")
     dials = (network.dial(host, 1, SECRET, {DOCKER.address}, 30) for host in (DOCKER.address, "127.0.1.1", ""))
     assert [*map(asyncio.run, dials)] == [Dialled.OWN_ADDRESS, Dialled.OWN_ADDRESS, Dialled.NO_ADDRESS]
+
+
+def test_every_model_of_gpu_on_a_host_is_a_fact(tmp_path, monkeypatch):
+    monkeypatch.setattr(sameness, "_DRIVER", str(tmp_path))
+    (tmp_path / "version").write_text("NVRM version: NVIDIA UNIX x86_64 Kernel Module  580.65.06  Sun Jul 27 2025\n")
+    for bus, model in enumerate(["H100", "A100", "H100"]):
+        (folder := tmp_path / f"gpus/0000:0{bus}:00.0").mkdir(parents=True)
+        (folder / "information").write_text(f"Model: \t\t NVIDIA {model}\nGPU Excluded:\t No\n")
+    facts = {fact.kind: fact.value for fact in sameness.before_start(["true"], "default", {}).facts}
+    assert (facts[Fact.DRIVER], facts[Fact.GPU]) == ("580.65.06", "NVIDIA A100 and NVIDIA H100")

@@ -163,7 +163,7 @@ def _of_gpus() -> Iterator[Fact]:
     """From the driver's own files, which opens no device."""
     if version := re.search(r"^NVRM version:.*? (\d+\.[\d.]+) ", read_or_empty(f"{_DRIVER}/version"), re.MULTILINE):
         yield _fact(Fact.DRIVER, "", version[1])
-    described = "".join(map(read_or_empty, glob.glob(f"{_DRIVER}/gpus/*/information")))
+    described = "\n".join(map(read_or_empty, glob.glob(f"{_DRIVER}/gpus/*/information")))
     if models := sorted(set(re.findall(r"^Model:\s*(.*\S)", described, re.MULTILINE))):
         yield _fact(Fact.GPU, "", " and ".join(models))
 

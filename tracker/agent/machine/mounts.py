@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tracker_proto import limits
 from worker._common import machine
 from worker._common.files import read_or_empty
+from worker._common.text import encodable
 
 _TABLE = "/proc/self/mountinfo"
 _ROW = re.compile(r"^\d+ \d+ (\S+) \S+ (\S+) (\w+)\S* (?:\S+ )*?- (\S+) ", re.MULTILINE)
@@ -53,7 +54,7 @@ class Space(NamedTuple):
 
 def table() -> list[Mount]:
     """The deepest first. It touches none of them."""
-    rows = _ROW.findall(read_or_empty(_TABLE))
+    rows = _ROW.findall(encodable(read_or_empty(_TABLE)))
     # Of two at one point, the later hides the earlier.
     mounts = {point: Mount(_unescaped(point), kind, device, mode == "rw") for device, point, mode, kind in rows}
     return sorted(mounts.values(), key=lambda mount: -len(mount.point))

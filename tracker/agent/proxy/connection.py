@@ -72,7 +72,7 @@ class ChildConnection(UnixConnection):
         if self._handlers:
             self._handlers.on_frame(frame)
         else:
-            self._hello_deadline.cancel()
+            self._note_hello()
             self._handlers = self._greet(self, frame)
 
     def _write(self, data: bytes | bytearray) -> int:

@@ -180,7 +180,8 @@ class Proxy:
     def _hear(self, connection: ChildConnection, seat: int, data: bytes) -> None:
         message = pb.Up.FromString(data)
         if self._streams.get(seat) is not connection:
-            self._hear_join(connection, seat, message.join)
+            if message.HasField("join"):  # Anything else is late, from a stream that has been replaced.
+                self._hear_join(connection, seat, message.join)
             return
         if message.HasField("seen"):
             if (answer := self._answers.pop(seat, None)) and message.seen.seats:

@@ -51,10 +51,11 @@ class UnixListener:
 
 
 class UnixConnection(abc.ABC):
-    """One that a listener has accepted. It is closed unless a subclass cancels its deadline for a hello."""
+    """One that a listener has accepted. It is closed unless a subclass calls `_note_hello` in time."""
 
     def __init__(self, listener: UnixListener, accepted: socket.socket) -> None:
         self.pid = _pid_of(accepted)
+        self.has_said_hello = False
         self._listener = listener
         self._events = listener.loop.events
         self._socket = accepted
@@ -66,10 +67,6 @@ class UnixConnection(abc.ABC):
     @property
     def is_open(self) -> bool:
         return self._socket.fileno() >= 0
-
-    @property
-    def has_said_hello(self) -> bool:
-        return self._hello_deadline.cancelled()
 
     def read(self, most_reads: int = 1) -> None:
         for _ in range(most_reads):
@@ -90,6 +87,10 @@ class UnixConnection(abc.ABC):
             self._listener.connections.discard(self)
             self._events.remove_reader(self._socket)
             self._hang_up()
+
+    def _note_hello(self) -> None:
+        self.has_said_hello = True
+        self._hello_deadline.cancel()
 
     @abc.abstractmethod
     def _take(self, data: bytes) -> None: ...

@@ -100,7 +100,7 @@ class ProbeConnection(UnixConnection):
             self._handler.hear_text(line.decode(errors="replace"))
 
     def _greet(self, line: bytes) -> None:
-        self._hello_deadline.cancel()
+        self._note_hello()
         try:
             hello = json.loads(line)
             self._handler = self._probes.greeters[hello["seat"]](self, hello)

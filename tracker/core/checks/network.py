@@ -1,6 +1,6 @@
 """One check of the links between a group's machines: launchers listen, dial, and dial again where that has failed.
 
-Every pair is dialled both ways, and the work is linear in the hosts.
+Each chosen pair is dialled both ways, and the work is linear in the hosts.
 
 A link counts only if the launchers at both its ends have answered in that round. So one that is frozen or gone makes
 its links unknown, and never bad.

@@ -1,4 +1,4 @@
-"""A fault of the network in words: the hosts, the address and the port, what happened, and the likely remedy."""
+"""The network's faults as findings: the hosts, the address and the port, what happened, and the likely remedy."""
 
 import shlex
 from collections.abc import Iterable, Sequence

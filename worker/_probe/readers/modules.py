@@ -21,7 +21,7 @@ _MOST_AT_ONCE = 4000  # The launcher takes a message of this many names.
 
 
 class Modules(Reader):
-    """The user's own and the packages, for the record and for comparing hosts."""
+    """The user's own modules and the packages, for the record and for comparing hosts."""
 
     subject = "the script's modules"
 
@@ -66,7 +66,7 @@ def _version(namespace: dict[str, Any]) -> str:
 
 
 class Imports(Reader):
-    """With --warm: those of the packages that a parked process may import early."""
+    """With --warm: the loaded modules of the packages that a parked process may import early."""
 
     subject = "the script's imports"
 

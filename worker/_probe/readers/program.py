@@ -18,7 +18,7 @@ _TEXT_CHARS = 64 * 1024
 
 
 class Frameworks(Reader):
-    """A process that has loaded one is the script, and not a wrapper or a tool."""
+    """Whether a framework is loaded. If so, the process is the script, and not a wrapper or a tool."""
 
     subject = "which frameworks are loaded"
 
@@ -35,7 +35,7 @@ class Locals(Reader):
 
 
 class Exceptions(Reader):
-    """The one that the thread is handling or has ended with, and since when.
+    """The exception that the thread is handling or has ended with, and since when.
 
     It installs no hook, which libraries would notice, and keeps no exception, which would keep its tensors.
     """

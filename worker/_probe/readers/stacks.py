@@ -84,7 +84,7 @@ def _with_task(stack: list[Frame], thread: int) -> list[Frame]:
 
 
 class Threads(Reader):
-    """Only those that run the user's code."""
+    """The stacks of the other threads that run the user's code."""
 
     subject = "other threads' stacks"
 

@@ -23,7 +23,7 @@ _RENDEZVOUS = ["_create_c10d_store", "_env_rendezvous_handler"]
 
 
 class Calls(Reader):
-    """The call in which it waits for other ranks."""
+    """The call in which the thread waits for other ranks."""
 
     subject = "what the script waits in"
 
@@ -99,7 +99,7 @@ class Parties(Reader):
 
 
 class LockFiles(Reader):
-    """One that a killed build has left behind holds up every rank for ever."""
+    """The lock file that the thread waits for. One that a killed build has left holds up every rank for ever."""
 
     subject = "lock files"
 
