@@ -10,7 +10,9 @@ import shlex
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+import venv
 from pathlib import Path
 
 import psutil
@@ -56,8 +58,11 @@ def figures_of(*words: str) -> list[float]:
 
 def start() -> dict[str, float]:
     """The CPU time of an empty script, with the probe and without, in turns."""
-    python = f"{sys.executable} -c 'import time; print(\"figure\", time.process_time())'"
-    times = figures_of("sh", "-c", f"for n in $(seq 20); do {python}; PYTHONPATH= {python}; done")
+    with tempfile.TemporaryDirectory() as folder:
+        # An editable install makes many imports at each start, and a longer path would slow every one of them.
+        venv.create(folder, symlinks=True)
+        python = f"{folder}/bin/python -c 'import time; print(\"figure\", time.process_time())'"
+        times = figures_of("sh", "-c", f"for n in $(seq 20); do {python}; PYTHONPATH= {python}; done")
     return {"seconds": statistics.median(times[0::2]) - statistics.median(times[1::2])}
 
 
