@@ -101,8 +101,11 @@ def test_a_job_in_etcd_outlives_its_first_machine(lab, network, number):
             until("go")
         """
 
+    # The others must follow etcd to the new leader, since no heartbeat will end their streams in time.
+    env = {"TRACKER_HOSTS": "gpu[1-3]", "TRACKER_HEARTBEAT_TIMEOUT": 600}
+
     def launch(n):  # With no home in common, and so no token.
-        return lab.run(1, code, *flags, prefix=hosts[n], env={"TRACKER_HOSTS": "gpu[1-3]", "HOME": lab.folder / str(n)})
+        return lab.run(1, code, *flags, prefix=hosts[n], env={**env, "HOME": lab.folder / str(n)})
 
     first, *others = map(launch, range(3))
     eventually(lambda: first.out.count("generation 0 of 3") == 3)
