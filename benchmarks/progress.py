@@ -20,6 +20,7 @@ from benchmarks.faults import TRACKER, Process
 _SCRIPTS = Path(__file__).with_name("scripts")
 _STORM = Path(__file__).parents[1] / "examples/healing/storm.py"
 _RANKS = 4
+_HUNG_SECONDS = 5  # A stopped rank may finish its step once it is woken to be ended. The time between is no work.
 _WINDOWS_WATCHED = 5
 
 
@@ -61,7 +62,8 @@ def _own_seconds(clock: str) -> tuple[float, float]:
     for _, own in itertools.groupby(map(str.split, clock.splitlines()), key=lambda note: note[0]):
         _, steps, times = zip(*own, strict=True)
         gaps = [float(end) - float(start) for start, end in itertools.pairwise(times)]
-        made += zip(steps, [*gaps, statistics.median(gaps or [0])], strict=True)
+        usual = statistics.median([gap for gap in gaps if gap < _HUNG_SECONDS] or [0])
+        made += zip(steps, [*(gap if gap < _HUNG_SECONDS else usual for gap in gaps), usual], strict=True)
     kept = sum(dict(made).values())
     return kept, sum(seconds for _, seconds in made) - kept
 
