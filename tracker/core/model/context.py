@@ -11,7 +11,6 @@ from tracker.core.model.member import Member
 from tracker.core.model.notices import Notice
 from tracker_proto.v1 import tracker_pb2 as pb
 
-_NOTABLE_PAUSE = 1.0
 _CATCHING_UP_SECONDS = 1.0
 
 
@@ -100,8 +99,7 @@ class Context:
         earlier, start = self.recent_pause, self.now
         self._paused_seconds += seconds
         self.now += seconds
-        if earlier or seconds >= _NOTABLE_PAUSE:
-            self._pause = Pause(earlier.start if earlier else start, self.now)
+        self._pause = Pause(earlier.start if earlier else start, self.now)
 
     @property
     def recent_pause(self) -> Pause | None:
