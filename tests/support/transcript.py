@@ -7,6 +7,7 @@
 > launchers seats=2                     launchers a, b, … join, and answer every look until `a freezes`
 > launchers sidecars=1                the same, and the last is a sidecar
 > ranks 0-1,3 waiting op=all_reduce     also: moving, outside, silent, stopped, debugged
+> ranks 0-1 rest                        they stay where they are, and the signs that they showed cease
 > a departs cause=SIGTERM               also: a asks (for grace), a declines, a prepares
 > operator exclude=host-a               also: operator restarts
 > wait 3                                also: pause 3, stop, status, restart (from the journal)
@@ -113,6 +114,8 @@ class Stage:
                 return self._wait(float(seconds))
             case ["launchers"]:
                 return self._form_launchers(**fields)
+            case ["ranks", ranks, "rest"]:
+                return self._rest(ranks)
             case [("rank" | "ranks"), ranks, state]:
                 return self._see(ranks, state, fields)
             case [who, "freezes"]:
@@ -162,22 +165,35 @@ class Stage:
         counts = {wait.get("group", "world"): fields.pop("count", wait.get("number", 9))}
         raised = {"cause": fields.pop("raising", ""), "is_uncaught": fields.pop("uncaught", 0)}
         shown = {sign for word, signs in _SIGNS.items() if fields.pop(word, word == state) for sign in signs}
-        said = []
-        for rank in _ranks(ranks):
-            who, seat = "abcdefgh"[rank // self.seats], rank % self.seats
+        said, since = [], self.now - 0.001
+        for who, seat in self._seats_of(ranks):
             process = _PROCESSES.get(state, "RUNNING")
             activity = pb.Activity(
                 seat=seat, process=process, wait=wait, raised=raised, pid=1, is_readable=True, **fields
             )
             causes.classify_raised(activity.raised)
             activity.counts.update({group: number for group, number in counts.items() if number})
-            self.seen[who][seat] = activity, set(Sign) - shown, self.now - 0.001
-            said += self.handle(events.Received(who, pb.Up(seen=pb.Seen(seats=[self._aged(who, seat)]))))
+            self.seen[who][seat] = activity, dict.fromkeys(set(Sign) - shown, since), since
+            said += self._tell(who, seat)
         return said
 
+    def _rest(self, ranks):
+        said = []
+        for who, seat in self._seats_of(ranks):
+            activity, last, since = self.seen[who][seat]
+            self.seen[who][seat] = activity, dict.fromkeys(Sign, self.now) | last, since
+            said += self._tell(who, seat)
+        return said
+
+    def _seats_of(self, ranks):
+        return [("abcdefgh"[rank // self.seats], rank % self.seats) for rank in _ranks(ranks)]
+
+    def _tell(self, who, seat):
+        return self.handle(events.Received(who, pb.Up(seen=pb.Seen(seats=[self._aged(who, seat)]))))
+
     def _aged(self, who, seat):
-        activity, lacking, since = self.seen[who][seat]
-        activity.ages.update({sign.value: self.now - since for sign in lacking})
+        activity, last, since = self.seen[who][seat]
+        activity.ages.update({sign.value: self.now - at for sign, at in last.items()})
         activity.raised.age = activity.wait.age = self.now - since
         return activity
 

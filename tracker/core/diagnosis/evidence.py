@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
-from tracker.core.diagnosis.scene import Basis, Edge, Scene, without
+from tracker.core.diagnosis.scene import SETTLING_SECONDS, Basis, Edge, Scene, without
 from worker._common.ranks import as_spans
 from worker._probe.waits import COMPUTING_OPS, RPC_SHUTDOWN, SOME_COLLECTIVE
 from worker._watch.state import MOVES, NOT_KNOWN, RunState, Sign, Wait
@@ -69,8 +69,10 @@ def calls(scene: Scene, edges: Edges, cutoff: float) -> Iterator[Edge]:
             since = wait.since
         is_likely = wait.op == RPC_SHUTDOWN
         if wait.op in COMPUTING_OPS:  # It waits only once it is idle, and a loop of such calls may look like one.
+            since, worked_at = max(since, scene.last(rank, Sign.ADVANCED, Sign.OUTPUT)), scene.last(rank, Sign.CPU)
             is_likely = scene.is_busy(rank)
-            since = max(since, scene.last(rank, Sign.ADVANCED, Sign.OUTPUT, *([] if is_likely else [Sign.CPU])))
+            if not is_likely or worked_at <= since + SETTLING_SECONDS:
+                since = max(since, worked_at)
         yield Edge(rank, wait, since, Basis.LIKELY if is_likely else Basis.RECORDED)
 
 

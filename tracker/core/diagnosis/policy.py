@@ -7,12 +7,11 @@ import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from tracker.core.diagnosis.scene import Basis, Scene, Stall, StallKind
+from tracker.core.diagnosis.scene import SETTLING_SECONDS, Basis, Scene, Stall, StallKind
 from worker._watch.state import WORK, Sign
 
 AT_ONCE, ON_TIME, TENFOLD, NEVER = 0, 1, 10, math.inf
 _USUAL_PAUSES = 2
-_SETTLING_SECONDS = 2.0  # What a rank did just before it came to rest is read a little later.
 
 
 class Situation:
@@ -20,7 +19,7 @@ class Situation:
 
     def __init__(self, stall: Stall, scene: Scene, window: float) -> None:
         self._scene = scene
-        self._lately = max(scene.now - window, stall.since + min(_SETTLING_SECONDS, window / 2))
+        self._lately = max(scene.now - window, stall.since + min(SETTLING_SECONDS, window / 2))
         self.stall = stall
         self.everyone = [*stall.ranks, *stall.bystanders]
         self.awaited = [*stall.culprits, *stall.bystanders] if stall.kind is StallKind.ABSENT else []

@@ -12,6 +12,8 @@ from worker._watch.state import MOVES, RankState, RecordedCall, RunState, Sign, 
 _T = TypeVar("_T", bound=Hashable)
 UNSEEN = RankState(last={sign: -math.inf for sign in Sign if sign is not Sign.CPU})
 """A rank of which nothing has been told. It has shown no sign, though it may be busy."""
+SETTLING_SECONDS = 2.0
+"""What a rank did just before it came to rest is read up to this much later."""
 _SPIN_SECONDS = 2.5  # A spin that goes on has been seen within this time.
 _IN_PLACE_SECONDS = 1.0
 

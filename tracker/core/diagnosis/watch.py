@@ -34,6 +34,7 @@ class _Told(NamedTuple):
     stall: Stall
     severity: Severity
     described: pb.Stall
+    at: float
 
 
 class Watch:
@@ -81,8 +82,8 @@ class Watch:
         return self._up_to_date(self._told) if self._told and self._told.severity is severity else None
 
     def _up_to_date(self, told: _Told) -> pb.Stall:
-        stall, _, described = told
-        described.seconds = self._context.awake - stall.since
+        described = told.described
+        described.seconds = self._context.awake - told.stall.since
         described.ClearField("killed_in")
         if self._killed_at < math.inf:
             described.killed_in = max(self._killed_at - self._context.awake, 0)
@@ -131,7 +132,8 @@ class Watch:
     def _tell(self, stall: Stall, severity: Severity, described: pb.Stall) -> None:
         if severity is Severity.NOTE:
             self._end_stall()
-        described.is_note, self._told = severity is Severity.NOTE, _Told(stall, severity, described)
+        described.is_note = severity is Severity.NOTE
+        self._told = _Told(stall, severity, described, self._context.awake)
         copy = pb.Stall()
         copy.CopyFrom(self._up_to_date(self._told))
         if severity is Severity.ALARM:
@@ -154,7 +156,8 @@ class Watch:
         if any(state.process is RunState.DEBUGGED for state in scene.states.values()):
             self._debugged_at = scene.now
         if not (stall := self._diagnose(scene)):
-            self._end_stall()
+            if not (self._told and _still_holds(self._told, scene)):
+                self._end_stall()
             return None, Severity.NOTHING
         warn, timeout, age = self._rules.hang_warn, self._rules.hang_timeout, scene.now - stall.since
         patience = policy.seconds_for(stall, scene, policy.rule_for(stall, scene, timeout).kill, timeout)
@@ -175,6 +178,15 @@ class Watch:
         if self._told and self._told.severity is Severity.ALARM:
             self._context.emit(Moving(self._context.awake - self._told.stall.since))
         self._told = None
+
+
+def _still_holds(told: _Told, scene: Scene) -> bool:
+    """Its ranks are in the very same waits. New evidence may date those later, as when a busy waiter comes to rest."""
+    waiters = [rank for rank in told.stall.ranks if rank in told.stall.waits]
+    began = [wait.since if (wait := scene.of(rank).wait) else NOT_KNOWN for rank in waiters]
+    printed = [scene.last(rank, Sign.OUTPUT) for rank in waiters]
+    advanced = [scene.last(rank, Sign.ADVANCED) for rank in told.stall.ranks]
+    return bool(waiters) and max(*began, *printed, *advanced) <= told.at
 
 
 def _lacks_entries(stall: Stall, look: Look) -> bool:
