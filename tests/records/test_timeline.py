@@ -53,6 +53,13 @@ def test_work_after_the_last_checkpoint_is_repeated_and_the_failure_is_charged_f
     assert (told["useful_seconds"], told["failures"][0]["lost_seconds"]) == (200, 30 + 3 + 4)
 
 
+@pytest.mark.parametrize(("resumes_at", "repeated", "lost"), [(101, 31.5, 30 + 60 + 3 + 4), (131, 1.5, 3 + 4)])
+def test_time_after_the_last_step_is_not_repeated_steps_but_is_lost_with_them(resumes_at, repeated, lost):
+    told = Record().trains(1, 130).add("warning", after=60).fails().trains(resumes_at, 200).told()
+    assert (told["breakdown"]["repeated"], told["breakdown"]["unknown"]) == (repeated, 58.5)
+    assert told["failures"][0]["lost_seconds"] == pytest.approx(lost, abs=1.5)
+
+
 @pytest.mark.parametrize("end", ["restarting", "requeued"])
 def test_a_planned_end_is_charged_for_what_it_has_cost(end):
     record = Record().trains(1, 121).add(end, "forming")

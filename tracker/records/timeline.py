@@ -32,14 +32,16 @@ def spans_of(events: Sequence[Event], runs: dict[int, list[training.StepRun]], e
             part = {"forming": "recovering" if span["cause"] else "starting"}.get(span["kind"], span["kind"])
             spans.append({**span, "part": part})
             continue
-        failure = failures.get(generation)
-        causes = {"repeated": ends.get(generation), "starting": ends.get(generation - 1) or failure}
-        for part, start, stop in _parts(runs.get(generation, []), lost.get(generation, math.inf), failure):
+        own, lost_from, failure = runs.get(generation, []), lost.get(generation, math.inf), failures.get(generation)
+        for part, start, stop in _parts(own, lost_from, failure):
+            cause = None
+            if part == "starting":
+                cause = (ends.get(generation - 1) or failure) if generation or not own else None
+            elif part == "repeated" or (own and lost_from < min(start, own[-1].points[-1].time)):
+                cause = ends.get(generation)  # Whatever followed a step that was lost is lost too.
             if (start := max(start, span["start"])) < (stop := min(stop, span["end"])):
-                cause = causes.get(part) if generation or part == "repeated" or not runs.get(generation) else None
-                spans.append(
-                    {**span, "kind": _KINDS.get(part, part), "part": part, "start": start, "end": stop, "cause": cause}
-                )
+                kind = _KINDS.get(part, part)
+                spans.append({**span, "kind": kind, "part": part, "start": start, "end": stop, "cause": cause})
     return spans
 
 
@@ -61,7 +63,7 @@ def _parts(runs: list[training.StepRun], lost_from: float, failure: Event | None
         yield "training", began, kept_until
         yield "repeated", kept_until, ended
         until = ended
-    yield "repeated" if lost_from < runs[-1].points[-1].time else "unknown", until, math.inf
+    yield "unknown", until, math.inf
 
 
 def _phases(events: Sequence[Event], end: float) -> list[Span]:
