@@ -17,7 +17,7 @@ from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._client.privacy import Privacy
 from worker._common import console
-from worker._common.text import LEVELS, cut, encodable, inert_lines
+from worker._common.text import LEVELS, encodable, inert_lines, quotable
 from worker._common.threads import Background, Latch, current_background
 
 Line = tuple[str, float, int, int, str]  # Message, time, level, seat, fields.
@@ -52,8 +52,7 @@ def as_local_text(lines: Iterable[Line], first_rank: int | None) -> str:
 
 
 def as_last_lines(lines: Iterable[Line]) -> list[pb.Line]:
-    """Far longer than is shown, because a secret that is cut in two would slip past `redact`."""
-    return [pb.Line(time=line[1], text=encodable(cut(line[0], 8 * limits.LAST_LINE_CHARS))) for line in lines]
+    return [pb.Line(time=line[1], text=quotable(line[0])) for line in lines]
 
 
 class Outbox:

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 
+from tracker_proto import limits
+
 LEVELS = ("debug", "info", "warning", "error", "critical")
 STREAMS, QUIET = (None, "stdout", "stderr"), 4
 LEVEL_NUMBERS = {name: number for number, name in enumerate(LEVELS)} | {"warn": 2, "fatal": 4}
@@ -34,6 +36,11 @@ def cut(text: str, length: int) -> str:
     note = _CUT_NOTE.search(text, max(len(text) - _LONGEST_NOTE, 0))
     kept, earlier = (note.start(), _counted(note)) if note else (len(text), 0)
     return text if kept <= length else f"{text[:length]}… [{kept - length + earlier:,} characters cut]"
+
+
+def quotable(line: str) -> str:
+    """A printed line, for a report. Far longer than is shown, since a secret that is cut in two slips past `redact`."""
+    return encodable(cut(line, 8 * limits.LAST_LINE_CHARS))
 
 
 def short(text: str, length: int) -> str:

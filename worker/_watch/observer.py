@@ -4,11 +4,10 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from tracker_proto import limits
 from tracker_proto.v1 import tracker_pb2 as pb
 from worker._common import consequences, stacks
 from worker._common.procfs import Usage
-from worker._common.text import cut, encodable
+from worker._common.text import quotable
 from worker._probe.waits import Frame, find_wait
 from worker._watch import helpers
 from worker._watch.samples import Sample
@@ -143,7 +142,7 @@ class Observer:
         """All that is known, for a look. The tracker takes it for the latest, however the seat goes on."""
         self.forget_told()
         activity = self._encode(self.state(now), now)
-        activity.last_line = encodable(cut(self._last_line, 8 * limits.LAST_LINE_CHARS))
+        activity.last_line = quotable(self._last_line)
         if self.sample.raised:
             activity.raised.CopyFrom(self.sample.raised)
             activity.raised.age += now - self._heard_at

@@ -17,7 +17,7 @@ from worker._client.transport import CallError
 from worker._common import console
 from worker._common.console import say
 from worker._common.reports import describe_status
-from worker._common.text import cut, encodable
+from worker._common.text import quotable
 from worker._common.threads import Background, Latch
 
 _QUIET_SECONDS = 10.0
@@ -38,7 +38,7 @@ async def check(loop: Loop, runner: Runner, command: str, timeout: float) -> pb.
     how = f"did not end within {timeout:g} s" if status is None else f"failed: {describe_status(status)}"
     report = exits.failure(f"its health check {how}", status=1, kind=pb.KIND_EXIT)
     for line in lines:
-        report.last_lines.add(text=encodable(cut(line, 8 * limits.LAST_LINE_CHARS)))
+        report.last_lines.add(text=quotable(line))
     privacy = Privacy()  # The launcher has no link yet.
     privacy.add_program(0, program.command, program.environment)
     privacy.hide_report(report)

@@ -9,10 +9,9 @@ import re
 from dataclasses import dataclass
 
 from tracker.core.progress.count import Reading
-from tracker_proto import limits
 from tracker_proto.kinds import WarningKind
 from tracker_proto.v1 import tracker_pb2 as pb
-from worker._common.text import cut, encodable
+from worker._common.text import quotable
 
 _IS = r"""['"]?[\s:=|]*\[?(?:tensor\(|array\()?['"]?[-+]?"""
 LOSS = re.compile(
@@ -59,8 +58,7 @@ class Losses:
         self._warnings += 1
         when = f" at step {reading.step:,}" if reading else ""
         words = f"the loss is nan{when}, on rank {rank} on {host}" + (f": {line.strip()}" if line else "")
-        words = encodable(cut(words, 8 * limits.LAST_LINE_CHARS))
-        return pb.Warning(kind=WarningKind.NAN, subject=str(self._warnings), text=words, job_wide=True)
+        return pb.Warning(kind=WarningKind.NAN, subject=str(self._warnings), text=quotable(words), job_wide=True)
 
     def _has_turned(self, rank: int, text: str, reading: Reading | None) -> bool:
         matches = list(LOSS.finditer(text))
