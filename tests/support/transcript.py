@@ -158,7 +158,10 @@ class Stage:
         return self._see(f"0-{self.rules.world_size - 1}", "moving", {})
 
     def _see(self, ranks, state, fields):
-        """Unless it `spins=1` in place, is `busy=1` or `prints=1`, a rank has been idle and silent all along."""
+        """Unless it `spins=1` in place, is `busy=1` or `prints=1`, a rank has been idle and silent all along.
+
+        `stood` and `waited` say for how many seconds that has been so already.
+        """
         wait = {key: fields.pop(key) for key in _OF_A_WAIT & fields.keys()}
         wait |= {key: list(map(int, wait[key])) for key in ("sends_to", "receives_from") if key in wait}
         wait["members"] = [{"start": rank, "stop": rank + 1} for rank in map(int, wait.get("members", ()))]
@@ -166,6 +169,7 @@ class Stage:
         raised = {"cause": fields.pop("raising", ""), "is_uncaught": fields.pop("uncaught", 0)}
         shown = {sign for word, signs in _SIGNS.items() if fields.pop(word, word == state) for sign in signs}
         said, since = [], self.now - 0.001
+        stood_since, began = since - fields.pop("stood", 0), since - fields.pop("waited", 0)
         for who, seat in self._seats_of(ranks):
             process = _PROCESSES.get(state, "RUNNING")
             activity = pb.Activity(
@@ -173,7 +177,7 @@ class Stage:
             )
             causes.classify_raised(activity.raised)
             activity.counts.update({group: number for group, number in counts.items() if number})
-            self.seen[who][seat] = activity, dict.fromkeys(set(Sign) - shown, since), since
+            self.seen[who][seat] = activity, dict.fromkeys(set(Sign) - shown, stood_since), began
             said += self._tell(who, seat)
         return said
 

@@ -182,11 +182,16 @@ class Watch:
 
 def _still_holds(told: _Told, scene: Scene) -> bool:
     """Its ranks are in the very same waits. New evidence may date those later, as when a busy waiter comes to rest."""
-    waiters = [rank for rank in told.stall.ranks if rank in told.stall.waits]
-    began = [wait.since if (wait := scene.of(rank).wait) else NOT_KNOWN for rank in waiters]
-    printed = [scene.last(rank, Sign.OUTPUT) for rank in waiters]
-    advanced = [scene.last(rank, Sign.ADVANCED) for rank in told.stall.ranks]
-    return bool(waiters) and max(*began, *printed, *advanced) <= told.at
+    stall = told.stall
+    # With no rank absent, a line may be all that shows a long computation's progress.
+    signs = [Sign.ADVANCED] if stall.kind is StallKind.ABSENT else [Sign.ADVANCED, Sign.OUTPUT]
+
+    def stays(rank: int) -> bool:
+        wait = scene.of(rank).wait
+        waits_as_before = wait.since <= told.at if wait else rank not in stall.waits
+        return waits_as_before and scene.last(rank, *signs) <= told.at
+
+    return stall.kind is not StallKind.STOPPED and all(map(stays, stall.ranks))
 
 
 def _lacks_entries(stall: Stall, look: Look) -> bool:
