@@ -82,7 +82,8 @@ class Replay:
 
     def _make_watcher(self) -> SeatWatcher:
         later = SimpleNamespace(call_later=lambda seconds, action: None)
-        loop = SimpleNamespace(clock=SimpleNamespace(now=lambda: self.now), changed=lambda: None, events=later)
+        clock = SimpleNamespace(now=lambda: self.now, real=lambda: self.now, held_for=lambda: 0)
+        loop = SimpleNamespace(clock=clock, changed=lambda: None, events=later)
         welcome = pb.Welcome(report_after=self._rules.report_after, slow_window=on_wire(self._rules.slow_window))
         link = SimpleNamespace(
             session=SimpleNamespace(welcome=welcome, join=pb.Join(machine="node")),
@@ -155,7 +156,7 @@ class Replay:
         views = list(self._watcher._views.values())
         self._watcher._tell_progress(views, is_urgent=True)
         self._watcher._read_machine(views, reads_tree=True, reads_traffic=True)
-        answers = [view.answer(self._progress.rose_at(view.seat)) for view in views]
+        answers = [view.answer(self._progress.rose_at(view.seat), self.now - _ANSWER_SECONDS) for view in views]
         for view, answer in zip(views, answers, strict=True):
             main, others = view.observer.stacks()
             answer.stack, answer.more_stacks = stacks.describe(main), stacks.describe_others(others)

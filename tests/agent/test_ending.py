@@ -325,3 +325,8 @@ def test_it_is_not_asked_where_a_generation_follows():
 def test_the_clock_leaves_out_a_suspension_and_nothing_else():
     clock = Clock(iter([0, 0.25, 1, 61, 61.25]).__next__)
     assert ([clock.now() for _ in range(4)], clock.suspended_seconds) == ([0.25, 1, 1.25, 1.5], 59.75)
+
+
+def test_the_clock_knows_for_a_moment_how_long_the_launcher_was_held_up():
+    clock = Clock(iter([0, 0.25, 1, 1.25, 4, 4.25, 4.5]).__next__)
+    assert [clock.held_for() for _ in range(6)] == [0, 0.75, 1, 2.75, 3, 0]

@@ -10,6 +10,7 @@ import _socket
 import os
 import select
 from os import fstat  # By name, because a script's tests may replace it in `os`.
+from time import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -70,7 +71,7 @@ class Channel:
 
     def send(self, message: dict[str, Any], may_wait: bool = True) -> None:
         """A lost connection shows in `receive` or `is_ours`, and not here."""
-        line = f"\n{as_json(message)}\n".encode()
+        line = f"\n{as_json({**message, 'sent_at': time()})}\n".encode()
         try:
             if self.is_ours:
                 self._socket.sendall(line, _NO_SIGPIPE | (0 if may_wait else _socket.MSG_DONTWAIT))

@@ -1,4 +1,4 @@
-"""Blame while the tracker is down or paused."""
+"""Blame while the tracker or a launcher is down or paused."""
 
 import signal
 import time
@@ -79,3 +79,44 @@ def test_under_a_launcher_such_a_worker_goes_on(lab):
     lab.touch()
     tracker.ends()
     launcher.ends()
+
+
+FAILS_IN_TURN = """
+    import atexit, os, signal, sys, time
+    def raises(): raise OSError("bad shard")
+    def exits(): sys.exit(3)
+    def vanishes(): open(f"failed{rank}", "w"); os._exit(3)
+    def is_killed(): open(f"failed{rank}", "w"); os.kill(os.getpid(), signal.SIGKILL)
+    def raises_and_lingers():
+        atexit.register(time.sleep, 0.7)
+        raises()
+    rank = int(os.environ["RANK"])
+    time.sleep(1.5)  # Its probe has spoken by then.
+    print("in", flush=True)
+    while not os.path.exists(f"go{rank}"): time.sleep(0.01)
+    atexit.register(open, f"failed{rank}", "w")
+    [SECOND, FIRST][rank]()
+    """
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "cause"),
+    [
+        ("raises", "raises_and_lingers", "OSError: bad shard"),
+        ("raises", "vanishes", "OSError: bad shard"),
+        ("exits", "raises_and_lingers", "exit status 3"),
+        ("vanishes", "raises_and_lingers", "exit status 3"),
+        ("is_killed", "raises_and_lingers", "killed by SIGKILL"),
+    ],
+)
+def test_failures_keep_their_order_when_the_launcher_hears_of_them_late(lab, first, second, cause):
+    job = lab.run_plain(2, FAILS_IN_TURN.replace("FIRST", first).replace("SECOND", second))
+    for rank in (0, 1):
+        job.expect(rf"rank {rank} \S+ in")
+    job.signal(signal.SIGSTOP)
+    for rank, seconds in ((1, 3), (0, 1.5)):
+        lab.touch(f"go{rank}")
+        lab.await_file(f"failed{rank}")
+        time.sleep(seconds)
+    job.signal(signal.SIGCONT)
+    job.expect(rf"^First failure: rank 1 on \S+ {cause}")

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from support.lab import eventually
+from tracker.agent.system.clock import Clock
 from tracker.agent.watch.probe_peer import ProbePeer
 from worker._probe.channel import as_json
 from worker._probe.frames import stack_of
@@ -91,7 +92,7 @@ def test_an_exception_that_was_only_printed_is_not_uncaught(monkeypatch):
 
 
 def test_the_launcher_hears_of_an_exit_and_never_takes_it_for_a_failure():
-    peer = ProbePeer(SimpleNamespace(pid=1), {"pid": 1, "thread": 2, "is_helper": False}, float, lambda *news: None)
+    peer = ProbePeer(SimpleNamespace(pid=1), {"pid": 1, "thread": 2, "is_helper": False}, Clock(), lambda *news: None)
     peer.hear({"is_answer": False, "is_exiting": False})
     assert not peer.is_exiting
     peer.hear({"is_answer": False, "is_exiting": True, "stack": [("train.py", 9, "step")]})

@@ -50,12 +50,12 @@ def examine(
     """
     if not status:
         return pb.Exit(), signs.leaving_for
-    age = signs.leaving_for
+    age = max(signs.leaving_for, signs.unseen_for)
     if uncaught := signs.uncaught:
         report, age = exits.failure(uncaught.cause, uncaught.traceback, status, pb.KIND_EXCEPTION), signs.raised_for
         report.clues = uncaught.clues
     elif status < 0:  # A signal is its own first sign, whatever the process was about.
-        report, age = exits.failure(describe_status(status), signs.crash, status, pb.KIND_SIGNAL), 0
+        report, age = exits.failure(describe_status(status), signs.crash, status, pb.KIND_SIGNAL), signs.unseen_for
     elif recorded and not signs.crash:
         report = exits.failure(*recorded, status, pb.KIND_EXCEPTION)
     else:  # A shell turns its script's death by a signal into a status.

@@ -8,6 +8,7 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
+from tracker.agent.system.clock import Clock
 from tracker.agent.watch.probe_socket import ProbeConnection
 from tracker.core.progress.count import Reading
 from tracker_proto import limits
@@ -30,14 +31,14 @@ class ProbePeer:
         self,
         connection: ProbeConnection,
         hello: dict[str, Any],
-        clock: Callable[[], float],
+        clock: Clock,
         on_news: Callable[["ProbePeer", bool], None],
     ) -> None:
         """`on_news` is also told whether a routine sample has come."""
         self.connection = connection
         self.pid = connection.pid or int(hello["pid"])
         self.is_helper = bool(hello["is_helper"])
-        self.sample = Sample.unknown(clock())
+        self.sample = Sample.unknown(clock.now())
         self.heard_at = -math.inf
         self.loop: Reading | None = None
         """The step of a framework's own loop."""
@@ -52,6 +53,8 @@ class ProbePeer:
         """Its probe will say no more: it has run its last exit handler, or has hung up."""
         self.uncaught: pb.Raised | None = None
         """The exception that has ended the script. It is the cause only if the process then exits with a failure."""
+        self.spoke_at = -math.inf
+        """When it sent its last message, by `Clock.real`. That may be well before we read it."""
         self.imports: list[str] = []
         """The modules that it has loaded of the packages to preload. This and the next three need --warm."""
         self.compiler_met: dict[str, str] = {}
@@ -116,13 +119,14 @@ class ProbePeer:
             self.is_exiting = self.has_ended = self.has_answered = True
         else:
             self._hear_sample(message)
+        self.spoke_at = self._clock.real() - message.get("unread_for", 0)
         if self.sample.raised and self.sample.raised.is_uncaught:
             self.uncaught = self.sample.raised
         self._on_news(self, not (self.has_ended or message["is_answer"]))
 
     def _hear_sample(self, message: dict[str, Any]) -> None:
         self.has_answered |= bool(message["is_answer"])
-        self.heard_at = self._clock()
+        self.heard_at = self._clock.now()
         self.sample = Sample.read(message, self.sample.stack, self.heard_at)
         self.is_exiting |= bool(message.get("is_exiting"))
         self._takes_signal = bool(message.get("takes_signal"))

@@ -2,11 +2,14 @@
 
 import contextlib
 import json
+import math
 import socket
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
+from tracker.agent.system.clock import PROMPT_SECONDS
 from tracker.agent.system.listener import UnixConnection, UnixListener
 from tracker.agent.system.loop import Loop
 from tracker_proto import limits
@@ -93,11 +96,16 @@ class ProbeConnection(UnixConnection):
             self._greet(line)
         elif line.startswith(b"{"):
             message = json.loads(line)
+            message["unread_for"] = self._unread_for(message.pop("sent_at", math.inf))
             if loaded := message.get("loaded"):
                 self._probes.on_loaded(loaded)
             self._handler.hear(message)
         else:
             self._handler.hear_text(line.decode(errors="replace"))
+
+    def _unread_for(self, sent_at: float) -> float:
+        """A script may fake its clock, so that is believed only as far as we may have been late."""
+        return min(max(time.time() - sent_at, 0), self._probes.loop.clock.held_for() + PROMPT_SECONDS)
 
     def _greet(self, line: bytes) -> None:
         self._note_hello()

@@ -38,6 +38,8 @@ _WRAPPER_SECONDS = 5.0  # How long after its Python a wrapper may exit, and stil
 class LastSigns:
     """What the probe has seen of a process's end. Times are in seconds before now."""
 
+    unseen_for: float = 0
+    """Its death may be this old, since the launcher was held up."""
     leaving_for: float = 0
     uncaught: pb.Raised | None = None
     raised_for: float = 0
@@ -135,13 +137,17 @@ class WatchedSeat:
                     probed.ask_for_sample()
         return observer.change(now)
 
-    def answer(self, rose_at: float) -> pb.Activity:
-        return self._current(rose_at).answer(self._clock())
+    def answer(self, rose_at: float, asked_at: float) -> pb.Activity:
+        """The tracker counts an exception's age back from its look, so that is as of `asked_at`, by `Clock.real`."""
+        activity = self._current(rose_at).answer(self._clock())
+        if (main := self._main) and main.sample.raised and activity.HasField("raised"):
+            activity.raised.age = asked_at - main.spoke_at + main.sample.raised.age
+        return activity
 
     def greet(self, connection: ProbeConnection, hello: dict[str, Any]) -> ProbePeer | None:
         if len(self._probed) >= limits.PROBED_PROCESSES or (hello["is_helper"] and connection.is_scarce):
             return None
-        self._probed.append(probed := ProbePeer(connection, hello, self._clock, self._hear))
+        self._probed.append(probed := ProbePeer(connection, hello, self._loop.clock, self._hear))
         self._hear(probed, False)
         return probed
 
@@ -213,10 +219,11 @@ class WatchedSeat:
             probed.connection.read()
 
     def last_signs(self) -> LastSigns:
-        now, main = self._clock(), self._main
-        if not main or (main.pid != self._pid and now - self._main_ended_at > _WRAPPER_SECONDS):
-            return LastSigns()
-        return LastSigns(max(now - self._leaving_since, 0), main.uncaught, max(now - self._raised_at, 0), main.crash)
+        now, main, held_for = self._loop.clock.real(), self._main, self._loop.clock.held_for()
+        if not main or (main.pid != self._pid and self._clock() - self._main_ended_at > _WRAPPER_SECONDS):
+            return LastSigns(held_for)
+        leaving_for, raised_for = max(now - self._leaving_since, 0), max(now - self._raised_at, 0)
+        return LastSigns(min(held_for, now - main.spoke_at), leaving_for, main.uncaught, raised_for, main.crash)
 
     def close(self) -> None:
         for probed in list(self._probed):
@@ -261,9 +268,9 @@ class WatchedSeat:
             sample = probed.sample
             observer.hear(sample, now, is_probed=not probed.has_ended)
             self._spend(sample, now)
-            self._leaving_since = min(self._leaving_since, now) if sample.is_leaving else math.inf
+            self._leaving_since = min(self._leaving_since, probed.spoke_at) if sample.is_leaving else math.inf
             if probed.uncaught:
-                self._raised_at = min(self._raised_at, now - probed.uncaught.age)
+                self._raised_at = min(self._raised_at, probed.spoke_at - probed.uncaught.age)
             if probed.uncaught and probed.has_ended and probed.connection.is_open and probed.pid == self._pid:
                 self._loop.events.call_later(_TEARDOWN_SECONDS, self._on_stuck_exit)
             if not probed.connection.is_open:

@@ -106,7 +106,7 @@ class SeatWatcher:
         self._tell_progress([view], is_urgent=True)
         self._tell_training([view], is_ending=True)
         if view.last_signs().uncaught or view.last_signs().crash:  # The call that it has failed in may explain that.
-            self._tell(0, [view.answer(self._progress.rose_at(seat))])
+            self._tell(0, [view.answer(self._progress.rose_at(seat), self._loop.clock.real())])
 
     async def answer(self, looks: "asyncio.Queue[pb.Look]") -> None:
         while True:
@@ -216,7 +216,7 @@ class SeatWatcher:
 
     async def _answer(self, look: pb.Look) -> None:
         """Those that are quick to answer are told at once, so that one that is stuck delays no verdict."""
-        views = self._asked_for(look)
+        views, asked_at = self._asked_for(look), self._loop.clock.real()
         self._tell_progress(views, is_urgent=True)
         if look.for_blame:
             self._on_inquiry()
@@ -229,7 +229,7 @@ class SeatWatcher:
             if pending:
                 await asyncio.wait(pending, timeout=seconds)
             ready = [pending.pop(task) for task in list(pending) if task.done() or is_last]
-            activities = await self._describe(ready, look.brief)
+            activities = await self._describe(ready, look.brief, asked_at)
             for activity in [one for one in activities if one.seat in variables]:
                 activity.clues = scopes.clues(found := await variables[activity.seat])
                 activity.scopes.extend(found if look.with_locals else ())
@@ -237,8 +237,8 @@ class SeatWatcher:
             if not pending:
                 return
 
-    async def _describe(self, views: list[WatchedSeat], brief: bool) -> list[pb.Activity]:
-        seen = [(view.answer(self._progress.rose_at(view.seat)), *view.observer.stacks()) for view in views]
+    async def _describe(self, views: list[WatchedSeat], brief: bool, asked_at: float) -> list[pb.Activity]:
+        seen = [(view.answer(self._progress.rose_at(view.seat), asked_at), *view.observer.stacks()) for view in views]
         for activity, _, _ in seen:
             self._explain(activity.seat, activity.raised)
 
