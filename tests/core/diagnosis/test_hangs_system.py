@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="n
 SAMPLE = (
     *("gloo-stalls/gil", "gloo-stalls/stop", "gloo-whole-job/loader", "gloo-garbled", "gloo-old-torch/ring"),
     *("nccl-mismatches/lone_gather", "nccl-off-healthy/upload", "nccl-goes-on", "mpi-mpich"),
-    *("frameworks-lightning/sleep", "frameworks-jax-pair", "frameworks-xgboost", "plain-tasks"),
+    *("frameworks-lightning/sleep", "frameworks-jax-pair", "frameworks-xgboost", "plain-tasks", "plain-spawn"),
 )
 NCCL_JOBS = [job for job in JOBS if job.suite.startswith(("nccl", "ordinary")) and IS_GPU_REAL]
 UNSTAGED = [
@@ -52,10 +52,11 @@ def test_a_sample_of_the_table(job):
 
 
 def test_a_recorded_run_is_played_to_the_verdict_that_it_got(tmp_path):
-    check(*select(["plain-spawn"]), Options(traces=tmp_path))
+    """Its program loads no torch. A long import would lengthen the patience, by an amount that each run reads anew."""
+    check(*select(["plain-thread"]), Options(traces=tmp_path))
     trace = trace_file.load(*tmp_path.glob(f"*{trace_file.SUFFIX}"))
     stall, *_ = replay.play_case(trace, *trace.spans, hang_warn=WARN).reports()
-    assert f"faulty_plain.py:{trace.marks['spawn']} in spawned" in stall.headline
+    assert f"faulty_plain.py:{trace.marks['thread']} in work" in stall.headline
 
 
 def test_workers_without_a_launcher_are_watched_inside_torch(lab):
