@@ -196,10 +196,8 @@ def _still_holds(told: _Told, scene: Scene) -> bool:
 
 def _lacks_entries(stall: Stall, look: Look) -> bool:
     """On a busy machine, a probe may still be reading its recorder when its launcher answers."""
-    unread = {
-        graph.is_unread(stall.waits[rank]) for rank in stall.others if rank in look.answers and rank in stall.waits
-    }
-    return stall.kind is StallKind.NOBODY and len(unread) > 1
+    unread = {graph.is_unread(wait) for rank, wait in stall.waits.items() if rank in look.answers}
+    return (stall.kind is StallKind.NOBODY or not stall.is_certain) and len(unread) > 1
 
 
 def _doubted(scene: Scene) -> Scene:
