@@ -7,6 +7,7 @@ import select
 import subprocess
 import sys
 import termios
+import time
 
 from support.lab import TRACKER, eventually
 
@@ -50,7 +51,7 @@ class Terminal:
     def echoes(self):
         return bool(termios.tcgetattr(self._theirs)[3] & termios.ECHO)
 
-    def expect(self, pattern):
+    def expect(self, pattern, seconds=None):
         """Past what has been expected before."""
 
         def look():
@@ -58,11 +59,21 @@ class Terminal:
                 self.screen += os.read(self._ours, 1 << 16).decode(errors="replace").replace("\r", "")
             return re.compile(pattern, re.M).search(self.screen, self._seen)
 
-        self._seen = (found := eventually(look, f"{pattern!r} in {self.screen[self._seen :]!r}")).end()
+        self._seen = (found := eventually(look, f"{pattern!r} in {self.screen[self._seen :]!r}", seconds)).end()
         return found
 
     def press(self, keys):
         os.write(self._ours, keys.encode())
+
+    def interrupt_step(self, expected):
+        """Nothing shows that a step has begun, and a Ctrl-C before then is ignored. So it may press once more."""
+        time.sleep(1)
+        self.press("\x03")
+        try:
+            self.expect(expected, 20)
+        except AssertionError:
+            self.press("\x03")
+            self.expect(expected)
 
     def type(self, keys, expected=""):
         """At the next prompt."""

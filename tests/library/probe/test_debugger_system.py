@@ -58,8 +58,7 @@ def test_pytorch_in_a_collective_at_a_breakpoint_and_after_raising(lab, hosts):
         terminal.type("p step, batch.shape\n", r"^\(2, torch.Size\(\[4, 8\]\)\)$")
         terminal.type("down\n", "c10d")
         terminal.type("next\n", "next\n")
-        terminal.press("\x03")  # The collective does not return, and the job does not notice.
-        terminal.expect("blocked in native code")
+        terminal.interrupt_step("blocked in native code")  # The collective goes on, and the job does not notice.
         terminal.type("next\n", "next\n")
         lab.touch()
         terminal.expect("-> if step == 4")
